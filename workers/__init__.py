@@ -1,0 +1,1 @@
+"""What runs beside one device. Nothing here imports `orchestrator` or Ray."""

@@ -1,0 +1,1 @@
+"""Checkpoint files: headers, reading, decoding quantized sources, writing shards."""

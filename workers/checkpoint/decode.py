@@ -1,0 +1,242 @@
+"""Quantized sources, seen as the dense checkpoints they stand for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
+from compressed_tensors.utils.match import match_name
+from torch import Tensor
+
+from workers.checkpoint.files import StoredTensor, TensorInfo
+from workers.compress.packing import grid_of, unpack
+from workers.errors import InputError, some
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_WEIGHT_PARTS = ("packed", "scale", "shape", "zero_point", "global_scale", "g_idx")
+# These describe activations under the source's scheme, which the export does not keep.
+_STALE = tuple(
+    f".{base}_{part}"
+    for base in ("input", "output", "activation", "q", "k", "v")
+    for part in ("scale", "scale_ub", "global_scale", "zero_point")
+)
+
+
+@dataclass(frozen=True)
+class DecodedTensor(TensorInfo):
+    parts: tuple[StoredTensor, ...]
+    decode: Callable[[range | None], Tensor]
+
+    def read(self, rows: range | None = None) -> Tensor:
+        return self.decode(rows).to(self.dtype).contiguous()
+
+
+def dense_view(
+    stored: dict[str, StoredTensor], settings: dict[str, Any] | None, dtype: torch.dtype
+) -> dict[str, StoredTensor | DecodedTensor]:
+    """Replace each quantized weight and its scales by one tensor of `dtype`."""
+    method = settings.get("quant_method") if settings else None
+    decoded: dict[str, DecodedTensor] = {}
+    if not settings:
+        pass
+    elif method in ("fp8", "fbgemm_fp8"):
+        decoded = _fp8_weights(stored, settings.get("weight_block_size"), dtype)
+    elif method == "mxfp4":
+        decoded = _mxfp4_weights(stored, dtype)
+    elif method == "compressed-tensors":
+        decoded = _compressed_weights(stored, settings, dtype)
+    else:
+        raise InputError(
+            f"the source is quantized with {method or 'an unnamed method'}, which cannot be "
+            "decoded; FP8, MXFP4 and compressed-tensors can. Start from the unquantized model"
+        )
+    used = {part.name for tensor in decoded.values() for part in tensor.parts}
+    plain = {
+        name: tensor
+        for name, tensor in stored.items()
+        if name not in used and not (settings and name.endswith(_STALE))
+    }
+    if left := [name for name, tensor in plain.items() if _looks_quantized(name, tensor)]:
+        raise InputError(
+            f"the source has quantized tensors that its config does not explain: {some(left)}"
+        )
+    return {**plain, **decoded}
+
+
+def _looks_quantized(name: str, tensor: StoredTensor) -> bool:
+    if name.endswith((".qweight", ".weight_packed", ".weight_scale_inv", ".bitmask")):
+        return True
+    small_integer = tensor.dtype in (torch.int8, torch.uint8) and name.endswith(".weight")
+    return small_integer or tensor.dtype in _FP8
+
+
+def _fp8_weights(
+    stored: dict[str, StoredTensor], block: list[int] | None, dtype: torch.dtype
+) -> dict[str, DecodedTensor]:
+    decoded = {}
+    for name, weight in stored.items():
+        scale = stored.get(f"{name}_scale_inv") or stored.get(f"{name}_scale")
+        if weight.dtype in _FP8 and scale is not None:
+            decoded[name] = _scaled(weight, scale, block, dtype)
+    return decoded
+
+
+def _scaled(
+    weight: StoredTensor, scale: StoredTensor, block: list[int] | None, dtype: torch.dtype
+) -> DecodedTensor:
+    """A matrix, or a stack of them, times scales per tensor, per row or per block."""
+    *stack, rows, columns = weight.shape
+    per_matrix = scale.numel // (stack[0] if stack and scale.numel > 1 else 1)
+    tiles = [(rows, columns), (1, columns), (rows, 1)]
+    if block:
+        tiles.insert(0, (block[0], block[1]))
+    for tile in tiles:
+        counts = (-(-rows // tile[0]), -(-columns // tile[1]))
+        shaped = len(scale.shape) == len(weight.shape)
+        if scale.shape[-2:] == counts if shaped else counts[0] * counts[1] == per_matrix:
+            decode = partial(_apply_scale, weight, scale, tile, counts)
+            return DecodedTensor(weight.shape, dtype, (weight, scale), decode)
+    raise InputError(
+        f"{scale.name} has shape {scale.shape}, which does not fit a weight of {weight.shape} "
+        f"with weight_block_size {block}"
+    )
+
+
+def _apply_scale(
+    weight: StoredTensor,
+    scale: StoredTensor,
+    tile: tuple[int, int],
+    counts: tuple[int, int],
+    part: range | None,
+) -> Tensor:
+    factor = scale.read().float().reshape(-1, *counts)
+    if part is not None and len(factor) > 1:
+        factor = factor[part.start : part.stop]
+    values = weight.read(part if len(weight.shape) == 3 else None).float()
+    for dim in (-2, -1):
+        if factor.shape[dim] > 1:  # the last block of a ragged edge is narrower than the tile
+            factor = factor.repeat_interleave(tile[dim], dim).narrow(dim, 0, values.shape[dim])
+    if values.ndim == 3:
+        return values.mul_(factor)
+    return _rows(values.mul_(factor[0]), part)
+
+
+def _mxfp4_weights(stored: dict[str, StoredTensor], dtype: torch.dtype) -> dict[str, DecodedTensor]:
+    decoded = {}
+    for name, blocks in stored.items():
+        stem = name.removesuffix("_blocks")
+        if stem == name or (scales := stored.get(f"{stem}_scales")) is None:
+            continue
+        if len(blocks.shape) != 4 or blocks.shape[:-1] != scales.shape:
+            raise InputError(f"{name} {blocks.shape} does not fit its scales {scales.shape}")
+        experts, rows, groups, pairs = blocks.shape
+        decoded[stem] = DecodedTensor(
+            (experts, groups * pairs * 2, rows),
+            dtype,
+            (blocks, scales),
+            partial(_decode_mxfp4, blocks, scales),
+        )
+    return decoded
+
+
+def _decode_mxfp4(blocks: StoredTensor, scales: StoredTensor, part: range | None) -> Tensor:
+    values = torch.tensor([*_FP4, *(-value for value in _FP4)])
+    byte = torch.arange(256)
+    pairs = torch.stack([values[byte & 15], values[byte >> 4]], dim=1)  # the low half comes first
+    groups = pairs[blocks.read(part).int()].flatten(-2)
+    groups *= torch.exp2(scales.read(part).view(torch.uint8).float() - 127).unsqueeze(-1)
+    return groups.flatten(-2).mT
+
+
+def _compressed_weights(
+    stored: dict[str, StoredTensor], settings: dict[str, Any], dtype: torch.dtype
+) -> dict[str, DecodedTensor]:
+    if settings.get("transform_config"):
+        raise InputError("the source uses compressed-tensors transforms, which cannot be undone")
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise InputError("the source is stored in a sparse bitmask format, which cannot be read")
+    if not settings.get("config_groups"):
+        return {}
+    try:
+        config = QuantizationConfig.model_validate(_without_calibration_settings(settings))
+    except ValueError as error:
+        raise InputError(f"the source's quantization_config is not valid: {error}") from None
+    decoded = {}
+    for name in stored:
+        if not name.endswith(".weight_scale"):
+            continue
+        stem = name.removesuffix(".weight_scale")
+        suffixes = ["weight", *(f"weight_{part}" for part in _WEIGHT_PARTS)]
+        parts = {s: stored[f"{stem}.{s}"] for s in suffixes if f"{stem}.{s}" in stored}
+        decoded[f"{stem}.weight"] = _compressed(stem, parts, config, dtype)
+    return decoded
+
+
+def _without_calibration_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Older writers stored how they calibrated, in words that the library now rejects."""
+    groups = {}
+    for name, group in settings["config_groups"].items():
+        weights = group.get("weights") or {}
+        kept = {k: v for k, v in weights.items() if not k.startswith(("actorder", "observer"))}
+        groups[name] = {"targets": group.get("targets"), "format": group.get("format")}
+        groups[name]["weights"] = kept or None
+    return {"config_groups": groups, "format": settings.get("format", "dense")}
+
+
+def _compressed(
+    stem: str, parts: dict[str, StoredTensor], config: QuantizationConfig, dtype: torch.dtype
+) -> DecodedTensor:
+    schemes = [scheme for scheme in config.config_groups.values() if scheme.weights]
+    named = [s for s in schemes if any(match_name(stem, target) for target in s.targets)]
+    named = named or [s for s in schemes if "Linear" in s.targets] or schemes
+    main = parts.get("weight_packed") or parts.get("weight")
+    if main is None or not named or any(s.weights != named[0].weights for s in named):
+        raise InputError(f"the source's config does not say how {stem} is quantized")
+    scheme = named[0]
+    layout = scheme.format or config.format
+    layout = getattr(layout, "value", layout)
+    if layout not in BaseCompressor.registered_names():
+        raise InputError(f"the source's format {layout!r} cannot be decoded")
+    if main.dtype in _FP8 and scheme.weights.strategy != "group":
+        scaled = _scaled(main, parts["weight_scale"], scheme.weights.block_structure, dtype)
+        return DecodedTensor(main.shape, dtype, tuple(parts.values()), scaled.decode)
+    if "weight_shape" in parts:
+        shape = tuple(parts["weight_shape"].read().tolist())
+    elif "weight_packed" in parts:
+        shape = (main.shape[0], main.shape[1] * 8 // scheme.weights.num_bits)
+    else:
+        shape = main.shape
+    decode = partial(_decompress, parts, scheme, layout)
+    return DecodedTensor(shape, dtype, tuple(parts.values()), decode)
+
+
+def _decompress(
+    parts: dict[str, StoredTensor], scheme: QuantizationScheme, layout: str, part: range | None
+) -> Tensor:
+    state = {suffix: tensor.read() for suffix, tensor in parts.items()}
+    if state["weight_scale"].dtype in (torch.float16, torch.bfloat16):
+        state["weight_scale"] = state["weight_scale"].float()
+    groups = state.pop("weight_g_idx", None)
+    if groups is not None and groups.min() >= 0 and layout == "pack-quantized":
+        return _rows(_decompress_reordered(state, scheme, groups.long()), part)
+    compressor = BaseCompressor.get_value_from_registry(layout)
+    return _rows(compressor.decompress(state, scheme)["weight"], part)
+
+
+def _decompress_reordered(
+    state: dict[str, Tensor], scheme: QuantizationScheme, groups: Tensor
+) -> Tensor:
+    """Older checkpoints name each column's group, which the library no longer reads."""
+    quantized = unpack(state, grid_of(scheme))
+    steps = quantized.codes.float()
+    if quantized.zero is not None:
+        steps -= quantized.zero[:, groups]
+    return steps * quantized.scale[:, groups]
+
+
+def _rows(tensor: Tensor, part: range | None) -> Tensor:
+    return tensor if part is None else tensor[part.start : part.stop]

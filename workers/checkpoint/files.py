@@ -1,0 +1,173 @@
+"""The tensors of a checkpoint folder as they are stored, found from headers alone."""
+
+import json
+import math
+import pickle
+import struct
+import zipfile
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.errors import InputError, RunError, some
+
+INDEX = "model.safetensors.index.json"
+_MAX_HEADER = 100 << 20
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @staticmethod
+    def of(tensor: Tensor) -> "TensorInfo":
+        return TensorInfo(tuple(tensor.shape), tensor.dtype)
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorInfo):
+    name: str
+    file: Path
+    offset: int | None  # None in a pickled file
+
+    def read(self, rows: range | None = None) -> Tensor:
+        """The tensor, or a run of its first dimension.
+
+        Files are read rather than mapped, so that a process holds only what it asked for.
+        """
+        if self.offset is None:
+            whole = _unpickle(self.file)[self.name]
+            part = whole if rows is None else whole[rows.start : rows.stop]
+            return part.detach().clone(memory_format=torch.contiguous_format)
+        shape = self.shape if rows is None else (len(rows), *self.shape[1:])
+        skipped = 0 if rows is None else rows.start * (self.nbytes // self.shape[0])
+        tensor = torch.empty(shape, dtype=self.dtype)
+        with self.file.open("rb") as file:
+            file.seek(self.offset + skipped)
+            got = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+        if got != tensor.nbytes:
+            raise RunError(f"{self.file} ends inside {self.name}: it changed during the run")
+        return tensor
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object from a checkpoint folder."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return value
+
+
+def read_folder(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint, from the files that transformers would choose."""
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / single).exists():
+            return read_header(folder / single)
+        if (index := folder / f"{single}.index.json").exists():
+            return _read_shards(index)
+    raise InputError(f"{folder} holds no weights: no model.safetensors, pytorch_model.bin or index")
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of one file, which must be as long as its header says."""
+    if not path.is_file():
+        raise InputError(f"the shard {path} is missing")
+    if path.suffix != ".safetensors":
+        return {
+            name: StoredTensor(tuple(tensor.shape), tensor.dtype, name, path, None)
+            for name, tensor in _unpickle(path).items()
+        }
+    length = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(8)
+        if start == b"version ":
+            raise InputError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
+        header_bytes = struct.unpack("<Q", start)[0] if len(start) == 8 else length
+        if header_bytes > min(length - 8, _MAX_HEADER):
+            raise InputError(f"{path} is cut off or is not a safetensors file")
+        text = file.read(header_bytes)
+    tensors, end = {}, 8 + header_bytes
+    try:
+        for name, entry in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            first, last = (8 + header_bytes + offset for offset in entry["data_offsets"])
+            tensor = StoredTensor(tuple(entry["shape"]), _DTYPES[entry["dtype"]], name, path, first)
+            if last - first != tensor.nbytes:
+                raise ValueError(f"the size of {name} does not match its shape")
+            tensors[name], end = tensor, max(end, last)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} has a header that cannot be read: {error!r}") from None
+    if length < end:
+        raise InputError(f"{path} is cut off: it has {length:,} of {end:,} bytes")
+    return tensors
+
+
+def _read_shards(index: Path) -> dict[str, StoredTensor]:
+    listed = read_json(index).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
+        raise InputError(f"{index} has no weight_map from tensor names to files")
+    tensors: dict[str, StoredTensor] = {}
+    for file in sorted(set(listed.values())):
+        found = read_header(index.parent / file)
+        tensors |= {name: each for name, each in found.items() if listed.get(name, file) == file}
+    if absent := [name for name in listed if name not in tensors]:
+        raise InputError(f"{index} lists tensors that their shards do not hold: {some(absent)}")
+    return tensors
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    status = path.stat()
+    return _unpickle_version(path, status.st_mtime_ns, status.st_size)
+
+
+@lru_cache(maxsize=2)
+def _unpickle_version(path: Path, modified: int, length: int) -> dict[str, Tensor]:
+    try:
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} holds more than tensors, or is damaged; pickles are read with weights_only"
+        ) from None
+    except (RuntimeError, EOFError, OSError, ValueError, IndexError) as error:
+        raise InputError(f"{path} is cut off or damaged: {error}") from None
+    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise InputError(f"{path} is not a flat dictionary of tensors")
+    return state

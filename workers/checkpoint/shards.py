@@ -1,0 +1,81 @@
+"""Writing shards: each is synced and then renamed, so a file with its name is whole."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from workers.errors import RunError
+
+SHARD_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    nbytes: int
+    sha256: str
+
+
+class ShardWriter:
+    """Collects tensors and writes them as `STEM.safetensors`, `STEM-1.safetensors` and so on."""
+
+    def __init__(self, folder: Path, stem: str, limit: int = SHARD_BYTES) -> None:
+        self._folder, self._stem, self._limit = folder, stem, limit
+        self._waiting: dict[str, Tensor] = {}
+        self._waiting_bytes = 0
+        self._written: list[Shard] = []
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        if self._waiting_bytes + tensor.nbytes > self._limit:
+            self._flush()
+        tensor = tensor.detach().cpu().contiguous()
+        # A view would keep all of its base alive, and safetensors refuses shared storage.
+        shared = tensor._base is not None or tensor.untyped_storage().nbytes() != tensor.nbytes
+        self._waiting[name] = tensor.clone() if shared else tensor
+        self._waiting_bytes += tensor.nbytes
+
+    def finish(self) -> list[Shard]:
+        self._flush()
+        return self._written
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        part = f"-{len(self._written)}" if self._written else ""
+        path = self._folder / f"{self._stem}{part}.safetensors"
+        draft = path.with_name(f"{path.name}.tmp")
+        try:
+            save_file(self._waiting, draft, metadata={"format": "pt"})
+            # safetensors makes its files private; a server may run as another user.
+            draft.chmod(self._folder.stat().st_mode & 0o666)
+            publish(draft, path)
+        except (OSError, SafetensorError) as error:
+            draft.unlink(missing_ok=True)
+            raise RunError(f"cannot write {path}: {error}") from error
+        self._written.append(Shard(path.name, path.stat().st_size, checksum(path)))
+        self._waiting, self._waiting_bytes = {}, 0
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Give a finished file or folder its name, durably."""
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,48 @@
+"""A source checkpoint: the disk tier of every worker's weights map."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.checkpoint.decode import dense_view
+from workers.checkpoint.files import read_folder, read_json
+from workers.errors import InputError
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class Checkpoint:
+    """Tensors under the source's own names, with quantized ones decoded as they are read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / "config.json").exists():
+            raise InputError(f"{folder} is not a transformers checkpoint: it has no config.json")
+        self.config = read_json(folder / "config.json")
+        self.stored = read_folder(folder)
+        quantization = take_quantization_config(self.config)
+        self.dtype = self._dense_dtype()
+        self.tensors = dense_view(self.stored, quantization, self.dtype)
+
+    def read(self, name: str, rows: range | None = None) -> Tensor:
+        return self.tensors[name].read(rows)
+
+    def _dense_dtype(self) -> torch.dtype:
+        """The float type that most of the unquantized weights have."""
+        counts: Counter[torch.dtype] = Counter()
+        for name, tensor in self.stored.items():
+            if tensor.dtype in _FLOATS and "scale" not in name.rpartition(".")[2]:
+                counts[tensor.dtype] += tensor.numel
+        if not counts:
+            raise InputError(f"{self.folder} holds no floating-point weights")
+        return counts.most_common(1)[0][0]
+
+
+def take_quantization_config(config: dict[str, Any]) -> dict[str, Any] | None:
+    """Remove the quantization settings from a model's config, at any depth, and return them."""
+    found = [config.pop(key, None) for key in ("quantization_config", "compression_config")]
+    found += [take_quantization_config(v) for v in config.values() if isinstance(v, dict)]
+    return next((settings for settings in found if settings), None)

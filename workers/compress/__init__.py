@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: this package knows no model, file or process."""

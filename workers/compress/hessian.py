@@ -1,0 +1,53 @@
+"""`H = XᵀX` over the tokens that a projection sees, of which one triangle is computed."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def strips(columns: int) -> Iterator[tuple[int, int]]:
+    """Row ranges that cover the upper triangle: wide enough to be fast, narrow to waste little."""
+    step = max(96, -(-columns // (16 * 32)) * 32)
+    for start in range(0, columns, step):
+        yield start, min(start + step, columns)
+
+
+class Hessian:
+    """A running sum. The strips lie end to end in `packed`, which is what workers exchange."""
+
+    def __init__(self, columns: int, device: torch.device) -> None:
+        self.columns = columns
+        self.tokens = 0
+        shapes = [(stop - start, columns - start) for start, stop in strips(columns)]
+        sizes = [rows * width for rows, width in shapes]
+        self.packed = torch.zeros(sum(sizes), device=device)
+        self._strips = [
+            flat.view(shape) for flat, shape in zip(self.packed.split(sizes), shapes, strict=True)
+        ]
+
+    def add(self, x: Tensor) -> None:
+        """Add the tokens `x [tokens, columns]`."""
+        x = x.float()
+        for (start, stop), strip in zip(strips(self.columns), self._strips, strict=True):
+            strip.addmm_(x[:, start:stop].T, x[:, start:])
+        self.tokens += len(x)
+
+    def matrix(self) -> Tensor:
+        """The whole symmetric matrix."""
+        full = self.packed.new_empty(self.columns, self.columns)
+        for (start, stop), strip in zip(strips(self.columns), self._strips, strict=True):
+            full[start:, start:stop] = strip.T
+            full[start:stop, start:] = strip
+        return full
+
+
+def row_energy(w_Bnm: Tensor, h_Bnn: Tensor) -> Tensor:
+    """`wᵀHw` for each row of a transposed weight, as `[B, m]`, from one triangle of `H`."""
+    energy = w_Bnm.new_zeros(w_Bnm.shape[0], w_Bnm.shape[2])
+    for start, stop in strips(w_Bnm.shape[1]):
+        own = w_Bnm[:, start:stop]
+        product = h_Bnn[:, start:stop, start:stop] @ own
+        product.baddbmm_(h_Bnn[:, start:stop, stop:], w_Bnm[:, stop:], alpha=2)
+        energy += product.mul_(own).sum(1)
+    return energy
