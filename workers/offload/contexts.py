@@ -1,0 +1,119 @@
+"""Contexts in which weights stay onloaded. Changes made inside are kept, as on a plain module."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+from torch import nn
+
+from workers.offload import foreign
+from workers.offload.dispatch import Dispatch, Keeper, kept_onloaded
+from workers.offload.hooks import OffloadHook, hook_of
+from workers.offload.models import as_device
+
+
+@contextmanager
+def align_module_device(
+    module: nn.Module, execution_device: torch.device | str | None = None
+) -> Iterator[None]:
+    """Onload a module's own parameters, or all of a block's, to its device or the one given."""
+    device = None if execution_device is None else as_device(execution_device)
+    with ExitStack() as stack:
+        if (hook := hook_of(module)) is not None:
+            hooks = hook.dispatch.unit(hook)
+            hook.dispatch.hold(hooks, device, unit=hook)
+            stack.callback(hook.dispatch.release, hooks, thorough=True)
+        elif (theirs := foreign.foreign_hook(module)) is not None:
+            stack.enter_context(foreign.onloaded(module, theirs))
+        if device is not None:
+            stack.enter_context(_moved(module, device))
+        yield
+
+
+@contextmanager
+def align_modules(
+    modules: nn.Module | Iterable[nn.Module], execution_device: torch.device | str | None = None
+) -> Iterator[None]:
+    """`align_module_device` for several modules at once."""
+    with ExitStack() as stack:
+        for module in [modules] if isinstance(modules, nn.Module) else modules:
+            stack.enter_context(align_module_device(module, execution_device))
+        yield
+
+
+@contextmanager
+def disable_offloading() -> Iterator[None]:
+    """Whatever is onloaded stays so until the end, when its changes are written back."""
+    if kept_onloaded.get() is not None:
+        yield
+        return
+    with Keeper(thorough=True) as keeper, keeper.active(), foreign.keeping_onloaded():
+        yield
+
+
+@contextmanager
+def disable_hf_hook(module: nn.Module) -> Iterator[None]:
+    """Make a module and all below it plain, on the CPU. What is added inside is offloaded after."""
+    ours: dict[Dispatch, list[OffloadHook]] = {}
+    with ExitStack() as stack:
+        for each in module.modules():
+            if (hook := hook_of(each)) is not None:
+                ours.setdefault(hook.dispatch, []).append(hook)
+            elif "_hf_hook" in vars(each):
+                stack.enter_context(_without_foreign_hook(each))
+        for dispatch, hooks in ours.items():
+            stack.enter_context(_without_hooks(dispatch, hooks))
+        yield
+
+
+@contextmanager
+def _without_hooks(dispatch: Dispatch, hooks: list[OffloadHook]) -> Iterator[None]:
+    dispatch.hold(hooks, torch.device("cpu"))
+    try:
+        with ExitStack() as stack:
+            for hook in hooks:
+                hook.detach()
+                stack.enter_context(_moved(hook.module, torch.device("cpu"), buffers=True))
+            yield
+    finally:
+        for hook in hooks:
+            hook.attach()
+        for hook in hooks:
+            for name, child in hook.module.named_children():
+                if hook_of(child) is None:
+                    dispatch.attach(child, f"{hook.name}.{name}", parent=hook)
+        dispatch.release(hooks, thorough=True)
+        in_use = {each for root in dispatch.roots for each in root.modules()}
+        dispatch.remove([hook for hook in hooks if hook.module not in in_use])
+
+
+@contextmanager
+def _without_foreign_hook(module: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        if (theirs := foreign.foreign_hook(module)) is not None:
+            stack.enter_context(foreign.onloaded(module, theirs))
+            stack.enter_context(_moved(module, torch.device("cpu"), buffers=True))
+        hook = vars(module)["_hf_hook"]
+        remove_hook_from_module(module)
+        try:
+            yield
+        finally:
+            add_hook_to_module(module, hook)
+
+
+@contextmanager
+def _moved(module: nn.Module, device: torch.device, buffers: bool = False) -> Iterator[None]:
+    """Move a module's own tensors for a while. The objects stay the same, and so do ties."""
+    tensors = [
+        *module.parameters(recurse=False),
+        *(module.buffers(recurse=False) if buffers else ()),
+    ]
+    homes = [(tensor, tensor.device) for tensor in tensors if tensor.device != device]
+    try:
+        for tensor, _ in homes:
+            tensor.data = tensor.data.to(device)
+        yield
+    finally:
+        for tensor, home in homes:
+            tensor.data = tensor.data.to(home)

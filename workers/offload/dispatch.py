@@ -1,0 +1,380 @@
+"""Moving a model's weights between its weights map and its device as its modules run."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workers.checkpoint.files import TensorInfo
+from workers.offload.hooks import OffloadHook, Weight, hook_of
+from workers.offload.prefetch import Prefetcher
+from workers.offload.slabs import as_bytes
+from workers.offload.weights_map import Source, Tier, WeightsMap
+
+_LOOK_AHEAD = 8  # small or resident units passed on the way to the next block
+
+kept_onloaded: ContextVar[dict[OffloadHook, None] | None] = ContextVar("kept", default=None)
+
+
+class Keeper:
+    """Modules that finish while it is `active` stay onloaded until it is closed."""
+
+    def __init__(self, thorough: bool = False) -> None:
+        self._kept: dict[OffloadHook, None] = {}
+        self._thorough = thorough
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = kept_onloaded.set(self._kept)
+        try:
+            yield
+        finally:
+            kept_onloaded.reset(token)
+
+    def __enter__(self) -> "Keeper":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for hook in self._kept:
+            hook.dispatch.release([hook], self._thorough)
+
+
+@dataclass
+class _Call:
+    """What one running forward holds, and the inner hooks that it has lifted."""
+
+    held: list[OffloadHook]
+    unwrapped: list[OffloadHook] = field(default_factory=list)
+
+
+class Dispatch:
+    """The hooks of one or more models, over one weights map and one budget.
+
+    A weight is onloaded for as long as any module that has it is held. `transit_budget` bounds
+    what is onloaded or on its way, and `staging_budget` the part of that which came from disk: a
+    prefetch that would pass either is not started. With `predict`, the order in which modules ran
+    before drives prefetch; without it, the caller does.
+    """
+
+    def __init__(
+        self,
+        weights: WeightsMap,
+        device: torch.device,
+        transit_budget: int | None = None,
+        staging_budget: int | None = None,
+        predict: bool = True,
+    ) -> None:
+        self.weights, self.device, self.transit_budget = weights, device, transit_budget
+        self.staging_budget = staging_budget
+        self.prefetcher = Prefetcher(weights, device)
+        self._onloaded: dict[str, int] = {}  # bytes by key
+        self.peak_bytes = 0
+        self.roots: list[nn.Module] = []
+        self.successors: dict[OffloadHook, OffloadHook] = {}
+        self._predict = predict
+        self._first: OffloadHook | None = None
+        self._latest: OffloadHook | None = None
+        self._known = WeakIdKeyDictionary()  # a parameter, in any of its forms -> its weight
+        self._serial = itertools.count()
+        self._calls: list[_Call] = []
+
+    # Which modules and parameters the dispatch has
+
+    def attach(
+        self,
+        module: nn.Module,
+        name: str,
+        blocks: Iterable[nn.Module] = (),
+        source: Source | None = None,
+        tiers: dict[str, Tier] | None = None,
+        parent: OffloadHook | None = None,
+    ) -> None:
+        """Hook `module` and all below it. Meta parameters are linked to `source`, by name."""
+        roots = set(blocks)
+        inside = {inner for block in roots for inner in block.modules()}
+        if parent is None:
+            self.roots.append(module)
+        elif parent.in_block:
+            roots, inside = set(), set(module.modules())
+        for path, each in module.named_modules(prefix=name.removeprefix(".")):
+            if hook_of(each) is not None:
+                continue
+            hook = OffloadHook(self, each, path)
+            hook.is_block, hook.is_root = each in roots, each is module and parent is None
+            hook.in_block = each in inside
+            hook.attach()
+            if not hook.in_block:
+                hook.load_on_access(True)
+            for buffer_name, buffer in each._buffers.items():
+                if buffer is not None and not buffer.is_meta:
+                    each._buffers[buffer_name] = buffer.to(self.device)
+            self.adopt(hook, source, tiers)
+
+    def remove(self, hooks: list[OffloadHook], copy: bool = True) -> None:
+        """Make these modules plain again, with copies of their weights or views of the map."""
+        going = set(hooks)
+        for hook in hooks:
+            self.adopt(hook)
+        for hook in hooks:
+            for name, weight in list(hook.weights.items()):
+                value = hook.weights_map[name]
+                parameter = _parameter(value.clone() if copy else value, weight.parameter)
+                leaving = [(owner, as_) for owner, as_ in weight.owners if owner in going]
+                for owner, as_ in leaving:
+                    self._unbind(owner, as_)
+                    owner.parameters[as_] = parameter
+            for buffer_name, buffer in hook.module._buffers.items():
+                if buffer is not None and not buffer.is_meta:
+                    hook.module._buffers[buffer_name] = buffer.cpu()
+            hook.retire()
+
+    def adopt(
+        self, hook: OffloadHook, source: Source | None = None, tiers: dict[str, Tier] | None = None
+    ) -> None:
+        """Catch up with parameters that were added, replaced, tied or deleted on a module."""
+        current = {name: each for name, each in hook.parameters.items() if each is not None}
+        stale = [n for n, w in hook.weights.items() if current.get(n) is not w.parameter]
+        fresh = [name for name in current if name in stale or name not in hook.weights]
+        # New names are bound before old ones go, so that a renamed weight keeps its value.
+        found = {name: self._weight_for(hook, name, current[name], source, tiers) for name in fresh}
+        for name, weight in found.items():
+            weight.owners.append((hook, name))
+        for name in stale:
+            self._unbind(hook, name)
+        hook.weights |= found
+        hook.offload = bool(hook.weights)
+        if hook.holds and found:
+            self._onload(None, [hook], self.device)
+        for weight in found.values():
+            weight.show()
+
+    def update(self, weight: Weight, value: Tensor, tier: Tier | None = None) -> None:
+        """Give a weight a new value, onloaded or not."""
+        self._store(weight, value, tier)
+        if weight.live is not None:
+            if TensorInfo.of(weight.live) == TensorInfo.of(value):
+                weight.live.data.copy_(value.detach())
+            else:
+                weight.live.data = value.detach().to(weight.live.device, copy=True)
+            weight.mark = _mark(weight.live)
+
+    def _weight_for(
+        self,
+        hook: OffloadHook,
+        name: str,
+        parameter: nn.Parameter,
+        source: Source | None,
+        tiers: dict[str, Tier] | None,
+    ) -> Weight:
+        known: Weight | None = self._known.get(parameter)
+        if known is not None and not known.deleted:
+            return known
+        key = f"{hook.name}.{name}".removeprefix(".")
+        if key in self.weights:
+            key = f"{key}#{next(self._serial)}"
+        if not parameter.is_meta:
+            self.weights.put(key, parameter, (tiers or {}).get(key))
+        elif source is not None:
+            self.weights.link(key, source, TensorInfo.of(parameter))
+        else:
+            raise ValueError(f"{key} is on the meta device, so it has no value to offload")
+        weight = Weight(key, _parameter(torch.empty_like(parameter, device="meta"), parameter))
+        self._known[parameter] = self._known[weight.placeholder] = weight
+        if hook.holds and not parameter.is_meta:  # the caller may go on using this very object
+            parameter.data = parameter.data.to(self.device)
+            self._set_live(weight, parameter)
+        return weight
+
+    def _unbind(self, hook: OffloadHook, name: str) -> None:
+        weight = hook.weights.pop(name)
+        weight.owners.remove((hook, name))
+        if weight.owners:
+            self._offload_if_idle(weight, thorough=True)
+            return
+        self.prefetcher.drop(weight.key)
+        self._onloaded.pop(weight.key, None)
+        del self.weights[weight.key]
+        weight.live, weight.deleted = None, True
+
+    def _store(self, weight: Weight, value: Tensor, tier: Tier | None = None) -> None:
+        self.prefetcher.drop(weight.key)
+        self.weights.put(weight.key, value, tier)
+        if TensorInfo.of(value) != TensorInfo.of(weight.placeholder):
+            weight.placeholder.data = torch.empty_like(value, device="meta")
+
+    # Onloading and offloading
+
+    def hooks_under(self, module: nn.Module) -> list[OffloadHook]:
+        found = (hook_of(each) for each in module.modules())
+        return [hook for hook in found if hook is not None and hook.dispatch is self]
+
+    @contextmanager
+    def holding(self, module: nn.Module) -> Iterator[None]:
+        """Keep all of a module's weights onloaded, for reading."""
+        hooks = self.hooks_under(module)
+        self.hold(hooks, unit=hook_of(module))
+        try:
+            yield
+        finally:
+            self.release(hooks)
+
+    def hold(
+        self, hooks: list[OffloadHook], device: torch.device | None = None, unit: Hashable = None
+    ) -> None:
+        for hook in hooks:
+            self.adopt(hook)
+        self._onload(unit, hooks, device or self.device)
+        for hook in hooks:
+            hook.holds += 1
+
+    def release(self, hooks: list[OffloadHook], thorough: bool = False) -> None:
+        """Offload what nothing else holds, writing changes back.
+
+        A change made through `.data` leaves no trace, so only a `thorough` release, which compares
+        the values, is sure to find it.
+        """
+        kept = kept_onloaded.get()
+        for hook in hooks:
+            if kept is not None and hook not in kept:
+                kept[hook] = None
+                continue
+            if hook_of(hook.module) is hook:
+                self.adopt(hook)
+            hook.holds -= 1
+            for weight in hook.weights.values():
+                self._offload_if_idle(weight, thorough)
+
+    def prefetch(self, module: nn.Module) -> None:
+        """Start loading all of a module's weights, if the budget has room."""
+        self._prefetch(hook_of(module), self.hooks_under(module))
+
+    def _prefetch(self, unit: Hashable, hooks: list[OffloadHook]) -> bool:
+        keys = [weight.key for weight in _offloaded(hooks)]
+        in_place = self.device.type == "cpu" and all(self.weights.tier(k) == "cpu" for k in keys)
+        if not keys or in_place or unit in self.prefetcher:
+            return True
+        if not self._has_room(keys):
+            return False
+        self.prefetcher.start(unit, keys)
+        self._note_peak()
+        return True
+
+    def _has_room(self, keys: list[str]) -> bool:
+        sizes = self._onloaded | self.prefetcher.pending
+        sizes |= {key: self.weights.info(key).nbytes for key in keys}
+        if self.transit_budget is not None and sum(sizes.values()) > self.transit_budget:
+            return False
+        if self.staging_budget is None:
+            return True
+        staged = (nbytes for key, nbytes in sizes.items() if self.weights.tier(key) == "disk")
+        return sum(staged) <= self.staging_budget
+
+    def _onload(self, unit: Hashable, hooks: list[OffloadHook], device: torch.device) -> None:
+        absent = _offloaded(hooks)
+        if not absent:
+            return
+        keys = [weight.key for weight in absent]
+        if self._predict and unit not in self.prefetcher and not self._has_room(keys):
+            self.prefetcher.drop()  # a wrong guess gives way
+        tensors = self.prefetcher.take(unit, keys, device)
+        with torch.inference_mode(False):  # inference tensors have no version to watch
+            for weight in absent:
+                value = tensors[weight.key].to(weight.placeholder.dtype).data
+                self._set_live(weight, _parameter(value, weight.placeholder))
+                weight.show()
+        self._note_peak()
+
+    def _set_live(self, weight: Weight, parameter: nn.Parameter) -> None:
+        weight.live, weight.mark = parameter, _mark(parameter)
+        self._known[parameter] = weight
+        self._onloaded[weight.key] = parameter.nbytes
+
+    def _offload_if_idle(self, weight: Weight, thorough: bool) -> None:
+        live = weight.live
+        if live is None or any(owner.holds for owner, _ in weight.owners):
+            return
+        if _mark(live) != weight.mark or (thorough and not self._is_stored(weight.key, live)):
+            self._store(weight, live)
+        weight.placeholder.requires_grad_(live.requires_grad)
+        del self._onloaded[weight.key]
+        weight.live = None
+        weight.show()
+
+    def _is_stored(self, key: str, live: Tensor) -> bool:
+        stored = self.weights.on_host([key])[key]
+        if TensorInfo.of(stored) != TensorInfo.of(live):
+            return False
+        same_memory = stored.data_ptr() == live.data_ptr() and live.is_contiguous()
+        return same_memory or torch.equal(as_bytes(stored), as_bytes(live.cpu()))
+
+    def _note_peak(self) -> None:
+        self.peak_bytes = max(self.peak_bytes, self.occupied_bytes)
+
+    @property
+    def occupied_bytes(self) -> int:
+        """Weights that are on the device or on their way there."""
+        return sum(self._onloaded.values()) + sum(self.prefetcher.pending.values())
+
+    # Forwards
+
+    def enter(self, hook: OffloadHook) -> None:
+        """A module starts to run. A block loads whole, since parents read children's weights."""
+        hooks = self.unit(hook)
+        loads = self._predict and bool(hook.is_block or _offloaded(hooks))
+        self.hold(hooks, unit=hook)
+        # With the inner hooks lifted, torch.compile sees the same plain block every time.
+        self._calls.append(_Call(hooks, [inner for inner in hooks[1:] if inner.unwrap()]))
+        if loads:
+            self._look_ahead(hook)
+
+    def leave(self) -> None:
+        call = self._calls.pop()
+        for hook in call.unwrapped:
+            hook.wrap()
+        self.release(call.held)
+
+    def borrow(self, hook: OffloadHook) -> None:
+        """Onload a module for the rest of the forward that is reading its weights, if any is."""
+        if self._calls and hook_of(hook.module) is hook:
+            self.hold([hook], unit=hook)
+            self._calls[-1].held.append(hook)
+
+    def unit(self, hook: OffloadHook) -> list[OffloadHook]:
+        """The hooks whose weights load together with this one's."""
+        return self.hooks_under(hook.module) if hook.is_block else [hook]
+
+    def _look_ahead(self, hook: OffloadHook) -> None:
+        """Learn that `hook` followed the last unit, and load what followed it before."""
+        if self._first is None:
+            self._first = hook
+        elif self._latest is not None and hook not in (self._first, self._latest):
+            self.successors[self._latest] = hook
+        self._latest = ahead = hook
+        for _ in range(_LOOK_AHEAD):
+            if ahead not in self.successors:
+                break
+            ahead = self.successors[ahead]
+            hooks = self.unit(ahead)
+            loads_a_block = ahead.is_block and bool(_offloaded(hooks))
+            if not self._prefetch(ahead, hooks) or loads_a_block:
+                break
+
+
+def _offloaded(hooks: list[OffloadHook]) -> list[Weight]:
+    found = (weight for hook in hooks for weight in hook.weights.values() if weight.live is None)
+    return list(dict.fromkeys(found))
+
+
+def _parameter(value: Tensor, like: nn.Parameter) -> nn.Parameter:
+    parameter = nn.Parameter(value, requires_grad=like.requires_grad and value.is_floating_point())
+    vars(parameter).update(vars(like))
+    return parameter
+
+
+def _mark(tensor: Tensor) -> tuple[int, int]:
+    return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()

@@ -1,0 +1,155 @@
+"""Modules that accelerate itself has offloaded, as `device_map="auto"` does."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from accelerate.hooks import AlignDevicesHook, SequentialHook
+from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset
+from torch import Tensor, nn
+
+from workers.offload.hooks import OffloadHook
+
+_held: WeakSet[Any] = WeakSet()  # hooks whose offloading is paused
+
+
+def align_hook(module: nn.Module) -> Any:
+    """The module's `AlignDevicesHook`, which may lie in a chain of hooks, or None."""
+    hooks = [vars(module).get("_hf_hook")]
+    while any(isinstance(hook, SequentialHook) for hook in hooks):
+        hooks = [inner for hook in hooks for inner in getattr(hook, "hooks", [hook])]
+    found = [hook for hook in hooks if isinstance(hook, AlignDevicesHook)]
+    return next((hook for hook in found if hook.offload), found[0] if found else None)
+
+
+def foreign_hook(module: nn.Module) -> Any:
+    """accelerate's own offloading hook on the module, or None."""
+    hook = align_hook(module)
+    if hook is None or isinstance(hook, OffloadHook):
+        return None
+    return hook if hook.offload or hook in _held else None
+
+
+def stored_value(module: nn.Module, name: str, default: Tensor | None = None) -> Tensor:
+    try:
+        return foreign_hook(module).weights_map[name]
+    except KeyError:
+        if default is None:
+            raise
+        return default
+
+
+def is_on_disk(weights_map: Mapping[str, Tensor], key: str) -> bool:
+    inner, key = _unprefixed(weights_map, key)
+    return isinstance(inner, OffloadedWeightsLoader) and key not in inner.state_dict
+
+
+def store(
+    weights_map: Mapping[str, Tensor], key: str, value: Tensor, device: torch.device | str | None
+) -> None:
+    """Set an item of one of accelerate's maps. Tied names share a tensor, so it is kept."""
+    inner, key = _unprefixed(weights_map, key)
+    if str(device) == "disk":
+        raise ValueError(
+            "accelerate's weights maps cannot take new values on disk; "
+            "use offloaded_dispatch(module, device, 'disk')"
+        )
+    if isinstance(inner, OffloadedWeightsLoader):
+        # Its files may be the user's checkpoint, so a changed value is kept in memory instead.
+        if key not in inner.all_keys:
+            inner.all_keys.append(key)
+        inner = inner.state_dict
+    if not isinstance(inner, MutableMapping):
+        raise TypeError(f"cannot write to a weights map of type {type(inner).__name__}")
+    old = inner.get(key)
+    like = old if old is not None else next(iter(inner.values()), None)
+    target = torch.device(device or ("cpu" if like is None else like.device))
+    if old is not None and (old.shape, old.dtype, old.device) == (value.shape, value.dtype, target):
+        old.data.copy_(value.detach())
+    else:
+        inner[key] = value.detach().to(target, copy=True)
+
+
+def discard(weights_map: Mapping[str, Tensor], key: str) -> None:
+    inner, key = _unprefixed(weights_map, key)
+    if isinstance(inner, OffloadedWeightsLoader):
+        if key not in inner.all_keys:
+            raise KeyError(key)
+        inner.all_keys.remove(key)
+        inner.state_dict.pop(key, None)
+        inner.index.pop(key, None)
+    elif isinstance(inner, MutableMapping):
+        del inner[key]
+    else:
+        raise TypeError(f"cannot delete from a weights map of type {type(inner).__name__}")
+
+
+class Held:
+    """Keeps one of accelerate's modules onloaded, and writes its changes back on release."""
+
+    def __init__(self, module: nn.Module, hook: Any) -> None:
+        self._module, self._hook = module, hook
+        hook.offload = False  # so that its forwards neither reload nor offload
+        _held.add(hook)
+
+    def release(self) -> None:
+        hook = self._hook
+        hook.offload = True
+        _held.discard(hook)
+        for name, value in self._module.named_parameters(recurse=hook.place_submodules):
+            try:
+                stored = hook.weights_map[name]
+            except KeyError:
+                stored = None
+            hook.original_devices.setdefault(name, torch.device("cpu"))
+            if stored is None or not torch.equal(stored.to(value), value):
+                store(hook.weights_map, name, value, None)
+        hook.post_forward(self._module, None)
+
+
+def is_held(hook: Any) -> bool:
+    return hook in _held
+
+
+@contextmanager
+def onloaded(module: nn.Module, hook: Any) -> Iterator[None]:
+    if is_held(hook):
+        yield
+        return
+    hook.pre_forward(module)
+    held = Held(module, hook)
+    try:
+        yield
+    finally:
+        held.release()
+
+
+@contextmanager
+def keeping_onloaded() -> Iterator[None]:
+    """Hold each of accelerate's modules that runs.
+
+    There is no list of such modules, so their hook class is overridden for as long as this lasts.
+    """
+    original = AlignDevicesHook.post_forward
+    held: list[Held] = []
+
+    def post_forward(hook: Any, module: nn.Module, output: Any) -> Any:
+        if hook.offload:
+            held.append(Held(module, hook))
+        return original(hook, module, output)
+
+    AlignDevicesHook.post_forward = post_forward
+    try:
+        yield
+    finally:
+        AlignDevicesHook.post_forward = original
+        for each in held:
+            each.release()
+
+
+def _unprefixed(weights_map: Any, key: str) -> tuple[Any, str]:
+    while isinstance(weights_map, PrefixedDataset):
+        weights_map, key = weights_map.dataset, weights_map.prefix + key
+    return weights_map, key

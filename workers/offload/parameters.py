@@ -1,0 +1,182 @@
+"""Asking about and changing the parameters of a module, offloaded or not."""
+
+from collections.abc import Mapping
+
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch import Tensor, nn
+
+from workers.offload import foreign
+from workers.offload.foreign import align_hook, foreign_hook
+from workers.offload.hooks import ModuleWeights, hook_of
+from workers.offload.models import as_tier, remove_dispatch
+from workers.offload.stacks import find_stacks
+from workers.offload.weights_map import WeightsMap
+
+OffloadDevice = torch.device | str | None
+
+
+def has_offloaded_params(module: nn.Module) -> bool:
+    """Whether the module's own parameters live in a weights map."""
+    hook = hook_of(module)
+    return bool(hook.weights) if hook is not None else foreign_hook(module) is not None
+
+
+def is_module_offloaded(module: nn.Module) -> bool:
+    return has_offloaded_params(module)
+
+
+def get_execution_device(module: nn.Module) -> torch.device:
+    """Where the module's inputs should be. The CPU, if it has no tensors at all."""
+    for each in module.modules():
+        hook = align_hook(each)
+        if hook is not None and hook.execution_device is not None:
+            return torch.device(hook.execution_device)
+        if (parameter := next(each.parameters(recurse=False), None)) is not None:
+            return parameter.device
+    return next((buffer.device for buffer in module.buffers()), torch.device("cpu"))
+
+
+def get_offloaded_device(module: nn.Module) -> torch.device | str:
+    """Where the module's first parameter is stored: a device, or "disk"."""
+    for each in module.modules():
+        if (hook := hook_of(each)) is not None and hook.weights:
+            tier = hook.dispatch.weights.tier(next(iter(hook.weights.values())).key)
+            return "disk" if tier == "disk" else torch.device("cpu")
+        theirs = foreign_hook(each)
+        for name, parameter in each.named_parameters(recurse=False):
+            if theirs is None:
+                return parameter.device
+            on_disk = foreign.is_on_disk(theirs.weights_map, name)
+            return "disk" if on_disk else theirs.weights_map[name].device
+    return get_execution_device(module)
+
+
+def register_offload_parameter(
+    module: nn.Module, name: str, parameter: nn.Parameter, offload_device: OffloadDevice = None
+) -> None:
+    """Register a parameter, and offload it if the module is dispatched."""
+    tier = None if offload_device is None or hook_of(module) is None else as_tier(offload_device)
+    before = dict(module._parameters.items())
+    module.register_parameter(name, parameter)
+    try:
+        if (hook := hook_of(module)) is not None:
+            hook.dispatch.adopt(hook)
+            if tier is not None:
+                hook.dispatch.update(hook.weights[name], hook.weights_map[name], tier)
+        elif (theirs := foreign_hook(module)) is not None:
+            foreign.store(theirs.weights_map, name, parameter, offload_device)
+            theirs.original_devices[name] = torch.device("cpu")
+            if not foreign.is_held(theirs):
+                empty = torch.empty_like(parameter, device="meta")
+                module._parameters[name] = nn.Parameter(empty, parameter.requires_grad)
+    except BaseException:
+        module._parameters.clear()
+        module._parameters.update(before)
+        raise
+
+
+def update_offload_parameter(
+    module: nn.Module, name: str, data: Tensor, offload_device: OffloadDevice = None
+) -> None:
+    """Set a parameter's or buffer's value wherever it lives. Its dtype and its ties are kept."""
+    hook = hook_of(module)
+    if hook is not None:
+        hook.dispatch.adopt(hook)
+    current = dict(module._parameters.items()).get(name, module._buffers.get(name))
+    if current is None:
+        raise AttributeError(f"{type(module).__name__} has no parameter or buffer {name!r}")
+    if data.is_meta:
+        raise ValueError(f"the new value of {name!r} is on the meta device, so it has no data")
+    if data.shape != current.shape:
+        if data.numel() != 1 or current.numel() != 1:
+            raise ValueError(
+                f"{name!r} has shape {tuple(current.shape)} and the new value "
+                f"{tuple(data.shape)}; to change a shape, register the parameter again"
+            )
+        data = data.reshape(current.shape)
+    data = data.detach().to(current.dtype)
+    if hook is not None and name in hook.weights:
+        tier = None if offload_device is None else as_tier(offload_device)
+        hook.dispatch.update(hook.weights[name], data, tier)
+        return
+    theirs = foreign_hook(module)
+    if theirs is not None and (name in module._parameters or theirs.offload_buffers):
+        foreign.store(theirs.weights_map, name, data, offload_device)
+    elif current.is_meta:
+        raise ValueError(
+            f"{name!r} is on the meta device and its module has no weights map, so the update "
+            "would be lost; if a parent's hook offloads it, call offloaded_dispatch on the model"
+        )
+    if not current.is_meta:
+        current.data.copy_(data)
+
+
+def update_parameter_data(module: nn.Module, new_param_data: Tensor, param_name: str) -> None:
+    update_offload_parameter(module, param_name, new_param_data)
+
+
+def delete_offload_parameter(module: nn.Module, name: str) -> None:
+    """Delete a parameter, and its stored value unless another name shares it."""
+    was_parameter = name in module._parameters
+    delattr(module, name)
+    if (hook := hook_of(module)) is not None:
+        hook.dispatch.adopt(hook)
+    elif was_parameter and (theirs := foreign_hook(module)) is not None:
+        foreign.discard(theirs.weights_map, name)
+        theirs.original_devices.pop(name, None)
+
+
+def register_offload_module(base: nn.Module, name: str, module: nn.Module) -> None:
+    """Register a submodule, and offload it as `base` is."""
+    replaced = base._modules.get(name)
+    base.register_module(name, module)
+    if (hook := hook_of(base)) is not None:
+        hooked = [each for each in module.modules() if "_hf_hook" in vars(each)]
+        if len(hooked) > len(hook.dispatch.hooks_under(module)):
+            remove_dispatch(module)
+        if replaced is not None and replaced is not module:
+            _let_go(base, replaced)
+        stacks = find_stacks(module).values()
+        blocks = [module.get_submodule(block) for names in stacks for block in names]
+        hook.dispatch.attach(module, f"{hook.name}.{name}", blocks, parent=hook)
+    elif (theirs := foreign_hook(base)) is not None:
+        for each in module.modules():
+            if own := {k: v.detach().cpu() for k, v in each.named_parameters(recurse=False)}:
+                added = AlignDevicesHook(theirs.execution_device, offload=True, weights_map=own)
+                add_hook_to_module(each, added)
+
+
+def delete_offload_module(base: nn.Module, name: str) -> None:
+    """Delete a submodule and its stored values. A caller who kept it has a plain module."""
+    module = base.get_submodule(name)
+    delattr(base, name)
+    _let_go(base, module)
+
+
+def offload_to_weights_map(
+    weights_map: Mapping[str, Tensor], key: str, value: Tensor, offload_device: OffloadDevice = None
+) -> None:
+    """Set an item of a hook's weights map, one of accelerate's, or a dictionary."""
+    if not isinstance(weights_map, ModuleWeights | WeightsMap):
+        foreign.store(weights_map, key, value, offload_device)
+        return
+    tier = None if offload_device is None else as_tier(offload_device)
+    if isinstance(weights_map, WeightsMap):
+        weights_map.put(key, value, tier)
+        return
+    weights_map[key] = value
+    if tier is not None:
+        weights_map.hook.dispatch.update(weights_map.hook.weights[key], value, tier)
+
+
+def delete_from_weights_map(weights_map: Mapping[str, Tensor], key: str) -> None:
+    foreign.discard(weights_map, key)
+
+
+def _let_go(base: nn.Module, module: nn.Module) -> None:
+    """Take a module that `base` no longer has out of the dispatch, unless it is used elsewhere."""
+    if (hook := hook_of(base)) is not None:
+        in_use = {each for root in hook.dispatch.roots for each in root.modules()}
+        hooks = hook.dispatch.hooks_under(module)
+        hook.dispatch.remove([each for each in hooks if each.module not in in_use])
