@@ -1,0 +1,130 @@
+"""The driver's handle on its workers, wherever they run."""
+
+import glob
+import os
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from orchestrator.settings import Resources
+from workers.memory import usable_cores
+
+Label = TypeVar("Label")
+
+
+class Crew(ABC):
+    """Each worker runs the calls submitted to it in order."""
+
+    size: int
+
+    @abstractmethod
+    def submit(self, rank: int, method: str, *args: Any) -> Any:
+        """Queue a call of a `Worker` method, and return a ticket for it."""
+
+    @abstractmethod
+    def as_completed(self, tickets: dict[Any, Label]) -> Iterator[tuple[Label, Any]]:
+        """Each ticket's label and result as it arrives. Raises if a call fails or a worker dies."""
+
+    @abstractmethod
+    def hosts(self) -> list[str]:
+        """Each worker's address."""
+
+    def gather(self, tickets: Iterable[Any]) -> list[Any]:
+        results = dict(self.as_completed({ticket: at for at, ticket in enumerate(tickets)}))
+        return [results[at] for at in range(len(results))]
+
+    def call(self, rank: int, method: str, *args: Any) -> Any:
+        return self.gather([self.submit(rank, method, *args)])[0]
+
+    def everyone(self, method: str, *args: Any) -> list[Any]:
+        return self.gather([self.submit(rank, method, *args) for rank in range(self.size)])
+
+    def start(self, resources: Resources, scratch: Path) -> None:
+        """Give the workers their ranks and budgets, and connect them."""
+        from workers.worker import WorkerSettings
+
+        hosts = self.hosts()
+        neighbours = Counter(hosts)
+        meeting = self.call(0, "open_meeting") if self.size > 1 else None
+        settings = [
+            WorkerSettings(
+                rank=rank,
+                size=self.size,
+                neighbours=neighbours[host],
+                threads=resources.threads,
+                device_memory=resources.device_memory,
+                host_memory=resources.host_memory,
+                scratch=resources.scratch_dir or scratch,
+                meeting=meeting,
+            )
+            for rank, host in enumerate(hosts)
+        ]
+        self.budgets = self.gather([self.submit(s.rank, "start", s) for s in settings])
+        self.device = self.call(0, "device_name")
+
+    def compute_dtype(self, resources: Resources, source: Any) -> Any:
+        import torch
+
+        if resources.dtype is not None:
+            return getattr(torch, resources.dtype)
+        choices = set(self.everyone("fastest_dtype", source))
+        return choices.pop() if len(choices) == 1 else torch.float32
+
+
+class InProcessCrew(Crew):
+    """One worker in the driver's process. A call runs when its result is asked for."""
+
+    size = 1
+
+    def __init__(self) -> None:
+        from workers.worker import Worker
+
+        self.worker = Worker()
+        self._queue: deque[tuple[object, str, tuple[Any, ...]]] = deque()
+
+    def submit(self, rank: int, method: str, *args: Any) -> object:
+        self._queue.append((ticket := object(), method, args))
+        return ticket
+
+    def as_completed(self, tickets: dict[Any, Label]) -> Iterator[tuple[Label, Any]]:
+        waiting = dict(tickets)
+        try:
+            while waiting:
+                ticket, method, args = self._queue.popleft()
+                result = getattr(self.worker, method)(*args)
+                if ticket in waiting:
+                    yield waiting.pop(ticket), result
+        except BaseException:
+            self._queue.clear()
+            raise
+
+    def hosts(self) -> list[str]:
+        return [self.worker.host]
+
+
+@contextmanager
+def open_crew(resources: Resources) -> Iterator[Crew]:
+    """Workers that are still importing while the caller plans. They end with the context."""
+    size = resources.workers or _gpu_count() or 1
+    if size > 1:
+        from orchestrator.cluster.actors import ray_crew
+
+        with ray_crew(size, max(size, usable_cores())) as crew:
+            yield crew
+        return
+    alone = InProcessCrew()
+    try:
+        yield alone
+    finally:
+        alone.worker.close()
+
+
+def _gpu_count() -> int:
+    if not glob.glob("/dev/nvidia[0-9]*") and not os.path.exists("/dev/kfd"):
+        return 0  # known without importing torch
+    import torch
+
+    return torch.cuda.device_count()

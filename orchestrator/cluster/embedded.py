@@ -1,0 +1,107 @@
+"""A Ray cluster of the job's own: on loopback, contacting nothing, and leaving nothing behind."""
+
+import logging
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
+
+import psutil
+
+from workers.errors import RunError
+
+_ENVIRONMENT = {
+    # Keeps every listener on 127.0.0.1, and stops the probe of a public resolver.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    # Workers keep to their own budgets; Ray's monitor would kill them for others' memory.
+    "RAY_memory_monitor_refresh_ms": "0",
+}
+_OBJECT_STORE_BYTES = 256 << 20  # only control messages pass through it
+
+
+@contextmanager
+def embedded_ray(cpus: int) -> Iterator[None]:
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    with ExitStack() as stack:
+        import ray
+        from ray._private import ray_constants
+        from ray._private.node import Node
+
+        stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT, PYTHONPATH=path))
+        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        folder = tempfile.mkdtemp(prefix="ray-", dir=_short_temporary_folder())
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.enter_context(_sigterm_restored())
+        stack.callback(_stop, folder)
+        # The API server asks the cloud metadata addresses where it runs, and no flag stops that.
+        # The autoscaler and the log monitor have nothing to do here.
+        unused = ("start_api_server", "start_monitor", "start_log_monitor")
+        with mock.patch.multiple(Node, **dict.fromkeys(unused, lambda *_, **__: None)):
+            try:
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    resources={"TPU": 0},  # counting TPUs would ask a metadata address too
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _temp_dir=folder,
+                    _node_ip_address="127.0.0.1",
+                )
+            except Exception as error:
+                raise RunError(f"Ray did not start: {error}") from error
+        yield
+
+
+def _short_temporary_folder() -> str:
+    """Ray puts sockets below it, and a socket's path has at most 107 bytes."""
+    usual = tempfile.gettempdir()
+    return usual if len(usual) <= 24 else "/tmp"
+
+
+@contextmanager
+def _sigterm_restored() -> Iterator[None]:
+    """Ray replaces the handler and leaves its own."""
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread() and before is not None:
+            signal.signal(signal.SIGTERM, before)
+
+
+def _stop(folder: str) -> None:
+    """End this cluster's processes: the children that name its folder, and all below them."""
+    import ray
+
+    ours: list[psutil.Process] = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(folder in word for word in child.cmdline()):
+                ours += [child, *child.children(recursive=True)]
+    try:
+        ray.shutdown()
+    finally:
+        for process in ours:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs([process for process in ours if _is_running(process)], timeout=5)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

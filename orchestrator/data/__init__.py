@@ -1,0 +1,1 @@
+"""Calibration data: rows from files, then tokens, then micro-batches."""

@@ -1,0 +1,1 @@
+"""The output folder: claiming it, filling it and reading it back."""

@@ -1,0 +1,152 @@
+"""Completing an export from the source's files, once its blocks are committed."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
+from torch import nn
+
+from orchestrator.cluster.crew import Crew
+from orchestrator.export.destination import STATE
+from orchestrator.hub import is_other_weights
+from orchestrator.survey import Survey
+from orchestrator.weights_map import GlobalWeightsMap
+from workers.checkpoint.files import INDEX, StoredTensor
+from workers.checkpoint.shards import SHARD_BYTES, sync
+
+REPORT = "shardline-report.json"
+# They describe the source's weights, and would mislead a loader of the export's.
+_REWRITTEN = {"config.json", INDEX, REPORT, "hf_quant_config.json", "quantize_config.json"}
+
+
+def copy_remaining(crew: Crew, weights: GlobalWeightsMap, folder: Path) -> None:
+    """Have the workers copy each tensor that is still only in the source."""
+    groups: list[list[str]] = []
+    room = 0
+    for name in sorted(filter(weights.in_source, weights)):
+        if not groups or weights.info(name).nbytes > room:
+            groups.append([])
+            room = SHARD_BYTES
+        groups[-1].append(name)
+        room -= weights.info(name).nbytes
+    source = weights.checkpoint.folder
+    tickets = [
+        crew.submit(
+            at % crew.size,
+            "copy_tensors",
+            source,
+            keys,
+            folder,
+            f"model-rest-{at + 1}",
+            weights.dtype,
+        )
+        for at, keys in enumerate(groups)
+    ]
+    for shards in crew.gather(tickets):
+        weights.commit(folder, shards)
+
+
+def write_index(weights: GlobalWeightsMap, folder: Path) -> None:
+    files = {}
+    for name, place in sorted(weights.places.items()):
+        assert isinstance(place, StoredTensor) and place.file.parent == folder, name
+        files[name] = place.file.name
+    write_json(folder / INDEX, {"metadata": {"total_size": weights.nbytes}, "weight_map": files})
+
+
+def copy_side_files(survey: Survey, folder: Path) -> list[str]:
+    """Copy all else as real files, and return the other copies of the weights that were not."""
+    source, left = survey.folder, []
+    shards = {tensor.file for tensor in survey.checkpoint.stored.values()}
+    for parent, folders, files in os.walk(source, followlinks=True):
+        here = Path(parent)
+        folders[:] = [name for name in folders if _is_side_folder(here / name, folder)]
+        for path in (here / name for name in files):
+            name = path.relative_to(source).as_posix()
+            if path in shards or name in _REWRITTEN or name.endswith(".bin.index.json"):
+                continue
+            if is_other_weights(name) or (here == source and path.suffix == ".safetensors"):
+                left.append(name)
+            elif path.is_file():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                sync(Path(shutil.copyfile(path, folder / name)))
+            else:
+                left.append(name)
+    return sorted(left)
+
+
+def _is_side_folder(path: Path, export: Path) -> bool:
+    """Not hidden, not a link back up, and not another model or run kept inside the source."""
+    if path.name.startswith((".", "__pycache__")) or path.parent.resolve().is_relative_to(
+        path.resolve()
+    ):
+        return False
+    is_run = (
+        (path / STATE).exists() or (path / REPORT).exists() or path.name.startswith("checkpoint-")
+    )
+    return not is_run and path.resolve() != export.with_suffix("")
+
+
+def write_config(
+    survey: Survey,
+    weights: GlobalWeightsMap,
+    folder: Path,
+    schemes: list[QuantizationScheme],
+    quantized_modules: Iterable[str],
+) -> None:
+    """The source's config, with a `quantization_config` if there are schemes."""
+    config = json.loads(json.dumps(survey.checkpoint.config))
+    if weights.dtype is not None:
+        _set_dtype(config, str(weights.dtype).removeprefix("torch."))
+    write_json(folder / "config.json", config)
+    if schemes:
+        formats = {getattr(scheme.format, "value", scheme.format) for scheme in schemes}
+        quantization = QuantizationConfig(
+            config_groups={f"group_{at}": scheme for at, scheme in enumerate(schemes)},
+            format=next(iter(formats)) if len(formats) == 1 else "mixed-precision",
+            quantization_status="frozen" if formats == {"dense"} else "compressed",
+            ignore=_dense_names(survey, weights, set(quantized_modules)),
+        )
+        ModelCompressor(quantization_config=quantization).update_config(str(folder))
+        sync(folder / "config.json")
+
+
+def _dense_names(survey: Survey, weights: GlobalWeightsMap, quantized: set[str]) -> list[str]:
+    """Every dense projection: by module name for transformers, and by stored name for vLLM."""
+    names, tables = [], set()
+    for name, module in survey.model.named_modules(remove_duplicate=False):
+        if isinstance(module, nn.Linear) and name not in quantized:
+            names.append(name)
+        elif isinstance(module, nn.Embedding):
+            tables.add(survey.layout.key_of(f"{name}.weight"))
+    for key in sorted(weights):
+        stem, _, suffix = key.rpartition(".")
+        rank = len(weights.info(key).shape)
+        if rank == 2 and suffix == "weight" and key not in tables and f"{key}_scale" not in weights:
+            names.append(stem)
+        elif rank == 3 and ("experts" in stem or stem.endswith("put_linear")):
+            parent = stem if "experts" in stem else f"{stem.rpartition('.')[0]}.experts"
+            names += [parent, "re:" + parent.replace(".", r"\.") + r"\..*"]
+    return list(dict.fromkeys(names))
+
+
+def _set_dtype(config: dict[str, Any], dtype: str, top: bool = True) -> None:
+    if config.pop("torch_dtype", None) or "dtype" in config or top:
+        config["dtype"] = dtype
+    for name, inner in config.items():
+        if isinstance(inner, dict) and name.endswith("_config"):
+            _set_dtype(inner, dtype, top=False)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=True) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
+    sync(path)

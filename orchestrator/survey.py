@@ -1,0 +1,80 @@
+"""What the driver knows of a model, from its headers, its config and its twin."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orchestrator.data.samples import Encoder
+from workers.checkpoint.source import Checkpoint
+from workers.errors import InputError, some
+from workers.model.layout import Layout
+from workers.model.local import ModelSpec
+from workers.model.skeleton import build_skeleton
+from workers.model.twin import Behaviour, observe
+
+_COMPARED_BYTES = 64 << 20
+
+
+class Survey:
+    behaviour: Behaviour  # set by `check`
+
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        self.folder, self._trust = folder, trust_remote_code
+        self.checkpoint = Checkpoint(folder)
+        self.model = build_skeleton(self.checkpoint, torch.float32, trust_remote_code)
+        self.layout = Layout(self.model, self.checkpoint)
+        self.encoder = Encoder(folder, self.model.config, trust_remote_code)
+
+    def check(self, examples: list[dict[str, Any]] | None = None) -> "Survey":
+        """Refuse a model that cannot be run block by block, or whose weights are not all there."""
+        for name, shape in self.layout.shapes.items():
+            key = self.layout.key_of(name)
+            if key is not None and (stored := self.checkpoint.tensors[key].shape) != shape:
+                raise InputError(f"{key} has shape {stored}, but the config gives it {shape}")
+        self.behaviour = observe(self.model, examples)
+        named = self.model.named_parameters(remove_duplicate=False)
+        if absent := [name for name, _ in named if name not in self.layout.origins]:
+            raise InputError(
+                f"{self.folder} lacks weights that its config calls for: {some(absent)}"
+            )
+        return self
+
+    def spec(self, dtype: torch.dtype) -> ModelSpec:
+        return ModelSpec(
+            folder=self.folder, dtype=dtype, trust_remote_code=self._trust, behaviour=self.behaviour
+        )
+
+    @property
+    def max_length(self) -> int | None:
+        length = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return length if isinstance(length, int) and length > 0 else None
+
+    def keys_of(self, block: str) -> list[str]:
+        """The checkpoint's tensors that belong to a block. A shared one belongs to its leader."""
+        leaders = {name: names[0] for names in self.layout.ties for name in names[1:]}
+        origins = self.layout.origins
+        keys = (
+            key
+            for name in self.model.get_submodule(block).state_dict(prefix=f"{block}.")
+            if name in origins and origins[name] is not origins.get(leaders.get(name, ""))
+            for key in origins[name].keys
+        )
+        return list(dict.fromkeys(keys))
+
+    def tied_copies(self) -> list[str]:
+        """Tensors that repeat one they are tied to. If they differ, transformers unties them."""
+        copies = []
+        for names in self.layout.ties:
+            leader, *others = dict.fromkeys(self.layout.key_of(name) for name in names)
+            copies += [key for key in others if leader and key and self._equal(leader, key)]
+        return copies
+
+    def _equal(self, first: str, second: str) -> bool:
+        a, b = self.checkpoint.tensors[first], self.checkpoint.tensors[second]
+        if a.shape != b.shape or not a.shape:
+            return False
+        rows = range(a.shape[0])
+        step = max(1, _COMPARED_BYTES * len(rows) // max(a.nbytes, 1))
+        pieces = (rows[start : start + step] for start in rows[::step])
+        return all(torch.equal(a.read(piece), b.read(piece)) for piece in pieces)

@@ -1,0 +1,1 @@
+"""A transformers model without its weights: structure, names on disk and replay."""

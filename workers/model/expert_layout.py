@@ -1,0 +1,108 @@
+"""How a module's experts lie in the checkpoint, and what they are called in an export."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workers.errors import InputError
+from workers.model.experts import ExpertsSpec
+from workers.model.layout import Layout
+
+_STANDARD = {
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "up_proj": ["up_proj"],
+    "down_proj": ["down_proj"],
+}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One matrix of an export: these rows of an expert's fused matrix."""
+
+    stem: str
+    rows: slice
+
+
+class ExpertLayout:
+    """Reads any run of experts without the others, as `[experts, out, in]`."""
+
+    def __init__(self, spec: ExpertsSpec, layout: Layout) -> None:
+        self.spec, self._layout = spec, layout
+        self._origins = {leaf: layout.origins[f"{spec.name}.{leaf}"] for leaf in spec.leaves}
+        self._flipped = {leaf: self._is_flipped(leaf) for leaf in spec.leaves}
+
+    @property
+    def keys(self) -> list[str]:
+        """The checkpoint's tensors that an export of these experts replaces."""
+        biases = [self._layout.key_of(f"{self.spec.name}.{leaf}_bias") for leaf in self.spec.leaves]
+        weights = [key for origin in self._origins.values() for key in origin.keys]
+        return weights + [key for key in biases if key is not None]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._layout.checkpoint.tensors[self.keys[0]].dtype
+
+    @property
+    def transformers_reads_pieces(self) -> bool:
+        return self._layout.expert_leaves(f"{self.spec.name}.down_proj") is not None
+
+    @property
+    def is_stored_apart(self) -> bool:
+        return self._origins["down_proj"].per_expert is not None
+
+    def read_into(self, leaf: str, experts: range, out: Tensor) -> None:
+        origin, read = self._origins[leaf], self._layout.checkpoint.read
+        parts = origin.per_expert
+        for matrix, expert in zip(out, experts, strict=True):
+            matrix = matrix.T if self._flipped[leaf] else matrix
+            if parts is None:
+                matrix.copy_(read(origin.keys[0], range(expert, expert + 1))[0])
+                continue
+            for keys, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                rows.copy_(read(keys[expert]))
+
+    def read_bias(self, leaf: str, expert: int) -> Tensor | None:
+        key = self._layout.key_of(f"{self.spec.name}.{leaf}_bias")
+        return (
+            None if key is None else self._layout.checkpoint.read(key, range(expert, expert + 1))[0]
+        )
+
+    def pieces(self, leaf: str, expert: int) -> list[Piece]:
+        origin = self._origins[leaf]
+        if origin.per_expert is not None:
+            stems = [keys[expert].removesuffix(".weight") for keys in origin.per_expert]
+        else:  # stacked on disk: loaders take quantized experts only one matrix at a time
+            parent = origin.keys[0].removesuffix(".weight").rpartition(".")[0]
+            parent = parent if parent.endswith("experts") else f"{parent}.experts"
+            names = self._layout.expert_leaves(f"{self.spec.name}.{leaf}") or _STANDARD[leaf]
+            stems = [f"{parent}.{expert}.{name}" for name in names]
+        if len(stems) == 2 and self.spec.interleaved:
+            return [Piece(stem, slice(start, None, 2)) for start, stem in enumerate(stems)]
+        rows = self.spec.shape(leaf)[0] // len(stems)
+        return [Piece(stem, slice(i * rows, (i + 1) * rows)) for i, stem in enumerate(stems)]
+
+    def _is_flipped(self, leaf: str) -> bool:
+        """Whether the checkpoint has the matrices as [in, out]. Refuses what it cannot tell."""
+        spec, origin = self.spec, self._origins[leaf]
+        name, tensors = f"{spec.name}.{leaf}", self._layout.checkpoint.tensors
+        if (parts := origin.per_expert) is not None:
+            rows, columns = self._layout.shapes[name][1:]
+            shapes = {tensors[key].shape for keys in parts for key in keys}
+            if {len(keys) for keys in parts} != {spec.count} or shapes != {
+                (rows // len(parts), columns)
+            }:
+                raise InputError(f"the checkpoint's matrices for {name} do not match its config")
+            return spec.transposed
+        stored, swapped = tensors[origin.keys[0]].shape, False
+        for step in origin.operations:
+            if type(step).__name__ != "Transpose" or {step.dim0, step.dim1} != {1, 2}:
+                raise InputError(
+                    f"{name} is converted by {type(step).__name__} as it loads, so its experts "
+                    "cannot be read one by one"
+                )
+            swapped ^= not (step.check_dims and stored == self._layout.shapes[name])
+        flipped = spec.transposed != swapped
+        if stored != (spec.count, *spec.shape(leaf)[:: -1 if flipped else 1]):
+            raise InputError(f"{origin.keys[0]} has shape {stored}, which its config does not give")
+        return flipped

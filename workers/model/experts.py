@@ -1,0 +1,167 @@
+"""Fused experts: what they are, which tokens go to which, and what one of them computes."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from workers.errors import InputError
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """A module whose experts are stacked in two tensors: one into the expert, one out of it."""
+
+    name: str
+    count: int
+    hidden: int
+    width: int
+    up: str  # "gate_up_proj", or "up_proj" where there is no gate
+    transposed: bool  # in memory as [experts, in, out]
+    interleaved: bool  # gate and up rows alternate
+    routed: bool  # called with the routing; else with a copy of all tokens for each expert
+
+    @property
+    def up_rows(self) -> int:
+        return self.width * (2 if self.up == "gate_up_proj" else 1)
+
+    def shape(self, leaf: str) -> tuple[int, int]:
+        """One expert's matrix, as [out, in]."""
+        return (self.up_rows, self.hidden) if leaf == self.up else (self.hidden, self.width)
+
+    @property
+    def leaves(self) -> tuple[str, str]:
+        return self.up, "down_proj"
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Pairs of an input row and an expert, sorted by expert."""
+
+    rows: Tensor
+    experts: Tensor
+    weights: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, which: Tensor | slice) -> "Routing":
+        return Routing(self.rows[which], self.experts[which], self.weights[which])
+
+    def spans(self, experts: range) -> Iterator[tuple[int, slice]]:
+        """The run of pairs of each of these experts that has any."""
+        marks = torch.arange(experts.start, experts.stop + 1, device=self.experts.device)
+        bounds = torch.searchsorted(self.experts, marks).tolist()
+        for expert, start, stop in zip(experts, bounds, bounds[1:], strict=False):
+            if stop > start:
+                yield expert, slice(start, stop)
+
+
+def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
+    found = []
+    for name, module in block.named_modules(prefix=prefix):
+        own = dict(module._parameters.items())
+        up = "gate_up_proj" if "gate_up_proj" in own else "up_proj"
+        first, down = own.get(up), own.get("down_proj")
+        if first is None or down is None or first.ndim != 3 or len(first) != len(down):
+            continue
+        routed = len(inspect.signature(module.forward).parameters) > 1
+        transposed = getattr(module, "is_transposed", not routed)
+        hidden, width = down.shape[:0:-1] if transposed else down.shape[1:]
+        interleaved = not getattr(module, "is_concatenated", True)
+        spec = ExpertsSpec(name, len(down), hidden, width, up, transposed, interleaved, routed)
+        if (first.mT if transposed else first).shape[1:] == spec.shape(up):
+            found.append(spec)
+    return found
+
+
+def routing_of(spec: ExpertsSpec, args: tuple[Any, ...], kwargs: Any) -> tuple[Tensor, Routing]:
+    """The input rows and their routing, from the arguments of an experts module."""
+    x, *rest = (*args, *kwargs.values())
+    x = x.reshape(-1, spec.hidden)
+    if not spec.routed:  # a token that is not routed to an expert is all zeros in its copy
+        rows = x.ne(0).any(1).nonzero().squeeze(1)
+        return x, Routing(rows, rows // (len(x) // spec.count), x.new_ones(len(rows)))
+    index, weights = sorted(rest[:2], key=torch.is_floating_point)
+    experts, order = index.reshape(-1).long().sort(stable=True)
+    routing = Routing(order // index.shape[-1], experts, weights.reshape(-1)[order])
+    return x, routing.select((experts >= 0) & (experts < spec.count))
+
+
+class ExpertMath:
+    """One expert at a time, with its matrices passed in and all else taken from the module."""
+
+    def __init__(self, spec: ExpertsSpec, module: Any) -> None:
+        self._spec, self._module = spec, module
+
+    def bias(self, leaf: str) -> Tensor | None:
+        return getattr(self._module, f"{leaf}_bias", None)
+
+    def inner(self, expert: int, x: Tensor, up: Tensor) -> Tensor:
+        """The input of the expert's down projection."""
+        bias = self.bias(self._spec.up)
+        projected = F.linear(x, up, None if bias is None else bias[expert])
+        if self._spec.up == "up_proj":
+            return self._module.act_fn(projected)
+        if hasattr(self._module, "_apply_gate"):
+            return self._module._apply_gate(projected)
+        gate, value = projected.chunk(2, dim=-1)
+        return self._module.act_fn(gate) * value
+
+    def outer(self, expert: int, inner: Tensor, down: Tensor) -> Tensor:
+        bias = self.bias("down_proj")
+        output = F.linear(inner, down, None if bias is None else bias[expert])
+        normed = getattr(self._module, "has_post_expert_norm", False)
+        return self._module.post_expert_norm(output) if normed else output
+
+    def add_outputs(
+        self, total: Tensor, x: Tensor, routing: Routing, experts: range, up: Tensor, down: Tensor
+    ) -> None:
+        """Add to `total` what these experts give, `up` and `down` being their stacked matrices."""
+        for expert, span in routing.spans(experts):
+            rows, at = routing.rows[span], expert - experts.start
+            output = self.outer(expert, self.inner(expert, x[rows], up[at]), down[at])
+            total.index_add_(0, rows, (output * routing.weights[span, None]).to(total.dtype))
+
+
+def stand_in(spec: ExpertsSpec, *args: Any, **kwargs: Any) -> Tensor:
+    """A cheap function of an experts module's input and routing, for probing what surrounds it."""
+    x, routing = routing_of(spec, args, kwargs)
+    mixed = (
+        torch.sin(x[routing.rows].roll(1, 1) + routing.experts[:, None]) * routing.weights[:, None]
+    )
+    total = torch.zeros_like(x).index_add_(0, routing.rows, mixed.to(x.dtype))
+    return total.view((*args, *kwargs.values())[0].shape)
+
+
+def check_math(spec: ExpertsSpec, module: nn.Module) -> None:
+    """Refuse experts whose own forward differs from `ExpertMath`, on two random experts."""
+    generator = torch.Generator().manual_seed(0)
+    pair: Any = copy.copy(module)
+    vars(pair).pop("forward", None)
+    pair.num_experts = 2
+    # Where the module allows it, the check is on a slice of each expert's width.
+    width = min(spec.width, 64) if spec.routed else spec.width
+    small = ExpertsSpec(**{**vars(spec), "count": 2, "width": width})
+    stacks = [
+        torch.randn(2, *small.shape(leaf), generator=generator) / small.shape(leaf)[1] ** 0.5
+        for leaf in spec.leaves
+    ]
+    pair._parameters = dict(module._parameters.items())
+    for leaf, stack in zip(spec.leaves, stacks, strict=True):
+        pair._parameters[leaf] = stack.mT.contiguous() if spec.transposed else stack
+        if pair._parameters.get(f"{leaf}_bias") is not None:
+            pair._parameters[f"{leaf}_bias"] = torch.randn(stack.shape[:2], generator=generator)
+    x = torch.randn(4, spec.hidden, generator=generator)
+    index = torch.tensor([[0, 1], [1, 0]] * 2)
+    args = (x, index, torch.rand(4, 2, generator=generator)) if spec.routed else (x,)
+    ours = torch.zeros_like(x)
+    ExpertMath(small, pair).add_outputs(ours, *routing_of(small, args, {}), range(2), *stacks)
+    own = inspect.unwrap(type(module).forward)(pair, *args)
+    if not torch.allclose(ours, own.view_as(ours), rtol=1e-3, atol=1e-3):
+        raise InputError(f"{spec.name} computes more than a routed feed-forward layer does")

@@ -1,0 +1,157 @@
+"""Which tensors of the checkpoint make each tensor of the model, and the way back.
+
+transformers has no public call for loading part of a model. This is the one module that uses its
+conversion internals.
+"""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from workers.checkpoint.source import Checkpoint
+from workers.errors import InputError, RunError
+
+
+@dataclass
+class Origin:
+    """The checkpoint's tensors behind one or more of the model's, by the pattern they matched."""
+
+    target: str
+    converter: Any = None  # None: one tensor, perhaps renamed
+    by_pattern: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for keys in self.by_pattern.values() for key in keys]
+
+    @property
+    def operations(self) -> list[Any]:
+        return [] if self.converter is None else self.converter.operations
+
+    @property
+    def per_expert(self) -> list[list[str]] | None:
+        """If each expert is stored as matrices of its own: their keys, by matrix then expert."""
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in self.operations]
+        if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+            return None
+        return [self.by_pattern.get(pattern, []) for pattern in self.converter.source_patterns]
+
+
+class Layout:
+    """Serves as the source of a weights map, under the model's names."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self._model = model
+        state = model.state_dict(keep_vars=True)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
+        self._converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+        self.origins = self._match(state)
+        self.ties = _ties(model, state)
+        for names in self.ties:
+            stored = next((self.origins[name] for name in names if name in self.origins), None)
+            if stored is not None:
+                self.origins |= {name: stored for name in names if name not in self.origins}
+
+    def key_of(self, name: str) -> str | None:
+        """The checkpoint's name for a tensor that it stores as it is."""
+        origin = self.origins.get(name)
+        return origin.keys[0] if origin is not None and origin.converter is None else None
+
+    def expert_leaves(self, name: str) -> list[str] | None:
+        """What transformers calls each expert's parts of a fused tensor, if it reads them so."""
+        module, leaf = name.split(".")[-2:]
+        for converter in self._converters:
+            merges = type(converter.operations[0]).__name__ == "MergeModulelist"
+            if merges and converter.target_patterns[0].endswith(f"{module}.{leaf}"):
+                return [pattern.split(".")[-2] for pattern in converter.source_patterns]
+        return None
+
+    def read(self, name: str) -> Tensor:
+        origin = self.origins.get(name)
+        if origin is None:
+            raise RunError(f"the checkpoint has no value for {name}")
+        if origin.converter is None:
+            return self.checkpoint.read(origin.keys[0])
+        return self._convert(origin, {key: self.checkpoint.read(key) for key in origin.keys})[name]
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        for name, out in tensors.items():
+            value = self.read(name)
+            if value.shape != out.shape:
+                raise InputError(
+                    f"{name} has shape {tuple(value.shape)} in the checkpoint and "
+                    f"{tuple(out.shape)} by its config"
+                )
+            out.copy_(value)
+
+    def revert(self, origin: Origin, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The checkpoint's tensors that would load as `values`, all of which have this origin."""
+        first = next(iter(values.values()))
+        if origin.converter is None:
+            return {origin.keys[0]: first}
+        if (parts := origin.per_expert) is not None:
+            return {
+                key: matrix
+                for keys, stack in zip(parts, first.chunk(len(parts), dim=1), strict=True)
+                for key, matrix in zip(keys, stack, strict=True)
+            }
+        # Conversions only move elements, so converting their positions shows where each went.
+        infos = {key: self.checkpoint.tensors[key] for key in origin.keys}
+        sizes = [info.numel for info in infos.values()]
+
+        def split(flat: Tensor) -> dict[str, Tensor]:
+            pieces = zip(infos.items(), flat.split(sizes), strict=True)
+            return {key: piece.view(info.shape) for (key, info), piece in pieces}
+
+        flat = first.new_empty(sum(sizes))
+        for name, positions in self._convert(origin, split(torch.arange(len(flat)))).items():
+            flat[positions] = values[name].to(flat)
+        return split(flat)
+
+    def _convert(self, origin: Origin, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        converter = deepcopy(origin.converter)
+        for pattern, keys in origin.by_pattern.items():
+            for key in keys:
+                converter.add_tensor(origin.target, key, pattern, values[key])
+        made = converter.convert(origin.target, model=self._model, config=self._model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+    def _match(self, state: dict[str, Tensor]) -> dict[str, Origin]:
+        prefix = self._model.base_model_prefix
+        by_pattern = {p: each for each in self._converters for p in each.source_patterns}
+        origins: dict[str, Origin] = {}
+        for key in sorted(self.checkpoint.tensors, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(
+                key, self._renamings, self._converters, prefix, state
+            )
+            if name not in state and key in state:
+                name, pattern = key, None
+            if name not in state:
+                continue
+            converter = by_pattern.get(pattern)
+            if name not in origins:
+                origins[name] = Origin(name, converter)
+                targets = [] if converter is None else converter.target_patterns
+                origins |= {name.replace(targets[0], each): origins[name] for each in targets[1:]}
+            origins[name].by_pattern.setdefault(pattern or key, []).append(key)
+        return origins
+
+
+def _ties(model: Any, state: dict[str, Tensor]) -> list[list[str]]:
+    """Groups of names for one tensor, each led by the name that transformers stores."""
+    declared: dict[str, str] = getattr(model, "all_tied_weights_keys", None) or {}
+    first_name: dict[int, str] = {}
+    groups: dict[str, list[str]] = {}
+    for name, tensor in state.items():
+        leader = declared.get(name) or first_name.setdefault(id(tensor), name)
+        if leader != name and leader in state:
+            groups.setdefault(leader, [leader]).append(name)
+    return list(groups.values())

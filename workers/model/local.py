@@ -1,0 +1,132 @@
+"""A model on one worker: a skeleton whose blocks load from the checkpoint when they are wanted."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.checkpoint.source import Checkpoint
+from workers.device import Budget
+from workers.model.expert_bank import ExpertBank
+from workers.model.expert_layout import ExpertLayout
+from workers.model.experts import find_experts
+from workers.model.layout import Layout
+from workers.model.replay import BlockCall, Carry, Replay, overridden
+from workers.model.skeleton import build_skeleton
+from workers.model.targets import Projection
+from workers.model.twin import Behaviour
+from workers.offload.dispatch import Dispatch, Keeper
+from workers.offload.slabs import Pinner
+from workers.offload.stacks import find_stacks
+from workers.offload.weights_map import Source, WeightsMap
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    folder: Path
+    dtype: torch.dtype
+    trust_remote_code: bool
+    behaviour: Behaviour
+
+
+class LocalModel:
+    """With `experts_of`, fused experts are taken out of their blocks and run in batches.
+
+    It says which of a module's experts, given their number, are this worker's. `through` puts
+    another source in front of the checkpoint.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        device: torch.device,
+        budget: Budget,
+        scratch: Path,
+        experts_of: Callable[[int], range] | None = range,
+        through: Callable[[Layout], Source] | None = None,
+    ) -> None:
+        self.spec, self.device, self._budget = spec, device, budget
+        self.checkpoint = Checkpoint(spec.folder)
+        self.module = build_skeleton(self.checkpoint, spec.dtype, spec.trust_remote_code)
+        self.layout = Layout(self.module, self.checkpoint)
+        self.names = spec.behaviour.blocks
+        self.replay = Replay(self.module, self.names, device)
+        self.blocks = self.replay.blocks
+        weights = WeightsMap(
+            budget.host_weights, scratch, Pinner() if device.type == "cuda" else None
+        )
+        self.dispatch = Dispatch(weights, device, budget.device_weights, predict=False)
+        self.banks: list[list[ExpertBank]] = [
+            [] if experts_of is None else self._take_experts(block, name, experts_of)
+            for block, name in zip(self.blocks, self.names, strict=True)
+        ]
+        for name, buffer in self.module.named_buffers(remove_duplicate=False):
+            if name in self.layout.origins:
+                buffer.data = self.layout.read(name).to(buffer.dtype)
+        towers = [
+            self.module.get_submodule(name)
+            for names in find_stacks(self.module).values()
+            for name in names
+            if name not in self.names and self.module.get_submodule(name)._modules
+        ]
+        source = self.layout if through is None else through(self.layout)
+        self.dispatch.attach(self.module, "", [*self.blocks, *towers], source)
+
+    def prefetch(self, index: int) -> None:
+        self.dispatch.prefetch(self.blocks[index])
+        for bank in self.banks[index]:
+            bank.prefetch()
+
+    @contextmanager
+    def onloaded(self, index: int, upcoming: int | None = None) -> Iterator[nn.Module]:
+        """Have one block on the device, with its experts if they fit, and start on another."""
+        banks = self.banks[index]
+        forwards: dict[nn.Module, Callable[..., Any]] = {b.module: b.forward for b in banks}
+        with ExitStack() as stack:
+            stack.enter_context(self.dispatch.holding(self.blocks[index]))
+            stack.enter_context(overridden(forwards))
+            dense = sum(parameter.nbytes for parameter in self.blocks[index].parameters())
+            if dense + sum(bank.nbytes for bank in banks) <= self._budget.device_weights:
+                for bank in banks:
+                    stack.enter_context(bank.resident())
+                if upcoming is not None:
+                    self.prefetch(upcoming)
+            elif upcoming is not None and 4 * dense <= self._budget.device_weights:
+                self.dispatch.prefetch(self.blocks[upcoming])  # the rest is for passing experts
+            yield self.blocks[index]
+
+    @contextmanager
+    def trunk(self) -> Iterator[Callable[[Carry], BlockCall]]:
+        """`Replay.call` for a run of micro-batches; what it loads, such as the embedding, stays."""
+        with Keeper() as keeper:
+
+            def call(carry: Carry) -> BlockCall:
+                with keeper.active():
+                    return self.replay.call(carry)
+
+            yield call
+
+    def exact_weight(self, projection: Projection) -> Tensor:
+        """An onloaded weight, read again if the compute type has rounded the source's."""
+        weight = self.module.get_parameter(f"{projection.name}.weight")
+        if weight.dtype in (torch.float32, projection.dtype):
+            return weight
+        return self.layout.read(f"{projection.name}.weight").to(self.device)
+
+    def _take_experts(
+        self, block: nn.Module, name: str, experts_of: Callable[[int], range]
+    ) -> list[ExpertBank]:
+        banks = []
+        for spec in find_experts(block, name):
+            module = self.module.get_submodule(spec.name)
+            layout = ExpertLayout(spec, self.layout)
+            for leaf in spec.leaves:
+                del module._parameters[leaf]
+            size = self._budget.experts_at_once(spec, self.device)
+            owned = experts_of(spec.count)
+            banks.append(ExpertBank(module, layout, self.dispatch, owned, size, self.spec.dtype))
+        return banks

@@ -1,0 +1,209 @@
+"""Getting a block's arguments from the model's own forward, with no tracing.
+
+The forward runs from the top each time. Earlier blocks and the modules before them are replaced
+by what they returned, and the forward is stopped when it calls the block that is wanted.
+"""
+
+import enum
+import inspect
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from workers.errors import RunError
+
+
+class Keep(enum.IntEnum):
+    """How much of the past a model's forward still looks at. Most need the least."""
+
+    LAST_OUTPUT = 0
+    ENTRY_OUTPUTS = 1  # also what the embedding and the towers gave
+    ALL_OUTPUTS = 2  # also what every earlier block gave
+
+
+@dataclass(frozen=True)
+class Hollow:
+    """Stands for a tensor that is not kept. It comes back as NaN, so any use of it shows."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Carry:
+    """All that a micro-batch needs between blocks: one value to send, spill or save."""
+
+    inputs: dict[str, Any]
+    keep: Keep
+    outputs: tuple[Any, ...] = ()  # of the blocks so far
+    entry: dict[str, list[Any]] = field(default_factory=dict)  # by module, in order of call
+    shared: dict[int | str, dict[Any, Any]] = field(default_factory=dict)  # by block argument
+
+    @property
+    def padding_mask(self) -> Tensor | None:
+        """`[batch, tokens]`, true at real tokens; None if all are real."""
+        mask = self.inputs.get("attention_mask")
+        return None if mask is None or bool(mask.all()) else mask.bool()
+
+
+class BlockCall:
+    """The arguments of one call of a block. It unpacks as `args, kwargs`."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        # The arguments through which blocks can hand state to later ones, as the parent made them.
+        self._mappings = {key: each for key, each in named if isinstance(each, MutableMapping)}
+        self._fresh = {key: dict(mapping) for key, mapping in self._mappings.items()}
+
+    def __getitem__(self, index: int) -> Any:
+        return (self.args, self.kwargs)[index]
+
+    def __len__(self) -> int:
+        return 2
+
+    def restore(self, shared: dict[int | str, dict[Any, Any]]) -> "BlockCall":
+        for key, mapping in self._mappings.items():
+            mapping.update(shared.get(key, {}))
+        return self
+
+    def shared(self) -> dict[int | str, dict[Any, Any]]:
+        """What blocks have put in the mapping arguments."""
+        return {
+            key: {
+                name: value
+                for name, value in mapping.items()
+                if value is not self._fresh[key].get(name) or isinstance(value, list | dict)
+            }
+            for key, mapping in self._mappings.items()
+        }
+
+
+class Stop(BaseException):
+    """Ends a forward early. Models that catch `Exception` let it through."""
+
+
+@contextmanager
+def overridden(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Replace these modules' forwards, and with them their offload hooks, for a while."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, previous in before.items():
+            if previous is None:
+                del vars(module)["forward"]
+            else:
+                vars(module)["forward"] = previous
+
+
+def cloned(value: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, value)
+
+
+def without_cache(model: nn.Module) -> dict[str, bool]:
+    """The argument that turns off the model's key-value cache, if it takes one."""
+    parameters = inspect.signature(type(model).forward).parameters.values()
+    takes = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
+    return {"use_cache": False} if takes else {}
+
+
+def outside_modules(model: nn.Module, blocks: list[str], prefix: str = "") -> dict[str, nn.Module]:
+    """The largest modules with weights that are neither blocks nor around them."""
+    found: dict[str, nn.Module] = {}
+    for leaf, child in model.named_children():
+        name = prefix + leaf
+        if name in blocks or next(child.parameters(), None) is None:
+            continue
+        around = any(block.startswith(f"{name}.") for block in blocks)
+        if around or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            found |= outside_modules(child, blocks, f"{name}.")
+        else:
+            found[name] = child
+    return found
+
+
+class Replay:
+    def __init__(self, model: nn.Module, blocks: list[str], device: torch.device) -> None:
+        self._model, self._device = model, device
+        self.blocks = [model.get_submodule(name) for name in blocks]
+        self._outside = outside_modules(model, blocks)
+        self._fixed = without_cache(model)
+
+    def call(self, carry: Carry) -> BlockCall:
+        """The arguments of the next block. The first call also fills `carry.entry`."""
+        calls: list[BlockCall] = []
+
+        def catch(*args: Any, **kwargs: Any) -> None:
+            calls.append(BlockCall(args, kwargs))
+            raise Stop
+
+        try:
+            self._forward(carry, {self.blocks[len(carry.outputs)]: catch}, {})
+        except Stop:
+            return calls[0].restore(carry.shared)
+        raise RunError(f"the model's forward did not call block {len(carry.outputs)} on this input")
+
+    def advance(self, carry: Carry, call: BlockCall, output: Any) -> Carry:
+        """The state after the block gave `output` for `call`."""
+        earlier = carry.outputs
+        if earlier and carry.keep < Keep.ALL_OUTPUTS:
+            earlier = (*earlier[:-1], _hollowed(earlier[-1]))
+        entry = carry.entry if carry.keep >= Keep.ENTRY_OUTPUTS else _hollowed(carry.entry)
+        shared = carry.shared | call.shared()
+        return replace(carry, outputs=(*earlier, output), entry=entry, shared=shared)
+
+    def finish(self, carry: Carry, **more: Any) -> Any:
+        """The model's output, once every block has run."""
+        return self._forward(carry, {}, more)
+
+    def _forward(
+        self, carry: Carry, forwards: dict[nn.Module, Callable[..., Any]], more: dict[str, Any]
+    ) -> Any:
+        blanks: dict[Hollow, Tensor] = {}
+
+        def blank(hollow: Hollow) -> Tensor:
+            if hollow not in blanks:
+                fill = torch.nan if hollow.dtype.is_floating_point else 0
+                blanks[hollow] = torch.full(
+                    hollow.shape, fill, dtype=hollow.dtype, device=self._device
+                )
+            return blanks[hollow]
+
+        def again(value: Any) -> Any:  # a copy, since the model may change it in place
+            return tree_map_only(Hollow, blank, cloned(value))
+
+        def earlier_block(index: int, /, *args: Any, **kwargs: Any) -> Any:
+            if index == len(carry.outputs) - 1:
+                BlockCall(args, kwargs).restore(carry.shared)
+            return again(carry.outputs[index])
+
+        def recorded(left: list[Any], real: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+            return again(left.pop(0)) if left else real(*args, **kw)
+
+        def recording(name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            output = real(*args, **kwargs)
+            carry.entry.setdefault(name, []).append(cloned(output))
+            return output
+
+        for index in range(len(carry.outputs)):
+            forwards[self.blocks[index]] = partial(earlier_block, index)
+        for name, module in self._outside.items():
+            if name in carry.entry:
+                forwards[module] = partial(recorded, list(carry.entry[name]), module.forward)
+            elif not carry.outputs:
+                forwards[module] = partial(recording, name, module.forward)
+        with overridden(forwards):
+            return self._model(**{**self._fixed, **carry.inputs, **more})
+
+
+def _hollowed(value: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: Hollow(tuple(tensor.shape), tensor.dtype), value)

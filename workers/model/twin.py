@@ -1,0 +1,219 @@
+"""Watching a model's behaviour on a twin that costs almost nothing to run.
+
+The twin has the model's own config, depth and code. Its weights are random and take no memory,
+and its large products are cut short, so it runs in moments at any size.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from workers.errors import InputError, RunError, some
+from workers.model.experts import check_math, find_experts, stand_in
+from workers.model.replay import (
+    Carry,
+    Keep,
+    Replay,
+    cloned,
+    outside_modules,
+    overridden,
+    without_cache,
+)
+from workers.model.tokens import is_by_token
+from workers.offload.stacks import find_stacks
+
+_BATCH, _LENGTH, _SHORT = 2, 13, 7
+_RANK = 32  # rows of a large weight that the twin multiplies by
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    blocks: list[str]  # the text blocks, in the order in which they run
+    keep: Keep
+    inputs: frozenset[str]  # the arguments for which `keep` was seen to be enough
+    ignores_padding: bool
+    by_token: frozenset[str]  # modules whose input has one row for each token
+
+    def carry(self, inputs: dict[str, Any]) -> Carry:
+        seen = set(inputs) <= self.inputs
+        return Carry(inputs, self.keep if seen else max(self.keep, Keep.ENTRY_OUTPUTS))
+
+
+@torch.no_grad()
+def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Behaviour:
+    """Find the text blocks, and check that replay gives what the ordinary forward gives.
+
+    The float32 `skeleton` becomes the twin. `examples` are further inputs, such as with an image.
+    """
+    name = type(skeleton).__name__
+    if getattr(skeleton.config, "is_encoder_decoder", False):
+        raise InputError(
+            f"{name} is an encoder-decoder model; only one stack of blocks can be sharded"
+        )
+    _randomize(skeleton)
+    experts = {skeleton.get_submodule(spec.name): spec for spec in find_experts(skeleton, "")}
+    stand_ins: dict[nn.Module, Callable[..., Any]] = {
+        module: partial(stand_in, spec) for module, spec in experts.items()
+    }
+    text = _text_input(skeleton)
+    versions = {key: each._version for key, each in skeleton.named_parameters()}
+    try:
+        for module, spec in {type(m): (m, spec) for m, spec in experts.items()}.values():
+            check_math(spec, module)
+        with _ShortProducts(), overridden(stand_ins):
+            blocks, by_token, output = _first_forward(skeleton, text)
+            if changed := [k for k, p in skeleton.named_parameters() if p._version != versions[k]]:
+                raise InputError(f"{name} changes its own weights as it runs: {some(changed, 2)}")
+            keep = _least_to_keep(skeleton, blocks, text, output)
+            for example in examples or ():
+                keep = max(keep, _least_to_keep(skeleton, blocks, example, _run(skeleton, example)))
+            ignores_padding = _ignores_padding(skeleton, text, output)
+    except InputError:
+        raise
+    except Exception as error:  # whatever the model's own code raises
+        raise InputError(f"{name} cannot be run on token ids: {error!r}") from error
+    seen = frozenset(key for each in [text, *(examples or ())] for key in each)
+    return Behaviour(blocks, keep, seen, ignores_padding, by_token)
+
+
+def _randomize(model: nn.Module) -> None:
+    """Each weight becomes a view with unit strides, so it needs only the sum of its sizes."""
+    generator = torch.Generator().manual_seed(0)
+    for module in model.modules():
+        for leaf, old in module._parameters.items():
+            if old is None:
+                continue
+            noise = torch.randn(sum(old.shape) + 1, generator=generator)
+            if old.ndim < 2:
+                noise = noise * 0.1 + (0 if "bias" in leaf else 1)
+            elif not isinstance(module, nn.Embedding):
+                noise /= max(old.shape[1:]) ** 0.5
+            value = noise.to(old.dtype).as_strided(old.shape, (1,) * old.ndim)
+            small = old.numel() <= 1 << 16  # these may be reshaped, which needs them whole
+            module._parameters[leaf] = nn.Parameter(value.contiguous() if small else value, False)
+
+
+class _ShortProducts(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and len(args) > 1 and args[1].numel() > 1 << 16:
+            repeats = torch.arange(len(args[1])) % _RANK
+            return F.linear(args[0], args[1][:_RANK])[..., repeats] * (1 + args[1][:, 0])
+        return func(*args, **(kwargs or {}))
+
+
+def _text_input(model: Any) -> dict[str, Tensor]:
+    config = model.config
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or 64
+    settings = {**vars(config.get_text_config()), **vars(config)}
+    special = {v for k, v in settings.items() if "token" in k and isinstance(v, int)}
+    usable = torch.tensor([i for i in range(min(vocabulary, 256)) if i not in special])
+    picks = torch.randint(
+        len(usable), (_BATCH, _LENGTH), generator=torch.Generator().manual_seed(0)
+    )
+    mask = torch.ones(_BATCH, _LENGTH, dtype=torch.long)
+    mask[1, _SHORT:] = 0
+    return {"input_ids": usable[picks], "attention_mask": mask}
+
+
+def _run(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    with _same_chance():
+        return _main_output(model(**inputs, **without_cache(model)))
+
+
+def _main_output(output: Any) -> Tensor:
+    return next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+
+
+@contextmanager
+def _same_chance() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def _first_forward(
+    model: nn.Module, text: dict[str, Any]
+) -> tuple[list[str], frozenset[str], Tensor]:
+    """Run once, noting which modules are called, in what order and on what."""
+    name = type(model).__name__
+    calls: list[str] = []
+    by_token: dict[str, bool] = {}
+
+    def note(path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+        calls.append(path)
+        fits = bool(args) and isinstance(args[0], Tensor) and args[0].ndim > 1
+        by_token[path] = by_token.get(path, True) and fits and is_by_token(args[0], _BATCH, _LENGTH)
+
+    with ExitStack() as stack:
+        for path, module in model.named_modules():
+            stack.enter_context(module.register_forward_pre_hook(partial(note, path)))
+        output = _run(model, text)
+    if not output.isfinite().all():
+        raise InputError(
+            f"{name} gives no finite output with random weights, so it cannot be checked"
+        )
+
+    def weights(names: list[str]) -> int:
+        return sum(p.numel() for each in names for p in model.get_submodule(each).parameters())
+
+    called = set(calls)
+    stacks = [[b for b in names if b in called] for names in find_stacks(model).values()]
+    composite = [s for s in stacks if s and any(model.get_submodule(b)._modules for b in s)]
+    if not composite:
+        raise InputError(f"{name} runs no repeated stack of blocks on text")
+    members = max(composite, key=weights)
+    blocks = [path for path in calls if path in members]
+    if len(blocks) != len(members):
+        raise InputError(f"{name} runs its blocks more than once in a forward")
+    among = set(calls[calls.index(blocks[0]) : calls.index(blocks[-1])])
+    between = [path for path in outside_modules(model, blocks) if path in among]
+    if weights(between) > weights(blocks) / 4:
+        raise InputError(f"{name} keeps much of each layer outside its blocks: {some(between, 2)}")
+    return blocks, frozenset(path for path, fits in by_token.items() if fits), output
+
+
+def _least_to_keep(
+    model: nn.Module, blocks: list[str], inputs: dict[str, Any], expected: Tensor
+) -> Keep:
+    replay = Replay(model, blocks, torch.device("cpu"))
+    problem = "the outputs differ"
+    for keep in Keep:
+        carry = Carry(cloned(inputs), keep)
+        try:
+            with _same_chance():
+                for block in replay.blocks:
+                    call = replay.call(carry)
+                    carry = replay.advance(carry, call, block(*call.args, **call.kwargs))
+                output = _main_output(replay.finish(carry))
+        except (
+            RunError,
+            RuntimeError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+        ) as error:
+            problem = repr(error)
+            continue
+        if output.shape == expected.shape and torch.allclose(output, expected, 1e-5, 1e-6):
+            return keep
+    raise InputError(
+        f"running {type(model).__name__} block by block does not give what its ordinary forward "
+        f"gives ({problem}): its blocks share state that is neither in their outputs nor in a "
+        "mapping argument"
+    )
+
+
+def _ignores_padding(model: nn.Module, text: dict[str, Tensor], padded: Tensor) -> bool:
+    alone = _run(model, {key: value[1:, :_SHORT] for key, value in text.items()})
+    return padded.ndim > 2 and torch.allclose(padded[1:, :_SHORT], alone, 1e-3, 1e-3)

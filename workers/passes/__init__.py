@@ -1,0 +1,1 @@
+"""What a worker does during one visit to a block."""

@@ -1,0 +1,208 @@
+"""Solving experts in batches, from the layer's kept inputs and routing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from workers.compress.correction import Drift, corrected, strength
+from workers.compress.hessian import Hessian
+from workers.compress.solver import Solution, round_to_nearest, solve
+from workers.model.expert_bank import ExpertBank, ExpertBatch
+from workers.model.experts import Routing
+from workers.passes.results import (
+    BlockWriter,
+    Task,
+    require_finite_activations,
+    require_finite_weight,
+)
+from workers.worker import Worker
+
+# Every expert's statistics get this many of the block's tokens for each column, which only
+# matters to an expert that has few of its own.
+BORROWED_PER_COLUMN = float(os.environ.get("X_BORROW", 0.25))
+POWER = float(os.environ.get("X_POWER", 1))
+SAMPLE_TOKENS = 1024  # of the block's, kept to run through thinly fed experts
+_THIN_PER_COLUMN = 4
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Some of the layer's input rows, with their routing and the original model's same rows."""
+
+    x: Tensor
+    routing: Routing
+    original_x: Tensor | None = None
+
+
+class ExpertInputs:
+    """What one experts module was given, kept in the spill store, and the block's statistics."""
+
+    def __init__(self, worker: Worker, bank: ExpertBank) -> None:
+        self.worker, self.bank = worker, bank
+        self.pooled = Hessian(bank.spec.hidden, worker.device)
+        self.sample = torch.empty(0, bank.spec.hidden, device=worker.device)
+        self._stride = 1
+        self._count = 0
+
+    @contextmanager
+    def recording(self, mask: Tensor | None) -> Iterator[None]:
+        def record(x: Tensor, routing: Routing) -> None:
+            routing = without_padding(routing, mask)
+            with self.worker.timeline.phase("statistics"):
+                rows, local = routing.rows.unique(return_inverse=True)
+                self.pool(x[rows])
+                self.add(Tokens(x[rows], replace(routing, rows=local)))
+
+        self.bank.on_call = record
+        try:
+            yield
+        finally:
+            self.bank.on_call = None
+
+    def pool(self, x: Tensor) -> None:
+        """Count tokens for the block as a whole, keeping an even sample of them."""
+        self.pooled.add(x)
+        self.sample = torch.cat([self.sample.to(x.dtype), x[self._stride // 2 :: self._stride]])
+        while len(self.sample) > 2 * SAMPLE_TOKENS:
+            self.sample, self._stride = self.sample[::2], self._stride * 2
+
+    def add(self, tokens: Tokens) -> None:
+        self.worker.spill.put((self.bank.spec.name, self._count), tokens)
+        self._count += 1
+
+    def __iter__(self) -> Iterator[Tokens]:
+        return (self.worker.spill.get((self.bank.spec.name, n)) for n in range(self._count))
+
+    def discard(self) -> None:
+        for number in range(self._count):
+            self.worker.spill.discard((self.bank.spec.name, number))
+
+
+def without_padding(routing: Routing, mask: Tensor | None) -> Routing:
+    return (
+        routing if mask is None else routing.select(mask.reshape(-1)[routing.rows % mask.numel()])
+    )
+
+
+class _Sums:
+    """One matrix's statistics. A token counts by how much of the expert's output is used."""
+
+    def __init__(self, shape: tuple[int, int], device: torch.device, correct: bool) -> None:
+        self.hessian = Hessian(shape[1], device)
+        self.drift = Drift(*shape, by_outputs=False, device=device) if correct else None
+        self.mass = torch.zeros((), device=device)
+
+    def add(self, x: Tensor, original_x: Tensor | None, weights: Tensor) -> None:
+        weights = weights.float()[:, None].abs() ** POWER
+        x = x * weights
+        self.hessian.add(x)
+        self.mass += weights.square().sum()
+        if self.drift is not None and original_x is not None:
+            self.drift.add_inputs(x, original_x * weights)
+
+    def with_borrowed(self, per_token: Tensor | None) -> Tensor:
+        """The Hessian, with some tokens of the mean Hessian `per_token` added at this one's weight."""
+        own, tokens = self.hessian.matrix(), self.hessian.tokens
+        if per_token is None:
+            return own
+        mass = float(self.mass)
+        each = mass / tokens if mass > 0 else 1.0
+        return own.add_(per_token, alpha=each * BORROWED_PER_COLUMN * self.hessian.columns)
+
+
+class ExpertSolver:
+    """`in_order` gathers the down projection's statistics after the one before it is rounded."""
+
+    def __init__(
+        self, task: Task, inputs: ExpertInputs, writer: BlockWriter, in_order: bool = False
+    ) -> None:
+        self._task, self._inputs, self._writer, self._in_order = task, inputs, writer, in_order
+        self._bank, self._spec = inputs.bank, inputs.bank.spec
+        self._device, self._phase = inputs.worker.device, inputs.worker.timeline.phase
+        self._correct = in_order and task.correction
+        pooled = inputs.pooled
+        self._mean = pooled.matrix() / pooled.tokens if pooled.tokens else None
+
+    def solve(self) -> None:
+        for batch in self._bank.batches():
+            self.solve_batch(batch)
+
+    def solve_batch(self, batch: ExpertBatch) -> tuple[Tensor, Tensor]:
+        """Solve and write a batch. Under `in_order`, return its rounded matrices."""
+        require_finite_weight(batch.up, f"{self._spec.name}.{self._spec.up}")
+        require_finite_weight(batch.down, f"{self._spec.name}.down_proj")
+        ups, downs = (
+            [_Sums(self._spec.shape(leaf), self._device, self._correct) for _ in batch.experts]
+            for leaf in self._spec.leaves
+        )
+        up: Tensor = batch.up
+        self._gather(batch, up, ups, None if self._in_order else downs)
+        solutions = self._solve(batch, self._spec.up, ups, [self._mean] * len(ups))
+        del ups
+        if self._in_order:
+            up = self._dense(solutions)
+            self._gather(batch, up, None, downs)
+        borrowed = [self._inner_mean(batch, at, up, sums) for at, sums in enumerate(downs)]
+        solutions = self._solve(batch, "down_proj", downs, borrowed)
+        return up, self._dense(solutions) if self._in_order else batch.down
+
+    def _gather(
+        self, batch: ExpertBatch, up: Tensor, ups: list[_Sums] | None, downs: list[_Sums] | None
+    ) -> None:
+        inner = self._bank.math.inner
+        with self._phase("statistics"):
+            for tokens in self._inputs:
+                for expert, span in tokens.routing.spans(batch.experts):
+                    rows, weights = tokens.routing.rows[span], tokens.routing.weights[span]
+                    at, x = expert - batch.experts.start, tokens.x[rows]
+                    original = None if tokens.original_x is None else tokens.original_x[rows]
+                    if ups is not None:
+                        ups[at].add(x, original, weights)
+                    if downs is not None:
+                        original = (
+                            None if original is None else inner(expert, original, batch.up[at])
+                        )
+                        downs[at].add(inner(expert, x, up[at]), original, weights)
+
+    def _inner_mean(self, batch: ExpertBatch, at: int, up: Tensor, sums: _Sums) -> Tensor | None:
+        """An expert's inner columns are its own, so it borrows tokens there, not a Hessian."""
+        sample = self._inputs.sample
+        if not len(sample) or sums.hessian.tokens >= _THIN_PER_COLUMN * self._spec.width:
+            return None
+        hessian = Hessian(self._spec.width, self._device)
+        hessian.add(self._bank.math.inner(batch.experts[at], sample, up[at]))
+        return hessian.matrix() / len(sample)
+
+    def _solve(
+        self, batch: ExpertBatch, leaf: str, sums: list[_Sums], borrowed: list[Tensor | None]
+    ) -> list[Solution]:
+        task, layout = self._task, self._bank.layout
+        weights = batch.exact(leaf)
+        if self._mean is None:
+            solutions = [round_to_nearest(w, task.solver.grid, layout.dtype) for w in weights]
+        else:
+            hessians = torch.stack(
+                [s.with_borrowed(b) for s, b in zip(sums, borrowed, strict=True)]
+            )
+            require_finite_activations(hessians, f"{self._spec.name}.{leaf}", task.model.dtype)
+            alphas: list[float | None] = [None] * len(sums)
+            if self._correct:
+                weights = weights.to(torch.float32, copy=True)
+                for at, each in enumerate(sums):
+                    assert each.drift is not None
+                    alpha = strength(each.hessian.tokens, each.hessian.columns)
+                    gradient = each.drift.gradient(weights[at], hessians[at])
+                    if (moved := corrected(weights[at], hessians[at], gradient, alpha)) is not None:
+                        weights[at], alphas[at] = moved, alpha
+            solved = solve(weights, hessians, task.solver, layout.dtype)
+            solutions = [replace(s, correction=a) for s, a in zip(solved, alphas, strict=True)]
+        for expert, solution, each in zip(batch.experts, solutions, sums, strict=True):
+            self._writer.add_expert(layout, leaf, expert, solution, each.hessian.tokens)
+        return solutions
+
+    def _dense(self, solutions: list[Solution]) -> Tensor:
+        return torch.stack([s.quantized.dense().to(self._task.model.dtype) for s in solutions])

@@ -1,0 +1,87 @@
+"""Hessians of a block's projections, gathered while the block runs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from workers.compress.hessian import Hessian
+from workers.model.replay import Stop
+from workers.model.tokens import real_tokens
+from workers.timeline import Timeline
+
+
+def same_tensor(a: Tensor, b: Tensor) -> bool:
+    """Whether two live tensors are the same rows, even if viewed in different shapes."""
+    if a is b:
+        return True
+    alike = (a.data_ptr(), a.numel(), a.shape[-1]) == (b.data_ptr(), b.numel(), b.shape[-1])
+    return alike and a.is_contiguous() and b.is_contiguous()
+
+
+class Observer:
+    """Projections that are given the same tensor share the Hessian of the first of them."""
+
+    def __init__(
+        self, modules: dict[str, nn.Module], timeline: Timeline, share: bool = True
+    ) -> None:
+        self._modules, self._timeline, self._share = modules, timeline, share
+        self.hessians: dict[str, Hessian] = {}
+        self.tokens: Counter[str] = Counter()
+        self._leaders: dict[str, dict[str, None]] = defaultdict(dict)
+        self._recent: list[tuple[Tensor, int, str]] = []
+        self._calls: list[str] = []
+        self._whole_pass: list[str] | None = None
+
+    @contextmanager
+    def watching(self, mask: Tensor | None, stop_early: bool = False) -> Iterator[None]:
+        """Observe one forward. With `stop_early` it ends at the last projection's input."""
+        with ExitStack() as stack:
+            for name, module in self._modules.items():
+                hook = partial(self._see, name, mask, stop_early)
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            try:
+                yield
+            except Stop:
+                pass
+            finally:
+                if self._whole_pass is None and set(self._calls) == set(self._modules):
+                    self._whole_pass = self._calls
+                self._recent, self._calls = [], []
+
+    def groups(self) -> Iterator[tuple[list[str], Tensor | None]]:
+        """Each set of projections with one input, and its Hessian if any token reached them."""
+        members: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for name in self._modules:
+            members[tuple(self._leaders[name])].append(name)
+        for leaders, names in members.items():
+            matrices = [self.hessians[leader].matrix() for leader in leaders]
+            yield names, sum(matrices[1:], matrices[0]) if matrices else None
+
+    def _see(
+        self, name: str, mask: Tensor | None, stop_early: bool, _: nn.Module, args: Any, kwargs: Any
+    ) -> None:
+        x = (*args, *kwargs.values())[0]
+        earlier = (
+            by
+            for seen, version, by in self._recent
+            if same_tensor(seen, x) and version == x._version
+        )
+        leader = next(earlier, None) if self._share else None
+        if leader is None:
+            leader = name
+            self._recent = [*self._recent[-3:], (x, x._version, name)]
+            with self._timeline.phase("statistics"):
+                if name not in self.hessians:
+                    self.hessians[name] = Hessian(x.shape[-1], x.device)
+                self.hessians[name].add(real_tokens(x, mask))
+        rows = x.numel() // x.shape[-1]
+        self.tokens[name] += rows if mask is None else rows // mask.numel() * int(mask.sum())
+        if rows:
+            self._leaders[name][leader] = None
+        self._calls.append(name)
+        if stop_early and self._calls == self._whole_pass:
+            raise Stop

@@ -1,0 +1,114 @@
+"""The pipeline schedule on one worker: observe a block, pass its outputs on, then solve it."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.compress.solver import round_to_nearest, solve
+from workers.model.targets import BlockPlan, Projection
+from workers.passes.expert_solver import ExpertInputs, ExpertSolver
+from workers.passes.observer import Observer
+from workers.passes.results import (
+    BlockResult,
+    BlockWriter,
+    Task,
+    require_finite_activations,
+    require_finite_weight,
+)
+from workers.passes.ring import Ring
+from workers.worker import Worker
+
+_STREAM = "calibration"
+
+
+class PipelinePass:
+    """Also rounds plainly, which is this schedule with no micro-batches."""
+
+    def __init__(self, worker: Worker, task: Task, batches: int) -> None:
+        self._worker, self._task, self._batches = worker, task, batches
+        self._model = worker.load(task.model)
+        self._ring = Ring(worker)
+        self._phase = worker.timeline.phase
+
+    def feed(self, number: int, inputs: dict[str, Any]) -> None:
+        self._ring.feed(_STREAM, number, self._task.model.behaviour.carry(inputs))
+
+    def visit(
+        self, block: BlockPlan, upcoming: int | None, last: bool, wanted: bool
+    ) -> BlockResult:
+        """Run a block on every micro-batch, and solve it if it is `wanted`, not yet committed."""
+        worker, model = self._worker, self._model
+        projections = {p.name: p for p in block.projections} if wanted else {}
+        modules = {name: model.module.get_submodule(name) for name in projections}
+        observer = Observer(modules, worker.timeline)
+        experts = [
+            ExpertInputs(worker, bank)
+            for bank in model.banks[block.index]
+            if wanted and bank.spec in block.experts
+        ]
+        with ExitStack() as stack:
+            with self._phase("load"):
+                module = stack.enter_context(model.onloaded(block.index, upcoming))
+                for name, parameter in module.named_parameters(block.name):
+                    require_finite_weight(parameter, model.layout.key_of(name) or name)
+            with self._phase("forward"):
+                self._observe(block, module, observer, experts, last)
+            if not wanted:
+                return BlockResult(block.index)
+            writer = BlockWriter(self._task, block, worker.timeline)
+            with self._phase("solve"):
+                for names, hessian in observer.groups():
+                    group = [projections[name] for name in names]
+                    self._solve(group, hessian, observer, writer)
+                for inputs in experts:
+                    ExpertSolver(self._task, inputs, writer).solve()
+                    inputs.discard()
+        for key in block.copied:
+            writer.copy(key, model.checkpoint.read(key))
+        return writer.finish()
+
+    def finish(self) -> None:
+        self._ring.close()
+
+    def _observe(
+        self,
+        block: BlockPlan,
+        module: nn.Module,
+        observer: Observer,
+        experts: list[ExpertInputs],
+        last: bool,
+    ) -> None:
+        replay = self._model.replay
+        with self._model.trunk() as call_for:
+            for number, carry in self._ring.arrivals(_STREAM, block.index, self._batches):
+                call, mask = call_for(carry), carry.padding_mask
+                with ExitStack() as stack:
+                    for inputs in experts:
+                        stack.enter_context(inputs.recording(mask))
+                    stack.enter_context(observer.watching(mask, stop_early=last and not experts))
+                    output = module(*call.args, **call.kwargs)
+                    if not last:
+                        self._ring.pass_on(_STREAM, number, replay.advance(carry, call, output))
+
+    def _solve(
+        self,
+        group: list[Projection],
+        hessian: Tensor | None,
+        observer: Observer,
+        writer: BlockWriter,
+    ) -> None:
+        task = self._task
+        weights = [self._model.exact_weight(projection) for projection in group]
+        if hessian is None:
+            for projection, weight in zip(group, weights, strict=True):
+                solution = round_to_nearest(weight, task.solver.grid, projection.dtype)
+                writer.add(projection.stem, solution, 0)
+            return
+        require_finite_activations(hessian, group[0].name, task.model.dtype)
+        (solution,) = solve(torch.cat(weights)[None], hessian[None], task.solver, group[0].dtype)
+        start = 0
+        for projection in group:
+            rows = slice(start, start := start + projection.shape[0])
+            writer.add(projection.stem, solution.rows(rows), observer.tokens[projection.name])

@@ -1,0 +1,88 @@
+"""Any value as plain bytes and the tensors in it, to be sent or spilled without copies."""
+
+import io
+import pickle
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from workers.checkpoint.files import TensorInfo
+from workers.offload.slabs import as_bytes
+
+
+@dataclass(frozen=True)
+class Frozen:
+    structure: bytes
+    tensors: list[Tensor]  # contiguous, on the CPU
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.structure) + sum(tensor.nbytes for tensor in self.tensors)
+
+    def header(self) -> bytes:
+        return pickle.dumps((self.structure, [TensorInfo.of(tensor) for tensor in self.tensors]))
+
+    def buffers(self) -> list[Tensor]:
+        return [as_bytes(tensor) for tensor in self.tensors if tensor.numel()]
+
+    @staticmethod
+    def blank(header: bytes) -> "Frozen":
+        """Room for the value that has this header; its `buffers` are still to be filled."""
+        structure, infos = pickle.loads(header)
+        return Frozen(structure, [torch.empty(info.shape, dtype=info.dtype) for info in infos])
+
+    def write(self, file: BinaryIO) -> None:
+        pickle.dump(self.header(), file)
+        for buffer in self.buffers():
+            file.write(buffer.numpy().data)
+
+    @staticmethod
+    def read(file: io.BufferedReader) -> "Frozen":
+        frozen = Frozen.blank(pickle.load(file))
+        for buffer in frozen.buffers():
+            if file.readinto(buffer.numpy().data) != buffer.nbytes:
+                raise EOFError(f"{file.name} is cut short")
+        return frozen
+
+    def thaw(self, device: torch.device | str = "cpu") -> Any:
+        unpickler = _Unpickler(io.BytesIO(self.structure))
+        unpickler.tensors = [tensor.to(device) for tensor in self.tensors]
+        return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    tensors: list[Tensor]
+
+    def persistent_load(self, index: int) -> Tensor:
+        return self.tensors[index]
+
+
+class TensorsApart:
+    """Mixed into a pickler, this leaves tensors out of the stream."""
+
+    seen: dict[int, tuple[int, Tensor]]
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, Tensor) or value.is_meta:
+            return None
+        return self.seen.setdefault(id(value), (len(self.seen), value))[0]
+
+
+class _Pickler(TensorsApart, pickle.Pickler):
+    pass
+
+
+def freeze(value: Any, pickler_class: Any = _Pickler) -> Frozen:
+    """A tensor that appears twice is kept once. On a CPU, tensors are not copied."""
+    structure = io.BytesIO()
+    pickler = pickler_class(structure, protocol=pickle.HIGHEST_PROTOCOL)
+    pickler.seen = {}
+    pickler.dump(value)
+    return Frozen(structure.getvalue(), [_compact(tensor) for _, tensor in pickler.seen.values()])
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu().contiguous()
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

@@ -1,0 +1,152 @@
+"""A worker: one device, its budgets, its links to the others, and the role it has been given."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workers.checkpoint.shards import Shard, ShardWriter
+from workers.checkpoint.source import Checkpoint
+from workers.device import Budget, fastest_dtype, local_device
+from workers.errors import InputError
+from workers.memory import peak_rss_bytes, usable_cores
+from workers.model.local import LocalModel, ModelSpec
+from workers.spill import SpillStore
+from workers.timeline import Timeline
+from workers.transport import Channel, join_store, open_store
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    rank: int
+    size: int
+    neighbours: int  # workers on this node, itself included
+    threads: int | None
+    device_memory: int | None
+    host_memory: int | None
+    scratch: Path
+    meeting: tuple[str, int] | None  # where rank 0 has opened its store
+
+
+class Worker:
+    """A plain class. Ray wraps it as an actor, or it runs in the driver's own process."""
+
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        self.host = host
+        self.device = local_device()
+        self.timeline = Timeline()
+        self._store: Any = None
+        self._role: Any = None
+        self._models: list[LocalModel] = []
+        self._threads_before = torch.get_num_threads()
+        self._notices = _Notices()
+        self._started = False
+
+    def open_meeting(self) -> tuple[str, int]:
+        self._store, port = open_store(self.host)
+        return self.host, port
+
+    def start(self, settings: WorkerSettings) -> Budget:
+        self.rank, self.size = settings.rank, settings.size
+        self.threads = settings.threads or max(1, usable_cores() // settings.neighbours)
+        torch.set_num_threads(self.threads)
+        self.budget = Budget.of(
+            self.device, settings.neighbours, settings.device_memory, settings.host_memory
+        )
+        try:
+            settings.scratch.mkdir(parents=True, exist_ok=True)
+            self.scratch = Path(
+                tempfile.mkdtemp(prefix=f"worker-{self.rank}-", dir=settings.scratch)
+            )
+        except OSError as error:
+            raise InputError(
+                f"cannot use {settings.scratch} for scratch: {error.strerror}"
+            ) from None
+        self._started = True
+        logging.getLogger("shardline.worker").addHandler(self._notices)
+        self.spill = SpillStore(self.budget.host_activations, self.scratch, self.device)
+        if self._store is None and settings.meeting is not None:
+            self._store = join_store(*settings.meeting)
+        self.channel, self.side_channel = (
+            Channel(self.rank, self.size, self._store, self.host, name) for name in ("main", "side")
+        )
+        return self.budget
+
+    def fastest_dtype(self, source: torch.dtype) -> torch.dtype:
+        return fastest_dtype(self.device, source)
+
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+
+    def load(self, spec: ModelSpec, **options: Any) -> LocalModel:
+        with self.timeline.phase("load"):
+            self._models.append(LocalModel(spec, self.device, self.budget, self.scratch, **options))
+        return self._models[-1]
+
+    def assign(self, role: Callable[..., Any], *args: Any) -> None:
+        """Take up a role, made as `role(worker, *args)`, whose methods `act` then calls."""
+        self.spill.clear()
+        self._role = role(self, *args)
+
+    def act(self, method: str, *args: Any) -> Any:
+        with torch.no_grad():
+            return getattr(self._role, method)(*args)
+
+    def copy_tensors(
+        self, source: Path, keys: list[str], folder: Path, stem: str, dtype: torch.dtype | None
+    ) -> list[Shard]:
+        """Write tensors of a checkpoint as they are, or with floats cast to `dtype`."""
+        with self.timeline.phase("write"):
+            checkpoint, writer = Checkpoint(source), ShardWriter(folder, stem)
+            for key in keys:
+                tensor = checkpoint.read(key)
+                cast = dtype is not None and tensor.is_floating_point()
+                writer.add(key, tensor.to(dtype) if cast else tensor)
+            return writer.finish()
+
+    def summary(self) -> dict[str, Any]:
+        """This worker's part of the report."""
+        cuda = self.device.type == "cuda"
+        return {
+            "rank": self.rank,
+            "device": self.device_name(),
+            "threads": self.threads,
+            "seconds": {phase: round(s, 3) for phase, s in self.timeline.seconds.items()},
+            "device_budget_bytes": self.budget.device,
+            "host_budget_bytes": self.budget.host,
+            "peak_rss_bytes": peak_rss_bytes(),
+            "peak_cuda_bytes": torch.cuda.max_memory_allocated(self.device) if cuda else None,
+            "peak_onloaded_bytes": max((m.dispatch.peak_bytes for m in self._models), default=0),
+            "peak_activation_bytes": self.spill.peak_bytes,
+            "spilled_bytes": self.spill.spilled_bytes,
+            "sent_bytes": self.channel.sent_bytes + self.side_channel.sent_bytes,
+            "prefetched": sum(model.dispatch.prefetcher.hits for model in self._models),
+            "notices": self._notices.messages,
+        }
+
+    def close(self) -> None:
+        """Leave the process as it was found: it may be the caller's own."""
+        torch.set_num_threads(self._threads_before)
+        logging.getLogger("shardline.worker").removeHandler(self._notices)
+        for model in self._models:
+            model.dispatch.prefetcher.drop()
+        self._role, self._models = None, []
+        if self._started:
+            self.spill.clear()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+class _Notices(logging.Handler):
+    """Keeps this package's warnings for the report, as an actor's own log reaches no one."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
