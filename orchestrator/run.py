@@ -21,6 +21,7 @@ from orchestrator.progress import Progress, duration
 from orchestrator.recipe import Recipe
 from orchestrator.report import require_few_fallbacks, tokens_per_expert, warnings_about
 from orchestrator.schedules.pipeline import run_pipeline
+from orchestrator.schedules.sequential import run_sequential
 from orchestrator.settings import Job
 from orchestrator.survey import Survey
 from orchestrator.weights_map import GlobalWeightsMap
@@ -99,13 +100,22 @@ class Run:
         batches = (
             micro_batches(self._samples, self._batch_tokens, plan.pads) if self._samples else []
         )
-        schedule = run_pipeline
-        at_once = crew.size if self._schedule == "pipeline" else 1
+        if self._schedule == "pipeline":
+            results, at_once = (
+                run_pipeline(crew, self._task, plan.blocks, wanted, batches),
+                crew.size,
+            )
+        else:
+            done = dict(self._journal.blocks)
+            results, at_once = (
+                run_sequential(crew, self._task, plan.blocks, wanted, batches, done),
+                1,
+            )
         failed: list[ModuleRecord] = []
         with self._progress.blocks(
             "quantized", len(plan.blocks), self._resumed, at_once
         ) as advance:
-            for result in schedule(crew, self._task, plan.blocks, wanted, batches):
+            for result in results:
                 failed += [module for module in result.modules if module.fallback]
                 require_few_fallbacks(failed, len(plan.matrices), self._recipe.max_fallbacks)
                 self._journal.commit(result)

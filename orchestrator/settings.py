@@ -74,7 +74,7 @@ class Sampling(Settings):
 class Job(Resources, Sampling):
     out: Folder
     data: Any = None
-    schedule: Literal["sequential", "pipeline"] = "pipeline"
+    schedule: Literal["sequential", "pipeline"] = "sequential"
     eval_data: Any = None
     eval_samples: Count = 16
     max_blocks: Count | None = None

@@ -1,4 +1,4 @@
-"""A module's experts as batches that load one at a time, so that memory does not follow their number."""
+"""Experts as batches that load one at a time, so that memory does not follow their number."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -54,7 +54,8 @@ class ExpertBank:
         self.module, self.layout, self.spec, self.owned = module, layout, layout.spec, owned
         self.math = ExpertMath(self.spec, module)
         self.on_call: Callable[[Tensor, Routing], None] | None = None
-        self._dispatch = dispatch
+        self._dispatch, self.dtype = dispatch, dtype
+        self.is_resident = False
         self._batches = [
             ExpertBatch(layout, owned[start : start + batch_size], dtype)
             for start in range(0, len(owned), batch_size)
@@ -73,6 +74,8 @@ class ExpertBank:
         with ExitStack() as stack:
             for batch in self._batches:
                 stack.enter_context(self._dispatch.holding(batch))
+            self.is_resident = True
+            stack.callback(setattr, self, "is_resident", False)
             yield
 
     def batches(self) -> Iterator[ExpertBatch]:

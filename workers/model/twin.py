@@ -63,7 +63,7 @@ def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Beha
     stand_ins: dict[nn.Module, Callable[..., Any]] = {
         module: partial(stand_in, spec) for module, spec in experts.items()
     }
-    text = _text_input(skeleton)
+    text = probe_input(skeleton)
     versions = {key: each._version for key, each in skeleton.named_parameters()}
     try:
         for module, spec in {type(m): (m, spec) for m, spec in experts.items()}.values():
@@ -111,7 +111,8 @@ class _ShortProducts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _text_input(model: Any) -> dict[str, Tensor]:
+def probe_input(model: Any) -> dict[str, Tensor]:
+    """Two short rows of ordinary tokens, one of them padded."""
     config = model.config
     vocabulary = getattr(config.get_text_config(), "vocab_size", None) or 64
     settings = {**vars(config.get_text_config()), **vars(config)}

@@ -249,16 +249,19 @@ class Dispatch:
             for weight in hook.weights.values():
                 self._offload_if_idle(weight, thorough)
 
-    def prefetch(self, module: nn.Module) -> None:
-        """Start loading all of a module's weights, if the budget has room."""
-        self._prefetch(hook_of(module), self.hooks_under(module))
+    def offloaded_keys(self, module: nn.Module) -> list[str]:
+        return [weight.key for weight in _offloaded(self.hooks_under(module))]
 
-    def _prefetch(self, unit: Hashable, hooks: list[OffloadHook]) -> bool:
+    def prefetch(self, module: nn.Module, force: bool = False) -> None:
+        """Start loading all of a module's weights, if the budget has room."""
+        self._prefetch(hook_of(module), self.hooks_under(module), force)
+
+    def _prefetch(self, unit: Hashable, hooks: list[OffloadHook], force: bool = False) -> bool:
         keys = [weight.key for weight in _offloaded(hooks)]
         in_place = self.device.type == "cpu" and all(self.weights.tier(k) == "cpu" for k in keys)
         if not keys or in_place or unit in self.prefetcher:
             return True
-        if not self._has_room(keys):
+        if not force and not self._has_room(keys):
             return False
         self.prefetcher.start(unit, keys)
         self._note_peak()

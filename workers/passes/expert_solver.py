@@ -46,7 +46,7 @@ class ExpertInputs:
         self.pooled = Hessian(bank.spec.hidden, worker.device)
         self.sample = torch.empty(0, bank.spec.hidden, device=worker.device)
         self._stride = 1
-        self._count = 0
+        self.keys: list[tuple[str, int]] = []
 
     @contextmanager
     def recording(self, mask: Tensor | None) -> Iterator[None]:
@@ -71,15 +71,15 @@ class ExpertInputs:
             self.sample, self._stride = self.sample[::2], self._stride * 2
 
     def add(self, tokens: Tokens) -> None:
-        self.worker.spill.put((self.bank.spec.name, self._count), tokens)
-        self._count += 1
+        self.keys.append((self.bank.spec.name, len(self.keys)))
+        self.worker.spill.put(self.keys[-1], tokens)
 
     def __iter__(self) -> Iterator[Tokens]:
-        return (self.worker.spill.get((self.bank.spec.name, n)) for n in range(self._count))
+        return map(self.worker.spill.get, self.keys)
 
     def discard(self) -> None:
-        for number in range(self._count):
-            self.worker.spill.discard((self.bank.spec.name, number))
+        for key in self.keys:
+            self.worker.spill.discard(key)
 
 
 def without_padding(routing: Routing, mask: Tensor | None) -> Routing:
@@ -178,6 +178,12 @@ class ExpertSolver:
         return hessian.matrix() / len(sample)
 
     def _solve(
+        self, batch: ExpertBatch, leaf: str, sums: list[_Sums], borrowed: list[Tensor | None]
+    ) -> list[Solution]:
+        with self._phase("solve"):
+            return self._solve_matrices(batch, leaf, sums, borrowed)
+
+    def _solve_matrices(
         self, batch: ExpertBatch, leaf: str, sums: list[_Sums], borrowed: list[Tensor | None]
     ) -> list[Solution]:
         task, layout = self._task, self._bank.layout

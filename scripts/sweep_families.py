@@ -1,0 +1,116 @@
+"""Quantize a tiny model of every causal language model family, and read each export back.
+
+    python -m scripts.sweep_families [FAMILY ...] [--table docs/families.md]
+
+Exits with 1 if any family fails in a way other than a refusal.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from orchestrator import InputError, ShardedModel, quantize
+from scripts.readback import WrongExport, check_export, distance, load, logits
+from scripts.tiny import save_tiny, token_rows
+
+RIGHT, DECODED = "right in stock transformers", "right by independent decode"
+REFUSED, UNBUILT, WRONG = "refused", "no tiny config", "WRONG"
+
+
+def try_family(family: str) -> tuple[str, str]:
+    """The outcome and its reason."""
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name:
+        source = Path(name) / "source"
+        try:
+            expected = logits(load(save_tiny(family, source)))
+            if not expected.isfinite().all():
+                return UNBUILT, "its logits are not finite"
+        except Exception as error:
+            return UNBUILT, repr(error)[:200]
+        try:
+            return _try_model(source, expected)
+        except InputError as error:
+            return REFUSED, str(error).replace(f"{source} ", "it ")
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return WRONG, f"{error!r:.300} at {Path(place.filename).name}:{place.lineno}"
+
+
+def _try_model(source: Path, expected: torch.Tensor) -> tuple[str, str]:
+    for schedule in ("pipeline", "sequential"):
+        out = source.with_name(schedule)
+        rows = token_rows([64] * 6 + [57, 50])
+        report = quantize(
+            source, out, rows, group_size=16, schedule=schedule, threads=1, quiet=True
+        )
+        check_export(out, source, report["loads_in_transformers"])
+    with ShardedModel.from_pretrained(source, dtype="float32", threads=1) as sharded:
+        if not distance(logits(sharded), expected) < 1e-4:
+            raise WrongExport("the sharded model's logits differ")
+    if report["loads_in_transformers"]:
+        return RIGHT, ""
+    return DECODED, next(n for n in report["notices"] if "transformers" in n).partition(": ")[2]
+
+
+def table(outcomes: dict[str, tuple[str, str]]) -> str:
+    by_outcome: dict[str, list[str]] = defaultdict(list)
+    for family, (outcome, _) in outcomes.items():
+        by_outcome[outcome].append(family)
+    built = len(outcomes) - len(by_outcome[UNBUILT])
+    right = len(by_outcome[RIGHT]) + len(by_outcome[DECODED])
+    lines = [
+        "# Model families",
+        "",
+        f"Written by `python -m scripts.sweep_families --table docs/families.md` with transformers "
+        f"{transformers.__version__}; [models.md](models.md#how-families-are-checked) gives the method.",
+        "",
+        f"Of {built} families that a tiny config builds, {right} are right ({right / built:.1%}): "
+        f"{len(by_outcome[RIGHT])} in stock transformers and {len(by_outcome[DECODED])} by an "
+        f"independent decode. {len(by_outcome[REFUSED])} are refused, and "
+        f"{len(by_outcome[WRONG])} are wrong.",
+    ]
+    for outcome in (RIGHT, DECODED, REFUSED, WRONG, UNBUILT):
+        families = by_outcome[outcome]
+        if families:
+            lines += ["", f"## {outcome.capitalize()}", ""]
+        if families and outcome in (RIGHT, UNBUILT):
+            lines.append(", ".join(f"`{family}`" for family in families))
+        elif families:
+            lines += ["| Family | Reason |", "|---|---|"]
+            lines += [f"| `{family}` | {outcomes[family][1]} |" for family in families]
+    return "\n".join(lines) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--table", type=Path)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    outcomes = {}
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
+        for family, outcome in zip(args.families, pool.map(try_family, args.families), strict=True):
+            outcomes[family] = outcome
+            print(family, *outcome, sep=" | ", flush=True)
+    if args.table:
+        args.table.write_text(table(outcomes))
+    sys.exit(any(outcome == WRONG for outcome, _ in outcomes.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Summing a stage's statistics on the workers that solve it, and giving all of them the result."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from workers.compress.correction import Drift, corrected, strength
+from workers.compress.grid import Quantized
+from workers.compress.hessian import Hessian
+from workers.compress.packing import pack, unpack
+from workers.compress.solver import Solution, round_to_nearest, solve
+from workers.passes.results import Task, require_finite_activations
+from workers.worker import Worker
+
+# Each solver factors the Hessian for itself, so a share of fewer rows would not repay that.
+_MIN_ROWS = 192
+
+
+class SharedSolver:
+    """Every worker calls `solve` with the same shapes, so all agree on who does what."""
+
+    def __init__(self, worker: Worker, task: Task) -> None:
+        self._worker, self._task = worker, task
+        self._load = [0] * worker.size
+
+    def solve(
+        self, name: str, weight: Tensor, dtype: torch.dtype, hessian: Hessian, drift: Drift | None
+    ) -> tuple[Solution, int]:
+        """The solution from all workers' statistics, and how many tokens those hold."""
+        worker, grid = self._worker, self._task.solver.grid
+        channel, shares = worker.channel, self._shares(*weight.shape)
+        with worker.timeline.phase("wait"):
+            tokens = sum(channel.share(hessian.tokens, list(range(worker.size)), worker.device))
+        with worker.timeline.phase("send"):
+            channel.reduce(hessian.packed, list(shares))
+            if drift is not None and drift.by_outputs:
+                for rank, rows in shares.items():
+                    channel.reduce(drift.total[rows], [rank])
+            elif drift is not None:
+                channel.reduce(drift.total, list(shares))
+        mine = None
+        if (own := shares.get(worker.rank)) is not None:
+            with worker.timeline.phase("solve"):
+                mine = self._solve_rows(name, weight[own], dtype, hessian, tokens, drift, own)
+        if worker.size == 1 and mine is not None:
+            return mine, tokens
+        with worker.timeline.phase("send"):
+            packed = mine and (pack(mine.quantized, grid), {**vars(mine), "quantized": None})
+            parts = [
+                mine
+                if mine is not None and rank == worker.rank
+                else Solution(**{**rest, "quantized": unpack(stored, grid)})
+                for rank, (stored, rest) in zip(
+                    shares, channel.share(packed, list(shares), worker.device), strict=True
+                )
+            ]
+        whole = replace(
+            parts[0],
+            quantized=Quantized.stack_rows([part.quantized for part in parts]),
+            loss=torch.cat([part.loss for part in parts]),
+            energy=torch.cat([part.energy for part in parts]),
+        )
+        return whole, tokens
+
+    def _shares(self, rows: int, columns: int) -> dict[int, slice]:
+        """Rows by rank, given to the workers that have solved least so far."""
+        count = max(1, min(len(self._load), rows // _MIN_ROWS))
+        ranks = sorted(sorted(range(len(self._load)), key=self._load.__getitem__)[:count])
+        bounds = [rows * at // count for at in range(count + 1)]
+        for rank in ranks:
+            self._load[rank] += columns * columns * (columns // 3 + rows // count)
+        return {rank: slice(*pair) for rank, pair in zip(ranks, pairwise(bounds), strict=True)}
+
+    def _solve_rows(
+        self,
+        name: str,
+        weight: Tensor,
+        dtype: torch.dtype,
+        hessian: Hessian,
+        tokens: int,
+        drift: Drift | None,
+        rows: slice,
+    ) -> Solution:
+        task = self._task
+        if not tokens:
+            return round_to_nearest(weight, task.solver.grid, dtype)
+        matrix, alpha = hessian.matrix(), None
+        require_finite_activations(matrix, name, task.model.dtype)
+        if drift is not None:
+            gradient = drift.gradient(weight, matrix, rows)
+            require_finite_activations(gradient, name, task.model.dtype)
+            wanted = strength(tokens, hessian.columns)
+            if (moved := corrected(weight, matrix, gradient, wanted)) is not None:
+                weight, alpha = moved, wanted
+        (solution,) = solve(weight[None], matrix[None], task.solver, dtype)
+        return replace(solution, correction=alpha)

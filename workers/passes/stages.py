@@ -1,0 +1,273 @@
+"""A block's structure, found by watching it run on a few tokens.
+
+A stage is what can be solved at once: projections with one input, or a module of experts.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
+
+from workers.model.replay import BlockCall, cloned, overridden
+from workers.model.tokens import is_by_token
+from workers.passes.observer import same_tensor
+
+_ADDITIVE = 0.02  # unexplained share of the stream's change; well above bfloat16's rounding
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """A module that just returns a stage's output. Once that is known, the module need not run."""
+
+    module: str
+    position: tuple[int, int] | None = None  # in a tuple, and its length; the others are unused
+    reshaped: bool = False  # to the shape of the module's input
+
+    def answer(self, output: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        output = output.clone()  # the block may add to it in place
+        if self.reshaped:
+            output = output.view(first_tensor((args, kwargs)).shape)
+        if self.position is None:
+            return output
+        return tuple(output if at == self.position[0] else None for at in range(self.position[1]))
+
+
+@dataclass(frozen=True)
+class Stage:
+    names: tuple[str, ...]
+    # "irregular" projections are not called just once, on every token, as a plain product.
+    kind: Literal["projections", "experts", "irregular"]
+    shortcut: Shortcut | None = None
+    factor: float | None = None  # by which its output is added to the residual stream, if it is
+
+
+@dataclass
+class _Trace:
+    input: Tensor | None  # alive, so that it can be told from later tensors
+    input_version: int
+    input_copy: Tensor | None
+    output: Any = None
+    calls: int = 1
+
+
+def first_tensor(value: Any) -> Tensor:
+    return next(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
+
+
+def find_structure(
+    block: nn.Module,
+    prefix: str,
+    make_call: Callable[[], BlockCall],
+    shape: tuple[int, ...],
+    projections: list[str],
+    experts: list[str],
+) -> tuple[list[Stage], BlockCall, Any]:
+    """The stages in order, with the call that they were found on and the block's output for it."""
+    modules = dict(block.named_modules(prefix=prefix))
+    call = make_call()
+    hidden = first_tensor((call.args, call.kwargs)).clone()
+    traces, output = _trace(modules, prefix, call)
+    batch, length = shape
+
+    def is_regular(name: str) -> bool:
+        trace, module = traces.get(name), modules[name]
+        if trace is None or trace.calls > 1 or trace.input_copy is None or ".experts." in name:
+            return False
+        x = trace.input_copy
+        if not is_by_token(x, batch, length) or x.numel() != batch * length * module.in_features:
+            return False
+        product = F.linear(x, module.weight, module.bias)
+        return isinstance(trace.output, Tensor) and _close(trace.output, product)
+
+    regular = {name for name in projections if is_regular(name)}
+    groups: list[list[str]] = []
+    for name in (name for name in traces if name in regular or name in experts):
+        joins = (
+            g
+            for g in groups
+            if name in regular and g[0] in regular and _same_input(traces[g[0]], traces[name])
+        )
+        if (group := next(joins, None)) is not None:
+            group.append(name)
+        else:
+            groups.append([name])
+    branches = [n for n in traces if n in experts or isinstance(modules[n], nn.Linear)]
+    factors = _residual_factors(hidden, traces, branches, output)
+    stages = []
+    for at, group in enumerate(groups):
+        name, alone = group[0], len(group) == 1
+        factor = factors.get(name) if alone else None
+        stage = Stage(tuple(group), "experts" if name in experts else "projections", factor=factor)
+        later = [each for following in groups[at + 1 :] for each in following]
+        later += [each for each in projections if each not in regular and name in experts]
+        if alone and (shortcut := _shortcut(name, prefix, traces, later)) is not None:
+            stage = replace(stage, shortcut=shortcut)
+        stages.append(stage)
+    if not _shortcuts_hold(stages, modules, traces, prefix, make_call(), call, output):
+        stages = [replace(stage, shortcut=None) for stage in stages]
+    # An output that is needed again is kept in any case, even if no parent can be skipped.
+    stages = [
+        replace(s, shortcut=Shortcut(s.names[0]))
+        if not s.shortcut and (s.kind == "experts" or s.factor)
+        else s
+        for s in stages
+    ]
+    return (
+        _with_irregular(stages, [n for n in projections if n not in regular], traces),
+        call,
+        output,
+    )
+
+
+def _with_irregular(
+    stages: list[Stage], names: list[str], traces: dict[str, _Trace]
+) -> list[Stage]:
+    """Put these as early as a pass can reach them: first, or just after the experts before them."""
+    order = {name: at for at, name in enumerate(traces)}
+    ends = [at + 1 for at, stage in enumerate(stages) if stage.kind == "experts"]
+    places: dict[int, list[str]] = {}
+    for name in names:
+        passed = [at for at in ends if order[stages[at - 1].names[0]] < order.get(name, -1)]
+        places.setdefault(max(passed, default=0), []).append(name)
+    for at in sorted(places, reverse=True):
+        stages.insert(at, Stage(tuple(places[at]), "irregular"))
+    return stages
+
+
+def _trace(
+    modules: dict[str, nn.Module], prefix: str, call: BlockCall
+) -> tuple[dict[str, _Trace], Any]:
+    """Each module's input and output, in the order in which the modules were called."""
+    traces: dict[str, _Trace] = {}
+
+    def before(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if name in traces:
+            traces[name].calls += 1
+            return
+        x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+        traces[name] = _Trace(x, 0 if x is None else x._version, cloned(x))
+
+    def after(name: str, _: nn.Module, args: Any, output: Any) -> None:
+        traces[name].output = cloned(output)
+
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            if name != prefix:
+                hook = partial(before, name)
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(partial(after, name)))
+        return traces, modules[prefix](*call.args, **call.kwargs)
+
+
+def _same_input(a: _Trace, b: _Trace) -> bool:
+    if a.input is None or b.input is None:
+        return False
+    return same_tensor(a.input, b.input) and a.input_version == b.input_version
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a.float() - b.float()).norm() <= 0.01 * b.float().norm())
+
+
+def _shortcut(
+    name: str, prefix: str, traces: dict[str, _Trace], later: list[str]
+) -> Shortcut | None:
+    """The outermost module below the block that returns this stage's output as it is."""
+    output, found = traces[name].output, None
+    parent = name.rpartition(".")[0]
+    while parent != prefix and isinstance(output, Tensor):
+        trace = traces.get(parent)
+        if any(each.startswith(f"{parent}.") for each in later):
+            break
+        if trace is not None and trace.calls == 1:
+            parts = trace.output if isinstance(trace.output, tuple) else (trace.output,)
+            for at, part in enumerate(parts):
+                if isinstance(part, Tensor) and torch.equal(part.flatten(), output.flatten()):
+                    reshaped = part.shape != output.shape
+                    if reshaped and (trace.input is None or trace.input.shape != part.shape):
+                        continue
+                    position = (at, len(parts)) if isinstance(trace.output, tuple) else None
+                    found = Shortcut(parent, position, reshaped)
+        parent = parent.rpartition(".")[0]
+    return found
+
+
+def _shortcuts_hold(
+    stages: list[Stage],
+    modules: dict[str, nn.Module],
+    traces: dict[str, _Trace],
+    prefix: str,
+    call: BlockCall,
+    plain_call: BlockCall,
+    plain_output: Any,
+) -> bool:
+    """Whether the block gives the same, shared state included, with those modules skipped."""
+    answers: dict[nn.Module, Callable[..., Any]] = {
+        modules[stage.shortcut.module]: partial(
+            stage.shortcut.answer, traces[stage.names[0]].output
+        )
+        for stage in stages
+        if stage.shortcut is not None
+    }
+    try:
+        with overridden(answers):
+            output = modules[prefix](*call.args, **call.kwargs)
+    except (TypeError, AttributeError, ValueError, RuntimeError):  # it used what was left out
+        return False
+    ours, plain = (
+        tree_leaves((output, call.shared())),
+        tree_leaves((plain_output, plain_call.shared())),
+    )
+    return len(ours) == len(plain) and all(
+        isinstance(a, Tensor) and torch.equal(a, b)
+        for a, b in zip(ours, plain, strict=True)
+        if isinstance(b, Tensor)
+    )
+
+
+def _residual_factors(
+    hidden: Tensor, traces: dict[str, _Trace], branches: list[str], output: Any
+) -> dict[str, float]:
+    """Which outputs are added to the residual stream, and times what.
+
+    A later tensor that is the block's input plus multiples of earlier outputs shows them. An
+    output that is normalized or gated before it is added fits no such sum, and gets no factor.
+    """
+
+    def rows(tensor: Any) -> Tensor | None:
+        fits = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim > 0
+        fits = fits and (tensor.numel(), tensor.shape[-1]) == (hidden.numel(), hidden.shape[-1])
+        return tensor.reshape(-1, hidden.shape[-1]).cpu().double() if fits else None
+
+    start = rows(hidden)
+    if start is None:
+        return {}
+    weight = start.norm(dim=1, keepdim=True).clamp(min=1e-12).reciprocal()  # tokens count alike
+    order = {name: at for at, name in enumerate(traces)}
+    outputs = {name: y for name in branches if (y := rows(traces[name].output)) is not None}
+    streams = [(order[name], rows(trace.input_copy)) for name, trace in traces.items()]
+    factors: dict[str, float] = {}
+    for at, stream in [*streams, (len(traces), rows(first_tensor(output)))]:
+        names = [name for name in outputs if order[name] < at]
+        if stream is None or not names:
+            continue
+        terms = torch.stack([(t * weight).flatten() for t in (start, *map(outputs.get, names))], 1)
+        target = (stream * weight).flatten()
+        gram = terms.T @ terms
+        if not gram.isfinite().all() or not target.isfinite().all():
+            continue
+        fit = torch.linalg.pinv(gram, rtol=1e-12, hermitian=True) @ (terms.T @ target)
+        sizes = fit.abs() * gram.diagonal().sqrt()
+        missed, change = (terms @ fit - target).norm(), (terms[:, 1:] @ fit[1:]).norm()
+        if missed > _ADDITIVE * change or sizes[0] < 1e-3 * change:
+            continue
+        for name, factor, size in zip(names, fit[1:] / fit[0], sizes[1:], strict=True):
+            if size > max(10 * missed, 1e-3 * change):
+                factors.setdefault(name, float(f"{factor:.4g}"))
+    return factors

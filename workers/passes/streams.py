@@ -1,0 +1,135 @@
+"""One worker's samples in both models' activations, moved through a block stage by stage.
+
+Each stage runs the block from its start and stops at the stage's input. Finished parts answer
+from memory, so all the partial passes together cost about one forward for each model.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from workers.model.local import LocalModel
+from workers.model.replay import BlockCall, Carry, Stop, overridden
+from workers.passes.stages import Shortcut, Stage, first_tensor
+from workers.spill import SpillStore
+
+Stream = Literal["compressed", "original"]
+
+
+@dataclass
+class Work:
+    """A micro-batch part of the way through a block."""
+
+    number: int
+    carries: dict[Stream, Carry]
+    known: dict[Stream, dict[Shortcut, Tensor]] = field(default_factory=dict)
+    # The residual stream's original value less its compressed one, as far as both have come.
+    drift: Tensor | None = None
+    # A stage and its compressed input, whose output must wait until the stage is solved.
+    pending: tuple[Stage, Tensor] | None = None
+
+    @property
+    def mask(self) -> Tensor | None:
+        return self.carries["compressed"].padding_mask
+
+    def learn(self, stream: Stream, stage: Stage, output: Tensor) -> None:
+        assert stage.shortcut is not None
+        self.known.setdefault(stream, {})[stage.shortcut] = output
+        if stage.factor and self.drift is not None:
+            factor = stage.factor if stream == "original" else -stage.factor
+            self.drift = self.drift.add(output.view_as(self.drift), alpha=factor)
+
+
+class Streams:
+    def __init__(
+        self,
+        model: LocalModel,
+        index: int,
+        spill: SpillStore,
+        numbers: list[int],
+        call_for: Callable[[Carry], BlockCall],
+    ) -> None:
+        self._model, self._block = model, model.blocks[index]
+        self._banks = model.banks[index]
+        self._spill, self.numbers, self._call_for = spill, numbers, call_for
+        self._rounded: dict[nn.Parameter, Tensor] = {}
+
+    def set_rounded(self, name: str, weight: Tensor) -> None:
+        parameter = self._model.module.get_parameter(f"{name}.weight")
+        self._rounded[parameter] = weight.to(parameter)
+
+    @contextmanager
+    def opened(self, number: int) -> Iterator[Work]:
+        """A micro-batch, with the last stage's output filled in. Changes to it are stored."""
+        work: Work = self._spill.take(("work", number))
+        if work.pending is not None:
+            (stage, x), work.pending = work.pending, None
+            with self._weights("compressed"):
+                work.learn("compressed", stage, self._model.module.get_submodule(stage.names[0])(x))
+        yield work
+        self._spill.put(("work", number), work)
+
+    def arguments(self, work: Work, stage: Stage) -> dict[Stream, BlockCall]:
+        """What the stage is called with in each stream, where it is called at all."""
+        found: dict[Stream, BlockCall] = {}
+        hidden: dict[Stream, Tensor] = {}
+
+        def catch(stream: Stream, /, *args: Any, **kwargs: Any) -> None:
+            found[stream] = BlockCall(args, kwargs)
+            raise Stop
+
+        for stream, carry in work.carries.items():
+            call = self._call_for(carry)
+            if work.drift is None and stage.factor:
+                hidden[stream] = first_tensor((call.args, call.kwargs)).float().clone()
+            stops = {
+                self._model.module.get_submodule(n): partial(catch, stream) for n in stage.names
+            }
+            with suppress(Stop), overridden(dict(stops)):
+                self._run(work, stream, call)
+        if len(hidden) == 2:
+            work.drift = hidden["original"] - hidden["compressed"]
+        return found
+
+    def run_compressed(self, work: Work) -> None:
+        """Run as far as can be without other workers: to the end, or to experts not yet run."""
+
+        def stop(*_: Any, **__: Any) -> None:
+            raise Stop
+
+        with suppress(Stop), overridden({bank.module: stop for bank in self._banks}):
+            self._run(work, "compressed", self._call_for(work.carries["compressed"]))
+
+    def finish(self) -> None:
+        """Take every micro-batch to the end of the block."""
+        for number in self.numbers:
+            with self.opened(number) as work:
+                for stream, carry in work.carries.items():
+                    call = self._call_for(carry)
+                    output = self._run(work, stream, call)
+                    work.carries[stream] = self._model.replay.advance(carry, call, output)
+                work.known, work.drift = {}, None
+
+    def _run(self, work: Work, stream: Stream, call: BlockCall) -> Any:
+        answers: dict[nn.Module, Callable[..., Any]] = {
+            self._model.module.get_submodule(shortcut.module): partial(shortcut.answer, output)
+            for shortcut, output in work.known.get(stream, {}).items()
+        }
+        with overridden(answers), self._weights(stream):
+            return self._block(*call.args, **call.kwargs)
+
+    @contextmanager
+    def _weights(self, stream: Stream) -> Iterator[None]:
+        swapped = self._rounded if stream == "compressed" else {}
+        originals = {parameter: parameter.data for parameter in swapped}
+        for parameter, weight in swapped.items():
+            parameter.data = weight
+        try:
+            yield
+        finally:
+            for parameter, weight in originals.items():
+                parameter.data = weight
