@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from orchestrator.evaluation import evaluate
     from orchestrator.export.verify import verify
     from orchestrator.job import quantize
-    from orchestrator.sharded import ShardedModel
+    from orchestrator.sharded.errors import BlockError
+    from orchestrator.sharded.model import ShardedModel
 
-__all__ = ["InputError", "RunError", "ShardedModel", "evaluate", "quantize", "verify"]
+__all__ = ["BlockError", "InputError", "RunError", "ShardedModel", "evaluate", "quantize", "verify"]
 
 _HOMES = {
-    "ShardedModel": "orchestrator.sharded",
+    "BlockError": "orchestrator.sharded.errors",
+    "ShardedModel": "orchestrator.sharded.model",
     "evaluate": "orchestrator.evaluation",
     "quantize": "orchestrator.job",
     "verify": "orchestrator.export.verify",

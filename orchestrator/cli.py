@@ -23,6 +23,7 @@ Text = str | None
 Number = int | None
 Data = Annotated[Text, Option(metavar="SOURCE", help="A JSON Lines file of rows.")]
 SeqLen = Annotated[Number, Option(help="Tokens kept of each row. [default: 2048]")]
+BatchTokens = Annotated[Number, Option(help="Tokens in a micro-batch.")]
 Workers = Annotated[Number, Option(help="[default: one per GPU, else one]")]
 Threads = Annotated[Number, Option(help="Per worker. [default: the cores, shared]")]
 DeviceMemory = Annotated[Text, Option(metavar="SIZE", help="Budget per worker, such as 20GiB.")]
@@ -53,7 +54,7 @@ def quantize(
     seq_len: SeqLen = None,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Take the first rows.")] = False,
     seed: Annotated[Number, Option(help="For the draw of rows. [default: 0]")] = None,
-    batch_tokens: Annotated[Number, Option(help="Tokens in a micro-batch.")] = None,
+    batch_tokens: BatchTokens = None,
     eval_data: Annotated[Text, Option(metavar="SOURCE", help="Measure the loss on these.")] = None,
     eval_samples: Annotated[Number, Option(help="Rows of --eval-data. [default: 16]")] = None,
     workers: Workers = None,
@@ -73,6 +74,34 @@ def quantize(
     from orchestrator.job import quantize as run
 
     run(**options)
+
+
+@app.command("eval")
+def evaluate(
+    original: Annotated[str, Argument(help="A folder, or a model on the Hub.")],
+    checkpoint: Annotated[str, Argument(help="A compressed version of it.")],
+    data: Annotated[str, Option(metavar="SOURCE", help="A JSON Lines file of rows.")],
+    samples: Annotated[Number, Option(help="The first rows to use. [default: 16]")] = None,
+    seq_len: SeqLen = None,
+    no_shuffle: Annotated[bool, Option("--no-shuffle", help="Always so here.")] = True,
+    batch_tokens: BatchTokens = None,
+    workers: Workers = None,
+    threads: Threads = None,
+    device_memory: DeviceMemory = None,
+    host_memory: HostMemory = None,
+    scratch_dir: ScratchDir = None,
+    dtype: DType = None,
+    trust_remote_code: Trust = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+) -> None:
+    """Perplexity, KL and top-token agreement of CHECKPOINT against ORIGINAL."""
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    from orchestrator.evaluation import evaluate as run
+    from orchestrator.progress import describe_loss
+
+    figures = run(**options)
+    _show(figures, as_json, describe_loss(figures))
 
 
 @app.command()

@@ -10,7 +10,7 @@ from orchestrator.export.destination import Destination
 from orchestrator.hub import locate
 from orchestrator.progress import Progress
 from orchestrator.recipe import Recipe, load_recipe
-from orchestrator.settings import Job, Sampling, flags_as_settings
+from orchestrator.settings import Evaluation, Job, flags_as_settings
 from workers.errors import InputError
 
 
@@ -29,7 +29,7 @@ def quantize(
     if chosen.method != "rtn" and data is None:
         raise InputError("GPTQ needs calibration data: pass --data, or use --method rtn")
     rows = None if data is None else select_rows(data, job)
-    judging = Sampling(samples=job.eval_samples, shuffle=False)
+    judging = Evaluation(samples=job.eval_samples)
     eval_rows = None if job.eval_data is None else select_rows(job.eval_data, judging)
     given = (model, data, recipe, job.eval_data)
     inputs = [Path(each).expanduser() for each in given if isinstance(each, str | Path)]

@@ -11,15 +11,15 @@ from typing import Any
 from orchestrator.cluster.crew import Crew
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.rows import Selection
-from orchestrator.data.samples import Samples
 from orchestrator.export import assemble
 from orchestrator.export.destination import Destination
 from orchestrator.export.verify import verify
 from orchestrator.journal import Journal
 from orchestrator.plan import make_plan
-from orchestrator.progress import Progress, duration
+from orchestrator.progress import Progress, describe_loss, duration
 from orchestrator.recipe import Recipe
 from orchestrator.report import require_few_fallbacks, tokens_per_expert, warnings_about
+from orchestrator.schedules.comparison import Comparison
 from orchestrator.schedules.pipeline import run_pipeline
 from orchestrator.schedules.sequential import run_sequential
 from orchestrator.settings import Job
@@ -59,8 +59,10 @@ class Run:
             calibrated = rows is not None and recipe.method == "gptq"
             survey.check(survey.encoder.small_examples(rows) if rows and calibrated else [])
             self._plan = plan = make_plan(survey, recipe, job.compress)
-            self._samples = self._encode(rows) if rows and calibrated else None
-            self._eval_samples = None if eval_rows is None else self._encode(eval_rows)
+            self._samples = survey.encode(rows, job.seq_len) if rows and calibrated else None
+            self._comparison = (
+                Comparison(survey, survey.encode(eval_rows, job.seq_len)) if eval_rows else None
+            )
             self._destination.require_space(plan.output_bytes)
         with self._timeline.phase("start"):
             crew.start(job, self._destination.scratch)
@@ -135,19 +137,19 @@ class Run:
                 if not {f"{s}.weight", f"{s}.weight_packed"} & weights.keys()
             ]:
                 raise RunError(f"no worker wrote {some(lost)}")
-            assemble.copy_remaining(self._crew, weights, folder)
-            assemble.write_index(weights, folder)
-            if left := assemble.copy_side_files(survey, folder):
-                self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
             quantized = [p.name for block in plan.blocks for p in block.projections]
             schemes = [] if plan.storage == "plain" else [plan.scheme]
-            assemble.write_config(survey, weights, folder, schemes, quantized)
+            if left := assemble.complete(self._crew, survey, weights, folder, schemes, quantized):
+                self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
             assemble.write_text(folder / "recipe.yaml", self._recipe.to_yaml())
         extra: dict[str, Any] = {"output_bytes": weights.nbytes}
         extra["shards"] = [asdict(shard) for shard in weights.shards]
         with self._timeline.phase("verify"):
             assemble.write_json(folder / assemble.REPORT, extra)
             verify(folder)
+        if self._comparison is not None:
+            with self._timeline.phase("evaluate"):
+                extra["evaluation"] = self._evaluate(self._comparison)
         report = self._report("complete") | extra
         assemble.write_json(folder / assemble.REPORT, report)
         self._destination.publish()
@@ -165,9 +167,11 @@ class Run:
         )
         return self._report("partial") | {"projected_seconds": round(projected, 1)}
 
-    def _encode(self, rows: Selection) -> Samples:
-        survey = self._plan.survey
-        return survey.encoder.encode(rows, min(self._job.seq_len, survey.max_length or 1 << 62))
+    def _evaluate(self, comparison: Comparison) -> dict[str, Any]:
+        export, dtype = comparison.admit(self._task.folder), self._task.model.dtype
+        figures = comparison.run(self._crew, export, dtype, self._batch_tokens, self._progress)
+        self._progress.say(describe_loss(figures))
+        return figures
 
     def _announce(self, unused_data: bool) -> None:
         plan, say, crew = self._plan, self._progress.say, self._crew

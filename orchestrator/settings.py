@@ -71,6 +71,13 @@ class Sampling(Settings):
     batch_tokens: Count | None = None
 
 
+class Evaluation(Resources, Sampling):
+    """The first rows of the data, so that two checkpoints are judged on the same text."""
+
+    samples: Count = 16
+    shuffle: bool = False
+
+
 class Job(Resources, Sampling):
     out: Folder
     data: Any = None

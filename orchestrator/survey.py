@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from orchestrator.data.samples import Encoder
+from orchestrator.data.rows import Selection
+from orchestrator.data.samples import Encoder, Samples
 from workers.checkpoint.source import Checkpoint
 from workers.errors import InputError, some
 from workers.model.layout import Layout
@@ -20,7 +21,7 @@ class Survey:
     behaviour: Behaviour  # set by `check`
 
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        self.folder, self._trust = folder, trust_remote_code
+        self.folder, self.trust_remote_code = folder, trust_remote_code
         self.checkpoint = Checkpoint(folder)
         self.model = build_skeleton(self.checkpoint, torch.float32, trust_remote_code)
         self.layout = Layout(self.model, self.checkpoint)
@@ -42,13 +43,17 @@ class Survey:
 
     def spec(self, dtype: torch.dtype) -> ModelSpec:
         return ModelSpec(
-            folder=self.folder, dtype=dtype, trust_remote_code=self._trust, behaviour=self.behaviour
+            folder=self.folder,
+            dtype=dtype,
+            trust_remote_code=self.trust_remote_code,
+            behaviour=self.behaviour,
         )
 
-    @property
-    def max_length(self) -> int | None:
-        length = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return length if isinstance(length, int) and length > 0 else None
+    def encode(self, rows: Selection, length: int) -> Samples:
+        """The rows, cut to `length` or to the most that the model takes."""
+        most = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        limited = isinstance(most, int) and most > 0
+        return self.encoder.encode(rows, min(length, most or 0) if limited else length)
 
     def keys_of(self, block: str) -> list[str]:
         """The checkpoint's tensors that belong to a block. A shared one belongs to its leader."""

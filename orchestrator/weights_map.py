@@ -24,7 +24,8 @@ Place = StoredTensor | DecodedTensor | OnWorker
 class GlobalWeightsMap(Mapping[str, Tensor]):
     """Names, as the checkpoint has them, to places: the source, a worker or a committed shard.
 
-    A tensor is read only when it is asked for. With `dtype`, the source's floats come as that.
+    A tensor is read only when it is asked for. With `dtype`, the source's weights come as that,
+    except those that it keeps in a type of their own.
     """
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> None:
@@ -47,7 +48,7 @@ class GlobalWeightsMap(Mapping[str, Tensor]):
 
     def info(self, name: str) -> TensorInfo:
         place = self.places[name]
-        cast = self.dtype is not None and self.in_source(name) and place.dtype.is_floating_point
+        cast = self.in_source(name) and place.dtype == self.checkpoint.dtype
         return TensorInfo(place.shape, self.dtype if cast and self.dtype else place.dtype)
 
     @property

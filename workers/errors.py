@@ -11,6 +11,10 @@ class RunError(RuntimeError):
     """The job started and cannot go on. The command exits with status 1."""
 
 
+class WorkerLost(RunError):
+    """A worker's process has ended."""
+
+
 def some(names: Iterable[str], limit: int = 4) -> str:
     """List the first few names for a message, and count the rest."""
     listed = list(names)

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +76,8 @@ class SpillStore:
         if isinstance(place, Path):
             place.unlink()
 
-    def clear(self) -> None:
-        for key in list(self._values):
+    def clear(self, which: Callable[[Any], bool] | None = None) -> None:
+        for key in filter(which, list(self._values)):
             self.discard(key)
 
     def _spill(self, frozen: Frozen) -> Path:

@@ -83,9 +83,11 @@ class Worker:
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
 
-    def load(self, spec: ModelSpec, **options: Any) -> LocalModel:
+    def load(self, spec: ModelSpec, share: int = 1, **options: Any) -> LocalModel:
+        """A model that may use one `share`-th of the budgets."""
+        budget = Budget(self.budget.device // share, self.budget.host // share)
         with self.timeline.phase("load"):
-            self._models.append(LocalModel(spec, self.device, self.budget, self.scratch, **options))
+            self._models.append(LocalModel(spec, self.device, budget, self.scratch, **options))
         return self._models[-1]
 
     def assign(self, role: Callable[..., Any], *args: Any) -> None:
@@ -98,15 +100,13 @@ class Worker:
             return getattr(self._role, method)(*args)
 
     def copy_tensors(
-        self, source: Path, keys: list[str], folder: Path, stem: str, dtype: torch.dtype | None
+        self, source: Path, dtypes: dict[str, torch.dtype], folder: Path, stem: str
     ) -> list[Shard]:
-        """Write tensors of a checkpoint as they are, or with floats cast to `dtype`."""
+        """Write these tensors of a checkpoint, each in the type given for it."""
         with self.timeline.phase("write"):
             checkpoint, writer = Checkpoint(source), ShardWriter(folder, stem)
-            for key in keys:
-                tensor = checkpoint.read(key)
-                cast = dtype is not None and tensor.is_floating_point()
-                writer.add(key, tensor.to(dtype) if cast else tensor)
+            for key, dtype in dtypes.items():
+                writer.add(key, checkpoint.read(key).to(dtype))
             return writer.finish()
 
     def summary(self) -> dict[str, Any]:

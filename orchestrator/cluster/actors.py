@@ -12,7 +12,7 @@ from ray import cloudpickle
 from orchestrator.cluster.crew import Crew, Label
 from orchestrator.cluster.embedded import embedded_ray
 from orchestrator.cluster.imports import import_heavy, importing_in_background
-from workers.errors import InputError, RunError
+from workers.errors import InputError, RunError, WorkerLost
 from workers.memory import keep_freed_memory
 
 _START_S = 600
@@ -75,6 +75,21 @@ class RayCrew(Crew):
             raise RunError(f"{len(late)} of {self.size} workers did not start in {_START_S} s")
         return [self._get(ticket) for ticket in self._addresses]
 
+    @contextmanager
+    def shipping(self, function: Any) -> Iterator[None]:
+        inner = getattr(function, "func", function)
+        module = sys.modules.get(getattr(inner, "__module__", None) or "")
+        file = getattr(module, "__file__", None) or ""
+        with ExitStack() as stack:
+            if file and not file.startswith((sys.prefix, sys.base_prefix)):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+            try:
+                _pack(function)
+            except Exception as error:  # pickling raises whatever the objects do
+                raise InputError(f"{function!r} cannot be sent to a worker: {error}") from error
+            yield
+
     def close(self) -> None:
         if not self._ranks and not self.broken:  # idle workers remove their own scratch files
             with suppress(ray.exceptions.RayError):
@@ -95,7 +110,7 @@ class RayCrew(Crew):
         except ray.exceptions.RayError as error:
             self.broken = True
             cause = " ".join(str(error).strip().splitlines()[-1].split()[:60])
-            raise RunError(f"worker {rank} died: {cause}") from None
+            raise WorkerLost(f"worker {rank} died: {cause}") from None
 
 
 @contextmanager
@@ -128,19 +143,3 @@ def _unpack(message: tuple[bytes, list[Any]]) -> Any:
     for buffer, data in zip(frozen.buffers(), message[1], strict=True):
         buffer.numpy()[:] = data
     return frozen.thaw()
-
-
-@contextmanager
-def shipping_code_of(function: Any) -> Iterator[None]:
-    """Send a user's function with its module's code, which workers may be unable to import."""
-    inner = getattr(function, "func", function)
-    module = sys.modules.get(getattr(inner, "__module__", None) or "")
-    file = getattr(module, "__file__", None) or ""
-    own = module is not None and bool(file) and not file.startswith((sys.prefix, sys.base_prefix))
-    if own:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        if own:
-            cloudpickle.unregister_pickle_by_value(module)

@@ -32,6 +32,11 @@ class Crew(ABC):
     def hosts(self) -> list[str]:
         """Each worker's address."""
 
+    @contextmanager
+    def shipping(self, function: Any) -> Iterator[None]:
+        """A user's function goes with its module's code, which workers may be unable to import."""
+        yield
+
     def gather(self, tickets: Iterable[Any]) -> list[Any]:
         results = dict(self.as_completed({ticket: at for at, ticket in enumerate(tickets)}))
         return [results[at] for at in range(len(results))]

@@ -66,9 +66,20 @@ def _rows(source: Any) -> Iterator[Row | None]:
                 yield _row(_parse(line, where), where, path.parent)
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
         for number, value in enumerate(source, 1):
-            yield _row(value, f"row {number} of the data", Path())
+            for each in _unbatched(value):
+                yield _row(each, f"row {number} of the data", Path())
     else:
         raise InputError(f"data must be a file or a list of rows, not {type(source).__name__}")
+
+
+def _unbatched(value: Any) -> list[Any]:
+    """The rows of a batch of token ids, as a tokenizer or a `DataLoader` gives them."""
+    columns = value if isinstance(value, Mapping) else {"input_ids": value}
+    ids, mask = columns.get("input_ids"), columns.get("attention_mask")
+    if ids is None or getattr(ids, "ndim", None) != 2:
+        return [value]
+    masks = [None] * len(ids) if mask is None else mask
+    return [{"input_ids": a, "attention_mask": b} for a, b in zip(ids, masks, strict=True)]
 
 
 def _parse(line: str, where: str) -> Any:

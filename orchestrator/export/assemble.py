@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 from torch import nn
@@ -24,34 +25,41 @@ REPORT = "shardline-report.json"
 _REWRITTEN = {"config.json", INDEX, REPORT, "hf_quant_config.json", "quantize_config.json"}
 
 
-def copy_remaining(crew: Crew, weights: GlobalWeightsMap, folder: Path) -> None:
+def complete(
+    crew: Crew,
+    survey: Survey,
+    weights: GlobalWeightsMap,
+    folder: Path,
+    schemes: list[QuantizationScheme],
+    quantized_modules: Iterable[str],
+) -> list[str]:
+    """Add all that the blocks' shards lack. Returns the source's files that were left out."""
+    _copy_remaining(crew, weights, folder)
+    _write_index(weights, folder)
+    _write_config(survey, weights, folder, schemes, quantized_modules)
+    return _copy_side_files(survey, folder)
+
+
+def _copy_remaining(crew: Crew, weights: GlobalWeightsMap, folder: Path) -> None:
     """Have the workers copy each tensor that is still only in the source."""
-    groups: list[list[str]] = []
+    groups: list[dict[str, torch.dtype]] = []
     room = 0
     for name in sorted(filter(weights.in_source, weights)):
         if not groups or weights.info(name).nbytes > room:
-            groups.append([])
+            groups.append({})
             room = SHARD_BYTES
-        groups[-1].append(name)
+        groups[-1][name] = weights.info(name).dtype
         room -= weights.info(name).nbytes
     source = weights.checkpoint.folder
     tickets = [
-        crew.submit(
-            at % crew.size,
-            "copy_tensors",
-            source,
-            keys,
-            folder,
-            f"model-rest-{at + 1}",
-            weights.dtype,
-        )
-        for at, keys in enumerate(groups)
+        crew.submit(at % crew.size, "copy_tensors", source, group, folder, f"model-rest-{at + 1}")
+        for at, group in enumerate(groups)
     ]
     for shards in crew.gather(tickets):
         weights.commit(folder, shards)
 
 
-def write_index(weights: GlobalWeightsMap, folder: Path) -> None:
+def _write_index(weights: GlobalWeightsMap, folder: Path) -> None:
     files = {}
     for name, place in sorted(weights.places.items()):
         assert isinstance(place, StoredTensor) and place.file.parent == folder, name
@@ -59,7 +67,7 @@ def write_index(weights: GlobalWeightsMap, folder: Path) -> None:
     write_json(folder / INDEX, {"metadata": {"total_size": weights.nbytes}, "weight_map": files})
 
 
-def copy_side_files(survey: Survey, folder: Path) -> list[str]:
+def _copy_side_files(survey: Survey, folder: Path) -> list[str]:
     """Copy all else as real files, and return the other copies of the weights that were not."""
     source, left = survey.folder, []
     shards = {tensor.file for tensor in survey.checkpoint.stored.values()}
@@ -92,7 +100,7 @@ def _is_side_folder(path: Path, export: Path) -> bool:
     return not is_run and path.resolve() != export.with_suffix("")
 
 
-def write_config(
+def _write_config(
     survey: Survey,
     weights: GlobalWeightsMap,
     folder: Path,

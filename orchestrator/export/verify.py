@@ -9,7 +9,7 @@ from compressed_tensors.utils.match import match_name
 
 from orchestrator.export.assemble import REPORT
 from workers.checkpoint.decode import DecodedTensor
-from workers.checkpoint.files import INDEX, StoredTensor, read_json
+from workers.checkpoint.files import INDEX, StoredTensor, read_folder, read_json
 from workers.checkpoint.shards import checksum
 from workers.checkpoint.source import Checkpoint, take_quantization_config
 from workers.errors import InputError, RunError, some
@@ -30,8 +30,7 @@ def verify(folder: str | Path) -> dict[str, Any]:
 
 
 def _verify(folder: Path) -> dict[str, Any]:
-    checkpoint = Checkpoint(folder)
-    stored = checkpoint.stored
+    stored = read_folder(folder)
     files = {tensor.file.name for tensor in stored.values()}
     if (folder / INDEX).exists():
         listed = read_json(folder / INDEX)["weight_map"]
@@ -51,9 +50,12 @@ def _verify(folder: Path) -> dict[str, Any]:
         raise InputError(f"the checksum of {some(changed)} is not the one that was written")
 
     settings = take_quantization_config(read_json(folder / "config.json")) or {}
-    quantized = {n: t for n, t in checkpoint.tensors.items() if isinstance(t, DecodedTensor)}
-    if not settings and (scales := [name for name in stored if name.endswith(".weight_scale")]):
-        raise InputError(f"the config has no quantization_config to explain {some(scales, 2)}")
+    quantized = {}
+    if settings or report.get("saved_by") != "ShardedModel":  # whose user may add any tensor
+        if not settings and (scales := [name for name in stored if name.endswith(".weight_scale")]):
+            raise InputError(f"the config has no quantization_config to explain {some(scales, 2)}")
+        tensors = Checkpoint(folder).tensors
+        quantized = {name: t for name, t in tensors.items() if isinstance(t, DecodedTensor)}
     _check_ignore(settings.get("ignore") or [], stored, set(quantized))
     _check_values(quantized, settings)
     return {

@@ -17,15 +17,15 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 class Checkpoint:
     """Tensors under the source's own names, with quantized ones decoded as they are read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, decoded: torch.dtype | None = None) -> None:
         self.folder = folder
         if not (folder / "config.json").exists():
             raise InputError(f"{folder} is not a transformers checkpoint: it has no config.json")
         self.config = read_json(folder / "config.json")
         self.stored = read_folder(folder)
-        quantization = take_quantization_config(self.config)
+        self.quantization = take_quantization_config(self.config)
         self.dtype = self._dense_dtype()
-        self.tensors = dense_view(self.stored, quantization, self.dtype)
+        self.tensors = dense_view(self.stored, self.quantization, decoded or self.dtype)
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
         return self.tensors[name].read(rows)

@@ -8,12 +8,7 @@ from torch import Tensor
 from workers.errors import InputError
 from workers.model.experts import ExpertsSpec
 from workers.model.layout import Layout
-
-_STANDARD = {
-    "gate_up_proj": ["gate_proj", "up_proj"],
-    "up_proj": ["up_proj"],
-    "down_proj": ["down_proj"],
-}
+from workers.model.restack import PIECES
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ class ExpertLayout:
         else:  # stacked on disk: loaders take quantized experts only one matrix at a time
             parent = origin.keys[0].removesuffix(".weight").rpartition(".")[0]
             parent = parent if parent.endswith("experts") else f"{parent}.experts"
-            names = self._layout.expert_leaves(f"{self.spec.name}.{leaf}") or _STANDARD[leaf]
+            names = self._layout.expert_leaves(f"{self.spec.name}.{leaf}") or PIECES[leaf]
             stems = [f"{parent}.{expert}.{name}" for name in names]
         if len(stems) == 2 and self.spec.interleaved:
             return [Piece(stem, slice(start, None, 2)) for start, stem in enumerate(stems)]

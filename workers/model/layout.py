@@ -15,6 +15,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from workers.checkpoint.source import Checkpoint
 from workers.errors import InputError, RunError
+from workers.model.experts import find_experts
+from workers.model.restack import restack
 
 
 @dataclass
@@ -54,6 +56,9 @@ class Layout:
         self._renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
         self._converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
         self.origins = self._match(state)
+        absent = [s for s in find_experts(model, "") if f"{s.name}.down_proj" not in self.origins]
+        stacked = restack(checkpoint.tensors, absent, lambda key: self._rename(key, state)[0])
+        self.origins |= {name: Origin(name, None, {key: [key]}) for name, key in stacked.items()}
         self.ties = _ties(model, state)
         for names in self.ties:
             stored = next((self.origins[name] for name in names if name in self.origins), None)
@@ -64,6 +69,13 @@ class Layout:
         """The checkpoint's name for a tensor that it stores as it is."""
         origin = self.origins.get(name)
         return origin.keys[0] if origin is not None and origin.converter is None else None
+
+    def made_with(self, name: str) -> list[str]:
+        """This tensor of the model, and any others that its converter makes at the same time."""
+        origin = self.origins.get(name)
+        if origin is None or origin.converter is None:
+            return [name]
+        return [each for each, its in self.origins.items() if its is origin]
 
     def expert_leaves(self, name: str) -> list[str] | None:
         """What transformers calls each expert's parts of a fused tensor, if it reads them so."""
@@ -124,16 +136,18 @@ class Layout:
         made = converter.convert(origin.target, model=self._model, config=self._model.config)
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
+    def _rename(self, key: str, state: dict[str, Tensor]) -> tuple[str, str | None]:
+        """The model's name for a key, and the converter's pattern that it matched, if any."""
+        name, pattern = loading.rename_source_key(
+            key, self._renamings, self._converters, self._model.base_model_prefix, state
+        )
+        return (key, None) if name not in state and key in state else (name, pattern)
+
     def _match(self, state: dict[str, Tensor]) -> dict[str, Origin]:
-        prefix = self._model.base_model_prefix
         by_pattern = {p: each for each in self._converters for p in each.source_patterns}
         origins: dict[str, Origin] = {}
         for key in sorted(self.checkpoint.tensors, key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(
-                key, self._renamings, self._converters, prefix, state
-            )
-            if name not in state and key in state:
-                name, pattern = key, None
+            name, pattern = self._rename(key, state)
             if name not in state:
                 continue
             converter = by_pattern.get(pattern)

@@ -20,6 +20,7 @@ from workers.model.skeleton import build_skeleton
 from workers.model.targets import Projection
 from workers.model.twin import Behaviour
 from workers.offload.dispatch import Dispatch, Keeper
+from workers.offload.hooks import hook_of
 from workers.offload.slabs import Pinner
 from workers.offload.stacks import find_stacks
 from workers.offload.weights_map import Source, WeightsMap
@@ -31,6 +32,7 @@ class ModelSpec:
     dtype: torch.dtype
     trust_remote_code: bool
     behaviour: Behaviour
+    decoded: torch.dtype | None = None  # the type of quantized weights, if not the others'
 
 
 class LocalModel:
@@ -50,7 +52,7 @@ class LocalModel:
         through: Callable[[Layout], Source] | None = None,
     ) -> None:
         self.spec, self.device, self._budget = spec, device, budget
-        self.checkpoint = Checkpoint(spec.folder)
+        self.checkpoint = Checkpoint(spec.folder, spec.decoded)
         self.module = build_skeleton(self.checkpoint, spec.dtype, spec.trust_remote_code)
         self.layout = Layout(self.module, self.checkpoint)
         self.names = spec.behaviour.blocks
@@ -103,12 +105,20 @@ class LocalModel:
     def trunk(self) -> Iterator[Callable[[Carry], BlockCall]]:
         """`Replay.call` for a run of micro-batches; what it loads, such as the embedding, stays."""
         with Keeper() as keeper:
+            yield keeper.active()(self.replay.call)
 
-            def call(carry: Carry) -> BlockCall:
-                with keeper.active():
-                    return self.replay.call(carry)
+    @contextmanager
+    def head(self) -> Iterator[Callable[..., Any]]:
+        """The same for `Replay.finish`."""
+        with Keeper() as keeper:
+            yield keeper.active()(self.replay.finish)
 
-            yield call
+    def value(self, name: str) -> Tensor:
+        """A parameter's or buffer's current value, onloaded or not. Do not change it."""
+        parent, _, leaf = name.rpartition(".")
+        module = self.module.get_submodule(parent)
+        hook = hook_of(module)
+        return hook.weights_map[leaf] if hook and leaf in hook.weights else getattr(module, leaf)
 
     def exact_weight(self, projection: Projection) -> Tensor:
         """An onloaded weight, read again if the compute type has rounded the source's."""

@@ -201,8 +201,34 @@ class Replay:
                 forwards[module] = partial(recorded, list(carry.entry[name]), module.forward)
             elif not carry.outputs:
                 forwards[module] = partial(recording, name, module.forward)
-        with overridden(forwards):
+        with overridden(forwards), _without_users_hooks(self.blocks):
             return self._model(**{**self._fixed, **carry.inputs, **more})
+
+
+@contextmanager
+def _without_users_hooks(blocks: list[nn.Module]) -> Iterator[None]:
+    """No block really runs in a replay, so a hook on one would act twice.
+
+    transformers' own hooks stay, as they collect the hidden states.
+    """
+    tables: list[dict[int, Any]] = [
+        table
+        for each in blocks
+        for table in (each._forward_pre_hooks, each._forward_hooks)
+        if table
+    ]
+    before = [dict(table) for table in tables]
+    for table in tables:
+        for key, hook in list(table.items()):
+            if not getattr(hook, "__module__", "").startswith("transformers."):
+                del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, before, strict=True):
+            added = {key: hook for key, hook in table.items() if key not in hooks}
+            table.clear()
+            table.update(hooks | added)
 
 
 def _hollowed(value: Any) -> Any:

@@ -63,18 +63,21 @@ def disable_hf_hook(module: nn.Module) -> Iterator[None]:
             elif "_hf_hook" in vars(each):
                 stack.enter_context(_without_foreign_hook(each))
         for dispatch, hooks in ours.items():
-            stack.enter_context(_without_hooks(dispatch, hooks))
+            stack.enter_context(without_hooks(dispatch, hooks, torch.device("cpu")))
         yield
 
 
 @contextmanager
-def _without_hooks(dispatch: Dispatch, hooks: list[OffloadHook]) -> Iterator[None]:
-    dispatch.hold(hooks, torch.device("cpu"))
+def without_hooks(
+    dispatch: Dispatch, hooks: list[OffloadHook], device: torch.device
+) -> Iterator[None]:
+    """Make these modules plain on `device`, and take in whatever was done to them afterwards."""
+    dispatch.hold(hooks, device, unit=hooks[0])
     try:
         with ExitStack() as stack:
             for hook in hooks:
                 hook.detach()
-                stack.enter_context(_moved(hook.module, torch.device("cpu"), buffers=True))
+                stack.enter_context(_moved(hook.module, device, buffers=True))
             yield
     finally:
         for hook in hooks:

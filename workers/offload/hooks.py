@@ -50,7 +50,7 @@ class OffloadHook(AlignDevicesHook):
         self.is_block = False
         self.in_block = False
         self.is_root = False
-        self._own_forward = vars(module).get("forward")
+        self._own_forward: Callable[..., Any] | None = None
         self._wrapper: Callable[..., Any] | None = None
         self._covered: list[str] = []
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
@@ -63,8 +63,9 @@ class OffloadHook(AlignDevicesHook):
         # vars(), because a module wrapped by torch.compile passes attributes on to the inner one.
         state = vars(self.module)
         state["_hf_hook"], state["_old_forward"] = self, self.module.forward
-        if self._wrapper is None:
-            self._wrapper = self._loading(self.module.forward)
+        # While it was detached, the module may have been given another forward.
+        self._own_forward = state.get("forward")
+        self._wrapper = self._loading(self.module.forward)
         self._handles = [
             self.module._register_state_dict_hook(_give_values),
             self.module.register_load_state_dict_pre_hook(_take_values),

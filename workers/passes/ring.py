@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from workers.model.local import LocalModel
 from workers.model.replay import Carry
 from workers.wire import Frozen, freeze
 from workers.worker import Worker
@@ -33,6 +34,21 @@ class Ring:
         with self._worker.timeline.phase("wait"):
             self._worker.spill.wait_for((stream, block, number))
             return self._worker.spill.take((stream, block, number))
+
+    def peek(self, stream: str, block: int, number: int) -> Carry:
+        self._worker.spill.wait_for((stream, block, number))
+        return self._worker.spill.get((stream, block, number))
+
+    def forget(self, stream: str) -> None:
+        self._worker.spill.clear(lambda key: key[0] == stream)
+
+    def run_block(self, stream: str, model: LocalModel, index: int, count: int) -> None:
+        """Take a stream through an onloaded block, and pass it on."""
+        with model.trunk() as call_for:
+            for number, carry in self.arrivals(stream, index, count):
+                call = call_for(carry)
+                output = model.blocks[index](*call.args, **call.kwargs)
+                self.pass_on(stream, number, model.replay.advance(carry, call, output))
 
     def pass_on(self, stream: str, number: int, carry: Carry) -> None:
         worker, key = self._worker, (stream, len(carry.outputs), number)

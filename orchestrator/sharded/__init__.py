@@ -1,0 +1,1 @@
+"""`ShardedModel`: the machinery of the command, for a user's own algorithms."""

@@ -1,0 +1,165 @@
+"""A model whose blocks live on workers."""
+
+import itertools
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.cluster.crew import open_crew
+from orchestrator.data.batches import default_batch_tokens, micro_batches
+from orchestrator.data.rows import select_rows
+from orchestrator.hub import locate
+from orchestrator.settings import Resources, Sampling, flags_as_settings
+from orchestrator.sharded.owners import Owners
+from orchestrator.sharded.saving import save
+from orchestrator.survey import Survey
+from workers.errors import InputError, RunError, size
+from workers.memory import free_host_bytes
+from workers.model.replay import BlockCall
+from workers.sizes import parse_size
+
+_UNSUPPORTED = ("use_cache", "past_key_values", "output_attentions", "output_router_logits")
+
+
+class ShardedModel:
+    """Block `i` belongs to worker `i % workers`, which keeps what a function changes in it."""
+
+    def __init__(self, owners: Owners, resources: ExitStack) -> None:
+        """Use `from_pretrained`."""
+        self._owners = owners
+        self._close = weakref.finalize(self, resources.close)
+        self._serial = itertools.count()
+        self.config = owners.survey.model.config
+        self.block_names = list(owners.blocks)
+
+    @classmethod
+    def from_pretrained(cls, model: str | Path, **options: Any) -> Self:
+        """Keywords are as the flags for workers, budgets and `dtype`, by default the source's."""
+        resources = Resources.parse(flags_as_settings(options))
+        survey = Survey(locate(model), resources.trust_remote_code).check()
+        with ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
+            crew = stack.enter_context(open_crew(resources))
+            crew.start(resources, Path(scratch))
+            dtype = getattr(torch, resources.dtype) if resources.dtype else None
+            owners = Owners(crew, survey, dtype)
+            stack.callback(owners.end)
+            return cls(owners, stack.pop_all())
+
+    def close(self) -> None:
+        """End the workers. Changes that were not saved are gone."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def forward(self, input_ids: Tensor | None = None, **inputs: Any) -> Any:
+        """The model's own output, on the CPU and without gradients."""
+        inputs = {k: v for k, v in {"input_ids": input_ids, **inputs}.items() if v is not None}
+        if asked := [name for name in _UNSUPPORTED if inputs.get(name, False) is not False]:
+            raise InputError(f"a sharded forward cannot give {' or '.join(asked)}")
+        count = len(self.block_names)
+        with self._stream([inputs]) as stream:
+            for index in range(count):
+                self._owners.ask_one(index, "run", stream, index, 1)
+            return self._owners.ask_one(count, "output", stream)
+
+    __call__ = forward
+
+    def map_blocks(self, fn: Callable[[nn.Module, int], Any]) -> list[Any]:
+        """Call `fn(block, index)` on each block's owner, and return the results.
+
+        If it raises, that block is as before and later rounds are not started: a `BlockError`.
+        """
+        results: dict[int, Any] = {}
+        with self._owners.crew.shipping(fn):
+            for indices in self._owners.rounds():
+                self._owners.expect_changes()
+                results |= self._owners.ask("edit", {at: (at, fn, None, 0) for at in indices})
+        return list(results.values())
+
+    def calibrate(
+        self, data: Any, fn: Callable[[nn.Module, int, Sequence[BlockCall]], Any], **options: Any
+    ) -> list[Any]:
+        """Call `fn(block, index, batches)` on each block in turn, and return the results.
+
+        Each batch unpacks as `args, kwargs` for the block: what the blocks before it give as `fn`
+        left them. None is padded. Keywords are as the flags that choose rows.
+        """
+        owners, sampling = self._owners, Sampling.parse(flags_as_settings(options))
+        samples = owners.survey.encode(select_rows(data, sampling), sampling.seq_len)
+        tokens = sampling.batch_tokens or default_batch_tokens(owners.crew.device)
+        batches = micro_batches(samples, tokens, pad=False)
+        results = []
+        with owners.crew.shipping(fn), self._stream(batches) as stream:
+            for index in range(len(self.block_names)):
+                if index:
+                    owners.ask_one(index - 1, "run", stream, index - 1, len(batches))
+                owners.expect_changes()
+                results.append(owners.ask_one(index, "edit", index, fn, stream, len(batches)))
+        return results
+
+    @property
+    def weights_map(self) -> Mapping[str, Tensor]:
+        """The current weights under the checkpoint's names. Each is read when it is asked for."""
+        return self._owners
+
+    def state_dict(self, max_memory: int | str | None = None) -> dict[str, Tensor]:
+        """All of `weights_map` in this process, with each tied weight under all of its names."""
+        weights = self._owners.weights(fresh=True)
+        room = free_host_bytes() if max_memory is None else parse_size(max_memory)
+        if weights.nbytes > room:
+            raise InputError(
+                f"the state dict needs {size(weights.nbytes)}, and {size(room)} is "
+                f"{'free' if max_memory is None else 'allowed'}; read weights_map one tensor at a "
+                "time, or call save_pretrained, which streams"
+            )
+        state, layout = dict(weights), self._owners.survey.layout
+        for names in layout.ties:
+            key = layout.key_of(names[0])
+            if key in state:
+                aliases = [n for n in names[1:] if layout.origins[n] is layout.origins[names[0]]]
+                state |= dict.fromkeys(aliases, state[str(key)])
+        return state
+
+    def save_pretrained(
+        self,
+        save_directory: str | Path,
+        *,
+        save_compressed: bool = True,
+        quantization_format: str | None = None,
+        state_dict: Mapping[str, Tensor] | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Stream a checkpoint to a folder, which takes its name once it has been read back.
+
+        Layers with a `quantization_scheme` and scales are compressed, in `quantization_format` or
+        the one that suits each. Tensors in `state_dict` are saved in place of the model's own.
+        """
+        if not save_compressed and quantization_format not in (None, "dense"):
+            raise InputError(f"save_compressed=False cannot write {quantization_format}")
+        layout = quantization_format if save_compressed else "dense"
+        out = Path(save_directory).expanduser().absolute()
+        save(self._owners, out, layout, state_dict or {}, overwrite)
+
+    @contextmanager
+    def _stream(self, batches: list[dict[str, Any]]) -> Iterator[str]:
+        """Each has a name of its own, so that what a failed one left is never picked up."""
+        owners, stream = self._owners, f"stream {next(self._serial)}"
+        try:
+            for number, inputs in enumerate(batches):
+                owners.ask_one(0, "feed", stream, number, inputs)
+            owners.ask("prefetch", {index: (index,) for index in next(owners.rounds())})
+            yield stream
+        finally:
+            with suppress(RunError):  # a lost worker is reported by the call that needed it
+                owners.ask_everyone("forget", stream)

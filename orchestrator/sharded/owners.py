@@ -1,0 +1,109 @@
+"""The driver's calls to the owners of a model's blocks, and its record of what they hold."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.cluster.crew import Crew
+from orchestrator.sharded.errors import block_error
+from orchestrator.survey import Survey
+from orchestrator.weights_map import GlobalWeightsMap, OnWorker
+from workers.errors import InputError, RunError, WorkerLost
+from workers.owner.changes import Manifest
+from workers.owner.role import Failure, Owner
+
+
+class Owners(Mapping[str, Tensor]):
+    """As a mapping, it is the model's current weights under the checkpoint's names."""
+
+    def __init__(self, crew: Crew, survey: Survey, dtype: torch.dtype | None) -> None:
+        self.crew, self.survey, self._dtype = crew, survey, dtype
+        self.blocks = survey.behaviour.blocks
+        self.manifests: dict[int, Manifest] = {}
+        self._weights: GlobalWeightsMap | None = None
+        self._ended: str | None = None
+        crew.everyone("assign", Owner, survey.spec(dtype or survey.checkpoint.dtype))
+
+    def end(self) -> None:
+        self._ended = "this ShardedModel is closed"
+
+    @contextmanager
+    def alive(self) -> Iterator[None]:
+        """Once an owner is lost, nothing may answer with the source's weights in its place."""
+        if self._ended is not None:
+            raise RunError(self._ended)
+        try:
+            yield
+        except WorkerLost as error:
+            self._ended = f"{error} Its blocks' changes are lost, so this model cannot be used"
+            raise WorkerLost(self._ended) from None
+
+    def ask(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Call the owners of these blocks. The first failure is raised once all have answered."""
+        crew = self.crew
+        with self.alive():
+            tickets = [
+                crew.submit(index % crew.size, "act", "attempt", method, *args)
+                for index, args in calls.items()
+            ]
+            results = dict(zip(calls, crew.gather(tickets), strict=True))
+        for index, result in results.items():
+            if isinstance(result, Failure):
+                self.weights(fresh=True)  # if a neighbour's death is the cause, say so
+                raise self._error(method, index, result)
+        return results
+
+    def ask_one(self, index: int, method: str, *args: Any) -> Any:
+        return self.ask(method, {index: args})[index]
+
+    def ask_everyone(self, method: str, *args: Any) -> list[Any]:
+        with self.alive():
+            return self.crew.everyone("act", method, *args)
+
+    def rounds(self) -> Iterator[range]:
+        """The blocks, one for each owner at a time."""
+        indices, step = range(len(self.blocks)), self.crew.size
+        return (indices[start : start + step] for start in indices[::step])
+
+    def expect_changes(self) -> None:
+        self._weights = None
+
+    def weights(self, fresh: bool = False) -> GlobalWeightsMap:
+        with self.alive():
+            if self._weights is None or fresh:
+                parts = self.ask_everyone("manifests")
+                self.manifests = {index: each for part in parts for index, each in part.items()}
+                self._weights = self.new_map()
+        return self._weights
+
+    def new_map(self) -> GlobalWeightsMap:
+        weights = GlobalWeightsMap(self.survey.checkpoint, self._dtype)
+        for index, manifest in self.manifests.items():
+            weights.drop(manifest.deleted)
+            for key, info in manifest.held.items():
+                read = partial(self.ask_one, index, "read", index, key)
+                weights.places[key] = OnWorker(info.shape, info.dtype, read)
+        return weights
+
+    def _error(self, method: str, index: int, failure: Failure) -> Exception:
+        if method == "write" and failure.kind in (InputError, RunError):
+            return failure.kind(failure.message)
+        if index >= len(self.blocks):
+            return block_error(failure, None, "after the last block")
+        return block_error(failure, index, f"in block {index} ({self.blocks[index]})")
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.weights()[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.weights()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.weights())
+
+    def __len__(self) -> int:
+        return len(self.weights())

@@ -1,0 +1,115 @@
+"""Saving a sharded model: each owner writes its blocks, and the rest comes from the source."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from compressed_tensors.quantization import QuantizationScheme
+from torch import Tensor
+
+from orchestrator.export import assemble
+from orchestrator.export.destination import Destination
+from orchestrator.export.verify import verify
+from orchestrator.sharded.owners import Owners
+from orchestrator.survey import Survey
+from orchestrator.weights_map import GlobalWeightsMap, OnWorker
+from workers.checkpoint.shards import ShardWriter
+from workers.errors import InputError
+from workers.owner.changes import as_stored
+
+
+def save(
+    owners: Owners, out: Path, layout: str | None, state: Mapping[str, Tensor], overwrite: bool
+) -> None:
+    survey = owners.survey
+    destination = Destination(out, overwrite, [survey.folder])
+    if destination.journal.exists():
+        raise InputError(f"{destination.partial} holds an unfinished run; choose another folder")
+    owners.weights(fresh=True)
+    weights = owners.new_map()
+    weights.drop(survey.tied_copies())
+    given = _under_stored_names(survey, weights, state)
+    weights.places |= {k: OnWorker(tuple(v.shape), v.dtype, v.cpu) for k, v in given.items()}
+    with destination.claimed(), owners.alive():
+        folder = destination.partial
+        destination.clear(keep=set())
+        destination.require_space(weights.nbytes if layout == "dense" else _least_bytes(weights))
+        schemes = _write_blocks(owners, weights, given, folder, layout)
+        writer = ShardWriter(folder, "model-given")
+        for key, value in given.items():
+            if isinstance(weights.places.get(key), OnWorker):
+                writer.add(key, value.clone())
+        weights.commit(folder, writer.finish())
+        assemble.complete(owners.crew, survey, weights, folder, _groups(schemes), schemes)
+        report = {"format": 1, "saved_by": "ShardedModel", "output_bytes": weights.nbytes}
+        report["shards"] = [asdict(shard) for shard in weights.shards]
+        assemble.write_json(folder / assemble.REPORT, report)
+        verify(folder)
+        destination.publish()
+
+
+def _least_bytes(weights: GlobalWeightsMap) -> int:
+    """What has scales may shrink; the rest cannot."""
+    return sum(weights.info(key).nbytes for key in weights if f"{key}_scale" not in weights)
+
+
+def _write_blocks(
+    owners: Owners,
+    weights: GlobalWeightsMap,
+    given: dict[str, Tensor],
+    folder: Path,
+    layout: str | None,
+) -> dict[str, QuantizationScheme]:
+    schemes: dict[str, QuantizationScheme] = {}
+    for indices in owners.rounds():
+        calls = {}
+        for index in indices:
+            manifest = owners.manifests.get(index)
+            keys = [
+                *owners.survey.keys_of(owners.blocks[index]),
+                *(manifest.held if manifest else ()),
+            ]
+            modules = {key.rpartition(".")[0] for key in keys}
+            own = {key: each for key, each in given.items() if key.rpartition(".")[0] in modules}
+            dtypes = {key: weights.info(key).dtype for key in (*keys, *own) if key in weights}
+            weights.drop(dtypes)
+            calls[index] = (index, folder, dtypes, own, layout)
+        for shards, found in owners.ask("write", calls).values():
+            weights.commit(folder, shards)
+            schemes |= found
+    return schemes
+
+
+def _groups(schemes: dict[str, QuantizationScheme]) -> list[QuantizationScheme]:
+    """One scheme targets every Linear layer that is not ignored; several must name theirs."""
+    names: dict[str, list[str]] = {}
+    for name, scheme in schemes.items():
+        names.setdefault(scheme.model_dump_json(), []).append(name)
+    return [
+        schemes[group[0]].model_copy(update={"targets": group if len(names) > 1 else ["Linear"]})
+        for group in names.values()
+    ]
+
+
+def _under_stored_names(
+    survey: Survey, weights: GlobalWeightsMap, state: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """A state dict may use the checkpoint's names or the model's, and may repeat a tied weight."""
+    layout = survey.layout
+    given: dict[str, Tensor] = {}
+    leaders = {name: names[0] for names in layout.ties for name in names}
+    for name, value in state.items():
+        origin = layout.origins.get(name)
+        if name in weights and (origin is None or name in origin.keys):
+            stored = {name: value}
+        elif origin is not None and origin.converter is not None:
+            stored = as_stored(layout, {each: state.get(each) for each in layout.made_with(name)})
+        else:
+            stored = as_stored(layout, {leaders.get(name, name): value})
+        for key, tensor in stored.items():
+            if key in given and not given[key].equal(tensor):
+                raise InputError(
+                    f"the state dict has two values for {key}, which {name} is tied to"
+                )
+            given[key] = tensor.detach()
+    return given

@@ -1,0 +1,87 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from scripts.tiny import save_tiny, token_rows
+
+ROOT = Path(__file__).parent.parent
+# Tiny models gain nothing from more, and results are then the same on any machine.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **settings)` is a folder with a random model, which tests must not change."""
+
+    @functools.cache
+    def make(family="llama", **settings):
+        return save_tiny(family, tmp_path_factory.mktemp(family) / "model", **settings)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def rows():
+    return token_rows([64, 64, 64, 60, 57, 50, 33, 7])
+
+
+@pytest.fixture(scope="session")
+def rows_file(rows, tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "rows.jsonl"
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def run(rows, tmp_path):
+    """`run(model, **options)` quantizes with small settings, and gives the folder and report."""
+    from orchestrator import quantize
+
+    def call(model, out=None, data=rows, **options):
+        out = out or tmp_path / f"out-{len(list(tmp_path.iterdir()))}"
+        defaults = {"group_size": 32, "threads": 1, "quiet": True, "no_shuffle": True}
+        if options.get("scheme") == "FP8_DYNAMIC":
+            del defaults["group_size"]
+        return out, quantize(model, out, data, **defaults | options)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray cluster on loopback, which every job in this process then joins."""
+    from orchestrator.cluster.embedded import embedded_ray
+
+    with embedded_ray(cpus=2):
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from orchestrator.hub import locate
+
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def python():
+    """`python(*args)` starts an interpreter in the repository's root."""
+
+    def start(*args, env=None):
+        return subprocess.Popen(
+            [sys.executable, *map(str, args)],
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    return start

@@ -1,0 +1,83 @@
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from orchestrator import InputError, evaluate
+from scripts.readback import in_source_layout, load
+from scripts.tiny import token_rows
+from workers.passes import evaluation
+
+HELD_OUT = token_rows([40, 40, 35, 9, 1], seed=5)
+
+
+@torch.no_grad()
+def by_transformers(original, candidate):
+    p, q = (
+        torch.cat([m(torch.tensor([row])).logits[0, :-1] for row in HELD_OUT]).log_softmax(-1)
+        for m in (load(original), load(candidate))
+    )
+    targets = torch.tensor([token for row in HELD_OUT for token in row[1:]])
+    figures = {
+        "kl": float((p.exp() * (p - q)).sum(1).mean()),
+        "perplexity": math.exp(torch.nn.functional.nll_loss(q, targets)),
+        "original_perplexity": math.exp(torch.nn.functional.nll_loss(p, targets)),
+        "top_token_agreement": float((p.argmax(1) == q.argmax(1)).float().mean()),
+        "rows": 5,
+        "tokens": len(targets),
+    }
+    return pytest.approx(figures, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "dtype"),
+    [
+        ("llama", "W4A16", torch.bfloat16),
+        ("llama", "FP8_DYNAMIC", torch.float32),
+        ("gemma2", "W4A16_ASYM", torch.float32),
+        ("mixtral", "W4A16", torch.float32),
+        ("llava", "W4A16", torch.float32),
+    ],
+)
+def test_figures_are_those_of_stock_transformers(run, tiny, monkeypatch, family, scheme, dtype):
+    monkeypatch.setattr(evaluation, "LOGITS_AT_ONCE", 256 * 3 * 7)
+    source = tiny(family, dtype=dtype)
+    out, _ = run(source, scheme=scheme, method="rtn")
+    assert evaluate(source, out, HELD_OUT, threads=1, quiet=True) == by_transformers(source, out)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4_text"])
+def test_exports_that_transformers_cannot_read_are_evaluated_too(run, tiny, tmp_path, family):
+    out, _ = run(tiny(family), method="rtn")
+    decoded = tmp_path / "decoded"
+    shutil.copytree(tiny(family), decoded)
+    save_file(in_source_layout(out, tiny(family)), decoded / "model.safetensors", {"format": "pt"})
+    figures = evaluate(tiny(family), out, HELD_OUT, threads=1, quiet=True)
+    assert figures == by_transformers(tiny(family), decoded)
+
+
+def test_quantize_reports_the_same_figures_on_three_workers(cluster, run, tiny):
+    out, report = run(tiny(), eval_data=HELD_OUT, workers=3, host_memory="20KB")
+    assert report["evaluation"] == by_transformers(tiny(), out)
+    assert json.loads((out / "shardline-report.json").read_text()) == report
+
+
+def test_a_model_has_no_loss_against_itself(tiny):
+    figures = evaluate(tiny(), tiny(), HELD_OUT, threads=1, quiet=True)
+    assert (figures["kl"], figures["top_token_agreement"]) == (0, 1)
+
+
+def test_what_cannot_be_compared_is_refused(run, tiny):
+    with pytest.raises(InputError, match="has 2 blocks"):
+        evaluate(tiny(), tiny(layers=2), HELD_OUT)
+    with pytest.raises(InputError, match="at least two tokens"):
+        run(tiny(), eval_data=[[5]])
+    out, _ = run(tiny(), method="rtn")
+    config = json.loads((out / "config.json").read_text())
+    config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+    (out / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="key-value cache"):
+        evaluate(tiny(), out, HELD_OUT)

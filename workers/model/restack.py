@@ -1,0 +1,63 @@
+"""Experts that an export stores one matrix at a time, seen as the stacks that the model has.
+
+transformers has no such reader for the families whose own checkpoints are stacked.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from workers.checkpoint.decode import DecodedTensor
+from workers.checkpoint.files import StoredTensor
+from workers.model.experts import ExpertsSpec
+
+Tensors = dict[str, StoredTensor | DecodedTensor]
+PIECES = {
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "up_proj": ["up_proj"],
+    "down_proj": ["down_proj"],
+}
+_FIRST_PIECE = re.compile(r"(.*\.experts)\.0\.down_proj\.weight")
+
+
+def restack(
+    tensors: Tensors, specs: Iterable[ExpertsSpec], model_name: Callable[[str], str]
+) -> dict[str, str]:
+    """Replace the pieces of these experts in `tensors`. Returns the new keys by model name."""
+    by_name = {spec.name: spec for spec in specs}
+    made = {}
+    for parent in [found[1] for key in tensors if (found := _FIRST_PIECE.fullmatch(key))]:
+        spec = by_name.get(model_name(f"{parent}.down_proj").rpartition(".")[0])
+        for leaf in spec.leaves if spec else ():
+            for kind, ending in (("weight", ""), ("bias", "_bias")):
+                assert spec is not None
+                if (stack := _take(tensors, spec, parent, leaf, kind)) is not None:
+                    tensors[f"{parent}.{leaf}{ending}"] = stack
+                    made[f"{spec.name}.{leaf}{ending}"] = f"{parent}.{leaf}{ending}"
+    return made
+
+
+def _take(
+    tensors: Tensors, spec: ExpertsSpec, parent: str, leaf: str, kind: str
+) -> DecodedTensor | None:
+    keys = [[f"{parent}.{at}.{name}.{kind}" for name in PIECES[leaf]] for at in range(spec.count)]
+    if not all(key in tensors for each in keys for key in each):
+        return None
+    experts = [[tensors.pop(key) for key in each] for each in keys]
+    first = experts[0][0]
+    shape = (first.shape[0] * len(experts[0]), *first.shape[1:])
+    shape = shape[::-1] if spec.transposed else shape
+    return DecodedTensor((spec.count, *shape), first.dtype, (), partial(_stack, experts, spec))
+
+
+def _stack(
+    experts: list[list[StoredTensor | DecodedTensor]], spec: ExpertsSpec, rows: range | None
+) -> Tensor:
+    def join(pieces: list[StoredTensor | DecodedTensor]) -> Tensor:
+        joined = torch.stack([piece.read() for piece in pieces], int(spec.interleaved))
+        return joined.flatten(0, 1).t() if spec.transposed else joined.flatten(0, 1)
+
+    return torch.stack([join(experts[at]) for at in rows or range(len(experts))])

@@ -1,0 +1,1 @@
+"""A worker as the owner of some blocks of a `ShardedModel`."""

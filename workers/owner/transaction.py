@@ -1,0 +1,63 @@
+"""Undoing whatever a user's function did to a block, if it fails."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from workers.checkpoint.files import TensorInfo
+from workers.offload.slabs import as_bytes
+
+
+class Snapshot:
+    """A plain module's attributes, hooks, children and values. The values are kept on the host."""
+
+    def __init__(self, module: nn.Module, prefix: str) -> None:
+        self._attributes = [(each, dict(vars(each))) for each in module.modules()]
+        self._containers = [
+            (value, copy.copy(value))
+            for _, attributes in self._attributes
+            for value in attributes.values()
+            if isinstance(value, dict | set)
+        ]
+        self._values = {
+            tensor: (tensor.data, tensor.detach().to("cpu", copy=True))
+            for tensor in (*module.parameters(), *module.buffers())
+        }
+        state = module.state_dict(prefix=prefix, keep_vars=True)
+        self._state = {
+            name: self._values[tensor][1] if tensor in self._values else tensor
+            for name, tensor in state.items()
+        }
+
+    def differences(self, state: dict[str, Tensor]) -> set[str]:
+        """The names that were added, deleted or given another value."""
+        kept = state.keys() & self._state.keys()
+        changed = {name for name in kept if not _same(state[name], self._state[name])}
+        return changed | (state.keys() ^ self._state.keys())
+
+    def restore(self) -> None:
+        for module, attributes in self._attributes:
+            vars(module).clear()
+            vars(module).update(attributes)
+        for container, contents in self._containers:
+            container.clear()
+            container.update(contents)
+        for tensor, (data, value) in self._values.items():
+            tensor.data = data.copy_(value)
+
+
+@contextmanager
+def undone_on_error(module: nn.Module, prefix: str) -> Iterator[Snapshot]:
+    snapshot = Snapshot(module, prefix)
+    try:
+        yield snapshot
+    except BaseException:
+        snapshot.restore()
+        raise
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return TensorInfo.of(a) == TensorInfo.of(b) and torch.equal(as_bytes(a.cpu()), as_bytes(b))

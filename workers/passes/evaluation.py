@@ -1,0 +1,102 @@
+"""Evaluation on one worker: two models go round the ring, and their logits meet at its end."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.model.activations import round_inputs
+from workers.model.local import ModelSpec
+from workers.model.replay import Carry
+from workers.passes.ring import Ring
+from workers.worker import Worker
+
+LOGITS_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Sums over predicted tokens."""
+
+    tokens: int = 0
+    original_nll: float = 0.0
+    nll: float = 0.0
+    kl: float = 0.0
+    agreed: int = 0
+
+    def __add__(self, other: "Scores") -> "Scores":
+        return Scores(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+class EvaluationPass:
+    def __init__(
+        self, worker: Worker, original: ModelSpec, candidate: ModelSpec, batches: int
+    ) -> None:
+        self._batches, self._phase = batches, worker.timeline.phase
+        specs = {"original": original, "candidate": candidate}
+        self._models = {name: worker.load(spec, share=2) for name, spec in specs.items()}
+        for model in self._models.values():
+            round_inputs(model.module, model.layout)
+        self._ring = Ring(worker)
+
+    def feed(self, number: int, inputs: dict[str, Any]) -> None:
+        for stream, model in self._models.items():
+            self._ring.feed(stream, number, model.spec.behaviour.carry(inputs))
+
+    def visit(self, index: int, upcoming: int | None) -> None:
+        with self._phase("evaluate"):
+            for stream, model in self._models.items():
+                with model.onloaded(index, upcoming):
+                    self._ring.run_block(stream, model, index, self._batches)
+
+    def score(self) -> Scores:
+        """On the worker after the last block's owner."""
+        original, candidate = self._models.values()
+        total = Scores()
+        with self._phase("evaluate"), original.head() as first, candidate.head() as second:
+            for number in range(self._batches):
+                a, b = (self._ring.take(s, len(original.blocks), number) for s in self._models)
+                for positions, more in self._spans(a):
+                    wanted, targets = self._targets(a, positions)
+                    pair = (first(a, **more).logits, second(b, **more).logits)
+                    total += _compare(
+                        *(each[:, : len(positions)][wanted] for each in pair), targets
+                    )
+        return total
+
+    def finish(self) -> None:
+        self._ring.close()
+
+    def _spans(self, carry: Carry) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Runs of positions, and the argument that has the model give logits for just those."""
+        model, ids = self._models["original"].module, carry.inputs["input_ids"]
+        positions = torch.arange(ids.shape[1] - 1, device=ids.device)
+        if "logits_to_keep" not in inspect.signature(type(model).forward).parameters:
+            yield positions, {}
+            return
+        step = LOGITS_AT_ONCE // (len(ids) * model.config.get_text_config().vocab_size)
+        for span in positions.split(max(step, 1)):
+            yield span, {"logits_to_keep": span}
+
+    def _targets(self, carry: Carry, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of these positions predict a real text token, and those tokens."""
+        targets, mask = carry.inputs["input_ids"][:, positions + 1], carry.padding_mask
+        wanted = torch.ones_like(targets, dtype=torch.bool)
+        if mask is not None:
+            wanted &= mask[:, positions + 1]
+        image = getattr(self._models["original"].module.config, "image_token_id", None)
+        if image is not None:
+            wanted &= targets != image
+        return wanted, targets[wanted]
+
+
+def _compare(original: Tensor, candidate: Tensor, targets: Tensor) -> Scores:
+    agreed = int((original.argmax(-1) == candidate.argmax(-1)).sum())
+    p, q = (logits.float().log_softmax(-1) for logits in (original, candidate))
+    original_nll, nll = (-float(each.gather(1, targets[:, None]).sum()) for each in (p, q))
+    gap, chance = q.neg_().add_(p), p.exp_()
+    kl = float(gap.masked_fill_(chance == 0, 0).mul_(chance).sum(1).double().sum())
+    return Scores(len(targets), original_nll, nll, kl, agreed)
