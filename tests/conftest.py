@@ -74,10 +74,11 @@ def python():
     """`python(*args)` starts an interpreter in the repository's root."""
 
     def start(*args, env=None):
+        merged = os.environ | (env or {})
         return subprocess.Popen(
             [sys.executable, *map(str, args)],
             cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            env={name: value for name, value in merged.items() if value is not None},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -1,0 +1,121 @@
+import json
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from orchestrator import InputError, cli, quantize
+from orchestrator.export.destination import Destination
+from orchestrator.recipe import load_recipe
+from workers.passes.pipeline import PipelinePass
+from workers.passes.sequential import SequentialPass
+
+
+@pytest.fixture
+def shardline(monkeypatch, capsys):
+    """Runs the command in this process, and gives its exit status and what it printed."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def call(*args):
+        monkeypatch.setattr(sys, "argv", ["shardline", *map(str, args)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def files_under(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_quantize_verify_and_eval(shardline, tiny, rows_file, tmp_path):
+    out, data = tmp_path / "out", ("--data", rows_file, "--threads", 1)
+    status, printed, progress = shardline("quantize", tiny(), "--out", out, "--group-size", 32, *data)
+    assert (status, printed) == (0, "") and "block 2/4" in progress and "left" in progress
+    report = json.loads((out / "shardline-report.json").read_text())
+    assert report["schedule"] == "sequential" and report["seconds"]["calibrate"] > 0
+    assert report["workers"][0]["seconds"].keys() >= {"load", "forward", "statistics", "solve"}
+    assert report["workers"][0]["peak_rss_bytes"] > 0
+    assert all(0 < module["error"] < 0.1 for module in report["modules"])
+    assert "28 matrices quantized" in shardline("verify", out)[1]
+    assert json.loads(shardline("eval", tiny(), out, *data, "--json")[1])["kl"] > 0
+    (out / "model-00001.safetensors").unlink()
+    assert shardline("verify", out)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("./nowhere", "no such model folder"),
+        ("cut", "cut off"),
+        ("taken", "no config.json"),
+        ("model --data nothing.jsonl", "no such file"),
+        ("model --data taken/notes.txt", "notes.txt, line 1: not valid JSON"),
+        ("model --group-size 48", "Sizes that fit: 16, 32, 64"),
+        ("model --out taken", "is not empty"),
+        ("model --out model --overwrite", "holds the input"),
+        ("model --out taken/notes.txt/out", "not a writable folder"),
+        ("model --out busy", "another run is writing"),
+        ("model --sampels 3", "No such option"),
+        ("model --samples 0", "samples"),
+        ("model --scheme W3A3", "W3A3"),
+        ("model --host-memory lots", "not a size"),
+        ("model --ignore *.k_proj", "q_proj, k_proj, v_proj are served as one layer"),
+        ("model --ignore re:.*dwon_proj", "matches no module"),
+        ("model --recipe typo.yaml", "did you mean 'scheme'"),
+    ],
+)
+def test_bad_input_is_refused_before_any_compute(
+    shardline, tiny, rows_file, tmp_path, monkeypatch, words, message
+):
+    for role in (PipelinePass, SequentialPass):
+        monkeypatch.setattr(role, "__init__", lambda *_: pytest.fail("compute began"))
+    monkeypatch.chdir(tmp_path)
+    for name in ("model", "cut"):
+        shutil.copytree(tiny(), name)
+    Path("cut/model.safetensors").write_bytes((tiny() / "model.safetensors").read_bytes()[:-9])
+    Path("taken").mkdir()
+    Path("taken/notes.txt").write_text("mine")
+    Path("typo.yaml").write_text("shceme: W8A16")
+    usual = ("--out", "out", "--data", rows_file, "--group-size", 32)
+    with Destination(tmp_path / "busy", False, []).claimed():
+        before = files_under(tmp_path)
+        status, _, said = shardline("quantize", *usual, *words.split())
+        assert files_under(tmp_path) == before
+    assert status == 2 and message in said and "Traceback" not in said
+
+
+def test_an_export_that_would_not_fit_is_refused(run, tiny, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(InputError, match="has 1000 B free"):
+        run(tiny())
+
+
+def test_overwrite_replaces_the_folder_only_once_the_export_is_whole(run, tiny, tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    (out / "old").touch()
+    run(tiny(), out, overwrite=True, max_blocks=1)
+    assert [path.name for path in out.iterdir()] == ["old"]
+    run(tiny(), out, overwrite=True)
+    assert list(tmp_path.iterdir()) == [out] and not (out / "old").exists()
+
+
+def test_python_refuses_unknown_keywords_and_missing_data(tiny, rows, tmp_path):
+    with pytest.raises(InputError, match="did you mean 'group_size'"):
+        quantize(tiny(), out=tmp_path / "out", data=rows, groupsize=32)
+    with pytest.raises(InputError, match="needs calibration data"):
+        quantize(tiny(), out=tmp_path / "out")
+
+
+def test_the_ready_recipes_load_and_flags_override_them():
+    recipes = {p.stem: p for p in (Path(__file__).parents[2] / "configs/recipes").iterdir()}
+    schemes = {load_recipe(path, {}).scheme for path in recipes.values()}
+    assert schemes == {"W4A16", "W8A16", "FP8_DYNAMIC"}
+    recipe = load_recipe(recipes["w4a16-classic"], {"group_size": 64})
+    assert (recipe.group_size, recipe.correction) == (64, False)

@@ -1,0 +1,158 @@
+import pytest
+import torch
+
+from orchestrator import ShardedModel, evaluate
+from scripts.readback import check_export, decode, distance, load, read_tensors
+from scripts.tiny import token_rows
+from workers.compress.grid import Grid
+from workers.compress.solver import SolverSettings, solve
+
+SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+MANY = token_rows([64] * 48, seed=3)
+HELD_OUT = token_rows([64] * 8, seed=4)
+
+
+def shard_bytes(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+
+
+def kl(source, out):
+    return evaluate(source, out, HELD_OUT, threads=1, quiet=True)["kl"]
+
+
+def agreement(first, second):
+    """The share of packed words that are equal. Sums in another order flip a few codes."""
+    a, b = read_tensors(first), read_tensors(second)
+    words = [(a[key] == b[key]).flatten() for key in a if key.endswith("_packed")]
+    return float(torch.cat(words).float().mean())
+
+
+def by_whole_model(source, name, rows, rounded=None):
+    """One projection solved from the inputs that stock transformers gives it, row by row."""
+    model, inputs = load(source), []
+    weight = model.get_submodule(name).weight.detach().clone()
+    model.load_state_dict(rounded or {}, strict=False)
+    model.get_submodule(name).register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
+    with torch.no_grad():
+        for row in rows:
+            model(torch.tensor([row]), use_cache=False)
+    x, settings = torch.cat(inputs), SolverSettings(grid=Grid(kind="int", bits=4, group_size=32))
+    return solve(weight[None], (x.T @ x)[None], settings, torch.float32)[0].quantized.dense()
+
+
+def rows_alike(a, b):
+    return float(torch.isclose(a, b, atol=1e-6).all(1).float().mean())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma3n_text"])
+def test_replay_across_two_workers_equals_the_ordinary_forward(cluster, tiny, family):
+    ids = torch.tensor(token_rows([24] * 3))
+    mask = (torch.arange(24) < torch.tensor([[24], [13], [3]])).long()
+    with torch.no_grad():
+        expected = load(tiny(family))(input_ids=ids, attention_mask=mask, use_cache=False).logits
+    with ShardedModel.from_pretrained(tiny(family), workers=2, threads=1) as model:
+        ours = model(input_ids=ids, attention_mask=mask).logits
+    assert distance(ours[mask.bool()], expected[mask.bool()]) < 1e-6
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma3n_text"])
+def test_pipeline_solves_on_the_ordinary_forwards_inputs_without_padding(run, tiny, rows, family):
+    out, report = run(tiny(family), schedule="pipeline")
+    for leaf in ("self_attn.q_proj", "mlp.up_proj", "mlp.down_proj"):
+        name = f"model.layers.3.{leaf}"
+        expected = by_whole_model(tiny(family), name, rows)
+        assert rows_alike(decode(out)[f"{name}.weight"], expected) > 0.9
+        (record,) = (module for module in report["modules"] if module["name"] == name)
+        assert (record["method"], record["tokens"]) == ("gptq", sum(map(len, rows)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_without_the_correction_sequential_is_classic_gptq(run, tiny, rows, family):
+    out, report = run(tiny(family), recipe={"correction": False})
+    rounded = decode(out)
+    for name in ("model.layers.2.self_attn.o_proj", "model.layers.3.mlp.down_proj"):
+        expected = by_whole_model(tiny(family), name, rows, rounded)
+        assert rows_alike(rounded[f"{name}.weight"], expected) > 0.9
+    assert {module["correction"] for module in report["modules"]} == {None}
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_pipeline_writes_the_same_bytes_on_any_ring_with_no_room_to_queue(
+    cluster, run, tiny, family
+):
+    options = {"schedule": "pipeline", "batch_tokens": 64}
+    alone, _ = run(tiny(family), **options)
+    ring, report = run(tiny(family), workers=2, host_memory=1, **options)
+    assert shard_bytes(ring) == shard_bytes(alone)
+    for worker in report["workers"]:
+        assert worker["peak_activation_bytes"] == 0 < worker["spilled_bytes"]
+        assert worker["prefetched"] and worker["sent_bytes"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+def test_sequential_on_two_workers_repeats_itself_and_loses_as_little_as_one(
+    cluster, run, tiny, family
+):
+    source = tiny(family, intermediate_size=256)  # wide enough to be split by rows
+    options = {"data": MANY, "batch_tokens": 512}
+    alone, _ = run(source, **options)
+    first, report = run(source, workers=2, **options)
+    spilled, _ = run(source, workers=2, host_memory=1, **options)
+    assert shard_bytes(first) == shard_bytes(spilled)
+    assert kl(source, first) == pytest.approx(kl(source, alone), rel=0.1)
+    assert all(worker["seconds"]["solve"] and worker["sent_bytes"] for worker in report["workers"])
+    check_export(first, source)
+
+
+@SCHEDULES
+def test_more_workers_than_rows_blocks_or_experts_finish(cluster, run, tiny, rows, schedule):
+    source = tiny("mixtral", layers=2, num_local_experts=2, num_experts_per_tok=1)
+    out, report = run(source, data=rows[:2], workers=3, batch_tokens=64, schedule=schedule)
+    check_export(out, source)
+    assert [sum(tokens) for tokens in report["tokens_per_expert"].values()] == [128, 128]
+
+
+@SCHEDULES
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_padding_counts_for_nothing(run, tiny, rows, family, schedule):
+    source = tiny(family, layers=1)
+    padded, together = run(source, schedule=schedule)
+    apart, alone = run(source, schedule=schedule, batch_tokens=1)
+    assert agreement(padded, apart) > 0.9
+    assert [m["tokens"] for m in together["modules"]] == [m["tokens"] for m in alone["modules"]]
+
+
+# Gemma 2 normalizes each branch before adding it, and Granite scales it.
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {}), ("gemma2", {}), ("granite", {"residual_multiplier": 0.22}), ("mixtral", {})],
+)
+def test_the_correction_lowers_the_loss_on_other_rows(run, tiny, family, settings):
+    source = tiny(family, **settings)
+    corrected, _ = run(source, data=MANY)
+    classic, _ = run(source, data=MANY, recipe={"correction": False})
+    assert kl(source, corrected) < 0.95 * kl(source, classic)
+
+
+def test_the_correction_does_not_overfit_a_few_short_rows(run, tiny):
+    few = token_rows([12] * 8)
+    corrected, _ = run(tiny(), data=few)
+    classic, _ = run(tiny(), data=few, recipe={"correction": False})
+    assert kl(tiny(), corrected) < 1.05 * kl(tiny(), classic)
+
+
+@SCHEDULES
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("llama", {"no_compress": True}), ("mixtral", {}), ("gpt_oss", {})],
+)
+def test_a_resumed_run_writes_the_same_bytes(run, tiny, tmp_path, schedule, family, options):
+    source, out = tiny(family, dtype=torch.bfloat16), tmp_path / "resumed"
+    whole, _ = run(source, schedule=schedule, **options)
+    _, report = run(source, out, schedule=schedule, max_blocks=3, **options)
+    assert report["status"] == "partial" and not out.exists()
+    torn = tmp_path / "resumed.partial/model-00002.safetensors"
+    torn.write_bytes(torn.read_bytes()[:-4] + b"torn")
+    _, report = run(source, out, schedule=schedule, **options)
+    assert report["resumed_blocks"] == 2 and "damaged" in " ".join(report["notices"])
+    assert shard_bytes(out) == shard_bytes(whole)

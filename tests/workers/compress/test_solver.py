@@ -1,0 +1,139 @@
+import pytest
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import preset_name_to_scheme
+
+from workers.compress.gptq import factorize
+from workers.compress.grid import Grid
+from workers.compress.hessian import Hessian
+from workers.compress.packing import format_of, grid_of, pack, unpack
+from workers.compress.scales import min_max_scales, search_scales
+from workers.compress.solver import SolverSettings, round_to_nearest, solve
+
+INT4 = Grid(kind="int", bits=4, group_size=32)
+GRIDS = {
+    "int4": INT4,
+    "int4 asymmetric": Grid(kind="int", bits=4, group_size=32, symmetric=False),
+    "int8": Grid(kind="int", bits=8),
+    "fp8": Grid(kind="float", bits=8),
+}
+grids = pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
+
+
+def problem(rows=48, columns=160, tokens=600, seed=0):
+    """A weight, and inputs whose columns are correlated and of different sizes."""
+    torch.manual_seed(seed)
+    mixing = torch.eye(columns) + 0.15 * torch.randn(columns, columns)
+    x = torch.randn(tokens, columns) @ mixing * torch.rand(columns).mul(2).exp()
+    return torch.randn(rows, columns), x
+
+
+def solved(weight, x, grid=INT4, dtype=torch.float32, **settings):
+    return solve(weight[None], (x.T @ x)[None], SolverSettings(grid=grid, **settings), dtype)[0]
+
+
+def output_error(quantized, weight, x):
+    return float((x @ (quantized.dense() - weight).T).square().sum() / (x @ weight.T).square().sum())
+
+
+def paper_gptq(weight, x, scale, zero, grid):
+    """Frantar et al. 2022, equations 2 and 3: one column at a time, with the inverse kept whole."""
+    w, h = weight.double(), x.double().T @ x.double()
+    inverse = torch.linalg.inv(h + 0.01 * h.diagonal().mean() * torch.eye(len(h)))
+    codes, width = torch.zeros_like(w), w.shape[1] // scale.shape[1]
+    for j in h.diagonal().argsort(descending=True).tolist():
+        size = scale[:, j // width].double()
+        offset = 0 if zero is None else zero[:, j // width].double()
+        steps = (w[:, j] / size + offset).clamp(grid.low, grid.high)
+        codes[:, j] = steps.round() if grid.kind == "int" else steps.to(grid.code_dtype).double()
+        missed = w[:, j] - (codes[:, j] - offset) * size
+        w = w - torch.outer(missed / inverse[j, j], inverse[j])
+        inverse = inverse - torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
+    return codes
+
+
+@grids
+def test_the_solver_gives_the_codes_of_the_papers_algorithm(grid):
+    weight, x = problem()
+    ours = solved(weight, x, grid).quantized
+    expected = paper_gptq(weight, x, ours.scale, ours.zero, grid)
+    # A value within float32's rounding of a tie may go either way, and its row then differs.
+    assert (ours.codes.double() == expected).all(1).float().mean() >= 0.9
+
+
+@grids
+def test_the_reported_error_is_that_of_the_outputs_and_beats_plain_rounding(grid):
+    weight, x = problem()
+    solution = solved(weight, x, grid, torch.bfloat16)
+    assert solution.error == pytest.approx(output_error(solution.quantized, weight, x), rel=1e-2)
+    plain = round_to_nearest(weight, grid, torch.bfloat16).quantized
+    assert solution.error < 0.6 * output_error(plain, weight, x)
+
+
+def test_matrices_in_a_batch_are_solved_as_they_are_alone():
+    problems = [problem(seed=seed) for seed in range(3)]
+    weights = torch.stack([weight for weight, _ in problems])
+    hessians = torch.stack([x.T @ x for _, x in problems])
+    together = solve(weights, hessians, SolverSettings(grid=INT4), torch.float32)
+    for each, pair in zip(together, problems, strict=True):
+        assert (each.quantized.codes == solved(*pair).quantized.codes).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("columns", [16, 96, 100, 700])
+def test_one_triangle_gives_the_whole_hessian(columns):
+    x, hessian = torch.randn(50, columns), Hessian(columns, torch.device("cpu"))
+    for part in x.split(20):
+        hessian.add(part)
+    torch.testing.assert_close(hessian.matrix(), x.T @ x, rtol=1e-4, atol=1e-4)
+    assert hessian.tokens == 50 and (columns < 700 or hessian.packed.numel() < 0.6 * columns**2)
+
+
+def test_searched_scales_beat_those_that_span_the_group():
+    torch.manual_seed(0)
+    w, importance = torch.randn(5, 32, 40), torch.rand(5, 32) ** 4
+
+    def loss(scale):
+        rounded = (w / scale[:, None]).round().clamp(-8, 7) * scale[:, None]
+        return float(((rounded - w).square() * importance[..., None]).sum())
+
+    spanning, _ = min_max_scales(w, INT4, torch.bfloat16)
+    searched, _ = search_scales(w, importance, INT4, torch.bfloat16)
+    mirrored, _ = search_scales(w, importance, INT4, torch.bfloat16, negative=True)
+    assert loss(mirrored) < loss(searched) < 0.8 * loss(spanning)
+    assert torch.equal(searched, searched.bfloat16().float())
+    assert (searched > 0).all() and (mirrored < 0).any()
+
+
+@grids
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_degenerate_inputs_and_weights_give_valid_scales(grid, dtype):
+    weight, x = problem()
+    weight[0], weight[1, :32], x[:, 5] = 0, 1e-12, 0
+    for inputs in (x, x[:1].expand(600, -1)):
+        solution = solved(weight, inputs, grid, dtype)
+        scale = solution.quantized.scale.float()
+        assert solution.damping and (scale > 0).all() and scale.isfinite().all()
+        assert not solution.quantized.dense()[0].any()
+
+
+def test_damping_is_raised_in_steps_and_a_failure_is_not_called_gptq():
+    indefinite = torch.eye(32)
+    indefinite[3, 3] = -0.05
+    hessians = torch.stack([torch.eye(32), indefinite, torch.zeros(32, 32)])
+    assert factorize(hessians, 0.01).damping == [0.01, 0.1, None]
+    weight = torch.randn(8, 32)
+    failed = solved(weight, torch.zeros(4, 32))
+    assert failed.damping is None
+    assert failed.quantized.codes.equal(round_to_nearest(weight, INT4, weight.dtype).quantized.codes)
+
+
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A16", "FP8_DYNAMIC"])
+def test_the_stored_codes_are_the_solvers(preset):
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    grid = grid_of(scheme)
+    ours = solved(*problem(rows=50, columns=256), grid, torch.bfloat16).quantized
+    stored = pack(ours, grid)
+    assert torch.equal(unpack(stored, grid).codes.float(), ours.codes.float())
+    stored["weight_scale"] = stored["weight_scale"].float()
+    library = BaseCompressor.get_value_from_registry(format_of(grid))
+    assert torch.equal(library.decompress(stored, scheme)["weight"], ours.dense())
