@@ -1,6 +1,6 @@
 """Change every block on its owner, then gather the full state dict into one file.
 
-    python examples/gather_state_dict.py MODEL weights.pt --workers 2
+python examples/gather_state_dict.py MODEL weights.pt --workers 2
 """
 
 import argparse

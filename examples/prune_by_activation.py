@@ -1,6 +1,6 @@
 """Your own algorithm on a sharded model: drop the weights whose size times input is least.
 
-    python examples/prune_by_activation.py MODEL rows.jsonl OUT --workers 2
+python examples/prune_by_activation.py MODEL rows.jsonl OUT --workers 2
 """
 
 import argparse

@@ -34,7 +34,9 @@ def files_under(folder):
 
 def test_quantize_verify_and_eval(shardline, tiny, rows_file, tmp_path):
     out, data = tmp_path / "out", ("--data", rows_file, "--threads", 1)
-    status, printed, progress = shardline("quantize", tiny(), "--out", out, "--group-size", 32, *data)
+    status, printed, progress = shardline(
+        "quantize", tiny(), "--out", out, "--group-size", 32, *data
+    )
     assert (status, printed) == (0, "") and "block 2/4" in progress and "left" in progress
     report = json.loads((out / "shardline-report.json").read_text())
     assert report["schedule"] == "sequential" and report["seconds"]["calibrate"] > 0

@@ -163,7 +163,9 @@ def test_calibrate_gives_each_block_what_the_changed_ones_before_it_give(sharded
 
 
 def test_calibrate_never_pads(sharded, rows):
-    counts = sharded.calibrate(rows, lambda b, i, batches: sum(a[0][..., 0].numel() for a, _ in batches))
+    counts = sharded.calibrate(
+        rows, lambda b, i, batches: sum(a[0][..., 0].numel() for a, _ in batches)
+    )
     assert counts == [sum(map(len, rows))] * 4
 
 
@@ -230,7 +232,9 @@ def test_a_state_dict_that_cannot_fit_is_refused_with_the_figures(sharded):
         (["W4A16"], {"save_compressed": False}, "dense"),
     ],
 )
-def test_blocks_with_schemes_are_saved_compressed(sharded, tiny, tmp_path, presets, options, layout):
+def test_blocks_with_schemes_are_saved_compressed(
+    sharded, tiny, tmp_path, presets, options, layout
+):
     sharded.map_blocks(with_schemes(*presets))
     sharded.save_pretrained(tmp_path / "out", **options)
     config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]

@@ -33,7 +33,9 @@ def solved(weight, x, grid=INT4, dtype=torch.float32, **settings):
 
 
 def output_error(quantized, weight, x):
-    return float((x @ (quantized.dense() - weight).T).square().sum() / (x @ weight.T).square().sum())
+    return float(
+        (x @ (quantized.dense() - weight).T).square().sum() / (x @ weight.T).square().sum()
+    )
 
 
 def paper_gptq(weight, x, scale, zero, grid):
@@ -124,7 +126,9 @@ def test_damping_is_raised_in_steps_and_a_failure_is_not_called_gptq():
     weight = torch.randn(8, 32)
     failed = solved(weight, torch.zeros(4, 32))
     assert failed.damping is None
-    assert failed.quantized.codes.equal(round_to_nearest(weight, INT4, weight.dtype).quantized.codes)
+    assert failed.quantized.codes.equal(
+        round_to_nearest(weight, INT4, weight.dtype).quantized.codes
+    )
 
 
 @pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A16", "FP8_DYNAMIC"])
