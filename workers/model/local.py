@@ -19,8 +19,9 @@ from workers.model.replay import BlockCall, Carry, Replay, overridden
 from workers.model.skeleton import build_skeleton
 from workers.model.targets import Projection
 from workers.model.twin import Behaviour
-from workers.offload.dispatch import Dispatch, Keeper
+from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import hook_of
+from workers.offload.keeper import Keeper
 from workers.offload.slabs import Pinner
 from workers.offload.stacks import find_stacks
 from workers.offload.weights_map import Source, WeightsMap

@@ -8,8 +8,9 @@ from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 from torch import nn
 
 from workers.offload import foreign
-from workers.offload.dispatch import Dispatch, Keeper, kept_onloaded
+from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import OffloadHook, hook_of
+from workers.offload.keeper import Keeper, kept_onloaded
 from workers.offload.models import as_device
 
 

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
@@ -11,37 +10,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workers.checkpoint.files import TensorInfo
-from workers.offload.hooks import OffloadHook, Weight, hook_of
+from workers.offload.hooks import OffloadHook, Weight, detached_hook_of, hook_of
+from workers.offload.keeper import kept_onloaded
 from workers.offload.prefetch import Prefetcher
 from workers.offload.slabs import as_bytes
 from workers.offload.weights_map import Source, Tier, WeightsMap
 
 _LOOK_AHEAD = 8  # small or resident units passed on the way to the next block
-
-kept_onloaded: ContextVar[dict[OffloadHook, None] | None] = ContextVar("kept", default=None)
-
-
-class Keeper:
-    """Modules that finish while it is `active` stay onloaded until it is closed."""
-
-    def __init__(self, thorough: bool = False) -> None:
-        self._kept: dict[OffloadHook, None] = {}
-        self._thorough = thorough
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = kept_onloaded.set(self._kept)
-        try:
-            yield
-        finally:
-            kept_onloaded.reset(token)
-
-    def __enter__(self) -> "Keeper":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for hook in self._kept:
-            hook.dispatch.release([hook], self._thorough)
 
 
 @dataclass
@@ -102,7 +77,7 @@ class Dispatch:
         elif parent.in_block:
             roots, inside = set(), set(module.modules())
         for path, each in module.named_modules(prefix=name.removeprefix(".")):
-            if hook_of(each) is not None:
+            if hook_of(each) or detached_hook_of(each):
                 continue
             hook = OffloadHook(self, each, path)
             hook.is_block, hook.is_root = each in roots, each is module and parent is None
@@ -121,7 +96,8 @@ class Dispatch:
         for hook in hooks:
             self.adopt(hook)
         for hook in hooks:
-            for name, weight in list(hook.weights.items()):
+            while hook.weights:  # one weight may go under several of this module's names
+                name, weight = next(iter(hook.weights.items()))
                 value = hook.weights_map[name]
                 parameter = _parameter(value.clone() if copy else value, weight.parameter)
                 leaving = [(owner, as_) for owner, as_ in weight.owners if owner in going]
@@ -162,6 +138,20 @@ class Dispatch:
             else:
                 weight.live.data = value.detach().to(weight.live.device, copy=True)
             weight.mark = _mark(weight.live)
+
+    def valueless(self, hook: OffloadHook) -> list[tuple[str, nn.Module, str]]:
+        """Name, owner and leaf of each meta parameter in children that were added with no hook.
+
+        PEFT makes them, as it moves a new adapter to the device of the offloaded weight.
+        """
+        return [
+            (f"{path}.{leaf}", module, leaf)
+            for name, child in hook.module.named_children()
+            if hook_of(child) is None
+            for path, module in child.named_modules(prefix=name)
+            for leaf, parameter in module._parameters.items()
+            if parameter is not None and parameter.is_meta and parameter not in self._known
+        ]
 
     def _weight_for(
         self,
@@ -328,6 +318,13 @@ class Dispatch:
     def enter(self, hook: OffloadHook) -> None:
         """A module starts to run. A block loads whole, since parents read children's weights."""
         hooks = self.unit(hook)
+        for each in hooks:
+            for name, _, _ in self.valueless(each):
+                raise ValueError(
+                    f"{each.name}.{name} was put on the meta device after the model was "
+                    "dispatched, so it has no value; add modules such as adapters before "
+                    "offloaded_dispatch, or inside disable_hf_hook"
+                )
         loads = self._predict and bool(hook.is_block or _offloaded(hooks))
         self.hold(hooks, unit=hook)
         # With the inner hooks lifted, torch.compile sees the same plain block every time.
@@ -335,10 +332,11 @@ class Dispatch:
         if loads:
             self._look_ahead(hook)
 
-    def leave(self) -> None:
-        call = self._calls.pop()
-        for hook in call.unwrapped:
-            hook.wrap()
+    def leave(self, hook: OffloadHook) -> None:
+        # Those who call the hooks by hand, as PEFT does, need not leave in reverse order.
+        call = self._calls.pop(max(i for i, c in enumerate(self._calls) if c.held[0] is hook))
+        for inner in call.unwrapped:
+            inner.wrap()
         self.release(call.held)
 
     def borrow(self, hook: OffloadHook) -> None:

@@ -1,7 +1,7 @@
 """The accelerate hook on each dispatched module, and the weights that it stands for."""
 
 import functools
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -43,8 +43,8 @@ class OffloadHook(AlignDevicesHook):
 
     def __init__(self, dispatch: "Dispatch", module: nn.Module, name: str) -> None:
         super().__init__(execution_device=dispatch.device)
+        self.original_devices: dict[str, torch.device] = {}
         self.dispatch, self.module, self.name = dispatch, module, name
-        self.weights_map = ModuleWeights(self)
         self.weights: dict[str, Weight] = {}
         self.holds = 0
         self.is_block = False
@@ -59,7 +59,19 @@ class OffloadHook(AlignDevicesHook):
     def parameters(self) -> dict[str, nn.Parameter | None]:
         return vars(self.module)["_parameters"]
 
+    @property
+    def weights_map(self) -> "ModuleWeights":
+        return ModuleWeights(self)
+
+    @weights_map.setter
+    def weights_map(self, values: Mapping[str, Tensor] | None) -> None:
+        """PEFT stores a merged weight by assigning a whole new map."""
+        for name, value in (values or {}).items():
+            if name in self.weights:
+                self.dispatch.update(self.weights[name], value)
+
     def attach(self) -> None:
+        _detached.pop(self.module, None)
         # vars(), because a module wrapped by torch.compile passes attributes on to the inner one.
         state = vars(self.module)
         state["_hf_hook"], state["_old_forward"] = self, self.module.forward
@@ -73,6 +85,7 @@ class OffloadHook(AlignDevicesHook):
         self.wrap()
 
     def detach(self) -> None:
+        _detached[self.module] = self
         self.unwrap()
         for handle in self._handles:
             handle.remove()
@@ -82,6 +95,7 @@ class OffloadHook(AlignDevicesHook):
     def retire(self) -> None:
         """Detach for good."""
         self.detach()
+        del _detached[self.module]
         self.load_on_access(False)
         for method in self._covered:
             vars(self.module).pop(method, None)
@@ -118,7 +132,7 @@ class OffloadHook(AlignDevicesHook):
         return args, kwargs
 
     def post_forward(self, module: nn.Module, output: Any) -> Any:
-        self.dispatch.leave()
+        self.dispatch.leave(self)
         return output
 
     def detach_hook(self, module: nn.Module) -> nn.Module:
@@ -128,6 +142,14 @@ class OffloadHook(AlignDevicesHook):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a dispatched module cannot be copied or pickled: call remove_dispatch")
+
+
+_detached: dict[nn.Module, OffloadHook] = {}
+
+
+def detached_hook_of(module: nn.Module) -> OffloadHook | None:
+    """The hook that a module will get back when `disable_hf_hook` ends."""
+    return _detached.get(module)
 
 
 def hook_of(module: nn.Module) -> OffloadHook | None:
@@ -230,3 +252,9 @@ def _take_values(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
         if weight.live is None and value is not None and value.shape == weight.placeholder.shape:
             hook.dispatch.update(weight, value.to(weight.placeholder.dtype))
             state[prefix + name] = weight.placeholder
+    for name, owner, leaf in hook.dispatch.valueless(hook):
+        if (value := state.get(prefix + name)) is not None:
+            old = getattr(owner, leaf)
+            real = torch.empty_like(old, device=hook.execution_device)
+            if value.shape == old.shape:
+                owner.register_parameter(leaf, nn.Parameter(real, old.requires_grad))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from workers.offload import foreign
 from workers.offload.foreign import align_hook, foreign_hook
-from workers.offload.hooks import ModuleWeights, hook_of
+from workers.offload.hooks import ModuleWeights, detached_hook_of, hook_of
 from workers.offload.models import as_tier, remove_dispatch
 from workers.offload.stacks import find_stacks
 from workers.offload.weights_map import WeightsMap
@@ -64,6 +64,8 @@ def register_offload_parameter(
             hook.dispatch.adopt(hook)
             if tier is not None:
                 hook.dispatch.update(hook.weights[name], hook.weights_map[name], tier)
+        elif (hook := detached_hook_of(module)) is not None and parameter.is_meta:
+            hook.dispatch.adopt(hook)  # it is tied to a weight that is still offloaded
         elif (theirs := foreign_hook(module)) is not None:
             foreign.store(theirs.weights_map, name, parameter, offload_device)
             theirs.original_devices[name] = torch.device("cpu")

@@ -13,6 +13,7 @@ from scripts.readback import load, read_tensors
 from scripts.tiny import tiny_model
 from workers.errors import InputError
 from workers.offload import (
+    disable_hf_hook,
     get_offloaded_device,
     offloaded_dispatch,
     offloaded_state_dict,
@@ -108,6 +109,18 @@ def test_a_lora_model_runs_and_saves(tier, adapter_first, tmp_path):
     torch.testing.assert_close(read_tensors(tmp_path / "again"), read_tensors(tmp_path / "adapter"))
     merged = model.merge_and_unload()(input_ids=IDS).logits
     torch.testing.assert_close(merged, plain.merge_and_unload()(input_ids=IDS).logits)
+
+
+@torch.no_grad()
+def test_a_new_adapter_on_offloaded_weights_is_refused_with_the_way_that_works():
+    config = LoraConfig(r=4, target_modules=["q_proj"])
+    with pytest.raises(ValueError, match=r"lora_A.*inside disable_hf_hook"):
+        get_peft_model(offloaded_dispatch(tiny_model("llama"), "cpu"), config)(input_ids=IDS)
+    base = offloaded_dispatch(tiny_model("llama"), "cpu")
+    with disable_hf_hook(base):
+        model = get_peft_model(base, config)
+    assert torch.equal(model(input_ids=IDS).logits, tiny_model("llama")(IDS).logits)
+    assert is_offloaded(model)
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import accelerate
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn
@@ -152,7 +152,13 @@ class TwinsOnDisk(Twins):
 
 TestOnHost, TestOnDisk = Twins.TestCase, TwinsOnDisk.TestCase
 TestOnHost.settings = TestOnDisk.settings = settings(
-    max_examples=150, stateful_step_count=30, derandomize=True, deadline=None, database=None
+    max_examples=150,
+    stateful_step_count=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],  # shrinking a failure takes many minutes
+    report_multiple_bugs=False,
 )
 
 
