@@ -74,7 +74,8 @@ def table(outcomes: dict[str, tuple[str, str]]) -> str:
         "# Model families",
         "",
         f"Written by `python -m scripts.sweep_families --table docs/families.md` with transformers "
-        f"{transformers.__version__}; [models.md](models.md#how-families-are-checked) gives the method.",
+        f"{transformers.__version__}. The method is in "
+        "[models.md](models.md#how-families-are-checked).",
         "",
         f"Of {built} families that a tiny config builds, {right} are right ({right / built:.1%}): "
         f"{len(by_outcome[RIGHT])} in stock transformers and {len(by_outcome[DECODED])} by an "

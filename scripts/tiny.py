@@ -16,8 +16,8 @@ _SIZES = {
         word_embed_proj_dim lru_width attention_hidden_size out_hidden_size output_dim
         vision_output_dim projector_input_dim projector_output_dim input_embedding_size
         output_embedding_size mamba_d_ssm max_window_layers cross_attention_hidden_size""",
-    128: """intermediate_size ffn_dim n_inner d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim dim_ff
-        ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_dim
+    128: """intermediate_size ffn_dim n_inner d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim
+        dim_ff ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_dim
         prefix_dense_intermediate_size""",
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         moe_shared_expert_intermediate_size expert_ffn_hidden_size expert_intermediate_size
@@ -101,7 +101,13 @@ def tiny_settings(config_class: Any, layers: int = 4) -> dict[str, Any]:
     return settings | _SPECIAL.get(config_class.model_type, {})
 
 
-def tiny_model(family: str, layers: int = 4, multimodal: bool = False, **settings: Any) -> Any:
+def tiny_model(
+    family: str,
+    layers: int = 4,
+    multimodal: bool = False,
+    most: int | None = _MAX_PARAMETERS,
+    **settings: Any,
+) -> Any:
     """A model of the given `model_type`, with weights large enough for every layer to matter."""
     config_class = CONFIG_MAPPING[family]
     config = config_class(**tiny_settings(config_class, layers) | settings)
@@ -113,7 +119,7 @@ def tiny_model(family: str, layers: int = 4, multimodal: bool = False, **setting
     )
     with torch.device("meta"):
         count = sum(parameter.numel() for parameter in auto.from_config(config).parameters())
-    if count > _MAX_PARAMETERS:
+    if most is not None and count > most:
         raise ValueError(f"the shrunken config still has {count:,} parameters")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)

@@ -144,7 +144,7 @@ class Encoder:
 
 
 def _with_image_parts(row: Row) -> list[dict[str, Any]]:
-    """The turns with content as parts, and a place in the first user turn for images without one."""
+    """The turns with content as parts. Images with no place get one in the first user turn."""
     messages = []
     for message in row.messages or ():
         content = message.get("content") or ""

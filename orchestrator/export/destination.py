@@ -60,7 +60,8 @@ class Destination:
         free = shutil.disk_usage(self._existing).free
         if nbytes - written > free:
             raise InputError(
-                f"the export needs {size(nbytes - written)}, and {self._existing} has {size(free)} free"
+                f"the export needs {size(nbytes - written)}, and {self._existing} has "
+                f"{size(free)} free"
             )
 
     def clear(self, keep: set[str]) -> None:

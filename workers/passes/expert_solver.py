@@ -105,7 +105,7 @@ class _Sums:
             self.drift.add_inputs(x, original_x * weights)
 
     def with_borrowed(self, per_token: Tensor | None) -> Tensor:
-        """The Hessian, with some tokens of the mean Hessian `per_token` added at this one's weight."""
+        """The Hessian, plus some tokens of the mean Hessian `per_token` at this one's weight."""
         own, tokens = self.hessian.matrix(), self.hessian.tokens
         if per_token is None:
             return own

@@ -1,0 +1,1 @@
+"""Speed, loss and memory, each beside its baseline in one run. Use a quiet machine."""

@@ -1,0 +1,45 @@
+"""Timing a whole command, and watching the memory of all its processes."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+MIB = 1 << 20
+
+
+def shardline(model: Path | str, out: Path, *flags: object) -> list[object]:
+    return [sys.executable, "-m", "orchestrator", "quantize", model, "--out", out, *flags]
+
+
+def seconds_of(command: Sequence[object], log: Path) -> float:
+    started = time.perf_counter()
+    _finish(_start(command, log), log)
+    return time.perf_counter() - started
+
+
+def peak_memory_of(command: Sequence[object], log: Path) -> int:
+    """The most that all its processes held at once. A page that they share counts once."""
+    process, peak = _start(command, log), 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            parent = psutil.Process(process.pid)
+            family = [parent, *parent.children(recursive=True)]
+            peak = max(peak, sum(each.memory_full_info().pss for each in family))
+        time.sleep(0.1)
+    _finish(process, log)
+    return peak
+
+
+def _start(command: Sequence[object], log: Path) -> subprocess.Popen[bytes]:
+    with log.open("wb") as file:
+        return subprocess.Popen(list(map(str, command)), stdout=file, stderr=file)
+
+
+def _finish(process: subprocess.Popen[bytes], log: Path) -> None:
+    if process.wait():
+        sys.exit(f"the command failed with status {process.returncode}; see {log}")

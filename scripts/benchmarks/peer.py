@@ -1,0 +1,51 @@
+"""The same job in llm-compressor, at its lowest loss. This runs in the peer's own environment."""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+
+import torch
+from compressed_tensors.quantization import preset_name_to_scheme
+from datasets import Dataset
+from llmcompressor import oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.utils import load_context
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    for name, kind in (("out", str), ("data", Path), ("samples", int), ("seq-len", int)):
+        parser.add_argument(f"--{name}", type=kind, required=True)
+    parser.add_argument("--group-size", type=int, required=True)
+    parser.add_argument("--routed-only", action="store_true")
+    args = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    with args.data.open(encoding="utf-8") as lines:
+        rows = [
+            dict(tokenizer(json.loads(line)["text"], truncation=True, max_length=args.seq_len))
+            for line in itertools.islice(lines, args.samples)
+        ]
+    scheme = preset_name_to_scheme("W4A16", ["Linear"])
+    scheme.weights.group_size, scheme.weights.observer = args.group_size, "imatrix_mse"
+    with load_context():
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    oneshot(
+        model=model,
+        recipe=GPTQModifier(config_groups={"weights": scheme}, ignore=["lm_head", r"re:.*\.gate$"]),
+        dataset=Dataset.from_list(rows),
+        processor=tokenizer,
+        batch_size=2,
+        max_seq_length=args.seq_len,
+        num_calibration_samples=len(rows),
+        shuffle_calibration_samples=False,
+        moe_calibrate_all_experts=not args.routed_only,
+    )
+    model.save_pretrained(args.out, save_compressed=True)
+
+
+if __name__ == "__main__":
+    main()

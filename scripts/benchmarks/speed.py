@@ -1,0 +1,87 @@
+"""Whole commands of Shardline and of llm-compressor, one after the other: time and loss.
+
+    python -m scripts.benchmarks.speed MODEL --data rows.jsonl --test held-out.jsonl --work DIR
+
+A run is `peer`, `peer-routed` (experts see only their own tokens), or a schedule and a number of
+one-thread workers, as in `pipeline-2`. The peer uses every core. Ratios are to the first run.
+"""
+
+import argparse
+import hashlib
+import subprocess
+import sys
+from pathlib import Path
+
+from orchestrator.hub import locate
+from scripts.benchmarks.loss import mean_kl, name_experts_as_mixtral
+from scripts.benchmarks.measure import seconds_of, shardline
+
+ROOT = Path(__file__).parents[2]
+RUNS = ["peer", "pipeline-2", "pipeline-1", "sequential-2", "sequential-1", "sequential-2"]
+
+
+def peer_python(environment: Path) -> Path:
+    python = environment / "bin/python"
+    if not (environment / "bin/llmcompressor.trace").exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        pins = (ROOT / "constraints.txt").read_text().split()
+        torch = next(pin for pin in pins if pin.startswith("torch=="))
+        subprocess.run([python, "-m", "pip", "install", torch, "llmcompressor==0.15.*"], check=True)
+    return python
+
+
+def command_for(run: str, model: Path, out: Path, args: argparse.Namespace) -> list[object]:
+    job = ["--data", args.data, "--samples", args.samples, "--seq-len", args.seq_len]
+    job += ["--group-size", args.group_size]
+    tool, _, variant = run.partition("-")
+    if tool == "peer":
+        start = [peer_python(args.peer_env), "-P", Path(__file__).with_name("peer.py")]
+        return [*start, model, "--out", out, *job, *(["--routed-only"] if variant else [])]
+    crew = ["--schedule", tool, "--workers", variant, "--threads", 1]
+    return shardline(model, out, *job, "--no-shuffle", *crew)
+
+
+def digest(export: Path) -> str:
+    shards = b"".join(path.read_bytes() for path in sorted(export.glob("*.safetensors")))
+    return hashlib.sha256(shards).hexdigest()[:8]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--test", type=Path, nargs="+", required=True)
+    parser.add_argument("--work", type=Path, required=True, help="a new folder for the exports")
+    parser.add_argument("--runs", nargs="+", default=RUNS)
+    parser.add_argument("--peer-env", type=Path, default=ROOT / ".venv-peer")
+    defaults = {"samples": 32, "seq-len": 512, "group-size": 64, "test-samples": 16}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+
+    model = locate(args.model)
+    args.work.mkdir(parents=True)
+    exports = [args.work / f"{at}-{run}" for at, run in enumerate(args.runs)]
+    seconds = []
+    for run, out in zip(args.runs, exports, strict=True):
+        seconds.append(seconds_of(command_for(run, model, out, args), out.with_suffix(".log")))
+        print(f"{run}: {seconds[-1]:.1f} s", file=sys.stderr)
+        if run.startswith("peer"):
+            name_experts_as_mixtral(out)
+    digests = [digest(out) for out in exports]
+    distinct = dict(zip(digests, exports, strict=True))
+    losses = []
+    for text in args.test:
+        found = mean_kl(model, list(distinct.values()), text, args.test_samples, args.seq_len)
+        losses.append(dict(zip(distinct, found, strict=True)))
+    columns = ["Run", "Seconds", "Speed", *(f"KL, {text.stem}" for text in args.test), "Bytes"]
+    print(*columns, sep=" | ")
+    for run, took, key in zip(args.runs, seconds, digests, strict=True):
+        cells = [f"{each[key]:.5f} ({each[key] / each[digests[0]]:.2f})" for each in losses]
+        print(run, f"{took:.1f}", f"{seconds[0] / took:.2f}", *cells, key, sep=" | ")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from orchestrator import InputError
+from orchestrator.data.rows import select_rows
+from orchestrator.settings import Sampling
+from orchestrator.survey import Survey
+from scripts.readback import check_export, decode, load
+from workers.compress.grid import Grid
+from workers.compress.solver import SolverSettings, solve
+
+WORDS = {"?": 0, "<s>": 1, "user": 2, "assistant": 3, "a": 4, "b": 5, "c": 6, "<image>": 255}
+WORDS |= {f"w{n}": n for n in range(7, 255)}
+TEMPLATE = "<s> {% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
+
+
+def tokenizer(**settings):
+    words = Tokenizer(models.WordLevel(WORDS, "?"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", **settings)
+
+
+@pytest.fixture
+def encode(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    tokenizer(chat_template=TEMPLATE).save_pretrained(folder)
+    survey = Survey(folder, False)
+    return lambda data: survey.encode(select_rows(data, Sampling(shuffle=False)), 16)
+
+
+def ids_of(samples):
+    return [inputs["input_ids"][0].tolist() for inputs in samples.inputs]
+
+
+def test_every_form_of_row_is_read_with_one_start_token(encode):
+    rows = [
+        {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]},
+        {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+        {"instruction": "a", "input": "", "output": "b"},
+        {"Text": "user a assistant b"},
+        {"input_ids": [1, 2, 4, 3, 5, 0], "attention_mask": [1, 1, 1, 1, 1, 0]},
+    ]
+    assert ids_of(encode(rows)) == [[1, 2, 4, 3, 5]] * 5
+
+
+def test_long_and_empty_rows_are_counted(encode):
+    samples = encode([{"text": "a " * 50_000}, {"text": " "}, None, {"text": None}, "b"])
+    assert samples.counts() == {"rows": 2, "tokens": 18, "cut": 1, "skipped": 3}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_files_as_people_save_them(encode, tmp_path, encoding):
+    (tmp_path / "rows").write_bytes('{"text": "a é"}\r\n\r\n{"text": "b"}'.encode(encoding))
+    assert ids_of(encode(tmp_path / "rows")) == [[1, 4, 0], [1, 5]]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"title": "a", "body": "b"}', "line 2: found the columns title, body"),
+        (b'{"text": "a"', "line 2: not valid JSON"),
+        (b'{"text": "\xe9"}', "line 2: not UTF-8"),
+        (b'{"input_ids": [999]}', "line 2: token ids must be from 0 to 255"),
+        (b'{"text": "a", "image": "gone.png"}', "line 2: the image gone.png is not a local file"),
+    ],
+)
+def test_a_broken_row_is_named(encode, tmp_path, line, message):
+    (tmp_path / "rows").write_bytes(b'{"text": "a"}\n' + line)
+    with pytest.raises(InputError, match=message):
+        encode(tmp_path / "rows")
+
+
+def test_a_seed_fixes_the_draw():
+    def draw(seed):
+        chosen = select_rows([[n] for n in range(1000)], Sampling(samples=5, seed=seed))
+        return [row.ids for row in chosen.rows]
+
+    assert draw(1) == draw(1) != draw(2)
+
+
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+def test_rows_with_images_go_through_the_processor_and_the_tower(run, tiny, tmp_path, schedule):
+    source = shutil.copytree(tiny("llava"), tmp_path / "model")
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32),
+        tokenizer(extra_special_tokens={"image_token": "<image>"}),
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    )
+    processor.save_pretrained(source)
+    torch.manual_seed(0)
+    images = [Image.fromarray(torch.randint(256, (40, 40, 3)).byte().numpy()) for _ in range(6)]
+    with (tmp_path / "rows.jsonl").open("w") as file:
+        for at, image in enumerate(images):
+            image.save(tmp_path / f"{at}.png")
+            print(json.dumps({"text": f"<image> a w{at + 7}", "image": f"{at}.png"}), file=file)
+    out, report = run(source, data=tmp_path / "rows.jsonl", schedule=schedule)
+    assert report["data"]["tokens"] == 6 * 19
+    check_export(out, source)
+
+    model, seen = load(source), []
+    layer = model.model.language_model.layers[0].self_attn.q_proj
+    layer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0].detach()))
+    for at, image in enumerate(images):
+        model(**processor(text=f"<image> a w{at + 7}", images=image, return_tensors="pt"))
+    x, settings = torch.cat(seen), SolverSettings(grid=Grid(kind="int", bits=4, group_size=32))
+    (expected,) = solve(layer.weight.detach()[None], (x.T @ x)[None], settings, torch.float32)
+    (ours,) = (v for k, v in decode(out).items() if "language" in k and ".0.self_attn.q_" in k)
+    assert torch.isclose(ours, expected.quantized.dense(), atol=1e-6).float().mean() > 0.95

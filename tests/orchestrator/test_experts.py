@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from orchestrator import InputError
+from scripts.readback import check_export, load, read_tensors
+from workers.passes import expert_solver
+
+SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+
+
+def test_each_expert_is_calibrated_on_the_tokens_routed_to_it(run, tiny, rows):
+    model, counts = load(tiny("qwen3_moe")), torch.zeros(4, 4, dtype=torch.long)
+    for row in rows:
+        with torch.no_grad():
+            routers = model(torch.tensor([row]), output_router_logits=True).router_logits
+        counts += torch.stack([r.topk(2).indices.flatten().bincount(minlength=4) for r in routers])
+    _, report = run(tiny("qwen3_moe"), schedule="pipeline")
+    assert list(report["tokens_per_expert"].values()) == counts.tolist()
+
+
+@SCHEDULES
+def test_an_expert_with_no_token_gets_valid_scales_and_a_warning(run, tiny, schedule):
+    source = tiny("mixtral", num_local_experts=16, layers=2)
+    out, report = run(source, data=[[5, 6, 7]], schedule=schedule)
+    assert all(0 in tokens for tokens in report["tokens_per_expert"].values())
+    assert "starved" in " ".join(report["notices"])
+    check_export(out, source)
+
+
+@SCHEDULES
+def test_memory_does_not_follow_the_number_of_experts(run, tiny, monkeypatch, schedule):
+    alive, peak = set(), [0]
+
+    class Counted(expert_solver.Hessian):
+        def __init__(self, *args):
+            super().__init__(*args)
+            alive.add(id(self))
+            peak[-1] = max(peak[-1], len(alive))
+
+        def __del__(self):
+            alive.remove(id(self))
+
+    monkeypatch.setattr(expert_solver, "Hessian", Counted)
+    budget = 2 << 20  # the weights of 64 experts are 6 MiB a block
+    for count in (8, 64):
+        source = tiny("mixtral", num_local_experts=count, layers=2)
+        out, report = run(source, device_memory=budget, schedule=schedule)
+        assert report["workers"][0]["peak_onloaded_bytes"] <= budget // 2
+        peak.append(0)
+    assert 0 < peak[1] <= peak[0] + 1
+    check_export(out, source)
+
+
+def test_the_budget_does_not_change_the_result(run, tiny):
+    whole, _ = run(tiny("deepseek_v3"), schedule="pipeline")
+    batched, _ = run(tiny("deepseek_v3"), schedule="pipeline", device_memory="100KB")
+    a, b = read_tensors(whole), read_tensors(batched)
+    same = [(a[key] == b[key]).flatten() for key in a if key.endswith("_packed")]
+    assert torch.cat(same).float().mean() > 0.99
+
+
+def test_under_sequential_no_worker_holds_a_whole_block_of_experts(cluster, run, tiny):
+    source = tiny("mixtral", num_local_experts=32, layers=1)
+    out, report = run(source, workers=2)
+    experts = sum(value.nbytes for key, value in read_tensors(source).items() if "experts" in key)
+    assert all(worker["peak_onloaded_bytes"] < 0.6 * experts for worker in report["workers"])
+    check_export(out, source)
+
+
+def test_some_experts_cannot_be_ignored_without_the_others(run, tiny):
+    with pytest.raises(InputError, match="all or none"):
+        run(tiny("qwen3_moe"), ignore=["*.experts.0"])
