@@ -1,10 +1,14 @@
 """Finding a model: a local folder, or a repository on the Hugging Face Hub."""
 
+import logging
+import os
 import re
 from fnmatch import fnmatch
 from pathlib import Path
 
 from workers.errors import InputError
+
+log = logging.getLogger("shardline")
 
 # Other copies of the weights, which are neither downloaded nor carried into an export.
 OTHER_WEIGHTS = (
@@ -57,6 +61,11 @@ def _download(name: str, skipped: list[str]) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(f"{name} is neither a local folder nor a model on the Hub") from None
     except (errors.HfHubHTTPError, OSError) as error:
+        # transformers caches only the files that it needs, and those are enough.
+        cached = Path(getattr(error, "snapshot_path", None) or os.devnull)
+        if (cached / "config.json").exists():
+            log.warning("the Hub cannot be reached, so only the cached files of %s are used", name)
+            return cached
         cause = str(error).strip().splitlines()[0]
         raise InputError(
             f"{name} is not a local folder, and cannot be fetched from the Hub: {cause}"

@@ -13,7 +13,7 @@ import torch
 from workers.checkpoint.shards import Shard, ShardWriter
 from workers.checkpoint.source import Checkpoint
 from workers.device import Budget, fastest_dtype, local_device
-from workers.errors import InputError
+from workers.errors import InputError, size
 from workers.memory import peak_rss_bytes, usable_cores
 from workers.model.local import LocalModel, ModelSpec
 from workers.spill import SpillStore
@@ -112,6 +112,13 @@ class Worker:
     def summary(self) -> dict[str, Any]:
         """This worker's part of the report."""
         cuda = self.device.type == "cuda"
+        onloaded = max((model.dispatch.peak_bytes for model in self._models), default=0)
+        notices = list(self._notices.messages)
+        if onloaded > self.budget.device:
+            notices.append(
+                f"{size(onloaded)} of weights had to be on the device at once, which is more than "
+                f"its budget of {size(self.budget.device)}"
+            )
         return {
             "rank": self.rank,
             "device": self.device_name(),
@@ -121,12 +128,12 @@ class Worker:
             "host_budget_bytes": self.budget.host,
             "peak_rss_bytes": peak_rss_bytes(),
             "peak_cuda_bytes": torch.cuda.max_memory_allocated(self.device) if cuda else None,
-            "peak_onloaded_bytes": max((m.dispatch.peak_bytes for m in self._models), default=0),
+            "peak_onloaded_bytes": onloaded,
             "peak_activation_bytes": self.spill.peak_bytes,
             "spilled_bytes": self.spill.spilled_bytes,
             "sent_bytes": self.channel.sent_bytes + self.side_channel.sent_bytes,
             "prefetched": sum(model.dispatch.prefetcher.hits for model in self._models),
-            "notices": self._notices.messages,
+            "notices": notices,
         }
 
     def close(self) -> None:

@@ -42,8 +42,9 @@ def test_fp8_loads_in_transformers_with_the_stored_values(run, tiny):
     assert torch.equal(model.get_submodule(UP).weight, decode(out)[f"{UP}.weight"])
 
 
-def test_unpacked_weights_are_the_packed_ones(run, tiny):
-    packed, unpacked = run(tiny())[0], run(tiny(), no_compress=True)[0]
+@pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "FP8_DYNAMIC"])
+def test_unpacked_weights_are_the_packed_ones(run, tiny, scheme):
+    packed, unpacked = (run(tiny(), scheme=scheme, compress=each)[0] for each in (True, False))
     torch.testing.assert_close(decode(unpacked), decode(packed), rtol=0, atol=0)
     assert distance(logits(load(unpacked)), logits(load(packed))) < 1e-5
 

@@ -28,7 +28,7 @@ def assert_vllm_can_load(export, source):
     config = json.loads((export / "config.json").read_text())["quantization_config"]
     (group,) = config["config_groups"].values()
     assert (config["quant_method"], group["targets"]) == ("compressed-tensors", ["Linear"])
-    assert group["weights"]["actorder"] != "group" and not config.get("sparsity_config")
+    assert group["weights"].get("actorder") != "group" and not config.get("sparsity_config")
 
     def is_ignored(name):
         return any(

@@ -54,10 +54,8 @@ def unpack(stored: dict[str, Tensor], grid: Grid) -> Quantized:
 
 def unpacked(quantized: Quantized) -> dict[str, Tensor]:
     """The rounded weight in the scale's dtype, beside its scale and zero point."""
-    stored = {
-        "weight": quantized.dense().to(quantized.scale.dtype),
-        "weight_scale": quantized.scale,
-    }
-    if quantized.zero is not None:
-        stored["weight_zero_point"] = quantized.zero
-    return stored
+    scale, zero = quantized.scale, quantized.zero
+    if zero is None:  # in this form transformers looks for one even on a symmetric grid
+        zero = torch.zeros_like(scale, dtype=quantized.codes.dtype)
+    weight = quantized.dense().to(scale.dtype)
+    return {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}

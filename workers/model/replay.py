@@ -158,7 +158,8 @@ class Replay:
         if earlier and carry.keep < Keep.ALL_OUTPUTS:
             earlier = (*earlier[:-1], _hollowed(earlier[-1]))
         entry = carry.entry if carry.keep >= Keep.ENTRY_OUTPUTS else _hollowed(carry.entry)
-        shared = carry.shared | call.shared()
+        added = {key: carry.shared.get(key, {}) | new for key, new in call.shared().items()}
+        shared = carry.shared | added
         return replace(carry, outputs=(*earlier, output), entry=entry, shared=shared)
 
     def finish(self, carry: Carry, **more: Any) -> Any:

@@ -41,5 +41,7 @@ def compress(stem: str, state: dict[str, Tensor], scheme: QuantizationScheme) ->
             raise InputError(f"{stem} has an asymmetric scheme, but no weight_zero_point")
     sides = {"weight": scheme.weights, "input": scheme.input_activations}
     unused = [f"{side}_zero_point" for side, args in sides.items() if args and args.symmetric]
+    if scheme.format == "dense":  # transformers looks for zero points in this form, used or not
+        return state
     stored = BaseCompressor.get_value_from_registry(scheme.format).compress(state, scheme)
     return {suffix: tensor for suffix, tensor in stored.items() if suffix not in unused}
