@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from workers.errors import RunError, some
-from workers.passes.results import NO_FACTORS, NO_TOKENS, ModuleRecord
+from workers.passes.results import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
 
 STARVED_SHARE = 0.25  # tokens per column below which an expert is mostly calibrated on others'
 
@@ -14,8 +14,14 @@ def require_few_fallbacks(modules: list[ModuleRecord], total: int, allowed: floa
     if len(failed) > allowed * total:
         raise RunError(
             f"GPTQ failed on {len(failed)} of {total} matrices, more than max_fallbacks "
-            f"({allowed:.0%}) allows: {NO_FACTORS} for {some(failed)}. Their inputs are zero or "
-            "degenerate; check the model and the data"
+            f"({allowed:.0%}) allows: {NO_FACTORS} for {some(failed)}"
+        )
+    # Some models have a branch that is switched off, but not most of their matrices.
+    idle = [module.name for module in modules if module.fallback == NO_SIGNAL]
+    if len(idle) > max(allowed, 0.5) * total:
+        raise RunError(
+            f"GPTQ failed on {len(idle)} of {total} matrices, whose input was always zero: "
+            f"{some(idle)}. Check the model and the data"
         )
 
 
@@ -29,7 +35,7 @@ def tokens_per_expert(modules: Iterable[ModuleRecord]) -> dict[str, list[int]]:
 
 def warnings_about(modules: list[ModuleRecord], damping: float) -> list[str]:
     found = []
-    for reason in (NO_TOKENS, NO_FACTORS):
+    for reason in (NO_TOKENS, NO_SIGNAL, NO_FACTORS):
         if names := [module.name for module in modules if module.fallback == reason]:
             found.append(f"rounded plainly, as {reason}: {some(names)}")
     if raised := [m.name for m in modules if m.damping is not None and m.damping > damping]:

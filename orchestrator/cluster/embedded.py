@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -47,7 +48,8 @@ def embedded_ray(cpus: int) -> Iterator[None]:
         # The API server asks the cloud metadata addresses where it runs, and no flag stops that.
         # The autoscaler and the log monitor have nothing to do here.
         unused = ("start_api_server", "start_monitor", "start_log_monitor")
-        with mock.patch.multiple(Node, **dict.fromkeys(unused, lambda *_, **__: None)):
+        skipped: dict[str, Any] = dict.fromkeys(unused, lambda *_, **__: None)
+        with mock.patch.multiple(Node, **skipped):
             try:
                 ray.init(
                     address="local",

@@ -17,7 +17,7 @@ def block_error(failure: Failure, block: int | None, where: str) -> BlockError:
     kind = failure.kind
     try:
         both = type(BlockError.__name__, (BlockError, kind), {"__module__": "orchestrator"})
-        error = kind.__new__(both)
+        error: Exception = kind.__new__(both)
     except TypeError:  # the two classes cannot be combined
         error = BlockError()
     assert isinstance(error, BlockError)

@@ -151,23 +151,31 @@ def test_verify_finds_damage(run, tiny, damage, message):
 
 @pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 def test_numerical_faults_stop_the_run_and_name_the_place(run, source, tmp_path, schedule):
-    norm = "model.layers.1.post_attention_layernorm.weight"
+    sound, norm = read_tensors(source), "model.layers.1.post_attention_layernorm.weight"
     for changes, options, message in (
-        ({norm: torch.zeros(64)}, {}, "GPTQ failed on 3 of 28"),
         ({norm: torch.full((64,), 6e4)}, {"dtype": "float16"}, r"float16 .* model\.layers\.1"),
         ({f"{UP}.weight": torch.full((128, 64), torch.nan)}, {}, f"{UP}.weight holds NaN"),
+        ({"model.embed_tokens.weight": torch.zeros(256, 64)}, {}, "input was always zero"),
     ):
-        rewrite(source, changes)
+        rewrite(source, sound | changes)
         with pytest.raises(RunError, match=message):
             run(source, tmp_path / "out", schedule=schedule, overwrite=True, **options)
         assert not (tmp_path / "out").exists()
 
 
-def test_an_allowed_fallback_is_reported_for_its_module(run, source):
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+def test_a_run_whose_factorizations_fail_is_never_called_gptq(run, tiny, monkeypatch, schedule):
+    factor = torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: factor(-matrix))
+    with pytest.raises(RunError, match=r"GPTQ failed on 7 of 28.*could not be factored"):
+        run(tiny(), schedule=schedule)
+
+
+def test_a_fallback_is_reported_for_its_module(run, source):
     rewrite(source, {"model.layers.1.post_attention_layernorm.weight": torch.zeros(64)})
-    _, report = run(source, max_fallbacks=0.2)
+    _, report = run(source)
     (record,) = (module for module in report["modules"] if module["name"] == UP)
-    assert record["method"] == "rtn" and "could not be factored" in record["fallback"]
+    assert record["method"] == "rtn" and "always zero" in record["fallback"]
     assert UP in report["notices"][0]
 
 

@@ -30,6 +30,7 @@ class Solution:
     energy: Tensor  # [m]
     damping: float | None  # None: rounded plainly
     correction: float | None = None  # its strength, where the weight was corrected first
+    idle: bool = False  # every input was zero, so there was nothing to solve for
 
     def rows(self, rows: slice) -> "Solution":
         quantized = self.quantized.rows(rows)
@@ -78,7 +79,8 @@ def solve(
     solutions = []
     for index, damping in enumerate(factors.damping):
         if damping is None:
-            solutions.append(round_to_nearest(weight_Bmn[index], grid, dtype))
+            plain = round_to_nearest(weight_Bmn[index], grid, dtype)
+            solutions.append(replace(plain, idle=not hessian_Bnn[index].any()))
             continue
         zero = None if zero_BGm is None else zero_BGm[index]
         quantized = _untransposed(codes_Bnm[index], scale_BGm[index], zero, dtype)

@@ -82,7 +82,7 @@ def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
 
 def routing_of(spec: ExpertsSpec, args: tuple[Any, ...], kwargs: Any) -> tuple[Tensor, Routing]:
     """The input rows and their routing, from the arguments of an experts module."""
-    x, *rest = (*args, *kwargs.values())
+    x, *rest = [*args, *kwargs.values()]
     x = x.reshape(-1, spec.hidden)
     if not spec.routed:  # a token that is not routed to an expert is all zeros in its copy
         rows = x.ne(0).any(1).nonzero().squeeze(1)

@@ -68,6 +68,9 @@ class BlockCall:
     def __len__(self) -> int:
         return 2
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.args, self.kwargs))
+
     def restore(self, shared: dict[int | str, dict[Any, Any]]) -> "BlockCall":
         for key, mapping in self._mappings.items():
             mapping.update(shared.get(key, {}))
@@ -180,6 +183,8 @@ class Replay:
             return blanks[hollow]
 
         def again(value: Any) -> Any:  # a copy, since the model may change it in place
+            if isinstance(value, Hollow):
+                return blank(value)
             return tree_map_only(Hollow, blank, cloned(value))
 
         def earlier_block(index: int, /, *args: Any, **kwargs: Any) -> Any:

@@ -230,7 +230,7 @@ def _start(
     for unit in resident:
         hook = hooks[unit.name]
         dispatch.hold(dispatch.hooks_under(hook.module) if unit.is_block else [hook])
-    in_order = [hook for block in blocks if (hook := hook_of(block)) is not None]
+    in_order = list(filter(None, map(hook_of, blocks)))
     dispatch.successors = dict(pairwise(in_order))
     for hook in hooks.values():
         for name in entry_points:

@@ -62,9 +62,8 @@ class EvaluationPass:
                 for positions, more in self._spans(a):
                     wanted, targets = self._targets(a, positions)
                     pair = (first(a, **more).logits, second(b, **more).logits)
-                    total += _compare(
-                        *(each[:, : len(positions)][wanted] for each in pair), targets
-                    )
+                    p, q = (each[:, : len(positions)][wanted] for each in pair)
+                    total += _compare(p, q, targets)
         return total
 
     def finish(self) -> None:

@@ -17,6 +17,7 @@ from workers.model.targets import BlockPlan
 from workers.timeline import Timeline
 
 NO_TOKENS = "no calibration token reached it"
+NO_SIGNAL = "its input was always zero"
 NO_FACTORS = "its Hessian could not be factored at any damping"
 Storage = Literal["packed", "unpacked", "plain"]
 
@@ -73,6 +74,7 @@ class BlockWriter:
                 if suffix == "weight" or task.storage != "plain":
                     self._shards.add(f"{stem}.{suffix}", tensor)
         fell_back = task.method == "gptq" and solution.damping is None
+        cause = (NO_SIGNAL if solution.idle else NO_FACTORS) if tokens else NO_TOKENS
         rows, columns = quantized.codes.shape
         record = ModuleRecord(
             name=stem,
@@ -82,7 +84,7 @@ class BlockWriter:
             tokens=tokens,
             error=solution.error,
             damping=solution.damping,
-            fallback=(NO_FACTORS if tokens else NO_TOKENS) if fell_back else None,
+            fallback=cause if fell_back else None,
             expert=expert,
             correction=solution.correction,
         )
