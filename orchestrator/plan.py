@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
 
+from orchestrator.readers import joined_on_loading, transformers_problem
 from orchestrator.recipe import Recipe
 from orchestrator.survey import Survey
 from orchestrator.targets import Targets
@@ -67,16 +68,20 @@ def make_plan(survey: Survey, recipe: Recipe, compress: bool) -> Plan:
 
     notices = []
     storage: Storage = "packed" if compress else "unpacked"
-    if not compress and (experts or targets.dense_experts):
+    if not compress and (experts or targets.dense_experts or joined_on_loading(survey, targets)):
         if not all(layout.transformers_reads_pieces for layout in experts):
             raise InputError("no loader reads this model's experts unpacked; drop --no-compress")
         storage = "plain"
-        notices.append("loaders take no scales beside unpacked experts, so the export has none")
+        notices.append("loaders take no scales beside this model's unpacked weights: it has none")
     if not compress:
         scheme.format = "dense"
-    problem = None if storage == "plain" else _transformers_problem(experts, targets, grid)
+    problem = None
+    if storage != "plain":
+        problem = transformers_problem(survey, targets, experts, grid, compress)
     if problem:
-        notices.append(f"this export is for vLLM; stock transformers must not load it: {problem}")
+        notices.append(
+            f"this export is for readers like vLLM; transformers must not load it: {problem}"
+        )
     if grid.group_size not in (None, *_SERVED_GROUP_SIZES):
         notices.append(f"vLLM's Marlin kernels take groups of 32, 64 or 128, not {grid.group_size}")
     if recipe.negative_scales:
@@ -112,14 +117,3 @@ def _refuse_ragged_groups(matrices: dict[str, tuple[int, int]], grid: Grid) -> N
             f"the group size {grid.group_size} does not divide the input width {layers}. "
             f"Sizes that fit: {', '.join([*fitting, '-1 (one scale per row)'])}"
         )
-
-
-def _transformers_problem(experts: list[ExpertLayout], targets: Targets, grid: Grid) -> str | None:
-    if not all(layout.transformers_reads_pieces for layout in experts):
-        return "it has no reader for this family's quantized experts, and would leave them random"
-    if experts and not grid.symmetric:
-        return "it cannot decode experts that have zero points"
-    stored_apart = any(layout.is_stored_apart for layout in targets.dense_experts)
-    if stored_apart and grid.kind == "int":
-        return "it takes dense experts in a packed checkpoint for missing, and leaves them random"
-    return None

@@ -75,7 +75,7 @@ def in_source_layout(export: Path, source: Path) -> dict[str, Tensor]:
 def _restack(key: str, stacked: Tensor, experts: dict[str, Tensor]) -> Tensor:
     """Of the ways to stack per-expert matrices, the one that is nearest the source's."""
     kind = "bias" if key.endswith("bias") else "weight"
-    down = re.search(r"down|output", key.removesuffix(".weight").rpartition(".")[2])
+    down = re.search(r"down|output|fc2", key.removesuffix(".weight").rpartition(".")[2])
     parent = key.removesuffix(".weight").rpartition(".")[0].removesuffix(".experts")
     parts = []
     for names in [("down_proj", "w2")] if down else [("gate_proj", "w1"), ("up_proj", "w3")]:

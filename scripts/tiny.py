@@ -70,6 +70,17 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "attention_hidden_size": 128},
+    "dots1": {"n_shared_experts": 1},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 2},
+    "qwen4_exp_text": {
+        "hc_lowrank": 32,
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4, "feed_forward_size": 128},
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 
 from orchestrator import InputError
-from scripts.readback import check_export, read_tensors
+from scripts.readback import WrongExport, check_export, distance, load, logits, read_tensors
 
 IN_TRANSFORMERS = ["llama", "qwen3", "qwen3_moe", "qwen3_next", "mixtral", "deepseek_v3"]
 IN_TRANSFORMERS += ["glm4_moe", "gemma3_text", "gemma3", "phi3", "llava", "qwen3_vl"]
@@ -87,8 +87,29 @@ def test_a_family_that_would_come_out_wrong_is_refused(run, tiny, family, messag
         run(tiny(family))
 
 
-@pytest.mark.parametrize("options", [{"scheme": "W4A16_ASYM"}, {"ignore": ["*.experts"]}])
-def test_the_user_is_told_where_transformers_would_misread_experts(run, tiny, options):
-    out, report = run(tiny("qwen3_moe"), **options)
-    assert not report["loads_in_transformers"] and "must not load it" in report["notices"][0]
-    check_export(out, tiny("qwen3_moe"), in_transformers=False)
+@pytest.mark.parametrize("family", ["falcon", "olmo_hybrid", "qwen3_moe"])
+@pytest.mark.parametrize("options", [{"no_compress": True}, {"scheme": "FP8_DYNAMIC"}])
+def test_transformers_reads_the_other_forms_of_those_families(run, tiny, family, options):
+    out, report = run(tiny(family), method="rtn", **options)
+    assert report["loads_in_transformers"]
+    if "scheme" in options:  # its activations are rounded too, which the decode does not do
+        assert distance(logits(load(out)), logits(load(tiny(family)))) < 0.6
+    else:
+        check_export(out, tiny(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {"scheme": "W4A16_ASYM"}),
+        ("qwen3_moe", {"ignore": ["*.experts"]}),
+        ("falcon", {}),
+        ("olmo_hybrid", {}),
+    ],
+)
+def test_the_user_is_told_where_transformers_would_misread_an_export(run, tiny, family, options):
+    out, report = run(tiny(family), method="rtn", **options)
+    with pytest.raises((WrongExport, AttributeError, RuntimeError)):
+        check_export(out, tiny(family))
+    assert not report["loads_in_transformers"] and "must not load it" in report["notices"][-1]
+    check_export(out, tiny(family), in_transformers=False)

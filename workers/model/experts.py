@@ -70,6 +70,8 @@ def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
         first, down = own.get(up), own.get("down_proj")
         if first is None or down is None or first.ndim != 3 or len(first) != len(down):
             continue
+        if "gate_proj" in own:  # a third stack, which no loader reads quantized
+            continue
         routed = len(inspect.signature(module.forward).parameters) > 1
         transposed = getattr(module, "is_transposed", not routed)
         hidden, width = down.shape[:0:-1] if transposed else down.shape[1:]
