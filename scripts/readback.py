@@ -37,7 +37,7 @@ def decode(folder: Path) -> dict[str, Tensor]:
     config = json.loads((folder / "config.json").read_text()).get("quantization_config")
     if config is None or config["format"] == "dense":
         return {k: v for k, v in tensors.items() if not k.endswith(("_scale", "_zero_point"))}
-    bits = config["config_groups"]["group_0"]["weights"]["num_bits"]
+    bits = next(iter(config["config_groups"].values()))["weights"]["num_bits"]
     for stem in [
         key.removesuffix(".weight_scale") for key in tensors if key.endswith(".weight_scale")
     ]:

@@ -102,9 +102,9 @@ def test_rows_with_images_go_through_the_processor_and_the_tower(run, tiny, tmp_
         for at, image in enumerate(images):
             image.save(tmp_path / f"{at}.png")
             print(json.dumps({"text": f"<image> a w{at + 7}", "image": f"{at}.png"}), file=file)
-    out, report = run(source, data=tmp_path / "rows.jsonl", schedule=schedule)
+    check_export(run(source, data=tmp_path / "rows.jsonl", schedule=schedule)[0], source)
+    out, report = run(source, data=tmp_path / "rows.jsonl", schedule=schedule, correction=False)
     assert report["data"]["tokens"] == 6 * 19
-    check_export(out, source)
 
     model, seen = load(source), []
     layer = model.model.language_model.layers[0].self_attn.q_proj

@@ -57,7 +57,7 @@ def test_replay_across_two_workers_equals_the_ordinary_forward(cluster, tiny, fa
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma3n_text"])
 def test_pipeline_solves_on_the_ordinary_forwards_inputs_without_padding(run, tiny, rows, family):
-    out, report = run(tiny(family), schedule="pipeline")
+    out, report = run(tiny(family), schedule="pipeline", correction=False)
     for leaf in ("self_attn.q_proj", "mlp.up_proj", "mlp.down_proj"):
         name = f"model.layers.3.{leaf}"
         expected = by_whole_model(tiny(family), name, rows)

@@ -1,19 +1,27 @@
-"""Moving a weight so that, on the compressed model's inputs, it gives the original's outputs.
+"""What the solver adds to classic GPTQ: shrinkage, the move against drift, and unbiased scales.
 
 With the original input `X̃`, the compressed model's `X`, and `R` the drift of the stream that the
-output is added to, the weight moves by `α G (H + λ)⁻¹` with `G = (W (X̃ - X)ᵀ + Rᵀ) X`.
+output is added to, the weight moves along `G H⁻¹` with `G = (W (X̃ - X)ᵀ + Rᵀ) X`.
 
 Shapes: B matrices, m rows, n columns.
 """
 
-import os
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-RIDGE = float(os.environ.get("X_RIDGE", 0.01))
-ALPHA = float(os.environ.get("X_ALPHA", 0.6))
-HALF = float(os.environ.get("X_HALF", 0.0))
+from workers.compress.gptq import Factors
+
+STRENGTH = 0.9  # the share of the least-squares move that is made
+_SHRINKAGE = 0.7
+_MOST_GAIN = 1.1
+
+
+@dataclass(frozen=True)
+class Correction:
+    tokens: list[float]  # behind each Hessian
+    gradient_Bmn: Tensor | None = None  # G, where the compressed model's activations are known
 
 
 class Drift:
@@ -38,18 +46,35 @@ class Drift:
         return weight_mn.float() @ self.total
 
 
-def strength(tokens: int, columns: int) -> float:
-    """α. Least squares fits noise in proportion to columns over tokens, so few tokens get little."""
-    return ALPHA * tokens / (tokens + HALF * columns) if tokens else 0.0
+def shrink(h_Bnn: Tensor, tokens: list[float]) -> None:
+    """Raise each diagonal in place, by about the sampling noise in the correlations.
+
+    Both GPTQ and the move would otherwise lean on directions that the sample happens to lack.
+    """
+    noise = (h_Bnn.shape[1] / h_Bnn.new_tensor(tokens).clamp(min=1)).sqrt()
+    h_Bnn.diagonal(dim1=1, dim2=2).mul_(1 + _SHRINKAGE * noise[:, None])
 
 
-def corrected(
-    weight_mn: Tensor, hessian_nn: Tensor, gradient_mn: Tensor, alpha: float
-) -> Tensor | None:
-    """The moved weight, or None if the Hessian cannot be factored."""
-    damped = hessian_nn.clone()
-    damped.diagonal().add_(RIDGE * hessian_nn.diagonal().mean())
-    lower, info = torch.linalg.cholesky_ex(damped)
-    if info:
-        return None
-    return torch.add(weight_mn.float(), torch.cholesky_solve(gradient_mn.T, lower).T, alpha=alpha)
+def moved(w_Bnm: Tensor, gradient_Bmn: Tensor, factors: Factors) -> Tensor:
+    """The transposed weight after the move, from the factorization that GPTQ needs anyway."""
+    each, unit = torch.arange(len(w_Bnm), device=w_Bnm.device)[:, None], factors.unit_Bnn
+    step = gradient_Bmn.mT[each, factors.order_Bn]
+    step = torch.linalg.solve_triangular(unit, step, upper=True, unitriangular=True)
+    step /= factors.pivots_Bn[..., None]
+    step = torch.linalg.solve_triangular(unit.mT, step, upper=False, unitriangular=True)
+    return w_Bnm.add(step[each, factors.order_Bn.argsort(dim=1)], alpha=STRENGTH)
+
+
+def unbiased(
+    w_Bnm: Tensor, q_Bnm: Tensor, h_Bnn: Tensor, loss_Bm: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gain for each row's scales that undoes clipping's pull toward zero; the loss and `wᵀHw`.
+
+    That pull is small in one matrix, but it has the same sign in all, so it adds up.
+    """
+    product = h_Bnn @ w_Bnm
+    energy, overlap = (product * w_Bnm).sum(1), product.mul_(q_Bnm).sum(1)
+    gain = (energy / overlap).nan_to_num_(1).clamp_(1 / _MOST_GAIN, _MOST_GAIN)
+    rounded = loss_Bm - energy + 2 * overlap  # qᵀHq
+    loss = loss_Bm + (gain - 1) * (2 * (rounded - overlap) + (gain - 1) * rounded)
+    return gain, loss.clamp_(min=0), energy

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from workers.compress.grid import Grid
 
-_WIDEST, _NARROWEST = 1.08, 0.7
 # Elements scored at a time: on a CPU, few enough to stay in a core's own cache.
 _CHUNK = {"cpu": 40_000, "cuda": 1 << 26}
 
@@ -29,9 +28,8 @@ def search_scales(
     negative side.
     """
     groups, width, rows = w_Ggm.shape
-    # Clipping gains little on 8-bit grids, so they get a coarser search.
-    count = 24 if grid.bits < 8 else 8
-    factors = torch.linspace(_WIDEST, _NARROWEST if grid.bits < 8 else 0.94, count)
+    factors = _factors(grid, width)
+    count = len(factors)
     scale_CGm, zero_CGm = _candidates(w_Ggm, grid, dtype, factors.to(w_Ggm.device), negative)
     loss_CGm = torch.empty_like(scale_CGm)
     budget = _CHUNK.get(w_Ggm.device.type, _CHUNK["cuda"])
@@ -53,6 +51,16 @@ def search_scales(
             loss_CGm[:, gs, rs] = losses.squeeze(2)
     best = loss_CGm.mul_(scale_CGm).mul_(scale_CGm).min(0, keepdim=True).indices
     return scale_CGm.gather(0, best)[0], None if zero_CGm is None else zero_CGm.gather(0, best)[0]
+
+
+def _factors(grid: Grid, width: int) -> Tensor:
+    """What to try, as multiples of the scale that spans a group."""
+    if grid.bits >= 8:
+        return torch.linspace(1.08, 0.94, 8)  # clipping gains little here
+    if grid.symmetric and width <= 128:
+        # Deeper clipping scores well, but cuts large weights that rare tokens need.
+        return torch.linspace(1.2, 0.85, 24)
+    return torch.linspace(1.08, 0.7, 24)
 
 
 def _candidates(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from workers.compress.correction import STRENGTH, Correction, moved, shrink, unbiased
 from workers.compress.gptq import factorize, round_columns
 from workers.compress.grid import Grid, Quantized
 from workers.compress.hessian import row_energy
@@ -29,7 +30,7 @@ class Solution:
     loss: Tensor  # [m]
     energy: Tensor  # [m]
     damping: float | None  # None: rounded plainly
-    correction: float | None = None  # its strength, where the weight was corrected first
+    correction: float | None = None  # the strength of the move against drift, if one was made
     idle: bool = False  # every input was zero, so there was nothing to solve for
 
     def rows(self, rows: slice) -> "Solution":
@@ -56,14 +57,26 @@ def round_to_nearest(weight_mn: Tensor, grid: Grid, dtype: torch.dtype) -> Solut
 
 
 def solve(
-    weight_Bmn: Tensor, hessian_Bnn: Tensor, settings: SolverSettings, dtype: torch.dtype
+    weight_Bmn: Tensor,
+    hessian_Bnn: Tensor,
+    settings: SolverSettings,
+    dtype: torch.dtype,
+    correction: Correction | None = None,
 ) -> list[Solution]:
-    """GPTQ with searched scales stored as `dtype`. The error is that of the outputs."""
+    """GPTQ with searched scales stored as `dtype`. The error is that of the outputs.
+
+    Without a `correction` it is classic GPTQ. With one, the Hessians are changed in place.
+    """
     grid = settings.grid
     batch, rows, columns = weight_Bmn.shape
     width = grid.group_size or columns
+    if correction is not None:
+        shrink(hessian_Bnn, correction.tokens)
     factors = factorize(hessian_Bnn, settings.damping)
     w_Bnm = weight_Bmn.mT.to(torch.float32).contiguous()
+    strength = None
+    if correction is not None and correction.gradient_Bmn is not None:
+        w_Bnm, strength = moved(w_Bnm, correction.gradient_Bmn, factors).contiguous(), STRENGTH
     importance = hessian_Bnn.diagonal(dim1=1, dim2=2) + factors.added_B[:, None]
     scale, zero = search_scales(
         w_Bnm.view(-1, width, rows),
@@ -75,7 +88,15 @@ def solve(
     scale_BGm = scale.view(batch, -1, rows)
     zero_BGm = None if zero is None else zero.view(batch, -1, rows)
     codes_Bnm, loss_Bm = round_columns(w_Bnm, factors, scale_BGm, zero_BGm, grid)
-    energy_Bm = row_energy(w_Bnm, hessian_Bnn)
+    if correction is None:
+        energy_Bm = row_energy(w_Bnm, hessian_Bnn)
+    else:
+        steps = codes_Bnm.float().view(batch, -1, width, rows)
+        if zero_BGm is not None:
+            steps -= zero_BGm[:, :, None]
+        q_Bnm = steps.mul_(scale_BGm[:, :, None]).view_as(w_Bnm)
+        gain_Bm, loss_Bm, energy_Bm = unbiased(w_Bnm, q_Bnm, hessian_Bnn, loss_Bm)
+        scale_BGm = scale_BGm * gain_Bm[:, None]
     solutions = []
     for index, damping in enumerate(factors.damping):
         if damping is None:
@@ -84,7 +105,7 @@ def solve(
             continue
         zero = None if zero_BGm is None else zero_BGm[index]
         quantized = _untransposed(codes_Bnm[index], scale_BGm[index], zero, dtype)
-        solutions.append(Solution(quantized, loss_Bm[index], energy_Bm[index], damping))
+        solutions.append(Solution(quantized, loss_Bm[index], energy_Bm[index], damping, strength))
     return solutions
 
 

@@ -100,6 +100,7 @@ class ExpertMath:
 
     def __init__(self, spec: ExpertsSpec, module: Any) -> None:
         self._spec, self._module = spec, module
+        self.is_normed = getattr(module, "has_post_expert_norm", False)
 
     def bias(self, leaf: str) -> Tensor | None:
         return getattr(self._module, f"{leaf}_bias", None)
@@ -118,8 +119,7 @@ class ExpertMath:
     def outer(self, expert: int, inner: Tensor, down: Tensor) -> Tensor:
         bias = self.bias("down_proj")
         output = F.linear(inner, down, None if bias is None else bias[expert])
-        normed = getattr(self._module, "has_post_expert_norm", False)
-        return self._module.post_expert_norm(output) if normed else output
+        return self._module.post_expert_norm(output) if self.is_normed else output
 
     def add_outputs(
         self, total: Tensor, x: Tensor, routing: Routing, experts: range, up: Tensor, down: Tensor

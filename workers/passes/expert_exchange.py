@@ -9,7 +9,13 @@ from torch import Tensor
 from workers.errors import RunError
 from workers.model.expert_bank import ExpertBank, ExpertBatch
 from workers.model.experts import Routing, routing_of
-from workers.passes.expert_solver import SAMPLE_TOKENS, ExpertInputs, Tokens, without_padding
+from workers.passes.expert_inputs import (
+    SAMPLE_TOKENS,
+    ExpertInputs,
+    Partners,
+    Tokens,
+    without_padding,
+)
 from workers.passes.stages import Stage, first_tensor
 from workers.passes.streams import Stream, Streams, Work
 from workers.worker import Worker
@@ -103,26 +109,37 @@ class ExpertExchange:
         routed = {stream: routing_of(spec, *call) for stream, call in calls.items()}
         for stream, (x, everything) in routed.items():
             routing = without_padding(everything, work.mask)
-            paired = None
+            partners = None
             if stream == "compressed" and calibrating:
                 with self._worker.timeline.phase("statistics"):
                     self.inputs.pool(x[routing.rows.unique()])
                 if "original" in routed:
-                    # Where rows are copies for each expert, one routed elsewhere is all zeros.
-                    paired = routed["original"][0]
-                    paired = paired if spec.routed else torch.where(paired.any(1, True), paired, x)
+                    partners = self._partners(work, x, routed["original"][0], routing)
             rows_by_rank = []
             for rank in self._ranks:
                 rows, local = _for_experts(routing, share_of(spec.count, rank, len(self._ranks)))
                 rows_by_rank.append(rows)
                 if len(rows):
                     outgoing[rank][stream] = Tokens(
-                        x[rows], local, None if paired is None else paired[rows]
+                        x[rows], local, partners and partners.select(rows)
                     )
             self._sent[-1][stream] = (
                 first_tensor(calls[stream].args or calls[stream].kwargs).shape,
                 rows_by_rank,
             )
+
+    def _partners(self, work: Work, x: Tensor, original_x: Tensor, routing: Routing) -> Partners:
+        if not self._bank.spec.routed:  # a row that the original routed elsewhere is all zeros
+            return Partners(torch.where(original_x.any(1, True), original_x, x))
+        importance, factor = work.importance(self._stage), self._stage.factor
+        if importance is None or work.drift is None or not factor or self._bank.math.is_normed:
+            return Partners(original_x)
+        # A token's experts make up its drift together, each by the square of its weight.
+        mass = importance.new_zeros(len(x)).index_add_(
+            0, routing.rows, routing.weights.float() ** 2
+        )
+        drift = work.drift.view(x.shape) / (factor * mass.clamp(min=1e-12)[:, None])
+        return Partners(original_x, importance.view(-1), drift)
 
     def _pool(self) -> None:
         """Give every worker the statistics of the whole block, which thin experts borrow."""

@@ -1,91 +1,24 @@
 """Solving experts in batches, from the layer's kept inputs and routing."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-
 import torch
 from torch import Tensor
 
-from workers.compress.correction import Drift, corrected, strength
+from workers.compress.correction import Correction, Drift
 from workers.compress.hessian import Hessian
 from workers.compress.solver import Solution, round_to_nearest, solve
-from workers.model.expert_bank import ExpertBank, ExpertBatch
-from workers.model.experts import Routing
+from workers.model.expert_bank import ExpertBatch
+from workers.passes.expert_inputs import ExpertInputs
 from workers.passes.results import (
     BlockWriter,
     Task,
     require_finite_activations,
     require_finite_weight,
 )
-from workers.worker import Worker
 
 # Every expert's statistics get this many of the block's tokens for each column, which only
 # matters to an expert that has few of its own.
-BORROWED_PER_COLUMN = float(os.environ.get("X_BORROW", 0.25))
-POWER = float(os.environ.get("X_POWER", 1))
-SAMPLE_TOKENS = 1024  # of the block's, kept to run through thinly fed experts
+BORROWED_PER_COLUMN = 0.25
 _THIN_PER_COLUMN = 4
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """Some of the layer's input rows, with their routing and the original model's same rows."""
-
-    x: Tensor
-    routing: Routing
-    original_x: Tensor | None = None
-
-
-class ExpertInputs:
-    """What one experts module was given, kept in the spill store, and the block's statistics."""
-
-    def __init__(self, worker: Worker, bank: ExpertBank) -> None:
-        self.worker, self.bank = worker, bank
-        self.pooled = Hessian(bank.spec.hidden, worker.device)
-        self.sample = torch.empty(0, bank.spec.hidden, device=worker.device)
-        self._stride = 1
-        self.keys: list[tuple[str, int]] = []
-
-    @contextmanager
-    def recording(self, mask: Tensor | None) -> Iterator[None]:
-        def record(x: Tensor, routing: Routing) -> None:
-            routing = without_padding(routing, mask)
-            with self.worker.timeline.phase("statistics"):
-                rows, local = routing.rows.unique(return_inverse=True)
-                self.pool(x[rows])
-                self.add(Tokens(x[rows], replace(routing, rows=local)))
-
-        self.bank.on_call = record
-        try:
-            yield
-        finally:
-            self.bank.on_call = None
-
-    def pool(self, x: Tensor) -> None:
-        """Count tokens for the block as a whole, keeping an even sample of them."""
-        self.pooled.add(x)
-        self.sample = torch.cat([self.sample.to(x.dtype), x[self._stride // 2 :: self._stride]])
-        while len(self.sample) > 2 * SAMPLE_TOKENS:
-            self.sample, self._stride = self.sample[::2], self._stride * 2
-
-    def add(self, tokens: Tokens) -> None:
-        self.keys.append((self.bank.spec.name, len(self.keys)))
-        self.worker.spill.put(self.keys[-1], tokens)
-
-    def __iter__(self) -> Iterator[Tokens]:
-        return map(self.worker.spill.get, self.keys)
-
-    def discard(self) -> None:
-        for key in self.keys:
-            self.worker.spill.discard(key)
-
-
-def without_padding(routing: Routing, mask: Tensor | None) -> Routing:
-    return (
-        routing if mask is None else routing.select(mask.reshape(-1)[routing.rows % mask.numel()])
-    )
 
 
 class _Sums:
@@ -94,15 +27,24 @@ class _Sums:
     def __init__(self, shape: tuple[int, int], device: torch.device, correct: bool) -> None:
         self.hessian = Hessian(shape[1], device)
         self.drift = Drift(*shape, by_outputs=False, device=device) if correct else None
+        self._residual: Tensor | float = 0.0
         self.mass = torch.zeros((), device=device)
 
-    def add(self, x: Tensor, original_x: Tensor | None, weights: Tensor) -> None:
-        weights = weights.float()[:, None].abs() ** POWER
+    def add(
+        self, x: Tensor, weights: Tensor, original_x: Tensor | None, drift: Tensor | None = None
+    ) -> None:
+        weights = weights[:, None]
         x = x * weights
         self.hessian.add(x)
         self.mass += weights.square().sum()
         if self.drift is not None and original_x is not None:
             self.drift.add_inputs(x, original_x * weights)
+        if drift is not None:
+            self._residual += (drift * weights).T @ x
+
+    def gradient(self, weight: Tensor, hessian: Tensor) -> Tensor:
+        assert self.drift is not None
+        return self.drift.gradient(weight, hessian) + self._residual
 
     def with_borrowed(self, per_token: Tensor | None) -> Tensor:
         """The Hessian, plus some tokens of the mean Hessian `per_token` at this one's weight."""
@@ -157,16 +99,21 @@ class ExpertSolver:
         with self._phase("statistics"):
             for tokens in self._inputs:
                 for expert, span in tokens.routing.spans(batch.experts):
-                    rows, weights = tokens.routing.rows[span], tokens.routing.weights[span]
+                    rows, used = tokens.routing.rows[span], tokens.routing.weights[span].float()
                     at, x = expert - batch.experts.start, tokens.x[rows]
-                    original = None if tokens.original_x is None else tokens.original_x[rows]
+                    weights, original, drift = used, None, None
+                    if (partners := tokens.partners) is not None:
+                        original = partners.original_x[rows]
+                        if partners.importance is not None:
+                            weights = used * partners.importance[rows]
+                        if partners.drift is not None and downs is not None:
+                            drift = partners.drift[rows] * used[:, None]
                     if ups is not None:
-                        ups[at].add(x, original, weights)
+                        ups[at].add(x, weights, original)
                     if downs is not None:
-                        original = (
-                            None if original is None else inner(expert, original, batch.up[at])
-                        )
-                        downs[at].add(inner(expert, x, up[at]), original, weights)
+                        if original is not None:
+                            original = inner(expert, original, batch.up[at])
+                        downs[at].add(inner(expert, x, up[at]), weights, original, drift)
 
     def _inner_mean(self, batch: ExpertBatch, at: int, up: Tensor, sums: _Sums) -> Tensor | None:
         """An expert's inner columns are its own, so it borrows tokens there, not a Hessian."""
@@ -195,17 +142,12 @@ class ExpertSolver:
                 [s.with_borrowed(b) for s, b in zip(sums, borrowed, strict=True)]
             )
             require_finite_activations(hessians, f"{self._spec.name}.{leaf}", task.model.dtype)
-            alphas: list[float | None] = [None] * len(sums)
+            counts = [s.hessian.tokens + BORROWED_PER_COLUMN * s.hessian.columns for s in sums]
+            gradients = None
             if self._correct:
-                weights = weights.to(torch.float32, copy=True)
-                for at, each in enumerate(sums):
-                    assert each.drift is not None
-                    alpha = strength(each.hessian.tokens, each.hessian.columns)
-                    gradient = each.drift.gradient(weights[at], hessians[at])
-                    if (moved := corrected(weights[at], hessians[at], gradient, alpha)) is not None:
-                        weights[at], alphas[at] = moved, alpha
-            solved = solve(weights, hessians, task.solver, layout.dtype)
-            solutions = [replace(s, correction=a) for s, a in zip(solved, alphas, strict=True)]
+                gradients = torch.stack(list(map(_Sums.gradient, sums, weights, hessians)))
+            correction = Correction(counts, gradients) if task.correction else None
+            solutions = solve(weights, hessians, task.solver, layout.dtype, correction)
         for expert, solution, each in zip(batch.experts, solutions, sums, strict=True):
             self._writer.add_expert(layout, leaf, expert, solution, each.hessian.tokens)
         return solutions

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.compress.correction import Correction
 from workers.compress.solver import round_to_nearest, solve
 from workers.model.targets import BlockPlan, Projection
-from workers.passes.expert_solver import ExpertInputs, ExpertSolver
+from workers.passes.expert_inputs import ExpertInputs
+from workers.passes.expert_solver import ExpertSolver
 from workers.passes.observer import Observer
 from workers.passes.results import (
     BlockResult,
@@ -107,7 +109,9 @@ class PipelinePass:
                 writer.add(projection.stem, solution, 0)
             return
         require_finite_activations(hessian, group[0].name, task.model.dtype)
-        (solution,) = solve(torch.cat(weights)[None], hessian[None], task.solver, group[0].dtype)
+        correction = Correction([observer.tokens[group[0].name]]) if task.correction else None
+        stacked = torch.cat(weights)[None]
+        (solution,) = solve(stacked, hessian[None], task.solver, group[0].dtype, correction)
         start = 0
         for projection in group:
             rows = slice(start, start := start + projection.shape[0])

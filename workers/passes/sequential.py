@@ -1,6 +1,5 @@
 """The sequential schedule on one worker: all workers take each block together, stage by stage."""
 
-import os
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -27,8 +26,6 @@ from workers.passes.shared_solve import SharedSolver
 from workers.passes.stages import Stage, find_structure, first_tensor
 from workers.passes.streams import Stream, Streams, Work
 from workers.worker import Worker
-
-TOKW = float(os.environ.get("X_TOKW", 0))
 
 
 class SequentialPass:
@@ -162,16 +159,16 @@ class _Visit:
             with self._streams.opened(number) as work:
                 calls = self._streams.arguments(work, stage)
                 inputs = {stream: first_tensor(tuple(call)) for stream, call in calls.items()}
-                x, original, wanted = inputs.get("compressed"), inputs.get("original"), None
-                if original is not None and by_outputs:
-                    wanted = self._original_outputs(work, stage, modules, original)
+                x, partner = inputs.get("compressed"), inputs.get("original")
+                if partner is not None and by_outputs:
+                    partner = self._original_outputs(work, stage, modules, partner)
                 if x is None:  # the block skips this stage on some inputs
                     continue
                 if stage.shortcut is not None:
                     work.pending = (stage, x)
                 if self._committed is None:
                     with self._worker.timeline.phase("statistics"):
-                        self._count(work, hessian, drift, modules, x, original, wanted)
+                        _count(work, stage, hessian, drift, x, partner)
         self._settle(group, hessian, drift)
 
     def experts(self, stage: Stage) -> None:
@@ -203,31 +200,6 @@ class _Visit:
             output = work.drift.view(output.shape) / stage.factor
         return output if modules[0].bias is None else output - modules[0].bias
 
-    def _count(
-        self,
-        work: Work,
-        hessian: Hessian,
-        drift: Drift | None,
-        modules: list[Any],
-        x: Tensor,
-        original: Tensor | None,
-        wanted: Tensor | None,
-    ) -> None:
-        if drift is not None and (original is None or original.shape != x.shape):
-            return  # the two models took different branches, so these tokens have no partners
-        mask = work.mask
-        x = real_tokens(x, mask)
-        w = 1.0
-        if TOKW:
-            n = x.norm(dim=1, keepdim=True)
-            w = (n.median() / n) ** TOKW
-            x = x * w
-        hessian.add(x)
-        if drift is not None and wanted is not None:
-            drift.add_outputs(x, real_tokens(wanted, mask) * w)
-        elif drift is not None and original is not None:
-            drift.add_inputs(x, real_tokens(original, mask) * w)
-
     def _settle(self, group: list[Projection], hessian: Hessian, drift: Drift | None) -> None:
         """Give the compressed stream these projections' rounded weights."""
         if self._committed is not None:
@@ -242,3 +214,27 @@ class _Visit:
             self._streams.set_rounded(projection.name, own.quantized.dense())
             if self._owns:
                 self._writer.add(projection.stem, own, tokens)
+
+
+def _count(
+    work: Work,
+    stage: Stage,
+    hessian: Hessian,
+    drift: Drift | None,
+    x: Tensor,
+    partner: Tensor | None,
+) -> None:
+    """`partner` is the original model's input or the wanted output, as `drift` is gathered."""
+    if drift is not None and (partner is None or partner.shape[:-1] != x.shape[:-1]):
+        return  # the two models took different branches, so these tokens have no partners
+    mask, importance = work.mask, work.importance(stage)
+
+    def counted(rows: Tensor) -> Tensor:
+        if importance is not None:
+            rows = rows * importance.view(*rows.shape[:-1], 1)
+        return real_tokens(rows, mask)
+
+    x = counted(x)
+    hessian.add(x)
+    if drift is not None and partner is not None:
+        (drift.add_outputs if drift.by_outputs else drift.add_inputs)(x, counted(partner))

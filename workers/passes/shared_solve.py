@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from workers.compress.correction import Drift, corrected, strength
+from workers.compress.correction import Correction, Drift
 from workers.compress.grid import Quantized
 from workers.compress.hessian import Hessian
 from workers.compress.packing import pack, unpack
@@ -86,13 +86,10 @@ class SharedSolver:
         task = self._task
         if not tokens:
             return round_to_nearest(weight, task.solver.grid, dtype)
-        matrix, alpha = hessian.matrix(), None
+        matrix, gradient = hessian.matrix(), None
         require_finite_activations(matrix, name, task.model.dtype)
         if drift is not None:
-            gradient = drift.gradient(weight, matrix, rows)
+            gradient = drift.gradient(weight, matrix, rows)[None]
             require_finite_activations(gradient, name, task.model.dtype)
-            wanted = strength(tokens, hessian.columns)
-            if (moved := corrected(weight, matrix, gradient, wanted)) is not None:
-                weight, alpha = moved, wanted
-        (solution,) = solve(weight[None], matrix[None], task.solver, dtype)
-        return replace(solution, correction=alpha)
+        correction = Correction([tokens], gradient) if task.correction else None
+        return solve(weight[None], matrix[None], task.solver, dtype, correction)[0]

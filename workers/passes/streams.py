@@ -27,7 +27,8 @@ class Work:
     number: int
     carries: dict[Stream, Carry]
     known: dict[Stream, dict[Shortcut, Tensor]] = field(default_factory=dict)
-    # The residual stream's original value less its compressed one, as far as both have come.
+    # The original model's residual stream, and it less the compressed one, as far as each has come.
+    residual: Tensor | None = None
     drift: Tensor | None = None
     # A stage and its compressed input, whose output must wait until the stage is solved.
     pending: tuple[Stage, Tensor] | None = None
@@ -39,9 +40,23 @@ class Work:
     def learn(self, stream: Stream, stage: Stage, output: Tensor) -> None:
         assert stage.shortcut is not None
         self.known.setdefault(stream, {})[stage.shortcut] = output
-        if stage.factor and self.drift is not None:
-            factor = stage.factor if stream == "original" else -stage.factor
-            self.drift = self.drift.add(output.view_as(self.drift), alpha=factor)
+        if not stage.factor or self.residual is None or self.drift is None:
+            return
+        output = output.view_as(self.drift)
+        if stream == "original":
+            self.residual = self.residual.add(output, alpha=stage.factor)
+        self.drift = self.drift.add(
+            output, alpha=stage.factor * (1 if stream == "original" else -1)
+        )
+
+    def importance(self, stage: Stage) -> Tensor | None:
+        """How much an error in the stage's output counts at each token, as `[batch, tokens, 1]`.
+
+        The residual stream is normalized before it is read, so the error counts against its size.
+        """
+        if not stage.factor or self.residual is None:
+            return None
+        return self.residual.square().mean(-1, keepdim=True).add_(1e-6).rsqrt_()
 
 
 class Streams:
@@ -92,7 +107,8 @@ class Streams:
             with suppress(Stop), overridden(dict(stops)):
                 self._run(work, stream, call)
         if len(hidden) == 2:
-            work.drift = hidden["original"] - hidden["compressed"]
+            work.residual = hidden["original"]
+            work.drift = work.residual - hidden["compressed"]
         return found
 
     def run_compressed(self, work: Work) -> None:
@@ -112,7 +128,7 @@ class Streams:
                     call = self._call_for(carry)
                     output = self._run(work, stream, call)
                     work.carries[stream] = self._model.replay.advance(carry, call, output)
-                work.known, work.drift = {}, None
+                work.known, work.residual, work.drift = {}, None, None
 
     def _run(self, work: Work, stream: Stream, call: BlockCall) -> Any:
         answers: dict[nn.Module, Callable[..., Any]] = {

@@ -3,6 +3,7 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import preset_name_to_scheme
 
+from workers.compress.correction import STRENGTH, Correction, Drift, moved
 from workers.compress.gptq import factorize
 from workers.compress.grid import Grid
 from workers.compress.hessian import Hessian
@@ -70,6 +71,46 @@ def test_the_reported_error_is_that_of_the_outputs_and_beats_plain_rounding(grid
     assert solution.error == pytest.approx(output_error(solution.quantized, weight, x), rel=1e-2)
     plain = round_to_nearest(weight, grid, torch.bfloat16).quantized
     assert solution.error < 0.6 * output_error(plain, weight, x)
+
+
+@pytest.mark.parametrize("by_outputs", [False, True])
+def test_the_move_is_a_share_of_the_least_squares_answer(by_outputs):
+    weight, x = problem()
+    original, hessian = x + torch.randn_like(x), x.T @ x
+    drift = Drift(*weight.shape, by_outputs, x.device)
+    if by_outputs:
+        drift.add_outputs(x, original @ weight.T)
+    else:
+        drift.add_inputs(x, original)
+    gradient = drift.gradient(weight, hessian)
+    ours = moved(weight.T[None], gradient[None], factorize(hessian[None], 0.01))[0]
+    damped = hessian + 0.01 * hessian.diagonal().mean() * torch.eye(160)
+    step = torch.linalg.solve(damped, x.T @ (original - x) @ weight.T)
+    torch.testing.assert_close(ours, weight.T + STRENGTH * step, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_the_corrected_solver_keeps_the_size_of_the_outputs(symmetric):
+    weight, x = problem()
+    grid = Grid(kind="int", bits=4, symmetric=symmetric)
+    settings, hessian = SolverSettings(grid=grid), x.T @ x
+    (ours,) = solve(weight[None], hessian[None], settings, torch.float32, Correction([1e12]))
+    wanted = x @ weight.T
+
+    def bias(solution):
+        gains = (x @ solution.quantized.dense().T * wanted).sum(0) / wanted.square().sum(0)
+        return float((gains - 1).abs().mean())
+
+    assert bias(ours) < 1e-4 < bias(solved(weight, x, grid))
+    assert ours.error == pytest.approx(output_error(ours.quantized, weight, x), rel=1e-2)
+
+
+def test_shrinkage_helps_on_new_inputs_when_tokens_are_few():
+    weight, x = problem()
+    few, new, settings = x[:100], x[100:], SolverSettings(grid=INT4)
+    (ours,) = solve(weight[None], (few.T @ few)[None], settings, torch.float32, Correction([100]))
+    classic = solved(weight, few).quantized
+    assert output_error(ours.quantized, weight, new) < 0.9 * output_error(classic, weight, new)
 
 
 def test_matrices_in_a_batch_are_solved_as_they_are_alone():
