@@ -27,7 +27,7 @@ class Work:
     number: int
     carries: dict[Stream, Carry]
     known: dict[Stream, dict[Shortcut, Tensor]] = field(default_factory=dict)
-    # The original model's residual stream, and it less the compressed one, as far as each has come.
+    # The original model's residual stream, and its gap to the compressed one's, so far.
     residual: Tensor | None = None
     drift: Tensor | None = None
     # A stage and its compressed input, whose output must wait until the stage is solved.
