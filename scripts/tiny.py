@@ -81,6 +81,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "indexer_compress_ratio": 4,
     },
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4, "feed_forward_size": 128},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -16,6 +16,7 @@ from workers.compress.gptq import Factors
 STRENGTH = 0.9  # the share of the least-squares move that is made
 _SHRINKAGE = 0.7
 _MOST_GAIN = 1.1
+_LONGEST_MOVE = 0.2  # of a row's norm
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,10 @@ def moved(w_Bnm: Tensor, gradient_Bmn: Tensor, factors: Factors) -> Tensor:
     step = torch.linalg.solve_triangular(unit, step, upper=True, unitriangular=True)
     step /= factors.pivots_Bn[..., None]
     step = torch.linalg.solve_triangular(unit.mT, step, upper=False, unitriangular=True)
-    return w_Bnm.add(step[each, factors.order_Bn.argsort(dim=1)], alpha=STRENGTH)
+    # A weak branch could cancel the stream's drift only by becoming another matrix altogether.
+    room = _LONGEST_MOVE * w_Bnm.square().sum(1, True).sqrt() / step.square().sum(1, True).sqrt()
+    share = room.nan_to_num_(0).clamp_(max=STRENGTH)
+    return w_Bnm.addcmul(step[each, factors.order_Bn.argsort(dim=1)], share)
 
 
 def unbiased(

@@ -76,7 +76,7 @@ def test_the_reported_error_is_that_of_the_outputs_and_beats_plain_rounding(grid
 @pytest.mark.parametrize("by_outputs", [False, True])
 def test_the_move_is_a_share_of_the_least_squares_answer(by_outputs):
     weight, x = problem()
-    original, hessian = x + torch.randn_like(x), x.T @ x
+    original, hessian = x + 0.3 * torch.randn_like(x), x.T @ x
     drift = Drift(*weight.shape, by_outputs, x.device)
     if by_outputs:
         drift.add_outputs(x, original @ weight.T)
@@ -87,6 +87,8 @@ def test_the_move_is_a_share_of_the_least_squares_answer(by_outputs):
     damped = hessian + 0.01 * hessian.diagonal().mean() * torch.eye(160)
     step = torch.linalg.solve(damped, x.T @ (original - x) @ weight.T)
     torch.testing.assert_close(ours, weight.T + STRENGTH * step, rtol=1e-3, atol=1e-3)
+    far = moved(weight.T[None], 1e4 * gradient[None], factorize(hessian[None], 0.01))[0]
+    torch.testing.assert_close((far.T - weight).norm(dim=1), 0.2 * weight.norm(dim=1))
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
