@@ -1,5 +1,6 @@
 """The `shardline` command. Heavy imports wait until a subcommand needs them."""
 
+import gc
 import json
 import os
 import signal
@@ -137,3 +138,5 @@ def main() -> None:
             raise
         print("interrupted; the same command resumes", file=sys.stderr)
         sys.exit(1)
+    finally:
+        gc.freeze()  # or the interpreter spends a second collecting torch's objects as it exits

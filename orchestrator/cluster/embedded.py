@@ -36,7 +36,7 @@ def embedded_ray(cpus: int) -> Iterator[None]:
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with ExitStack() as stack:
         import ray
-        from ray._private import ray_constants
+        from ray._private import ray_constants, utils
         from ray._private.node import Node
 
         stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT, PYTHONPATH=path))
@@ -49,7 +49,9 @@ def embedded_ray(cpus: int) -> Iterator[None]:
         # The autoscaler and the log monitor have nothing to do here.
         unused = ("start_api_server", "start_monitor", "start_log_monitor")
         skipped: dict[str, Any] = dict.fromkeys(unused, lambda *_, **__: None)
-        with mock.patch.multiple(Node, **skipped):
+        # With its full dependencies, the node's agent spends seconds on imports that are not used.
+        minimal = mock.patch.object(utils, "get_dashboard_dependency_error", ImportError)
+        with mock.patch.multiple(Node, **skipped), minimal:
             try:
                 ray.init(
                     address="local",

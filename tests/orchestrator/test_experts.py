@@ -3,7 +3,7 @@ import torch
 
 from orchestrator import InputError
 from scripts.readback import check_export, load, read_tensors
-from workers.passes import expert_solver
+from workers.compress import expert_sums
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 
@@ -31,7 +31,7 @@ def test_an_expert_with_no_token_gets_valid_scales_and_a_warning(run, tiny, sche
 def test_memory_does_not_follow_the_number_of_experts(run, tiny, monkeypatch, schedule):
     alive, peak = set(), [0]
 
-    class Counted(expert_solver.Hessian):
+    class Counted(expert_sums.Hessian):
         def __init__(self, *args):
             super().__init__(*args)
             alive.add(id(self))
@@ -40,7 +40,7 @@ def test_memory_does_not_follow_the_number_of_experts(run, tiny, monkeypatch, sc
         def __del__(self):
             alive.remove(id(self))
 
-    monkeypatch.setattr(expert_solver, "Hessian", Counted)
+    monkeypatch.setattr(expert_sums, "Hessian", Counted)
     budget = 2 << 20  # the weights of 64 experts are 6 MiB a block
     for count in (8, 64):
         source = tiny("mixtral", num_local_experts=count, layers=2)

@@ -54,6 +54,7 @@ class ExpertBank:
         self.module, self.layout, self.spec, self.owned = module, layout, layout.spec, owned
         self.math = ExpertMath(self.spec, module)
         self.on_call: Callable[[Tensor, Routing], None] | None = None
+        self.on_inner: Callable[[int, Tensor, Routing], None] | None = None
         self._dispatch, self.dtype = dispatch, dtype
         self.is_resident = False
         self._batches = [
@@ -92,5 +93,7 @@ class ExpertBank:
             self.on_call(x, routing)
         total = torch.zeros_like(x)
         for batch in self.batches():
-            self.math.add_outputs(total, x, routing, batch.experts, batch.up, batch.down)
+            self.math.add_outputs(
+                total, x, routing, batch.experts, batch.up, batch.down, self.on_inner
+            )
         return total.view((*args, *kwargs.values())[0].shape)

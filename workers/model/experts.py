@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,12 +122,22 @@ class ExpertMath:
         return self._module.post_expert_norm(output) if self.is_normed else output
 
     def add_outputs(
-        self, total: Tensor, x: Tensor, routing: Routing, experts: range, up: Tensor, down: Tensor
+        self,
+        total: Tensor,
+        x: Tensor,
+        routing: Routing,
+        experts: range,
+        up: Tensor,
+        down: Tensor,
+        see: Callable[[int, Tensor, Routing], None] | None = None,
     ) -> None:
         """Add to `total` what these experts give, `up` and `down` being their stacked matrices."""
         for expert, span in routing.spans(experts):
             rows, at = routing.rows[span], expert - experts.start
-            output = self.outer(expert, self.inner(expert, x[rows], up[at]), down[at])
+            inner = self.inner(expert, x[rows], up[at])
+            if see is not None:
+                see(expert, inner, routing.select(span))
+            output = self.outer(expert, inner, down[at])
             total.index_add_(0, rows, (output * routing.weights[span, None]).to(total.dtype))
 
 

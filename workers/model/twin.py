@@ -47,7 +47,19 @@ class Behaviour:
         return Carry(inputs, self.keep if seen else max(self.keep, Keep.ENTRY_OUTPUTS))
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The operations are tiny, and threads would spin while starting workers hold the cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 @torch.no_grad()
+@_one_thread()
 def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Behaviour:
     """Find the text blocks, and check that replay gives what the ordinary forward gives.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from workers.compress.expert_sums import ExpertSums
 from workers.compress.hessian import Hessian
 from workers.model.expert_bank import ExpertBank
 from workers.model.experts import Routing
@@ -42,6 +43,7 @@ class ExpertInputs:
 
     def __init__(self, worker: Worker, bank: ExpertBank) -> None:
         self.worker, self.bank = worker, bank
+        self.downs: list[ExpertSums] = []
         self.pooled = Hessian(bank.spec.hidden, worker.device)
         self.sample = torch.empty(0, bank.spec.hidden, device=worker.device)
         self._stride = 1
@@ -49,6 +51,17 @@ class ExpertInputs:
 
     @contextmanager
     def recording(self, mask: Tensor | None) -> Iterator[None]:
+        spec, worker = self.bank.spec, self.worker
+        # Where they are small, gathering these in the forward saves computing its first half again.
+        if not self.downs and 4 * spec.count * spec.width**2 <= worker.budget.device // 12:
+            shape = spec.shape("down_proj")
+            self.downs = [ExpertSums(shape, worker.device, False) for _ in range(spec.count)]
+
+        def see(expert: int, inner: Tensor, routing: Routing) -> None:
+            real = slice(None) if mask is None else _is_real(routing, mask)
+            with worker.timeline.phase("statistics"):
+                self.downs[expert].add(inner[real], routing.weights[real].float(), None)
+
         def record(x: Tensor, routing: Routing) -> None:
             routing = without_padding(routing, mask)
             with self.worker.timeline.phase("statistics"):
@@ -56,11 +69,11 @@ class ExpertInputs:
                 self.pool(x[rows])
                 self.add(Tokens(x[rows], replace(routing, rows=local)))
 
-        self.bank.on_call = record
+        self.bank.on_call, self.bank.on_inner = record, see if self.downs else None
         try:
             yield
         finally:
-            self.bank.on_call = None
+            self.bank.on_call = self.bank.on_inner = None
 
     def pool(self, x: Tensor) -> None:
         """Count tokens for the block as a whole, keeping an even sample of them."""
@@ -82,6 +95,8 @@ class ExpertInputs:
 
 
 def without_padding(routing: Routing, mask: Tensor | None) -> Routing:
-    return (
-        routing if mask is None else routing.select(mask.reshape(-1)[routing.rows % mask.numel()])
-    )
+    return routing if mask is None else routing.select(_is_real(routing, mask))
+
+
+def _is_real(routing: Routing, mask: Tensor) -> Tensor:
+    return mask.reshape(-1)[routing.rows % mask.numel()]

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from workers.compress.correction import Correction, Drift
+from workers.compress.correction import Correction
+from workers.compress.expert_sums import BORROWED_PER_COLUMN, ExpertSums
 from workers.compress.hessian import Hessian
 from workers.compress.solver import Solution, round_to_nearest, solve
 from workers.model.expert_bank import ExpertBatch
@@ -15,45 +16,7 @@ from workers.passes.results import (
     require_finite_weight,
 )
 
-# Every expert's statistics get this many of the block's tokens for each column, which only
-# matters to an expert that has few of its own.
-BORROWED_PER_COLUMN = 0.25
-_THIN_PER_COLUMN = 4
-
-
-class _Sums:
-    """One matrix's statistics. A token counts by how much of the expert's output is used."""
-
-    def __init__(self, shape: tuple[int, int], device: torch.device, correct: bool) -> None:
-        self.hessian = Hessian(shape[1], device)
-        self.drift = Drift(*shape, by_outputs=False, device=device) if correct else None
-        self._residual: Tensor | float = 0.0
-        self.mass = torch.zeros((), device=device)
-
-    def add(
-        self, x: Tensor, weights: Tensor, original_x: Tensor | None, drift: Tensor | None = None
-    ) -> None:
-        weights = weights[:, None]
-        x = x * weights
-        self.hessian.add(x)
-        self.mass += weights.square().sum()
-        if self.drift is not None and original_x is not None:
-            self.drift.add_inputs(x, original_x * weights)
-        if drift is not None:
-            self._residual += (drift * weights).T @ x
-
-    def gradient(self, weight: Tensor, hessian: Tensor) -> Tensor:
-        assert self.drift is not None
-        return self.drift.gradient(weight, hessian) + self._residual
-
-    def with_borrowed(self, per_token: Tensor | None) -> Tensor:
-        """The Hessian, plus some tokens of the mean Hessian `per_token` at this one's weight."""
-        own, tokens = self.hessian.matrix(), self.hessian.tokens
-        if per_token is None:
-            return own
-        mass = float(self.mass)
-        each = mass / tokens if mass > 0 else 1.0
-        return own.add_(per_token, alpha=each * BORROWED_PER_COLUMN * self.hessian.columns)
+_THIN_PER_COLUMN = 1
 
 
 class ExpertSolver:
@@ -78,11 +41,13 @@ class ExpertSolver:
         require_finite_weight(batch.up, f"{self._spec.name}.{self._spec.up}")
         require_finite_weight(batch.down, f"{self._spec.name}.down_proj")
         ups, downs = (
-            [_Sums(self._spec.shape(leaf), self._device, self._correct) for _ in batch.experts]
+            [ExpertSums(self._spec.shape(leaf), self._device, self._correct) for _ in batch.experts]
             for leaf in self._spec.leaves
         )
         up: Tensor = batch.up
-        self._gather(batch, up, ups, None if self._in_order else downs)
+        seen = self._inputs.downs[batch.experts.start : batch.experts.stop]
+        self._gather(batch, up, ups, None if self._in_order or seen else downs)
+        downs = seen or downs
         solutions = self._solve(batch, self._spec.up, ups, [self._mean] * len(ups))
         del ups
         if self._in_order:
@@ -93,7 +58,11 @@ class ExpertSolver:
         return up, self._dense(solutions) if self._in_order else batch.down
 
     def _gather(
-        self, batch: ExpertBatch, up: Tensor, ups: list[_Sums] | None, downs: list[_Sums] | None
+        self,
+        batch: ExpertBatch,
+        up: Tensor,
+        ups: list[ExpertSums] | None,
+        downs: list[ExpertSums] | None,
     ) -> None:
         inner = self._bank.math.inner
         with self._phase("statistics"):
@@ -115,7 +84,9 @@ class ExpertSolver:
                             original = inner(expert, original, batch.up[at])
                         downs[at].add(inner(expert, x, up[at]), weights, original, drift)
 
-    def _inner_mean(self, batch: ExpertBatch, at: int, up: Tensor, sums: _Sums) -> Tensor | None:
+    def _inner_mean(
+        self, batch: ExpertBatch, at: int, up: Tensor, sums: ExpertSums
+    ) -> Tensor | None:
         """An expert's inner columns are its own, so it borrows tokens there, not a Hessian."""
         sample = self._inputs.sample
         if not len(sample) or sums.hessian.tokens >= _THIN_PER_COLUMN * self._spec.width:
@@ -125,13 +96,13 @@ class ExpertSolver:
         return hessian.matrix() / len(sample)
 
     def _solve(
-        self, batch: ExpertBatch, leaf: str, sums: list[_Sums], borrowed: list[Tensor | None]
+        self, batch: ExpertBatch, leaf: str, sums: list[ExpertSums], borrowed: list[Tensor | None]
     ) -> list[Solution]:
         with self._phase("solve"):
             return self._solve_matrices(batch, leaf, sums, borrowed)
 
     def _solve_matrices(
-        self, batch: ExpertBatch, leaf: str, sums: list[_Sums], borrowed: list[Tensor | None]
+        self, batch: ExpertBatch, leaf: str, sums: list[ExpertSums], borrowed: list[Tensor | None]
     ) -> list[Solution]:
         task, layout = self._task, self._bank.layout
         weights = batch.exact(leaf)
@@ -145,7 +116,7 @@ class ExpertSolver:
             counts = [s.hessian.tokens + BORROWED_PER_COLUMN * s.hessian.columns for s in sums]
             gradients = None
             if self._correct:
-                gradients = torch.stack(list(map(_Sums.gradient, sums, weights, hessians)))
+                gradients = torch.stack(list(map(ExpertSums.gradient, sums, weights, hessians)))
             correction = Correction(counts, gradients) if task.correction else None
             solutions = solve(weights, hessians, task.solver, layout.dtype, correction)
         for expert, solution, each in zip(batch.experts, solutions, sums, strict=True):
