@@ -84,12 +84,12 @@ def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
 
 def routing_of(spec: ExpertsSpec, args: tuple[Any, ...], kwargs: Any) -> tuple[Tensor, Routing]:
     """The input rows and their routing, from the arguments of an experts module."""
-    x, *rest = [*args, *kwargs.values()]
-    x = x.reshape(-1, spec.hidden)
+    given: list[Tensor] = [*args, *kwargs.values()]
+    x = given[0].reshape(-1, spec.hidden)
     if not spec.routed:  # a token that is not routed to an expert is all zeros in its copy
         rows = x.ne(0).any(1).nonzero().squeeze(1)
         return x, Routing(rows, rows // (len(x) // spec.count), x.new_ones(len(rows)))
-    index, weights = sorted(rest[:2], key=torch.is_floating_point)
+    index, weights = sorted(given[1:3], key=torch.is_floating_point)
     experts, order = index.reshape(-1).long().sort(stable=True)
     routing = Routing(order // index.shape[-1], experts, weights.reshape(-1)[order])
     return x, routing.select((experts >= 0) & (experts < spec.count))
