@@ -15,7 +15,12 @@ from scripts.tiny import save_tiny, token_rows
 
 SCHEDULES = ("pipeline", "sequential")
 DENSE: dict[str, Any] = {"hidden_size": 768, "intermediate_size": 2048, "head_dim": 192}
-EXPERTS: dict[str, Any] = {"hidden_size": 512, "intermediate_size": 1024, "layers": 2}
+EXPERTS: dict[str, Any] = {
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "head_dim": 128,
+    "layers": 1,
+}
 DEVICE_BUDGET = 192 * MIB
 
 
