@@ -42,10 +42,6 @@ class ExpertLayout:
     def transformers_reads_pieces(self) -> bool:
         return self._layout.expert_leaves(f"{self.spec.name}.down_proj") is not None
 
-    @property
-    def is_stored_apart(self) -> bool:
-        return self._origins["down_proj"].per_expert is not None
-
     def read_into(self, leaf: str, experts: range, out: Tensor) -> None:
         origin, read = self._origins[leaf], self._layout.checkpoint.read
         parts = origin.per_expert
