@@ -69,6 +69,10 @@ class Sampling(Settings):
     shuffle: bool = True
     seed: int = 0
     batch_tokens: Count | None = None
+    column: str | None = None
+    pack: bool = False
+    data_config: str | None = None
+    split: str | None = None
 
 
 class Evaluation(Resources, Sampling):
