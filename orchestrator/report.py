@@ -2,8 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
-from workers.errors import RunError, some
+from orchestrator.progress import describe_loss, duration
+from orchestrator.serving import serving_command
+from workers.errors import RunError, size, some
 from workers.passes.results import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
 
 STARVED_SHARE = 0.25  # tokens per column below which an expert is mostly calibrated on others'
@@ -53,3 +57,25 @@ def warnings_about(modules: list[ModuleRecord], damping: float) -> list[str]:
             f"more varied data would help: {some(worst, 3)}"
         )
     return found
+
+
+def closing_summary(report: dict[str, Any], out: str | Path) -> str:
+    """What a finished run made, and what to do with it."""
+    before, after = report["source_bytes"], report["output_bytes"]
+    rows = []
+    if figures := report.get("evaluation"):
+        rows.append(("loss", describe_loss(figures)))
+    if count := len(report.get("notices") or ()):
+        rows.append(("warnings", f"{count}, listed in the report"))
+    rows.append(("report", str(Path(out) / "shardline-report.html")))
+    command = serving_command(report, str(out))
+    rows.append(("serve", command or "no tensor-parallel size fits these weights"))
+    if len(sizes := report.get("serve_tp") or ()) > 1:
+        rows.append(("", f"--tensor-parallel-size may be {', '.join(map(str, sizes))}"))
+    if not report.get("loads_in_transformers", True):
+        rows.append(("note", "transformers cannot load this export; a warning says why"))
+    head = (
+        f"wrote {out}: {size(before)} to {size(after)} ({after / max(before, 1):.0%}) "
+        f"in {duration(report['seconds']['total'])}"
+    )
+    return "\n".join([head, *(f"  {label:<9}{text}" for label, text in rows)])

@@ -1,9 +1,15 @@
 """Where a worker's time goes."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+MAX_SPANS = 600
+_FINEST = 0.001  # seconds; spans of one phase that lie closer than this are one
+Span = tuple[str, float, float]
 
 
 class Timeline:
@@ -13,19 +19,72 @@ class Timeline:
         self.seconds: dict[str, float] = defaultdict(float)
         self._open: list[str] = []
         self._since = 0.0
+        self._spans: list[Span] = []  # in seconds since `_origin`
+        self._window = _FINEST
+        self._origin, self._epoch = time.perf_counter(), time.time()
+        self._lock = threading.Lock()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        self._charge()
-        self._open.append(name)
+        with self._lock:
+            self._charge()
+            self._open.append(name)
         try:
             yield
         finally:
+            with self._lock:
+                self._charge()
+                self._open.pop()
+
+    def spans(self) -> list[list[Any]]:
+        """`[phase, start, end]` in wall-clock seconds, in order, and at most `MAX_SPANS` of them.
+
+        In a long run, each phase's short spans within a window of time are joined. That keeps
+        every phase's share of the window, and loses only the order inside it.
+        """
+        with self._lock:
             self._charge()
-            self._open.pop()
+            return [
+                [name, round(self._epoch + start, 4), round(self._epoch + end, 4)]
+                for name, start, end in self._spans
+            ]
 
     def _charge(self) -> None:
-        now = time.perf_counter()
+        now = time.perf_counter() - self._origin
         if self._open:
             self.seconds[self._open[-1]] += now - self._since
+            _extend(self._spans, (self._open[-1], self._since, now))
         self._since = now
+        if len(self._spans) > MAX_SPANS:
+            self._spans = _gathered(self._spans, self._window)
+            while len(self._spans) > MAX_SPANS * 3 // 4 and self._window < now:
+                self._window *= 2
+                self._spans = _gathered(self._spans, self._window)
+
+
+def _extend(spans: list[Span], span: Span) -> None:
+    name, start, end = span
+    if spans and spans[-1][0] == name and start - spans[-1][2] < _FINEST:
+        # The gap is not counted, or thousands of them would add up.
+        spans[-1] = (name, spans[-1][1] + start - spans[-1][2], end)
+    else:
+        spans.append(span)
+
+
+def _gathered(spans: list[Span], window: float) -> list[Span]:
+    """The spans that start in one window, as one for each phase, laid end to end."""
+    groups: dict[int, list[Span]] = defaultdict(list)
+    for span in spans:
+        groups[int(span[1] / window)].append(span)
+    gathered: list[Span] = []
+    for group in groups.values():
+        last = group[-1]  # it may reach far past the window, so its phase stays at the end
+        seconds: dict[str, float] = defaultdict(float)
+        for name, start, end in group:
+            seconds[name] += end - start
+        seconds[last[0]] = seconds.pop(last[0])
+        at = group[0][1]
+        for name, length in seconds.items():
+            _extend(gathered, (name, at, at + length))
+            at += length
+    return gathered

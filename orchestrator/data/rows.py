@@ -34,6 +34,19 @@ class Selection:
     skipped: int  # empty rows among those read
 
 
+@dataclass(frozen=True)
+class Mix:
+    sources: tuple[Any, ...]
+
+
+def local_paths(source: Any) -> list[Path]:
+    """The files and folders on this machine that a source reads."""
+    if isinstance(source, Mix):
+        return [path for each in source.sources for path in local_paths(each)]
+    paths = [Path(source).expanduser()] if isinstance(source, str | Path) else []
+    return [path for path in paths if path.exists()]
+
+
 def select_rows(source: Any, sampling: Sampling) -> Selection:
     """The first usable rows, or a seeded draw from all. Only the chosen stay in memory."""
     skipped = 0
@@ -58,7 +71,10 @@ def select_rows(source: Any, sampling: Sampling) -> Selection:
 
 
 def _rows(source: Any) -> Iterator[Row | None]:
-    if isinstance(source, str | Path):
+    if isinstance(source, Mix):
+        for each in source.sources:
+            yield from _rows(each)
+    elif isinstance(source, str | Path):
         path = Path(source).expanduser()
         for number, line in read_lines(path):
             if line.strip():

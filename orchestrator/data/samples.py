@@ -12,11 +12,13 @@ from PIL import Image
 from torch import Tensor
 
 from orchestrator.data.rows import Row, Selection
+from orchestrator.redaction import harmless
 from workers.errors import InputError
 from workers.offload.slabs import as_bytes
 
 Inputs = dict[str, Tensor]
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
+_PREVIEW_HEAD, _PREVIEW_TAIL = 300, 100  # characters
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,17 @@ class Encoder:
                 f"no row is usable: each has no tokens, or an image that ends past {length} tokens"
             )
         return Samples(encoded, cut, skipped)
+
+    def preview(self, samples: Samples) -> str:
+        """The first row as the model sees it, special tokens included, on one short line."""
+        ids = samples.inputs[0]["input_ids"][0].tolist()
+        if self._has_tokenizer:
+            text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        else:
+            text = " ".join(map(str, ids))
+        if len(text) > _PREVIEW_HEAD + _PREVIEW_TAIL:
+            text = f"{text[:_PREVIEW_HEAD]} [...] {text[-_PREVIEW_TAIL:]}"
+        return f"first row ({len(ids)} tokens): {harmless(text)}"
 
     def small_examples(self, selection: Selection) -> list[Inputs]:
         """A short input with an image, if the data has any, for the check of replay."""
@@ -122,10 +135,14 @@ class Encoder:
         token = getattr(self._config, "image_token_id", None)
         return torch.ones_like(ids, dtype=torch.bool) if token is None else ids == token
 
+    @property
+    def _has_tokenizer(self) -> bool:
+        return any(any(self._folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
     @cached_property
     def _tokenizer(self) -> Any:
         # Without its files transformers makes an empty tokenizer, and says nothing.
-        if not any(any(self._folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+        if not self._has_tokenizer:
             raise InputError(f"{self._folder} has no tokenizer; add one, or give rows of input_ids")
         return self._load(transformers.AutoTokenizer, "tokenizer")
 

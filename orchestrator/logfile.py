@@ -1,0 +1,41 @@
+"""A run's log: lines with their time, which outlive the process that wrote them."""
+
+import os
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+
+def stamped(message: str) -> str:
+    now = datetime.now().astimezone().isoformat(timespec="seconds")
+    return "".join(f"{now} {line}\n" for line in message.split("\n"))
+
+
+class LogFile:
+    """Unbuffered, so a killed process loses nothing. Held open, so its folder may be renamed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+        self._unwritten = b""
+
+    def append(self, text: str) -> str | None:
+        """Gives the cause if the text could not be written. It then goes with the next."""
+        self._unwritten += text.encode(errors="backslashreplace")
+        try:
+            if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
+                self.close()  # someone has cleared the folder
+            if self._descriptor is None:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            while self._unwritten:
+                self._unwritten = self._unwritten[os.write(self._descriptor, self._unwritten) :]
+        except OSError as error:
+            return error.strerror or str(error)
+        return None
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):  # a network file system reports a full disk only now
+                os.close(self._descriptor)
+            self._descriptor = None
