@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 import transformers
-from PIL import Image
 from torch import Tensor
 
+from orchestrator.data.chat import render, with_image_parts
+from orchestrator.data.images import open_image
 from orchestrator.data.rows import Row, Selection
 from orchestrator.redaction import harmless
 from workers.errors import InputError
@@ -18,6 +19,7 @@ from workers.offload.slabs import as_bytes
 
 Inputs = dict[str, Tensor]
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
+_SPARE_TOKENS = 256
 _PREVIEW_HEAD, _PREVIEW_TAIL = 300, 100  # characters
 
 
@@ -26,14 +28,20 @@ class Samples:
     inputs: list[Inputs]  # each a batch of one
     cut: int
     skipped: int
+    packed_from: int | None = None  # rows of the data
+    per_source: tuple[int, ...] = ()
+    notices: tuple[str, ...] = ()
 
     @property
     def tokens(self) -> int:
         return sum(each["input_ids"].numel() for each in self.inputs)
 
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> dict[str, Any]:
         rows = len(self.inputs)
-        return {"rows": rows, "tokens": self.tokens, "cut": self.cut, "skipped": self.skipped}
+        counts = {"rows": rows, "tokens": self.tokens, "cut": self.cut, "skipped": self.skipped}
+        packing = {} if self.packed_from is None else {"packed_from": self.packed_from}
+        mix = {"rows_per_source": list(self.per_source)} if len(self.per_source) > 1 else {}
+        return {**counts, **packing, **mix}
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -49,32 +57,51 @@ class Encoder:
 
     def __init__(self, folder: Path, config: Any, trust_remote_code: bool) -> None:
         self._folder, self._config, self._trust = folder, config, trust_remote_code
+        self._notices: dict[str, None] = {}
 
     def encode(self, selection: Selection, length: int) -> Samples:
-        encoded, cut, skipped = [], 0, selection.skipped
+        """Each row cut to `length`. In packing, a row goes on the end of one that has room."""
+        encoded: list[Inputs] = []
+        pending: list[int] = []  # the packed row that is being filled
+        cut, skipped, used = 0, selection.skipped, [0] * selection.sources
+        self._notices = dict.fromkeys(selection.notices)
         for row in selection.rows:
-            inputs = self._encode(row)
+            if selection.pack_into and len(encoded) >= selection.pack_into:
+                break
+            inputs = self._encode(row, length)
             ids = inputs["input_ids"]
             # An image cannot be cut, as its features would no longer match its tokens.
             if not ids.numel() or (row.images and self._image_tokens(ids[:, length:]).any()):
                 skipped += 1
                 continue
+            used[row.source] += 1
+            if selection.pack_into and not row.images:
+                pending += ids[0].tolist()
+                cut += len(pending) > length
+                pending += (between := self._separator(pending, row))
+                if len(pending) >= length:
+                    encoded.append({"input_ids": torch.tensor([pending[:length]])})
+                    pending = []
+                continue
             cut += ids.shape[1] > length
             encoded.append(
                 {k: v[:, :length].clone() if v.shape == ids.shape else v for k, v in inputs.items()}
             )
+        if pending and len(encoded) < (selection.pack_into or 0):
+            encoded.append({"input_ids": torch.tensor([pending[: len(pending) - len(between)]])})
         if not encoded:
             raise InputError(
                 f"no row is usable: each has no tokens, or an image that ends past {length} tokens"
             )
-        return Samples(encoded, cut, skipped)
+        packed_from = sum(used) if selection.pack_into else None
+        return Samples(encoded, cut, skipped, packed_from, tuple(used), tuple(self._notices))
 
     def preview(self, samples: Samples) -> str:
         """The first row as the model sees it, special tokens included, on one short line."""
         ids = samples.inputs[0]["input_ids"][0].tolist()
-        if self._has_tokenizer:
+        try:
             text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        else:
+        except (InputError, KeyError, IndexError):  # rows of ids need no tokenizer that knows them
             text = " ".join(map(str, ids))
         if len(text) > _PREVIEW_HEAD + _PREVIEW_TAIL:
             text = f"{text[:_PREVIEW_HEAD]} [...] {text[-_PREVIEW_TAIL:]}"
@@ -85,18 +112,18 @@ class Encoder:
         row = next((row for row in selection.rows if row.images), None)
         if row is None:
             return []
-        image = _open(row.images[0], row.where).resize((64, 64))
+        image = open_image(row.images[0], row.where).resize((64, 64))
         return [self._encode(Row(row.where, text="a picture", images=[image]))]
 
-    def _encode(self, row: Row) -> Inputs:
+    def _encode(self, row: Row, length: int = 0) -> Inputs:
         try:
             if row.images:
                 return self._with_images(row)
             if row.messages is not None:
                 # The template writes the special tokens, so the tokenizer must not add its own.
-                ids = self._tokenizer(self._chat(row), add_special_tokens=False)["input_ids"]
+                ids = self._tokenize(self._chat(row), length, special=False)
             else:
-                ids = row.ids or self._tokenizer(row.text, verbose=False)["input_ids"]
+                ids = row.ids or self._tokenize(row.text or "", length, special=True)
         except InputError:
             raise
         except Exception as error:  # templates and processors raise what they like
@@ -106,10 +133,30 @@ class Encoder:
             raise InputError(f"{row.where}: token ids must be from 0 to {vocabulary - 1}")
         return {"input_ids": torch.tensor([ids], dtype=torch.long)}
 
+    def _tokenize(self, text: str, length: int, special: bool) -> list[int]:
+        """All tokens, or of a long text so many past `length` that the rest cannot change them."""
+        enough = 2 * length + _SPARE_TOKENS
+        taken = 8 * enough
+        while True:
+            ids = self._tokenizer(text[:taken], add_special_tokens=special, verbose=False)
+            if taken >= len(text) or len(ids["input_ids"]) >= enough:
+                return ids["input_ids"]
+            taken *= 4
+
+    def _separator(self, ids: list[int], row: Row) -> list[int]:
+        """The end-of-text token after a packed row, unless it has one. Templates write theirs."""
+        if row.messages is not None:
+            return []
+        end = getattr(self._config.get_text_config(), "eos_token_id", None)
+        if row.text is not None and self._tokenizer.eos_token_id is not None:
+            end = self._tokenizer.eos_token_id
+        ends = [] if end is None else [end] if isinstance(end, int) else list(end)
+        return [] if ids[-1] in ends else ends[:1]
+
     def _chat(self, row: Row) -> str:
         if not self._tokenizer.chat_template:
             raise InputError(f"{row.where}: the model has no chat template; give rows of text")
-        return self._tokenizer.apply_chat_template(row.messages, tools=row.tools, tokenize=False)
+        return render(self._tokenizer, row, self._notices.setdefault)
 
     def _with_images(self, row: Row) -> Inputs:
         processor = self._processor
@@ -121,11 +168,11 @@ class Encoder:
             else:
                 text = f"{marker * len(row.images)}\n{text}"
         if text is None:
-            text = processor.apply_chat_template(_with_image_parts(row), tokenize=False)
+            text = processor.apply_chat_template(with_image_parts(row), tokenize=False)
         start = processor.tokenizer.bos_token
         made = processor(
             text=[text],
-            images=[[_open(image, row.where) for image in row.images]],
+            images=[[open_image(image, row.where) for image in row.images]],
             add_special_tokens=not (start and text.startswith(start)),
             return_tensors="pt",
         )
@@ -135,14 +182,10 @@ class Encoder:
         token = getattr(self._config, "image_token_id", None)
         return torch.ones_like(ids, dtype=torch.bool) if token is None else ids == token
 
-    @property
-    def _has_tokenizer(self) -> bool:
-        return any(any(self._folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
-
     @cached_property
     def _tokenizer(self) -> Any:
         # Without its files transformers makes an empty tokenizer, and says nothing.
-        if not self._has_tokenizer:
+        if not any(any(self._folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             raise InputError(f"{self._folder} has no tokenizer; add one, or give rows of input_ids")
         return self._load(transformers.AutoTokenizer, "tokenizer")
 
@@ -158,26 +201,3 @@ class Encoder:
             return auto_class.from_pretrained(self._folder, trust_remote_code=self._trust)
         except Exception as error:
             raise InputError(f"cannot load the {what} of {self._folder}: {error}") from error
-
-
-def _with_image_parts(row: Row) -> list[dict[str, Any]]:
-    """The turns with content as parts. Images with no place get one in the first user turn."""
-    messages = []
-    for message in row.messages or ():
-        content = message.get("content") or ""
-        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-        messages.append({**message, "content": list(parts)})
-    placed = sum(part.get("type") == "image" for each in messages for part in each["content"])
-    first = next((each for each in messages if each["role"] == "user"), messages[0])
-    first["content"][:0] = [{"type": "image"}] * (len(row.images) - placed)
-    return messages
-
-
-def _open(image: Any, where: str) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return image.convert("RGB")
-    try:
-        with Image.open(image) as opened:
-            return opened.convert("RGB")
-    except (OSError, AttributeError) as error:
-        raise InputError(f"{where}: cannot open the image: {error}") from None

@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import shutil
 
@@ -8,9 +10,10 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from orchestrator import InputError
-from orchestrator.data.rows import select_rows
+from orchestrator.data.images import open_image
+from orchestrator.data.rows import Mix, select_rows
+from orchestrator.data.samples import Encoder
 from orchestrator.settings import Sampling
-from orchestrator.survey import Survey
 from scripts.readback import check_export, decode, load
 from workers.compress.grid import Grid
 from workers.compress.solver import SolverSettings, solve
@@ -28,11 +31,22 @@ def tokenizer(**settings):
 
 
 @pytest.fixture
-def encode(tiny, tmp_path):
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    tokenizer(chat_template=TEMPLATE).save_pretrained(folder)
-    survey = Survey(folder, False)
-    return lambda data: survey.encode(select_rows(data, Sampling(shuffle=False)), 16)
+def encoder(tmp_path):
+    def make(template=TEMPLATE):
+        tokenizer(chat_template=template, eos_token="w9").save_pretrained(tmp_path / "model")
+        config = transformers.LlamaConfig(vocab_size=256, eos_token_id=9)
+        return Encoder(tmp_path / "model", config, False)
+
+    return make
+
+
+@pytest.fixture
+def encode(encoder):
+    def call(data, template=TEMPLATE, length=16, **options):
+        sampling = Sampling(shuffle=False, seq_len=length, **options)
+        return encoder(template).encode(select_rows(data, sampling), length)
+
+    return call
 
 
 def ids_of(samples):
@@ -75,6 +89,66 @@ def test_a_broken_row_is_named(encode, tmp_path, line, message):
     (tmp_path / "rows").write_bytes(b'{"text": "a"}\n' + line)
     with pytest.raises(InputError, match=message):
         encode(tmp_path / "rows")
+
+
+def test_the_cut_of_a_long_row_is_the_start_of_all_its_tokens(encode):
+    text = " " * 5000 + "a b c w100 " * 50_000
+    assert ids_of(encode([text])) == [tokenizer()(text[:9000])["input_ids"][:16]]
+
+
+def test_a_system_prompt_and_a_context_have_their_own_columns(encode):
+    rows = [
+        {"system": "c", "instruction": "a", "context": "a", "response": "b"},
+        {"conversations": [{"From": "System", "Value": "c"}, {"from": "Human", "value": "a"}]},
+        {"messages": [{"role": "user", "content": " "}]},
+    ]
+    samples = encode(rows)
+    assert ids_of(samples) == [[1, 0, 6, 2, 4, 4, 3, 5], [1, 0, 6, 2, 4]]
+    assert samples.skipped == 1
+
+
+def test_tools_calls_and_reasoning_reach_the_template(encode):
+    template = (
+        "{{ tools[0].function.name }} {% for m in messages %}{{ m.reasoning_content }} "
+        "{{ m.content + ' ' }}{% if 'tool_calls' in m %}"
+        "{% for k, v in m.tool_calls[0].function.arguments.items() %}{{ k }} {{ v }} {% endfor %}"
+        "{% endif %}{% endfor %}"
+    )
+    call = {"type": "function", "function": {"name": "w10", "arguments": '{"w12": "w13"}'}}
+    turns = [
+        {"role": "user", "content": [{"type": "text", "text": "a"}], "tool_calls": None},
+        {"role": "assistant", "content": None, "thinking": "w11", "tool_calls": [call]},
+    ]
+    row = {"messages": turns, "tools": json.dumps([{"function": {"name": "w10"}}])}
+    samples = encode([row], template)
+    assert (ids_of(samples), samples.notices) == ([[10, 4, 11, 12, 13]], ())
+    plain = encode([row])
+    assert ids_of(plain) == [[1, 2, 4, 3]]
+    assert [each.split("place for ")[1][:5] for each in plain.notices] == ["reaso", "tools"]
+
+
+def test_short_rows_are_packed_into_full_ones(encode):
+    samples = encode(["a", "b b", "c c c", "a", "b"], length=8, pack=True)
+    assert ids_of(samples) == [[1, 4, 9, 1, 5, 5, 9, 1], [1, 4, 9, 1, 5]]
+    assert samples.counts() == {"rows": 2, "tokens": 13, "cut": 1, "skipped": 0, "packed_from": 5}
+    many = encode(Mix([["a"] * 999, [[5, 9]] * 999]), length=15, samples=4, pack=True)
+    assert [len(row) for row in ids_of(many)] == [15] * 4
+    assert min(many.counts()["rows_per_source"]) > 0
+
+
+def test_one_row_is_shown_as_the_model_sees_it(encoder, encode, tmp_path):
+    samples = encode([{"instruction": "a", "output": "b"}])
+    assert encoder().preview(samples) == "first row (5 tokens): <s> user a assistant b"
+    assert len(encoder().preview(encode(["w100 " * 500], length=400))) < 450
+    assert Encoder(tmp_path, None, False).preview(samples).endswith(": 1 2 4 3 5")
+
+
+def test_an_image_may_be_held_in_the_row():
+    Image.new("RGB", (3, 2)).save(stored := io.BytesIO(), "PNG")
+    address = "data:image/png;base64," + base64.b64encode(stored.getvalue()).decode()
+    rows = [{"text": "a", "image": each} for each in ({"bytes": stored.getvalue()}, address)]
+    chosen = select_rows(rows, Sampling()).rows
+    assert [open_image(row.images[0], row.where).size for row in chosen] == [(3, 2)] * 2
 
 
 def test_a_seed_fixes_the_draw():

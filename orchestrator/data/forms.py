@@ -1,0 +1,254 @@
+"""What a stored value means: text, a conversation or token ids."""
+
+import difflib
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.data.cells import is_missing, numbers, unpacked
+from orchestrator.data.images import bytes_held, find_images
+from orchestrator.data.records import Record, Request
+from orchestrator.data.text import MAX_LINE, Where, not_utf8, too_long
+from orchestrator.data.turns import Message, is_turn, read_turns, says_something
+from orchestrator.redaction import harmless
+from workers.errors import InputError, some
+
+_CHATS = ("messages", "conversations", "conversation")
+CONTENT = ("input_ids", *_CHATS, "text", "instruction")  # of those that a row has, the first counts
+_INPUTS, _OUTPUTS = ("input", "context"), ("output", "response")
+_BESIDE = ("attention_mask", "image", "images", "tools", "system", *_INPUTS, *_OUTPUTS)
+_NAMES_IDS = re.compile(r"(?:^|_)(?:ids|tokens)$")
+
+
+@dataclass(frozen=True)
+class Row:
+    """Exactly one of `text`, `messages` and `ids` is set."""
+
+    where: Where
+    text: str | None = None
+    messages: list[Message] | None = None
+    ids: list[int] | None = None
+    tools: Any = None
+    images: list[Any] = field(default_factory=list)
+    source: int = 0  # its source's place in a mix
+
+    @property
+    def size(self) -> int:
+        """In characters, roughly."""
+        held = sum(map(bytes_held, self.images)) if self.images else 0
+        if self.messages is not None:
+            return held + sum(len(str(value)) for each in self.messages for value in each.values())
+        return held + len(self.text or "") + 4 * len(self.ids or ())
+
+
+@functools.lru_cache(maxsize=1024)
+def plain_name(name: Any) -> str:
+    """`Input IDs` is `input_ids`."""
+    return re.sub(r"[\s-]+", "_", str(name).strip("\ufeff\u200b").strip().lower())
+
+
+def content_names(column: str | None) -> set[str]:
+    """The columns of which one makes a row."""
+    if column is None:
+        return set(CONTENT)
+    parts = [column, *column.split("+")]
+    return {plain_name(name) for part in parts for name in (part, part.partition(".")[0])}
+
+
+def has_content(value: Any, column: str | None) -> bool:
+    return isinstance(value, Mapping) and not content_names(column).isdisjoint(
+        map(plain_name, value)
+    )
+
+
+def useful_columns(names: Iterable[str], column: str | None) -> list[str]:
+    """Those worth reading; all of them if none makes a row, so that the refusal lists them."""
+    names, content = list(names), content_names(column)
+    if content.isdisjoint(map(plain_name, names)):
+        return names
+    return [name for name in names if plain_name(name) in {*content, *_BESIDE}]
+
+
+def unknown_columns(names: Iterable[Any], column: str | None, where: Where) -> InputError:
+    names = [harmless(str(name)[:40]) for name in names]
+    found = f"{where}: found the columns {some(names, 30)}"
+    if column is None:
+        return InputError(
+            f"{found}; a row needs text, messages, conversations, instruction or input_ids, or "
+            "--column must name the one to use"
+        )
+    near = difflib.get_close_matches(column, names, n=1)
+    hint = f" (did you mean {near[0]!r}?)" if near else ""
+    return InputError(f"{found}, but not {column!r}{hint}")
+
+
+def read_row(record: Record, request: Request) -> Row | None:
+    """None for a row with nothing in it."""
+    value, where = record.value, record.where
+    if isinstance(value, Mapping):
+        columns = _columns(value, request.column, where)
+    elif is_missing(value):
+        return None
+    else:
+        columns = {_form_of(value): value}
+    given = {name: each for name, each in columns.items() if not is_missing(each)}
+    if "input_ids" in given and (ids := _token_ids(given, where)):
+        row: Row | None = Row(where, ids=ids)
+    else:
+        row = _spoken(given, record)
+    if row is None and columns and columns.keys().isdisjoint(CONTENT):
+        raise unknown_columns(value, None, where)
+    if row is not None and row.size > MAX_LINE and not row.images:
+        raise too_long(where)
+    if row is not None and row.messages and _text(given, "text", where, strict=False).strip():
+        request.notice("its rows have both turns and text; the turns are used (see --column)")
+    return row
+
+
+def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict[str, Any]:
+    """The row under plain names. With `column`, that is its only content."""
+    columns = {plain_name(name): each for name, each in value.items()}
+    if len(columns) < len(value):
+        columns = _untangled(value, column, where)
+    if column is None or not columns:
+        return columns
+    rest = {name: each for name, each in columns.items() if name not in CONTENT}
+    name = plain_name(column)
+    try:
+        if name in columns or "+" not in column:
+            chosen = _look_up(columns, column)
+            if name in CONTENT and (name != "text" or isinstance(chosen, str)):
+                return rest | {name: chosen}
+            return rest | _named(name, chosen)
+        asked, answered = (_look_up(columns, each) for each in column.split("+", 1))
+    except KeyError:
+        raise unknown_columns(value, column, where) from None
+    if all(isinstance(each, list) for each in (asked, answered)):
+        return rest | {"messages": asked + answered}
+    return rest | dict.fromkeys(_INPUTS + _OUTPUTS) | {"instruction": asked, "output": answered}
+
+
+def _untangled(value: Mapping[Any, Any], column: str | None, where: Where) -> dict[str, Any]:
+    """For names that differ only in case. Files of both kinds may have been joined."""
+    columns: dict[str, Any] = {}
+    for name, each in value.items():
+        plain = plain_name(name)
+        if column in value and plain == plain_name(column):
+            columns[plain] = value[column]
+        elif is_missing(columns.get(plain)):
+            columns[plain] = each
+        elif plain in content_names(column) and not is_missing(each):
+            twins = " and ".join(repr(n) for n in value if plain_name(n) == plain)
+            raise InputError(f"{where}: has the columns {twins}; choose one with --column")
+    return columns
+
+
+def _look_up(columns: dict[str, Any], column: str) -> Any:
+    if plain_name(column) in columns:
+        return columns[plain_name(column)]
+    found: Any = columns
+    for step in column.split("."):
+        if (found := unpacked(found)) is None:
+            return None
+        if not isinstance(found, Mapping):
+            raise KeyError(column)
+        found = {plain_name(name): each for name, each in found.items()}[plain_name(step)]
+    return found
+
+
+def _named(name: str, value: Any) -> dict[str, Any]:
+    """A column of another name, under the name of the form that it holds."""
+    if isinstance(value, str):
+        # Prose may look like a list of numbers, so ids in a string also need a fitting name.
+        inside = numbers(value) if _NAMES_IDS.search(name) else unpacked(value)
+        first = inside[0] if isinstance(inside, list) and inside else None
+        if is_turn(first) or (type(first) is int and _NAMES_IDS.search(name)):
+            value = inside
+    return {_form_of(value): value}
+
+
+def _form_of(value: Any) -> str:
+    if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
+        return "text"
+    first = value[0] if len(value) else None
+    if isinstance(first, str):
+        return "messages" if is_turn(unpacked(first)) else "text"
+    return "messages" if isinstance(first, Mapping) else "input_ids"
+
+
+def _spoken(given: dict[str, Any], record: Record) -> Row | None:
+    _, where, folder = record
+    named = given.get("images", given.get("image"))
+    images = [] if named is None else find_images(named, folder, where)
+    turns = next(filter(None, (unpacked(given[name]) for name in _CHATS if name in given)), None)
+    text = "" if turns else _text(given, "text", where)
+    if not turns and not text.strip() and "instruction" in given:
+        turns = _instruction(given)
+    if not turns:
+        return Row(where, text=text, images=images) if text.strip() or images else None
+    messages = read_turns(turns, images, folder, where)
+    if not images and not any(map(says_something, messages)):
+        return None
+    system = _text(given, "system", where, strict=False)
+    if system.strip() and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return Row(where, messages=messages, tools=_tools(given.get("tools"), where), images=images)
+
+
+def _instruction(given: dict[str, Any]) -> list[Message]:
+    def first(*names: str) -> str:
+        values = (given[name] for name in names if name in given)
+        return next((str(each) for each in values if not _is_empty(each)), "")
+
+    prompt = "\n\n".join(filter(None, (first("instruction"), first(*_INPUTS))))
+    pairs = (("user", prompt), ("assistant", first(*_OUTPUTS)))
+    return [{"role": role, "content": text} for role, text in pairs if text]
+
+
+def _is_empty(value: Any) -> bool:
+    return hasattr(value, "__len__") and not len(value)
+
+
+def _text(given: dict[str, Any], name: str, where: Where, strict: bool = True) -> str:
+    text = given.get(name, "")
+    if isinstance(text, str):
+        return text if text.isascii() else text.encode(errors="replace").decode()
+    if not strict:
+        return ""
+    if not isinstance(text, bytes):
+        raise InputError(f"{where}: {name} must be a string, not {type(text).__name__}")
+    try:
+        return text.decode()
+    except UnicodeDecodeError:
+        raise not_utf8(where) from None
+
+
+def _tools(value: Any, where: Where) -> Any:
+    tools = unpacked(value)
+    if isinstance(tools, str):
+        raise InputError(f"{where}: tools must be a list, or such a list in JSON")
+    if isinstance(tools, Mapping):
+        return [tools]
+    return [unpacked(each) for each in tools] if isinstance(tools, list) else tools
+
+
+def _token_ids(given: dict[str, Any], where: Where) -> list[int]:
+    ids, mask = numbers(given["input_ids"]), numbers(given.get("attention_mask"))
+    if ids is None:
+        return []
+    if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
+        ids = ids[0]
+    if isinstance(mask, list) and len(mask) == 1 and isinstance(mask[0], list):
+        mask = mask[0]
+    if isinstance(ids, list) and ids and getattr(ids[0], "ndim", None) == 0:
+        ids = [unpacked(each) for each in ids]
+    if not isinstance(ids, list | tuple) or not set(map(type, ids)) <= {int}:
+        raise InputError(f"{where}: input_ids must be a list of whole numbers")
+    if mask is None:
+        return list(ids)
+    if not isinstance(mask, list | tuple) or len(mask) != len(ids):
+        raise InputError(f"{where}: attention_mask must be as long as input_ids")
+    return list(itertools.compress(ids, mask))

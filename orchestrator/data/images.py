@@ -1,0 +1,58 @@
+"""The images that a row names or holds."""
+
+import base64
+import binascii
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.data.cells import unpacked
+from orchestrator.data.text import Where
+from orchestrator.redaction import harmless, redact
+from workers.errors import InputError
+
+
+def find_images(value: Any, folder: Path, where: Where) -> list[Any]:
+    """Each as a path, as bytes or as it was given. None is opened yet."""
+    if isinstance(value, str):
+        value = unpacked(value)
+    listed = value if isinstance(value, list) else [value]
+    return [find_image(each, folder, where) for each in listed if each is not None]
+
+
+def find_image(value: Any, folder: Path, where: Where) -> Any:
+    if isinstance(value, Mapping):  # as `datasets` stores one, or as a chat API takes it
+        value = value.get("bytes") or value.get("path") or value.get("url")
+    if not isinstance(value, str | Path):
+        return value
+    name = str(value).removeprefix("file://")
+    if name.startswith("data:"):
+        try:
+            return base64.b64decode(name.partition(",")[2])
+        except (binascii.Error, ValueError):
+            raise InputError(f"{where}: an image's data is not valid base64") from None
+    for spelling in (name, name.replace("\\", "/")):
+        if "://" not in name and os.path.isfile(path := folder / os.path.expanduser(spelling)):
+            return path
+    shown = harmless(redact(str(value))[:200])
+    raise InputError(f"{where}: the image {shown} is not a local file")
+
+
+def bytes_held(image: Any) -> int:
+    if isinstance(image, bytes):
+        return len(image)
+    return getattr(image, "width", 0) * getattr(image, "height", 0)
+
+
+def open_image(image: Any, where: Where) -> Any:
+    from PIL import Image
+
+    if isinstance(image, Image.Image):
+        return image.convert("RGB")
+    try:
+        with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+            return opened.convert("RGB")
+    except (OSError, AttributeError, Image.DecompressionBombError) as error:
+        raise InputError(f"{where}: cannot open the image: {error}") from None

@@ -1,0 +1,155 @@
+"""Rows that Python holds: lists, datasets, data loaders, frames and generators."""
+
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from orchestrator.data.cells import unpacked, without_nulls
+from orchestrator.data.columnar import rows_of
+from orchestrator.data.forms import content_names, has_content, plain_name, useful_columns
+from orchestrator.data.records import (
+    MOST_PIECES,
+    SCATTERED,
+    STREAM,
+    Piece,
+    Reader,
+    Record,
+    Request,
+)
+from orchestrator.data.turns import is_turn
+from workers.errors import InputError
+
+WHOLE_ROWS = 200_000  # up to this, a draw reads all of a dataset that has an index
+
+
+def is_a(value: Any, module: str, *classes: str) -> bool:
+    """`isinstance`, without importing a library that the caller has not."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, n) for n in classes))
+
+
+def is_dataset(value: Any) -> bool:
+    return (
+        is_a(value, "datasets", "Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
+        or is_a(value, "torch.utils.data", "Dataset", "DataLoader")
+        or is_a(value, "pandas", "DataFrame")
+    )
+
+
+def read_object(data: Any, request: Request) -> Reader:
+    if isinstance(data, Mapping) and data and not has_content(data, request.column):
+        if not all(isinstance(each, list) or is_dataset(each) for each in data.values()):
+            raise _not_data(data)
+        names = {str(name): name for name in data}
+        data = data[names[request.choose_split(names)]]
+    values, indexed = _values(data, request)
+    prune = is_a(data, "datasets", "Dataset", "IterableDataset")
+
+    def records(span: range | None = None) -> Iterator[Record]:
+        found = values if span is None else map(values.__getitem__, span)
+        for number, value in enumerate(found, 1 + (span.start if span else 0)):
+            for each in _unbatched(without_nulls(value) if prune else value, request.column):
+                yield Record(each, f"row {number} of {request.name}")
+
+    if not indexed:
+        # A loader has a length in name only if its dataset is a stream.
+        ends = isinstance(getattr(data, "dataset", data), Sized) and isinstance(data, Sized)
+        return Reader(records) if ends else Reader(records, STREAM, endless=True)
+    every = range(len(values))
+    in_order = records if isinstance(values, Iterable) else functools.partial(records, every)
+    if len(every) <= WHOLE_ROWS:
+        return Reader(in_order)
+    step = -(-len(every) // MOST_PIECES)
+
+    def pieces() -> list[Piece]:
+        return [functools.partial(records, every[at : at + step]) for at in every[::step]]
+
+    return Reader(in_order, SCATTERED, pieces)
+
+
+def _values(data: Any, request: Request) -> tuple[Any, bool]:
+    """What to iterate over, and whether it is a dataset with an index."""
+    if is_a(data, "datasets", "Dataset", "IterableDataset"):
+        # A transform may make the useful columns out of the others.
+        if data.column_names and getattr(data, "format", {}).get("type") != "custom":
+            data = data.select_columns(useful_columns(data.column_names, request.column))
+        return data, isinstance(data, Sized)
+    if is_a(data, "torch.utils.data", "DataLoader"):
+        return _uncollated(data), False
+    if is_a(data, "pandas", "DataFrame"):
+        names = list(data.columns)
+        rows = data.itertuples(index=False, name=None)
+        return (dict(zip(names, row, strict=True)) for row in rows), False
+    if is_a(data, "pyarrow", "Table"):
+        return rows_of(data.to_batches()), False
+    if isinstance(data, Mapping):
+        return [data], False
+    if isinstance(data, Iterable) and not isinstance(data, bytes):
+        return data, False
+    if isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, bytes):
+        return data, True
+    raise _not_data(data)
+
+
+def _not_data(data: Any) -> InputError:
+    return InputError(f"data must be a file or a list of rows, not {type(data).__name__}")
+
+
+def _uncollated(loader: Any) -> Iterable[Any]:
+    """torch's own collation transposes lists and fails on unequal ones, so it is left out."""
+    from torch.utils.data import IterableDataset, default_collate
+
+    if loader.collate_fn is not default_collate or loader.batch_sampler is None:
+        return loader
+    if isinstance(loader.dataset, IterableDataset):
+        return loader.dataset
+    return (loader.dataset[index] for batch in loader.batch_sampler for index in batch)
+
+
+def _unbatched(value: Any, column: str | None) -> list[Any]:
+    """The rows of a value, which may be a batch as a tokenizer or a `DataLoader` gives it."""
+    if isinstance(value, Mapping):
+        content = content_names(column)
+        main = next((each for name, each in value.items() if plain_name(name) in content), None)
+        if not _is_batch(main):
+            return [value]
+        columns = {
+            name: each
+            for name, each in value.items()
+            if _is_sequence(each) and len(each) == len(main)  # type: ignore[arg-type]
+        }
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if isinstance(value, list | tuple) and 0 < len(value) <= 3 and _is_with_labels(value):
+        masked = len(value) > 1 and _is_mask_of(value[1], value[0])
+        if not masked:
+            return _unbatched(value[0], column)
+        return _unbatched({"input_ids": value[0], "attention_mask": value[1]}, None)
+    return list(value) if _is_batch(value) else [value]
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def _is_batch(value: Any) -> bool:
+    if value is None or not _is_sequence(value) or not len(value):
+        return False
+    first = value[0]
+    if isinstance(first, str):
+        return not is_turn(unpacked(first))
+    return _is_sequence(first) or (isinstance(first, Mapping) and not is_turn(first))
+
+
+def _is_with_labels(value: Any) -> bool:
+    """`(ids, mask)`, `(ids, labels)` or `(text, label)`, as against a batch of a few rows."""
+    first, last = value[0], value[-1]
+    if isinstance(first, str):
+        return not isinstance(last, str | None)
+    dimensions = getattr(first, "ndim", 0)
+    return dimensions > 1 or (dimensions == 1 and isinstance(value, tuple))
+
+
+def _is_mask_of(mask: Any, ids: Any) -> bool:
+    alike = hasattr(ids, "shape") and getattr(mask, "shape", None) == ids.shape
+    return alike and bool(((mask == 0) | (mask == 1)).all())

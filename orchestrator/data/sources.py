@@ -1,0 +1,164 @@
+"""What `--data` names: one source or a mix, each with its options."""
+
+import glob
+import itertools
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.data import folders, hosted
+from orchestrator.data.files import FORMATS, read_files, suffix_of
+from orchestrator.data.objects import is_dataset, read_object
+from orchestrator.data.records import STREAM, Reader, Request
+from orchestrator.redaction import harmless, redact
+from workers.errors import InputError
+
+_OPTIONS = ("weight", "column", "config", "split", "format")
+_LAST_OPTION = re.compile(r"(.+),\s*(\w+)=([^,]*)")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?")
+_SLICE = re.compile(r"(.+)\[(\d*):(\d*)\]")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Data with options of its own. As text: `rows.csv,weight=3,column=body`."""
+
+    data: Any
+    weight: float = 1
+    column: str | None = None
+    config: str | None = None
+    split: str | None = None
+    format: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weight, int | float) or not 0 < self.weight < math.inf:
+            raise InputError(f"{self.name}: weight must be a number above 0, not {self.weight!r}")
+        if self.format is not None and self.format not in FORMATS:
+            raise InputError(f"{self.name}: format must be one of {', '.join(FORMATS)}")
+
+    @property
+    def name(self) -> str:
+        """Without its folders, since it may go into the report."""
+        if not isinstance(self.data, str | os.PathLike):
+            return "the data"
+        text = os.fspath(self.data)
+        return harmless(redact(text if _is_hosted(self.data) else Path(text).name or text))
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Sources that each give a share of the rows: an even one, or by their weights."""
+
+    sources: Sequence[Any]
+
+
+def sources_of(data: Any) -> list[Source]:
+    if isinstance(data, Source):
+        return [data]
+    if isinstance(data, str | os.PathLike):
+        return [_parse(data)]
+    if isinstance(data, Mix):
+        listed = [data.sources] if isinstance(data.sources, str | Path) else data.sources
+    elif isinstance(data, list | tuple) and _lists_sources(data):
+        listed = data
+    else:
+        return [Source(data)]
+    return [source for each in listed for source in sources_of(each)]
+
+
+def local_paths(source: Any) -> list[Path]:
+    """The files and folders on this machine that a source reads."""
+    named = [each.data for each in sources_of(source) if isinstance(each.data, str | os.PathLike)]
+    paths = [os.path.expanduser(each) for each in named]
+    return [
+        found
+        for path in paths
+        for found in ([Path(path)] if os.path.exists(path) else folders.matches(path))
+    ]
+
+
+def open_source(data: Any, request: Request) -> Reader:
+    sliced = _SLICE.fullmatch(request.split or "")
+    if sliced is None:
+        if "[" in (request.split or ""):
+            raise InputError(f"the split {request.split} must count rows, as train[:1000] does")
+        return _open(data, request)
+    request.split, start, stop = sliced[1], int(sliced[2] or 0), int(sliced[3] or 1 << 62)
+    whole = _open(data, request)
+    reach = STREAM if whole.pieces else whole.reach
+    return Reader(
+        lambda: itertools.islice(whole.records(), start, stop), reach, None, whole.endless
+    )
+
+
+def _open(data: Any, request: Request) -> Reader:
+    if not isinstance(data, str | os.PathLike):
+        return read_object(data, request)
+    if _is_hosted(data):
+        return hosted.read_hosted(str(data), request)
+    text = os.path.expanduser(data)
+    path = Path(text)
+    if text and os.path.isdir(path):
+        if folders.has_hub_configs(path):
+            return hosted.read_hosted(path.absolute(), request)
+        return read_files(folders.files_in(path, request), request)
+    if os.path.exists(text):
+        return read_files([path], request)
+    shown = harmless(redact(text)[:300])
+    if re.match(r"\w+://?", text):
+        raise InputError(f"cannot read {shown}: download it, or name a Hub dataset as owner/name")
+    if glob.has_magic(text) and shown == text:
+        return read_files(folders.files_matching(text, request), request)
+    hint = "; a dataset on the Hub is named owner/name" if re.fullmatch(r"[\w-]+", text) else ""
+    raise InputError(f"no such file: {shown}{hint}")
+
+
+def _is_hosted(data: Any) -> bool:
+    """A mistyped path is not sent to the Hub, if its suffix or its folder shows it to be one."""
+    if not isinstance(data, str):
+        return False
+    if data.startswith(hosted.PREFIX):
+        return True
+    like_a_path = suffix_of(Path(data)) in FORMATS or os.path.isdir(data.partition("/")[0])
+    return _HUB_NAME.fullmatch(data) is not None and not like_a_path
+
+
+def _parse(given: Any) -> Source:
+    """A file whose name only looks like options is still that file."""
+    text = os.fspath(given)
+    options: dict[str, Any] = {}
+    while not os.path.exists(os.path.expanduser(text)) and (last := _LAST_OPTION.fullmatch(text)):
+        text, name, value = last[1], last[2].lower(), last[3].strip()
+        if name not in _OPTIONS:
+            raise InputError(
+                f"{redact(text)}: unknown option {name!r}; a source takes {', '.join(_OPTIONS)}"
+            )
+        options[name] = value
+    source = Source(text if isinstance(given, str) else Path(text))
+    if re.fullmatch(r"\d+\.?\d*|\.\d+", options.get("weight", "")):
+        options["weight"] = float(options["weight"])
+    return replace(source, **options)
+
+
+def _lists_sources(items: Sequence[Any]) -> bool:
+    """Strings are rows of text, unless all look like paths and one is a data file."""
+    if not items:
+        return False
+    if any(isinstance(each, Source | Mix | os.PathLike) or is_dataset(each) for each in items[:64]):
+        return True
+    if not all(isinstance(each, str) and len(each) < 4096 and "\n" not in each for each in items):
+        return False
+    found = False
+    for each in items:
+        path = os.path.expanduser(re.sub(r"(,\s*\w+=[^,]*)+$", "", each))
+        if not re.search(r"[^\s.][./]\S", path):
+            return False
+        exists = os.path.exists(path) or ("*" in path and suffix_of(Path(path)) in FORMATS)
+        if not exists and " " in path:
+            return False
+        found = found or exists
+    return found

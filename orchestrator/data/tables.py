@@ -1,0 +1,163 @@
+"""CSV and TSV, as spreadsheets and people write them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.data.forms import content_names, plain_name, unknown_columns
+from orchestrator.data.records import Record, Request
+from orchestrator.data.text import MAX_LINE, too_long
+from workers.errors import InputError
+
+HEADER_WITHIN = 100  # lines
+_SAMPLE = 1 << 20  # characters
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are part of its text
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+Lines = Iterator[tuple[int, str]]
+
+
+@dataclass(frozen=True)
+class _Header:
+    at: int  # its place among the lines
+    delimiter: str
+    names: list[str]
+    spaced: bool  # typed with a space after each delimiter
+    fits: bool  # most of the next rows have as many cells
+    recurs: bool  # its cells are values of the rows below, so it is one of them
+
+    @property
+    def rank(self) -> tuple[bool, int, bool, int]:
+        # A spreadsheet pads a title to the table's width, but with empty cells.
+        several = sum(map(bool, self.names)) > 1
+        return self.fits, len(self.names), several, -self.at
+
+
+def is_header(line: str, delimiter: str, column: str | None) -> bool:
+    cells = {plain_name(cell.strip('"\n')) for cell in line.split(delimiter, 1000)}
+    return delimiter in line and not cells.isdisjoint(content_names(column))
+
+
+def read_table(path: Path, lines: Lines, request: Request) -> Iterator[Record]:
+    # The limit is the whole process's, and refuses cells of more than 128 KiB unless raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    head: list[tuple[int, str]] = []
+    held = 0
+    for number, line in lines:
+        if head or line.strip():
+            head.append((number, line))
+            held += len(line)
+        if len(head) >= 2 * HEADER_WITHIN or held > _SAMPLE:
+            break
+    if not head:
+        return
+    header = _find_header(path, head, request.column)
+    names, width = header.names, len(header.names)
+    repeated = [plain_name(name) for name in names]
+    for where, cells in _rows(path, itertools.chain(head[header.at + 1 :], lines), header):
+        if any(cell.strip() for cell in cells[width:]):
+            raise InputError(
+                f"{where}: {len(cells)} cells, but the header has {width}; a cell that holds "
+                f"{header.delimiter!r} must be in double quotes"
+            )
+        if len(cells[0]) < 100 and [plain_name(cell[:100]) for cell in cells] == repeated:
+            continue  # files joined end to end
+        row = dict(itertools.zip_longest(names, cells[:width]))
+        row.pop("", None)
+        yield Record({name: cell or None for name, cell in row.items()}, where, path.parent)
+
+
+def _rows(path: Path, lines: Lines, header: _Header) -> Iterator[tuple[str, list[str]]]:
+    taken: list[tuple[int, str]] = []  # the first two lines of the row being read
+    held = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal held
+        for number, line in lines:
+            held += len(line)
+            if len(taken) < 2:
+                taken.append((number, line))
+            if held > MAX_LINE:
+                raise too_long(f"{path}, line {taken[0][0]} (is a quote left open?)")
+            yield line
+
+    reader = csv.reader(
+        feed(), delimiter=header.delimiter, strict=True, skipinitialspace=header.spaced
+    )
+    while True:
+        taken.clear()
+        held = 0
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            unclosed = "end of data" in str(error)
+            if unclosed or len(taken) > 1 or header.delimiter not in ("\t", _NO_DELIMITER):
+                cause = "is never closed" if unclosed else "is not closed where its cell ends"
+                raise InputError(
+                    f"{path}, line {taken[0][0]}: a quote {cause}; inside a quoted cell, write a "
+                    'quote as ""'
+                ) from None
+            # Such files are often written with no quoting, and prose may start with a quote.
+            cells = taken[0][1].rstrip("\n").split(header.delimiter)
+        if taken[0][1].strip():
+            yield f"{path}, line {taken[0][0]}", cells
+
+
+def _find_header(path: Path, head: list[tuple[int, str]], column: str | None) -> _Header:
+    """The line that names a usable column and fits the rows below it. Titles may lie above."""
+    lines = [line[:_SAMPLE] for _, line in head]
+    declared = _DECLARED.fullmatch(lines[0])
+    start, delimiters = (1, declared[1]) if declared else (0, _DELIMITERS)
+    content = content_names(column)
+    split = [
+        (at, delimiter, _cells(lines[at], delimiter))
+        for at in range(start, min(len(lines), HEADER_WITHIN))
+        for delimiter in delimiters
+        if lines[at].strip()
+    ]
+    if not split:
+        raise InputError(f"{path} has no header")
+    headers = [
+        _judge(lines, at, delimiter, names, content)
+        for at, delimiter, names in split
+        if not content.isdisjoint(plain_name(name[:100]) for name in names)
+        if at == start or all(len(name) <= 64 and len(name.split()) <= 5 for name in names)
+    ]
+    headers = [each for each in headers if each.at == start or (each.fits and not each.recurs)]
+    if not headers:
+        guess = max((_judge(lines, *each, content) for each in split[:40]), key=lambda h: h.rank)
+        where = f"{path}, line {head[guess.at][0]}"
+        raise unknown_columns(filter(None, guess.names), column, where)
+    header = max(headers, key=lambda each: each.rank)
+    for name in header.names:
+        if plain_name(name) in content and header.names.count(name) > 1:
+            raise InputError(f"{path}, line {head[header.at][0]}: two columns are named {name!r}")
+    return header
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "))
+    return [cell.strip() for cell in cells]
+
+
+def _judge(
+    lines: list[str], at: int, delimiter: str, names: list[str], content: set[str]
+) -> _Header:
+    if len(names) == 1:
+        delimiter = _NO_DELIMITER
+    spaced = lines[at].count(f"{delimiter} ") >= max(1, len(names) - 1)
+    reader = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=spaced)
+    below = list(itertools.islice((cells for cells in reader if "".join(cells).strip()), 20))
+    fits = 2 * sum(len(cells) == len(names) for cells in below) >= max(len(below), 1)
+    recurs = any(
+        cell == name and plain_name(name) in content
+        for cells in below
+        if cells != names
+        for cell, name in zip(cells, names, strict=False)
+    )
+    return _Header(at, delimiter, names, spaced, fits, recurs)

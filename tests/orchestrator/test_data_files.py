@@ -1,0 +1,255 @@
+"""Files of every format, as people save them. None of this needs a model."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow
+import pytest
+from hypothesis import HealthCheck, given, settings, strategies
+from pyarrow import feather, parquet
+
+from orchestrator import InputError
+from orchestrator.data import json_cursor, tables, text
+from orchestrator.data.rows import local_paths, select_rows
+from orchestrator.settings import Sampling
+
+TEXTS = ['She said "café", then left; fine', "two\nlines,\ta tab", "007", "NA"]
+ROWS = [{"id": at, "text": each} for at, each in enumerate(TEXTS)]
+TURNS = [{"role": "user", "content": "it's a"}, {"role": "assistant", "content": "b"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows=ROWS, delimiter=",", header=None):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, lineterminator="\n")
+    writer.writerows([header or rows[0], *(row.values() for row in rows)])
+    return out.getvalue()
+
+
+def columnar(write, rows=ROWS):
+    out = io.BytesIO()
+    write(pyarrow.Table.from_pylist(rows), out)
+    return out.getvalue()
+
+
+def select(source, **options):
+    return select_rows(source, Sampling(**{"shuffle": False} | options))
+
+
+def texts(source, **options):
+    return [row.text for row in select(source, **options).rows]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(name, content):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+SAME_ROWS = {
+    "a.jsonl": LINES,
+    "lines.json": LINES,
+    "lines.txt": LINES,
+    "old-mac.jsonl": LINES.replace("\n", "\r"),
+    "array.json": json.dumps(ROWS),
+    "array.jsonl": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "strings.json": json.dumps(TEXTS),
+    "jq.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "by": [{"name": "x"}], "anything": ROWS}),
+    "nested.json": json.dumps({"data": {"items": ROWS}}),
+    "splits.json": json.dumps({"test": [{"text": "no"}], "train": ROWS}),
+    "by-id.json": json.dumps({f"r{at}": row for at, row in enumerate(ROWS)}),
+    "columns.json": json.dumps({"id": [0, 1, 2, 3], "Text": TEXTS}),
+    "pandas.json": json.dumps({"id": dict(enumerate(range(4))), "text": dict(enumerate(TEXTS))}),
+    "split.json": json.dumps({"columns": ["id", "text"], "data": list(enumerate(TEXTS))}),
+    "a.csv": table(),
+    "a.tsv": table(delimiter="\t"),
+    "one-column.csv": table([{"text": each} for each in TEXTS]),
+    "excel.CSV": table(delimiter=";").replace("\n", "\r\n").encode("utf-8-sig"),
+    "declared.csv": "sep=;\n" + table(delimiter=";"),
+    "unicode-text.txt": table(delimiter="\t").encode("utf-16"),
+    "windows.csv": table().encode("cp1252"),
+    "titled.csv": "Calibration text, 2024\n\n" + table(header=[" ID", "TEXT "]) + ",\n\n",
+    "titled-text.csv": "Text;\n;\n" + table(delimiter=";"),
+    "joined.csv": table(ROWS[:2]) + "\ufeff" + table(ROWS[2:]),
+    "a.jsonl.gz": gzip.compress(LINES.encode("utf-16")),
+    "a.json.gz": gzip.compress(json.dumps(ROWS).encode()),
+    "unpacked.jsonl.gz": LINES,
+    "a.csv.bz2": bz2.compress(table().encode()),
+    "a.tsv.xz": lzma.compress(table(delimiter="\t").encode()),
+    "a.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "a.parquet": columnar(parquet.write_table),
+    "a.parquet.gz": gzip.compress(columnar(parquet.write_table)),
+    "a.arrow": columnar(feather.write_feather),
+}
+
+
+@pytest.mark.parametrize("name", SAME_ROWS)
+def test_every_format_gives_the_same_rows_and_the_same_draw(save, name):
+    path = save(name, SAME_ROWS[name])
+    assert texts(path) == TEXTS
+    assert texts(path, shuffle=True, samples=3) == texts(TEXTS, shuffle=True, samples=3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_a_text_file_has_a_row_on_each_line(save, encoding):
+    chosen = select(save("a.txt", ' a “b” é \r\n\r\n  \r\n"c", d'.encode(encoding)))
+    assert [row.text for row in chosen.rows] == [" a “b” é ", '"c", d']
+    said = ("a.txt: not UTF-8, so it was read as Windows-1252",)
+    assert chosen.notices == (said if encoding == "cp1252" else ())
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_cells_may_hold_turns_and_ids(save, spell):
+    rows = [
+        {"messages": spell(TURNS), "tools": spell([{"name": "f"}]), "Input IDs": ""},
+        {"messages": "", "tools": "", "Input IDs": spell([1, 2])},
+        {"messages": "", "tools": "", "Input IDs": "[3 4\n 5]"},
+    ]
+    chat, *ids = select(save("a.csv", table(rows))).rows
+    assert (chat.messages, chat.tools) == (TURNS, [{"name": "f"}])
+    assert [row.ids for row in ids] == [[1, 2], [3, 4, 5]]
+
+
+def test_loosely_written_tables_keep_their_text(save):
+    assert texts(save("a.tsv", 'id\ttext\n1\t"Go," he said\n2\tb')) == ['"Go," he said', "b"]
+    assert texts(save("a.csv", "text\na, b; c\n")) == ["a, b; c"]
+    assert texts(save("b.csv", 'id, text\n1, "a, b"\n')) == ["a, b"]
+    assert texts(save("c.csv", f"id,text\n1,{'x' * 200_000}\n")) == ["x" * 200_000]
+
+
+def test_json_by_columns_keeps_each_row_together(save):
+    columns = {"input_ids": [[1, 2], [3, 4]], "attention_mask": [[1, 1], [1, 0]]}
+    assert [row.ids for row in select(save("a.json", json.dumps(columns))).rows] == [[1, 2], [3]]
+    for name, value in {"row.json": {"messages": TURNS}, "chats.json": [TURNS]}.items():
+        assert [row.messages for row in select(save(name, json.dumps(value))).rows] == [TURNS]
+
+
+def test_parquet_does_not_lend_one_turn_the_fields_of_another(save):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"arguments": {"a": 1}}]}
+    other = {"role": "assistant", "content": "", "tool_calls": [{"arguments": {"b": 2}}]}
+    chats = [[TURNS[0], call], [TURNS[0], other]]
+    path = save("a.parquet", columnar(parquet.write_table, [{"messages": c} for c in chats]))
+    assert [row.messages for row in select(path).rows] == chats
+
+
+@settings(max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    strategies.lists(strategies.text(min_size=1).filter(str.strip), min_size=1), strategies.data()
+)
+def test_a_document_is_read_alike_wherever_its_chunks_end(save, monkeypatch, strings, data):
+    monkeypatch.setattr(json_cursor, "_CHUNK", data.draw(strategies.integers(1, 50)))
+    rows = [{"score": -1.5e-7, "text": each, "ok": None} for each in strings]
+    assert texts(save("a.json", json.dumps({"n": 1.25e30, "data": rows}, indent=1))) == strings
+
+
+BROKEN = [
+    ("a.jsonl", '{"text": "a"\n{"text": "b"}', "a.jsonl, line 1: not valid JSON"),
+    ("a.jsonl", '{"text": "a", "Text": "b"}', "line 1: has the columns 'text' and 'Text'"),
+    ("a.jsonl", '{"messages": [{"role": "user", "said": "a"}]}', "line 1: a turn has no content"),
+    ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "a.json, line 3: not valid JSON"),
+    ("a.json", '[\n{"text": "a"},\n{"text":\n', "line 4: not valid JSON .the file ends too soon"),
+    ("a.json", '[{"text": "a"},\n{"text": 1}]', "line 2, row 2: text must be a string"),
+    ("a.json", b'[\n\n{"text": "\xe9"}]', "line 3: not UTF-8"),
+    ("a.json", "[" * 100_000, "line 1: not valid JSON .nested too deeply"),
+    ("a.json", '{"test": [{"text": "a"}]}', "found the splits test; choose one with --split"),
+    ("a.json", '{"instruction": ["a"], "output": []}', "the columns differ in length"),
+    ("a.csv", "Report\n\ntitle;body\na;b\nc;d\n", "line 3: found the columns title, body"),
+    ("a.csv", "kind,body\ntext,a\ntext,b\n", "line 1: found the columns kind, body"),
+    ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells, but the header has 2"),
+    ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote is never closed"),
+    ("a.csv", "text,text\na,b\n", "line 1: two columns are named 'text'"),
+    ("a.csv", "id,text\n", "a.csv has no usable rows"),
+    ("a.csv", "input_ids\n[1 2 ... 9]\n", "line 2: input_ids must be a list of whole numbers"),
+    ("a.txt", "a\nжизнь".encode("cp1251"), "line 2: not UTF-8"),
+    ("a.txt", "a\nこんにちは".encode("shift-jis"), "line 2: not UTF-8"),
+    ("a.txt", "é\n".encode() + "é".encode("cp1252"), "line 2: not UTF-8"),
+    ("a.txt", "", "no usable rows"),
+    ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "damaged or cut short"),
+    ("a.parquet", columnar(parquet.write_table)[:-20], "not a whole Parquet file"),
+    ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ("a.xlsx", b"PK\x03\x04\0\0", "save the sheet as CSV"),
+    ("notes", "some prose\n", "the name gives no other format"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[each[2] for each in BROKEN])
+def test_a_broken_file_is_refused_with_its_line_and_cause(save, name, content, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        select(save(name, content))
+    assert name in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "%s"}'),
+        ("a.json", '[\n{"text": "%s"}]'),
+        ("a.csv", 'id,text\n1,"%s"'),
+    ],
+)
+def test_a_row_over_the_limit_is_refused(save, monkeypatch, name, content):
+    for module in (text, json_cursor, tables):
+        monkeypatch.setattr(module, "MAX_LINE", 1000)
+    with pytest.raises(InputError, match=r"line 2.*longer than 1,000 characters"):
+        select(save(name, content % ("x" * (1 << 20))))
+
+
+def test_a_column_settles_doubt(save):
+    row = {"text": "a", "Messages": TURNS, "Body": "[1]", "q": "it's a", "r": "b", "m": {"x": "c"}}
+    path = save("a.jsonl", json.dumps(row))
+    assert "both turns and text" in select(path).notices[0]
+    assert [texts(path, column=name) for name in ("text", "body", "m.x")] == [["a"], ["[1]"], ["c"]]
+    assert select(path, column="q+r").rows[0].messages == TURNS
+    assert texts(f"{save('a.csv', table(header=['n', 'Body']))},column=body") == TEXTS
+    with pytest.raises(InputError, match=r"line 1: found .* not 'Bodi' \(did you mean 'Body'"):
+        select(path, column="Bodi")
+
+
+def test_a_folder_or_a_glob_gives_its_data_files_in_order(save, tmp_path):
+    parts = [save("part-2.txt", "a"), save("part-10.csv", "text\nb"), save("z/c.jsonl", '"c"')]
+    for aside in ("README.md", "LICENSE.txt", ".git/a.txt", "out.partial/a.txt", "load.py"):
+        save(aside, "not data")
+    (tmp_path / "z" / "loop").symlink_to(tmp_path)
+    assert texts(tmp_path) == ["a", "b", "c"]
+    assert select(tmp_path).notices == (
+        f"{tmp_path.name}: not read, as not named like data: load.py",
+    )
+    assert texts(f"{tmp_path}/part-*") == ["a", "b"]
+    assert local_paths(f"{tmp_path}/part-*,weight=2") == parts[:2]
+    assert texts(str(save("odd[1],weight=2.txt", "d"))) == ["d"]
+    with pytest.raises(InputError, match="no file matches"):
+        select(f"{tmp_path}/*.parquet")
+
+
+def test_a_folder_has_splits_by_its_names(save, tmp_path):
+    save("train-0.txt", "a\nb\nc")
+    path = save("test-0.txt", "d")
+    assert (texts(tmp_path), texts(tmp_path, split="test")) == (["a", "b", "c"], ["d"])
+    assert texts(tmp_path, split="train[1:2]") == ["b"]
+    with pytest.raises(InputError, match="no file named for the split dev"):
+        select(tmp_path, split="dev")
+    with pytest.raises(InputError, match="has no split 'train' to choose"):
+        select(path, split="train")
+
+
+def test_reading_text_imports_no_heavy_library(save):
+    code = (
+        "import sys; from orchestrator.data.rows import select_rows; "
+        "from orchestrator.settings import Sampling; select_rows(sys.argv[1], Sampling()); "
+        "print({'torch', 'datasets', 'pyarrow', 'pandas', 'PIL'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", code, save("a.csv", table())]
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[2]) == b"set()\n"
