@@ -56,10 +56,17 @@ class Timeline:
             _extend(self._spans, (self._open[-1], self._since, now))
         self._since = now
         if len(self._spans) > MAX_SPANS:
-            self._spans = _gathered(self._spans, self._window)
-            while len(self._spans) > MAX_SPANS * 3 // 4 and self._window < now:
-                self._window *= 2
-                self._spans = _gathered(self._spans, self._window)
+            self._spans, self._window = coarsened(self._spans, MAX_SPANS * 3 // 4, self._window)
+
+
+def coarsened(spans: list[Span], most: int, window: float = _FINEST) -> tuple[list[Span], float]:
+    """At most so many spans, whose times count from 0, and the window that it took."""
+    while len(spans) > most:
+        spans = _gathered(spans, window)
+        if len(spans) <= most or window > spans[-1][2]:
+            break
+        window *= 2
+    return spans, window
 
 
 def _extend(spans: list[Span], span: Span) -> None:
