@@ -1,6 +1,9 @@
 """A worker's device: its fastest safe compute type, and how its memory is shared out."""
 
+import shutil
 from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
@@ -26,6 +29,36 @@ def fastest_dtype(device: torch.device, source: torch.dtype) -> torch.dtype:
     return torch.float32
 
 
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in ("torch", "transformers", "compressed-tensors")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What a worker's node has free."""
+
+    device: str
+    threads: int
+    device_bytes: int | None  # None on a CPU
+    host_bytes: int
+    scratch: Path
+    scratch_bytes: int
+    versions: dict[str, str]
+
+    @staticmethod
+    def of(device: torch.device, scratch: Path) -> "Facts":
+        cuda = device.type == "cuda"
+        return Facts(
+            device=torch.cuda.get_device_name(device) if cuda else "cpu",
+            threads=torch.get_num_threads(),
+            device_bytes=torch.cuda.mem_get_info(device)[0] if cuda else None,
+            host_bytes=free_host_bytes(),
+            scratch=scratch,
+            scratch_bytes=shutil.disk_usage(scratch).free,
+            versions=library_versions(),
+        )
+
+
 def solver_bytes(rows: int, columns: int) -> int:
     """What solving one matrix needs beside the matrix: its copies, and the Hessian's."""
     return 4 * (4 * rows * columns + 6 * columns * columns)
@@ -47,9 +80,13 @@ class Budget:
         device: torch.device, neighbours: int, on_device: int | None, on_host: int | None
     ) -> "Budget":
         """The budgets given, or shares of what is free for each of `neighbours` on this node."""
-        share = free_host_bytes() // neighbours
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else share // 2
-        host = share * 6 // 10 if device.type == "cuda" else share * 4 // 10
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+        return Budget.within(free, free_host_bytes() // neighbours, on_device, on_host)
+
+    @staticmethod
+    def within(gpu: int | None, share: int, on_device: int | None, on_host: int | None) -> "Budget":
+        """The same, from a GPU's free bytes and the worker's share of its node's."""
+        free, host = (share // 2, share * 4 // 10) if gpu is None else (gpu, share * 6 // 10)
         return Budget(
             free * 9 // 10 if on_device is None else on_device, host if on_host is None else on_host
         )

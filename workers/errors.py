@@ -12,7 +12,32 @@ class RunError(RuntimeError):
 
 
 class WorkerLost(RunError):
-    """A worker's process has ended."""
+    """A worker's process has ended or hangs, or the link to it is broken."""
+
+
+class WorkerCrashed(RunError):
+    """A worker raised what Shardline did not foresee, such as a fault of its device."""
+
+
+class OutOfMemory(RunError):
+    """A worker could not allocate what it needed."""
+
+    @staticmethod
+    def of(error: BaseException) -> "OutOfMemory":
+        return OutOfMemory(f"a worker ran out of memory: {str(error) or type(error).__name__}")
+
+
+class SnapshotLost(RunError):
+    """Saved activations are damaged, so they have to be computed again."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA's own allocator has a class for it; its libraries and the CPU's just say so.
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "_alloc_failed")
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    ours = isinstance(error, RunError | InputError)
+    return not ours and any(sign in str(error).lower() for sign in signs)
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:

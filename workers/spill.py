@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from workers.errors import RunError
+from workers.errors import RunError, WorkerLost
 from workers.wire import Frozen, freeze
 
 
@@ -61,7 +61,8 @@ class SpillStore:
         with self._changed:
             self._changed.wait_for(lambda: key in self._values or self._failure is not None)
             if key not in self._values:
-                raise RunError(f"activations stopped arriving: {self._failure}") from self._failure
+                kind = WorkerLost if isinstance(self._failure, WorkerLost) else RunError
+                raise kind(f"activations stopped arriving: {self._failure}") from self._failure
 
     def fail(self, error: BaseException) -> None:
         with self._changed:

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -9,12 +10,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from workers.errors import WorkerLost, is_out_of_memory
 from workers.wire import Frozen, freeze
 
 PIECE_BYTES = 64 << 20
 _MEETING = timedelta(minutes=5)
 # A worker may wait for as long as another's block takes. The driver checks that all are alive.
 _PATIENCE = timedelta(days=7)
+
+
+@contextmanager
+def _linked() -> Iterator[None]:
+    """torch reports a peer's death as a plain `RuntimeError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error) or isinstance(error, WorkerLost):
+            raise
+        raise WorkerLost(f"the link between workers broke: {str(error).splitlines()[0]}") from error
 
 
 def open_store(host: str) -> tuple[dist.Store, int]:
@@ -33,6 +46,7 @@ def open_store(host: str) -> tuple[dist.Store, int]:
     return store, port
 
 
+@_linked()
 def join_store(host: str, port: int) -> dist.Store:
     return dist.TCPStore(host, port, is_master=False, timeout=_MEETING)
 
@@ -43,6 +57,7 @@ class Channel:
     It is a process group of its own, so it neither needs nor disturbs torch's default one.
     """
 
+    @_linked()
     def __init__(
         self, rank: int, size: int, store: dist.Store | None, host: str, name: str
     ) -> None:
@@ -57,11 +72,13 @@ class Channel:
             options._timeout = _PATIENCE
             self._group = gloo(dist.PrefixStore(name, store), rank, size, options)
 
+    @_linked()
     def send(self, value: Any, to: int) -> None:
         """Returns once `to` has received it."""
         for work in self._start_sending(value, to):
             work.wait()
 
+    @_linked()
     def receive(self, sender: int) -> Frozen:
         length = torch.empty(1, dtype=torch.int64)
         self._group.recv([length], sender, 0).wait()
@@ -73,6 +90,7 @@ class Channel:
                 self._group.recv([piece], sender, 0).wait()
         return frozen
 
+    @_linked()
     def exchange(self, outgoing: dict[int, Any], senders: list[int]) -> dict[int, Frozen]:
         """Send each value to its rank, and receive one from each of `senders`."""
         frozen = {id(value): value for value in outgoing.values()}
@@ -96,6 +114,7 @@ class Channel:
         outgoing = dict.fromkeys(range(self.size), value) if self.rank in senders else {}
         return [each.thaw(device) for each in self.exchange(outgoing, senders).values()]
 
+    @_linked()
     def broadcast(self, tensor: Tensor, root: int) -> None:
         """Overwrite a contiguous host tensor with `root`'s."""
         if self.size > 1 and tensor.numel():
@@ -103,6 +122,7 @@ class Channel:
                 self._group.broadcast(piece, root).wait()
             self.sent_bytes += tensor.nbytes * (self.size - 1) * (root == self.rank)
 
+    @_linked()
     def reduce(self, tensor: Tensor, to: list[int]) -> None:
         """Sum a contiguous tensor over all workers. Only those in `to` are sure to get the sum."""
         if self.size == 1:

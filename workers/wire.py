@@ -33,17 +33,19 @@ class Frozen:
         structure, infos = pickle.loads(header)
         return Frozen(structure, [torch.empty(info.shape, dtype=info.dtype) for info in infos])
 
+    def pieces(self) -> list[bytes | memoryview]:
+        """The bytes of its file."""
+        return [pickle.dumps(self.header()), *(each.numpy().data for each in self.buffers())]
+
     def write(self, file: BinaryIO) -> None:
-        pickle.dump(self.header(), file)
-        for buffer in self.buffers():
-            file.write(buffer.numpy().data)
+        file.writelines(self.pieces())
 
     @staticmethod
-    def read(file: io.BufferedReader) -> "Frozen":
+    def read(file: io.BufferedIOBase) -> "Frozen":
         frozen = Frozen.blank(pickle.load(file))
         for buffer in frozen.buffers():
             if file.readinto(buffer.numpy().data) != buffer.nbytes:
-                raise EOFError(f"{file.name} is cut short")
+                raise EOFError("a file of activations is cut short")
         return frozen
 
     def thaw(self, device: torch.device | str = "cpu") -> Any:

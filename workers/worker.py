@@ -1,8 +1,10 @@
 """A worker: one device, its budgets, its links to the others, and the role it has been given."""
 
 import logging
-import shutil
+import os
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +12,20 @@ from typing import Any
 
 import torch
 
-from workers.checkpoint.shards import Shard, ShardWriter
-from workers.checkpoint.source import Checkpoint
-from workers.device import Budget, fastest_dtype, local_device
-from workers.errors import InputError, size
+from workers.checkpoint.shards import Shard
+from workers.device import Budget, Facts, fastest_dtype, local_device
+from workers.errors import size
 from workers.memory import peak_rss_bytes, usable_cores
 from workers.model.local import LocalModel, ModelSpec
+from workers.remote.depot import DepotLink
+from workers.remote.outbox import Outbox
+from workers.remote.supply import Listing, Supply
+from workers.scratch import Scratch
 from workers.spill import SpillStore
 from workers.timeline import Timeline
 from workers.transport import Channel, join_store, open_store
+
+_LONGEST_CUDA_PHASE_S = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +37,19 @@ class WorkerSettings:
     device_memory: int | None
     host_memory: int | None
     scratch: Path
+    scratch_is_chosen: bool = True  # else it is the driver's, to be used only where it is seen
     meeting: tuple[str, int] | None  # where rank 0 has opened its store
 
 
 class Worker:
     """A plain class. Ray wraps it as an actor, or it runs in the driver's own process."""
 
-    def __init__(self, host: str = "127.0.0.1") -> None:
-        self.host = host
+    outbox: Outbox  # set by `open_outbox`
+
+    def __init__(self, host: str = "127.0.0.1", depot: DepotLink | None = None) -> None:
+        self.host, self._depot = host, depot
+        self._supplies: dict[Path, Supply] = {}
+        self._last_phase = (0.0, time.monotonic())
         self.device = local_device()
         self.timeline = Timeline()
         self._store: Any = None
@@ -58,15 +70,9 @@ class Worker:
         self.budget = Budget.of(
             self.device, settings.neighbours, settings.device_memory, settings.host_memory
         )
-        try:
-            settings.scratch.mkdir(parents=True, exist_ok=True)
-            self.scratch = Path(
-                tempfile.mkdtemp(prefix=f"worker-{self.rank}-", dir=settings.scratch)
-            )
-        except OSError as error:
-            raise InputError(
-                f"cannot use {settings.scratch} for scratch: {error.strerror}"
-            ) from None
+        usable = settings.scratch_is_chosen or os.access(settings.scratch, os.W_OK | os.X_OK)
+        self._scratch = Scratch(settings.scratch if usable else Path(tempfile.gettempdir()))
+        self.scratch = self._scratch.folder
         self._started = True
         logging.getLogger("shardline.worker").addHandler(self._notices)
         self.spill = SpillStore(self.budget.host_activations, self.scratch, self.device)
@@ -83,10 +89,31 @@ class Worker:
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
 
+    def facts(self) -> Facts:
+        return Facts.of(self.device, self.scratch)
+
+    def open_outbox(self, inbox: Path) -> bool:
+        """Results go to this folder of the driver's from now on. Says whether it is in reach."""
+        self.outbox = Outbox(inbox, self.scratch, self._depot)
+        return self.outbox.is_direct
+
+    def is_advancing(self, computing: bool) -> bool:
+        """Asked on another thread. A wait for a GPU spins, so there only new phases count."""
+        if any(supply.is_downloading for supply in list(self._supplies.values())):
+            return True
+        charged = sum(list(self.timeline.seconds.values()))
+        if charged != self._last_phase[0]:
+            self._last_phase = (charged, time.monotonic())
+            return True
+        stale = time.monotonic() - self._last_phase[1] > _LONGEST_CUDA_PHASE_S
+        return computing and not (stale and self.device.type == "cuda")
+
     def load(self, spec: ModelSpec, share: int = 1, **options: Any) -> LocalModel:
         """A model that may use one `share`-th of the budgets."""
         budget = Budget(self.budget.device // share, self.budget.host // share)
         with self.timeline.phase("load"):
+            if spec.listing is not None:
+                options["checkpoint"] = self._supply(spec.listing).checkpoint(spec.decoded)
             self._models.append(LocalModel(spec, self.device, budget, self.scratch, **options))
         return self._models[-1]
 
@@ -100,11 +127,11 @@ class Worker:
             return getattr(self._role, method)(*args)
 
     def copy_tensors(
-        self, source: Path, dtypes: dict[str, torch.dtype], folder: Path, stem: str
+        self, source: Listing, dtypes: dict[str, torch.dtype], stem: str
     ) -> list[Shard]:
         """Write these tensors of a checkpoint, each in the type given for it."""
         with self.timeline.phase("write"):
-            checkpoint, writer = Checkpoint(source), ShardWriter(folder, stem)
+            checkpoint, writer = self._supply(source).checkpoint(), self.outbox.writer(stem)
             for key, dtype in dtypes.items():
                 writer.add(key, checkpoint.read(key).to(dtype))
             return writer.finish()
@@ -124,6 +151,7 @@ class Worker:
             "device": self.device_name(),
             "threads": self.threads,
             "seconds": {phase: round(s, 3) for phase, s in self.timeline.seconds.items()},
+            "spans": self.timeline.spans(),
             "device_budget_bytes": self.budget.device,
             "host_budget_bytes": self.budget.host,
             "peak_rss_bytes": peak_rss_bytes(),
@@ -132,6 +160,7 @@ class Worker:
             "peak_activation_bytes": self.spill.peak_bytes,
             "spilled_bytes": self.spill.spilled_bytes,
             "sent_bytes": self.channel.sent_bytes + self.side_channel.sent_bytes,
+            "source_bytes": dict(sum((s.read_bytes for s in self._supplies.values()), Counter())),
             "prefetched": sum(model.dispatch.prefetcher.hits for model in self._models),
             "notices": notices,
         }
@@ -145,7 +174,13 @@ class Worker:
         self._role, self._models = None, []
         if self._started:
             self.spill.clear()
-            shutil.rmtree(self.scratch, ignore_errors=True)
+            self._scratch.remove()
+
+    def _supply(self, listing: Listing) -> Supply:
+        known = self._supplies.get(listing.folder)
+        if known is None or known.listing.stamps != listing.stamps:
+            self._supplies[listing.folder] = Supply(listing, self._depot, self.scratch)
+        return self._supplies[listing.folder]
 
 
 class _Notices(logging.Handler):

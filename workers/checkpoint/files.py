@@ -5,8 +5,9 @@ import math
 import pickle
 import struct
 import zipfile
-from dataclasses import dataclass
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from workers.errors import InputError, RunError, some
 
 INDEX = "model.safetensors.index.json"
 _MAX_HEADER = 100 << 20
+_REQUESTS = 16  # headers asked for at once, where they are not on this node
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -36,6 +38,30 @@ _DTYPES = {
     "BOOL": torch.bool,
     "C64": torch.complex64,
 }
+
+
+class Files:
+    """Where the bytes of a checkpoint's files come from: here, this node's disk."""
+
+    def size(self, path: Path) -> int | None:
+        """None if there is no such file."""
+        return path.stat().st_size if path.is_file() else None
+
+    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.readinto(out)
+
+    def whole(self, path: Path) -> Path:
+        """A local copy, for a format that cannot be read in pieces."""
+        return path
+
+    def read(self, path: Path, offset: int, length: int) -> bytes:
+        data = memoryview(bytearray(length))
+        return bytes(data[: self.read_into(path, offset, data)])
+
+
+DISK = Files()
 
 
 @dataclass(frozen=True)
@@ -61,6 +87,7 @@ class StoredTensor(TensorInfo):
     name: str
     file: Path
     offset: int | None  # None in a pickled file
+    files: Files = field(default=DISK, compare=False, repr=False)
 
     def read(self, rows: range | None = None) -> Tensor:
         """The tensor, or a run of its first dimension.
@@ -68,16 +95,14 @@ class StoredTensor(TensorInfo):
         Files are read rather than mapped, so that a process holds only what it asked for.
         """
         if self.offset is None:
-            whole = _unpickle(self.file)[self.name]
+            whole = _unpickle(self.files.whole(self.file))[self.name]
             part = whole if rows is None else whole[rows.start : rows.stop]
             return part.detach().clone(memory_format=torch.contiguous_format)
         shape = self.shape if rows is None else (len(rows), *self.shape[1:])
         skipped = 0 if rows is None else rows.start * (self.nbytes // self.shape[0])
         tensor = torch.empty(shape, dtype=self.dtype)
-        with self.file.open("rb") as file:
-            file.seek(self.offset + skipped)
-            got = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
-        if got != tensor.nbytes:
+        out = tensor.view(-1).view(torch.uint8).numpy().data
+        if self.files.read_into(self.file, self.offset + skipped, out) != tensor.nbytes:
             raise RunError(f"{self.file} ends inside {self.name}: it changed during the run")
         return tensor
 
@@ -95,41 +120,40 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_folder(folder: Path) -> dict[str, StoredTensor]:
+def read_folder(folder: Path, files: Files = DISK) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint, from the files that transformers would choose."""
     for single in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / single).exists():
-            return read_header(folder / single)
+        if files.size(folder / single) is not None:
+            return read_header(folder / single, files)
         if (index := folder / f"{single}.index.json").exists():
-            return _read_shards(index)
+            return _read_shards(index, files)
     raise InputError(f"{folder} holds no weights: no model.safetensors, pytorch_model.bin or index")
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path, files: Files = DISK) -> dict[str, StoredTensor]:
     """The tensors of one file, which must be as long as its header says."""
-    if not path.is_file():
+    if (length := files.size(path)) is None:
         raise InputError(f"the shard {path} is missing")
     if path.suffix != ".safetensors":
         return {
             name: StoredTensor(tuple(tensor.shape), tensor.dtype, name, path, None)
             for name, tensor in _unpickle(path).items()
         }
-    length = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(8)
-        if start == b"version ":
-            raise InputError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
-        header_bytes = struct.unpack("<Q", start)[0] if len(start) == 8 else length
-        if header_bytes > min(length - 8, _MAX_HEADER):
-            raise InputError(f"{path} is cut off or is not a safetensors file")
-        text = file.read(header_bytes)
+    start = files.read(path, 0, min(8, length))
+    if start == b"version ":
+        raise InputError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
+    header_bytes = struct.unpack("<Q", start)[0] if len(start) == 8 else length
+    if header_bytes > min(length - 8, _MAX_HEADER):
+        raise InputError(f"{path} is cut off or is not a safetensors file")
+    text = files.read(path, 8, header_bytes)
     tensors, end = {}, 8 + header_bytes
     try:
         for name, entry in json.loads(text).items():
             if name == "__metadata__":
                 continue
             first, last = (8 + header_bytes + offset for offset in entry["data_offsets"])
-            tensor = StoredTensor(tuple(entry["shape"]), _DTYPES[entry["dtype"]], name, path, first)
+            shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
+            tensor = StoredTensor(shape, dtype, name, path, first, files)
             if last - first != tensor.nbytes:
                 raise ValueError(f"the size of {name} does not match its shape")
             tensors[name], end = tensor, max(end, last)
@@ -140,13 +164,17 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_shards(index: Path) -> dict[str, StoredTensor]:
+def _read_shards(index: Path, files: Files) -> dict[str, StoredTensor]:
     listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
         raise InputError(f"{index} has no weight_map from tensor names to files")
     tensors: dict[str, StoredTensor] = {}
-    for file in sorted(set(listed.values())):
-        found = read_header(index.parent / file)
+    names = sorted(set(listed.values()))
+    with ThreadPoolExecutor(1 if files is DISK else _REQUESTS) as pool:
+        headers = list(
+            pool.map(partial(read_header, files=files), map(index.parent.joinpath, names))
+        )
+    for file, found in zip(names, headers, strict=True):
         tensors |= {name: each for name, each in found.items() if listed.get(name, file) == file}
     if absent := [name for name in listed if name not in tensors]:
         raise InputError(f"{index} lists tensors that their shards do not hold: {some(absent)}")

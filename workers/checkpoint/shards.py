@@ -1,7 +1,6 @@
 """Writing shards: each is synced and then renamed, so a file with its name is whole."""
 
-import hashlib
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from workers.durable import checksum, publish, sync
 from workers.errors import RunError
+
+__all__ = ["SHARD_BYTES", "Shard", "ShardWriter", "checksum", "publish", "sync"]
 
 SHARD_BYTES = 512 << 20
 
@@ -24,7 +26,14 @@ class Shard:
 class ShardWriter:
     """Collects tensors and writes them as `STEM.safetensors`, `STEM-1.safetensors` and so on."""
 
-    def __init__(self, folder: Path, stem: str, limit: int = SHARD_BYTES) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        stem: str,
+        limit: int = SHARD_BYTES,
+        on_written: Callable[[Shard], None] | None = None,
+    ) -> None:
+        self._on_written = on_written
         self._folder, self._stem, self._limit = folder, stem, limit
         self._waiting: dict[str, Tensor] = {}
         self._waiting_bytes = 0
@@ -59,23 +68,5 @@ class ShardWriter:
             raise RunError(f"cannot write {path}: {error}") from error
         self._written.append(Shard(path.name, path.stat().st_size, checksum(path)))
         self._waiting, self._waiting_bytes = {}, 0
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def publish(draft: Path, path: Path) -> None:
-    """Give a finished file or folder its name, durably."""
-    sync(draft)
-    draft.replace(path)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        if self._on_written is not None:
+            self._on_written(self._written[-1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workers.checkpoint.decode import dense_view
-from workers.checkpoint.files import read_folder, read_json
+from workers.checkpoint.files import StoredTensor, read_folder, read_json
 from workers.errors import InputError
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -17,12 +17,18 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 class Checkpoint:
     """Tensors under the source's own names, with quantized ones decoded as they are read."""
 
-    def __init__(self, folder: Path, decoded: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        decoded: torch.dtype | None = None,
+        stored: dict[str, StoredTensor] | None = None,
+    ) -> None:
+        """`stored` gives the tensors, if their files are not all in the folder."""
         self.folder = folder
         if not (folder / "config.json").exists():
             raise InputError(f"{folder} is not a transformers checkpoint: it has no config.json")
         self.config = read_json(folder / "config.json")
-        self.stored = read_folder(folder)
+        self.stored = read_folder(folder) if stored is None else stored
         self.quantization = take_quantization_config(self.config)
         self.dtype = self._dense_dtype()
         self.tensors = dense_view(self.stored, self.quantization, decoded or self.dtype)

@@ -25,6 +25,7 @@ from workers.offload.keeper import Keeper
 from workers.offload.slabs import Pinner
 from workers.offload.stacks import find_stacks
 from workers.offload.weights_map import Source, WeightsMap
+from workers.remote.supply import Listing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class ModelSpec:
     trust_remote_code: bool
     behaviour: Behaviour
     decoded: torch.dtype | None = None  # the type of quantized weights, if not the others'
+    listing: Listing | None = None  # for workers that may not see the folder
 
 
 class LocalModel:
@@ -51,9 +53,10 @@ class LocalModel:
         scratch: Path,
         experts_of: Callable[[int], range] | None = range,
         through: Callable[[Layout], Source] | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self.spec, self.device, self._budget = spec, device, budget
-        self.checkpoint = Checkpoint(spec.folder, spec.decoded)
+        self.checkpoint = checkpoint or Checkpoint(spec.folder, spec.decoded)
         self.module = build_skeleton(self.checkpoint, spec.dtype, spec.trust_remote_code)
         self.layout = Layout(self.module, self.checkpoint)
         self.names = spec.behaviour.blocks

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from workers.checkpoint.shards import Shard, ShardWriter
+from workers.checkpoint.shards import Shard
 from workers.errors import InputError
 from workers.model.local import ModelSpec
 from workers.model.replay import BlockCall, Keep
@@ -121,7 +120,6 @@ class Owner:
     def write(
         self,
         index: int,
-        folder: Path,
         dtypes: dict[str, torch.dtype],
         given: dict[str, Tensor],
         layout: str | None,
@@ -131,7 +129,7 @@ class Owner:
         Returns the shards, and the scheme of each module that was stored with one.
         """
         model, left = self._model, dict(dtypes)
-        writer, schemes = ShardWriter(folder, f"model-{index + 1:05d}"), {}
+        writer, schemes = self._worker.outbox.writer(f"model-{index + 1:05d}"), {}
 
         def take(key: str) -> Tensor:
             return (given[key] if key in given else self.read(index, key)).to(left.pop(key))

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from workers.checkpoint.files import read_header
+from workers.checkpoint.files import DISK, Files, read_header
 from workers.checkpoint.shards import Shard
 from workers.compress.grid import Grid
 from workers.compress.packing import unpack
@@ -16,9 +16,10 @@ _SUFFIXES = ("weight", "weight_packed", "weight_scale", "weight_shape", "weight_
 
 
 class Committed:
-    def __init__(self, folder: Path, shards: list[Shard], grid: Grid) -> None:
+    def __init__(self, folder: Path, shards: list[Shard], grid: Grid, files: Files = DISK) -> None:
         self._grid = grid
-        self._tensors = {k: v for s in shards for k, v in read_header(folder / s.file).items()}
+        headers = (read_header(folder / shard.file, files) for shard in shards)
+        self._tensors = {name: tensor for header in headers for name, tensor in header.items()}
 
     def weight(self, stem: str) -> Tensor:
         names = {suffix: f"{stem}.{suffix}" for suffix in _SUFFIXES}

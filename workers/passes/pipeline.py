@@ -1,6 +1,7 @@
 """The pipeline schedule on one worker: observe a block, pass its outputs on, then solve it."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from workers.passes.results import (
     require_finite_weight,
 )
 from workers.passes.ring import Ring
+from workers.passes.snapshots import Pace, Saved, Saver, load
 from workers.worker import Worker
 
 _STREAM = "calibration"
@@ -36,6 +38,23 @@ class PipelinePass:
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         self._ring.feed(_STREAM, number, self._task.model.behaviour.carry(inputs))
+
+    def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
+        self._worker.spill.put((_STREAM, block, number), load(self._worker, folder, saved))
+
+    def pace(self, pace: Pace) -> None:
+        self._saver = Saver(self._worker, pace)
+
+    def save(self, block: int, always: bool) -> dict[int, Saved] | None:
+        """Save a block's inputs, if that is due."""
+        if not always and not self._saver.is_due:
+            return None
+        spill = self._worker.spill
+        keys = {number: (_STREAM, block, number) for number in range(self._batches)}
+        with self._phase("wait"):
+            for key in keys.values():
+                spill.wait_for(key)
+        return self._saver.save(block, ((n, spill.frozen(key)) for n, key in keys.items()))
 
     def visit(
         self, block: BlockPlan, upcoming: int | None, last: bool, wanted: bool
@@ -59,7 +78,7 @@ class PipelinePass:
                 self._observe(block, module, observer, experts, last)
             if not wanted:
                 return BlockResult(block.index)
-            writer = BlockWriter(self._task, block, worker.timeline)
+            writer = BlockWriter(self._task, block, worker)
             with self._phase("solve"):
                 for names, hessian in observer.groups():
                     group = [projections[name] for name in names]

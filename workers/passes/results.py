@@ -7,14 +7,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from workers.checkpoint.shards import Shard, ShardWriter
+from workers.checkpoint.shards import Shard
 from workers.compress.packing import pack, unpacked
 from workers.compress.solver import Solution, SolverSettings
 from workers.errors import RunError
 from workers.model.expert_layout import ExpertLayout
 from workers.model.local import ModelSpec
 from workers.model.targets import BlockPlan
-from workers.timeline import Timeline
+from workers.worker import Worker
 
 NO_TOKENS = "no calibration token reached it"
 NO_SIGNAL = "its input was always zero"
@@ -29,7 +29,7 @@ class Task:
     method: Literal["gptq", "rtn"]
     correction: bool
     storage: Storage  # "plain" is the rounded weights alone, without their scales
-    folder: Path
+    folder: Path  # where committed shards lie, on the driver's node
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +58,9 @@ class BlockResult:
 class BlockWriter:
     """Writes matrices as they are solved, so that a block of any size streams through."""
 
-    def __init__(self, task: Task, block: BlockPlan, timeline: Timeline, part: str = "") -> None:
-        self._task, self._timeline = task, timeline
-        self._shards = ShardWriter(task.folder, f"model-{block.index + 1:05d}{part}")
+    def __init__(self, task: Task, block: BlockPlan, worker: Worker, part: str = "") -> None:
+        self._task, self._timeline = task, worker.timeline
+        self._shards = worker.outbox.writer(f"model-{block.index + 1:05d}{part}")
         self._result = BlockResult(block.index)
 
     def add(self, stem: str, solution: Solution, tokens: int, expert: int | None = None) -> None:

@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,9 +25,13 @@ from workers.passes.observer import Observer
 from workers.passes.owner_source import OwnerSource
 from workers.passes.results import BlockResult, BlockWriter, Task, require_finite_weight
 from workers.passes.shared_solve import SharedSolver
+from workers.passes.snapshots import Pace, Saved, Saver, load
 from workers.passes.stages import Stage, find_structure, first_tensor
 from workers.passes.streams import Stream, Streams, Work
+from workers.wire import freeze
 from workers.worker import Worker
+
+PROBE = -1  # in a snapshot, the number of the few tokens on which stages are found
 
 
 class SequentialPass:
@@ -35,7 +41,6 @@ class SequentialPass:
         self._source = OwnerSource(worker.side_channel)
         mine = partial(share_of, rank=worker.rank, size=worker.size)
         self._model = worker.load(task.model, experts_of=mine, through=self._source.over)
-        self._solver = SharedSolver(worker, task)
         self._numbers: list[int] = []
         self._probe = task.model.behaviour.carry(
             {name: each.to(worker.device) for name, each in probe_input(self._model.module).items()}
@@ -53,6 +58,28 @@ class SequentialPass:
         carry = self._task.model.behaviour.carry
         self._worker.spill.put(("work", number), Work(number, {s: carry(inputs) for s in streams}))
         self._numbers.append(number)
+
+    def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
+        frozen = load(self._worker, folder, saved)
+        if number == PROBE:
+            self._probe = frozen.thaw(self._worker.device)
+        else:
+            self._worker.spill.put(("work", number), frozen)
+            self._numbers.append(number)
+
+    def pace(self, pace: Pace) -> None:
+        self._saver = Saver(self._worker, pace)
+
+    def save(self, block: int, always: bool) -> dict[int, Saved] | None:
+        """Save this worker's part of a block's inputs, if every worker finds that due."""
+        worker = self._worker
+        with worker.timeline.phase("wait"):
+            due = worker.channel.share(self._saver.is_due, list(range(worker.size)), worker.device)
+        if not always and not all(due):
+            return None
+        probe = [(PROBE, freeze(self._probe))] if worker.rank == 0 else []
+        values = ((number, worker.spill.frozen(("work", number))) for number in self._numbers)
+        return self._saver.save(block, chain(probe, values))
 
     def visit(self, block: BlockPlan, last: bool, shards: list[Shard] | None) -> BlockResult:
         """Solve a block, or with its committed `shards` only carry the activations past it."""
@@ -122,14 +149,16 @@ class _Visit:
         self, role: SequentialPass, block: BlockPlan, streams: Streams, shards: list[Shard] | None
     ) -> None:
         self._worker, self._task, self._model = role._worker, role._task, role._model
-        self._solver, self._rounds = role._solver, role._rounds
+        # A new one for each block, so that who solves what does not depend on where a run began.
+        self._solver, self._rounds = SharedSolver(self._worker, self._task), role._rounds
         self._block, self._streams = block, streams
         self._projections = {projection.name: projection for projection in block.projections}
         self._owns = block.index % self._worker.size == self._worker.rank
         part = "" if self._owns else f"-worker{self._worker.rank}"
-        self._writer = BlockWriter(self._task, block, self._worker.timeline, part)
+        self._writer = BlockWriter(self._task, block, self._worker, part)
+        task, files = self._task, self._worker.outbox.files
         self._committed = (
-            None if shards is None else Committed(self._task.folder, shards, self._task.solver.grid)
+            None if shards is None else Committed(task.folder, shards, task.solver.grid, files)
         )
 
     def irregular(self, stage: Stage) -> None:

@@ -1,0 +1,78 @@
+"""Saving the activations between two blocks, so that a resumed run starts there."""
+
+import io
+import logging
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from workers.errors import SnapshotLost
+from workers.wire import Frozen
+from workers.worker import Worker
+
+TIME_SHARE = 0.03
+log = logging.getLogger("shardline.worker")
+
+
+@dataclass(frozen=True)
+class Saved:
+    file: str
+    nbytes: int
+    crc: int
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What a worker goes by until it has timed a snapshot."""
+
+    run_seconds: float
+    cost_seconds: float
+
+
+class Saver:
+    """A snapshot is due when its cost would still be within a share of the run's time."""
+
+    def __init__(self, worker: Worker, pace: Pace, clock: Callable[[], float] = time.monotonic):
+        self._worker, self._clock = worker, clock
+        self._began = clock() - pace.run_seconds
+        self._cost, self._spent = pace.cost_seconds, 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return self._spent + self._cost <= TIME_SHARE * (self._clock() - self._began)
+
+    def save(self, block: int, values: Iterable[tuple[int, Frozen]]) -> dict[int, Saved] | None:
+        """None if it could not be written, which costs a later resume only time."""
+        started, saved = self._clock(), {}
+        try:
+            with self._worker.timeline.phase("snapshot"):
+                for number, frozen in values:
+                    saved[number] = self._write(f"activations-{block}-{number}", frozen)
+        except OSError as error:
+            log.warning("activations are no longer saved for resuming: %s", error.strerror)
+            self._spent = float("inf")
+            return None
+        self._cost = self._clock() - started
+        self._spent += self._cost
+        return saved
+
+    def _write(self, name: str, frozen: Frozen) -> Saved:
+        pieces, crc = frozen.pieces(), 0
+        for piece in pieces:
+            crc = zlib.crc32(piece, crc)
+        self._worker.outbox.put(name, pieces)
+        return Saved(name, sum(map(len, pieces)), crc)
+
+
+def load(worker: Worker, folder: Path, saved: Saved) -> Frozen:
+    data = bytearray(saved.nbytes)
+    with worker.timeline.phase("load"):
+        try:
+            worker.outbox.files.read_into(folder / saved.file, 0, memoryview(data))
+        except OSError as error:
+            raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
+        if zlib.crc32(data) != saved.crc:
+            raise SnapshotLost(f"{saved.file} is damaged")
+        return Frozen.read(io.BytesIO(data))

@@ -1,0 +1,63 @@
+"""Getting a worker's results into the driver's output folder, and earlier ones back from it."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from workers.checkpoint.files import DISK, Files
+from workers.checkpoint.shards import Shard, ShardWriter
+from workers.errors import RunError, WorkerLost
+from workers.remote.depot import PIECE_BYTES, DepotLink
+
+
+class Outbox:
+    """`inbox` has a random name, so a worker that finds it shares the driver's disk."""
+
+    def __init__(self, inbox: Path, scratch: Path, depot: DepotLink | None) -> None:
+        self._inbox, self._scratch = inbox, scratch
+        self._depot = None if os.access(inbox, os.W_OK | os.X_OK) else depot
+        self.files = DISK if self._depot is None else _DriverFiles(self._depot)
+
+    @property
+    def is_direct(self) -> bool:
+        return self._depot is None
+
+    def writer(self, stem: str) -> ShardWriter:
+        if self._depot is None:
+            return ShardWriter(self._inbox, stem)
+        return ShardWriter(self._scratch, stem, on_written=self._upload)
+
+    def put(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        """Write a file that need not survive a power cut."""
+        if self._depot is None:
+            with (self._inbox / name).open("wb") as file:
+                file.writelines(pieces)
+            return
+        offset = 0
+        for piece in pieces:
+            self._depot.write(self._inbox / name, offset, piece)
+            offset += len(piece)
+
+    def _upload(self, shard: Shard) -> None:
+        assert self._depot is not None
+        try:
+            with (self._scratch / shard.file).open("rb") as file:
+                self.put(shard.file, iter(lambda: file.read(PIECE_BYTES), b""))
+            arrived = self._depot.ask("seal", self._inbox / shard.file)
+        except OSError as error:
+            raise RunError(f"cannot write {shard.file} on the driver's node: {error}") from None
+        if arrived != shard.sha256:
+            raise WorkerLost(f"{shard.file} arrived damaged")
+        (self._scratch / shard.file).unlink()
+
+
+class _DriverFiles(Files):
+    def __init__(self, depot: DepotLink) -> None:
+        self._depot = depot
+
+    def size(self, path: Path) -> int | None:
+        stamp = self._depot.ask("stamp", path)
+        return stamp and stamp.size
+
+    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
+        return self._depot.read_into(path, offset, out)

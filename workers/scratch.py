@@ -1,0 +1,44 @@
+"""A worker's own folder, and the removal of those that killed workers left."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from workers.errors import InputError
+
+_PREFIX = "shardline-worker-"
+
+
+class Scratch:
+    """The folder is locked while its worker lives, so an unlocked one is abandoned."""
+
+    def __init__(self, parent: Path) -> None:
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            _sweep(parent)
+            self.folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            self._lock = (self.folder / "lock.new").open("w")
+        except OSError as error:
+            raise InputError(f"cannot use {parent} for scratch: {error.strerror}") from None
+        with suppress(OSError):  # with no locks on this file system, nothing is ever swept
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            os.rename(self.folder / "lock.new", self.folder / _lock_name())
+
+    def remove(self) -> None:
+        self._lock.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _lock_name() -> str:
+    """A shared folder's locks may not reach other machines, so each sweeps only its own."""
+    return f"lock-{os.uname().nodename}"
+
+
+def _sweep(parent: Path) -> None:
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError), (folder / _lock_name()).open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
