@@ -6,18 +6,32 @@ from typing import TYPE_CHECKING, Any
 from workers.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from orchestrator.diagnosis import doctor
     from orchestrator.evaluation import evaluate
     from orchestrator.export.verify import verify
+    from orchestrator.forecast.inquiry import plan_job
     from orchestrator.job import quantize
     from orchestrator.sharded.errors import BlockError
     from orchestrator.sharded.model import ShardedModel
 
-__all__ = ["BlockError", "InputError", "RunError", "ShardedModel", "evaluate", "quantize", "verify"]
+__all__ = [
+    "BlockError",
+    "InputError",
+    "RunError",
+    "ShardedModel",
+    "doctor",
+    "evaluate",
+    "plan_job",
+    "quantize",
+    "verify",
+]
 
 _HOMES = {
     "BlockError": "orchestrator.sharded.errors",
     "ShardedModel": "orchestrator.sharded.model",
+    "doctor": "orchestrator.diagnosis",
     "evaluate": "orchestrator.evaluation",
+    "plan_job": "orchestrator.forecast.inquiry",
     "quantize": "orchestrator.job",
     "verify": "orchestrator.export.verify",
 }

@@ -1,6 +1,7 @@
 """The `shardline` command. Heavy imports wait until a subcommand needs them."""
 
 import gc
+import inspect
 import json
 import os
 import signal
@@ -22,7 +23,19 @@ app = typer.Typer(
 
 Text = str | None
 Number = int | None
-Data = Annotated[Text, Option(metavar="SOURCE", help="A JSON Lines file of rows.")]
+Sources = list[str] | None
+Data = Annotated[
+    Sources, Option(metavar="SOURCE", help="A file, folder, glob or Hub dataset; repeatable.")
+]
+Column = Annotated[Text, Option(help="The column that holds each row.")]
+DataConfig = Annotated[Text, Option(help="A Hub dataset's config.")]
+Split = Annotated[Text, Option(help="A dataset's split.")]
+Revision = Annotated[Text, Option(help="Of a model on the Hub.")]
+Address = Annotated[Text, Option(help="A Ray cluster: auto or HOST:PORT. [default: RAY_ADDRESS]")]
+Wait = Annotated[float | None, Option(metavar="SECONDS", help="For room on the cluster.")]
+HangTimeout = Annotated[
+    float | None, Option(metavar="SECONDS", help="Until a silent worker is lost. [default: 120]")
+]
 SeqLen = Annotated[Number, Option(help="Tokens kept of each row. [default: 2048]")]
 BatchTokens = Annotated[Number, Option(help="Tokens in a micro-batch.")]
 Workers = Annotated[Number, Option(help="[default: one per GPU, else one]")]
@@ -41,6 +54,11 @@ def quantize(
     model: Annotated[str, Argument(help="A folder, or a model on the Hub.")],
     out: Annotated[str, Option(metavar="DIR", help="Where the export goes.")],
     data: Data = None,
+    column: Column = None,
+    data_config: DataConfig = None,
+    split: Split = None,
+    pack: Annotated[bool, Option("--pack", help="Join short rows up to --seq-len.")] = False,
+    revision: Revision = None,
     recipe: Annotated[
         Text, Option(metavar="FILE", help="A YAML recipe; flags override it.")
     ] = None,
@@ -63,6 +81,11 @@ def quantize(
     device_memory: DeviceMemory = None,
     host_memory: HostMemory = None,
     scratch_dir: ScratchDir = None,
+    address: Address = None,
+    wait: Wait = None,
+    hang_timeout: HangTimeout = None,
+    max_restarts: Annotated[Number, Option(help="After lost workers. [default: 10]")] = None,
+    serve_tp: Annotated[Number, Option(help="Refuse unless it serves at this size.")] = None,
     max_blocks: Annotated[Number, Option(help="Stop after this many; a rerun goes on.")] = None,
     no_compress: Annotated[bool, Option("--no-compress", help="Store weights unpacked.")] = False,
     dtype: DType = None,
@@ -74,14 +97,47 @@ def quantize(
     options = dict(locals())
     from orchestrator.job import quantize as run
 
-    run(**options)
+    run(**_with_one_source(options))
+
+
+def plan(
+    out: Annotated[Text, Option(metavar="DIR", help="Check that the export fits there.")] = None,
+    gpu: Annotated[Text, Option(help="Describe a cluster of these, such as h100.")] = None,
+    nodes: Annotated[Number, Option(help="Of that cluster. [default: 8 workers each]")] = None,
+    link: Annotated[Text, Option(metavar="SIZE", help="Per second between nodes.")] = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """What quantizing MODEL would need, from its headers alone."""
+    from orchestrator.forecast.inquiry import describe, plan_job
+
+    result = plan_job(out=out, gpu=gpu, nodes=nodes, link=link, **_with_one_source(options))
+    _show(result, as_json, describe(result))
+    if result["problems"]:
+        raise InputError("; and ".join(result["problems"]))
+
+
+def _with_options_of_quantize(command: Any) -> Any:
+    both = inspect.signature(quantize).parameters | inspect.signature(command).parameters  # type: ignore[operator]
+    named = [
+        each.replace(kind=each.KEYWORD_ONLY) for name, each in both.items() if name != "options"
+    ]
+    command.__signature__ = inspect.Signature(named)
+    return command
+
+
+app.command()(_with_options_of_quantize(plan))
 
 
 @app.command("eval")
 def evaluate(
     original: Annotated[str, Argument(help="A folder, or a model on the Hub.")],
     checkpoint: Annotated[str, Argument(help="A compressed version of it.")],
-    data: Annotated[str, Option(metavar="SOURCE", help="A JSON Lines file of rows.")],
+    data: Annotated[list[str], Option(metavar="SOURCE", help="As for quantize.")],
+    column: Column = None,
+    data_config: DataConfig = None,
+    split: Split = None,
+    revision: Revision = None,
     samples: Annotated[Number, Option(help="The first rows to use. [default: 16]")] = None,
     seq_len: SeqLen = None,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Always so here.")] = True,
@@ -91,6 +147,9 @@ def evaluate(
     device_memory: DeviceMemory = None,
     host_memory: HostMemory = None,
     scratch_dir: ScratchDir = None,
+    address: Address = None,
+    wait: Wait = None,
+    hang_timeout: HangTimeout = None,
     dtype: DType = None,
     trust_remote_code: Trust = False,
     quiet: Quiet = False,
@@ -101,7 +160,7 @@ def evaluate(
     from orchestrator.evaluation import evaluate as run
     from orchestrator.progress import describe_loss
 
-    figures = run(**options)
+    figures = run(**_with_one_source(options))
     _show(figures, as_json, describe_loss(figures))
 
 
@@ -114,6 +173,31 @@ def verify(folder: Annotated[str, Argument(metavar="DIR")], as_json: Json = Fals
     checked = "checksums match" if result["checksums"] else "no report, so no checksums"
     text = "{tensors} tensors in {shards} shards, {quantized} matrices quantized".format(**result)
     _show(result, as_json, f"{folder} is sound: {text}; {checked}")
+
+
+@app.command()
+def doctor(
+    address: Address = None,
+    scratch_dir: ScratchDir = None,
+    wait: Annotated[float | None, Option(metavar="SECONDS", help="For each answer.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Is this cluster, or this machine, fit to run on?"""
+    from orchestrator import diagnosis
+
+    result = diagnosis.doctor(address=address, scratch_dir=scratch_dir, wait=wait)
+    _show(result, as_json, diagnosis.describe(result))
+    if result["problems"]:
+        raise typer.Exit(1)
+
+
+def _with_one_source(options: dict[str, Any]) -> dict[str, Any]:
+    from orchestrator.data.rows import Mix
+
+    given = options.get("data")
+    if isinstance(given, list):
+        given = Mix(tuple(given)) if len(given) > 1 else next(iter(given), None)
+    return options | {"data": given}
 
 
 def _show(result: dict[str, Any], as_json: bool, text: str) -> None:
@@ -139,4 +223,7 @@ def main() -> None:
         print("interrupted; the same command resumes", file=sys.stderr)
         sys.exit(1)
     finally:
-        gc.freeze()  # or the interpreter spends a second collecting torch's objects as it exits
+        # Or the interpreter spends a second collecting torch's objects as it exits. Triton would
+        # report its own as leaked.
+        if "triton" not in sys.modules:
+            gc.freeze()

@@ -17,7 +17,7 @@ def evaluate(
     """Perplexity, KL and top-token agreement of a checkpoint. Keywords are as the flags."""
     settings = Evaluation.parse(flags_as_settings(options))
     rows = select_rows(data, settings)
-    folders = locate(original), locate(checkpoint)
+    folders = locate(original, settings.revision), locate(checkpoint)
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch, open_crew(settings) as crew:
         from orchestrator.schedules.comparison import Comparison
         from orchestrator.survey import Survey

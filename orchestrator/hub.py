@@ -1,12 +1,16 @@
 """Finding a model: a local folder, or a repository on the Hugging Face Hub."""
 
+import glob
 import logging
 import os
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from workers.errors import InputError
+from workers.errors import InputError, RunError
+from workers.remote.hub import HubRepo, without_secrets
 
 log = logging.getLogger("shardline")
 
@@ -35,27 +39,64 @@ def is_other_weights(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in (*OTHER_WEIGHTS, *PICKLED_WEIGHTS))
 
 
-def locate(model: str | Path) -> Path:
-    """The folder that holds the model, after downloading it if need be."""
+@dataclass(frozen=True)
+class Source:
+    """A model's folder. With a `repo`, its weights may not have been downloaded yet."""
+
+    folder: Path
+    repo: HubRepo | None = None
+
+    def download(self, skipped: Iterable[str] = ()) -> Path:
+        if self.repo is not None:
+            pickled = PICKLED_WEIGHTS if self._has_safetensors() else ()
+            patterns = [*OTHER_WEIGHTS, *pickled, *map(glob.escape, skipped)]
+            _download(self.repo.name, self.repo.revision, patterns)
+        return self.folder
+
+    def _has_safetensors(self) -> bool:
+        if any(self.folder.glob("model*.safetensors*")):
+            return True
+        try:
+            return self.repo is not None and self.repo.size("model.safetensors") is not None
+        except RunError as error:
+            if any(self.folder.glob("pytorch_model*.bin")):
+                return False
+            raise InputError(str(error)) from None
+
+
+def find(model: str | Path, revision: str | None = None) -> Source:
+    """Of a Hub model only the small files are downloaded, unless its weights are pickled."""
     path = Path(model).expanduser()
     if path.is_dir():
-        return path.absolute()
+        if revision is not None:
+            raise InputError(f"--revision is for a model on the Hub, and {path} is a folder")
+        return Source(path.absolute())
     if path.exists():
         raise InputError(f"{path} is a file; give the folder that holds config.json")
     looks_like_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model)
     if not looks_like_name:
         raise InputError(f"no such model folder: {path}")
-    folder = _download(str(model), [*OTHER_WEIGHTS, *PICKLED_WEIGHTS])
-    if not any(folder.glob("model*.safetensors")):
-        folder = _download(str(model), list(OTHER_WEIGHTS))
-    return folder
+    from huggingface_hub import constants, get_token
+
+    folder = _download(str(model), revision, [*OTHER_WEIGHTS, *PICKLED_WEIGHTS, "*.safetensors"])
+    source = Source(folder, HubRepo(str(model), folder.name, constants.ENDPOINT, get_token()))
+    if not source._has_safetensors():
+        source.download()
+    return source
 
 
-def _download(name: str, skipped: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def locate(model: str | Path, revision: str | None = None) -> Path:
+    """The folder that holds the model, after downloading it if need be."""
+    return find(model, revision).download()
+
+
+def _download(name: str, revision: str | None, skipped: list[str]) -> Path:
+    from huggingface_hub import errors, get_token, snapshot_download
 
     try:
-        return Path(snapshot_download(name, ignore_patterns=skipped))
+        return Path(snapshot_download(name, revision=revision, ignore_patterns=skipped))
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{name} has no revision {revision!r}") from None
     except errors.GatedRepoError:
         raise InputError(f"{name} is gated: accept its terms on the Hub, and log in") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -66,7 +107,7 @@ def _download(name: str, skipped: list[str]) -> Path:
         if (cached / "config.json").exists():
             log.warning("the Hub cannot be reached, so only the cached files of %s are used", name)
             return cached
-        cause = str(error).strip().splitlines()[0]
+        cause = without_secrets(error, get_token())
         raise InputError(
             f"{name} is not a local folder, and cannot be fetched from the Hub: {cause}"
         ) from None

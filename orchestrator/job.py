@@ -2,16 +2,18 @@
 
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.cluster.crew import open_crew
-from orchestrator.data.rows import select_rows
+from orchestrator.data.rows import local_paths, select_rows
 from orchestrator.export.destination import Destination
-from orchestrator.hub import locate
+from orchestrator.hub import find
 from orchestrator.progress import Progress
 from orchestrator.recipe import Recipe, load_recipe
-from orchestrator.settings import Evaluation, Job, flags_as_settings
+from orchestrator.settings import Evaluation, Job, Work, flags_as_settings
 from workers.errors import InputError
+
+Kind = TypeVar("Kind", bound=Work)
 
 
 def quantize(
@@ -22,22 +24,33 @@ def quantize(
     Raises `InputError` if the job is refused, and `RunError` if it fails; calling again resumes.
     """
     started = time.perf_counter()
-    settings = flags_as_settings(options)
-    overrides = {name: settings.pop(name) for name in Recipe.model_fields if name in settings}
-    job = Job.parse({**settings, "out": out, "data": data}, known=tuple(Recipe.model_fields))
-    chosen = load_recipe(recipe, overrides)
-    if chosen.method != "rtn" and data is None:
+    job, chosen = parse_options(Job, recipe, {**options, "out": out, "data": data})
+    if needs_data(chosen) and data is None:
         raise InputError("GPTQ needs calibration data: pass --data, or use --method rtn")
     rows = None if data is None else select_rows(data, job)
     judging = Evaluation(samples=job.eval_samples)
     eval_rows = None if job.eval_data is None else select_rows(job.eval_data, judging)
-    given = (model, data, recipe, job.eval_data)
-    inputs = [Path(each).expanduser() for each in given if isinstance(each, str | Path)]
+    inputs = [Path(each).expanduser() for each in (model, recipe) if isinstance(each, str | Path)]
+    inputs += [
+        path for each in (data, job.eval_data) if each is not None for path in local_paths(each)
+    ]
     destination = Destination(job.out, job.overwrite, [path for path in inputs if path.exists()])
-    folder = locate(model)
-    with destination.claimed(), open_crew(job) as crew:
+    source, progress = find(model, job.revision), Progress(job.quiet)
+    with destination.claimed(), open_crew(job, progress.say) as crew:
         from orchestrator.run import Run
 
-        run = Run(job, chosen, destination, crew, Progress(job.quiet), started)
-        run.prepare(str(model), folder, rows, eval_rows)
+        run = Run(job, chosen, destination, crew, progress, started)
+        run.prepare(str(model), source, rows, eval_rows)
         return run.execute()
+
+
+def needs_data(recipe: Recipe) -> bool:
+    return recipe.method != "rtn"
+
+
+def parse_options(kind: type[Kind], recipe: Any, options: dict[str, Any]) -> tuple[Kind, Recipe]:
+    """Keywords are either the job's settings or laid over its recipe."""
+    settings = flags_as_settings(options)
+    overrides = {name: settings.pop(name) for name in Recipe.model_fields if name in settings}
+    job = kind.parse(settings, known=tuple(Recipe.model_fields))
+    return job, load_recipe(recipe, overrides)

@@ -1,32 +1,54 @@
-"""One run of a job: plan, schedule, record, export."""
+"""One run of a job: plan, then start the workers, calibrate and export until that succeeds."""
 
-import hashlib
 import json
 import time
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from orchestrator.calibration import Calibration
 from orchestrator.cluster.crew import Crew
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.rows import Selection
+from orchestrator.data.samples import Inputs
 from orchestrator.export import assemble
-from orchestrator.export.destination import Destination
+from orchestrator.export.destination import PAGE, REPORT, Destination
 from orchestrator.export.verify import verify
+from orchestrator.fingerprint import ModelPrint
+from orchestrator.forecast.census import of_crew
+from orchestrator.forecast.load import load_of, shapes_of
+from orchestrator.forecast.needs import Needs
+from orchestrator.forecast.serving import require_servable, serving_sizes
+from orchestrator.hub import Source
+from orchestrator.job import needs_data
 from orchestrator.journal import Journal
+from orchestrator.page import render_page
 from orchestrator.plan import make_plan
 from orchestrator.progress import Progress, describe_loss, duration
 from orchestrator.recipe import Recipe
-from orchestrator.report import require_few_fallbacks, tokens_per_expert, warnings_about
+from orchestrator.recovery import Restarts
+from orchestrator.redaction import redact
+from orchestrator.report import (
+    closing_summary,
+    require_few_fallbacks,
+    tokens_per_expert,
+    warnings_about,
+)
 from orchestrator.schedules.comparison import Comparison
-from orchestrator.schedules.pipeline import run_pipeline
-from orchestrator.schedules.sequential import run_sequential
 from orchestrator.settings import Job
 from orchestrator.survey import Survey
 from orchestrator.weights_map import GlobalWeightsMap
 from workers.compress.solver import SolverSettings
-from workers.errors import RunError, size, some
+from workers.device import library_versions
+from workers.errors import (
+    InputError,
+    OutOfMemory,
+    RunError,
+    SnapshotLost,
+    WorkerCrashed,
+    WorkerLost,
+    some,
+)
 from workers.memory import peak_rss_bytes
 from workers.passes.results import ModuleRecord, Task
 from workers.timeline import Timeline
@@ -46,28 +68,94 @@ class Run:
         self._crew, self._progress, self._started = crew, progress, started
         self._timeline = Timeline()
         self._timeline.seconds["start"] = time.perf_counter() - started
-        self._schedule = job.schedule if recipe.method == "gptq" else "pipeline"
+        self._schedule = job.schedule if needs_data(recipe) else "pipeline"
+        self._restarts = Restarts(job.max_restarts)
+        self._batch_tokens = 0  # chosen once the device is known
 
     def prepare(
-        self, name: str, folder: Path, rows: Selection | None, eval_rows: Selection | None
+        self, name: str, source: Source, rows: Selection | None, eval_rows: Selection | None
     ) -> None:
-        """Everything that may still refuse the job."""
-        job, recipe, crew = self._job, self._recipe, self._crew
-        self._name = folder.name if Path(name).expanduser().is_dir() else name
+        """Everything that may refuse the job before its workers are there."""
+        job, recipe, destination = self._job, self._recipe, self._destination
+        self._name = source.folder.name if Path(name).expanduser().is_dir() else name
         with self._timeline.phase("plan"):
-            survey = Survey(folder, job.trust_remote_code)
-            calibrated = rows is not None and recipe.method == "gptq"
+            survey = Survey(source.folder, job.trust_remote_code, source.repo)
+            calibrated = rows is not None and needs_data(recipe)
             survey.check(survey.encoder.small_examples(rows) if rows and calibrated else [])
             self._plan = plan = make_plan(survey, recipe, job.compress)
+            require_servable(plan, job.serve_tp)
             self._samples = survey.encode(rows, job.seq_len) if rows and calibrated else None
             self._comparison = (
                 Comparison(survey, survey.encode(eval_rows, job.seq_len)) if eval_rows else None
             )
-            self._destination.require_space(plan.output_bytes)
-        with self._timeline.phase("start"):
-            crew.start(job, self._destination.scratch)
+            destination.require_space(plan.output_bytes)
+            # On a cluster, each worker fetches the shards that it needs.
+            shards = {tensor.file.name for tensor in survey.checkpoint.stored.values()}
+            source.download(skipped=shards if job.address else ())
+            self._open_journal(ModelPrint(survey))
+        self._calibration = Calibration(
+            self._crew, plan, self._schedule, destination, self._journal, self._progress
+        )
+        self._resumed = len(self._journal.blocks)
+        self._wanted = self._calibration.left[: job.max_blocks]
+        self._announce(unused_data=rows is not None and not calibrated)
+
+    def execute(self) -> dict[str, Any]:
+        with self._progress.log_to(self._destination.log):
+            while (report := self._attempt()) is None:
+                with self._timeline.phase("start"):
+                    self._crew.restart()
+        if report["status"] == "complete":
+            self._destination.publish()
+            self._progress.say(closing_summary(report, self._job.out))
+        return report
+
+    def _attempt(self) -> dict[str, Any] | None:
+        """None if it failed in a way that new workers may get past."""
+        try:
+            with self._timeline.phase("start"):
+                self._start_workers()
+            with self._timeline.phase("calibrate"):
+                self._calibrate()
+            return self._pause() if self._calibration.left else self._export()
+        except OutOfMemory as error:
+            self._shrink_batches(error)
+        except SnapshotLost as error:
+            self._progress.notice(f"saved activations are computed again, as {error}")
+            self._destination.drop_activations()
+        except (WorkerLost, WorkerCrashed) as error:
+            self._restarts.allow(error, len(self._journal.blocks))
+            self._progress.notice(
+                f"restart {len(self._restarts.causes)}: {self._restarts.causes[-1]}"
+            )
+        return None
+
+    def _open_journal(self, model: ModelPrint) -> None:
+        fingerprint = {
+            "model": model.quick,
+            "data": self._samples and self._samples.digest(),
+            "schedule": self._schedule,
+            "storage": self._plan.storage,
+            **self._recipe.model_dump(mode="json", exclude={"max_fallbacks"}),
+        }
+        destination = self._destination
+        self._journal = journal = Journal(
+            destination.journal,
+            destination.partial,
+            fingerprint,
+            self._job.overwrite,
+            lambda: model.contents,
+        )
+        if not journal.blocks:
+            destination.drop_activations()
+        if "contents" not in journal.notes:
+            model.when_read(lambda digest: journal.note(contents=digest))
+
+    def _start_workers(self) -> None:
+        job, recipe, plan, crew = self._job, self._recipe, self._plan, self._crew
+        crew.start(job, self._destination.scratch)
         self._task = Task(
-            model=survey.spec(crew.compute_dtype(job, survey.checkpoint.dtype)),
+            model=plan.survey.spec(crew.compute_dtype(job, plan.survey.checkpoint.dtype)),
             solver=SolverSettings(
                 grid=plan.grid, damping=recipe.damping, negative_scales=recipe.negative_scales
             ),
@@ -76,52 +164,76 @@ class Run:
             storage=plan.storage,
             folder=self._destination.partial,
         )
-        self._batch_tokens = job.batch_tokens or default_batch_tokens(crew.device)
-        self._journal = Journal(
-            self._destination.journal, self._task.folder, self._fingerprint(), job.overwrite
-        )
+        if not self._batch_tokens:
+            earlier = self._journal.notes.get("conditions", {})
+            chosen = job.batch_tokens or earlier.get("batch_tokens")
+            self._batch_tokens = chosen or default_batch_tokens(crew.device)
+            self._require_fit()
+        self._note_conditions()
         self._destination.clear(keep=self._journal.files)
-        self._announce(unused_data=rows is not None and not calibrated)
+        self._direct = crew.everyone("open_outbox", self._destination.open_inbox())
+        nodes = len({seat.node for seat in crew.seats()})
+        self._progress.say(f"workers: {crew.size} x {crew.device} on {nodes} node(s)")
 
-    def execute(self) -> dict[str, Any]:
-        left = [b.index for b in self._plan.blocks if b.index not in self._journal.blocks]
-        wanted = left[: self._job.max_blocks]
-        self._resumed = len(self._journal.blocks)
-        if wanted:
-            with self._timeline.phase("calibrate"):
-                self._calibrate(wanted)
-        require_few_fallbacks(self._modules, len(self._plan.matrices), self._recipe.max_fallbacks)
+    def _require_fit(self) -> None:
+        shapes, dtype = shapes_of(self._batches()), self._task.model.dtype
+        load = load_of(self._plan, self._schedule, self._recipe.correction, dtype, shapes)
+        needs = Needs(load, of_crew(self._crew), on_ray=self._crew.size > 1)
+        if problems := needs.problems():
+            raise InputError("; and ".join(problems))
+        for caution in needs.cautions():
+            self._progress.notice(caution)
+
+    def _note_conditions(self) -> None:
+        """These decide the last bits of the result."""
+        facts = self._crew.facts
+        now = {
+            "device": self._crew.device,
+            "threads": facts[0].threads,
+            "dtype": str(self._task.model.dtype).removeprefix("torch."),
+            "batch_tokens": self._batch_tokens,
+        }
+        before = self._journal.notes.get("conditions", now) if self._journal.blocks else now
+        if changes := [
+            f"{k} {before.get(k)}, now {now[k]}" for k in now if before.get(k) != now[k]
+        ]:
+            self._progress.say(f"earlier blocks were done with {'; '.join(changes)}")
+        self._journal.note(conditions=now)
+        if others := [
+            str(r) for r, each in enumerate(facts) if each.versions != library_versions()
+        ]:
+            self._progress.notice(
+                f"workers {some(others)} have other library versions than the driver; see "
+                "`shardline doctor`"
+            )
+
+    def _batches(self) -> list[Inputs]:
+        if self._samples is None:
+            return []
+        return micro_batches(self._samples, self._batch_tokens, self._plan.pads)
+
+    def _shrink_batches(self, error: OutOfMemory) -> None:
+        several = [rows * length for rows, length in shapes_of(self._batches()) if rows > 1]
+        if not several:
+            raise OutOfMemory(
+                f"{error}\nThe micro-batch is down to one row. Use a smaller --device-memory, so "
+                "that less is prefetched, a shorter --seq-len, or a larger device"
+            ) from None
+        self._batch_tokens = max(several) // 2
+        self._progress.notice(
+            f"a worker ran out of memory, so micro-batches are cut to {self._batch_tokens} tokens"
+        )
+
+    def _calibrate(self) -> None:
+        matrices, allowed = len(self._plan.matrices), self._recipe.max_fallbacks
+        if wanted := [index for index in self._wanted if index not in self._journal.blocks]:
+            failed: list[ModuleRecord] = []
+            for result in self._calibration.run(self._task, self._batches(), wanted, self._started):
+                failed += [module for module in result.modules if module.fallback]
+                require_few_fallbacks(failed, matrices, allowed)
+        require_few_fallbacks(self._modules, matrices, allowed)
         for warning in warnings_about(self._modules, self._recipe.damping):
             self._progress.notice(warning)
-        if len(wanted) < len(left):
-            return self._pause(len(wanted), len(left) - len(wanted))
-        return self._export()
-
-    def _calibrate(self, wanted: list[int]) -> None:
-        plan, crew = self._plan, self._crew
-        batches = (
-            micro_batches(self._samples, self._batch_tokens, plan.pads) if self._samples else []
-        )
-        if self._schedule == "pipeline":
-            results, at_once = (
-                run_pipeline(crew, self._task, plan.blocks, wanted, batches),
-                crew.size,
-            )
-        else:
-            done = dict(self._journal.blocks)
-            results, at_once = (
-                run_sequential(crew, self._task, plan.blocks, wanted, batches, done),
-                1,
-            )
-        failed: list[ModuleRecord] = []
-        with self._progress.blocks(
-            "quantized", len(plan.blocks), self._resumed, at_once
-        ) as advance:
-            for result in results:
-                failed += [module for module in result.modules if module.fallback]
-                require_few_fallbacks(failed, len(plan.matrices), self._recipe.max_fallbacks)
-                self._journal.commit(result)
-                advance()
 
     def _export(self) -> dict[str, Any]:
         plan, survey, folder = self._plan, self._plan.survey, self._task.folder
@@ -139,28 +251,28 @@ class Run:
                 raise RunError(f"no worker wrote {some(lost)}")
             quantized = [p.name for block in plan.blocks for p in block.projections]
             schemes = [] if plan.storage == "plain" else [plan.scheme]
-            if left := assemble.complete(self._crew, survey, weights, folder, schemes, quantized):
+            crew, destination = self._crew, self._destination
+            if left := assemble.complete(crew, survey, weights, destination, schemes, quantized):
                 self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
             assemble.write_text(folder / "recipe.yaml", self._recipe.to_yaml())
         extra: dict[str, Any] = {"output_bytes": weights.nbytes}
         extra["shards"] = [asdict(shard) for shard in weights.shards]
         with self._timeline.phase("verify"):
-            assemble.write_json(folder / assemble.REPORT, extra)
+            assemble.write_json(folder / REPORT, extra)
             verify(folder)
         if self._comparison is not None:
             with self._timeline.phase("evaluate"):
                 extra["evaluation"] = self._evaluate(self._comparison)
         report = self._report("complete") | extra
-        assemble.write_json(folder / assemble.REPORT, report)
-        self._destination.publish()
-        self._progress.say(
-            f"wrote {self._job.out}: {size(report['source_bytes'])} to {size(weights.nbytes)} "
-            f"in {duration(report['seconds']['total'])}"
-        )
+        assemble.write_json(folder / REPORT, report)
+        assemble.write_text(folder / PAGE, render_page(report))
         return report
 
-    def _pause(self, done: int, left: int) -> dict[str, Any]:
-        projected = self._timeline.seconds["calibrate"] / done * left
+    def _pause(self) -> dict[str, Any]:
+        done, left = len(self._wanted), len(self._calibration.left)
+        at_once = self._crew.size if self._schedule == "pipeline" else 1
+        rounds, more = -(-done // at_once), -(-left // at_once)
+        projected = self._timeline.seconds["calibrate"] / rounds * more
         self._progress.say(
             f"stopped after {done} blocks; the other {left} would take about "
             f"{duration(projected)}. Run the command without --max-blocks to go on"
@@ -174,10 +286,10 @@ class Run:
         return figures
 
     def _announce(self, unused_data: bool) -> None:
-        plan, say, crew = self._plan, self._progress.say, self._crew
+        plan, say = self._plan, self._progress.say
         say(
             f"{self._name}: {len(plan.matrices)} matrices in {len(plan.blocks)} blocks, "
-            f"{self._recipe.scheme} by {self._recipe.method}, on {crew.size} x {crew.device}"
+            f"{self._recipe.scheme} by {self._recipe.method}"
         )
         if self._samples is not None:
             say(
@@ -185,6 +297,7 @@ class Run:
                     **self._samples.counts()
                 )
             )
+            self._progress.show(plan.survey.encoder.preview(self._samples))
         if unused_data:
             self._progress.notice("plain rounding does not use the calibration data")
         for notice in plan.notices:
@@ -194,18 +307,6 @@ class Run:
         if self._journal.blocks:
             say(f"resuming: {len(self._journal.blocks)} blocks are already done")
 
-    def _fingerprint(self) -> dict[str, Any]:
-        checkpoint = self._plan.survey.checkpoint
-        files = sorted({tensor.file for tensor in checkpoint.stored.values()})
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        return {
-            "model": hashlib.sha256(json.dumps([checkpoint.config, stamps]).encode()).hexdigest(),
-            "data": self._samples and self._samples.digest(),
-            "schedule": self._schedule,
-            "storage": self._plan.storage,
-            **self._recipe.model_dump(mode="json", exclude={"max_fallbacks"}),
-        }
-
     @property
     def _modules(self) -> list[ModuleRecord]:
         results = (self._journal.blocks[index] for index in sorted(self._journal.blocks))
@@ -213,7 +314,8 @@ class Run:
 
     def _report(self, status: str) -> dict[str, Any]:
         workers = self._crew.everyone("summary")
-        for worker in workers:
+        for worker, seat, direct in zip(workers, self._crew.seats(), self._direct, strict=True):
+            worker |= {"node": seat.node[:8] or "driver", "reaches_output": direct}
             for notice in worker.pop("notices"):
                 self._progress.notice(f"worker {worker['rank']}: {notice}")
         seconds = {**self._timeline.seconds, "total": time.perf_counter() - self._started}
@@ -222,9 +324,7 @@ class Run:
             "format": 1,
             "status": status,
             "model": self._name,
-            "versions": {
-                name: version(name) for name in ("torch", "transformers", "compressed-tensors")
-            },
+            "versions": library_versions(),
             "recipe": self._recipe.model_dump(mode="json"),
             "schedule": self._schedule,
             "dtype": str(self._task.model.dtype).removeprefix("torch."),
@@ -233,6 +333,9 @@ class Run:
             "loads_in_transformers": self._plan.transformers_problem is None,
             "notices": self._progress.notices,
             "resumed_blocks": self._resumed,
+            "replayed_blocks": self._calibration.replayed,
+            "restarts": list(map(redact, self._restarts.causes)),
+            "serve_tp": serving_sizes(self._plan),
             "seconds": {phase: round(value, 3) for phase, value in seconds.items()},
             "driver_peak_rss_bytes": peak_rss_bytes(),
             "workers": workers,

@@ -1,6 +1,7 @@
 """A job's settings, checked before anything heavy is imported."""
 
 import difflib
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,7 +18,15 @@ def _dtype_name(value: Any) -> str | None:
     return _DTYPE_ALIASES.get(name or "auto", name)
 
 
+def _address(value: Any) -> str | None:
+    """`local` is Ray's word for a cluster of one's own."""
+    address = str(value or "").strip()
+    return None if address in ("", "local") else address
+
+
 Count = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Address = Annotated[str | None, BeforeValidator(_address)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 Folder = Annotated[Path, BeforeValidator(lambda path: Path(str(path)).expanduser().absolute())]
 DType = Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_dtype_name)]
@@ -53,6 +62,10 @@ class Resources(Settings):
 
     workers: Count | None = None
     threads: Count | None = None
+    address: Address = Field(default_factory=lambda: _address(os.environ.get("RAY_ADDRESS")))
+    wait: Seconds | None = None
+    hang_timeout: Annotated[Seconds, Field(ge=3)] | None = None
+    revision: str | None = None
     device_memory: Size | None = None
     host_memory: Size | None = None
     scratch_dir: Folder | None = None
@@ -75,22 +88,44 @@ class Sampling(Settings):
     split: str | None = None
 
 
-class Evaluation(Resources, Sampling):
+class Watched(Resources):
+    """Only Shardline's own code runs on the workers, so a long silence is a hang."""
+
+    hang_timeout: Annotated[Seconds, Field(ge=3)] | None = 120
+
+
+class Evaluation(Watched, Sampling):
     """The first rows of the data, so that two checkpoints are judged on the same text."""
 
     samples: Count = 16
     shuffle: bool = False
 
 
-class Job(Resources, Sampling):
-    out: Folder
+class Work(Watched, Sampling):
+    """What `plan` and `quantize` both take."""
+
     data: Any = None
     schedule: Literal["sequential", "pipeline"] = "sequential"
     eval_data: Any = None
     eval_samples: Count = 16
     max_blocks: Count | None = None
+    max_restarts: Annotated[int, Field(ge=0)] = 10
+    serve_tp: Count | None = None
     compress: bool = True
     overwrite: bool = False
+
+
+class Job(Work):
+    out: Folder
+
+
+class Inquiry(Work):
+    """A job to be planned, on the present cluster or on one that is described."""
+
+    out: Folder | None = None
+    gpu: Annotated[str, BeforeValidator(lambda name: str(name).lower())] | None = None
+    nodes: Count | None = None
+    link: Size | None = None
 
 
 def flags_as_settings(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the driver knows of a model, from its headers, its config and its twin."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,15 @@ import torch
 
 from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Encoder, Samples
+from workers.checkpoint.files import read_folder
 from workers.checkpoint.source import Checkpoint
 from workers.errors import InputError, some
 from workers.model.layout import Layout
 from workers.model.local import ModelSpec
 from workers.model.skeleton import build_skeleton
 from workers.model.twin import Behaviour, observe
+from workers.remote.hub import HubRepo
+from workers.remote.supply import HubFiles, Listing
 
 _COMPARED_BYTES = 64 << 20
 
@@ -20,9 +24,15 @@ _COMPARED_BYTES = 64 << 20
 class Survey:
     behaviour: Behaviour  # set by `check`
 
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        self.folder, self.trust_remote_code = folder, trust_remote_code
-        self.checkpoint = Checkpoint(folder)
+    def __init__(self, folder: Path, trust_remote_code: bool, repo: HubRepo | None = None) -> None:
+        """With `repo`, the headers of weights that the folder lacks are read from the Hub."""
+        self.folder, self.trust_remote_code, self.repo = folder, trust_remote_code, repo
+        stored = None
+        if repo is not None and (folder / "config.json").exists():
+            with suppress(InputError):  # all may be here, and the Hub out of reach
+                stored = read_folder(folder)
+            stored = stored or read_folder(folder, HubFiles(folder, repo))
+        self.checkpoint = Checkpoint(folder, stored=stored)
         self.model = build_skeleton(self.checkpoint, torch.float32, trust_remote_code)
         self.layout = Layout(self.model, self.checkpoint)
         self.encoder = Encoder(folder, self.model.config, trust_remote_code)
@@ -47,13 +57,19 @@ class Survey:
             dtype=dtype,
             trust_remote_code=self.trust_remote_code,
             behaviour=self.behaviour,
+            listing=self.listing(),
         )
+
+    def listing(self) -> Listing:
+        return Listing.of(self.checkpoint, self.repo)
 
     def encode(self, rows: Selection, length: int) -> Samples:
         """The rows, cut to `length` or to the most that the model takes."""
+        return self.encoder.encode(rows, self.longest(length))
+
+    def longest(self, length: int) -> int:
         most = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        limited = isinstance(most, int) and most > 0
-        return self.encoder.encode(rows, min(length, most or 0) if limited else length)
+        return min(length, most) if isinstance(most, int) and most > 0 else length
 
     def keys_of(self, block: str) -> list[str]:
         """The checkpoint's tensors that belong to a block. A shared one belongs to its leader."""

@@ -1,79 +1,83 @@
 """Workers as Ray actors."""
 
 import sys
-import traceback
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray import cloudpickle
 
-from orchestrator.cluster.crew import Crew, Label
+from orchestrator.cluster import nodes
+from orchestrator.cluster.crew import Crew, Label, Seat
 from orchestrator.cluster.embedded import embedded_ray
-from orchestrator.cluster.imports import import_heavy, importing_in_background
-from workers.errors import InputError, RunError, WorkerLost
-from workers.memory import keep_freed_memory
+from orchestrator.cluster.host import Host, pack, unpack
+from orchestrator.cluster.imports import importing_in_background
+from orchestrator.cluster.joining import joined_ray
+from orchestrator.cluster.placement import Layout, lay_out
+from orchestrator.cluster.watch import Watch
+from orchestrator.settings import Resources
+from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost
+from workers.remote.depot import Depot
 
 _START_S = 600
 _GOODBYE_S = 5
-
-
-class Host:
-    """The thin actor around a `Worker`."""
-
-    def __init__(self) -> None:
-        keep_freed_memory()
-        import_heavy(own_process=True)
-        from workers.worker import Worker
-
-        self._worker = Worker(ray.util.get_node_ip_address())
-
-    def address(self) -> str:
-        return self._worker.host
-
-    def call(self, method: str, message: Any) -> Any:
-        try:
-            return _pack(getattr(self._worker, method)(*_unpack(message)))
-        except (InputError, RunError):
-            raise
-        except Exception as error:
-            trace = "".join(traceback.format_exception(error))
-            raise RunError(f"a worker failed with {error!r}\n{trace}") from None
+_PROBE_S = 30
+_CAUSE_S = 2  # a broken link is noticed before the death that broke it
 
 
 class RayCrew(Crew):
-    def __init__(self, size: int) -> None:
-        self.size = size
-        gpus = int(ray.cluster_resources().get("GPU", 0))
-        if 0 < gpus < size:
-            raise InputError(f"{size} workers need a GPU each, and there are {gpus}")
-        actor = ray.remote(Host).options(num_cpus=0, num_gpus=1 if gpus else 0)
-        self.actors = [actor.remote() for _ in range(size)]
-        self._addresses = [each.address.remote() for each in self.actors]
-        self._ranks = {ticket: rank for rank, ticket in enumerate(self._addresses)}
+    """On a cluster that it was sent to, each worker reserves its cores and waits for them.
+
+    On the job's own, or the one that the caller started, workers share whatever cores there are.
+    """
+
+    def __init__(self, resources: Resources, say: Callable[[str], None]) -> None:
+        self._resources, self._say = resources, say
+        self._wish = nodes.wish_for(resources.workers, resources.threads)
+        self._reserves = resources.address is not None
+        self._patience = resources.hang_timeout
+        self.actors: list[Any] = []
+        self._queues: list[deque[Any]] = []
+        self._depot: Depot | None = None
         self.broken = False
+        if (layout := self._lay_out(nodes.list_nodes())) is not None:
+            self._hire(layout)
+
+    def seats(self) -> list[Seat]:
+        if not self.actors:
+            self._hire(nodes.wait_for_room(self._wish, self._resources.wait, self._say))
+        deadline = time.monotonic() + _START_S
+        while self._loading & self._pending():
+            self._arrivals(watched=len(self._watch) == self.size)
+            if time.monotonic() > deadline:
+                raise WorkerLost(f"some of the {self.size} workers did not start in {_START_S} s")
+        threads = self._layout.threads if self._reserves else None
+        return [Seat(node.id, node.host, threads) for node in self._layout.nodes]
 
     def submit(self, rank: int, method: str, *args: Any) -> Any:
-        ticket = self.actors[rank].call.remote(method, _pack(args))
-        self._ranks[ticket] = rank
+        self._queues[rank].append(ticket := self.actors[rank].call.remote(method, pack(args)))
         return ticket
 
     def as_completed(self, tickets: dict[Any, Label]) -> Iterator[tuple[Label, Any]]:
         waiting = dict(tickets)
         while waiting:
-            # Calls that no one waits for are watched too: others may be blocked on their success.
-            ready, _ = ray.wait(list(self._ranks), timeout=1)
-            for ticket in ready:
-                result = self._get(ticket)
+            for ticket, result in self._arrivals():
                 if ticket in waiting:
-                    yield waiting.pop(ticket), _unpack(result)
+                    yield waiting.pop(ticket), unpack(result)
 
-    def hosts(self) -> list[str]:
-        _, late = ray.wait(self._addresses, num_returns=self.size, timeout=_START_S)
-        if late:
-            raise RunError(f"{len(late)} of {self.size} workers did not start in {_START_S} s")
-        return [self._get(ticket) for ticket in self._addresses]
+    def restart(self) -> None:
+        self._dismiss()
+        left, wish = nodes.what_is_left(self._wish, min(self._patience or _PROBE_S, _PROBE_S))
+        if (layout := self._lay_out(left, wish.workers)) is None:
+            try:
+                layout = nodes.wait_for_room(wish, self._resources.wait, self._say)
+            except InputError as error:
+                raise RunError(f"no worker can be started again: {error}") from None
+        self._hire(layout)
 
     @contextmanager
     def shipping(self, function: Any) -> Iterator[None]:
@@ -85,61 +89,132 @@ class RayCrew(Crew):
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
             try:
-                _pack(function)
+                pack(function)
             except Exception as error:  # pickling raises whatever the objects do
                 raise InputError(f"{function!r} cannot be sent to a worker: {error}") from error
             yield
 
     def close(self) -> None:
-        if not self._ranks and not self.broken:  # idle workers remove their own scratch files
-            with suppress(ray.exceptions.RayError):
-                goodbyes = [actor.call.remote("close", _pack(())) for actor in self.actors]
+        if self.actors and not self._pending() and not self.broken:
+            with suppress(ray.exceptions.RayError):  # idle workers remove their own scratch files
+                goodbyes = [actor.call.remote("close", pack(())) for actor in self.actors]
                 ray.wait(goodbyes, num_returns=self.size, timeout=_GOODBYE_S)
+        self._dismiss()
+
+    def _lay_out(self, found: list[nodes.Node], most: int | None = None) -> Layout | None:
+        if self._reserves:
+            return lay_out(found, replace(self._wish, workers=most or self._wish.workers))
+        count, gpus = self._wish.workers or 1, sum(node.all_gpus for node in found)
+        if 0 < gpus < count and most is None:
+            raise InputError(f"{count} workers need a GPU each, and there are {gpus}")
+        count = min(count, gpus or count)
+        cores = sum(node.all_cpus for node in found)
+        crowding = count if gpus or not cores else -(-count // cores)
+        shared = [
+            replace(node, cpus=(node.all_cpus if cores else 1) * crowding, gpus=node.all_gpus)
+            for node in found
+        ]
+        return lay_out(shared, replace(self._wish, workers=count, threads=None))
+
+    def _hire(self, layout: Layout) -> None:
+        self._layout, self.size, self.broken = layout, len(layout.nodes), False
+        if self._reserves:  # later crews keep to this one's shape, and so to its results
+            workers = self._wish.workers or self.size
+            self._wish = replace(self._wish, workers=workers, threads=layout.threads)
+        self._watch = Watch(self._patience)
+        self._depot = Depot(ray.util.get_node_ip_address(), self._watch.beat)
+        actor = ray.remote(
+            num_cpus=layout.threads * self._reserves, num_gpus=int(self._wish.gpus), max_restarts=0
+        )(Host)
+        self.actors = [
+            actor.options(scheduling_strategy=nodes.on_node(node)).remote(
+                node.host, self._depot.address, rank
+            )
+            for rank, node in enumerate(layout.nodes)
+        ]
+        self._queues = [deque([each.load.remote()]) for each in self.actors]
+        self._loading = self._pending()
+
+    def _dismiss(self) -> None:
         for actor in self.actors:
             ray.kill(actor)
+        if self._depot is not None:
+            self._depot.close()
+        self.actors, self._queues = [], []
 
-    def _get(self, ticket: Any) -> Any:
-        rank = self._ranks.pop(ticket, None)
+    def _pending(self) -> set[Any]:
+        return {queue[0] for queue in self._queues if queue}
+
+    def _arrivals(self, watched: bool = True) -> list[tuple[Any, Any]]:
+        """Every worker's oldest call is watched, as others may be blocked on its success."""
+        oldest = {queue[0]: rank for rank, queue in enumerate(self._queues) if queue}
+        ready, _ = ray.wait(list(oldest), timeout=0.5)
+        if ready or (self._depot and self._depot.is_working) or not watched:
+            self._watch.progress()
         try:
-            return ray.get(ticket)
-        except ray.exceptions.RayTaskError as error:
+            if ready:
+                return [(ticket, self._take(oldest[ticket])) for ticket in ready]
+            self._require_signs_of_life(oldest.values())
+        except RunError as error:
             self.broken = True
+            raise self._cause(error) from None
+        except InputError:
+            self.broken = True
+            raise
+        return []
+
+    def _take(self, rank: int) -> Any:
+        try:
+            return ray.get(self._queues[rank].popleft())
+        except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError | RunError):
                 raise error.cause from None
-            raise RunError(f"worker {rank} failed: {error}") from None
+            raise WorkerCrashed(f"{self._name(rank)} failed: {error}") from None
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            raise RunError(f"{self._name(rank)} cannot get its code: {error}") from None
         except ray.exceptions.RayError as error:
-            self.broken = True
             cause = " ".join(str(error).strip().splitlines()[-1].split()[:60])
-            raise WorkerLost(f"worker {rank} died: {cause}") from None
+            raise WorkerDied(f"{self._name(rank)} died: {cause}") from None
+
+    def _require_signs_of_life(self, busy: Any) -> None:
+        if (verdict := self._watch.verdict(busy)) is not None:
+            rank, sign = verdict
+            self._patience = 2 * (self._patience or 0)  # in case it was only a slow disk
+            who = "the workers hang" if rank is None else f"{self._name(rank)} hangs"
+            raise WorkerDied(f"{who}: {sign}")
+
+    def _cause(self, error: RunError) -> RunError:
+        if type(error) is WorkerLost:
+            oldest = {queue[0]: rank for rank, queue in enumerate(self._queues) if queue}
+            for ticket in ray.wait(list(oldest), num_returns=len(oldest), timeout=_CAUSE_S)[0]:
+                try:
+                    self._take(oldest[ticket])
+                except RunError as other:
+                    error = other if type(other) is not WorkerLost else error
+        return error
+
+    def _name(self, rank: int) -> str:
+        return f"worker {rank} on {self._layout.nodes[rank].host}"
+
+
+class WorkerDied(WorkerLost):
+    """The loss itself, as against the broken links that follow from it."""
 
 
 @contextmanager
-def ray_crew(size: int, cpus: int) -> Iterator[RayCrew]:
-    """Actors on the cluster that this process has already joined, or else on one of their own."""
+def on_ray(address: str | None, cpus: int) -> Iterator[None]:
+    """The cluster that this process has already joined, else the one named, else its own."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.enter_context(embedded_ray(cpus) if address is None else joined_ray(address))
+        yield
+
+
+@contextmanager
+def ray_crew(resources: Resources, cpus: int, say: Callable[[str], None]) -> Iterator[RayCrew]:
     with ExitStack() as stack:
         with importing_in_background():
-            if not ray.is_initialized():
-                stack.enter_context(embedded_ray(cpus))
-            crew = RayCrew(size)
+            stack.enter_context(on_ray(resources.address, cpus))
+            crew = RayCrew(resources, say)
             stack.callback(crew.close)
         yield crew
-
-
-def _pack(value: Any) -> tuple[bytes, list[Any]]:
-    """Ray would copy each tensor's whole storage, and cannot carry FP8; plain bytes it can."""
-    from workers.wire import TensorsApart, freeze
-
-    class Pickler(TensorsApart, cloudpickle.Pickler):
-        pass
-
-    frozen = freeze(value, Pickler)
-    return frozen.header(), [buffer.numpy() for buffer in frozen.buffers()]
-
-
-def _unpack(message: tuple[bytes, list[Any]]) -> Any:
-    from workers.wire import Frozen
-
-    frozen = Frozen.blank(message[0])
-    for buffer, data in zip(frozen.buffers(), message[1], strict=True):
-        buffer.numpy()[:] = data
-    return frozen.thaw()

@@ -1,18 +1,27 @@
 """The driver's handle on its workers, wherever they run."""
 
+import gc
 import glob
 import os
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from orchestrator.progress import Progress
 from orchestrator.settings import Resources
+from workers.errors import OutOfMemory, is_out_of_memory
 from workers.memory import usable_cores
 
 Label = TypeVar("Label")
+
+
+class Seat(NamedTuple):
+    node: str
+    host: str
+    threads: int | None  # None: a share of the cores that the worker finds
 
 
 class Crew(ABC):
@@ -29,8 +38,15 @@ class Crew(ABC):
         """Each ticket's label and result as it arrives. Raises if a call fails or a worker dies."""
 
     @abstractmethod
+    def seats(self) -> list[Seat]:
+        """Where each worker is, once all are there."""
+
+    @abstractmethod
+    def restart(self) -> None:
+        """End the workers, and begin new ones on what is left. They have yet to be started."""
+
     def hosts(self) -> list[str]:
-        """Each worker's address."""
+        return [seat.host for seat in self.seats()]
 
     @contextmanager
     def shipping(self, function: Any) -> Iterator[None]:
@@ -48,27 +64,32 @@ class Crew(ABC):
         return self.gather([self.submit(rank, method, *args) for rank in range(self.size)])
 
     def start(self, resources: Resources, scratch: Path) -> None:
-        """Give the workers their ranks and budgets, and connect them."""
+        """Give the workers their ranks and budgets, and connect them.
+
+        `scratch` is a folder of the driver's, which nodes that do not see it replace by their own.
+        """
         from workers.worker import WorkerSettings
 
-        hosts = self.hosts()
-        neighbours = Counter(hosts)
+        seats = self.seats()
+        neighbours = Counter(seat.host for seat in seats)
         meeting = self.call(0, "open_meeting") if self.size > 1 else None
         settings = [
             WorkerSettings(
                 rank=rank,
                 size=self.size,
-                neighbours=neighbours[host],
-                threads=resources.threads,
+                neighbours=neighbours[seat.host],
+                threads=resources.threads or seat.threads,
                 device_memory=resources.device_memory,
                 host_memory=resources.host_memory,
                 scratch=resources.scratch_dir or scratch,
+                scratch_is_chosen=resources.scratch_dir is not None,
                 meeting=meeting,
             )
-            for rank, host in enumerate(hosts)
+            for rank, seat in enumerate(seats)
         ]
         self.budgets = self.gather([self.submit(s.rank, "start", s) for s in settings])
-        self.device = self.call(0, "device_name")
+        self.facts = self.everyone("facts")
+        self.device = self.facts[0].device
 
     def compute_dtype(self, resources: Resources, source: Any) -> Any:
         import torch
@@ -102,22 +123,33 @@ class InProcessCrew(Crew):
                 result = getattr(self.worker, method)(*args)
                 if ticket in waiting:
                     yield waiting.pop(ticket), result
-        except BaseException:
+        except BaseException as error:
             self._queue.clear()
+            if is_out_of_memory(error):
+                raise OutOfMemory.of(error) from None
             raise
 
-    def hosts(self) -> list[str]:
-        return [self.worker.host]
+    def seats(self) -> list[Seat]:
+        return [Seat("", self.worker.host, None)]
+
+    def restart(self) -> None:
+        self._queue.clear()
+        self.worker.close()
+        self.worker = type(self.worker)()
+        gc.collect()  # the failed call's tensors
 
 
 @contextmanager
-def open_crew(resources: Resources) -> Iterator[Crew]:
+def open_crew(resources: Resources, say: Callable[[str], None] | None = None) -> Iterator[Crew]:
     """Workers that are still importing while the caller plans. They end with the context."""
     size = resources.workers or _gpu_count() or 1
-    if size > 1:
+    if size > 1 or resources.address is not None:
         from orchestrator.cluster.actors import ray_crew
 
-        with ray_crew(size, max(size, usable_cores())) as crew:
+        if resources.address is None:
+            resources = resources.model_copy(update={"workers": size})
+        tell = say or Progress(resources.quiet).say
+        with ray_crew(resources, max(size, usable_cores()), tell) as crew:
             yield crew
         return
     alone = InProcessCrew()

@@ -24,6 +24,7 @@ _ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",  # or any other busy process would starve the workers
     "RAY_task_events_report_interval_ms": "0",
     # Workers keep to their own budgets; Ray's monitor would kill them for others' memory.
     "RAY_memory_monitor_refresh_ms": "0",
@@ -32,26 +33,43 @@ _OBJECT_STORE_BYTES = 256 << 20  # only control messages pass through it
 
 
 @contextmanager
-def embedded_ray(cpus: int) -> Iterator[None]:
+def on_loopback() -> Iterator[str]:
+    """Yields a folder for a cluster's files. The processes that name it end with the context."""
+    from ray._private import ray_constants
+
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with ExitStack() as stack:
-        import ray
-        from ray._private import ray_constants, utils
-        from ray._private.node import Node
-
         stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT, PYTHONPATH=path))
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         folder = tempfile.mkdtemp(prefix="ray-", dir=_short_temporary_folder())
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.enter_context(_sigterm_restored())
+        stack.enter_context(sigterm_restored())
         stack.callback(_stop, folder)
-        # The API server asks the cloud metadata addresses where it runs, and no flag stops that.
-        # The autoscaler and the log monitor have nothing to do here.
-        unused = ("start_api_server", "start_monitor", "start_log_monitor")
-        skipped: dict[str, Any] = dict.fromkeys(unused, lambda *_, **__: None)
-        # With its full dependencies, the node's agent spends seconds on imports that are not used.
-        minimal = mock.patch.object(utils, "get_dashboard_dependency_error", ImportError)
-        with mock.patch.multiple(Node, **skipped), minimal:
+        yield folder
+
+
+@contextmanager
+def bare_nodes() -> Iterator[None]:
+    """Nodes started meanwhile have only the processes that actors need."""
+    from ray._private import utils
+    from ray._private.node import Node
+
+    # The API server asks the cloud metadata addresses where it runs, and no flag stops that.
+    # The autoscaler and the log monitor have nothing to do here.
+    unused = ("start_api_server", "start_monitor", "start_log_monitor")
+    skipped: dict[str, Any] = dict.fromkeys(unused, lambda *_, **__: None)
+    # With its full dependencies, the node's agent spends seconds on imports that are not used.
+    minimal = mock.patch.object(utils, "get_dashboard_dependency_error", ImportError)
+    with mock.patch.multiple(Node, **skipped), minimal:
+        yield
+
+
+@contextmanager
+def embedded_ray(cpus: int) -> Iterator[None]:
+    import ray
+
+    with on_loopback() as folder:
+        with bare_nodes():
             try:
                 ray.init(
                     address="local",
@@ -76,7 +94,7 @@ def _short_temporary_folder() -> str:
 
 
 @contextmanager
-def _sigterm_restored() -> Iterator[None]:
+def sigterm_restored() -> Iterator[None]:
     """Ray replaces the handler and leaves its own."""
     before = signal.getsignal(signal.SIGTERM)
     try:

@@ -13,34 +13,51 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationSche
 from torch import nn
 
 from orchestrator.cluster.crew import Crew
-from orchestrator.export.destination import STATE
+from orchestrator.export.destination import LOG, PAGE, REPORT, STATE, Destination
 from orchestrator.hub import is_other_weights
 from orchestrator.survey import Survey
 from orchestrator.weights_map import GlobalWeightsMap
 from workers.checkpoint.files import INDEX, StoredTensor
-from workers.checkpoint.shards import SHARD_BYTES, sync
+from workers.checkpoint.shards import SHARD_BYTES, Shard
+from workers.durable import sync
 
-REPORT = "shardline-report.json"
 # They describe the source's weights, and would mislead a loader of the export's.
-_REWRITTEN = {"config.json", INDEX, REPORT, "hf_quant_config.json", "quantize_config.json"}
+_REWRITTEN = {
+    "config.json",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    INDEX,
+    LOG,
+    PAGE,
+    REPORT,
+}
 
 
 def complete(
     crew: Crew,
     survey: Survey,
     weights: GlobalWeightsMap,
-    folder: Path,
+    destination: Destination,
     schemes: list[QuantizationScheme],
     quantized_modules: Iterable[str],
 ) -> list[str]:
     """Add all that the blocks' shards lack. Returns the source's files that were left out."""
-    _copy_remaining(crew, weights, folder)
+    folder = destination.partial
+    _copy_remaining(crew, survey, weights, destination)
     _write_index(weights, folder)
     _write_config(survey, weights, folder, schemes, quantized_modules)
     return _copy_side_files(survey, folder)
 
 
-def _copy_remaining(crew: Crew, weights: GlobalWeightsMap, folder: Path) -> None:
+def take_shards(destination: Destination, weights: GlobalWeightsMap, shards: list[Shard]) -> None:
+    for shard in shards:
+        destination.adopt(shard.file)
+    weights.commit(destination.partial, shards)
+
+
+def _copy_remaining(
+    crew: Crew, survey: Survey, weights: GlobalWeightsMap, destination: Destination
+) -> None:
     """Have the workers copy each tensor that is still only in the source."""
     groups: list[dict[str, torch.dtype]] = []
     room = 0
@@ -50,13 +67,13 @@ def _copy_remaining(crew: Crew, weights: GlobalWeightsMap, folder: Path) -> None
             room = SHARD_BYTES
         groups[-1][name] = weights.info(name).dtype
         room -= weights.info(name).nbytes
-    source = weights.checkpoint.folder
+    source = survey.listing()
     tickets = [
-        crew.submit(at % crew.size, "copy_tensors", source, group, folder, f"model-rest-{at + 1}")
+        crew.submit(at % crew.size, "copy_tensors", source, group, f"model-rest-{at + 1}")
         for at, group in enumerate(groups)
     ]
     for shards in crew.gather(tickets):
-        weights.commit(folder, shards)
+        take_shards(destination, weights, shards)
 
 
 def _write_index(weights: GlobalWeightsMap, folder: Path) -> None:

@@ -3,15 +3,18 @@
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from workers.durable import publish, sync
 from workers.errors import InputError, RunError, size
 
 STATE = ".shardline"
+REPORT, PAGE, LOG = "shardline-report.json", "shardline-report.html", "shardline.log"
 
 
 class Destination:
@@ -21,7 +24,12 @@ class Destination:
         self.partial = self.out.with_name(f"{self.out.name or 'out'}.partial")
         self.state = self.partial / STATE
         self.journal = self.state / "journal.jsonl"
-        self.scratch = self.state / "scratch"
+        self.activations = self.state / "activations"
+        self.log = self.partial / LOG
+        # These have random names, so that a node can tell whether it shares this disk.
+        self._passing = self.state / "scratch"
+        self.scratch = self._passing / uuid.uuid4().hex
+        self._inbox: Path | None = None
         for path in inputs:
             for folder in (self.out, self.partial):
                 if path.resolve().is_relative_to(folder):
@@ -40,7 +48,7 @@ class Destination:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other runs out. A folder with no work to resume is not left behind."""
+        """Keep other runs out. A folder with no work to resume and no failure's log is removed."""
         try:
             self.state.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.state / "lock").acquire(blocking=False)
@@ -49,34 +57,65 @@ class Destination:
         except OSError as error:
             raise InputError(f"cannot create {self.partial}: {error.strerror}") from None
         with lock:
-            shutil.rmtree(self.scratch, ignore_errors=True)
+            shutil.rmtree(self._passing, ignore_errors=True)
+            refused = False
             try:
+                self.scratch.mkdir(parents=True)
                 yield
+            except InputError:
+                refused = True
+                raise
             finally:
-                shutil.rmtree(self.scratch if self.journal.exists() else self.partial, True)
+                kept = self.journal.exists() or (self.log.exists() and not refused)
+                shutil.rmtree(self._passing if kept else self.partial, True)
+
+    def still_needed(self, nbytes: int) -> int:
+        """Of an export of this size."""
+        return nbytes - sum(each.stat().st_size for each in self.partial.glob("*.safetensors"))
 
     def require_space(self, nbytes: int) -> None:
-        written = sum(each.stat().st_size for each in self.partial.glob("*.safetensors"))
-        free = shutil.disk_usage(self._existing).free
-        if nbytes - written > free:
+        needed, free = self.still_needed(nbytes), shutil.disk_usage(self._existing).free
+        if needed > free and self.activations.exists():  # they can be computed again
+            self.drop_activations()
+            free = shutil.disk_usage(self._existing).free
+        if needed > free:
             raise InputError(
-                f"the export needs {size(nbytes - written)}, and {self._existing} has "
-                f"{size(free)} free"
+                f"the export needs {size(needed)}, and {self._existing} has {size(free)} free; "
+                "free some space, or give --out a folder on a larger disk"
             )
+
+    def drop_activations(self) -> None:
+        shutil.rmtree(self.activations, ignore_errors=True)
+
+    def open_inbox(self) -> Path:
+        """A new folder for workers to write in. The old one goes, so that a worker that was given
+        up for lost and then wakes can change nothing."""
+        if self._inbox is not None:
+            shutil.rmtree(self._inbox, ignore_errors=True)
+        self._inbox = self._passing / uuid.uuid4().hex
+        self._inbox.mkdir()
+        return self._inbox
+
+    def adopt(self, file: str, folder: Path | None = None) -> None:
+        """Move a finished file from the inbox to the export, durably, or to another folder."""
+        assert self._inbox is not None
+        (self._inbox / file).replace((folder or self.partial) / file)
+        if folder is None:
+            sync(self.partial)
 
     def clear(self, keep: set[str]) -> None:
         """Remove what an earlier attempt left unfinished."""
         for path in self.partial.iterdir():
-            if path.name not in keep and path != self.state:
+            if path.name not in keep and path not in (self.state, self.log):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def publish(self) -> None:
-        from workers.checkpoint.shards import publish
-
         try:
             self._refuse_if_taken()
         except InputError as error:
             raise RunError(f"{error}. The finished export is in {self.partial}") from None
+        for folder in (self.activations, self._passing):  # they hold the calibration data
+            shutil.rmtree(folder, ignore_errors=True)
         old = None
         if self.out.exists() and not _is_empty(self.out):
             old = Path(tempfile.mkdtemp(prefix=f"{self.out.name}.replaced-", dir=self.out.parent))
@@ -90,7 +129,10 @@ class Destination:
         if self.out.exists() and not self.out.is_dir():
             raise InputError(f"{self.out} is a file, not a folder")
         if self.out.exists() and not _is_empty(self.out) and not self._overwrite:
-            raise InputError(f"{self.out} is not empty; choose another folder, or pass --overwrite")
+            holds = ", and holds a finished export" if (self.out / REPORT).exists() else ""
+            raise InputError(
+                f"{self.out} is not empty{holds}; choose another folder, or pass --overwrite"
+            )
 
 
 def _is_empty(folder: Path) -> bool:

@@ -1,12 +1,15 @@
 """`sequential`: the samples are dealt out, and all workers take each block together."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from orchestrator.cluster.crew import Crew
 from orchestrator.data.samples import Inputs
+from orchestrator.schedules.stretch import Stretch
 from workers.model.targets import BlockPlan
 from workers.passes.results import BlockResult, Task
-from workers.passes.sequential import SequentialPass
+from workers.passes.sequential import PROBE, SequentialPass
 
 
 def run_sequential(
@@ -16,27 +19,40 @@ def run_sequential(
     wanted: list[int],
     batches: list[Inputs],
     committed: dict[int, BlockResult],
+    stretch: Stretch = Stretch(),  # noqa: B008
 ) -> Iterator[BlockResult]:
     """Yield the result of each wanted block once every worker has written its part."""
-    shares = deal(batches, crew.size)
+    shares, ranks = deal(batches, crew.size), range(crew.size)
     crew.everyone("assign", SequentialPass, task, max(map(len, shares)))
+    stretch.set_pace(crew)
+    stretch.feed(crew, 0, PROBE, None)
     for rank, numbers in enumerate(shares):
         for number in numbers:
-            crew.submit(rank, "act", "feed", number, batches[number])
-    tickets = {}
-    for block in blocks[: wanted[-1] + 1]:
-        shards = None if block.index in wanted else committed[block.index].shards
-        for rank in range(crew.size):
-            ticket = crew.submit(rank, "act", "visit", block, block.index == wanted[-1], shards)
-            tickets[ticket] = rank
-    parts: dict[int, dict[int, BlockResult]] = {}
-    for rank, part in crew.as_completed(tickets):
-        found = parts.setdefault(part.index, {})
-        found[rank] = part
-        if len(found) == crew.size and part.index in wanted:
-            in_order = [found[each] for each in sorted(found)]
-            shards = [shard for each in in_order for shard in each.shards]
-            yield BlockResult(part.index, shards, [m for each in in_order for m in each.modules])
+            stretch.feed(crew, rank, number, batches[number])
+    tickets, end = {}, wanted[-1] + 1
+
+    def call(method: str, index: int, *args: Any) -> None:
+        for rank in ranks:
+            tickets[crew.submit(rank, "act", method, *args)] = (method, index, rank)
+
+    for index in range(stretch.start, end):
+        if stretch.saves and index > stretch.start:
+            call("save", index, index, False)
+        shards = None if index in wanted else committed[index].shards
+        call("visit", index, blocks[index], index == end - 1 and not stretch.saves_end, shards)
+    if stretch.saves_end:
+        call("save", end, end, True)
+    found: dict[tuple[str, int], dict[int, Any]] = defaultdict(dict)
+    for (method, index, rank), part in crew.as_completed(tickets):
+        found[method, index][rank] = part
+        if len(found[method, index]) < crew.size:
+            continue
+        parts = list(map(found.pop((method, index)).__getitem__, ranks))
+        if method == "save" and stretch.snapshots is not None:
+            stretch.snapshots.add(index, parts)
+        elif index in wanted:
+            written = [shard for each in parts for shard in each.shards]
+            yield BlockResult(index, written, [m for each in parts for m in each.modules])
 
 
 def deal(batches: list[Inputs], size: int) -> list[list[int]]:

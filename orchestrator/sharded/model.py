@@ -42,7 +42,7 @@ class ShardedModel:
     def from_pretrained(cls, model: str | Path, **options: Any) -> Self:
         """Keywords are as the flags for workers, budgets and `dtype`, by default the source's."""
         resources = Resources.parse(flags_as_settings(options))
-        survey = Survey(locate(model), resources.trust_remote_code).check()
+        survey = Survey(locate(model, resources.revision), resources.trust_remote_code).check()
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
             crew = stack.enter_context(open_crew(resources))

@@ -34,13 +34,14 @@ def save(
         folder = destination.partial
         destination.clear(keep=set())
         destination.require_space(weights.nbytes if layout == "dense" else _least_bytes(weights))
-        schemes = _write_blocks(owners, weights, given, folder, layout)
+        owners.crew.everyone("open_outbox", destination.open_inbox())
+        schemes = _write_blocks(owners, weights, given, destination, layout)
         writer = ShardWriter(folder, "model-given")
         for key, value in given.items():
             if isinstance(weights.places.get(key), OnWorker):
                 writer.add(key, value.clone())
         weights.commit(folder, writer.finish())
-        assemble.complete(owners.crew, survey, weights, folder, _groups(schemes), schemes)
+        assemble.complete(owners.crew, survey, weights, destination, _groups(schemes), schemes)
         report = {"format": 1, "saved_by": "ShardedModel", "output_bytes": weights.nbytes}
         report["shards"] = [asdict(shard) for shard in weights.shards]
         assemble.write_json(folder / assemble.REPORT, report)
@@ -57,7 +58,7 @@ def _write_blocks(
     owners: Owners,
     weights: GlobalWeightsMap,
     given: dict[str, Tensor],
-    folder: Path,
+    destination: Destination,
     layout: str | None,
 ) -> dict[str, QuantizationScheme]:
     schemes: dict[str, QuantizationScheme] = {}
@@ -73,9 +74,9 @@ def _write_blocks(
             own = {key: each for key, each in given.items() if key.rpartition(".")[0] in modules}
             dtypes = {key: weights.info(key).dtype for key in (*keys, *own) if key in weights}
             weights.drop(dtypes)
-            calls[index] = (index, folder, dtypes, own, layout)
+            calls[index] = (index, dtypes, own, layout)
         for shards, found in owners.ask("write", calls).values():
-            weights.commit(folder, shards)
+            assemble.take_shards(destination, weights, shards)
             schemes |= found
     return schemes
 

@@ -96,7 +96,10 @@ def test_ray_stays_on_loopback_and_leaves_nothing(start, tmp_path):
 
 @pytest.mark.parametrize("fault", ["Ctrl-C", "a dead worker"])
 def test_a_stopped_run_leaves_no_process_and_resumes(start, run, tiny, rows_file, tmp_path, fault):
-    command, journal = start("--workers", 2), tmp_path / "out.partial/.shardline/journal.jsonl"
+    command, journal = (
+        start("--workers", 2, "--max-restarts", 0),
+        tmp_path / "out.partial/.shardline/journal.jsonl",
+    )
     command.watch(until=lambda: journal.exists() and journal.read_text().count("\n") > 1)
     if fault == "Ctrl-C":
         os.killpg(command.driver.pid, signal.SIGINT)  # the group is the command's own

@@ -1,0 +1,82 @@
+"""Joining a cluster that is already running."""
+
+import json
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import services
+
+import orchestrator
+import workers
+from orchestrator.cluster.embedded import sigterm_restored
+from workers.errors import InputError
+
+_CONNECT_S = 10
+_ENVIRONMENT = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(sigterm_restored())
+        host, port, ours = _reach(address)
+        # Ray finds this node's address by a route to a public resolver. The cluster's will do.
+        perspective = mock.patch.object(
+            services, "node_ip_address_from_perspective", lambda _: ours
+        )
+        stack.callback(ray.shutdown)
+        with perspective, mock.patch.dict(os.environ, _ENVIRONMENT):
+            try:
+                ray.init(
+                    address=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+                    runtime_env=_own_code(),
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+            except Exception as error:  # a wrong token or version, or no node on this machine
+                raise InputError(
+                    f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}. "
+                    "The command must run on one of its nodes, as `ray job submit` does"
+                ) from None
+        yield
+
+
+def _reach(address: str) -> tuple[str, int, str]:
+    """The cluster's host and port, and this node's address on the way there."""
+    if "://" in address:
+        raise InputError(
+            f"the address {address} is not a Ray cluster's own; give `auto` or HOST:PORT on one of "
+            "its nodes, or send the job there with `ray job submit`"
+        )
+    if address == "auto":
+        try:
+            found = services.get_ray_address_from_environment(address, None)
+        except ConnectionError:
+            raise InputError("--address auto finds no Ray cluster on this machine") from None
+        if found != address:
+            return _reach(found)
+        with mock.patch.dict(os.environ, RAY_ADDRESS=""):  # Ray would answer with this again
+            return _reach(address)
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"the address {address!r} is neither `auto` nor HOST:PORT")
+    try:  # Ray itself would keep trying for minutes
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S) as link:
+            return link.getpeername()[0], int(port), link.getsockname()[0]
+    except OSError as error:
+        raise InputError(f"no Ray cluster answers at {address}: {error}") from None
+
+
+def _own_code() -> dict[str, Any] | None:
+    """Workers run the driver's copy of Shardline, unless the job was submitted with code."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}").get("runtime_env") or {}
+    if job.get("py_modules"):
+        return None
+    return {"py_modules": [str(Path(each.__path__[0])) for each in (orchestrator, workers)]}

@@ -1,0 +1,129 @@
+"""Asking a Ray cluster what it has, and waiting for it to have room."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray._private import state
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.cluster.placement import (
+    Layout,
+    Node,
+    Wish,
+    capacity,
+    count_of,
+    lay_out,
+    shortage,
+)
+from orchestrator.progress import duration
+from workers.errors import InputError
+
+WAIT_S, AUTOSCALING_WAIT_S = 20, 1800
+_SETTLE_S = 15  # for Ray to take back what ended actors held
+_POLL_S, _REMIND_S = 0.2, 15
+
+
+def list_nodes() -> list[Node]:
+    free, ours = state.available_resources_per_node(), ray.get_runtime_context().get_node_id()
+    return [
+        Node(
+            id=(id_ := node["NodeID"]),
+            host=node["NodeManagerAddress"],
+            cpus=int(free.get(id_, {}).get("CPU", 0)),
+            gpus=int(free.get(id_, {}).get("GPU", 0)),
+            all_cpus=int(node["Resources"].get("CPU", 0)),
+            all_gpus=int(node["Resources"].get("GPU", 0)),
+            memory=int(node["Resources"].get("memory", 0)),
+            accelerator=node["Labels"].get("ray.io/accelerator-type"),
+            is_drivers=id_ == ours,
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def on_node(node: Node) -> Any:
+    return NodeAffinitySchedulingStrategy(node.id, soft=False)
+
+
+def largest_size() -> dict[str, int]:
+    """What an autoscaler may grow the cluster to."""
+    return state.state.get_max_resources_from_cluster_config() or {}
+
+
+def wish_for(workers: int | None, threads: int | None) -> Wish:
+    gpus = ray.cluster_resources().get("GPU", 0) or largest_size().get("GPU", 0)
+    return Wish(workers=workers, threads=threads, gpus=bool(gpus))
+
+
+def wait_for_room(wish: Wish, deadline: float | None, say: Callable[[str], None]) -> Layout:
+    started, reminded = time.monotonic(), -float("inf")
+    with ExitStack() as stack:
+        demand = None
+        while (layout := lay_out(nodes := list_nodes(), wish)) is None:
+            if demand is None:
+                wish = replace(wish, workers=count_of(nodes, wish))
+                demand = _demand(wish)
+                stack.callback(remove_placement_group, demand)
+            if demand.wait(1):
+                stack.close()  # the room is there: give it back, to take it in our own order
+                time.sleep(_POLL_S)
+            growing, waited = _can_grow(nodes, wish), time.monotonic() - started
+            limit = (AUTOSCALING_WAIT_S if growing else WAIT_S) if deadline is None else deadline
+            if waited > limit:
+                raise InputError(
+                    f"{shortage(nodes, wish)}. After {duration(waited)} there is no more; lower "
+                    "--workers or --threads, add nodes, or give a longer --wait"
+                )
+            if waited - reminded > _REMIND_S and waited > 1:
+                whom = "the autoscaler" if growing else "room"
+                say(f"waiting up to {duration(limit - waited)} for {whom}: {shortage(nodes, wish)}")
+                reminded = waited
+    return layout
+
+
+def what_is_left(wish: Wish, patience: float) -> tuple[list[Node], Wish]:
+    """The nodes that still answer, and as many of the workers as those can take."""
+    alive = {node.id for node in _answering(list_nodes(), patience)}
+    deadline = time.monotonic() + _SETTLE_S
+    while True:
+        nodes = [node for node in list_nodes() if node.id in alive]
+        emptied = [replace(node, cpus=node.all_cpus, gpus=node.all_gpus) for node in nodes]
+        most, free = min(count_of(nodes, wish), capacity(emptied, wish)), capacity(nodes, wish)
+        if free >= most or time.monotonic() > deadline:
+            return nodes, replace(wish, workers=max(1, min(most, free)))
+        time.sleep(_POLL_S)
+
+
+def _answering(nodes: list[Node], patience: float) -> list[Node]:
+    """Ray takes a minute to give up on a frozen node, and would place actors on it meanwhile."""
+    probe = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
+    others = [node for node in nodes if not node.is_drivers]
+    tickets = {probe.options(scheduling_strategy=on_node(n)).remote(): n for n in others}
+    found = [node for node in nodes if node.is_drivers]
+    for ticket in ray.wait(list(tickets), num_returns=len(tickets), timeout=patience)[0]:
+        try:
+            ray.get(ticket)
+        except ray.exceptions.RayError:
+            continue
+        found.append(tickets[ticket])
+    return found
+
+
+def _demand(wish: Wish) -> Any:
+    """A pending group is what an autoscaler acts on, and it ends with this job."""
+    bundle = {"CPU": wish.threads or 1} | ({"GPU": 1} if wish.gpus else {})
+    return placement_group([bundle] * (wish.workers or 1), strategy="PACK")
+
+
+def _can_grow(nodes: list[Node], wish: Wish) -> bool:
+    most, count = largest_size(), wish.workers or 1
+    if wish.gpus:
+        return most.get("GPU", 0) >= max(count, sum(node.all_gpus for node in nodes) + 1)
+    now = sum(node.all_cpus for node in nodes)
+    return most.get("CPU", 0) >= max(count * (wish.threads or 1), now + 1)

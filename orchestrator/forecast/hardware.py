@@ -1,0 +1,91 @@
+"""The workers that a forecast is for, and the rates that it assumes of them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from workers.device import Budget
+from workers.errors import InputError
+
+GIB = 1 << 30
+LINK_BYTES_PER_S = 3e9  # between nodes, unless told: 25 Gbit/s
+DISK_BYTES_PER_S = 1e9
+
+
+class Rates(NamedTuple):
+    """Per second, as sustained."""
+
+    products: float  # operations in the compute type
+    solver: float  # operations in float32
+    searched: float  # weights whose scales are searched
+    columns: float  # that the solver rounds one after another
+    local_bytes: float  # between two workers of a node
+
+
+class Gpu(NamedTuple):
+    memory: int
+    tensor_tflops: float  # dense bfloat16, from the maker's data sheet, as is the next
+    float32_tflops: float
+
+    @property
+    def rates(self) -> Rates:
+        """Half of the sheet's figures. These have not been measured."""
+        return Rates(self.tensor_tflops * 5e11, self.float32_tflops * 5e11, 1e10, 2e5, 2e10)
+
+
+GPUS = {
+    "a10": Gpu(22 * GIB, 125, 31),
+    "a100-40": Gpu(39 * GIB, 312, 19.5),
+    "a100": Gpu(79 * GIB, 312, 19.5),
+    "b200": Gpu(178 * GIB, 2250, 75),
+    "h100": Gpu(79 * GIB, 989, 67),
+    "h200": Gpu(139 * GIB, 989, 67),
+    "l4": Gpu(22 * GIB, 121, 30),
+    "l40s": Gpu(44 * GIB, 362, 91),
+}
+
+
+def rates_of(device: str, threads: int) -> Rates:
+    if device == "cpu":  # measured on one AVX2 core
+        return Rates(6.5e10 * threads, 5e10 * threads, 2.5e7 * threads, 4e4, 1.5e9)
+    names = [name for name in GPUS if name in device.lower()]
+    return GPUS[max(names, key=len, default="a100")].rates
+
+
+def known_gpu(name: str) -> Gpu:
+    if name not in GPUS:
+        raise InputError(f"no GPU is called {name!r}; the plan knows {', '.join(GPUS)}")
+    return GPUS[name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    """One worker. What is free is None where it is not known."""
+
+    node: str
+    budget: Budget
+    device_free: int | None = None
+    host_free: int | None = None  # on its node, as is the next
+    scratch_free: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    device: str
+    threads: int
+    places: list[Place]
+    link: float = LINK_BYTES_PER_S
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def per_node(self) -> int:
+        return max(Counter(place.node for place in self.places).values())
+
+    @property
+    def budget(self) -> Budget:
+        """The least that any worker has."""
+        budgets = [place.budget for place in self.places]
+        return Budget(min(each.device for each in budgets), min(each.host for each in budgets))

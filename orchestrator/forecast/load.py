@@ -1,0 +1,116 @@
+"""The sizes in a job that its memory and time follow from."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from orchestrator.data.samples import Inputs
+from orchestrator.plan import Plan
+from orchestrator.targets import FUSED
+from workers.model.experts import ExpertsSpec, find_experts
+from workers.model.replay import outside_modules
+from workers.model.targets import BlockPlan
+
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
+
+
+@dataclass(frozen=True)
+class BlockLoad:
+    name: str
+    dense: int  # parameters, without the experts
+    stages: tuple[tuple[int, int], ...]  # the rows and columns that are solved together
+    experts: tuple[ExpertsSpec, ...]
+    widest: int  # output of a Linear layer
+    source_bytes: int
+    output_bytes: int
+
+    @property
+    def expert_parameters(self) -> int:
+        return sum(spec.count * one_expert(spec) for spec in self.experts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    blocks: list[BlockLoad]
+    hidden: int
+    top_k: int
+    embedding: int  # parameters that the first block's inputs need
+    largest_copied: int  # bytes of a tensor outside the blocks
+    rest_bytes: int  # of all those tensors
+    tensors: int
+    source_itemsize: int
+    itemsize: int  # of the compute type
+    schedule: str
+    streams: int  # 2 where the original model's activations are kept as well
+    batches: list[tuple[int, int]]  # rows and length of each micro-batch
+
+    @property
+    def tokens(self) -> int:
+        return sum(rows * length for rows, length in self.batches)
+
+    @property
+    def batch_tokens(self) -> int:
+        return max((rows * length for rows, length in self.batches), default=0)
+
+
+def one_expert(spec: ExpertsSpec) -> int:
+    return (spec.up_rows + spec.width) * spec.hidden
+
+
+def shapes_of(batches: list[Inputs]) -> list[tuple[int, int]]:
+    return [(len(each["input_ids"]), each["input_ids"].shape[1]) for each in batches]
+
+
+def load_of(
+    plan: Plan, schedule: str, correction: bool, dtype: torch.dtype, batches: list[tuple[int, int]]
+) -> Load:
+    survey, tensors = plan.survey, plan.survey.checkpoint.tensors
+    config: Any = survey.model.config.get_text_config()
+    own = [sum(tensors[key].nbytes for key in (*b.copied, *b.replaced)) for b in plan.blocks]
+    in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
+    rest = [tensor.nbytes for key, tensor in tensors.items() if key not in in_blocks]
+    shrink = (plan.output_bytes - sum(rest)) / max(sum(own), 1)
+    blocks = [
+        _block(survey.model.get_submodule(block.name), block, nbytes, int(nbytes * shrink))
+        for block, nbytes in zip(plan.blocks, own, strict=True)
+    ]
+    outside = outside_modules(survey.model, survey.behaviour.blocks).values()
+    tables = [m for each in outside for m in each.modules() if isinstance(m, nn.Embedding)]
+    counts = (getattr(config, name, None) for name in _TOP_K)
+    return Load(
+        blocks=blocks,
+        hidden=getattr(config, "hidden_size", None) or min(n for _, n in plan.matrices.values()),
+        top_k=next((count for count in counts if isinstance(count, int)), 2),
+        embedding=sum(table.weight.numel() for table in tables),
+        largest_copied=max(rest, default=0),
+        rest_bytes=sum(rest),
+        tensors=len(tensors),
+        source_itemsize=survey.checkpoint.dtype.itemsize,
+        itemsize=dtype.itemsize,
+        schedule=schedule,
+        streams=2 if schedule == "sequential" and correction else 1,
+        batches=batches,
+    )
+
+
+def _block(module: nn.Module, block: BlockPlan, source: int, output: int) -> BlockLoad:
+    experts = tuple(find_experts(module, block.name))
+    rows: dict[tuple[str, str, int], int] = defaultdict(int)
+    for projection in block.projections:
+        parent, _, leaf = projection.name.rpartition(".")
+        leader = next((group[0] for group in FUSED if leaf in group), leaf)
+        rows[parent, leader, projection.shape[1]] += projection.shape[0]
+    parameters = sum(parameter.numel() for parameter in module.parameters())
+    widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
+    return BlockLoad(
+        name=block.name,
+        dense=parameters - sum(spec.count * one_expert(spec) for spec in experts),
+        stages=tuple((count, key[2]) for key, count in rows.items()),
+        experts=experts,
+        widest=max(widths, default=0),
+        source_bytes=source,
+        output_bytes=output,
+    )

@@ -1,0 +1,62 @@
+"""The tensor-parallel sizes at which vLLM can serve an export."""
+
+from collections.abc import Callable
+
+from orchestrator.plan import Plan
+from workers.errors import InputError
+
+_LARGEST = 64
+# vLLM splits these by their inputs, and so through their groups; it splits others by their outputs.
+_SPLIT_BY_INPUT = frozenset(
+    "o_proj out_proj down_proj dense dense_4h_to_h fc2 fc_out c_proj w2 wo output_linear".split()  # noqa: SIM905
+)
+_SPLIT_BY_OUTPUT = frozenset(("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1"))
+
+
+def serving_sizes(plan: Plan) -> list[int]:
+    obstacle = _obstacles(plan)
+    return [size for size in range(1, _LARGEST + 1) if obstacle(size) is None]
+
+
+def require_servable(plan: Plan, size: int | None) -> None:
+    if size is not None and (reason := _obstacles(plan)(size)) is not None:
+        raise InputError(
+            f"the export could not be served at tensor-parallel size {size}: {reason}. Sizes that "
+            f"work: {', '.join(map(str, serving_sizes(plan)))}"
+        )
+
+
+def _obstacles(plan: Plan) -> Callable[[int], str | None]:
+    config = plan.survey.model.config.get_text_config()
+    heads, kv_heads = (getattr(config, f"num_{n}_heads", None) for n in ("attention", "key_value"))
+    widths: dict[tuple[int, int], str] = {}  # what is split, and in units of what
+    for name, (rows, columns) in plan.matrices.items():
+        leaf, (tile_rows, tile_columns) = name.rpartition(".")[2], _tile(plan, name)
+        if leaf in _SPLIT_BY_INPUT:
+            widths.setdefault((columns, tile_columns), name)
+        elif leaf in _SPLIT_BY_OUTPUT:
+            widths.setdefault((rows, tile_rows), name)
+
+    def obstacle(size: int) -> str | None:
+        if isinstance(heads, int) and heads % size:
+            return f"it does not divide the {heads} attention heads"
+        if isinstance(kv_heads, int) and kv_heads % size and size % kv_heads:
+            return f"it does not fit the {kv_heads} key-value heads"
+        for (width, unit), name in widths.items():
+            if width % size:
+                return f"it does not divide the width {width} of {name}"
+            if size > 1 and width // size % unit:
+                smaller = [str(n) for n in (32, 64) if width // size % n == 0]
+                hint = f" (--group-size {' or '.join(smaller)} would)" if smaller else ""
+                return (
+                    f"{name} would be cut into slices of {width // size}, which groups of {unit} "
+                    f"do not divide{hint}"
+                )
+        return None
+
+    return obstacle
+
+
+def _tile(plan: Plan, name: str) -> tuple[int, int]:
+    """The rows and columns of a matrix that share a scale, or 1 where a cut does no harm."""
+    return 1, plan.grid.group_size or 1
