@@ -14,6 +14,7 @@ import torch
 
 from workers.checkpoint.shards import Shard
 from workers.device import Budget, Facts, fastest_dtype, local_device
+from workers.durable import checksum
 from workers.errors import size
 from workers.memory import peak_rss_bytes, usable_cores
 from workers.model.local import LocalModel, ModelSpec
@@ -135,6 +136,10 @@ class Worker:
             for key, dtype in dtypes.items():
                 writer.add(key, checkpoint.read(key).to(dtype))
             return writer.finish()
+
+    def checksum(self, path: Path) -> str:
+        with self.timeline.phase("verify"):
+            return checksum(path)
 
     def summary(self) -> dict[str, Any]:
         """This worker's part of the report."""
