@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.data import columnar, json_rows, tables
-from orchestrator.data.forms import has_content
 from orchestrator.data.records import MOST_PIECES, SCATTERED, Piece, Reader, Record, Request
 from orchestrator.data.text import (
     Where,
@@ -17,6 +16,7 @@ from orchestrator.data.text import (
     open_bytes,
     open_text,
     read_lines,
+    refuse_giant_lines,
 )
 from workers.errors import InputError
 
@@ -108,6 +108,7 @@ def _pieces(path: Path, request: Request, window: int) -> list[Piece]:
         return columnar.parquet_pieces(path, request)
     if kind not in ("jsonl", "text") or not can_seek_lines(path):
         return [functools.partial(_records, path, request)]
+    refuse_giant_lines(path)
 
     def read(start: int) -> Iterator[Record]:
         return _by_line(path, kind, lines_between(path, start, start + window))
@@ -134,9 +135,9 @@ def _format(path: Path, request: Request) -> str:
         return named
     with open_text(path) as text:
         first = next(filter(str.strip, iter(lambda: text.readline(1 << 20), "")), "")
-    if "\0" in first[:512]:
+    if first.count("\0", 0, 512) > 2:
         raise InputError(f"{path}, line 1: not text, nor any format that can be read")
-    if named in ("table", "text") and (request.format or not _is_json_row(first, request.column)):
+    if named in ("table", "text") and (request.format or not _is_json_row(first)):
         # Excel saves "Unicode Text", which is a table, as .txt.
         tabbed = not request.format and tables.is_header(first, "\t", request.column)
         return "table" if tabbed else named
@@ -148,10 +149,10 @@ def _format(path: Path, request: Request) -> str:
     return "jsonl" if json_rows.is_json_lines(path, suffix == "json", request.column) else "json"
 
 
-def _is_json_row(line: str, column: str | None) -> bool:
+def _is_json_row(line: str) -> bool:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):
         return line.startswith('{"') and not line.endswith("\n")  # too long to have been read
     is_ids = isinstance(value, list) and len(value) > 1 and set(map(type, value)) == {int}
-    return is_ids or has_content(value, column)
+    return is_ids or isinstance(value, dict)

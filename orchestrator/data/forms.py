@@ -184,6 +184,8 @@ def _spoken(given: dict[str, Any], record: Record) -> Row | None:
     named = given.get("images", given.get("image"))
     images = [] if named is None else find_images(named, folder, where)
     turns = next(filter(None, (unpacked(given[name]) for name in _CHATS if name in given)), None)
+    if not isinstance(turns, list | tuple) and "conversation" in given and "text" in given:
+        turns = None  # such a column may as well hold a conversation's title or number
     text = "" if turns else _text(given, "text", where)
     if not turns and not text.strip() and "instruction" in given:
         turns = _instruction(given)

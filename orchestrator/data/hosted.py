@@ -75,11 +75,13 @@ def _explained(name: str | Path) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(harmless(redact(_explain(name, error)))) from None
+        raise InputError(harmless(_explain(name, error))) from None
 
 
 def _explain(name: str | Path, error: Exception) -> str:
-    cause = " ".join(str(error).split("Example of usage")[0].split()) or type(error).__name__
+    cause = (
+        " ".join(redact(str(error)).split("Example of usage")[0].split()) or type(error).__name__
+    )
     if "Config name is missing" in cause:
         return f"{name} has the configs {cause.partition(': ')[2][:600]}; choose with --data-config"
     if "BuilderConfig" in cause:
@@ -90,4 +92,4 @@ def _explain(name: str | Path, error: Exception) -> str:
         return f"{name} is gated: accept its terms on the Hub, and log in"
     if type(error).__name__ == "DatasetNotFoundError" and "Revision" not in cause:
         return f"no such file: {name}; nor is it a dataset on the Hub, unless you must log in"
-    return f"{name} is not a local file, and cannot be read from the Hub: {redact(cause)[:600]}"
+    return f"no such file: {name}; and it cannot be read from the Hub: {cause[:600]}"

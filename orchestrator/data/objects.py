@@ -21,6 +21,7 @@ from orchestrator.data.turns import is_turn
 from workers.errors import InputError
 
 WHOLE_ROWS = 200_000  # up to this, a draw reads all of a dataset that has an index
+_STREAMS = ("torch.utils.data", "DataLoader", "IterableDataset")  # whatever length they claim
 
 
 def is_a(value: Any, module: str, *classes: str) -> bool:
@@ -53,9 +54,8 @@ def read_object(data: Any, request: Request) -> Reader:
                 yield Record(each, f"row {number} of {request.name}")
 
     if not indexed:
-        # A loader has a length in name only if its dataset is a stream.
-        ends = isinstance(getattr(data, "dataset", data), Sized) and isinstance(data, Sized)
-        return Reader(records) if ends else Reader(records, STREAM, endless=True)
+        in_memory = isinstance(data, Sized) and not is_a(data, *_STREAMS)
+        return Reader(records) if in_memory else Reader(records, STREAM, endless=True)
     every = range(len(values))
     in_order = records if isinstance(values, Iterable) else functools.partial(records, every)
     if len(every) <= WHOLE_ROWS:

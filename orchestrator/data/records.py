@@ -34,7 +34,7 @@ class Reach:
 
 WHOLE = Reach(math.inf, 2 << 30)
 SCATTERED = Reach(100_000, 128 << 20, spread=64)
-STREAM = Reach(100_000, 512 << 20)
+STREAM = Reach(200_000, 512 << 20)
 REMOTE = Reach(10_000, 64 << 20, spread=8)
 MOST_PIECES = 50_000
 

@@ -47,9 +47,10 @@ def select_rows(source: Any, sampling: Sampling) -> Selection:
         count, data = sum(row.source == at for row in rows), sources[at].data
         if not count:
             name = data if isinstance(data, str | os.PathLike) else requests[at].name
-            raise InputError(f"{name} has no usable rows ({draws[at].skipped} empty)")
+            cause = f"{draws[at].skipped} empty" if draws[at].skipped else "it has no rows at all"
+            raise InputError(f"{name} has no usable rows ({cause})")
         if len(spent) < len(sources):
-            requests[at].notice(f"it has only {count} rows, so the other sources gave more")
+            requests[at].notice(f"it has only {count} rows; past them, the others fill in")
     return Selection(
         rows,
         skipped=sum(draw.skipped for draw in draws),

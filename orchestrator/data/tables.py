@@ -16,7 +16,7 @@ HEADER_WITHIN = 100  # lines
 _SAMPLE = 1 << 20  # characters
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are part of its text
-_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+_DECLARED = re.compile(r'"?sep=([^"\n])"?[,;\t]*\s*', re.IGNORECASE)
 Lines = Iterator[tuple[int, str]]
 
 
@@ -57,7 +57,17 @@ def read_table(path: Path, lines: Lines, request: Request) -> Iterator[Record]:
     header = _find_header(path, head, request.column)
     names, width = header.names, len(header.names)
     repeated = [plain_name(name) for name in names]
-    for where, cells in _rows(path, itertools.chain(head[header.at + 1 :], lines), header):
+    fenced, short = head[0][1].startswith("```"), False
+    for number, cells in _rows(path, itertools.chain(head[header.at + 1 :], lines), header):
+        where = f"{path}, line {number}"
+        if fenced and cells == ["```"]:  # pasted from Markdown
+            continue
+        if len(cells) < width and not short and "".join(cells).strip():
+            short = True
+            request.notice(
+                f"line {number} of {path.name} has fewer cells than the header; those that it and "
+                "any later line lack count as empty"
+            )
         if any(cell.strip() for cell in cells[width:]):
             raise InputError(
                 f"{where}: {len(cells)} cells, but the header has {width}; a cell that holds "
@@ -70,7 +80,7 @@ def read_table(path: Path, lines: Lines, request: Request) -> Iterator[Record]:
         yield Record({name: cell or None for name, cell in row.items()}, where, path.parent)
 
 
-def _rows(path: Path, lines: Lines, header: _Header) -> Iterator[tuple[str, list[str]]]:
+def _rows(path: Path, lines: Lines, header: _Header) -> Iterator[tuple[int, list[str]]]:
     taken: list[tuple[int, str]] = []  # the first two lines of the row being read
     held = 0
 
@@ -105,7 +115,7 @@ def _rows(path: Path, lines: Lines, header: _Header) -> Iterator[tuple[str, list
             # Such files are often written with no quoting, and prose may start with a quote.
             cells = taken[0][1].rstrip("\n").split(header.delimiter)
         if taken[0][1].strip():
-            yield f"{path}, line {taken[0][0]}", cells
+            yield taken[0][0], cells
 
 
 def _find_header(path: Path, head: list[tuple[int, str]], column: str | None) -> _Header:

@@ -16,6 +16,7 @@ from typing import IO, Any
 from workers.errors import InputError
 
 MAX_LINE = 64 << 20  # characters, in a line or in a row of any format
+_PROBES = 8
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -148,6 +149,16 @@ def can_seek_lines(path: Path) -> bool:
         return False
     whole_lines = head.rpartition(b"\n")[0].decode(errors="surrogateescape")
     return (b"\n" in head or b"\r" not in head) and first_surrogate(whole_lines) is None
+
+
+def refuse_giant_lines(path: Path) -> None:
+    """Look in a few places, as a draw would pass through gigabytes before it met their start."""
+    size = path.stat().st_size
+    with open_bytes(path, decompress=False) as file:
+        for offset in range(0, size - MAX_LINE, max(MAX_LINE, size // _PROBES)):
+            file.seek(offset)
+            if len(file.readline(MAX_LINE + 1)) > MAX_LINE:
+                raise too_long(LineAt(path, offset))
 
 
 def lines_between(path: Path, start: int, stop: int) -> Iterator[tuple[LineAt, str]]:

@@ -127,6 +127,9 @@ def test_loosely_written_tables_keep_their_text(save):
     assert texts(save("a.tsv", 'id\ttext\n1\t"Go," he said\n2\tb')) == ['"Go," he said', "b"]
     assert texts(save("a.csv", "text\na, b; c\n")) == ["a, b; c"]
     assert texts(save("b.csv", 'id, text\n1, "a, b"\n')) == ["a, b"]
+    assert texts(save("fenced.csv", "```csv\ntext\na\n```\n")) == ["a"]
+    short = select(save("short.csv", "id,text\n1,a\nTotal\n"))
+    assert short.skipped == 1 and "line 3 of short.csv has fewer cells" in short.notices[0]
     assert texts(save("c.csv", f"id,text\n1,{'x' * 200_000}\n")) == ["x" * 200_000]
 
 
@@ -212,6 +215,7 @@ def test_a_column_settles_doubt(save):
     path = save("a.jsonl", json.dumps(row))
     assert "both turns and text" in select(path).notices[0]
     assert [texts(path, column=name) for name in ("text", "body", "m.x")] == [["a"], ["[1]"], ["c"]]
+    assert texts([{"conversation": 7, "text": "a"}]) == ["a"]
     assert select(path, column="q+r").rows[0].messages == TURNS
     assert texts(f"{save('a.csv', table(header=['n', 'Body']))},column=body") == TEXTS
     with pytest.raises(InputError, match=r"line 1: found .* not 'Bodi' \(did you mean 'Body'"):
