@@ -52,8 +52,9 @@ def warnings_about(modules: list[ModuleRecord], damping: float) -> list[str]:
     }
     if starved:
         worst = [f"{name} ({starved[name]})" for name in sorted(starved, key=starved.__getitem__)]
+        who, whose = ("expert is", "its") if len(starved) == 1 else ("experts are", "their")
         found.append(
-            f"{len(starved)} experts are starved of tokens and borrowed their block's statistics; "
+            f"{len(starved)} {who} starved of tokens and borrowed {whose} block's statistics; "
             f"more varied data would help: {some(worst, 3)}"
         )
     return found

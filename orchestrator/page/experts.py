@@ -33,7 +33,7 @@ def experts_section(report: dict[str, Any]) -> Element | None:
     return section(
         "Tokens per expert",
         "A row for each layer and a column for each expert, against an even share of the layer's "
-        f"tokens. {idle:,} of {experts:,} experts got no token.",
+        f"tokens. Experts that got no token: {idle:,} of {experts:,}.",
         legend((f"x{at}", key) for at, key in enumerate(_KEYS)),
         lanes(drawn, ticks),
         folded("The counts", table(["layer", "least", "median", "most", "each"], rows, "counts")),

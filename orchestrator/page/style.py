@@ -45,7 +45,7 @@ h1{margin:0;font-size:26px;line-height:1.25}
 h2{margin:36px 0 4px;font-size:18px}
 .about,.legend,small,summary,.lanes{color:var(--soft)}
 .about{margin:2px 0 12px;max-width:78ch}
-.cards{display:grid;grid-template-columns:repeat(auto-fit,minmax(165px,1fr));gap:10px;margin:18px 0}
+.cards{display:grid;grid-template-columns:repeat(auto-fit,minmax(150px,1fr));gap:10px;margin:18px 0}
 .cards>div,pre{background:var(--card);border-radius:8px;padding:12px 14px}
 .cards strong{display:block;font-size:23px;line-height:1.35}
 .cards small{display:block;font-size:13px}
@@ -60,7 +60,7 @@ th{font-weight:600}
 th:first-child{padding-left:0;text-align:left}
 thead th{vertical-align:bottom;color:var(--soft)}
 thead small{display:block;font-weight:400}
-.facts td,.counts td:last-child{text-align:left;white-space:normal}
+.facts td,.counts tr>:last-child{text-align:left;white-space:normal}
 .facts th,.counts th,.counts td{vertical-align:top}
 .counts td:last-child{min-width:260px}
 .heat{width:100%}
