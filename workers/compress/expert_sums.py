@@ -5,6 +5,7 @@ from torch import Tensor
 
 from workers.compress.correction import Drift
 from workers.compress.hessian import Hessian
+from workers.compress.ranges import Needs
 
 # Every expert's statistics get this many of the block's tokens for each column, which only
 # matters to an expert that has few of its own.
@@ -14,7 +15,14 @@ BORROWED_PER_COLUMN = 0.25
 class ExpertSums:
     """One matrix's statistics. A token counts by how much of the expert's output is used."""
 
-    def __init__(self, shape: tuple[int, int], device: torch.device, correct: bool) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        device: torch.device,
+        correct: bool,
+        needs: Needs | None = None,
+    ) -> None:
+        self.ranges = needs.make_ranges(shape[1], device) if needs else None
         self.hessian = Hessian(shape[1], device)
         self.drift = Drift(*shape, by_outputs=False, device=device) if correct else None
         self._residual: Tensor | float = 0.0
@@ -23,6 +31,8 @@ class ExpertSums:
     def add(
         self, x: Tensor, weights: Tensor, original_x: Tensor | None, drift: Tensor | None = None
     ) -> None:
+        if self.ranges is not None:
+            self.ranges.add(x)
         weights = weights[:, None]
         x = x * weights
         self.hessian.add(x)

@@ -21,20 +21,21 @@ _PANEL = 64
 class Factors:
     """Damped Hessians, factored with their columns in solving order."""
 
-    order_Bn: Tensor  # columns by falling diag(H)
+    order_Bn: Tensor  # columns by falling diag(H), or as they are stored
     unit_Bnn: Tensor  # U
     pivots_Bn: Tensor  # D
     added_B: Tensor  # what damping added to the diagonal
     damping: list[float | None]  # as a share of the mean diagonal; None where every step failed
 
 
-def factorize(h_Bnn: Tensor, damping: float) -> Factors:
+def factorize(h_Bnn: Tensor, damping: float, reorder: bool = True) -> Factors:
     """Factor each Hessian, raising its damping in steps until that works.
 
     Where no step works `U` is the identity, which makes the solver round plainly.
     """
     diagonal = h_Bnn.diagonal(dim1=1, dim2=2)
-    order = diagonal.argsort(dim=1, descending=True, stable=True)
+    keys = diagonal if reorder else torch.zeros_like(diagonal)
+    order = keys.argsort(dim=1, descending=True, stable=True)
     unit, pivots = torch.empty_like(h_Bnn), torch.ones_like(diagonal)
     added = diagonal.new_zeros(len(h_Bnn))
     used: list[float | None] = []
@@ -59,9 +60,17 @@ def factorize(h_Bnn: Tensor, damping: float) -> Factors:
 
 
 def round_columns(
-    w_Bnm: Tensor, factors: Factors, scale_BGm: Tensor, zero_BGm: Tensor | None, grid: Grid
+    w_Bnm: Tensor,
+    factors: Factors,
+    scale_BGm: Tensor,
+    zero_BGm: Tensor | None,
+    grid: Grid,
+    keep_Bnm: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the codes `[B, n, m]` in stored order, and each row's `ΔᵀHΔ` as `[B, m]`."""
+    """Return the codes `[B, n, m]` in stored order, and each row's `ΔᵀHΔ` as `[B, m]`.
+
+    Where `keep_Bnm` is false the weight is rounded to zero, and later columns make up for that.
+    """
     batch, columns, rows = w_Bnm.shape
     width = columns // scale_BGm.shape[1]
     each = torch.arange(batch, device=w_Bnm.device)[:, None]
@@ -76,7 +85,8 @@ def round_columns(
         error = error_Bnm[:, panel]
         target = torch.baddbmm(error, factors.unit_Bnn[:, :start, panel].mT, error_Bnm[:, :start])
         feedback = factors.unit_Bnn[:, panel, panel].mT.contiguous()
-        steps = _round_panel(target, error, feedback, scale, zero, grid)
+        keep = None if keep_Bnm is None else keep_Bnm[each, stored].float()
+        steps = _round_panel(target, error, feedback, scale, zero, grid, keep)
         missed = target.addcmul_(steps, scale, value=-1).square_()
         loss_Bm += (factors.pivots_Bn[:, None, panel] @ missed).squeeze(1)
         loss_Bm -= factors.added_B[:, None] * error.square().sum(1)
@@ -86,7 +96,13 @@ def round_columns(
 
 
 def _round_panel(
-    target: Tensor, error: Tensor, feedback: Tensor, scale: Tensor, zero: Tensor | None, grid: Grid
+    target: Tensor,
+    error: Tensor,
+    feedback: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    grid: Grid,
+    keep: Tensor | None = None,
 ) -> Tensor:
     """Round a panel's columns in turn, updating `target` and `error` in place."""
     steps = torch.empty_like(target)
@@ -96,5 +112,7 @@ def _round_panel(
         if j:
             aim.baddbmm_(feedback[:, j : j + 1, :j], error[:, :j])
         grid.snap(aim / size, zeros[j], step)
+        if keep is not None:
+            step.mul_(keep[:, j : j + 1])
         miss.addcmul_(step, size, value=-1)
     return steps

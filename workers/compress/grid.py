@@ -6,6 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+# By bits: the largest value, the bits of the mantissa, and the smallest normal value.
+_FLOATS = {4: (6.0, 1, 1.0), 8: (448.0, 3, 2.0**-6)}
+_EXPONENT = 0x7F800000  # of a float32
+
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
@@ -15,6 +19,10 @@ class Grid:
     bits: int
     symmetric: bool = True
     group_size: int | None = None  # None: one group per row
+    tile_rows: int | None = 1  # rows that share their scales; None: all of a fused layer's
+    # "e4m3" scales are divided by one global scale (NVFP4), and "e8m0" are powers of two (MX).
+    scale_format: Literal["float", "e4m3", "e8m0"] = "float"
+    packed: bool = True  # integer codes are stored several to a word
 
     @property
     def low(self) -> float:
@@ -22,48 +30,90 @@ class Grid:
 
     @property
     def high(self) -> float:
-        if self.kind == "int":
-            return 2.0 ** (self.bits - 1) - 1
-        return torch.finfo(torch.float8_e4m3fn).max
+        return 2.0 ** (self.bits - 1) - 1 if self.kind == "int" else _FLOATS[self.bits][0]
 
     @property
     def code_dtype(self) -> torch.dtype:
+        """Every 4-bit float is also an 8-bit one."""
         return torch.int8 if self.kind == "int" else torch.float8_e4m3fn
+
+    @property
+    def label(self) -> str:
+        family = {"float": "", "e4m3": "nv", "e8m0": "mx"}[self.scale_format]
+        return f"{family}{'int' if self.kind == 'int' else 'fp'}{self.bits}"
+
+    @property
+    def spans_rows(self) -> bool:
+        """Whether some scale depends on more than its own row."""
+        return self.tile_rows != 1 or self.scale_format == "e4m3"
 
     def snap(self, steps: Tensor, zero: Tensor | None, out: Tensor) -> Tensor:
         """Write to `out` the nearest `code - zero point` to `steps`, a weight over its scale."""
         if self.kind == "float":
-            return out.copy_(steps.clamp(self.low, self.high).to(self.code_dtype))
+            return nearest_float(steps, self.bits, out)
         torch.round(steps, out=out)
         if zero is None:
             return out.clamp_(self.low, self.high)
         return out.clamp_(self.low - zero, self.high - zero)
 
 
+def nearest_float(values: Tensor, bits: int, out: Tensor | None = None) -> Tensor:
+    """Round float32 values to E2M1 or E4M3, ties to even, several times faster than a cast.
+
+    Adding a number whose last place is the grid's spacing makes the addition do the rounding.
+    """
+    high, mantissa, normal = _FLOATS[bits]
+    out = torch.clamp(values, -high, high, out=out)
+    power, shift = power_below(out).clamp_(min=normal), 1.5 * 2.0 ** (23 - mantissa)
+    return out.add_(power, alpha=shift).sub_(power, alpha=shift)
+
+
+def power_below(values: Tensor) -> Tensor:
+    """The largest power of two that is at most each float32 value's size."""
+    return (values.view(torch.int32) & _EXPONENT).view(torch.float32)
+
+
 @dataclass(frozen=True)
 class Quantized:
-    """One matrix on a grid: `codes [out, in]`, with `scale` and `zero` as `[out, groups]`."""
+    """One matrix on a grid: `codes [out, in]`, with `scale` and `zero` as `[out, groups]`.
+
+    A scale that rows share is repeated for each, so any rows can be taken or stacked.
+    """
 
     codes: Tensor
     scale: Tensor
     zero: Tensor | None
+    global_scale: Tensor | None = None  # [out, 1]
+
+    @staticmethod
+    def unrounded(weight: Tensor) -> "Quantized":
+        """A matrix that is on no grid but that of its own type."""
+        return Quantized(weight.contiguous(), weight.new_ones(len(weight), 1), None)
+
+    @property
+    def step(self) -> Tensor:
+        """What a code is multiplied by, as float32 `[out, groups]`."""
+        scale = self.scale.float()
+        return scale if self.global_scale is None else scale / self.global_scale
 
     def dense(self) -> Tensor:
         """The float32 values that the codes stand for."""
         steps = self.codes.float().unflatten(1, (self.scale.shape[1], -1))
         if self.zero is not None:
             steps = steps - self.zero.float().unsqueeze(-1)
-        return (steps * self.scale.float().unsqueeze(-1)).flatten(1)
+        return (steps * self.step.unsqueeze(-1)).flatten(1)
 
     def rows(self, rows: slice) -> "Quantized":
-        zero = None if self.zero is None else self.zero[rows]
-        return Quantized(self.codes[rows], self.scale[rows], zero)
+        zero, overall = (t if t is None else t[rows] for t in (self.zero, self.global_scale))
+        return Quantized(self.codes[rows], self.scale[rows], zero, overall)
 
     @staticmethod
     def stack_rows(parts: "list[Quantized]") -> "Quantized":
         zeros = [part.zero for part in parts if part.zero is not None]
+        overall = [part.global_scale for part in parts if part.global_scale is not None]
         return Quantized(
             torch.cat([part.codes for part in parts]),
             torch.cat([part.scale for part in parts]),
             torch.cat(zeros) if zeros else None,
+            torch.cat(overall) if overall else None,
         )

@@ -1,36 +1,97 @@
 """Scales and zero points for groups of weights.
 
-Shapes: G groups, g columns in a group, m rows. Weights are transposed, as the solver has them.
+Shapes: C candidates, G groups, g columns in a group, m rows, n columns. Weights are transposed, as
+the solver has them.
 """
+
+import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from workers.compress.grid import Grid
+from workers.compress.grid import Grid, nearest_float, power_below
 
 # Elements scored at a time: on a CPU, few enough to stay in a core's own cache.
 _CHUNK = {"cpu": 40_000, "cuda": 1 << 26}
+# Where the largest group's E4M3 scale is put. The rest of the range is for the search and the move.
+_LARGEST_LOCAL = 256.0
 
 
-def min_max_scales(w_Ggm: Tensor, grid: Grid, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def min_max_scales(
+    w_Ggm: Tensor, grid: Grid, dtype: torch.dtype, global_Gm: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     """The scales `[G, m]` that span each group, and zero points if the grid has them."""
-    scale, zero = _candidates(w_Ggm, grid, dtype, w_Ggm.new_ones(1))
+    scale, zero = _candidates(*_extremes(w_Ggm), grid, dtype, w_Ggm.new_ones(1), False, global_Gm)
     return scale[0], None if zero is None else zero[0]
 
 
 def search_scales(
-    w_Ggm: Tensor, importance_Gg: Tensor, grid: Grid, dtype: torch.dtype, negative: bool = False
+    w_Ggm: Tensor,
+    importance_Gg: Tensor,
+    grid: Grid,
+    dtype: torch.dtype,
+    negative: bool = False,
+    global_Gm: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The candidates with the least squared error, weighted by each column's importance.
 
     Candidates are rounded to `dtype` first, so the score is that of the scale as stored. With
     `negative`, a group whose largest weight is positive is mirrored, to reach the grid's longer
-    negative side.
+    negative side. Scales that have a global one come back divided by it.
     """
+    factors = _factors(grid, w_Ggm.shape[1]).to(w_Ggm.device)
+    scale_CGm, zero_CGm = _candidates(*_extremes(w_Ggm), grid, dtype, factors, negative, global_Gm)
+    best = _score(w_Ggm, importance_Gg, scale_CGm, zero_CGm, grid).min(0, keepdim=True).indices
+    return scale_CGm.gather(0, best)[0], None if zero_CGm is None else zero_CGm.gather(0, best)[0]
+
+
+def spanning_scales(
+    weight_mn: Tensor, importance_n: Tensor | None, grid: Grid, dtype: torch.dtype
+) -> Tensor:
+    """What a matrix's rows share, for each of them: the global scale `[1, m]`, or scales `[G, m]`.
+
+    With an importance, the scales of a tensor or of its blocks are searched.
+    """
+    rows, columns = weight_mn.shape
+    if grid.scale_format == "e4m3":
+        largest = weight_mn.abs().amax().float()
+        overall = torch.where(largest > 2.0**-60, _LARGEST_LOCAL * grid.high / largest, 1)
+        return overall.expand(1, rows)
+    height, width = min(grid.tile_rows or rows, rows), grid.group_size or columns
+    w_Ggm = weight_mn.float().T.unflatten(0, (-1, width))
+
+    def by_tile(values: Tensor) -> Tensor:
+        return F.pad(values, (0, -rows % height)).unflatten(-1, (-1, height))
+
+    def by_row(values: Tensor) -> Tensor:
+        return values.repeat_interleave(height, -1)[..., :rows]
+
+    most = by_row(by_tile(w_Ggm.abs().amax(1)).amax(-1))
+    factors = torch.ones(1) if importance_n is None else _factors(grid, width * height)
+    scale_CGm, _ = _candidates(-most, most, grid, dtype, factors.to(most.device))
+    if importance_n is None:
+        return scale_CGm[0]
+    loss_CGm = _score(w_Ggm, importance_n.view(-1, width), scale_CGm, None, grid)
+    return scale_CGm.gather(0, by_row(by_tile(loss_CGm).sum(-1).argmin(0, keepdim=True)))[0]
+
+
+def power_of_two_scales(largest: Tensor, grid: Grid) -> Tensor:
+    """The MX rule, as compressed-tensors has it: a mantissa of 1.75 or more rounds up."""
+    rounded = power_below((largest.view(torch.int32) + (1 << 21)).view(torch.float32))
+    return rounded.mul_(2.0 ** -math.floor(math.log2(grid.high)))
+
+
+def least_scale(dtype: torch.dtype) -> float:
+    """A group of zeros still needs a scale that survives storage and can be divided by."""
+    return 2.0**-24 if dtype == torch.float16 else 2.0**-60
+
+
+def _score(
+    w_Ggm: Tensor, importance_Gg: Tensor, scale_CGm: Tensor, zero_CGm: Tensor | None, grid: Grid
+) -> Tensor:
+    """Each candidate's weighted squared error, as `[C, G, m]`."""
     groups, width, rows = w_Ggm.shape
-    factors = _factors(grid, width)
-    count = len(factors)
-    scale_CGm, zero_CGm = _candidates(w_Ggm, grid, dtype, factors.to(w_Ggm.device), negative)
     loss_CGm = torch.empty_like(scale_CGm)
     budget = _CHUNK.get(w_Ggm.device.type, _CHUNK["cuda"])
     row_step = min(rows, max(64, budget // width))
@@ -42,35 +103,54 @@ def search_scales(
             importance = importance_Gg[gs, None, :]
             steps, snapped = torch.empty_like(w), torch.empty_like(w)
             inverses = scale_CGm[:, gs, None, rs].reciprocal()
-            zeros = [None] * count if zero_CGm is None else zero_CGm[:, gs, None, rs].unbind()
+            zeros = [None] * len(inverses) if zero_CGm is None else zero_CGm[:, gs, None, rs]
             losses = w.new_empty(inverses.shape)
             for inverse, zero, loss in zip(inverses, zeros, losses, strict=True):
                 torch.mul(w, inverse, out=steps)
                 steps.sub_(grid.snap(steps, zero, snapped))
                 torch.bmm(importance, steps.mul_(steps), out=loss)
             loss_CGm[:, gs, rs] = losses.squeeze(2)
-    best = loss_CGm.mul_(scale_CGm).mul_(scale_CGm).min(0, keepdim=True).indices
-    return scale_CGm.gather(0, best)[0], None if zero_CGm is None else zero_CGm.gather(0, best)[0]
+    return loss_CGm.mul_(scale_CGm).mul_(scale_CGm)
 
 
 def _factors(grid: Grid, width: int) -> Tensor:
     """What to try, as multiples of the scale that spans a group."""
+    if grid.scale_format == "e8m0":
+        return torch.tensor([1.0, 2.0, 0.5])
+    if grid.scale_format == "e4m3":  # a larger scale puts the largest weight on 4, not on 6
+        return 0.85 * 1.07 ** torch.arange(10.0)
     if grid.bits >= 8:
         return torch.linspace(1.08, 0.94, 8)  # clipping gains little here
+    if grid.bits == 2:
+        return torch.linspace(1.05, 0.4, 24)
     if grid.symmetric and width <= 128:
         # Deeper clipping scores well, but cuts large weights that rare tokens need.
-        return torch.linspace(1.2, 0.85, 24)
-    return torch.linspace(1.08, 0.7, 24)
+        return torch.linspace(1.15, 0.7, 24) if grid.bits == 3 else torch.linspace(1.2, 0.85, 24)
+    return torch.linspace(1.08, 0.55 if grid.bits == 3 else 0.7, 24)
+
+
+def _extremes(w_Ggm: Tensor) -> tuple[Tensor, Tensor]:
+    return w_Ggm.amin(1).clamp(max=0), w_Ggm.amax(1).clamp(min=0)
 
 
 def _candidates(
-    w_Ggm: Tensor, grid: Grid, dtype: torch.dtype, factors_C: Tensor, negative: bool = False
+    least: Tensor,
+    most: Tensor,
+    grid: Grid,
+    dtype: torch.dtype,
+    factors_C: Tensor,
+    negative: bool = False,
+    global_Gm: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    least, most = w_Ggm.amin(1).clamp(max=0), w_Ggm.amax(1).clamp(min=0)
     span = 2 * torch.maximum(most, -least) if grid.symmetric else most - least
-    scale = span / (grid.high - grid.low) * factors_C[:, None, None]
-    # A group of zeros still needs a scale that survives storage and can be divided by.
-    scale = scale.clamp(min=2.0**-24 if dtype == torch.float16 else 2.0**-60).to(dtype).float()
+    if grid.scale_format == "e8m0":
+        spanning = power_of_two_scales(span / 2, grid)
+    else:
+        spanning = span / (grid.high - grid.low)
+    scale = spanning * factors_C[:, None, None]
+    if global_Gm is not None:
+        return nearest_float(scale * global_Gm, 8).clamp_(min=2.0**-9).div_(global_Gm), None
+    scale = scale.clamp(min=least_scale(dtype)).to(dtype).float()
     if grid.symmetric:
         mirrored = negative and grid.kind == "int"
         return (torch.where(most > -least, -scale, scale) if mirrored else scale), None
