@@ -60,11 +60,23 @@ def quantize(
     pack: Annotated[bool, Option("--pack", help="Join short rows up to --seq-len.")] = False,
     revision: Revision = None,
     recipe: Annotated[
-        Text, Option(metavar="FILE", help="A YAML recipe; flags override it.")
+        Text,
+        Option(metavar="FILE", help="A YAML file or a ready recipe's name; flags override it."),
     ] = None,
-    scheme: Annotated[Text, Option(help="W4A16 (default), W4A16_ASYM, W8A16, FP8_DYNAMIC.")] = None,
+    scheme: Annotated[
+        Text, Option(help="W4A16 (default), W3A16, W8A8, FP8, NVFP4, MXFP4, none and more.")
+    ] = None,
     group_size: Annotated[Number, Option(help="-1: one scale per row. [default: 128]")] = None,
-    method: Annotated[Text, Option(help="gptq (default), or rtn, which needs no data.")] = None,
+    method: Annotated[Text, Option(help="gptq (default), awq, or rtn: plain rounding.")] = None,
+    smoothing: Annotated[Text, Option(help="smoothquant or awq, before any method.")] = None,
+    observer: Annotated[Text, Option(help="Of static scales: minmax, percentile or mse.")] = None,
+    kv_cache: Annotated[Text, Option(help="fp8, or fp8_head for a scale per head.")] = None,
+    target_bits: Annotated[
+        float | None, Option(metavar="X", help="Choose each layer's bits; X counts scales too.")
+    ] = None,
+    sparsity: Annotated[Text, Option(help="Prune first: a share such as 0.5, or 2:4.")] = None,
+    pruning: Annotated[Text, Option(help="sparsegpt (default), wanda or magnitude.")] = None,
+    sparse_format: Annotated[Text, Option(help="sparse-bitmask or sparse-24-bitmask.")] = None,
     ignore: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Keep these dense; repeatable.")
     ] = None,

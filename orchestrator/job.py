@@ -25,8 +25,8 @@ def quantize(
     """
     started = time.perf_counter()
     job, chosen = parse_options(Job, recipe, {**options, "out": out, "data": data})
-    if needs_data(chosen) and data is None:
-        raise InputError("GPTQ needs calibration data: pass --data, or use --method rtn")
+    if data is None:
+        refuse_without_data(chosen)
     rows = None if data is None else select_rows(data, job)
     judging = Evaluation(samples=job.eval_samples)
     eval_rows = None if job.eval_data is None else select_rows(job.eval_data, judging)
@@ -45,7 +45,14 @@ def quantize(
 
 
 def needs_data(recipe: Recipe) -> bool:
-    return recipe.method != "rtn"
+    return recipe.calibrator is not None or recipe.target_bits is not None
+
+
+def refuse_without_data(recipe: Recipe) -> None:
+    if needs_data(recipe):
+        step = recipe.calibrator or "target_bits"
+        other = ", or use --method rtn" if step == "GPTQ" else ""
+        raise InputError(f"{step} needs calibration data: pass --data{other}")
 
 
 def parse_options(kind: type[Kind], recipe: Any, options: dict[str, Any]) -> tuple[Kind, Recipe]:

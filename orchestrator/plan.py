@@ -1,37 +1,92 @@
 """A recipe applied to a model: what each block becomes, and whether anything could read it."""
 
+import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
 
-from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
+import torch
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
-from orchestrator.readers import joined_on_loading, transformers_problem
+from orchestrator.folding import with_caches, with_folds
+from orchestrator.readers import joined_on_loading, reading_problem
 from orchestrator.recipe import Recipe
+from orchestrator.schemes import Treatment, cache_scheme_of, serving_notices, treatment_of
 from orchestrator.survey import Survey
 from orchestrator.targets import Targets
+from workers.compress.bitmask import SparseFormat
 from workers.compress.grid import Grid
-from workers.compress.packing import format_of, grid_of
+from workers.compress.packing import stored_bytes
+from workers.compress.pruning import existing_mask, is_two_of_four
+from workers.compress.solver import SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
 from workers.model.targets import BlockPlan
 from workers.passes.results import Storage
 
-_SERVED_GROUP_SIZES = (32, 64, 128)
+_GROUP_SIZES = (16, 32, 64, 128)
+_UNDER_BITMASKS = ("dense", "int-quantized", "float-quantized", "naive-quantized")
+
+
+@dataclass(frozen=True)
+class Member:
+    """A projection or a module of experts, with what is done to it."""
+
+    name: str
+    layer: str  # the name of the first member that it is served with
+    block: int
+    matrices: dict[str, tuple[int, int]]  # by their names in the export
+    dtype: torch.dtype
+    treatment: Treatment
+    is_free: bool  # `target_bits` may choose its bits
+    experts: ExpertLayout | None = None
+
+    def nbytes(self, grid: Grid | None) -> float:
+        if grid is None:
+            return sum(m * n for m, n in self.matrices.values()) * self.dtype.itemsize
+        return sum(stored_bytes(shape, grid, self.dtype) for shape in self.matrices.values())
 
 
 @dataclass(frozen=True)
 class Plan:
     survey: Survey
     blocks: list[BlockPlan]
-    scheme: QuantizationScheme
+    scheme: QuantizationScheme | None  # of most matrices
     storage: Storage
-    matrices: dict[str, tuple[int, int]]  # all that are quantized, by their names in the export
+    matrices: dict[str, tuple[int, int]]  # all that are compressed, by their names in the export
     transformers_problem: str | None  # why stock transformers cannot load the export
     notices: list[str]
+    members: list[Member] = field(default_factory=list)
+    schemes: list[QuantizationScheme] = field(default_factory=list)  # as the config has them
+    cache_scheme: QuantizationArgs | None = None
+    sparse_format: SparseFormat | None = None
+    open_target: float | None = None  # `target_bits`, until they have been chosen
 
     @property
-    def grid(self) -> Grid:
-        return grid_of(self.scheme)
+    def solver(self) -> SolverSettings:
+        """The settings of most matrices."""
+        found = (m.treatment.solver for m in self.members if m.treatment.scheme is self.scheme)
+        return next(found, SolverSettings(grid=None))
+
+    @property
+    def grid(self) -> Grid | None:
+        return self.solver.grid
+
+    @property
+    def uses_hessians(self) -> bool:
+        return any(member.treatment.solver.needs.hessian for member in self.members)
+
+    @property
+    def quantized(self) -> list[Member]:
+        return [member for member in self.members if member.treatment.scheme is not None]
+
+    @property
+    def average_bits(self) -> float | None:
+        """For each quantized weight, its scales and zero points included."""
+        weights = sum(m * n for member in self.quantized for m, n in member.matrices.values())
+        nbytes = sum(member.nbytes(member.treatment.solver.grid) for member in self.quantized)
+        return 8 * nbytes / weights if weights else None
 
     @property
     def pads(self) -> bool:
@@ -44,76 +99,212 @@ class Plan:
     @property
     def output_bytes(self) -> int:
         tensors = self.survey.checkpoint.tensors
-        total = sum(tensor.nbytes for tensor in tensors.values())
+        total: float = sum(tensor.nbytes for tensor in tensors.values())
         if self.storage == "packed":
             total -= sum(tensors[key].nbytes for block in self.blocks for key in block.replaced)
-            total += sum(m * n for m, n in self.matrices.values()) * self.grid.bits // 8
-        scales = sum(m * n // (self.grid.group_size or n) for m, n in self.matrices.values())
-        return total + scales * (self.survey.checkpoint.dtype.itemsize + (not self.grid.symmetric))
+        for member in self.members:
+            grid = member.treatment.solver.grid
+            if self.storage == "packed" and self.open_target and grid is not None:
+                total += sum(m * n for m, n in member.matrices.values()) * self.open_target / 8
+            elif self.storage == "packed":
+                total += member.nbytes(grid)
+            elif grid is not None:
+                groups = sum(m * n // (grid.group_size or n) for m, n in member.matrices.values())
+                total += groups * (member.dtype.itemsize + 1)
+        return int(total)
 
 
-def make_plan(survey: Survey, recipe: Recipe, compress: bool) -> Plan:
-    targets = Targets(survey, recipe.ignore)
-    scheme = _scheme(recipe)
-    matrices = {p.stem: p.shape for block in targets.blocks for p in block.projections}
-    experts = [ExpertLayout(s, survey.layout) for block in targets.blocks for s in block.experts]
-    for layout in experts:
-        for leaf in layout.spec.leaves:
-            rows, columns = layout.spec.shape(leaf)
-            for expert in range(layout.spec.count):
-                pieces = layout.pieces(leaf, expert)
-                matrices |= {piece.stem: (rows // len(pieces), columns) for piece in pieces}
-    grid = grid_of(scheme)
-    _refuse_ragged_groups(matrices, grid)
-
-    notices = []
+def make_plan(
+    survey: Survey, recipe: Recipe, compress: bool, bits: Mapping[str, int] | None = None
+) -> Plan:
+    """`bits` are those that `target_bits` has chosen, by layer."""
+    targets = Targets(survey, recipe.ignore, recipe)
+    members = _members(survey, recipe, targets, bits or {})
+    _refuse_split_layers(members)
+    _refuse_ragged(members)
+    experts = [member.experts for member in members if member.experts is not None]
+    quantized = [member for member in members if member.treatment.scheme is not None]
+    notices = list(recipe.notes)
     storage: Storage = "packed" if compress else "unpacked"
     if not compress and (experts or targets.dense_experts or joined_on_loading(survey, targets)):
-        if not all(layout.transformers_reads_pieces for layout in experts):
-            raise InputError("no loader reads this model's experts unpacked; drop --no-compress")
         storage = "plain"
         notices.append("loaders take no scales beside this model's unpacked weights: it has none")
-    if not compress:
-        scheme.format = "dense"
-    problem = None
-    if storage != "plain":
-        problem = transformers_problem(survey, targets, experts, grid, compress)
-    if problem:
+        members = [_without_inputs(member) for member in members]
+        if recipe.kv_cache:
+            raise InputError(
+                "this model has no config unpacked, so no kv_cache; drop --no-compress"
+            )
+    if (storage == "plain" or not quantized) and not all(
+        layout.transformers_reads_pieces for layout in experts
+    ):
+        advice = "drop --no-compress" if quantized else "quantize them too, or --ignore them"
+        raise InputError(f"no loader reads this model's experts unpacked; {advice}")
+    by_block = defaultdict(list)
+    for member in members:
+        by_block[member.block].append(member)
+    blocks = [
+        replace(block, solvers={m.name: m.treatment.solver for m in by_block[block.index]})
+        for block in targets.blocks
+    ]
+    blocks = with_folds(survey, recipe, with_caches(survey, recipe, blocks))
+    schemes = [] if storage == "plain" else _declared(quantized, compress)
+    plan = Plan(
+        survey,
+        blocks,
+        _most_common(quantized),
+        storage,
+        {name: shape for member in members for name, shape in member.matrices.items()},
+        None,
+        notices,
+        members,
+        schemes,
+        cache_scheme_of(recipe),
+        recipe.sparse_format,
+        recipe.target_bits if bits is None else None,
+    )
+    _refuse_unmaskable(plan, recipe)
+    problem = reading_problem(plan, targets)
+    if plan.sparse_format:
+        notices.append(
+            f"only compressed-tensors up to 0.14 reads {plan.sparse_format}; later versions, "
+            "and so today's transformers and vLLM, do not"
+        )
+    elif problem:
         notices.append(
             f"this export is for readers like vLLM; transformers must not load it: {problem}"
         )
-    if grid.group_size not in (None, *_SERVED_GROUP_SIZES):
-        notices.append(f"vLLM's Marlin kernels take groups of 32, 64 or 128, not {grid.group_size}")
-    if recipe.negative_scales:
-        notices.append("vLLM is reported to misread negative scales when activations are int8")
+    elif any(m.experts and _has_input_scales(m.treatment.solver) for m in members):
+        notices.append("transformers drops the experts' input scales, and does not round those")
+    notices += dict.fromkeys(n for m in members for n in serving_notices(m.treatment.solver))
     if targets.shared_projections:
         notices.append(
             f"weights shared between layers stay dense: {some(targets.shared_projections)}"
         )
-    return Plan(survey, targets.blocks, scheme, storage, matrices, problem, notices)
+    return replace(plan, transformers_problem=problem)
 
 
-def _scheme(recipe: Recipe) -> QuantizationScheme:
-    settings = preset_name_to_scheme(recipe.scheme, ["Linear"]).model_dump()
-    if recipe.group_size == -1:
-        settings["weights"] |= {"strategy": "channel", "group_size": None}
-    elif recipe.group_size is not None:
-        settings["weights"]["group_size"] = recipe.group_size
-    scheme = QuantizationScheme.model_validate(settings)
-    scheme.format = format_of(grid_of(scheme))
-    return scheme
+def _members(
+    survey: Survey, recipe: Recipe, targets: Targets, bits: Mapping[str, int]
+) -> list[Member]:
+    groups = recipe.precisions
+
+    @cache
+    def treatment(at: int | None, pruned: bool, chosen: int | None) -> Treatment:
+        return treatment_of(recipe, None if at is None else groups[at], pruned, chosen)
+
+    members = []
+    for block in targets.blocks:
+        found: list[tuple[str, str, dict[str, tuple[int, int]], torch.dtype, ExpertLayout | None]]
+        found = [(p.name, p.layer, {p.stem: p.shape}, p.dtype, None) for p in block.projections]
+        for layout in (ExpertLayout(spec, survey.layout) for spec in block.experts):
+            found.append(
+                (layout.spec.name, layout.spec.name, layout.matrices, layout.dtype, layout)
+            )
+        for name, layer, matrices, dtype, experts in found:
+            at, pruned = targets.choices[name]
+            free = at == len(groups) - 1
+            own = treatment(at, pruned, bits.get(layer) if free else None)
+            members.append(Member(name, layer, block.index, matrices, dtype, own, free, experts))
+    return members
 
 
-def _refuse_ragged_groups(matrices: dict[str, tuple[int, int]], grid: Grid) -> None:
-    ragged: dict[int, list[str]] = defaultdict(list)
-    for name, (_, columns) in matrices.items():
-        if grid.group_size and columns % grid.group_size:
-            ragged[columns].append(name)
-    if ragged:
-        widths = {columns for _, columns in matrices.values()}
-        fitting = [str(n) for n in (16, *_SERVED_GROUP_SIZES) if all(w % n == 0 for w in widths)]
-        layers = "; ".join(f"{width} of {some(names, 2)}" for width, names in ragged.items())
-        raise InputError(
-            f"the group size {grid.group_size} does not divide the input width {layers}. "
-            f"Sizes that fit: {', '.join([*fitting, '-1 (one scale per row)'])}"
+def _has_input_scales(solver: SolverSettings) -> bool:
+    return solver.inputs is not None and solver.inputs.is_observed
+
+
+def _without_inputs(member: Member) -> Member:
+    solver = replace(member.treatment.solver, inputs=None)
+    return replace(member, treatment=replace(member.treatment, solver=solver))
+
+
+def _most_common(quantized: list[Member]) -> QuantizationScheme | None:
+    counts: dict[int, int] = defaultdict(int)
+    for member in quantized:
+        counts[id(member.treatment.scheme)] += len(member.matrices)
+    return max((m.treatment.scheme for m in quantized), key=lambda s: counts[id(s)], default=None)
+
+
+def _declared(quantized: list[Member], compress: bool) -> list[QuantizationScheme]:
+    """One group for each scheme. With several, each names its modules, so no order can matter."""
+    found: list[tuple[QuantizationScheme, list[str]]] = []
+    for member in quantized:
+        names = next((names for scheme, names in found if scheme == member.treatment.scheme), None)
+        if names is None:
+            found.append((member.treatment.scheme, names := []))
+        if member.experts is None:
+            names += [member.name, *member.matrices]
+        else:  # servers put their own prefixes before the block's number
+            parents = (member.name, next(iter(member.matrices)).rsplit(".", 2)[0])
+            tails = (re.sub(r"^.*?(?=\.\d+\.)", "", parent) for parent in parents)
+            names += [rf"re:.*{re.escape(tail)}(\.\d+\.\w+)?$" for tail in tails]
+    # transformers takes the first group with a pattern for experts as that of all experts.
+    found.sort(key=lambda pair: not any(name.startswith("re:") for name in pair[1]))
+    return [
+        scheme.model_copy(
+            update={
+                "targets": ["Linear"] if len(found) == 1 else list(dict.fromkeys(names)),
+                "format": scheme.format if compress else "dense",
+            }
         )
+        for scheme, names in found
+    ]
+
+
+def _refuse_split_layers(members: list[Member]) -> None:
+    first: dict[str, Member] = {}
+    for member in members:
+        other = first.setdefault(member.layer, member)
+        if other.treatment.scheme != member.treatment.scheme:
+            raise InputError(
+                f"{other.name} and {member.name} are served as one layer, so they must have one "
+                "scheme, but the recipe's groups give them two"
+            )
+
+
+def _refuse_ragged(members: list[Member]) -> None:
+    ragged: dict[tuple[str, int], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for member in members:
+        solver = member.treatment.solver
+        runs = {
+            "group size": solver.grid and solver.grid.group_size,
+            "activations' group size": solver.inputs and solver.inputs.grid.group_size,
+            "sparsity's run of": solver.pruning and (solver.pruning.pattern or (0, 0))[1],
+        }
+        for name, (_, columns) in member.matrices.items():
+            for what, run in runs.items():
+                if run and columns % run:
+                    ragged[what, run][columns].append(name)
+    for (what, run), by_width in ragged.items():
+        widths = {columns for member in members for _, columns in member.matrices.values()}
+        fitting = [str(n) for n in _GROUP_SIZES if all(width % n == 0 for width in widths)]
+        layers = "; ".join(f"{width} of {some(names, 2)}" for width, names in by_width.items())
+        grids = (member.treatment.solver.grid for member in members)
+        kinds = {(g.kind, g.tile_rows) for g in grids if g and g.group_size == run}
+        advice = "Leave those layers out with --ignore, or choose another scheme"
+        if what == "group size" and kinds != {("float", 1)}:
+            by_row = ["-1 (one scale per row)"] if ("int", 1) in kinds else []
+            advice = f"Sizes that fit: {', '.join(fitting + by_row) or 'none'}"
+        raise InputError(f"the {what} {run} does not divide the input width {layers}. {advice}")
+
+
+def _refuse_unmaskable(plan: Plan, recipe: Recipe) -> None:
+    if plan.sparse_format is None:
+        return
+    if plan.storage != "packed":
+        raise InputError(f"{plan.sparse_format} is a compressed format; drop --no-compress")
+    masked = [m for m in plan.members if m.treatment.solver.pruning or recipe.sparsity is None]
+    for member in masked:
+        scheme = member.treatment.scheme
+        if scheme and (scheme.format not in _UNDER_BITMASKS or not scheme.weights.symmetric):
+            raise InputError(
+                f"{plan.sparse_format} needs each weight stored by itself and zero as zero, as in "
+                f"W8A8, FP8 or no scheme, but {member.name} is "
+                f"{scheme.format if scheme.weights.symmetric else 'asymmetric'}"
+            )
+    # One matrix is looked at now, and each of the others as it is written.
+    key = next((f"{stem}.weight" for m in masked for stem in m.matrices), "")
+    if recipe.sparsity is None and key in plan.survey.checkpoint.tensors:
+        weight = plan.survey.checkpoint.read(key)
+        fits = existing_mask(weight) is not None
+        if not fits or (plan.sparse_format == "sparse-24-bitmask" and not is_two_of_four(weight)):
+            raise InputError(f"{key} is not sparse enough for {plan.sparse_format}; set a sparsity")

@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Inputs
 from orchestrator.export import assemble
 from orchestrator.export.destination import PAGE, REPORT, Destination
+from orchestrator.export.finishing import compression_figures, compression_notices, write_export
+from orchestrator.export.reading_back import checksums_by_workers
 from orchestrator.export.verify import verify
 from orchestrator.fingerprint import ModelPrint
 from orchestrator.forecast.census import of_crew
@@ -20,12 +23,14 @@ from orchestrator.forecast.load import load_of, shapes_of
 from orchestrator.forecast.needs import Needs
 from orchestrator.forecast.serving import require_servable, serving_sizes
 from orchestrator.hub import Source
-from orchestrator.job import needs_data
+from orchestrator.job import needs_data, refuse_without_data
 from orchestrator.journal import Journal
 from orchestrator.page import render_page
-from orchestrator.plan import make_plan
+from orchestrator.plan import Plan, make_plan
+from orchestrator.precision import Precisions, describe_choice
 from orchestrator.progress import Progress, describe_loss, duration
 from orchestrator.recipe import Recipe
+from orchestrator.recipe.history import with_history
 from orchestrator.recovery import Restarts
 from orchestrator.redaction import redact
 from orchestrator.report import (
@@ -37,13 +42,10 @@ from orchestrator.report import (
 from orchestrator.schedules.comparison import Comparison
 from orchestrator.settings import Job
 from orchestrator.survey import Survey
-from orchestrator.weights_map import GlobalWeightsMap
-from workers.compress.solver import SolverSettings
 from workers.device import library_versions
 from workers.errors import (
     InputError,
     OutOfMemory,
-    RunError,
     SnapshotLost,
     WorkerCrashed,
     WorkerLost,
@@ -68,7 +70,6 @@ class Run:
         self._crew, self._progress, self._started = crew, progress, started
         self._timeline = Timeline()
         self._timeline.seconds["start"] = time.perf_counter() - started
-        self._schedule = job.schedule if needs_data(recipe) else "pipeline"
         self._restarts = Restarts(job.max_restarts)
         self._batch_tokens = 0  # chosen once the device is known
 
@@ -76,7 +77,11 @@ class Run:
         self, name: str, source: Source, rows: Selection | None, eval_rows: Selection | None
     ) -> None:
         """Everything that may refuse the job before its workers are there."""
-        job, recipe, destination = self._job, self._recipe, self._destination
+        job, destination = self._job, self._destination
+        self._recipe = recipe = with_history(self._recipe, source.folder)
+        if rows is None:
+            refuse_without_data(recipe)
+        self._schedule = job.schedule if recipe.calibrator else "pipeline"
         self._name = source.folder.name if Path(name).expanduser().is_dir() else name
         with self._timeline.phase("plan"):
             survey = Survey(source.folder, job.trust_remote_code, source.repo)
@@ -84,6 +89,7 @@ class Run:
             survey.check(survey.encoder.small_examples(rows) if rows and calibrated else [])
             self._plan = plan = make_plan(survey, recipe, job.compress)
             require_servable(plan, job.serve_tp)
+            self._precisions = Precisions(plan, recipe) if recipe.target_bits else None
             self._samples = survey.encode(rows, job.seq_len) if rows and calibrated else None
             self._comparison = (
                 Comparison(survey, survey.encode(eval_rows, job.seq_len)) if eval_rows else None
@@ -93,9 +99,7 @@ class Run:
             shards = {tensor.file.name for tensor in survey.checkpoint.stored.values()}
             source.download(skipped=shards if job.address else ())
             self._open_journal(ModelPrint(survey))
-        self._calibration = Calibration(
-            self._crew, plan, self._schedule, destination, self._journal, self._progress
-        )
+        self._adopt(plan)
         self._resumed = len(self._journal.blocks)
         self._wanted = self._calibration.left[: job.max_blocks]
         self._announce(unused_data=rows is not None and not calibrated)
@@ -115,6 +119,9 @@ class Run:
         try:
             with self._timeline.phase("start"):
                 self._start_workers()
+            if self._precisions is not None:
+                with self._timeline.phase("measure"):
+                    self._choose_bits(self._precisions)
             with self._timeline.phase("calibrate"):
                 self._calibrate()
             return self._pause() if self._calibration.left else self._export()
@@ -130,13 +137,35 @@ class Run:
             )
         return None
 
+    def _adopt(self, plan: Plan) -> None:
+        self._plan = plan
+        self._calibration = Calibration(
+            self._crew, plan, self._schedule, self._destination, self._journal, self._progress
+        )
+
+    def _choose_bits(self, precisions: Precisions) -> None:
+        """Once for a run: the journal keeps the choice that its committed blocks follow."""
+        journal, known = self._journal, self._plan.notices
+        if "precisions" not in journal.notes:
+            assert self._samples is not None
+            task = self._task
+            journal.note(
+                precisions=precisions.choose(self._crew, task.model, self._samples, self._progress)
+            )
+        bits = {name: each["bits"] for name, each in journal.notes["precisions"].items()}
+        self._adopt(make_plan(self._plan.survey, self._recipe, self._job.compress, bits))
+        self._precisions = None
+        self._progress.say(describe_choice(self._plan, bits))
+        for notice in (each for each in self._plan.notices if each not in known):
+            self._progress.notice(notice)
+
     def _open_journal(self, model: ModelPrint) -> None:
         fingerprint = {
             "model": model.quick,
             "data": self._samples and self._samples.digest(),
             "schedule": self._schedule,
             "storage": self._plan.storage,
-            **self._recipe.model_dump(mode="json", exclude={"max_fallbacks"}),
+            **self._recipe.model_dump(mode="json", exclude={"max_fallbacks", "earlier"}),
         }
         destination = self._destination
         self._journal = journal = Journal(
@@ -156,13 +185,13 @@ class Run:
         crew.start(job, self._destination.scratch)
         self._task = Task(
             model=plan.survey.spec(crew.compute_dtype(job, plan.survey.checkpoint.dtype)),
-            solver=SolverSettings(
-                grid=plan.grid, damping=recipe.damping, negative_scales=recipe.negative_scales
-            ),
+            solver=plan.solver,
             method=recipe.method,
-            correction=recipe.correction,
+            correction=recipe.correction and plan.uses_hessians,
             storage=plan.storage,
             folder=self._destination.partial,
+            sparse_format=plan.sparse_format,
+            prunes=recipe.sparsity is not None,
         )
         if not self._batch_tokens:
             earlier = self._journal.notes.get("conditions", {})
@@ -177,7 +206,7 @@ class Run:
 
     def _require_fit(self) -> None:
         shapes, dtype = shapes_of(self._batches()), self._task.model.dtype
-        load = load_of(self._plan, self._schedule, self._recipe.correction, dtype, shapes)
+        load = load_of(self._plan, self._schedule, self._task.correction, dtype, shapes)
         needs = Needs(load, of_crew(self._crew), on_ray=self._crew.size > 1)
         if problems := needs.problems():
             raise InputError("; and ".join(problems))
@@ -208,7 +237,7 @@ class Run:
             )
 
     def _batches(self) -> list[Inputs]:
-        if self._samples is None:
+        if self._samples is None or not self._recipe.calibrator:
             return []
         return micro_batches(self._samples, self._batch_tokens, self._plan.pads)
 
@@ -232,34 +261,23 @@ class Run:
                 failed += [module for module in result.modules if module.fallback]
                 require_few_fallbacks(failed, matrices, allowed)
         require_few_fallbacks(self._modules, matrices, allowed)
-        for warning in warnings_about(self._modules, self._recipe.damping):
+        warnings = warnings_about(self._modules, self._recipe.largest_damping)
+        for warning in warnings + compression_notices(self._modules):
             self._progress.notice(warning)
 
     def _export(self) -> dict[str, Any]:
-        plan, survey, folder = self._plan, self._plan.survey, self._task.folder
+        crew, folder = self._crew, self._task.folder
         with self._timeline.phase("export"):
-            weights = GlobalWeightsMap(survey.checkpoint)
-            weights.drop(survey.tied_copies())
-            for block in plan.blocks:
-                weights.drop(block.replaced)
-                weights.commit(folder, self._journal.blocks[block.index].shards)
-            if lost := [
-                s
-                for s in plan.matrices
-                if not {f"{s}.weight", f"{s}.weight_packed"} & weights.keys()
-            ]:
-                raise RunError(f"no worker wrote {some(lost)}")
-            quantized = [p.name for block in plan.blocks for p in block.projections]
-            schemes = [] if plan.storage == "plain" else [plan.scheme]
-            crew, destination = self._crew, self._destination
-            if left := assemble.complete(crew, survey, weights, destination, schemes, quantized):
-                self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
-            assemble.write_text(folder / "recipe.yaml", self._recipe.to_yaml())
+            weights, left = write_export(
+                crew, self._plan, self._recipe, self._journal.blocks, self._destination
+            )
+        if left:
+            self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
         extra: dict[str, Any] = {"output_bytes": weights.nbytes}
         extra["shards"] = [asdict(shard) for shard in weights.shards]
         with self._timeline.phase("verify"):
             assemble.write_json(folder / REPORT, extra)
-            verify(folder)
+            verify(folder, partial(checksums_by_workers, crew, self._direct))
         if self._comparison is not None:
             with self._timeline.phase("evaluate"):
                 extra["evaluation"] = self._evaluate(self._comparison)
@@ -289,7 +307,7 @@ class Run:
         plan, say = self._plan, self._progress.say
         say(
             f"{self._name}: {len(plan.matrices)} matrices in {len(plan.blocks)} blocks, "
-            f"{self._recipe.scheme} by {self._recipe.method}"
+            f"{self._recipe.summary}"
         )
         if self._samples is not None:
             say(
@@ -340,6 +358,9 @@ class Run:
             "driver_peak_rss_bytes": peak_rss_bytes(),
             "workers": workers,
             "source_bytes": sum(tensor.nbytes for tensor in stored.values()),
+            **compression_figures(self._plan, self._modules),
+            "precisions": self._journal.notes.get("precisions"),
+            "smoothed": [fold.source for block in self._plan.blocks for fold in block.folds],
             "tokens_per_expert": tokens_per_expert(self._modules),
             "modules": [asdict(module) for module in self._modules],
         }

@@ -1,17 +1,21 @@
-"""Which matrices are quantized, and which stay dense."""
+"""Which matrices are quantized or pruned, and which stay as they are."""
 
 import difflib
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from orchestrator.recipe import Recipe
 from orchestrator.survey import Survey
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import ExpertsSpec, find_experts
+from workers.model.restack import PIECES
 from workers.model.targets import BlockPlan, Projection
 
 # vLLM joins these siblings into one layer, which can have only one scheme.
@@ -35,28 +39,42 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
+class Choice(NamedTuple):
+    group: int | None  # among the recipe's precisions; None: it is not quantized
+    pruned: bool
+
+
+_UNTOUCHED = Choice(None, False)
+
+
 class Targets:
-    def __init__(self, survey: Survey, ignore: Iterable[str]) -> None:
+    """Without a `recipe`, all that is not ignored is quantized alike."""
+
+    def __init__(self, survey: Survey, ignore: Iterable[str], recipe: Recipe | None = None) -> None:
         self._survey, self._layout = survey, survey.layout
-        self._patterns = list(ignore)
+        self._patterns, self._recipe = list(ignore), recipe or Recipe()
+        self._groups = self._recipe.precisions
         self._matched: set[str] = set()
         self._shared = {name for names in survey.layout.ties for name in names}
         self.shared_projections: list[str] = []
         self.dense_experts: list[ExpertLayout] = []
+        self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
         self.blocks = [self._block(i, name) for i, name in enumerate(survey.behaviour.blocks)]
         self._refuse_idle_patterns()
-        if not any(block.projections or block.experts for block in self.blocks):
+        compresses = self._recipe.sparsity or any(group.quantizes for group in self._groups)
+        if compresses and not self.choices:
             raise InputError("nothing is left to quantize: the blocks have no other Linear layer")
 
     def _block(self, index: int, name: str) -> BlockPlan:
         block = self._survey.model.get_submodule(name)
         specs = find_experts(block, name)
-        self._refuse_unknown_forms(block, name, specs)
+        if self._recipe.sparsity or any(group.quantizes for group in self._groups):
+            self._refuse_unknown_forms(block, name, specs)
         routers = _routers(block, name, specs)
         linears = {n: m for n, m in block.named_modules(prefix=name) if isinstance(m, nn.Linear)}
         chosen = {n: self._projection(n, m) for n, m in linears.items() if n not in routers}
-        _refuse_split_groups({n: projection is not None for n, projection in chosen.items()})
-        projections = tuple(each for each in chosen.values() if each is not None)
+        _refuse_split_groups({n: self.choices.get(n, _UNTOUCHED).group is not None for n in chosen})
+        projections = _with_fused([each for each in chosen.values() if each is not None])
         layouts = [ExpertLayout(spec, self._layout) for spec in specs]
         experts = [layout for layout in layouts if self._wants(layout)]
         self.dense_experts += [layout for layout in layouts if layout not in experts]
@@ -71,7 +89,8 @@ class Targets:
         stem = (key or name).removesuffix(".weight")
         rows, columns = module.weight.shape
         narrow = rows < _MIN_ROWS and name.rpartition(".")[2] not in _FUSED_LEAVES
-        if self._ignores(name, stem) or narrow or columns < _MIN_COLUMNS:
+        choice = self._choose(self._classes(name), name, stem)
+        if choice == _UNTOUCHED or narrow or columns < _MIN_COLUMNS:
             return None
         if f"{name}.weight" in self._shared:
             self.shared_projections.append(name)
@@ -81,33 +100,70 @@ class Targets:
                 f"{name} is not stored as a matrix of its own, so no loader could read it "
                 "quantized; leave it out with --ignore"
             )
+        self.choices[name] = choice
         return Projection(name, stem, (rows, columns), self._layout.checkpoint.tensors[key].dtype)
 
     def _wants(self, layout: ExpertLayout) -> bool:
-        spec = layout.spec
-        if not self._patterns:
-            return True
-        ignored = {
-            piece.stem: self._ignores(
-                piece.stem, f"{spec.name}.{expert}.{piece.stem.split('.')[-1]}"
+        spec, recipe = layout.spec, self._recipe
+        classes = self._classes(spec.name) | {"Linear"}
+        patterned = (
+            self._patterns or recipe.groups or recipe.pruning_targets or recipe.pruning_ignore
+        )
+        choices = {
+            piece.stem: self._choose(
+                classes,
+                spec.name,
+                piece.stem,
+                *(f"{spec.name}.{expert}.{end}" for end in (piece.stem.split(".")[-1], usual)),
             )
             for leaf in spec.leaves
-            for expert in range(spec.count)
-            for piece in layout.pieces(leaf, expert)
+            for expert in range(spec.count if patterned else 1)
+            for piece, usual in zip(layout.pieces(leaf, expert), PIECES[leaf], strict=False)
         }
-        if self._ignores(spec.name) or all(ignored.values()):
-            return False
-        if any(ignored.values()):
+        choice = next(iter(choices.values()))
+        if others := [stem for stem, each in choices.items() if each != choice]:
+            ignored = [stem for stem, each in choices.items() if each == _UNTOUCHED]
             raise InputError(
                 f"the experts of {spec.name} are served as one layer, so all or none must be "
-                f"ignored; the patterns cover only {some((s for s, i in ignored.items() if i), 2)}"
+                f"{'ignored' if ignored else 'in a group'}; the patterns cover only "
+                f"{some(ignored or others, 2)}"
             )
-        return True
+        if choice != _UNTOUCHED:
+            self.choices[spec.name] = choice
+        return choice != _UNTOUCHED
 
-    def _ignores(self, *names: str) -> bool:
-        found = {p for p in self._patterns if any(matches(p, name) for name in names)}
+    def _choose(self, classes: set[str], *names: str) -> Choice:
+        recipe, groups = self._recipe, self._groups
+
+        def covered(patterns: Iterable[str], among: Iterable[str] = names) -> bool:
+            return self._covers(patterns, classes, among)
+
+        ignored = covered(self._patterns)
+        named = [covered(group.targets) and not covered(group.ignore) for group in groups[:-1]]
+        at = [*named, True].index(True)
+        quantized = not ignored and groups[at].quantizes
+        # A pattern for what to prune may name whole blocks, and end there.
+        parents = [names[0].rsplit(".", up)[0] for up in range(1, names[0].count(".") + 1)]
+        pruned = recipe.pruning_targets is None or covered(
+            recipe.pruning_targets, (*names, *parents)
+        )
+        spared = ignored if recipe.pruning_ignore is None else covered(recipe.pruning_ignore)
+        # A matrix that is only stored in a sparse format goes the way of a pruned one.
+        sparse = bool(recipe.sparsity or (recipe.sparse_format and not quantized))
+        return Choice(at if quantized else None, sparse and pruned and not spared)
+
+    def _classes(self, name: str) -> set[str]:
+        """A class, such as `Linear`, covers the modules of that class and all below them."""
+        path = (name.rsplit(".", up)[0] for up in range(name.count(".") + 1))
+        return {c.__name__ for n in path for c in type(self._survey.model.get_submodule(n)).__mro__}
+
+    def _covers(self, patterns: Iterable[str], classes: set[str], names: Iterable[str]) -> bool:
+        found = {p for p in patterns if p in classes or any(matches(p, name) for name in names)}
         self._matched |= found
         return bool(found)
+
+    def _ignores(self, name: str) -> bool:
+        return self._covers(self._patterns, self._classes(name), [name])
 
     def _refuse_unknown_forms(self, block: nn.Module, name: str, specs: list[ExpertsSpec]) -> None:
         known = {spec.name for spec in specs}
@@ -131,20 +187,46 @@ class Targets:
                     )
 
     def _refuse_idle_patterns(self) -> None:
-        idle = [pattern for pattern in self._patterns if pattern not in self._matched]
+        recipe, groups = self._recipe, self._groups[:-1]
+        ignored = [*self._patterns, *(recipe.pruning_ignore or ())]
+        ignored += [pattern for group in groups for pattern in group.ignore]
+        targeted = [
+            *(p for group in groups for p in group.targets),
+            *(recipe.pruning_targets or ()),
+        ]
+        idle = [pattern for pattern in ignored + targeted if pattern not in self._matched]
         if not idle:
             return
-        names = [name for name, _ in self._survey.model.named_modules() if name]
-        names += [key.rpartition(".")[0] for key in self._survey.checkpoint.tensors]
+        modules = {name: each for name, each in self._survey.model.named_modules() if name}
+        names = [*modules, *(key.rpartition(".")[0] for key in self._survey.checkpoint.tensors)]
         for pattern in idle:
-            if not any(matches(pattern, name) for name in names):
+            found = [name for name in names if matches(pattern, name)]
+            found += [name for name, each in modules.items() if type(each).__name__ == pattern]
+            if found and pattern in targeted and pattern not in ignored:
+                raise InputError(
+                    f"the target {pattern!r} matches only {some(dict.fromkeys(found), 2)}; "
+                    "just the text blocks' Linear layers and experts are compressed, not routers"
+                )
+            if not found:
                 words = re.sub(r"^re:|[^\w.]|^\.", "", pattern).strip(".")
                 ending = [name for name in names if name.endswith(words)]
                 near = ending[:3] or difflib.get_close_matches(words, set(names), 3, 0)
                 raise InputError(
-                    f"the ignore pattern {pattern!r} matches no module; the nearest names are "
-                    f"{', '.join(dict.fromkeys(near))}. A regular expression starts with re:"
+                    f"the {'ignore' if pattern in ignored else 'target'} pattern {pattern!r} "
+                    f"matches no module; the nearest names are {', '.join(dict.fromkeys(near))}. "
+                    "A regular expression starts with re:"
                 )
+
+
+def _with_fused(projections: list[Projection]) -> tuple[Projection, ...]:
+    first: dict[tuple[str, tuple[str, ...], int], str] = {}
+    marked = []
+    for each in projections:
+        parent, _, leaf = each.name.rpartition(".")
+        group = next((group for group in FUSED if leaf in group), None)
+        fused = group and first.setdefault((parent, group, each.shape[1]), each.name)
+        marked.append(replace(each, fused=fused or None))
+    return tuple(marked)
 
 
 def _routers(block: nn.Module, prefix: str, specs: list[ExpertsSpec]) -> set[str]:

@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 _FARTHEST = 0.45  # relative distance of a 4-bit matrix from its source; a wrong one is past 1
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_SCALES = re.compile(r"\.(weight|input|k|v)_(scale|global_scale|zero_point)$")
 
 
 class WrongExport(Exception):
@@ -26,32 +28,55 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def unpack_bits(words: Tensor, bits: int, length: int) -> Tensor:
-    """Signed integers from the last dimension of int32 words, lowest bits first."""
-    fields = (words.unsqueeze(-1) >> torch.arange(0, 32, bits)) & (2**bits - 1)
-    return fields.flatten(-2)[..., :length] - 2 ** (bits - 1)
+    """Signed integers from the last dimension of int32 words: one stream, lowest bits first."""
+    stream = ((words.unsqueeze(-1) >> torch.arange(32)) & 1).flatten(-2)[..., : length * bits]
+    return (stream.unflatten(-1, (length, bits)) << torch.arange(bits)).sum(-1) - 2 ** (bits - 1)
+
+
+def group_of(stem: str, config: dict[str, Any]) -> dict[str, Any]:
+    groups = list(config["config_groups"].values())
+    for group in groups:
+        for target in group["targets"]:
+            if target == stem or (target.startswith("re:") and re.match(target[3:], stem)):
+                return group
+    return next(group for group in groups if "Linear" in group["targets"])
 
 
 def decode(folder: Path) -> dict[str, Tensor]:
-    """The export's tensors, with each quantized matrix as a float32 `weight`."""
+    """The export's weights, with each quantized or bitmasked matrix as a plain `weight`."""
     tensors = read_tensors(folder)
     config = json.loads((folder / "config.json").read_text()).get("quantization_config")
-    if config is None or config["format"] == "dense":
-        return {k: v for k, v in tensors.items() if not k.endswith(("_scale", "_zero_point"))}
-    bits = next(iter(config["config_groups"].values()))["weights"]["num_bits"]
-    for stem in [
-        key.removesuffix(".weight_scale") for key in tensors if key.endswith(".weight_scale")
-    ]:
-        scale = tensors.pop(f"{stem}.weight_scale").float()
-        if f"{stem}.weight_packed" in tensors:
-            columns = int(tensors.pop(f"{stem}.weight_shape")[1])
-            steps = unpack_bits(tensors.pop(f"{stem}.weight_packed"), bits, columns).float()
-        else:
-            steps = tensors[f"{stem}.weight"].float()
-        width = steps.shape[1] // scale.shape[1]
-        if (zero := tensors.pop(f"{stem}.weight_zero_point", None)) is not None:
-            steps -= unpack_bits(zero.T, bits, len(steps)).T.repeat_interleave(width, 1)
-        tensors[f"{stem}.weight"] = steps * scale.repeat_interleave(width, 1)
-    return tensors
+    for stem in [key.removesuffix(".bitmask") for key in tensors if key.endswith(".bitmask")]:
+        bits = (tensors.pop(f"{stem}.bitmask").unsqueeze(-1) >> torch.arange(8)) & 1
+        marked = bits.flatten(1)[:, : int(tensors.pop(f"{stem}.shape").flatten()[1])].bool()
+        values = tensors.pop(f"{stem}.compressed").float().flatten()
+        tensors[f"{stem}.weight"] = torch.zeros(marked.shape).masked_scatter(marked, values)
+        tensors.pop(f"{stem}.row_offsets", None)
+    stems = [key.removesuffix(".weight_scale") for key in tensors if key.endswith(".weight_scale")]
+    for stem in stems if config and config.get("format") != "dense" else ():
+        names = [key for key in tensors if key.startswith(f"{stem}.weight")]
+        parts = {key.rpartition(".")[2]: tensors.pop(key) for key in names}
+        tensors[f"{stem}.weight"] = _matrix(parts, group_of(stem, config)["weights"])
+    return {key: value for key, value in tensors.items() if not _SCALES.search(key)}
+
+
+def _matrix(parts: dict[str, Tensor], args: dict[str, Any]) -> Tensor:
+    scale, bits = parts["weight_scale"], args["num_bits"]
+    scale = torch.exp2(scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
+    scale = torch.atleast_2d(scale / parts.get("weight_global_scale", 1))
+    if "weight_shape" in parts:
+        steps = unpack_bits(parts["weight_packed"], bits, int(parts["weight_shape"][1])).float()
+    elif "weight_packed" in parts:
+        nibbles = torch.stack([parts["weight_packed"] & 15, parts["weight_packed"] >> 4], -1)
+        steps = torch.tensor([*_E2M1, *(-value for value in _E2M1)])[nibbles.flatten(1).long()]
+    else:
+        steps = parts["weight"].float()
+    width = steps.shape[1] // scale.shape[1]
+    height = (args.get("block_structure") or [len(steps) // len(scale)])[0]
+    if (zero := parts.get("weight_zero_point")) is not None:
+        zero = unpack_bits(zero.T, bits, len(steps)).T if zero.dtype == torch.int32 else zero
+        steps -= zero.repeat_interleave(width, 1)
+    return steps * scale.repeat_interleave(width, 1).repeat_interleave(height, 0)[: len(steps)]
 
 
 def distance(a: Tensor, b: Tensor) -> float:
@@ -95,12 +120,20 @@ def load(folder: Path, **options: Any) -> Any:
     """The model as stock transformers reads it, which must use every tensor and lack none."""
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
     model, info = getattr(transformers, name).from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, **options
+        folder, output_loading_info=True, **{"dtype": torch.float32, **options}
     )
     for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
         if info[kind]:
             raise WrongExport(f"transformers reports {kind}: {sorted(info[kind])[:2]}")
     return model.eval()
+
+
+def in_float32(folder: Path) -> Any:
+    """transformers decodes FP4 and MX weights to bfloat16, whatever type it is asked for."""
+    model = load(folder)
+    if hasattr(model, "ct_decompress_hook"):
+        model.hf_quantizer.compressor.decompress_model(model)
+    return torch.nn.Module.float(model)
 
 
 @torch.no_grad()

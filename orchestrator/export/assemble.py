@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from torch import nn
 
 from orchestrator.cluster.crew import Crew
@@ -17,7 +17,7 @@ from orchestrator.export.destination import LOG, PAGE, REPORT, STATE, Destinatio
 from orchestrator.hub import is_other_weights
 from orchestrator.survey import Survey
 from orchestrator.weights_map import GlobalWeightsMap
-from workers.checkpoint.files import INDEX, StoredTensor
+from workers.checkpoint.files import INDEX, StoredTensor, read_json
 from workers.checkpoint.shards import SHARD_BYTES, Shard
 from workers.durable import sync
 
@@ -40,12 +40,14 @@ def complete(
     destination: Destination,
     schemes: list[QuantizationScheme],
     quantized_modules: Iterable[str],
+    cache_scheme: QuantizationArgs | None = None,
+    sparsity: dict[str, Any] | None = None,
 ) -> list[str]:
     """Add all that the blocks' shards lack. Returns the source's files that were left out."""
     folder = destination.partial
     _copy_remaining(crew, survey, weights, destination)
     _write_index(weights, folder)
-    _write_config(survey, weights, folder, schemes, quantized_modules)
+    _write_config(survey, weights, folder, schemes, quantized_modules, cache_scheme, sparsity)
     return _copy_side_files(survey, folder)
 
 
@@ -123,22 +125,31 @@ def _write_config(
     folder: Path,
     schemes: list[QuantizationScheme],
     quantized_modules: Iterable[str],
+    cache_scheme: QuantizationArgs | None,
+    sparsity: dict[str, Any] | None,
 ) -> None:
     """The source's config, with a `quantization_config` if there are schemes."""
     config = json.loads(json.dumps(survey.checkpoint.config))
     if weights.dtype is not None:
         _set_dtype(config, str(weights.dtype).removeprefix("torch."))
     write_json(folder / "config.json", config)
-    if schemes:
+    if schemes or cache_scheme:
         formats = {getattr(scheme.format, "value", scheme.format) for scheme in schemes}
+        formats = formats or {"dense"}
         quantization = QuantizationConfig(
             config_groups={f"group_{at}": scheme for at, scheme in enumerate(schemes)},
             format=next(iter(formats)) if len(formats) == 1 else "mixed-precision",
-            quantization_status="frozen" if formats == {"dense"} else "compressed",
-            ignore=_dense_names(survey, weights, set(quantized_modules)),
+            quantization_status="frozen" if schemes and formats == {"dense"} else "compressed",
+            ignore=_dense_names(survey, weights, set(quantized_modules)) if schemes else [],
+            kv_cache_scheme=cache_scheme,
         )
         ModelCompressor(quantization_config=quantization).update_config(str(folder))
         sync(folder / "config.json")
+    if sparsity:  # the library no longer writes this
+        config = read_json(folder / "config.json")
+        written = config.setdefault("quantization_config", {"quant_method": "compressed-tensors"})
+        written["sparsity_config"] = sparsity
+        write_json(folder / "config.json", config)
 
 
 def _dense_names(survey: Survey, weights: GlobalWeightsMap, quantized: set[str]) -> list[str]:
@@ -152,7 +163,8 @@ def _dense_names(survey: Survey, weights: GlobalWeightsMap, quantized: set[str])
     for key in sorted(weights):
         stem, _, suffix = key.rpartition(".")
         rank = len(weights.info(key).shape)
-        if rank == 2 and suffix == "weight" and key not in tables and f"{key}_scale" not in weights:
+        is_matrix = rank == 2 and suffix in ("weight", "bitmask") and key not in tables
+        if is_matrix and f"{stem}.weight_scale" not in weights:
             names.append(stem)
         elif rank == 3 and ("experts" in stem or stem.endswith("put_linear")):
             parent = stem if "experts" in stem else f"{stem.rpartition('.')[0]}.experts"

@@ -14,7 +14,9 @@ from orchestrator.forecast.serving import require_servable, serving_sizes
 from orchestrator.hub import find
 from orchestrator.job import needs_data, parse_options
 from orchestrator.plan import make_plan
+from orchestrator.precision import Precisions
 from orchestrator.progress import duration
+from orchestrator.recipe.history import with_history
 from orchestrator.settings import Inquiry
 from orchestrator.survey import Survey
 from workers.errors import size
@@ -29,7 +31,10 @@ def plan_job(
     hardware, problems = asked_about(job)
     source = find(model, job.revision)
     survey = Survey(source.folder, job.trust_remote_code, source.repo).check()
+    chosen = with_history(chosen, source.folder)
     plan = make_plan(survey, chosen, job.compress)
+    if chosen.target_bits is not None:
+        Precisions(plan, chosen)  # it refuses a target that cannot be met
     require_servable(plan, job.serve_tp)
 
     tokens, batches = job.batch_tokens or default_batch_tokens(hardware.device), []
@@ -41,8 +46,8 @@ def plan_job(
         batches = [(min(each, job.samples - at), length) for at in range(0, job.samples, each)]
     half = torch.float16 if survey.checkpoint.dtype == torch.float16 else torch.bfloat16
     dtype = getattr(torch, job.dtype) if job.dtype else torch.float32 if hardware.is_cpu else half
-    schedule = job.schedule if needs_data(chosen) else "pipeline"
-    load = load_of(plan, schedule, chosen.correction, dtype, batches)
+    schedule = job.schedule if chosen.calibrator else "pipeline"
+    load = load_of(plan, schedule, chosen.correction and plan.uses_hessians, dtype, batches)
     needs = Needs(load, hardware, on_ray=len(hardware.places) > 1 or job.address is not None)
     problems += needs.problems()
     if job.out is not None and (free := free_disk(job.out)) < plan.output_bytes:

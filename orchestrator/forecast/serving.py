@@ -1,8 +1,10 @@
 """The tensor-parallel sizes at which vLLM can serve an export."""
 
+import math
 from collections.abc import Callable
 
 from orchestrator.plan import Plan
+from workers.compress.solver import SolverSettings
 from workers.errors import InputError
 
 _LARGEST = 64
@@ -30,12 +32,13 @@ def _obstacles(plan: Plan) -> Callable[[int], str | None]:
     config = plan.survey.model.config.get_text_config()
     heads, kv_heads = (getattr(config, f"num_{n}_heads", None) for n in ("attention", "key_value"))
     widths: dict[tuple[int, int], str] = {}  # what is split, and in units of what
-    for name, (rows, columns) in plan.matrices.items():
-        leaf, (tile_rows, tile_columns) = name.rpartition(".")[2], _tile(plan, name)
-        if leaf in _SPLIT_BY_INPUT:
-            widths.setdefault((columns, tile_columns), name)
-        elif leaf in _SPLIT_BY_OUTPUT:
-            widths.setdefault((rows, tile_rows), name)
+    for member in plan.members:
+        tile_rows, tile_columns = _tile(member.treatment.solver)
+        for name, (rows, columns) in member.matrices.items():
+            if (leaf := name.rpartition(".")[2]) in _SPLIT_BY_INPUT:
+                widths.setdefault((columns, tile_columns), name)
+            elif leaf in _SPLIT_BY_OUTPUT or (leaf == "q_proj" and tile_rows > 1):
+                widths.setdefault((rows, tile_rows), name)
 
     def obstacle(size: int) -> str | None:
         if isinstance(heads, int) and heads % size:
@@ -46,7 +49,7 @@ def _obstacles(plan: Plan) -> Callable[[int], str | None]:
             if width % size:
                 return f"it does not divide the width {width} of {name}"
             if size > 1 and width // size % unit:
-                smaller = [str(n) for n in (32, 64) if width // size % n == 0]
+                smaller = [str(n) for n in (32, 64) if width // size % n == 0 and n < unit]
                 hint = f" (--group-size {' or '.join(smaller)} would)" if smaller else ""
                 return (
                     f"{name} would be cut into slices of {width // size}, which groups of {unit} "
@@ -57,6 +60,9 @@ def _obstacles(plan: Plan) -> Callable[[int], str | None]:
     return obstacle
 
 
-def _tile(plan: Plan, name: str) -> tuple[int, int]:
+def _tile(settings: SolverSettings) -> tuple[int, int]:
     """The rows and columns of a matrix that share a scale, or 1 where a cut does no harm."""
-    return 1, plan.grid.group_size or 1
+    if (grid := settings.grid) is None:
+        return 1, 1
+    inputs = settings.inputs and settings.inputs.grid.group_size
+    return grid.tile_rows or 1, math.lcm(grid.group_size or 1, inputs or 1)

@@ -118,6 +118,6 @@ def test_python_refuses_unknown_keywords_and_missing_data(tiny, rows, tmp_path):
 def test_the_ready_recipes_load_and_flags_override_them():
     recipes = {p.stem: p for p in (Path(__file__).parents[2] / "configs/recipes").iterdir()}
     schemes = {load_recipe(path, {}).scheme for path in recipes.values()}
-    assert schemes == {"W4A16", "W8A16", "FP8_DYNAMIC"}
+    assert schemes >= {"W4A16", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "NVFP4", "MXFP4", "NONE"}
     recipe = load_recipe(recipes["w4a16-classic"], {"group_size": 64})
     assert (recipe.group_size, recipe.correction) == (64, False)

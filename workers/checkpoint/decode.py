@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
@@ -12,9 +12,11 @@ from compressed_tensors.utils.match import match_name
 from torch import Tensor
 
 from workers.checkpoint.files import StoredTensor, TensorInfo
+from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
 from workers.compress.packing import grid_of, unpack
 from workers.errors import InputError, some
 
+T = TypeVar("T")
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _WEIGHT_PARTS = ("packed", "scale", "shape", "zero_point", "global_scale", "g_idx")
@@ -35,6 +37,33 @@ class DecodedTensor(TensorInfo):
         return self.decode(rows).to(self.dtype).contiguous()
 
 
+@dataclass(frozen=True)
+class _Bitmasked(StoredTensor):
+    """A weight in a sparse format, seen as it would be stored without one."""
+
+    parts: tuple[StoredTensor, ...] = ()
+
+    def read(self, rows: range | None = None) -> Tensor:
+        try:
+            weight = from_bitmask({p.name.rpartition(".")[2]: p.read() for p in self.parts})
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"{self.name} cannot be decoded: {error}") from None
+        return _rows(weight, rows)
+
+
+class TargetIndex(Generic[T]):
+    """What a config's groups say of a module: by its name, else a pattern, else its class."""
+
+    def __init__(self, groups: list[tuple[list[str], T]]) -> None:
+        self._by_target = {target: value for targets, value in groups for target in targets}
+        self._patterns = sorted(target for target in self._by_target if target.startswith("re:"))
+
+    def find(self, *names: str) -> T | None:
+        named = (name for name in names if name in self._by_target)
+        matched = (p for p in self._patterns if any(match_name(name, p) for name in names))
+        return self._by_target.get(next(named, None) or next(matched, "Linear"))
+
+
 def dense_view(
     stored: dict[str, StoredTensor], settings: dict[str, Any] | None, dtype: torch.dtype
 ) -> dict[str, StoredTensor | DecodedTensor]:
@@ -48,6 +77,7 @@ def dense_view(
     elif method == "mxfp4":
         decoded = _mxfp4_weights(stored, dtype)
     elif method == "compressed-tensors":
+        stored = _without_bitmasks(stored, settings.get("sparsity_config") or {})
         decoded = _compressed_weights(stored, settings, dtype)
     else:
         raise InputError(
@@ -72,6 +102,27 @@ def _looks_quantized(name: str, tensor: StoredTensor) -> bool:
         return True
     small_integer = tensor.dtype in (torch.int8, torch.uint8) and name.endswith(".weight")
     return small_integer or tensor.dtype in _FP8
+
+
+def _without_bitmasks(
+    stored: dict[str, StoredTensor], sparsity: dict[str, Any]
+) -> dict[str, StoredTensor]:
+    layout = sparsity.get("format", "dense")
+    if layout == "dense":
+        return stored
+    if layout not in ("sparse-bitmask", "sparse-24-bitmask"):
+        raise InputError(f"the source's sparse format {layout!r} cannot be decoded")
+    left = dict(stored)
+    for stem in [name.removesuffix(".bitmask") for name in stored if name.endswith(".bitmask")]:
+        parts = {s: left.pop(f"{stem}.{s}") for s in BITMASK_PARTS if f"{stem}.{s}" in left}
+        if "compressed" not in parts or "shape" not in parts or parts["shape"].numel != 2:
+            raise InputError(f"{stem} has a bitmask, but not the values and shape that go with it")
+        values, name = parts["compressed"], f"{stem.removesuffix('.weight')}.weight"
+        shape = tuple(parts["shape"].read().flatten().tolist())
+        left[name] = _Bitmasked(
+            shape, values.dtype, name, values.file, None, parts=tuple(parts.values())
+        )
+    return left
 
 
 def _fp8_weights(
@@ -157,14 +208,16 @@ def _compressed_weights(
 ) -> dict[str, DecodedTensor]:
     if settings.get("transform_config"):
         raise InputError("the source uses compressed-tensors transforms, which cannot be undone")
-    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise InputError("the source is stored in a sparse bitmask format, which cannot be read")
     if not settings.get("config_groups"):
         return {}
     try:
         config = QuantizationConfig.model_validate(_without_calibration_settings(settings))
     except ValueError as error:
         raise InputError(f"the source's quantization_config is not valid: {error}") from None
+    schemes = [scheme for scheme in config.config_groups.values() if scheme.weights]
+    index = TargetIndex([(scheme.targets, scheme) for scheme in schemes])
+    # If all groups are alike, it does not matter that their targets may be names in memory.
+    alike = all(scheme.weights == schemes[0].weights for scheme in schemes)
     decoded = {}
     for name in stored:
         if not name.endswith(".weight_scale"):
@@ -172,7 +225,8 @@ def _compressed_weights(
         stem = name.removesuffix(".weight_scale")
         suffixes = ["weight", *(f"weight_{part}" for part in _WEIGHT_PARTS)]
         parts = {s: stored[f"{stem}.{s}"] for s in suffixes if f"{stem}.{s}" in stored}
-        decoded[f"{stem}.weight"] = _compressed(stem, parts, config, dtype)
+        scheme = index.find(stem) or (schemes[0] if schemes and alike else None)
+        decoded[f"{stem}.weight"] = _compressed(stem, parts, scheme, config.format, dtype)
     return decoded
 
 
@@ -188,16 +242,16 @@ def _without_calibration_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _compressed(
-    stem: str, parts: dict[str, StoredTensor], config: QuantizationConfig, dtype: torch.dtype
+    stem: str,
+    parts: dict[str, StoredTensor],
+    scheme: QuantizationScheme | None,
+    usual_format: str,
+    dtype: torch.dtype,
 ) -> DecodedTensor:
-    schemes = [scheme for scheme in config.config_groups.values() if scheme.weights]
-    named = [s for s in schemes if any(match_name(stem, target) for target in s.targets)]
-    named = named or [s for s in schemes if "Linear" in s.targets] or schemes
     main = parts.get("weight_packed") or parts.get("weight")
-    if main is None or not named or any(s.weights != named[0].weights for s in named):
+    if main is None or scheme is None:
         raise InputError(f"the source's config does not say how {stem} is quantized")
-    scheme = named[0]
-    layout = scheme.format or config.format
+    layout = scheme.format or usual_format
     layout = getattr(layout, "value", layout)
     if layout not in BaseCompressor.registered_names():
         raise InputError(f"the source's format {layout!r} cannot be decoded")
@@ -223,6 +277,9 @@ def _decompress(
     groups = state.pop("weight_g_idx", None)
     if groups is not None and groups.min() >= 0 and layout == "pack-quantized":
         return _rows(_decompress_reordered(state, scheme, groups.long()), part)
+    if layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"):
+        # The library decodes these to bfloat16, whatever type is wanted.
+        return _rows(unpack(state, grid_of(scheme)).dense(), part)
     compressor = BaseCompressor.get_value_from_registry(layout)
     return _rows(compressor.decompress(state, scheme)["weight"], part)
 

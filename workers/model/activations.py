@@ -6,49 +6,59 @@ from typing import Any
 
 from compressed_tensors.quantization import QuantizationArgs, QuantizationStatus
 from compressed_tensors.quantization.lifecycle.forward import forward_quantize
-from compressed_tensors.utils.match import match_name
 from torch import Tensor, nn
 
+from workers.checkpoint.decode import TargetIndex
 from workers.checkpoint.source import Checkpoint
 from workers.errors import InputError
+from workers.model.caches import attention_stems, through_cache
 from workers.model.layout import Layout
-
-_STATIC = ("input_scale", "input_zero_point", "input_global_scale")
 
 
 def input_schemes(checkpoint: Checkpoint) -> list[tuple[list[str], QuantizationArgs | None]]:
     """Each group's targets and how it rounds its inputs. Refuses what cannot be imitated."""
     settings = checkpoint.quantization or {}
     groups = list((settings.get("config_groups") or {}).values())
-    if settings.get("kv_cache_scheme") or any(each.get("output_activations") for each in groups):
+    scaled = any(key.endswith(".k_scale") for key in checkpoint.stored)
+    unscaled_cache = settings.get("kv_cache_scheme") and not scaled
+    if unscaled_cache or any(each.get("output_activations") for each in groups):
         raise InputError(
-            f"{checkpoint.folder} quantizes its key-value cache or its outputs, which evaluation "
-            "cannot imitate, so its loss would be understated"
+            f"{checkpoint.folder} quantizes its outputs, or its key-value cache without stored "
+            "scales, which evaluation cannot imitate, so its loss would be understated"
         )
     found = [(group.get("targets") or [], group.get("input_activations")) for group in groups]
     return [(targets, args and QuantizationArgs.model_validate(args)) for targets, args in found]
 
 
 def round_inputs(model: nn.Module, layout: Layout) -> None:
-    schemes, stored = input_schemes(layout.checkpoint), layout.checkpoint.stored
+    schemes, stored = TargetIndex(input_schemes(layout.checkpoint)), layout.checkpoint.stored
+
+    def static(stem: str, *bases: str) -> dict[str, Tensor]:
+        names = [f"{b}_{part}" for b in bases for part in ("scale", "zero_point", "global_scale")]
+        return {n: stored[f"{stem}.{n}"].read() for n in names if f"{stem}.{n}" in stored}
+
     for name, module in model.named_modules():
         key = layout.key_of(f"{name}.weight")
         if not isinstance(module, nn.Linear) or f"{key}_scale" not in stored:
             continue
         stem = str(key).removesuffix(".weight")
-        named = [a for ts, a in schemes if any(match_name(n, t) for t in ts for n in (name, stem))]
-        args = next(iter(named or [a for targets, a in schemes if "Linear" in targets]), None)
-        if args is not None:
-            static = {s: stored[f"{stem}.{s}"].read() for s in _STATIC if f"{stem}.{s}" in stored}
-            module.register_forward_pre_hook(partial(_rounded, args, static))
+        if (args := schemes.find(name, stem)) is not None:
+            module.register_forward_pre_hook(partial(_on_input, args, static(stem, "input")))
+    if cache := (layout.checkpoint.quantization or {}).get("kv_cache_scheme"):
+        args = QuantizationArgs.model_validate(cache)
+        for name, stem in attention_stems(model, "", layout).items():
+            if scales := static(stem, "k", "v"):
+                through_cache(model.get_submodule(name), partial(_rounded, args, scales))
 
 
-def _rounded(
+def _on_input(
     args: QuantizationArgs, static: dict[str, Tensor], _: nn.Module, inputs: tuple[Any, ...]
 ) -> tuple[Any, ...]:
-    x = inputs[0]
-    state = SimpleNamespace(
-        quantization_status=QuantizationStatus.FROZEN,
-        **{name: value.to(x.device) for name, value in static.items()},
-    )
-    return forward_quantize(state, x, "input", args), *inputs[1:]
+    return _rounded(args, static, "input", inputs[0]), *inputs[1:]
+
+
+def _rounded(args: QuantizationArgs, static: dict[str, Tensor], base: str, x: Tensor) -> Tensor:
+    values = {name: value.to(x.device) for name, value in static.items()}
+    values |= {n: v.to(x.dtype) for n, v in values.items() if n == f"{base}_scale"}
+    state = SimpleNamespace(quantization_status=QuantizationStatus.FROZEN, **values)
+    return forward_quantize(state, x, base, args).to(x.dtype)

@@ -88,12 +88,15 @@ class ExpertBank:
                 yield batch
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.run(lambda stack: stack, args, kwargs)
+
+    def run(self, change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: Any) -> Tensor:
+        """The forward, with each stack of matrices passed through `change`."""
         x, routing = routing_of(self.spec, args, kwargs)
         if self.on_call is not None:
             self.on_call(x, routing)
         total = torch.zeros_like(x)
         for batch in self.batches():
-            self.math.add_outputs(
-                total, x, routing, batch.experts, batch.up, batch.down, self.on_inner
-            )
+            up, down = change(batch.up), change(batch.down)
+            self.math.add_outputs(total, x, routing, batch.experts, up, down, self.on_inner)
         return total.view((*args, *kwargs.values())[0].shape)

@@ -39,6 +39,17 @@ class ExpertLayout:
         return self._layout.checkpoint.tensors[self.keys[0]].dtype
 
     @property
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """The shape of each piece, by its name in an export."""
+        found: dict[str, tuple[int, int]] = {}
+        for leaf in self.spec.leaves:
+            rows, columns = self.spec.shape(leaf)
+            for expert in range(self.spec.count):
+                pieces = self.pieces(leaf, expert)
+                found |= {piece.stem: (rows // len(pieces), columns) for piece in pieces}
+        return found
+
+    @property
     def transformers_reads_pieces(self) -> bool:
         return self._layout.expert_leaves(f"{self.spec.name}.down_proj") is not None
 

@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,11 @@ class ExpertsSpec:
     @property
     def leaves(self) -> tuple[str, str]:
         return self.up, "down_proj"
+
+    @property
+    def value_rows(self) -> slice:
+        """The rows of the first matrix that are not the gate's."""
+        return slice(1, None, 2) if self.interleaved else slice(self.up_rows - self.width, None)
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,14 @@ class ExpertMath:
         gate, value = projected.chunk(2, dim=-1)
         return self._module.act_fn(gate) * value
 
+    def folds(self, expert: int, x: Tensor, up: Tensor, factors: Tensor) -> bool:
+        """Whether dividing the value rows of `up` by `factors` only divides the inner channels."""
+        divided = up.clone()
+        divided[self._spec.value_rows] /= factors[:, None]
+        wanted = self.inner(expert, x, up).float()
+        gap = (self.inner(expert, x, divided) * factors - wanted).norm()
+        return bool(gap <= max(1e-4, 4 * torch.finfo(x.dtype).eps) * wanted.norm())
+
     def outer(self, expert: int, inner: Tensor, down: Tensor) -> Tensor:
         bias = self.bias("down_proj")
         output = F.linear(inner, down, None if bias is None else bias[expert])
@@ -130,14 +143,22 @@ class ExpertMath:
         up: Tensor,
         down: Tensor,
         see: Callable[[int, Tensor, Routing], None] | None = None,
+        roundings: Mapping[tuple[str, int], Callable[[Tensor], Tensor]] | None = None,
     ) -> None:
-        """Add to `total` what these experts give, `up` and `down` being their stacked matrices."""
+        """Add to `total` what these experts give, `up` and `down` being their stacked matrices.
+
+        `roundings` are applied to the input of each matrix and expert that has one.
+        """
+
+        def rounded(leaf: str, expert: int, value: Tensor) -> Tensor:
+            return roundings[leaf, expert](value) if roundings else value
+
         for expert, span in routing.spans(experts):
             rows, at = routing.rows[span], expert - experts.start
-            inner = self.inner(expert, x[rows], up[at])
+            inner = self.inner(expert, rounded(self._spec.up, expert, x[rows]), up[at])
             if see is not None:
                 see(expert, inner, routing.select(span))
-            output = self.outer(expert, inner, down[at])
+            output = self.outer(expert, rounded("down_proj", expert, inner), down[at])
             total.index_add_(0, rows, (output * routing.weights[span, None]).to(total.dtype))
 
 
@@ -149,6 +170,14 @@ def stand_in(spec: ExpertsSpec, *args: Any, **kwargs: Any) -> Tensor:
     )
     total = torch.zeros_like(x).index_add_(0, routing.rows, mixed.to(x.dtype))
     return total.view((*args, *kwargs.values())[0].shape)
+
+
+def folds_inside(spec: ExpertsSpec, module: nn.Module) -> bool:
+    """Whether an expert's inner channels follow its value rows, on values large enough to clip."""
+    small, generator = replace(spec, width=8), torch.Generator().manual_seed(0)
+    math = ExpertMath(small, module)
+    up, x = (torch.randn(rows, 8, generator=generator) for rows in (small.up_rows, 64))
+    return math.bias(spec.up) is None and math.folds(0, 10 * x, up, torch.linspace(0.25, 4, 8))
 
 
 def check_math(spec: ExpertsSpec, module: nn.Module) -> None:

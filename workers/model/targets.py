@@ -1,9 +1,13 @@
 """What the driver tells a worker about a block."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 
+from workers.compress.inputs import InputGrid
+from workers.compress.smoothing import SmoothingSettings
+from workers.compress.solver import SolverSettings
 from workers.model.experts import ExpertsSpec
 
 
@@ -13,13 +17,45 @@ class Projection:
     stem: str  # of its tensors in the checkpoint and the export
     shape: tuple[int, int]
     dtype: torch.dtype
+    fused: str | None = None  # the first of the projections that are served as one layer with it
+
+    @property
+    def layer(self) -> str:
+        return self.fused or self.name
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A norm or projection whose channels can be divided, if its readers' are multiplied."""
+
+    source: str
+    rows: tuple[int, ...]  # of the source, for each column of the readers
+    readers: tuple[str, ...]  # projections, routers and modules of experts
+    watched: str  # the reader whose input is observed
+    offset: float | None = None  # a norm multiplies by this plus its weight; None: a projection
+
+
+@dataclass(frozen=True)
+class Cache:
+    """An attention module whose keys and values are stored quantized."""
+
+    name: str
+    stem: str
+    dtype: torch.dtype
+    inputs: InputGrid
+    heads: int | None  # None: one scale for all of them
 
 
 @dataclass(frozen=True)
 class BlockPlan:
     index: int
     name: str
-    projections: tuple[Projection, ...]  # to quantize
-    experts: tuple[ExpertsSpec, ...]  # to quantize
+    projections: tuple[Projection, ...]  # to quantize or prune
+    experts: tuple[ExpertsSpec, ...]  # the same
     copied: tuple[str, ...]  # the block's other tensors, by their names in the checkpoint
-    replaced: tuple[str, ...]  # the checkpoint's tensors that the quantized ones stand for
+    replaced: tuple[str, ...]  # the checkpoint's tensors that the compressed ones stand for
+    solvers: Mapping[str, SolverSettings] = field(default_factory=dict)  # by module name
+    smoothing: SmoothingSettings | None = None
+    folds: tuple[Fold, ...] = ()
+    smoothed_experts: tuple[str, ...] = ()  # modules whose experts are each smoothed inside
+    caches: tuple[Cache, ...] = ()

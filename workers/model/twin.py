@@ -72,15 +72,12 @@ def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Beha
         )
     _randomize(skeleton)
     experts = {skeleton.get_submodule(spec.name): spec for spec in find_experts(skeleton, "")}
-    stand_ins: dict[nn.Module, Callable[..., Any]] = {
-        module: partial(stand_in, spec) for module, spec in experts.items()
-    }
     text = probe_input(skeleton)
     versions = {key: each._version for key, each in skeleton.named_parameters()}
     try:
         for module, spec in {type(m): (m, spec) for m, spec in experts.items()}.values():
             check_math(spec, module)
-        with _ShortProducts(), overridden(stand_ins):
+        with running(skeleton):
             blocks, by_token, output = _first_forward(skeleton, text)
             if changed := [k for k, p in skeleton.named_parameters() if p._version != versions[k]]:
                 raise InputError(f"{name} changes its own weights as it runs: {some(changed, 2)}")
@@ -94,6 +91,16 @@ def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Beha
         raise InputError(f"{name} cannot be run on token ids: {error!r}") from error
     seen = frozenset(key for each in [text, *(examples or ())] for key in each)
     return Behaviour(blocks, keep, seen, ignores_padding, by_token)
+
+
+@contextmanager
+def running(twin: nn.Module) -> Iterator[None]:
+    """Within this the twin can be run: its experts are stood in for, and its products cut short."""
+    stand_ins: dict[nn.Module, Callable[..., Any]] = {
+        twin.get_submodule(spec.name): partial(stand_in, spec) for spec in find_experts(twin, "")
+    }
+    with torch.no_grad(), _one_thread(), _ShortProducts(), overridden(stand_ins):
+        yield
 
 
 def _randomize(model: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""A committed block's rounded weights, read back to carry activations past it."""
+"""A committed block's tensors, read back to carry activations past it."""
 
 from pathlib import Path
 
@@ -7,41 +7,53 @@ from torch import Tensor
 
 from workers.checkpoint.files import DISK, Files, read_header
 from workers.checkpoint.shards import Shard
+from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
 from workers.compress.grid import Grid
-from workers.compress.packing import unpack
+from workers.compress.inputs import Rounding
+from workers.compress.packing import WEIGHT_PARTS, unpack
+from workers.compress.solver import SolverSettings
 from workers.model.expert_bank import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 
-_SUFFIXES = ("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
-
 
 class Committed:
-    def __init__(self, folder: Path, shards: list[Shard], grid: Grid, files: Files = DISK) -> None:
-        self._grid = grid
+    def __init__(
+        self, folder: Path, shards: list[Shard], grid: Grid | None, files: Files = DISK
+    ) -> None:
+        """`grid` is that of the matrices for which no settings are given."""
+        self._usual = SolverSettings(grid=grid)
         headers = (read_header(folder / shard.file, files) for shard in shards)
         self._tensors = {name: tensor for header in headers for name, tensor in header.items()}
+        self.roundings: dict[tuple[str, int], Rounding] = {}  # of the last module of experts
 
-    def weight(self, stem: str) -> Tensor:
-        names = {suffix: f"{stem}.{suffix}" for suffix in _SUFFIXES}
-        stored = {
-            s: self._tensors[name].read() for s, name in names.items() if name in self._tensors
-        }
-        weight = stored.get("weight")
-        if weight is None or weight.dtype == self._grid.code_dtype:
-            return unpack(stored, self._grid).dense()
-        if "weight_scale" not in stored:
-            return weight
-        # Stored unpacked, in a type that may have rounded it: find the solver's values again.
-        scale = stored["weight_scale"].float().unsqueeze(-1)
-        zero = stored.get("weight_zero_point")
-        steps = weight.float().unflatten(1, (scale.shape[1], -1)) / scale
-        self._grid.snap(steps, None if zero is None else zero.float().unsqueeze(-1), steps)
-        return (steps * scale).flatten(1)
+    def tensor(self, key: str) -> Tensor:
+        return self._tensors[key].read()
 
-    def experts(self, layout: ExpertLayout, batch: ExpertBatch) -> tuple[Tensor, Tensor]:
+    def weight(self, stem: str, settings: SolverSettings | None = None) -> Tensor:
+        stored, grid = self._parts(f"{stem}.", WEIGHT_PARTS), (settings or self._usual).grid
+        if masked := self._parts(f"{stem}.", BITMASK_PARTS):
+            stored["weight"] = from_bitmask(masked)
+        if grid is None or "weight_scale" not in stored:
+            return stored["weight"]
+        return unpack(stored, grid).dense()
+
+    def rounding(self, stem: str, settings: SolverSettings) -> Rounding | None:
+        static = self._parts(f"{stem}.input_", ("scale", "zero_point", "global_scale"))
+        if settings.inputs is not None and settings.inputs.grid.symmetric:
+            static.pop("zero_point", None)
+        return Rounding(settings.inputs, static) if settings.inputs else None
+
+    def experts(
+        self, layout: ExpertLayout, batch: ExpertBatch, settings: SolverSettings | None = None
+    ) -> tuple[Tensor, Tensor]:
         up, down = torch.empty_like(batch.up), torch.empty_like(batch.down)
         for leaf, stack in zip(layout.spec.leaves, (up, down), strict=True):
             for expert, matrix in zip(batch.experts, stack, strict=True):
                 for piece in layout.pieces(leaf, expert):
-                    matrix[piece.rows] = self.weight(piece.stem)
+                    matrix[piece.rows] = self.weight(piece.stem, settings)
+                    if (rounding := self.rounding(piece.stem, settings or self._usual)) is not None:
+                        self.roundings[leaf, expert] = rounding
         return up, down
+
+    def _parts(self, start: str, endings: tuple[str, ...]) -> dict[str, Tensor]:
+        return {end: self.tensor(start + end) for end in endings if start + end in self._tensors}

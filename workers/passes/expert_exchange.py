@@ -1,11 +1,13 @@
 """Experts spread over the workers: tokens go to them, and their outputs come back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from workers.compress.inputs import Rounding
+from workers.compress.ranges import Needs
 from workers.errors import RunError
 from workers.model.expert_bank import ExpertBank, ExpertBatch
 from workers.model.experts import Routing, routing_of
@@ -16,6 +18,7 @@ from workers.passes.expert_inputs import (
     Tokens,
     without_padding,
 )
+from workers.passes.preview import merged
 from workers.passes.stages import Stage, first_tensor
 from workers.passes.streams import Stream, Streams, Work
 from workers.worker import Worker
@@ -32,12 +35,18 @@ class ExpertExchange:
     """
 
     def __init__(
-        self, worker: Worker, bank: ExpertBank, stage: Stage, streams: Streams, rounds: int
+        self,
+        worker: Worker,
+        bank: ExpertBank,
+        stage: Stage,
+        streams: Streams,
+        rounds: int,
+        needs: Needs | None = None,
     ) -> None:
         self._worker, self._bank, self._stage, self._streams = worker, bank, stage, streams
         self._numbers = [*streams.numbers, *[None] * (rounds - len(streams.numbers))]
         self._ranks = list(range(worker.size))
-        self.inputs = ExpertInputs(worker, bank)
+        self.inputs = ExpertInputs(worker, bank, needs)
         # For each round: what arrived, and how to put the answers back in place.
         self._received: list[list[tuple[int, Stream, tuple[str, int]]]] = []
         self._sent: list[dict[Stream, tuple[torch.Size, list[Tensor]]]] = []
@@ -63,8 +72,15 @@ class ExpertExchange:
         if calibrating:
             self._pool()
 
-    def run(self, rounded: Callable[[ExpertBatch], tuple[Tensor, Tensor]]) -> None:
-        """Run this worker's experts on what arrived. `rounded` gives a batch's compressed form."""
+    def run(
+        self,
+        rounded: Callable[[ExpertBatch], tuple[Tensor, Tensor]],
+        roundings: Mapping[tuple[str, int], Rounding] | None = None,
+    ) -> None:
+        """Run this worker's experts on what arrived.
+
+        `rounded` gives a batch's compressed form, and has by then put its inputs' in `roundings`.
+        """
         spill = self._worker.spill
         arrivals = [(stream, key) for round_ in self._received for _, stream, key in round_]
         for at, batch in enumerate(self._bank.batches()):
@@ -73,7 +89,12 @@ class ExpertExchange:
                 tokens = spill.get(key)
                 total = spill.take((key, "out")) if at else torch.zeros_like(tokens.x)
                 self._bank.math.add_outputs(
-                    total, tokens.x, tokens.routing, batch.experts, *weights[stream]
+                    total,
+                    tokens.x,
+                    tokens.routing,
+                    batch.experts,
+                    *weights[stream],
+                    roundings=roundings if stream == "compressed" else None,
                 )
                 spill.put((key, "out"), total)
         for _, key in arrivals:
@@ -150,6 +171,8 @@ class ExpertExchange:
                 (inputs.pooled.tokens, inputs.sample[::step]), self._ranks, worker.device
             )
             worker.channel.reduce(inputs.pooled.packed, self._ranks)
+        if inputs.ranges is not None:
+            inputs.ranges = merged(worker, {"": inputs.ranges})[""]
         inputs.pooled.tokens = sum(tokens for tokens, _ in parts)
         inputs.sample = torch.cat([sample.to(self._bank.dtype) for _, sample in parts])
 

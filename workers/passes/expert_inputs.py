@@ -9,6 +9,7 @@ from torch import Tensor
 
 from workers.compress.expert_sums import ExpertSums
 from workers.compress.hessian import Hessian
+from workers.compress.ranges import Needs
 from workers.model.expert_bank import ExpertBank
 from workers.model.experts import Routing
 from workers.worker import Worker
@@ -41,8 +42,9 @@ class Tokens:
 class ExpertInputs:
     """What one experts module was given, kept in the spill store, and the block's statistics."""
 
-    def __init__(self, worker: Worker, bank: ExpertBank) -> None:
-        self.worker, self.bank = worker, bank
+    def __init__(self, worker: Worker, bank: ExpertBank, needs: Needs | None = None) -> None:
+        self.worker, self.bank, self.needs = worker, bank, needs
+        self.ranges = needs.make_ranges(bank.spec.hidden, worker.device) if needs else None
         self.downs: list[ExpertSums] = []
         self.pooled = Hessian(bank.spec.hidden, worker.device)
         self.sample = torch.empty(0, bank.spec.hidden, device=worker.device)
@@ -55,7 +57,9 @@ class ExpertInputs:
         # Where they are small, gathering these in the forward saves computing its first half again.
         if not self.downs and 4 * spec.count * spec.width**2 <= worker.budget.device // 12:
             shape = spec.shape("down_proj")
-            self.downs = [ExpertSums(shape, worker.device, False) for _ in range(spec.count)]
+            self.downs = [
+                ExpertSums(shape, worker.device, False, self.needs) for _ in range(spec.count)
+            ]
 
         def see(expert: int, inner: Tensor, routing: Routing) -> None:
             real = slice(None) if mask is None else _is_real(routing, mask)
@@ -78,6 +82,8 @@ class ExpertInputs:
     def pool(self, x: Tensor) -> None:
         """Count tokens for the block as a whole, keeping an even sample of them."""
         self.pooled.add(x)
+        if self.ranges is not None:
+            self.ranges.add(x)
         self.sample = torch.cat([self.sample.to(x.dtype), x[self._stride // 2 :: self._stride]])
         while len(self.sample) > 2 * SAMPLE_TOKENS:
             self.sample, self._stride = self.sample[::2], self._stride * 2

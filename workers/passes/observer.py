@@ -1,14 +1,16 @@
-"""Hessians of a block's projections, gathered while the block runs."""
+"""Statistics of a block's projections, gathered while the block runs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from typing import Any
 
 from torch import Tensor, nn
 
 from workers.compress.hessian import Hessian
+from workers.compress.ranges import Needs, Ranges
 from workers.model.replay import Stop
 from workers.model.tokens import real_tokens
 from workers.timeline import Timeline
@@ -23,12 +25,18 @@ def same_tensor(a: Tensor, b: Tensor) -> bool:
 
 
 class Observer:
-    """Projections that are given the same tensor share the Hessian of the first of them."""
+    """Projections that are given the same tensor share the statistics of the first of them."""
 
     def __init__(
-        self, modules: dict[str, nn.Module], timeline: Timeline, share: bool = True
+        self,
+        modules: dict[str, nn.Module],
+        timeline: Timeline,
+        share: bool = True,
+        needs: Needs | None = None,
     ) -> None:
         self._modules, self._timeline, self._share = modules, timeline, share
+        self._needs = needs or Needs(hessian=True)
+        self.ranges: dict[str, Ranges] = {}
         self.hessians: dict[str, Hessian] = {}
         self.tokens: Counter[str] = Counter()
         self._leaders: dict[str, dict[str, None]] = defaultdict(dict)
@@ -57,9 +65,27 @@ class Observer:
         members: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for name in self._modules:
             members[tuple(self._leaders[name])].append(name)
-        for leaders, names in members.items():
-            matrices = [self.hessians[leader].matrix() for leader in leaders]
-            yield names, sum(matrices[1:], matrices[0]) if matrices else None
+        for names in members.values():
+            yield names, self.hessian_of(names[0])
+
+    def hessian_of(self, name: str) -> Tensor | None:
+        found = [self.hessians[by].matrix() for by in self._leaders[name] if by in self.hessians]
+        return reduce(add, found) if found else None
+
+    def ranges_of(self, name: str) -> Ranges | None:
+        found = [self.ranges[by] for by in self._leaders[name] if by in self.ranges]
+        return reduce(add, found) if found else None
+
+    def _count(self, name: str, rows: Tensor) -> None:
+        columns, needs = rows.shape[1], self._needs
+        if needs.hessian:
+            if name not in self.hessians:
+                self.hessians[name] = Hessian(columns, rows.device)
+            self.hessians[name].add(rows)
+        if needs.ranges:
+            if name not in self.ranges:
+                self.ranges[name] = Ranges.empty(columns, rows.device, needs.histogram)
+            self.ranges[name].add(rows)
 
     def _see(
         self, name: str, mask: Tensor | None, stop_early: bool, _: nn.Module, args: Any, kwargs: Any
@@ -75,9 +101,7 @@ class Observer:
             leader = name
             self._recent = [*self._recent[-3:], (x, x._version, name)]
             with self._timeline.phase("statistics"):
-                if name not in self.hessians:
-                    self.hessians[name] = Hessian(x.shape[-1], x.device)
-                self.hessians[name].add(real_tokens(x, mask))
+                self._count(name, real_tokens(x, mask))
         rows = x.numel() // x.shape[-1]
         self.tokens[name] += rows if mask is None else rows // mask.numel() * int(mask.sum())
         if rows:

@@ -1,17 +1,21 @@
 """The pipeline schedule on one worker: observe a block, pass its outputs on, then solve it."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from workers.compress.correction import Correction
-from workers.compress.solver import round_to_nearest, solve
-from workers.model.targets import BlockPlan, Projection
+from workers.compress.ranges import Needs
+from workers.compress.solver import solve, solve_plainly
+from workers.model.replay import Carry
+from workers.model.targets import BlockPlan
+from workers.passes.cache_scales import CacheScales
 from workers.passes.expert_inputs import ExpertInputs
 from workers.passes.expert_solver import ExpertSolver
+from workers.passes.matrices import Matrices
 from workers.passes.observer import Observer
 from workers.passes.results import (
     BlockResult,
@@ -21,6 +25,7 @@ from workers.passes.results import (
     require_finite_weight,
 )
 from workers.passes.ring import Ring
+from workers.passes.smoothing import Smoother
 from workers.passes.snapshots import Pace, Saved, Saver, load
 from workers.worker import Worker
 
@@ -61,11 +66,15 @@ class PipelinePass:
     ) -> BlockResult:
         """Run a block on every micro-batch, and solve it if it is `wanted`, not yet committed."""
         worker, model = self._worker, self._model
-        projections = {p.name: p for p in block.projections} if wanted else {}
-        modules = {name: model.module.get_submodule(name) for name in projections}
-        observer = Observer(modules, worker.timeline)
+        matrices = Matrices(model, block, self._task.solver)
+        names = [projection.name for projection in block.projections]
+        needs = matrices.needs(names) | (block.smoothing.needs if block.smoothing else Needs())
+        watched = [*names, *(fold.watched for fold in block.folds)] if wanted else []
+        modules = {name: model.module.get_submodule(name) for name in watched}
+        observer = Observer(modules, worker.timeline, needs=needs)
+        caches = CacheScales(model.module, block.caches if wanted else ())
         experts = [
-            ExpertInputs(worker, bank)
+            ExpertInputs(worker, bank, matrices.expert_needs(bank.spec.name))
             for bank in model.banks[block.index]
             if wanted and bank.spec in block.experts
         ]
@@ -75,19 +84,24 @@ class PipelinePass:
                 for name, parameter in module.named_parameters(block.name):
                     require_finite_weight(parameter, model.layout.key_of(name) or name)
             with self._phase("forward"):
-                self._observe(block, module, observer, experts, last)
+                final = self._observe(block, module, observer, caches, experts, last)
             if not wanted:
                 return BlockResult(block.index)
             writer = BlockWriter(self._task, block, worker)
             with self._phase("solve"):
-                for names, hessian in observer.groups():
-                    group = [projections[name] for name in names]
-                    self._solve(group, hessian, observer, writer)
+                caches.settle()
+                if block.folds and final is not None:
+                    self._smooth(block, matrices.smoother, observer, final)
+                for sharing, hessian in observer.groups():
+                    self._solve(sharing, hessian, matrices, observer, writer)
                 for inputs in experts:
-                    ExpertSolver(self._task, inputs, writer).solve()
+                    name = inputs.bank.spec.name
+                    settings, columns = matrices.settings(name), matrices.smoother.columns.get(name)
+                    ExpertSolver(
+                        self._task, inputs, writer, False, settings, columns, matrices.inside(name)
+                    ).solve()
                     inputs.discard()
-        for key in block.copied:
-            writer.copy(key, model.checkpoint.read(key))
+        writer.copy_rest(model.checkpoint, matrices.smoother.tensors() | caches.scales)
         return writer.finish()
 
     def finish(self) -> None:
@@ -98,40 +112,67 @@ class PipelinePass:
         block: BlockPlan,
         module: nn.Module,
         observer: Observer,
+        caches: CacheScales,
         experts: list[ExpertInputs],
         last: bool,
-    ) -> None:
-        replay = self._model.replay
+    ) -> Carry | None:
+        """Returns the last micro-batch, as it came."""
+        replay, carry = self._model.replay, None
+        stop_early = last and not experts and not block.caches
         with self._model.trunk() as call_for:
             for number, carry in self._ring.arrivals(_STREAM, block.index, self._batches):
                 call, mask = call_for(carry), carry.padding_mask
                 with ExitStack() as stack:
                     for inputs in experts:
                         stack.enter_context(inputs.recording(mask))
-                    stack.enter_context(observer.watching(mask, stop_early=last and not experts))
+                    stack.enter_context(caches.watching(mask))
+                    stack.enter_context(observer.watching(mask, stop_early))
                     output = module(*call.args, **call.kwargs)
                     if not last:
                         self._ring.pass_on(_STREAM, number, replay.advance(carry, call, output))
+        return carry
+
+    def _smooth(
+        self, block: BlockPlan, smoother: Smoother, observer: Observer, carry: Carry
+    ) -> None:
+        factors = {}
+        for at, fold in enumerate(block.folds):
+            if (ranges := observer.ranges_of(fold.watched)) is not None:
+                require_finite_activations(ranges.squares, fold.watched, self._task.model.dtype)
+                factors[at] = smoother.choose(
+                    fold, ranges, partial(observer.hessian_of, fold.watched)
+                )
+        with self._model.trunk() as call_for:
+            smoother.use(smoother.checked(factors, partial(call_for, carry)))
 
     def _solve(
         self,
-        group: list[Projection],
-        hessian: Tensor | None,
+        names: list[str],
+        shared: Tensor | None,
+        matrices: Matrices,
         observer: Observer,
         writer: BlockWriter,
     ) -> None:
-        task = self._task
-        weights = [self._model.exact_weight(projection) for projection in group]
-        if hessian is None:
-            for projection, weight in zip(group, weights, strict=True):
-                solution = round_to_nearest(weight, task.solver.grid, projection.dtype)
-                writer.add(projection.stem, solution, 0)
-            return
-        require_finite_activations(hessian, group[0].name, task.model.dtype)
-        correction = Correction([observer.tokens[group[0].name]]) if task.correction else None
-        stacked = torch.cat(weights)[None]
-        (solution,) = solve(stacked, hessian[None], task.solver, group[0].dtype, correction)
-        start = 0
-        for projection in group:
-            rows = slice(start, start := start + projection.shape[0])
-            writer.add(projection.stem, solution.rows(rows), observer.tokens[projection.name])
+        """Projections that had one input, whose Hessian is `shared`, or that had none."""
+        task, tokens, groups = self._task, observer.tokens[names[0]], matrices.alike(names)
+        for group in groups if tokens else [[each] for alike in groups for each in alike]:
+            name, hessian = group[0].name, shared
+            columns, ranges = matrices.smoother.columns.get(name), observer.ranges_of(name)
+            if ranges is not None:
+                require_finite_activations(ranges.squares, name, task.model.dtype)
+            stack = matrices.stack(group, ranges and ranges.divided(columns))
+            settings, dtype, given = stack.settings, stack.dtype, stack.given
+            if hessian is None or not settings.needs.hessian:
+                solution = solve_plainly(stack.weight, settings, dtype, given)
+            else:
+                require_finite_activations(hessian, name, task.model.dtype)
+                if columns is not None:
+                    hessian = hessian / columns / columns[:, None]
+                elif len(groups) > 1:  # the solver changes it
+                    hessian = hessian.clone()
+                correction = Correction([tokens]) if task.correction else None
+                weight, hessian = stack.weight[None], hessian[None]
+                (solution,) = solve(weight, hessian, settings, dtype, correction, given)
+            for each, own, source in stack.split(solution):
+                seen = observer.tokens[each.name]
+                writer.add(each.stem, own, seen, None, settings, stack.rounding, source)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from workers.compress.correction import Correction, Drift
-from workers.compress.grid import Quantized
+from workers.compress.grid import Grid, Quantized
 from workers.compress.hessian import Hessian
 from workers.compress.packing import pack, unpack
-from workers.compress.solver import Solution, round_to_nearest, solve
+from workers.compress.solver import Given, Solution, SolverSettings, solve, solve_plainly
 from workers.passes.results import Task, require_finite_activations
 from workers.worker import Worker
 
@@ -26,34 +26,53 @@ class SharedSolver:
         self._load = [0] * worker.size
 
     def solve(
-        self, name: str, weight: Tensor, dtype: torch.dtype, hessian: Hessian, drift: Drift | None
+        self,
+        name: str,
+        weight: Tensor,
+        dtype: torch.dtype,
+        hessian: Hessian | None,
+        drift: Drift | None,
+        settings: SolverSettings | None = None,
+        given: Given | None = None,
+        counted: int = 0,
     ) -> tuple[Solution, int]:
-        """The solution from all workers' statistics, and how many tokens those hold."""
-        worker, grid = self._worker, self._task.solver.grid
-        channel, shares = worker.channel, self._shares(*weight.shape)
+        """The solution from all workers' statistics, and how many tokens those hold.
+
+        Settings that need no Hessian are given none, but the tokens that this worker `counted`.
+        """
+        worker, settings, given = self._worker, settings or self._task.solver, given or Given()
+        channel, shares, grid = worker.channel, self._shares(*weight.shape), settings.grid
         with worker.timeline.phase("wait"):
-            tokens = sum(channel.share(hessian.tokens, list(range(worker.size)), worker.device))
+            # Shared scales are taken from one worker, as devices may break a near tie differently.
+            own = (counted if hessian is None else hessian.tokens, given.spanning_BGm)
+            counts = channel.share(own, list(range(worker.size)), worker.device)
+        tokens, given = sum(n for n, _ in counts), replace(given, spanning_BGm=counts[0][1])
         with worker.timeline.phase("send"):
-            channel.reduce(hessian.packed, list(shares))
+            if hessian is not None:
+                channel.reduce(hessian.packed, list(shares))
             if drift is not None and drift.by_outputs:
                 for rank, rows in shares.items():
                     channel.reduce(drift.total[rows], [rank])
             elif drift is not None:
                 channel.reduce(drift.total, list(shares))
         mine = None
-        if (own := shares.get(worker.rank)) is not None:
+        if (share := shares.get(worker.rank)) is not None:
             with worker.timeline.phase("solve"):
-                mine = self._solve_rows(name, weight[own], dtype, hessian, tokens, drift, own)
+                part = (weight[share], settings, dtype, given.part(rows=share))
+                if hessian is None or not tokens:
+                    mine = solve_plainly(*part)
+                else:
+                    mine = self._solve_rows(name, *part, hessian, tokens, drift, share)
         if worker.size == 1 and mine is not None:
             return mine, tokens
         with worker.timeline.phase("send"):
-            packed = mine and (pack(mine.quantized, grid), {**vars(mine), "quantized": None})
+            sent = mine and (_packed(mine.quantized, grid), {**vars(mine), "quantized": None})
             parts = [
                 mine
                 if mine is not None and rank == worker.rank
-                else Solution(**{**rest, "quantized": unpack(stored, grid)})
+                else Solution(**{**rest, "quantized": _unpacked(stored, grid)})
                 for rank, (stored, rest) in zip(
-                    shares, channel.share(packed, list(shares), worker.device), strict=True
+                    shares, channel.share(sent, list(shares), worker.device), strict=True
                 )
             ]
         whole = replace(
@@ -77,19 +96,32 @@ class SharedSolver:
         self,
         name: str,
         weight: Tensor,
+        settings: SolverSettings,
         dtype: torch.dtype,
+        given: Given,
         hessian: Hessian,
         tokens: int,
         drift: Drift | None,
         rows: slice,
     ) -> Solution:
         task = self._task
-        if not tokens:
-            return round_to_nearest(weight, task.solver.grid, dtype)
         matrix, gradient = hessian.matrix(), None
         require_finite_activations(matrix, name, task.model.dtype)
         if drift is not None:
             gradient = drift.gradient(weight, matrix, rows)[None]
             require_finite_activations(gradient, name, task.model.dtype)
         correction = Correction([tokens], gradient) if task.correction else None
-        return solve(weight[None], matrix[None], task.solver, dtype, correction)[0]
+        return solve(weight[None], matrix[None], settings, dtype, correction, given)[0]
+
+
+def _packed(quantized: Quantized, grid: Grid | None) -> Quantized | dict[str, Tensor]:
+    """Integer codes travel packed. The other formats cannot hold just some of a matrix's rows."""
+    fits = grid is not None and grid.kind == "int" and not grid.spans_rows
+    return pack(quantized, grid) if grid is not None and fits else quantized
+
+
+def _unpacked(sent: Quantized | dict[str, Tensor], grid: Grid | None) -> Quantized:
+    if isinstance(sent, Quantized):
+        return sent
+    assert grid is not None
+    return unpack(sent, grid)

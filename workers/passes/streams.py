@@ -5,13 +5,16 @@ from memory, so all the partial passes together cost about one forward for each 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from workers.compress.inputs import Rounding
+from workers.model.folds import swapped
 from workers.model.local import LocalModel
 from workers.model.replay import BlockCall, Carry, Stop, overridden
 from workers.passes.stages import Shortcut, Stage, first_tensor
@@ -72,10 +75,24 @@ class Streams:
         self._banks = model.banks[index]
         self._spill, self.numbers, self._call_for = spill, numbers, call_for
         self._rounded: dict[nn.Parameter, Tensor] = {}
+        self._inputs: dict[nn.Module, Rounding] = {}
+        self._last: tuple[Tensor, int, Rounding, Tensor] | None = None
+        # Entered around each forward of the compressed stream.
+        self.contexts: list[Callable[[], AbstractContextManager[None]]] = []
 
-    def set_rounded(self, name: str, weight: Tensor) -> None:
-        parameter = self._model.module.get_parameter(f"{name}.weight")
-        self._rounded[parameter] = weight.to(parameter)
+    def set_rounded(self, name: str, weight: Tensor, inputs: Rounding | None = None) -> None:
+        """From now on the compressed stream uses this weight, and rounds the projection's input."""
+        self.set_parameter(f"{name}.weight", weight)
+        if inputs is not None:
+            self._inputs[self._model.module.get_submodule(name)] = inputs
+
+    def set_parameter(self, name: str, value: Tensor) -> None:
+        parameter = self._model.module.get_parameter(name)
+        self._rounded[parameter] = value.to(parameter)
+
+    def call(self, work: Work) -> BlockCall:
+        """The block's arguments in the compressed stream."""
+        return self._call_for(work.carries["compressed"])
 
     @contextmanager
     def opened(self, number: int) -> Iterator[Work]:
@@ -118,7 +135,7 @@ class Streams:
             raise Stop
 
         with suppress(Stop), overridden({bank.module: stop for bank in self._banks}):
-            self._run(work, "compressed", self._call_for(work.carries["compressed"]))
+            self._run(work, "compressed", self.call(work))
 
     def finish(self) -> None:
         """Take every micro-batch to the end of the block."""
@@ -140,12 +157,20 @@ class Streams:
 
     @contextmanager
     def _weights(self, stream: Stream) -> Iterator[None]:
-        swapped = self._rounded if stream == "compressed" else {}
-        originals = {parameter: parameter.data for parameter in swapped}
-        for parameter, weight in swapped.items():
-            parameter.data = weight
-        try:
+        with ExitStack() as stack:
+            if stream == "compressed":
+                stack.enter_context(swapped(self._rounded))
+                for module in self._inputs:
+                    hook = module.register_forward_pre_hook(self._round, with_kwargs=True)
+                    stack.enter_context(hook)
+                for context in self.contexts:
+                    stack.enter_context(context())
+                stack.callback(setattr, self, "_last", None)
             yield
-        finally:
-            for parameter, weight in originals.items():
-                parameter.data = weight
+
+    def _round(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Projections that share an input and its rounding have it rounded once."""
+        x, rounding, last = first_tensor((args, kwargs)), self._inputs[module], self._last
+        if last is None or last[0] is not x or last[1] != x._version or last[2] is not rounding:
+            self._last = last = (x, x._version, rounding, rounding(x))
+        return tree_map_only(Tensor, lambda each: last[3] if each is x else each, (args, kwargs))

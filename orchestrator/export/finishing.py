@@ -1,0 +1,99 @@
+"""From a run's committed blocks to a whole export, and what its modules say about it."""
+
+from collections import defaultdict
+from typing import Any
+
+from orchestrator.cluster.crew import Crew
+from orchestrator.export import assemble
+from orchestrator.export.destination import Destination
+from orchestrator.plan import Plan
+from orchestrator.recipe import Recipe
+from orchestrator.recipe.history import RECIPE
+from orchestrator.weights_map import GlobalWeightsMap
+from workers.errors import RunError, some
+from workers.passes.results import NO_TOKENS, BlockResult, ModuleRecord
+
+
+def write_export(
+    crew: Crew,
+    plan: Plan,
+    recipe: Recipe,
+    blocks: dict[int, BlockResult],
+    destination: Destination,
+) -> tuple[GlobalWeightsMap, list[str]]:
+    """The export's tensors, and the source's files that were left out."""
+    survey, folder = plan.survey, destination.partial
+    weights = GlobalWeightsMap(survey.checkpoint)
+    weights.drop(survey.tied_copies())
+    for block in plan.blocks:
+        weights.drop(block.replaced)
+        weights.commit(folder, blocks[block.index].shards)
+    forms = ("weight", "weight_packed", "bitmask")
+    if lost := [s for s in plan.matrices if not any(f"{s}.{form}" in weights for form in forms)]:
+        raise RunError(f"no worker wrote {some(lost)}")
+    modules = [module for result in blocks.values() for module in result.modules]
+    left = assemble.complete(
+        crew,
+        survey,
+        weights,
+        destination,
+        plan.schemes,
+        [member.name for member in plan.quantized],
+        plan.cache_scheme,
+        _sparsity_config(plan, modules, weights),
+    )
+    assemble.write_text(folder / RECIPE, recipe.to_yaml())
+    return weights, left
+
+
+def compression_figures(plan: Plan, modules: list[ModuleRecord]) -> dict[str, Any]:
+    """The report's account of sizes and zeros."""
+    sparse = [module for module in modules if module.sparsity is not None]
+    found = [module for module in modules if module.source_sparsity is not None]
+    bits = plan.average_bits
+    return {
+        "bits_per_weight": bits and round(bits, 4),
+        "sparsity": _zeros(sparse, "sparsity"),
+        "source_sparsity": _zeros(found, "source_sparsity"),
+    }
+
+
+def compression_notices(modules: list[ModuleRecord]) -> list[str]:
+    notices = []
+    if found := _zeros([m for m in modules if m.source_sparsity is not None], "source_sparsity"):
+        notices.append(
+            f"the source is sparse, and its zeros are kept: {found['zeros']:.1%} of the weights of "
+            f"{found['matrices']} matrices"
+        )
+    blind = defaultdict(list)
+    for module in modules:
+        if module.unobserved:
+            blind[module.unobserved].append(module.name)
+    return notices + [f"{what}, as {NO_TOKENS}: {some(names)}" for what, names in blind.items()]
+
+
+def _zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:
+    if not modules:
+        return None
+    sizes = [module.shape[0] * module.shape[1] for module in modules]
+    zeros = sum(getattr(module, field) * size for module, size in zip(modules, sizes, strict=True))
+    structure = "2:4" if all(module.structure == "2:4" for module in modules) else "unstructured"
+    return {"matrices": len(modules), "zeros": round(zeros / sum(sizes), 4), "structure": structure}
+
+
+def _sparsity_config(
+    plan: Plan, modules: list[ModuleRecord], weights: GlobalWeightsMap
+) -> dict[str, Any] | None:
+    """Only for the bitmask formats: vLLM refuses a sparsity config that has targets."""
+    masked = [module for module in modules if f"{module.name}.bitmask" in weights]
+    if (figures := _zeros(masked, "sparsity")) is None:
+        return None
+    stems = {module.name for module in masked}
+    names = [m.name for m in plan.members if m.experts is None and m.matrices.keys() & stems]
+    return {
+        "format": plan.sparse_format,
+        "targets": sorted({*names, *stems}),
+        "ignore": [],
+        "global_sparsity": figures["zeros"],
+        "sparsity_structure": figures["structure"],
+    }

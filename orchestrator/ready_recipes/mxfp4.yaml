@@ -1,0 +1,2 @@
+# MXFP4 weights and activations.
+scheme: MXFP4

@@ -1,0 +1,2 @@
+# MXFP4 weights alone.
+scheme: MXFP4A16

@@ -1,0 +1,2 @@
+# NVFP4 weights and activations.
+scheme: NVFP4

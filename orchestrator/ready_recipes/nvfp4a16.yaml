@@ -1,0 +1,2 @@
+# NVFP4 weights alone.
+scheme: NVFP4A16

@@ -1,0 +1,3 @@
+# Two zeros in every four weights by SparseGPT, with no quantization.
+scheme: none
+sparsity: '2:4'

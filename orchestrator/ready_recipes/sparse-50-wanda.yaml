@@ -1,0 +1,4 @@
+# Half of each row removed by Wanda. The other weights stay as they are.
+scheme: none
+sparsity: 0.5
+pruning: wanda

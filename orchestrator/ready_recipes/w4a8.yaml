@@ -1,0 +1,3 @@
+# 4-bit weights and per-token 8-bit integer activations, after SmoothQuant.
+scheme: W4A8
+smoothing: smoothquant

@@ -1,0 +1,125 @@
+"""A recipe's file as plain values, within limits that are checked before anything is built."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator.data.text import read_text
+from workers.errors import InputError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 50_000  # with every alias counted as what it stands for
+
+
+def read_recipe_file(path: Path) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is too large for a recipe; the limit is 1 MiB")
+    return parse_recipe_text(read_text(path), str(path))
+
+
+def parse_recipe_text(text: str, name: str) -> dict[str, Any]:
+    try:
+        written = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{name}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(written, dict):
+        raise InputError(f"{name} must hold settings such as `scheme: W4A16`")
+    return written
+
+
+def with_plain_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """`Group-Size` is `group_size`. A setting with no value is not set."""
+    plain: dict[str, Any] = {}
+    for key, value in values.items():
+        name = re.sub(r"[-\s]+", "_", str(key).strip().lower())
+        if name in plain:
+            raise InputError(f"{name} is set twice")
+        plain[name] = value
+    return {name: value for name, value in plain.items() if value is not None}
+
+
+class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
+        self._sizes: dict[int, tuple[int, int]] = {}  # by node: its values, and its height
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.peek_event(), self._values
+        self._depth += 1
+        self._check(self._depth, event)
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            if id(node) not in self._sizes:
+                raise _problem("an alias stands inside what it stands for", event)
+            self._values += self._sizes[id(node)][0]
+        else:
+            self._values += 1
+            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
+            if isinstance(node, yaml.MappingNode):
+                inner = [each for pair in inner for each in pair]
+                _refuse_repeats(node)
+            height = 1 + max((self._sizes[id(each)][1] for each in inner), default=0)
+            self._sizes[id(node)] = (self._values - before, height)
+        self._check(self._depth + self._sizes[id(node)][1], event)
+        return node
+
+    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
+        """The scanner reads ahead of the composer, and slows down with each open bracket."""
+        if self.flow_level > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=self.get_mark())
+        super().fetch_flow_collection_start(TokenClass)
+
+    def _check(self, depth: int, event: Any) -> None:
+        if depth > MAX_DEPTH:
+            raise _problem(_TOO_DEEP, event)
+        if self._values > MAX_VALUES:
+            raise _problem(f"a recipe may have {MAX_VALUES:,} values, aliases included", event)
+
+    def construct_yaml_int(self, node: Any) -> Any:
+        """YAML 1.1 reads 2:4 as the base-60 number 124, and 064 as the octal 52."""
+        if ":" in node.value:
+            return node.value
+        return int(node.value) if node.value.isdigit() else super().construct_yaml_int(node)
+
+
+_TOO_DEEP = f"a recipe may be nested {MAX_DEPTH} levels deep"
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+# llm-compressor has written these tags, which here are only data.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple",
+    lambda loader, node: loader.construct_sequence(node, deep=True),
+)
+_Loader.add_multi_constructor(
+    "tag:yaml.org,2002:python/object/apply:",
+    lambda loader, name, node: _enum_value(loader.construct_sequence(node), name, node),
+)
+
+
+def _enum_value(arguments: list[Any], name: str, node: yaml.Node) -> Any:
+    if not name.startswith("compressed_tensors.") or len(arguments) != 1:
+        raise _problem(f"a recipe cannot call {name}", node)
+    return arguments[0]
+
+
+def _refuse_repeats(node: yaml.MappingNode) -> None:
+    """A repeated key would otherwise drop a setting in silence."""
+    seen = set()
+    for key, _ in node.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                raise _problem(f"{key.value} is set twice", key)
+            seen.add(key.value)
+
+
+def _problem(text: str, at: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=at.start_mark)

@@ -1,0 +1,302 @@
+"""llm-compressor's recipes as Shardline's. What has no counterpart is refused by name."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.recipe.files import with_plain_keys
+from workers.errors import InputError
+
+_STAGE = re.compile(r".*_stage(_\d+)?", re.IGNORECASE)
+_MODIFIERS = (
+    *("SmoothQuantModifier", "AWQModifier", "QuantizationModifier", "GPTQModifier"),
+    *("SparseGPTModifier", "WandaPruningModifier", "MagnitudePruningModifier"),
+    "ConstantPruningModifier",
+)
+# They choose how llm-compressor divides its work, or only label a modifier.
+_EXECUTION = """block_size batched_quantization offload_hessians offload_device sequential_targets
+    sequential_update""".split()  # noqa: SIM905
+_LABELS = ("group", "index", "requires_calibration_data")
+_WEIGHT_OBSERVERS = {
+    **dict.fromkeys(("minmax", "memoryless_minmax", "static_minmax"), "none"),
+    **dict.fromkeys(("mse", "memoryless_mse", "nvfp4_expanded_mse", "fouroversix"), "mse"),
+    **dict.fromkeys(("imatrix_mse", "nvfp4_expanded_imatrix"), "weighted"),
+}
+_INPUT_OBSERVERS = {
+    **dict.fromkeys(("minmax", "memoryless_minmax", "static_minmax"), "minmax"),
+    **dict.fromkeys(("mse", "memoryless_mse"), "mse"),
+}
+
+
+def is_staged(written: dict[str, Any]) -> bool:
+    return any(_STAGE.fullmatch(str(key)) for key in written)
+
+
+def from_stages(written: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The settings of the same recipe, and what the user should know of the difference."""
+    translation = _Translation()
+    for modifier in _modifiers(written):
+        translation.add(modifier)
+        modifier.finish()
+    return translation.settings(), tuple(translation.notes)
+
+
+class _Fields:
+    """Settings that are taken one by one, so that any left over can be named."""
+
+    def __init__(self, name: str, values: Any) -> None:
+        if not isinstance(values, dict | None):
+            raise InputError(f"{name} must hold settings, not {values!r:.40}")
+        self.name, self.written = name, values or {}
+        self.left = with_plain_keys(self.written)
+
+    def take(self, key: str, default: Any = None) -> Any:
+        return self.left.pop(key, default)
+
+    def allow(self, key: str, *values: Any, why: str = "") -> None:
+        if (value := self.take(key)) is not None and value not in values:
+            self.refuse(f"{key}: {value!r:.60}", why)
+
+    def choose(self, key: str, value: Any, options: dict[str, str]) -> str | None:
+        if value is not None and str(value).lower() not in options:
+            self.refuse(f"{key}: {value!r:.60}", f"there are {', '.join(options)}")
+        return None if value is None else options[str(value).lower()]
+
+    def refuse(self, what: str, why: str = "") -> None:
+        raise InputError(f"{self.name}: {what} is not supported{'; ' if why else ''}{why}")
+
+    def finish(self) -> None:
+        if self.left:
+            self.refuse(f"the setting {', '.join(map(repr, self.left))}")
+
+
+def _modifiers(written: dict[str, Any]) -> Iterator[_Fields]:
+    known = {name.lower(): name for name in _MODIFIERS}
+    for stage, content in written.items():
+        if not _STAGE.fullmatch(str(stage)):
+            raise InputError(f"{stage!r} is not supported beside llm-compressor's stages")
+        fields = _Fields(stage, content)
+        fields.allow("run_type", "oneshot", why="Shardline does not train")
+        for key in [key for key in fields.left if key.endswith("_modifiers")]:
+            for name, values in _Fields(key, fields.take(key)).written.items():
+                if str(name).lower() not in known:
+                    raise InputError(f"{name} is not supported; these are: {', '.join(_MODIFIERS)}")
+                yield _Fields(known[name.lower()], values)
+        fields.finish()
+
+
+class _Translation:
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._values: dict[str, Any] = {}
+        self._groups: list[dict[str, Any]] = []  # one for each target, the strongest first
+        self._ignored: list[list[Any]] = []
+
+    def add(self, modifier: _Fields) -> None:
+        for key in _LABELS:
+            modifier.take(key)
+        for key in ("start", "end", "update"):
+            modifier.allow(key, 0, -1, why="there are no training steps")
+        if unused := [key for key in _EXECUTION if modifier.take(key) is not None]:
+            self.notes.append(
+                f"{modifier.name}: {', '.join(unused)} chose how llm-compressor divides its work, "
+                "which Shardline plans itself"
+            )
+        if modifier.name in ("QuantizationModifier", "GPTQModifier"):
+            self._quantization(modifier, "gptq" if modifier.name == "GPTQModifier" else "rtn")
+        elif modifier.name == "ConstantPruningModifier":
+            for key in ("targets", "save_masks", "use_hooks"):
+                modifier.take(key)
+            self.notes.append(f"{modifier.name}: zeros are always kept, in every pruned matrix")
+        elif self._groups:
+            modifier.refuse("a place after quantization", "smoothing and pruning come first")
+        elif modifier.name in ("SmoothQuantModifier", "AWQModifier"):
+            self._smoothing(modifier)
+        else:
+            self._pruning(modifier)
+
+    def settings(self) -> dict[str, Any]:
+        values, groups = {"scheme": "none", **self._values}, self._groups
+        if self._ignored and all(each == self._ignored[0] for each in self._ignored):
+            values["ignore"] = self._ignored[0]
+            groups = [{**group, "ignore": None} for group in groups]
+        rest = next((group for group in groups if group["targets"] == ["Linear"]), None)
+        if rest is not None and not rest["ignore"]:
+            values.pop("scheme")
+            groups = groups[: groups.index(rest)]
+            values |= {k: v for k, v in rest.items() if k not in ("targets", "ignore")}
+        if rest is not None and not any("head" in str(p) for each in self._ignored for p in each):
+            self.notes.append("the head stays dense, though the recipe does not ignore it")
+        merged: list[dict[str, Any]] = []
+        for group in groups:
+            if merged and {**merged[-1], "targets": None} == {**group, "targets": None}:
+                merged[-1] = {**group, "targets": merged[-1]["targets"] + group["targets"]}
+            else:
+                merged.append(group)
+        return values | {"groups": merged or None}
+
+    def _set_once(self, modifier: _Fields, step: str, value: str) -> None:
+        if step in self._values:
+            modifier.refuse(f"a second step of {step}")
+        self._values[step] = value
+
+    def _smoothing(self, modifier: _Fields) -> None:
+        awq, values = modifier.name == "AWQModifier", self._values
+        self._set_once(modifier, "smoothing", "awq" if awq else "smoothquant")
+        if mappings := modifier.take("mappings"):
+            values["smoothing_mappings"] = [_mapping(modifier, each) for each in _list(mappings)]
+        if not awq:
+            modifier.allow("algorithm", "smoothquant")
+            values["smoothing_strength"] = modifier.take("smoothing_strength")
+            values["smoothing_ignore"] = modifier.take("ignore") or None
+            return
+        values["smoothing_steps"] = modifier.take("n_grid")
+        values["duo_scaling"] = modifier.take("duo_scaling")
+        if {"scheme", "config_groups"} & modifier.left.keys():  # it once quantized as well
+            self._quantization(modifier, "rtn")
+
+    def _pruning(self, modifier: _Fields) -> None:
+        method = re.sub("(Pruning)?Modifier", "", modifier.name).lower()
+        self._set_once(modifier, "pruning", method)
+        share = modifier.take("final_sparsity" if method == "magnitude" else "sparsity")
+        pattern = str(modifier.take("mask_structure", "0:0")).lower()
+        if pair := re.fullmatch(r"([1-9]\d*):([1-9]\d*)", pattern):
+            if share not in (None, 0, int(pair[1]) / int(pair[2])):
+                modifier.refuse(f"sparsity: {share} beside mask_structure: {pattern}")
+            share = pattern
+        elif pattern not in ("0:0", "unstructured"):
+            modifier.refuse(f"mask_structure: {pattern}")
+        if isinstance(share, list | dict):
+            modifier.refuse("a sparsity for each layer")
+        if method == "magnitude":
+            modifier.allow("init_sparsity", 0, share, why="pruning is done in one step")
+            modifier.allow("apply_globally", False)
+        else:
+            modifier.allow("preserve_sparsity_mask", True, False)  # zeros are never filled in
+            self._values["pruning_damping"] = modifier.take("dampening_frac")
+        targets = _list(modifier.take("targets", "Linear"))
+        everything = {"Linear", "__ALL__", "__ALL_PRUNABLE__"} & set(map(str, targets))
+        self._values |= {
+            "sparsity": share,
+            "pruning_targets": None if everything else [_module(each) for each in targets],
+            "pruning_ignore": modifier.take("ignore", []),
+        }
+
+    def _quantization(self, modifier: _Fields, method: str) -> None:
+        modifier.allow("bypass_divisibility_checks", False)
+        common: dict[str, Any] = {"method": method, "ignore": _list(modifier.take("ignore", []))}
+        if method == "gptq":
+            common["damping"] = modifier.take("dampening_frac")
+            if (
+                modifier.written.get("actorder", "") is None
+                or modifier.left.get("actorder") is False
+            ):
+                common["reorder"] = False
+            _check_order(modifier)
+        named = _Fields(f"{modifier.name}, observer", modifier.take("observer"))
+        weight = modifier.take("weight_observer", named.take("weights"))
+        inputs = modifier.take("input_observer", named.take("input"))
+        named.finish()
+        common["scale_search"] = modifier.choose("weight_observer", weight, _WEIGHT_OBSERVERS)
+        common["observer"] = self._input_observer(modifier, inputs)
+        if (cache := modifier.take("kv_cache_scheme")) is not None:
+            self._cache(_Fields(f"{modifier.name}, kv_cache_scheme", cache))
+        common = {key: value for key, value in common.items() if value is not None}
+        by_target = {
+            str(target): {**group, **common, "targets": [target]}
+            for targets, group in self._schemes(modifier)
+            for target in _list(targets)
+        }
+        if by_target:
+            # Where several match, its order is names, then patterns by their text, then classes.
+            order = sorted(by_target, key=lambda t: (t[:1].isupper(), t.startswith("re:"), t))
+            self._groups[:0] = [by_target[target] for target in order]
+            self._ignored.append(common["ignore"])
+        elif method == "gptq" and self._groups:  # it once took the scheme of the modifier before
+            self._groups = [
+                {**group, **common, "ignore": group["ignore"]} for group in self._groups
+            ]
+        elif cache is None:
+            raise InputError(f"{modifier.name} has no scheme, config_groups or kv_cache_scheme")
+
+    def _schemes(self, modifier: _Fields) -> Iterator[tuple[Any, dict[str, Any]]]:
+        targets, scheme = modifier.take("targets", "Linear"), modifier.take("scheme")
+        groups = _Fields("config_groups", modifier.take("config_groups")).written
+        if scheme is not None and groups:
+            modifier.refuse("scheme beside config_groups")
+        presets = scheme if isinstance(scheme, dict | None) else {str(scheme): targets}
+        for name, value in (presets or groups).items():
+            if isinstance(value, list | str):
+                yield value, {"scheme": name}
+                continue
+            group = _Fields(f"{modifier.name}, {name}", value)
+            group.allow("output_activations", why="vLLM does not quantize outputs")
+            found = {"format": group.take("format")}
+            for side in ("weights", "input_activations"):
+                if (args := group.take(side)) is not None:
+                    found |= self._arguments(_Fields(f"{group.name}, {side}", args), side)
+            if "weights" not in found and (found.get("input_activations") or scheme):
+                group.refuse("a group with no weights")
+            own = group.take("targets", targets)
+            group.finish()
+            if "weights" in found:
+                yield own, found
+
+    def _arguments(self, args: _Fields, side: str) -> dict[str, Any]:
+        """The rest are compressed-tensors' own, and it checks them when the plan is made."""
+        args.allow("observer_kwargs", {}, why="Shardline's observers have no settings")
+        _check_order(args)
+        observer = args.take("observer")
+        if side == "weights":
+            search = args.choose("observer", observer, _WEIGHT_OBSERVERS)
+            return {side: args.left, "scale_search": search}
+        static = args.left.get("dynamic") is not True
+        return {
+            side: args.left,
+            "observer": self._input_observer(args, observer if static else None),
+        }
+
+    def _input_observer(self, fields: _Fields, name: Any) -> str | None:
+        if str(name).lower() in ("minmax", "memoryless_minmax"):
+            self.notes.append(
+                f"the activation observer {name} takes the range of all tokens here, which does "
+                "not depend on their order"
+            )
+        return fields.choose("observer", name, _INPUT_OBSERVERS)
+
+    def _cache(self, args: _Fields) -> None:
+        why = "vLLM's cache is static, symmetric FP8"
+        args.left.setdefault("type", "int")
+        for key, value in (("num_bits", 8), ("type", "float"), ("symmetric", True)):
+            args.allow(key, value, why=why)
+        args.allow("dynamic", False, why=why)
+        args.allow("zp_dtype", "torch.float8_e4m3fn")
+        args.allow("observer_kwargs", {})
+        strategies = {"tensor": "fp8", "attn_head": "fp8_head"}
+        kind = args.choose("strategy", args.take("strategy", "tensor"), strategies)
+        observer = self._input_observer(args, args.take("observer"))
+        args.finish()
+        self._values |= {"kv_cache": kind, "kv_observer": observer}
+
+
+def _check_order(fields: _Fields) -> None:
+    fields.allow("actorder", "static", "weight", False, why="the format no longer stores g_idx")
+
+
+def _mapping(modifier: _Fields, written: Any) -> dict[str, Any]:
+    if isinstance(written, list | tuple) and len(written) == 2:
+        return {"into": written[0], "source": written[1]}
+    fields = _Fields(f"{modifier.name}, mappings", written)
+    mapping = {"source": fields.take("smooth_layer"), "into": fields.take("balance_layers")}
+    fields.take("activation_hook_target")  # where to watch is found from the block
+    fields.finish()
+    return mapping
+
+
+def _module(target: Any) -> str:
+    """Magnitude pruning names weights, where the others name modules."""
+    return re.sub(r"\\?\.weight\$?$", "$" if str(target).startswith("re:") else "", str(target))
+
+
+def _list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,86 @@
+"""A recipe from a file, a ready one's name or a mapping, with flags laid over it."""
+
+from collections.abc import Mapping
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any
+
+from orchestrator.recipe.files import parse_recipe_text, read_recipe_file, with_plain_keys
+from orchestrator.recipe.llm_compressor import from_stages, is_staged
+from orchestrator.recipe.schema import Precision, Recipe
+from workers.errors import InputError
+
+# What a flag for the first replaces, as it belonged to the recipe's own choice.
+_GOES_WITH = {
+    "scheme": ("weights", "input_activations", "format"),
+    "method": ("scale_search",),
+    "smoothing": ("smoothing_strength", "smoothing_steps", "duo_scaling"),
+}
+
+
+def ready_recipes() -> dict[str, Traversable]:
+    """The recipes that come with the package, by name."""
+    folder = files("orchestrator") / "ready_recipes"
+    found = folder.iterdir() if folder.is_dir() else ()
+    return {e.name.removesuffix(".yaml"): e for e in found if e.name.endswith(".yaml")}
+
+
+def load_recipe(source: Any, overrides: dict[str, Any]) -> Recipe:
+    """The recipe in a file or a mapping, with flags laid over it. `ignore` is added to."""
+    where = f"{source}: " if isinstance(source, str | Path) else ""
+    written = _written(source)
+    try:
+        settings, notes = from_stages(written) if is_staged(written) else (written, ())
+        settings = with_plain_keys(settings)
+    except InputError as error:
+        raise InputError(f"{where}{error}") from None
+    try:
+        return Recipe.parse(_overridden(settings, overrides)).noting(notes)
+    except InputError:
+        Recipe.parse(settings, where)  # if the fault is the file's own, the message names the file
+        raise
+
+
+def _written(source: Any) -> dict[str, Any]:
+    if source is None:
+        return {}
+    if isinstance(source, Recipe):
+        return source.model_dump()
+    if isinstance(source, Mapping):
+        return dict(source)
+    if not isinstance(source, str | Path):
+        raise InputError(f"a recipe is a file, a name or a mapping, not {type(source).__name__}")
+    path, ready = Path(source).expanduser(), ready_recipes()
+    if path.is_file() or len(path.parts) > 1:
+        return read_recipe_file(path)
+    name = path.name.lower().removesuffix(".yaml").replace("_", "-")
+    if name not in ready:
+        raise InputError(f"no such file: {path}. The ready recipes are {', '.join(sorted(ready))}")
+    return parse_recipe_text(ready[name].read_text(encoding="utf-8"), name)
+
+
+def _overridden(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(settings)
+    for flag, names in _GOES_WITH.items():
+        if flag in flags and str(flags[flag]).lower() != str(settings.get(flag)).lower():
+            merged = {name: value for name, value in merged.items() if name not in names}
+    if "scheme" in flags and not Precision.parse({"scheme": flags["scheme"]}).takes_group_size:
+        merged.pop("group_size", None)
+    if isinstance(groups := merged.get("groups"), list | tuple):  # they then inherit the flag
+        given = {"group_size", "method", "observer"} & flags.keys()
+        given |= {"scale_search"} if "method" in given else set()
+        merged["groups"] = [
+            {k: v for k, v in with_plain_keys(each).items() if k not in given}
+            if isinstance(each, dict)
+            else each
+            for each in groups
+        ]
+    merged |= flags
+    for name in ("ignore", "pruning_ignore"):
+        if "ignore" in flags and name in settings:
+            lists = (
+                Precision.parse({"ignore": e}).ignore for e in (settings[name], flags["ignore"])
+            )
+            merged[name] = sum(lists, ())
+    return merged

@@ -1,0 +1,327 @@
+"""The settings of a recipe. Checking them imports nothing heavy."""
+
+import difflib
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    model_serializer,
+    model_validator,
+)
+
+from orchestrator.recipe.files import with_plain_keys
+from orchestrator.settings import Settings
+
+DENSE = "NONE"
+_INTEGER = re.compile(r"W([2-8])A(16|8|4)(_ASYM)?|W4AFP8|INT8")
+# Their formats fix what shares a scale.
+_FIXED = (
+    *("FP8", "FP8_DYNAMIC", "NVFP4", "NVFP4A16"),
+    *("MXFP4", "MXFP4A16", "MXFP4XFP8", "MXFP8", "MXFP8A16"),
+)
+_STATIC = ("FP8", "NVFP4")
+_ALIASES = {"FP8_STATIC": "FP8", "UNQUANTIZED": DENSE, "DENSE": DENSE}
+
+
+def _scheme(value: Any) -> str:
+    name = str(value).strip().upper().replace("-", "_")
+    name, integer = _ALIASES.get(name, name), _INTEGER.fullmatch(name)
+    fits = integer and (not integer[1] or int(integer[1]) <= int(integer[2]))
+    if fits or name in (*_FIXED, "FP8_BLOCK", DENSE):
+        return name
+    raise ValueError(
+        f"{value!r} is not a scheme. There are W2A16 to W8A16 and W2A8 to W8A8 (also with _ASYM), "
+        f"W2A4 to W4A4, W4AFP8, FP8_BLOCK, {', '.join(_FIXED)}, and none"
+    )
+
+
+def _compiling(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    for pattern in patterns:
+        try:
+            re.compile(pattern[3:] if pattern.startswith("re:") else "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise ValueError(f"{pattern!r} is not a valid pattern: {error}") from None
+    return tuple(dict.fromkeys(patterns))
+
+
+def _sparsity(value: Any) -> float | str:
+    text = str(value).replace(" ", "")
+    if (pair := re.fullmatch(r"(\d{1,3}):(\d{1,3})", text)) and 0 < int(pair[1]) < int(pair[2]):
+        return f"{int(pair[1])}:{int(pair[2])}"
+    if share := re.fullmatch(r"(\d*\.?\d+)(%?)", text):
+        number = float(share[1]) / (100 if share[2] else 1)
+        if 0 < number < 1:
+            return number
+    raise ValueError(f"{value!r} is neither a share such as 0.5 or 50%, nor a pattern such as 2:4")
+
+
+def _word(value: Any) -> str | None:
+    return None if value is None else str(value).strip().lower()
+
+
+def _word_or_off(value: Any) -> str | None:
+    return None if _word(value) in ("none", "false") else _word(value)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def _each(kind: Callable[[], type[Settings]]) -> BeforeValidator:
+    """Entries are parsed one by one, so that a message can say which is wrong, and how."""
+
+    def parse(values: Any) -> Any:
+        if not isinstance(values, list | tuple):
+            return values
+        return [
+            kind().parse(with_plain_keys(each), f"entry {at}: ") if isinstance(each, dict) else each
+            for at, each in enumerate(values, 1)
+        ]
+
+    return BeforeValidator(parse)
+
+
+Scheme = Annotated[str, BeforeValidator(_scheme)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed), AfterValidator(_compiling)]
+Word, WordOrOff = BeforeValidator(_word), BeforeValidator(_word_or_off)
+Method = Annotated[Literal["gptq", "rtn", "awq"], Word]
+Observer = Annotated[Literal["minmax", "percentile", "mse"] | None, Word]
+Damping = Annotated[float, Field(gt=0, le=1)]
+# A weight's or an input's quantization, in the words of compressed-tensors.
+Arguments = Annotated[dict[str, Any], AfterValidator(with_plain_keys)]
+
+
+class Precision(Settings):
+    """How some matrices are quantized. In a group, what is not set is as in the recipe."""
+
+    scheme: Scheme = "W4A16"
+    group_size: int | None = None
+    weights: Arguments | None = None
+    input_activations: Arguments | None = None
+    format: Annotated[str | None, Word] = None
+    observer: Observer = None
+    scale_search: Annotated[Literal["none", "mse", "weighted"] | None, Word] = None
+    reorder: bool | None = None
+    ignore: Patterns = ()
+
+    @property
+    def quantizes(self) -> bool:
+        return self.scheme != DENSE or self.weights is not None
+
+    @property
+    def takes_group_size(self) -> bool:
+        if self.weights is not None:
+            return _word(self.weights.get("type", "int")) == "int"
+        return self.scheme not in (*_FIXED, DENSE)
+
+    @property
+    def has_static_inputs(self) -> bool:
+        if self.input_activations is None:
+            return self.scheme in _STATIC
+        return self.input_activations.get("dynamic") is not True
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.group_size is not None and self.group_size < 1 and self.group_size != -1:
+            raise ValueError("group_size must be positive, or -1 for one scale per row")
+        if self.input_activations is not None and not self.quantizes:
+            raise ValueError("input_activations needs quantized weights: no server reads it alone")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """A setting that is not used leaves no trace, so it cannot change a job's fingerprint."""
+        kept = ("group_size", "ignore") if isinstance(self, Recipe) else ()
+        unused = [n for n in type(self).model_fields if getattr(self, n) is None and n not in kept]
+        return {name: value for name, value in dump(self).items() if name not in unused}
+
+    def _refuse_group_size(self) -> None:
+        fixed = {"N": 16, "M": 32}.get(self.scheme[0], -1 if self.scheme == "FP8_DYNAMIC" else None)
+        if self.quantizes and self.group_size not in (None, fixed):
+            why = {None: "one scale per tensor", -1: "one scale per row"}.get(fixed)
+            why = "a fixed layout" if self.weights else why or f"groups of {fixed}"
+            raise ValueError(f"{self.label} has {why}, so it takes no group size")
+
+    @property
+    def label(self) -> str:
+        if self.weights is None:
+            return self.scheme if self.quantizes else "no quantization"
+        inputs = (self.input_activations or {}).get("num_bits", 8 if self.input_activations else 16)
+        return f"W{self.weights.get('num_bits', 8)}A{inputs} ({self.weights.get('type', 'int')})"
+
+
+class Group(Precision):
+    """The precision of the matrices that `targets` match, unless an earlier group has them."""
+
+    targets: Annotated[Patterns, Field(min_length=1)]
+    method: Method | None = None
+    damping: Damping | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_scheme(cls, values: Any) -> Any:
+        if isinstance(values, dict) and not {"scheme", "weights"} & values.keys():
+            near = difflib.get_close_matches("scheme", list(values), 1)
+            raise ValueError("a group needs a scheme" + (f", not {near[0]!r}" if near else ""))
+        return values
+
+    @model_validator(mode="after")
+    def _group_size_fits(self) -> Self:
+        if not self.takes_group_size:
+            self._refuse_group_size()
+        return self
+
+
+class Mapping(Settings):
+    """A norm or projection to smooth, and some of the layers that it must be found to feed."""
+
+    source: Annotated[Patterns, Field(min_length=1)]
+    into: Patterns = ()
+
+
+class Recipe(Precision):
+    version: Literal[1] = 1
+    method: Method = "gptq"
+    damping: Damping = 0.01
+    correction: bool = True
+    negative_scales: bool = False
+    max_fallbacks: Annotated[float, Field(ge=0, lt=1)] = 0.05
+
+    groups: Annotated[tuple[Group, ...] | None, _each(lambda: Group)] = None
+    target_bits: Annotated[float | None, Field(ge=2, le=16)] = None
+    bit_choices: Annotated[
+        tuple[Annotated[int, Field(ge=2, le=8)], ...] | None,
+        BeforeValidator(_listed),
+        Field(min_length=1),
+    ] = None
+    kv_cache: Annotated[Literal["fp8", "fp8_head"] | None, WordOrOff] = None
+    kv_observer: Observer = None
+
+    smoothing: Annotated[Literal["smoothquant", "awq"] | None, WordOrOff] = None
+    smoothing_strength: Annotated[float | None, Field(ge=0, le=1)] = None
+    smoothing_steps: Annotated[int | None, Field(ge=2, le=1000)] = None
+    duo_scaling: bool | Literal["both"] | None = None
+    smoothing_mappings: Annotated[tuple[Mapping, ...] | None, _each(lambda: Mapping)] = None
+    smoothing_ignore: Patterns | None = None
+
+    pruning: Annotated[Literal["sparsegpt", "wanda", "magnitude"] | None, Word] = None
+    sparsity: Annotated[float | str, BeforeValidator(_sparsity)] | None = None
+    pruning_targets: Patterns | None = None
+    pruning_ignore: Patterns | None = None
+    pruning_damping: Damping | None = None
+    sparse_format: Annotated[Literal["sparse-bitmask", "sparse-24-bitmask"] | None, WordOrOff] = (
+        None
+    )
+
+    earlier: tuple[Any, ...] | None = None  # the recipes that made the source, oldest first
+    _notes: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the user should know of how the recipe was read."""
+        return self._notes
+
+    def noting(self, notes: tuple[str, ...]) -> Self:
+        noted = self.model_copy()
+        noted._notes = tuple(dict.fromkeys(notes))
+        return noted
+
+    @property
+    def precisions(self) -> list[Group]:
+        """The groups with all that they inherit, and last the rest of the matrices as one."""
+        shared = ("method", "damping", "observer", "scale_search", "reorder")
+        own = {name: getattr(self, name) for name in Group.model_fields if name != "targets"}
+        groups = [*(self.groups or ()), Group.model_construct(**own, targets=("*",))]
+        resolved = []
+        for group in groups:
+            values = {name: own[name] for name in shared if getattr(group, name) is None}
+            if not group.takes_group_size:
+                values["group_size"] = None
+            elif group.group_size is None:
+                values["group_size"] = self.group_size
+            resolved.append(group.model_copy(update=values))
+        return resolved
+
+    @property
+    def smoothing_method(self) -> Literal["smoothquant", "awq"] | None:
+        awq = any(each.method == "awq" for each in self.precisions)
+        return self.smoothing or ("awq" if awq else None)
+
+    @property
+    def pruning_method(self) -> Literal["sparsegpt", "wanda", "magnitude"] | None:
+        return None if self.sparsity is None else self.pruning or "sparsegpt"
+
+    @property
+    def calibrator(self) -> str | None:
+        """The first step for which each block must be run on the calibration data."""
+        quantized = [each for each in self.precisions if each.quantizes]
+        users = {
+            "GPTQ": any(each.method == "gptq" for each in quantized),
+            "AWQ": self.smoothing_method == "awq",
+            "SmoothQuant": self.smoothing_method == "smoothquant",
+            "SparseGPT": self.pruning_method == "sparsegpt",
+            "Wanda": self.pruning_method == "wanda",
+            "a scheme with static activation scales": any(e.has_static_inputs for e in quantized),
+            "a quantized key-value cache": self.kv_cache is not None,
+            "the weighted scale search": any(e.scale_search == "weighted" for e in quantized),
+        }
+        return next((name for name, used in users.items() if used), None)
+
+    @property
+    def largest_damping(self) -> float:
+        return max(self.pruning_damping or 0, *(each.damping or 0 for each in self.precisions))
+
+    @property
+    def summary(self) -> str:
+        steps = [self.smoothing, self.sparsity and f"{self.pruning_method} {self.sparsity}"]
+        quantized = [each for each in self.precisions if each.quantizes]
+        steps += dict.fromkeys(f"{each.label} by {each.method}" for each in quantized)
+        steps += [self.target_bits and f"{self.target_bits:g} bits on average"]
+        steps += [self.kv_cache and f"{self.kv_cache} key-value cache", self.sparse_format]
+        return ", ".join(str(step) for step in steps if step)
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        groups = self.precisions
+        quantized = [each for each in groups if each.quantizes]
+        if not any(each.takes_group_size for each in groups):
+            self._refuse_group_size()
+        signed = [e for e in quantized if e.takes_group_size and _INTEGER.fullmatch(e.scheme)]
+        if self.negative_scales and not any(
+            "ASYM" not in each.scheme and each.method == "gptq" for each in signed
+        ):
+            raise ValueError("negative_scales needs GPTQ on a symmetric integer scheme")
+        if self.target_bits is not None and groups[-1] not in signed:
+            raise ValueError(f"target_bits chooses among integer schemes, and {self.label} is none")
+        smoothing = self.smoothing_method
+        if smoothing == "smoothquant" and any(each.method == "awq" for each in groups):
+            raise ValueError("SmoothQuant and AWQ rescale the same channels; choose one")
+        if smoothing == "awq" and not quantized:
+            raise ValueError("AWQ is scored by the rounding that follows it, so it needs a scheme")
+        for needed, present, names in (
+            ("target_bits", self.target_bits, "bit_choices"),
+            ("kv_cache", self.kv_cache, "kv_observer"),
+            ("smoothing: smoothquant", smoothing == "smoothquant", "smoothing_strength"),
+            ("AWQ", smoothing == "awq", "smoothing_steps duo_scaling"),
+            ("smoothing", smoothing, "smoothing_mappings smoothing_ignore"),
+            ("a sparsity, such as 0.5 or 2:4", self.sparsity, "pruning pruning_targets"),
+            ("a sparsity, such as 0.5 or 2:4", self.sparsity, "pruning_ignore pruning_damping"),
+        ):
+            idle = [name for name in names.split() if getattr(self, name) is not None]
+            if idle and not present:
+                raise ValueError(f"{idle[0]} has no effect without {needed}")
+        if self.sparse_format == "sparse-24-bitmask" and self.sparsity not in (None, "2:4"):
+            raise ValueError(f"sparse-24-bitmask needs the sparsity 2:4, not {self.sparsity}")
+        if not self.summary:
+            raise ValueError("the recipe does nothing: no scheme, sparsity, smoothing or kv_cache")
+        return self
+
+    def to_yaml(self) -> str:
+        values = self.model_dump(mode="json")
+        return yaml.safe_dump({"version": values.pop("version"), **values}, sort_keys=False)

@@ -1,0 +1,179 @@
+"""A recipe's precisions as compressed-tensors schemes, and as settings of the solver."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from compressed_tensors.compressors.format import infer_module_format
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationScheme,
+    preset_name_to_scheme,
+)
+from pydantic import ValidationError
+from torch import nn
+
+from orchestrator.recipe import Group, Recipe
+from workers.compress.grid import Grid
+from workers.compress.inputs import InputGrid
+from workers.compress.packing import format_of, grid_of, input_grid_of
+from workers.compress.pruning import Pruning
+from workers.compress.smoothing import SmoothingSettings
+from workers.compress.solver import SolverSettings
+from workers.errors import InputError
+
+_SERVED_GROUP_SIZES = (32, 64, 128)
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """One way to compress a matrix: as the config declares it, and as a worker does it."""
+
+    scheme: QuantizationScheme | None  # None: it is only pruned
+    solver: SolverSettings
+
+
+def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | None) -> Treatment:
+    """`bits` replaces those of the group's weights."""
+    pruning = pruning_of(recipe) if pruned else None
+    if group is None or not group.quantizes:
+        return Treatment(None, SolverSettings(grid=None, damping=recipe.damping, pruning=pruning))
+    scheme = _scheme(group, bits)
+    grid, gptq, inputs = grid_of(scheme), group.method == "gptq", scheme.input_activations
+    solver = SolverSettings(
+        grid=grid,
+        damping=group.damping or recipe.damping,
+        negative_scales=recipe.negative_scales and gptq,
+        method="gptq" if gptq else "rtn",
+        search=group.scale_search or ("none" if group.method == "rtn" else "weighted"),
+        reorder=group.reorder is not False,
+        pruning=pruning,
+        inputs=inputs and input_grid_of(inputs, group.observer or "minmax"),
+    )
+    return Treatment(scheme, solver)
+
+
+def pruning_of(recipe: Recipe) -> Pruning | None:
+    method, sparsity, damping = recipe.pruning_method, recipe.sparsity, recipe.pruning_damping
+    if method is None or sparsity is None:
+        return None
+    if not isinstance(sparsity, str):
+        return Pruning(method=method, sparsity=sparsity, damping=damping)
+    zeros, run = map(int, sparsity.split(":"))
+    return Pruning(method=method, sparsity=zeros / run, pattern=(zeros, run), damping=damping)
+
+
+def smoothing_of(recipe: Recipe) -> SmoothingSettings | None:
+    if (method := recipe.smoothing_method) is None:
+        return None
+    given: dict[str, Any] = {
+        "strength": recipe.smoothing_strength,
+        "steps": recipe.smoothing_steps,
+        "duo_scaling": recipe.duo_scaling,
+    }
+    return SmoothingSettings(method=method, **{k: v for k, v in given.items() if v is not None})
+
+
+def cache_scheme_of(recipe: Recipe) -> QuantizationArgs | None:
+    if recipe.kv_cache is None:
+        return None
+    strategy = "attn_head" if recipe.kv_cache == "fp8_head" else "tensor"
+    return QuantizationArgs(
+        num_bits=8, type="float", strategy=strategy, dynamic=False, symmetric=True
+    )
+
+
+def serving_notices(settings: SolverSettings) -> list[str]:
+    grid, inputs, found = settings.grid, settings.inputs, []
+    if grid is None:
+        return []
+    if grid.kind == "int" and grid.group_size not in (None, *_SERVED_GROUP_SIZES):
+        found.append(f"vLLM's Marlin kernels take groups of 32, 64 or 128, not {grid.group_size}")
+    if grid.tile_rows not in (None, 1) and (grid.tile_rows, grid.group_size) != (128, 128):
+        found.append("vLLM's fastest FP8 kernels take blocks of 128 by 128")
+    if inputs and grid.kind == "int" and grid.bits == 8 and (grid.group_size or not grid.symmetric):
+        found.append("vLLM serves W8A8 only with symmetric weights and one scale per row")
+    if inputs and (grid.kind, inputs.grid.kind) == ("int", "float") and not grid.packed:
+        found.append("vLLM's W4AFP8 kernel takes packed weights, as in the ready recipe w4afp8")
+    if settings.negative_scales:
+        found.append("vLLM is reported to misread negative scales when activations are int8")
+    return found
+
+
+def _scheme(group: Group, bits: int | None) -> QuantizationScheme:
+    name = "W4A16" if group.weights else group.scheme
+    values = preset_name_to_scheme(name.removesuffix("_ASYM"), ["Linear"]).model_dump()
+    weights = dict(group.weights or values["weights"])
+    inputs = group.input_activations or values["input_activations"]
+    if name.endswith("_ASYM"):
+        weights["symmetric"] = False
+    if bits is not None:
+        weights["num_bits"] = bits
+    if (size := group.group_size) is not None and name == "FP8_BLOCK":
+        if size < 0:
+            raise InputError("FP8_BLOCK has square blocks; one scale per row is FP8_DYNAMIC")
+        weights["block_structure"], inputs = [size, size], {**inputs, "group_size": size}
+    elif size == -1:
+        weights |= {"strategy": "channel", "group_size": None}
+    elif size is not None:
+        weights |= {"strategy": "group", "group_size": size}
+    try:
+        scheme = QuantizationScheme(targets=["Linear"], weights=weights, input_activations=inputs)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise InputError(re.sub(r"\s+", " ", "; ".join(problems))) from None
+    except (NotImplementedError, TypeError, AttributeError) as error:
+        raise InputError(f"{group.label} is not a valid scheme: {error}") from None
+    _refuse_unknown(scheme.weights, "weights")
+    if scheme.input_activations is not None:
+        _refuse_unknown(scheme.input_activations, "input_activations")
+    usual = infer_module_format(nn.Linear, scheme).value
+    scheme.format = group.format or usual
+    allowed = {usual, format_of(grid_of(scheme))}
+    if scheme.format not in allowed:
+        raise InputError(f"the format {scheme.format} cannot hold {group.label}; {usual} can")
+    return scheme
+
+
+def _refuse_unknown(args: QuantizationArgs, side: str) -> None:
+    """The library describes more than any server reads."""
+    grid = input_grid_of(args).grid
+    if args.observer_kwargs or args.actorder or args.observer not in (None, "static_minmax"):
+        raise InputError(f"{side}: set observer, scale_search or reorder beside it, not inside it")
+    if problem := _grid_problem(args, grid) or (
+        _weight_problem(args, grid) if side == "weights" else _input_problem(input_grid_of(args))
+    ):
+        raise InputError(f"{side}: {problem}")
+
+
+def _grid_problem(args: QuantizationArgs, grid: Grid) -> str | None:
+    layout = (grid.kind, grid.bits, grid.scale_format, grid.group_size)
+    micro = [("float", 4, "e4m3", 16), ("float", 4, "e8m0", 32), ("float", 8, "e8m0", 32)]
+    if grid.bits not in (range(2, 9) if grid.kind == "int" else (4, 8)):
+        return f"num_bits: {grid.bits} is not supported; integers have 2 to 8, and floats 4 or 8"
+    if grid.kind == "float" and not grid.symmetric:
+        return "symmetric: false is not supported for floats"
+    if (grid.scale_format != "float" or layout[:2] == ("float", 4)) and layout not in micro:
+        return "this strategy, group_size and scale_dtype are those of neither NVFP4 nor MX"
+    stored = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}.get(grid.scale_format)
+    if args.scale_dtype is not None and str(args.scale_dtype) != stored:
+        return f"scale_dtype: {args.scale_dtype} is not supported"
+    if not grid.symmetric and str(args.zp_dtype) != "torch.int8":
+        return f"zp_dtype: {args.zp_dtype} is not supported"
+    return (
+        "strategy: attn_head is for the key-value cache" if args.strategy == "attn_head" else None
+    )
+
+
+def _weight_problem(args: QuantizationArgs, grid: Grid) -> str | None:
+    if args.dynamic:
+        return "dynamic is not supported, as weights are stored"
+    if grid.tile_rows != 1 and not grid.symmetric:
+        return f"symmetric: false is not supported with strategy: {args.strategy}"
+    return None
+
+
+def _input_problem(inputs: InputGrid) -> str | None:
+    if not inputs.dynamic and inputs.grid.tile_rows is not None:
+        return "static scales are supported only with strategy: tensor"
+    return None

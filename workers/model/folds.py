@@ -1,0 +1,205 @@
+"""Which norm or projection feeds which layers, found by rescaling its output and watching.
+
+A fold is kept only if undoing the factors at its readers gives the block's output again, so no
+family needs a table, and a norm that also feeds the residual stream is never touched.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from workers.model.experts import find_experts
+from workers.model.replay import BlockCall, Replay, cloned
+from workers.model.targets import Fold
+from workers.model.twin import Behaviour, probe_input, running
+
+_CLOSE = 1e-4
+
+
+def find_folds(twin: nn.Module, behaviour: Behaviour) -> list[list[Fold]]:
+    """Each block's folds, on the twin that `observe` has made."""
+    replay = Replay(twin, behaviour.blocks, torch.device("cpu"))
+    carry, known, found = behaviour.carry(probe_input(twin)), {}, []
+    with running(twin):
+        for name, block in zip(behaviour.blocks, replay.blocks, strict=True):
+            call = replay.call(carry)
+            output = block(*call.args, **call.kwargs)
+            shapes = tuple((leaf, each.shape) for leaf, each in block.named_parameters())
+            kind = (type(block), shapes, len(tree_leaves(call.shared())))
+            if kind not in known:
+                by_token = {n.removeprefix(f"{name}.") for n in behaviour.by_token}
+                known[kind] = list(_Search(block, partial(replay.call, carry), by_token).folds())
+            found.append([_within(name, fold) for fold in known[kind]])
+            carry = replay.advance(carry, call, output)
+    return found
+
+
+def block_results(block: nn.Module, call: BlockCall) -> list[Tensor]:
+    """All that later blocks see of this one."""
+    leaves = tree_leaves((block(*call.args, **call.kwargs), call.shared()))
+    return [
+        each.clone() for each in leaves if isinstance(each, Tensor) and each.is_floating_point()
+    ]
+
+
+def _within(block: str, fold: Fold) -> Fold:
+    return replace(
+        fold,
+        source=f"{block}.{fold.source}",
+        readers=tuple(f"{block}.{name}" for name in fold.readers),
+        watched=f"{block}.{fold.watched}",
+    )
+
+
+@dataclass
+class _Trial:
+    """What the readers saw when one source's output was multiplied by `factors`."""
+
+    factors: Tensor
+    rows: Tensor | None = None
+    readers: tuple[str, ...] = ()
+
+
+class _Search:
+    def __init__(
+        self, block: nn.Module, make_call: Callable[[], BlockCall], by_token: set[str]
+    ) -> None:
+        self._block, self._make_call, self._by_token = block, make_call, by_token
+        self._modules = {name: module for name, module in block.named_modules() if name}
+        self._widths = {spec.name: spec.hidden for spec in find_experts(block, "")}
+        for name, module in self._modules.items():
+            weight = module._parameters.get("weight")
+            if weight is not None and weight.ndim == 2 and not isinstance(module, nn.Embedding):
+                self._widths[name] = weight.shape[1]
+        self._inputs: dict[str, list[Tensor]] = {}
+        with self._before(self._note):
+            self._expected = block_results(block, make_call())
+
+    def folds(self) -> Iterator[Fold]:
+        taken: set[str] = set()
+        for name, module in self._modules.items():
+            weight = module._parameters.get("weight")
+            if weight is None or not (weight.ndim == 1 or isinstance(module, nn.Linear)):
+                continue
+            for rows in self._row_ranges(len(weight), whole=weight.ndim == 1):
+                factors = torch.ones(len(weight))
+                factors[rows] = torch.linspace(1.25, 3, len(factors[rows]))
+                fold = self._fold(name, module, factors)
+                if fold is not None and not taken & set(fold.readers):
+                    taken |= set(fold.readers)
+                    yield fold
+                    break
+
+    def _row_ranges(self, rows: int, whole: bool) -> list[slice]:
+        """All rows, or those of a fused projection's values: its last part, or either half."""
+        widths = {width for width in self._widths.values() if width < rows and not whole}
+        lengths = {rows} | {(rows - width) // 2 for width in widths} | widths
+        ranges = [slice(rows - length, rows) for length in sorted(lengths, reverse=True) if length]
+        return ranges + ([slice(rows // 2)] if rows // 2 in widths else [])
+
+    def _fold(self, name: str, module: nn.Module, factors: Tensor) -> Fold | None:
+        if isinstance(module, nn.Linear):
+            hook = module.register_forward_hook(lambda _, args, output: output * factors)
+            with hook:
+                trial = self._try(factors)
+            return self._as_fold(name, trial, None)
+        for offset in (0.0, 1.0):
+            with _multiplied(module, factors, offset):
+                if (fold := self._as_fold(name, self._try(factors), offset)) is not None:
+                    return fold
+        return None
+
+    def _as_fold(self, name: str, trial: _Trial | None, offset: float | None) -> Fold | None:
+        if trial is None or trial.rows is None:
+            return None
+        watched = next((each for each in trial.readers if each in self._by_token), None)
+        if watched is None:
+            return None
+        return Fold(name, tuple(trial.rows.tolist()), trial.readers, watched, offset)
+
+    def _try(self, factors: Tensor) -> _Trial | None:
+        trial = _Trial(factors)
+        left = {name: list(inputs) for name, inputs in self._inputs.items()}
+        try:
+            with self._before(partial(self._undo, trial, left)):
+                results = block_results(self._block, self._make_call())
+        except (_Changed, RuntimeError, TypeError):  # the last two: its output is no plain tensor
+            return None
+        same = len(results) == len(self._expected) and all(map(_close, results, self._expected))
+        return trial if same else None
+
+    def _note(self, name: str, x: Tensor) -> Tensor:
+        self._inputs.setdefault(name, []).append(cloned(x))
+        return x
+
+    def _undo(self, trial: _Trial, left: dict[str, list[Tensor]], name: str, x: Tensor) -> Tensor:
+        """A reader's input must be as it was, or that times one of the factors in each channel."""
+        if not left.get(name) or (before := left[name].pop(0)).shape != x.shape:
+            raise _Changed
+        if _close(x, before):
+            return x
+        now, then = (each.reshape(-1, x.shape[-1]).double() for each in (x, before))
+        ratios = ((now * then).sum(0) / then.square().sum(0)).float()
+        values, order = trial.factors.sort()
+        rows = order[torch.bucketize(ratios, (values[1:] + values[:-1]) / 2)]
+        if ratios.isnan().any():  # channels that were never active follow the others in order
+            seen = ratios.isfinite().nonzero()[0, 0]
+            rows = (torch.arange(len(rows)) + rows[seen] - seen).clamp(0, len(values) - 1)
+        chosen = trial.factors[rows]
+        agrees = trial.rows is None or torch.equal(trial.rows, rows)
+        if not agrees or (chosen == 1).any() or not _close(x / chosen, before):
+            raise _Changed
+        trial.rows, trial.readers = rows, tuple(dict.fromkeys((*trial.readers, name)))
+        return before.clone()
+
+    @contextmanager
+    def _before(self, see: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
+        def hook(name: str, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            x = args[0] if args else None
+            fits = isinstance(x, Tensor) and x.ndim > 1 and x.shape[-1] == self._widths[name]
+            return (see(name, args[0]), *args[1:]) if fits else None
+
+        with ExitStack() as stack:
+            for name in self._widths:
+                module = self._modules[name]
+                stack.enter_context(module.register_forward_pre_hook(partial(hook, name)))
+            yield
+
+
+class _Changed(Exception):
+    """A layer's input changed by more than a factor for each channel."""
+
+
+@contextmanager
+def _multiplied(norm: Any, factors: Tensor, offset: float) -> Iterator[None]:
+    bias = norm._parameters.get("bias")
+    new = {norm.weight: (norm.weight + offset) * factors - offset}
+    new |= {bias: bias * factors} if bias is not None and bias.shape == factors.shape else {}
+    with swapped(new):
+        yield
+
+
+@contextmanager
+def swapped(values: dict[Any, Tensor]) -> Iterator[None]:
+    """Give these parameters other values for a while."""
+    before = {parameter: parameter.data for parameter in values}
+    for parameter, value in values.items():
+        parameter.data = value
+    try:
+        yield
+    finally:
+        for parameter, value in before.items():
+            parameter.data = value
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape:
+        return False
+    finite = b.isfinite()
+    return bool((a[finite] - b[finite]).norm() <= _CLOSE * b[finite].norm())

@@ -1,0 +1,104 @@
+"""A block's projections as the solver takes them: smoothed, and stacked where they are alike."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate, pairwise
+from operator import or_
+
+import torch
+from torch import Tensor
+
+from workers.compress.inputs import Rounding
+from workers.compress.ranges import Needs, Ranges
+from workers.compress.scales import spanning_scales
+from workers.compress.smoothing import SmoothingSettings
+from workers.compress.solver import Given, Solution, SolverSettings
+from workers.compress.whole import decide
+from workers.model.local import LocalModel
+from workers.model.targets import BlockPlan, Projection
+from workers.passes.smoothing import Smoother
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Projections with one input and the same settings, whose rows are solved together."""
+
+    projections: list[Projection]
+    settings: SolverSettings
+    weight: Tensor
+    given: Given
+    rounding: Rounding | None  # of their input
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.projections[0].dtype
+
+    def split(self, solution: Solution) -> Iterator[tuple[Projection, Solution, Tensor]]:
+        """Each projection, with its part of the solution and the weight that it was solved from."""
+        for projection, rows in zip(self.projections, _slices(self.projections), strict=True):
+            yield projection, solution.rows(rows), self.weight[rows]
+
+
+class Matrices:
+    def __init__(self, model: LocalModel, block: BlockPlan, usual: SolverSettings) -> None:
+        self._block, self._usual = block, usual
+        self._projections = {projection.name: projection for projection in block.projections}
+        self._layer_scales: dict[str, Tensor] = {}
+        self.smoother = Smoother(model, block)
+
+    def settings(self, name: str) -> SolverSettings:
+        return self._block.solvers.get(name, self._usual)
+
+    def needs(self, names: Iterable[str]) -> Needs:
+        return reduce(or_, (self.settings(name).needs for name in names), Needs())
+
+    def inside(self, experts: str) -> SmoothingSettings | None:
+        """How each of a module's experts is smoothed between its own matrices, if it is."""
+        return self._block.smoothing if experts in self._block.smoothed_experts else None
+
+    def expert_needs(self, experts: str) -> Needs:
+        """Beyond their Hessians, whose diagonals serve Wanda and the scale search."""
+        inputs = self.settings(experts).inputs
+        return Needs(ranges=self.inside(experts) is not None) | (
+            inputs.needs if inputs else Needs()
+        )
+
+    def alike(self, names: Iterable[str]) -> list[list[Projection]]:
+        """The projections among `names`, in the groups that can be stacked."""
+        groups = defaultdict(list)
+        for each in (self._projections[name] for name in names if name in self._projections):
+            factors = id(self.smoother.columns.get(each.name))
+            groups[self.settings(each.name), each.dtype, each.shape[1], factors].append(each)
+        return list(groups.values())
+
+    def stack(self, group: list[Projection], ranges: Ranges | None) -> Stack:
+        """`ranges` are those of the smoothed input."""
+        settings, dtype = self.settings(group[0].name), group[0].dtype
+        weight = torch.cat([self.smoother.weight(projection.name) for projection in group])
+        squares = ranges.squares if ranges is not None and ranges.tokens else None
+        spanning, grid = None, settings.grid
+        if grid is not None and (grid.tile_rows is None or grid.scale_format == "e4m3"):
+            scales = [self._layer_scale(p, settings, squares).expand(1, p.shape[0]) for p in group]
+            spanning = torch.cat(scales, 1)
+        given = decide(weight, _slices(group), settings, dtype, squares, spanning)
+        rounding = settings.inputs.observed(ranges, dtype) if settings.inputs else None
+        return Stack(group, settings, weight, given, rounding)
+
+    def _layer_scale(
+        self, one: Projection, settings: SolverSettings, squares: Tensor | None
+    ) -> Tensor:
+        """vLLM keeps one scale for a fused layer, whether or not its parts are solved together."""
+        if one.layer not in self._layer_scales:
+            assert settings.grid is not None
+            members = [p.name for p in self._block.projections if p.layer == one.layer]
+            weight = torch.cat([self.smoother.weight(name) for name in members])
+            importance = settings.importance(squares, weight)
+            scales = spanning_scales(weight, importance, settings.grid, one.dtype)
+            self._layer_scales[one.layer] = scales[:, :1].clone()
+        return self._layer_scales[one.layer]
+
+
+def _slices(group: list[Projection]) -> list[slice]:
+    return [slice(*pair) for pair in pairwise(accumulate((p.shape[0] for p in group), initial=0))]

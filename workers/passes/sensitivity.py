@@ -1,0 +1,134 @@
+"""How much each layer's rounding costs: the KL at the model's output when only that one is rounded.
+
+A few tokens go round the ring. At its own block each layer starts a stream of its own from the
+original's, and every stream goes on through the later blocks as they are.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.compress.grid import Grid
+from workers.compress.solver import round_to_nearest
+from workers.model.expert_bank import ExpertBank
+from workers.model.folds import swapped
+from workers.model.local import ModelSpec
+from workers.model.replay import Carry, overridden
+from workers.passes.results import require_finite_activations
+from workers.passes.ring import Ring
+from workers.worker import Worker
+
+_STREAM = "sensitivity"
+_SCORED_EVERY = 4  # positions: the head costs as much as many blocks
+_SAMPLED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Projections that are served as one, or a module of experts, and the grids to choose from."""
+
+    names: tuple[str, ...]
+    block: int
+    grids: tuple[Grid, ...]
+    probed: int  # the grid that it is rounded to here
+
+
+class SensitivityPass:
+    def __init__(self, worker: Worker, spec: ModelSpec, layers: list[Layer]) -> None:
+        """Stream 0 is the original's, and stream `i + 1` has layer `i` rounded."""
+        self._spec, self._layers, self._phase = spec, layers, worker.timeline.phase
+        self._model, self._ring = worker.load(spec), Ring(worker)
+
+    def feed(self, inputs: dict[str, Any]) -> None:
+        self._ring.feed(_STREAM, 0, self._spec.behaviour.carry(inputs))
+
+    def visit(self, index: int, upcoming: int | None) -> dict[int, list[float]]:
+        """For each of the block's layers, its weights' squared error on each of its grids."""
+        model, ring, errors = self._model, self._ring, {}
+        with self._phase("measure"), model.onloaded(index, upcoming), model.trunk() as call_for:
+
+            def run(number: int, carry: Carry) -> None:
+                call = call_for(carry)
+                output = model.blocks[index](*call.args, **call.kwargs)
+                ring.pass_on(_STREAM, number, model.replay.advance(carry, call, output))
+
+            original = ring.take(_STREAM, index, 0)
+            run(0, original)
+            for at, layer in enumerate(self._layers):
+                if layer.block < index:
+                    run(at + 1, ring.take(_STREAM, index, at + 1))
+                elif layer.block == index:
+                    errors[at] = self._errors(layer)
+                    with self._rounded(layer):
+                        run(at + 1, original)
+        return errors
+
+    def score(self) -> list[float]:
+        """Each layer's KL, on the worker after the last block's owner."""
+        model, last = self._model, len(self._model.blocks)
+        with self._phase("measure"), model.head() as finish:
+            wanted = self._chances(finish, self._ring.take(_STREAM, last, 0))
+            losses = []
+            for at in range(len(self._layers)):
+                got = self._chances(finish, self._ring.take(_STREAM, last, at + 1))
+                gap = (wanted - got).masked_fill_(wanted.isneginf(), 0)
+                losses.append((wanted.exp() * gap).sum(-1).mean())
+                require_finite_activations(losses[-1], self._layers[at].names[0], model.spec.dtype)
+        return torch.stack(losses).clamp(min=0).tolist()
+
+    def finish(self) -> None:
+        self._ring.close()
+
+    def _chances(self, finish: Callable[..., Any], carry: Carry) -> Tensor:
+        ids, mask = carry.inputs["input_ids"], carry.padding_mask
+        positions = torch.arange(ids.shape[1] - 1, -1, -_SCORED_EVERY, device=ids.device)
+        if "logits_to_keep" in inspect.signature(type(self._model.module).forward).parameters:
+            logits = finish(carry, logits_to_keep=positions).logits
+        else:
+            logits = finish(carry).logits[:, positions]
+        logits = logits.flatten(0, 1) if mask is None else logits[mask[:, positions]]
+        return logits.float().log_softmax(-1)
+
+    def _bank(self, layer: Layer) -> ExpertBank | None:
+        return next((b for b in self._model.banks[layer.block] if b.spec.name in layer.names), None)
+
+    def _errors(self, layer: Layer) -> list[float]:
+        if (bank := self._bank(layer)) is None:
+            weights: list[Tensor] = [
+                self._model.module.get_parameter(f"{name}.weight") for name in layer.names
+            ]
+        else:
+            weights = [torch.empty(bank.spec.shape(leaf)) for leaf in bank.spec.leaves]
+            for leaf, weight in zip(bank.spec.leaves, weights, strict=True):
+                bank.layout.read_into(leaf, range(1), weight[None])
+        samples = [weight[:: -(-len(weight) // _SAMPLED_ROWS)] for weight in weights]
+        return [
+            sum(float(round_to_nearest(each, grid, torch.float32).loss.sum()) for each in samples)
+            for grid in layer.grids
+        ]
+
+    def _rounded(self, layer: Layer) -> AbstractContextManager[None]:
+        grid = layer.grids[layer.probed]
+        if (bank := self._bank(layer)) is not None:
+            return _rounded_experts(bank, grid)
+        weights = [self._model.module.get_parameter(f"{name}.weight") for name in layer.names]
+        return swapped({weight: _on_grid(weight, grid) for weight in weights})
+
+
+@contextmanager
+def _rounded_experts(bank: ExpertBank, grid: Grid) -> Iterator[None]:
+    def forward(*args: Any, **kwargs: Any) -> Tensor:
+        return bank.run(lambda stack: torch.stack([_on_grid(e, grid) for e in stack]), args, kwargs)
+
+    forwards: dict[nn.Module, Callable[..., Any]] = {bank.module: forward}
+    with overridden(forwards):
+        yield
+
+
+def _on_grid(weight: Tensor, grid: Grid) -> Tensor:
+    return round_to_nearest(weight, grid, torch.float32).quantized.dense().to(weight.dtype)
