@@ -65,6 +65,8 @@ class Calibration:
                     if snapshots:
                         snapshots.prune(self.left)
                     advance()
+        if snapshots:
+            snapshots.prune(self.left)
 
     def _results(
         self, task: Task, batches: list[Inputs], wanted: list[int], stretch: Stretch

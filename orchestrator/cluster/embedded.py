@@ -21,7 +21,6 @@ _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_worker_niceness": "0",  # or any other busy process would starve the workers
@@ -69,7 +68,7 @@ def embedded_ray(cpus: int) -> Iterator[None]:
     import ray
 
     with on_loopback() as folder:
-        with bare_nodes():
+        with bare_nodes(), no_upload_under_uv():
             try:
                 ray.init(
                     address="local",
@@ -85,6 +84,13 @@ def embedded_ray(cpus: int) -> Iterator[None]:
             except Exception as error:
                 raise RunError(f"Ray did not start: {error}") from error
         yield
+
+
+def no_upload_under_uv() -> Any:
+    """Under `uv run`, Ray would send the whole working folder to its workers."""
+    from ray._private import ray_constants
+
+    return mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
 
 
 def _short_temporary_folder() -> str:

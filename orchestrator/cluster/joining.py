@@ -15,11 +15,10 @@ from ray._private import services
 
 import orchestrator
 import workers
-from orchestrator.cluster.embedded import sigterm_restored
+from orchestrator.cluster.embedded import no_upload_under_uv, sigterm_restored
 from workers.errors import InputError
 
 _CONNECT_S = 10
-_ENVIRONMENT = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 @contextmanager
@@ -32,7 +31,7 @@ def joined_ray(address: str) -> Iterator[None]:
             services, "node_ip_address_from_perspective", lambda _: ours
         )
         stack.callback(ray.shutdown)
-        with perspective, mock.patch.dict(os.environ, _ENVIRONMENT):
+        with perspective, no_upload_under_uv():
             try:
                 ray.init(
                     address=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",

@@ -32,7 +32,7 @@ class Memory:
 def worker_memory(load: Load, hardware: Hardware) -> Memory:
     budget, workers = hardware.budget, len(hardware.places)
     kind = "cpu" if hardware.is_cpu else "cuda"
-    blocks = {(b.dense, b.stages, len(b.experts)): b for b in load.blocks}.values()
+    blocks = {(b.dense, b.stages, len(b.experts)): b for b in load.blocks[::-1]}.values()
     embedding = load.embedding * load.itemsize * bool(load.batches)
     weights = max(_weights(load, block, budget, kind, workers) for block in blocks)
     working = max(_working(load, b, budget, kind, workers, load.batch_tokens) for b in blocks)

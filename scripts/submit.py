@@ -1,0 +1,81 @@
+"""Run Shardline on the Ray cluster that this file is sent to. It needs no file beside it.
+
+    ray submit configs/cluster/NAME.yaml scripts/submit.py -- quantize MODEL --out DIR ...
+    ray job submit --working-dir . -- python scripts/submit.py quantize MODEL --out DIR ...
+
+The arguments are those of `shardline`, and `quantize` may be left out. The exit status is the
+run's. A dropped ssh connection does not end the run.
+"""
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+COMMANDS = ("quantize", "plan", "eval", "verify", "doctor", "--help")
+
+
+def find_code() -> Path:
+    """A checkout that came with the job goes before an installed copy."""
+    places = [Path(__file__).resolve().parent.parent, Path.cwd()]
+    spec = importlib.util.find_spec("orchestrator")
+    if spec is not None and spec.origin is not None:
+        places.append(Path(spec.origin).parent.parent)
+    for place in (*places, Path.home() / "shardline"):
+        if (place / "orchestrator/cli.py").is_file() and (place / "workers/worker.py").is_file():
+            return place
+    print(
+        "error: Shardline is not on this node. Start the cluster with a config from "
+        "configs/cluster/, or submit from its checkout with --working-dir .",
+        file=sys.stderr,
+    )
+    sys.exit(2)
+
+
+def main(arguments: list[str]) -> int:
+    arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
+    if arguments and arguments[0] not in COMMANDS:
+        arguments = ["quantize", *arguments]
+    code, environment = find_code(), dict(os.environ)
+    if str(code) not in sys.path:
+        paths = [str(code), environment.get("PYTHONPATH", "")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    environment["RAY_ADDRESS"] = environment.get("RAY_ADDRESS") or "auto"
+    if refusal := lost_with_the_job(arguments):
+        print(f"error: {refusal}", file=sys.stderr)
+        return 2
+
+    # The run writes to a pipe and ignores the hang-up, so it outlives the terminal.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    run = subprocess.Popen(
+        [sys.executable, "-P", "-m", "orchestrator", *arguments],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+    )
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: run.terminate())
+    assert run.stderr is not None
+    for line in run.stderr:
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), line)
+    return run.wait() if run.wait() >= 0 else 1
+
+
+def lost_with_the_job(arguments: list[str]) -> str | None:
+    """Ray unpacks a job's folder into a cache, which it deletes after the job."""
+    words = [part for word in arguments for part in word.split("=", 1)]
+    for flag, value in pairwise(words):
+        if flag == "--out" and "runtime_resources" in Path(value).expanduser().resolve().parts:
+            return (
+                f"--out {value} is in the job's working folder, which Ray deletes; give a full path"
+            )
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,109 @@
+import socket
+
+import pytest
+
+from orchestrator import InputError, quantize
+from orchestrator.cluster.placement import Node, Wish, lay_out, shortage
+from orchestrator.cluster.watch import Watch
+
+
+def node(name, cpus, gpus=0, **more):
+    return Node(id=name, host=name, cpus=cpus, gpus=gpus, all_cpus=cpus, all_gpus=gpus, **more)
+
+
+HEAD = node("head", 4, is_drivers=True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wish", "seats", "threads"),
+    [
+        ([HEAD, node("b", 32, 2), node("a", 16, 2)], (None, None, True), "a a b b", 8),
+        ([HEAD, node("a", 16, 4), node("b", 16, 4)], (4, None, True), "a a a a", 4),
+        ([HEAD, node("a", 16, 1), node("b", 16, 4)], (5, 2, True), "b b b b a", 2),
+        ([node("a", 4), HEAD], (2, None, False), "head a", 4),
+        ([node("a", 4), HEAD], (6, 1, False), "head head head head a a", 1),
+        ([node("a", 4), HEAD], (None, None, False), "head", 4),
+    ],
+)
+def test_neighbours_share_a_node(nodes, wish, seats, threads):
+    layout = lay_out(nodes, Wish(workers=wish[0], threads=wish[1], gpus=wish[2]))
+    assert (" ".join(each.id for each in layout.nodes), layout.threads) == (seats, threads)
+
+
+def test_what_is_lacking_is_counted():
+    nodes, wish = [HEAD, node("a", 16, 2)], Wish(workers=8, threads=2, gpus=True)
+    assert lay_out(nodes, wish) is None
+    assert "need 8 GPUs and 16 CPUs" in shortage(nodes, wish)
+    assert "2 of 2 GPUs and 20 of 20 CPUs free: room for 2" in shortage(nodes, wish)
+
+
+WAITING = """
+import sys, threading, time
+import ray
+from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+from orchestrator.cluster import nodes
+from orchestrator.cluster.actors import on_ray
+from orchestrator import InputError
+from scripts.testbed.loopback import two_nodes
+
+with two_nodes() as bed, on_ray(bed.address, 0):
+    try:
+        nodes.wait_for_room(nodes.wish_for(3, None), 0, print)
+    except InputError as error:
+        print("refused:", error)
+    # What an autoscaler reports of itself. It adds a node once the job says that it waits.
+    group = NodeGroupConfig(name="gpu", resources={"CPU": 2, "GPU": 2}, max_count=4)
+    client = ray._private.worker.global_worker.gcs_client
+    client.report_cluster_config(ClusterConfig(node_group_configs=[group]).SerializeToString())
+
+    def grow(message):
+        print(message, [each["state"] for each in ray.util.placement_group_table().values()])
+        bed.add(num_cpus=2, num_gpus=2)
+
+    layout = nodes.wait_for_room(nodes.wish_for(2, None), None, grow)
+    print("placed:", [each.all_gpus for each in layout.nodes])
+"""
+
+
+def test_no_room_is_refused_and_an_autoscaler_is_waited_for(python):
+    printed, said = python("-c", WAITING).communicate()
+    assert "refused: 3 workers need 3 CPUs" in printed and "2 of 2 CPUs free" in printed, said
+    assert "for the autoscaler: 2 workers need 2 GPUs" in printed and "PENDING" in printed
+    assert "placed: [2, 2]" in printed
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("ray://127.0.0.1:1", "ray job submit"),
+        ("head", "HOST:PORT"),
+        (None, "no Ray cluster answers"),
+    ],
+)
+def test_a_wrong_address_is_refused(tiny, tmp_path, monkeypatch, address, message):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    with socket.socket() as closed, pytest.raises(InputError, match=message):
+        closed.bind(("127.0.0.1", 0))
+        address = address or f"127.0.0.1:{closed.getsockname()[1]}"
+        quantize(tiny(), tmp_path / "out", method="rtn", address=address)
+    assert not list(tmp_path.iterdir())
+
+
+def verdicts(seconds, beats, step=1):
+    now = [0]
+    watch = Watch(10, clock=lambda: now[0])
+    watch.beat(0, True), watch.beat(1, True)
+    for _ in range(seconds):
+        now[0] += step
+        for rank, advancing in beats.items():
+            watch.beat(rank, advancing)
+        if verdict := watch.verdict(busy=[0, 1]):
+            return verdict
+    return None
+
+
+def test_the_watch_tells_slow_from_frozen_from_stalled():
+    assert verdicts(100, {0: True, 1: False}) is None
+    assert verdicts(12, {0: False}) == (1, "no heartbeat for 10 s")
+    assert verdicts(12, {0: False, 1: False}) == (None, "none has advanced for 10 s")
+    assert verdicts(2, {}, step=3600) is None  # the driver itself was paused

@@ -1,0 +1,96 @@
+import json
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+from orchestrator import InputError, doctor, plan_job
+from orchestrator.cli import app
+from workers.checkpoint.files import StoredTensor
+from workers.device import Facts
+from workers.passes.sequential import SequentialPass
+
+WIDE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
+
+
+@pytest.mark.parametrize(("family", "schedule"), [("llama", "pipeline"), ("mixtral", "sequential")])
+def test_the_plan_agrees_with_the_run(cluster, run, tiny, rows, monkeypatch, family, schedule):
+    options = {"schedule": schedule, "workers": 2, "batch_tokens": 64, "group_size": 32}
+    with monkeypatch.context() as patch:
+        patch.setattr(StoredTensor, "read", lambda *_: pytest.fail("a weight was read"))
+        plan = plan_job(tiny(family), rows, **options)
+    _, report = run(tiny(family), **options)
+    assert plan["output_bytes"] == pytest.approx(report["output_bytes"], rel=0.02)
+    assert (plan["tokens"], plan["serve_tp"]) == (report["data"]["tokens"], report["serve_tp"])
+    sent = sum(worker["sent_bytes"] for worker in report["workers"])
+    assert plan["network_bytes"] == pytest.approx(sent, rel=0.5)
+    assert plan["blocks_per_worker"] == [2, 2] and not plan["problems"]
+
+
+def test_tensor_parallel_sizes_follow_the_groups(run, tiny):
+    source = tiny("mixtral", layers=1, num_local_experts=2, intermediate_size=640, **WIDE)
+    sizes = [plan_job(source, group_size=size)["serve_tp"] for size in (128, 64, 32, -1)]
+    assert sizes == [[1], [1, 2], [1, 2, 4], [1, 2, 4, 8]]
+    with pytest.raises(InputError, match=r"slices of 320.*--group-size 32 or 64.*work: 1$"):
+        run(source, group_size=128, serve_tp=2)
+    with pytest.raises(InputError, match="8 attention heads"):
+        plan_job(source, serve_tp=3)
+
+
+def test_a_described_cluster(tiny):
+    words = ["plan", str(tiny()), "--group-size=32", "--gpu=H100", "--workers=16", "--json"]
+    plan = json.loads(CliRunner().invoke(app, words).stdout)
+    assert (plan["nodes"], plan["dtype"], plan["tokens"]) == (2, "bfloat16", 512 * 256)
+    assert plan["blocks_per_worker"] == [1] * 4 + [0] * 12
+    assert "tensor-parallel size 1, 2\n" in CliRunner().invoke(app, words[:-1]).stdout
+    with pytest.raises(InputError, match="knows a10"):
+        plan_job(tiny(), gpu="h1000")
+
+
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+def test_more_workers_help_up_to_the_stated_number(tiny, schedule):
+    def planned(workers):
+        options = {"samples": 20_000, "threads": 1, "group_size": 32, "schedule": schedule}
+        return plan_job(tiny(layers=12), workers=workers, nodes=1, **options)
+
+    useful = planned(1)["useful_workers"]
+    one, enough, many = (planned(count)["seconds"] for count in (1, useful, 4 * useful))
+    assert one > 3 * enough and many > enough / 1.1
+
+
+@pytest.mark.parametrize(
+    ("options", "free", "message"),
+    [
+        (
+            {"device_memory": "100KiB"},
+            {},
+            r"layers.0 needs 144.5 KiB .* is 100.0 KiB; use .*--device",
+        ),
+        ({}, {"host_bytes": 1000}, "more host memory, and 1000 B is free; use"),
+        ({}, {"device_bytes": 1000}, "on the device, and the GPU has 1000 B free; use"),
+        ({"host_memory": 1}, {"scratch_bytes": 1000}, "and 1000 B is free; use another --scratch"),
+    ],
+)
+def test_what_cannot_fit_is_refused(run, tiny, tmp_path, monkeypatch, options, free, message):
+    facts = Facts.of
+    monkeypatch.setattr(Facts, "of", lambda *args: replace(facts(*args), **free))
+    monkeypatch.setattr(SequentialPass, "__init__", lambda *_: pytest.fail("compute began"))
+    with pytest.raises(InputError, match=message):
+        run(tiny(), **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_plan_shows_its_figures_and_then_refuses(tiny):
+    result = CliRunner().invoke(
+        app, ["plan", str(tiny()), "--group-size=32", "--device-memory=1KB"]
+    )
+    assert "device memory" in result.stdout and "144.5 KiB of weights" in str(result.exception)
+
+
+def test_doctor_on_this_machine(tmp_path):
+    result = doctor(scratch_dir=tmp_path / "new")
+    (node,) = result["nodes"]
+    assert not result["problems"] and node["versions"]["torch"] and node["free_disk_bytes"] > 0
+    (tmp_path / "file").touch()
+    outcome = CliRunner().invoke(app, ["doctor", "--scratch-dir", str(tmp_path / "file/below")])
+    assert outcome.exit_code == 1 and "is not writable" in outcome.stdout
