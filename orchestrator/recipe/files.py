@@ -84,6 +84,9 @@ class _Loader(yaml.SafeLoader):
         if self._values > MAX_VALUES:
             raise _problem(f"a recipe may have {MAX_VALUES:,} values, aliases included", event)
 
+    def construct_tuple(self, node: Any) -> list[Any]:
+        return self.construct_sequence(node, deep=True)
+
     def construct_yaml_int(self, node: Any) -> Any:
         """YAML 1.1 reads 2:4 as the base-60 number 124, and 064 as the octal 52."""
         if ":" in node.value:
@@ -97,7 +100,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 # llm-compressor has written these tags, which here are only data.
 _Loader.add_constructor(
     "tag:yaml.org,2002:python/tuple",
-    lambda loader, node: loader.construct_sequence(node, deep=True),
+    _Loader.construct_tuple,
 )
 _Loader.add_multi_constructor(
     "tag:yaml.org,2002:python/object/apply:",

@@ -123,7 +123,7 @@ class _Translation:
         rest = next((group for group in groups if group["targets"] == ["Linear"]), None)
         if rest is not None and not rest["ignore"]:
             values.pop("scheme")
-            groups = groups[: groups.index(rest)]
+            groups = [_apart_from(rest, group) for group in groups[: groups.index(rest)]]
             values |= {k: v for k, v in rest.items() if k not in ("targets", "ignore")}
         if rest is not None and not any("head" in str(p) for each in self._ignored for p in each):
             self.notes.append("the head stays dense, though the recipe does not ignore it")
@@ -277,6 +277,14 @@ class _Translation:
         observer = self._input_observer(args, args.take("observer"))
         args.finish()
         self._values |= {"kv_cache": kind, "kv_observer": observer}
+
+
+def _apart_from(rest: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
+    """A group would inherit what the rest sets, so it states its own defaults."""
+    search = "weighted" if group["method"] == "gptq" else "none"
+    defaults = {"scale_search": search, "observer": "minmax", "reorder": True, "damping": 0.01}
+    unset = [key for key in defaults if rest.get(key) is not None and group.get(key) is None]
+    return group | {key: defaults[key] for key in unset}
 
 
 def _check_order(fields: _Fields) -> None:

@@ -54,7 +54,7 @@ def test_memory_does_not_follow_the_number_of_experts(run, tiny, monkeypatch, sc
 def test_the_budget_does_not_change_the_result(run, tiny):
     whole, _ = run(tiny("deepseek_v3"), schedule="pipeline")
     batched, report = run(tiny("deepseek_v3"), schedule="pipeline", device_memory="200KB")
-    assert "more than the budget of 195.3 KiB" in report["notices"][-1]
+    assert "more than the budget of 195.3 KiB" in " ".join(report["notices"])
     a, b = read_tensors(whole), read_tensors(batched)
     same = [(a[key] == b[key]).flatten() for key in a if key.endswith("_packed")]
     assert torch.cat(same).float().mean() > 0.99

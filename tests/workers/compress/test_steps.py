@@ -1,0 +1,133 @@
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from compressed_tensors.quantization import QuantizationStatus, preset_name_to_scheme
+from compressed_tensors.quantization.lifecycle.forward import forward_quantize
+from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
+
+from workers.compress.allocation import allocate
+from workers.compress.bitmask import from_bitmask, to_bitmask
+from workers.compress.gptq import factorize
+from workers.compress.grid import Grid, nearest_float
+from workers.compress.packing import grid_of, input_grid_of, pack, stored_bytes, unpack
+from workers.compress.pruning import Pruning, sweep
+from workers.compress.ranges import Ranges
+from workers.compress.solver import SolverSettings, solve, solve_plainly
+
+CPU = torch.device("cpu")
+PRESETS = ["W2A16", "W3A16", "W5A16", "W7A16", "FP8", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP8"]
+
+
+def problem(rows=160, columns=256):
+    torch.manual_seed(0)
+    x = torch.randn(900, columns) @ (torch.eye(columns) + 0.15 * torch.randn(columns, columns))
+    return torch.randn(rows, columns) * 0.02, x * torch.rand(columns).mul(2).exp()
+
+
+def test_floats_round_as_their_casts_do():
+    x = torch.cat(
+        [torch.randn(9000) * 10 ** torch.randint(-4, 4, (9000,)).float(), torch.arange(-99, 99) / 8]
+    )
+    assert torch.equal(nearest_float(x, 8), x.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+    assert torch.equal(nearest_float(x, 4), FP4_E2M1_DATA.cast_to_fp4(x.clone()))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_search_and_gptq_each_lower_the_error_and_the_result_can_be_stored(preset):
+    (weight, x), grid = problem(), grid_of(preset_name_to_scheme(preset, ["Linear"]))
+    plain, searched = (
+        solve_plainly(weight, SolverSettings(grid=grid, method="rtn", search=s), torch.bfloat16)
+        for s in ("none", "mse")
+    )
+    assert searched.error < plain.error if preset != "MXFP8" else searched.error <= plain.error
+    (ours,) = solve(weight[None], (x.T @ x)[None], SolverSettings(grid=grid), torch.bfloat16)
+    errors = [(x @ (e.quantized.dense() - weight).T).square().sum() for e in (ours, searched)]
+    assert errors[0] < 0.7 * errors[1]
+    assert ours.error == pytest.approx(float(errors[0] / (x @ weight.T).square().sum()), rel=0.01)
+    stored = pack(ours.quantized, grid)
+    assert torch.equal(unpack(stored, grid).dense(), ours.quantized.dense())
+    nbytes = sum(tensor.nbytes for tensor in stored.values())
+    assert nbytes == pytest.approx(stored_bytes(weight.shape, grid, torch.bfloat16), abs=16)
+
+
+@pytest.mark.parametrize("preset", ["FP8", "FP8_BLOCK", "NVFP4", "MXFP4"])
+@pytest.mark.parametrize("size", [0, 1e-7, 1e3])
+def test_extreme_weights_give_valid_scales_in_float16(preset, size):
+    (weight, x), grid = problem(), grid_of(preset_name_to_scheme(preset, ["Linear"]))
+    weight = weight * size
+    (ours,) = solve(weight[None], (x.T @ x)[None], SolverSettings(grid=grid), torch.float16)
+    back = unpack(pack(ours.quantized, grid), grid)
+    assert (back.step > 0).all() and back.dense().isfinite().all()
+    assert (back.dense() - weight).abs().max() <= max(0.1 * size, 2**-24)
+
+
+@pytest.mark.parametrize(
+    "preset", ["W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP8"]
+)
+def test_activations_round_as_in_compressed_tensors(preset):
+    args, x = preset_name_to_scheme(preset, ["Linear"]).input_activations, problem()[1]
+    ranges = Ranges.empty(256, CPU)
+    ranges.add(x)
+    rounding = input_grid_of(args).observed(ranges, torch.float32)
+    static = {f"input_{name}": value for name, value in rounding.static.items()}
+    module = SimpleNamespace(quantization_status=QuantizationStatus.FROZEN, **static)
+    torch.testing.assert_close(rounding(x[None]), forward_quantize(module, x[None], "input", args))
+
+
+@pytest.mark.parametrize("observer", ["minmax", "percentile", "mse"])
+def test_observers_merge_skip_empty_inputs_and_follow_smoothing(observer):
+    torch.manual_seed(0)
+    x, factors, grid = torch.randn(9000, 64), torch.rand(64) + 0.5, Grid(kind="int", bits=4)
+    x[7, 3] = 60
+    whole, first, second = (Ranges.empty(64, CPU, histogram=True) for _ in range(3))
+    whole.add(x / factors)
+    for ranges, part in ((first, x[:100]), (first, x[:0]), (second, x[100:])):
+        ranges.add(part)
+    merged = (first + second).divided(factors)
+    high, expected = (float(each.bounds(observer, grid)[1]) for each in (merged, whole))
+    assert merged.tokens == 9000 and high == pytest.approx(expected, rel=0.15)
+    assert high > 30 if observer == "minmax" else 2 < high < 9
+
+
+@pytest.mark.parametrize("pattern", [None, (2, 4)])
+def test_the_sweep_is_the_papers_sparsegpt(pattern):
+    """Frantar and Alistarh 2023, algorithm 1, with a mask for each row."""
+    weight, x = problem(rows=32)
+    h, w, run = (x.T @ x).double(), weight.double(), 4 if pattern else 128
+    damped = h + 0.01 * h.diagonal().mean() * torch.eye(256)
+    upper, keep = torch.linalg.cholesky(damped.inverse(), upper=True), torch.ones_like(w).bool()
+    for j in range(256):
+        if j % run == 0:
+            cost = (w[:, j : j + run] / upper.diagonal()[j : j + run]).square()
+            keep[:, j : j + run].scatter_(1, cost.argsort(1)[:, : run // 2], False)
+        w[:, j:] -= torch.outer(w[:, j] * ~keep[:, j] / upper[j, j], upper[j, j:])
+    pruning = Pruning(method="sparsegpt", sparsity=0.5, pattern=pattern)
+    ours, _ = sweep(weight.T[None], factorize(h.float()[None], 0.01, False), pruning, None)
+    assert torch.isclose(ours[0].T.double(), w, atol=1e-5).all(1).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("layout", ["sparse-bitmask", "sparse-24-bitmask"])
+def test_bitmasks_keep_negative_values_and_runs_with_extra_zeros(layout, dtype):
+    weight = torch.tensor([[0, -1, 0, 2, 0, 0, 0, 0, 0, 0, -3, 0]] * 3).to(dtype)
+    stored = to_bitmask(weight, layout)
+    assert torch.equal(from_bitmask(stored).float(), weight.float())
+    assert stored["compressed"].numel() == (9 if layout == "sparse-bitmask" else 18)
+    with pytest.raises(ValueError, match="does not fit"):
+        from_bitmask(stored | {"compressed": stored["compressed"][:1]})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_allocation_is_the_best_that_fits(seed):
+    torch.manual_seed(seed)
+    bits = torch.tensor([2.0, 4, 8])
+    sizes, losses = (torch.rand(6, 1) * bits).tolist(), (torch.rand(6, 1) / 4**bits).tolist()
+
+    def total(table, choice):
+        return sum(row[at] for row, at in zip(table, choice, strict=True))
+
+    budget = 1.1 * total(sizes, [1] * 6)
+    fitting = (c for c in itertools.product(range(3), repeat=6) if total(sizes, c) <= budget)
+    assert tuple(allocate(sizes, losses, budget)) == min(fitting, key=lambda c: total(losses, c))
