@@ -2,37 +2,48 @@
 
 import itertools
 import json
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 from transformers import AutoTokenizer
 
-from scripts.readback import load
+from scripts.readback import in_float32
 
 _MIXTRAL_NAMES = {".gate_proj.": ".w1.", ".up_proj.": ".w3.", ".down_proj.": ".w2."}
 
 
-@torch.no_grad()
+class Judge:
+    """KL from the original, per predicted token of a text's first rows."""
+
+    @torch.no_grad()
+    def __init__(self, original: Path, text: Path, samples: int, length: int) -> None:
+        tokenizer, model = AutoTokenizer.from_pretrained(original), in_float32(original)
+        with text.open(encoding="utf-8") as lines:
+            rows = [json.loads(line)["text"] for line in itertools.islice(lines, samples)]
+        encode = partial(tokenizer, truncation=True, max_length=length, return_tensors="pt")
+        self._rows = [encode(row).input_ids for row in rows]
+        self._wanted = [_chances(model, ids) for ids in self._rows]
+
+    @torch.no_grad()
+    def kl(self, export: Path) -> float:
+        model, total = in_float32(export), 0.0
+        for ids, wanted in zip(self._rows, self._wanted, strict=True):
+            total += float(F.kl_div(_chances(model, ids), wanted, reduction="sum", log_target=True))
+        return total / sum(map(len, self._wanted))
+
+
+def _chances(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    return model(ids, use_cache=False).logits[0, :-1].log_softmax(-1)
+
+
 def mean_kl(
     original: Path, exports: list[Path], text: Path, samples: int, length: int
 ) -> list[float]:
-    """KL from the original to each export, per predicted token of the first rows."""
-    tokenizer = AutoTokenizer.from_pretrained(original)
-    with text.open(encoding="utf-8") as lines:
-        rows = [json.loads(line)["text"] for line in itertools.islice(lines, samples)]
-    models = [load(folder) for folder in (original, *exports)]
-    totals, tokens = torch.zeros(len(exports), dtype=torch.float64), 0
-    for row in rows:
-        ids = tokenizer(row, truncation=True, max_length=length, return_tensors="pt").input_ids
-        chances = (m(ids, use_cache=False).logits[0, :-1].log_softmax(-1) for m in models)
-        wanted = next(chances)
-        totals += torch.stack(
-            [F.kl_div(each, wanted, reduction="sum", log_target=True) for each in chances]
-        )
-        tokens += len(wanted)
-    return (totals / tokens).tolist()
+    return list(map(Judge(original, text, samples, length).kl, exports))
 
 
 def name_experts_as_mixtral(export: Path) -> None:

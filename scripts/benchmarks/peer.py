@@ -10,6 +10,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.pipelines.cache import IntermediatesCache
 from llmcompressor.utils import load_context
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -19,7 +20,8 @@ def main() -> None:
     parser.add_argument("model")
     for name, kind in (("out", str), ("data", Path), ("samples", int), ("seq-len", int)):
         parser.add_argument(f"--{name}", type=kind, required=True)
-    parser.add_argument("--group-size", type=int, required=True)
+    parser.add_argument("--group-size", type=int, default=128)
+    parser.add_argument("--recipe", help="a file, in place of W4A16 by GPTQ")
     parser.add_argument("--routed-only", action="store_true")
     args = parser.parse_args()
 
@@ -31,11 +33,14 @@ def main() -> None:
         ]
     scheme = preset_name_to_scheme("W4A16", ["Linear"])
     scheme.weights.group_size, scheme.weights.observer = args.group_size, "imatrix_mse"
+    usual = GPTQModifier(config_groups={"weights": scheme}, ignore=["lm_head", r"re:.*\.gate$"])
+    if not torch.accelerator.is_available():  # its AWQ pins memory, which fails without one
+        IntermediatesCache.pin_memory = lambda *_, **__: None
     with load_context():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     oneshot(
         model=model,
-        recipe=GPTQModifier(config_groups={"weights": scheme}, ignore=["lm_head", r"re:.*\.gate$"]),
+        recipe=args.recipe or usual,
         dataset=Dataset.from_list(rows),
         processor=tokenizer,
         batch_size=2,

@@ -1,0 +1,54 @@
+"""`--target-bits` against even mixes of the same size, by KL in stock transformers.
+
+    python -m scripts.benchmarks.target_bits MODEL --data rows.jsonl --test other.jsonl --work DIR
+
+An even mix gives every other block the higher of two precisions. The target is that mix's size.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from orchestrator import quantize
+from orchestrator.hub import locate
+from scripts.benchmarks.loss import Judge
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    for name in ("data", "test", "work"):
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    parser.add_argument("--bits", type=int, nargs=2, default=[3, 4], metavar=("LOW", "HIGH"))
+    parser.add_argument("--only-these", action="store_true", help="choose between just those two")
+    parser.add_argument("--schedule", default="pipeline")
+    defaults = {"samples": 32, "seq-len": 512, "group-size": 64, "test-samples": 8, "workers": 2}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+
+    model, (low, high) = locate(args.model), args.bits
+    judge = Judge(model, args.test, args.test_samples, args.seq_len)
+    names = ("data", "samples", "seq_len", "group_size", "workers", "schedule")
+    job = {name: getattr(args, name) for name in names} | {"scheme": f"W{low}A16"}
+    print("| Run | Bits a weight | Seconds | KL |\n" + "|---" * 4 + "|", flush=True)
+
+    def run(label: str, **recipe: Any) -> float:
+        out, started = args.work / label.split()[0], time.perf_counter()
+        quantize(model, out, no_shuffle=True, overwrite=True, quiet=True, **job, **recipe)
+        seconds = time.perf_counter() - started
+        bits = json.loads((out / "shardline-report.json").read_text())["bits_per_weight"]
+        print(f"| {label} | {bits:.3f} | {seconds:.1f} | {judge.kl(out):.5f} |", flush=True)
+        return bits
+
+    every_other = [{"targets": r"re:.*\.\d*[13579]\.", "scheme": f"W{high}A16"}]
+    size = run(f"even mix of {low} and {high}", groups=every_other)
+    run("target-bits", target_bits=size, bit_choices=args.bits if args.only_these else None)
+
+
+if __name__ == "__main__":
+    main()
