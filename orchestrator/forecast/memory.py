@@ -7,14 +7,17 @@ import torch
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.load import BlockLoad, Load, one_expert
 from workers.checkpoint.shards import SHARD_BYTES
+from workers.compress.hessian import TERMS
 from workers.device import Budget
 
 MIB = 1 << 20
 # Resident bytes of a process that has imported the libraries, and how much of that is shared.
-_PROCESS = {"cpu": 440 * MIB, "cuda": 2048 * MIB}
-_SHARED, _RAY, _PER_TENSOR = 130 * MIB, 420 * MIB, 4096
+_PROCESS = {"cpu": 500 * MIB, "cuda": 2048 * MIB}
+_SHARED, _RAY, _PER_TENSOR = 190 * MIB, 130 * MIB, 4096
 _CUDA_CONTEXT = 1024 * MIB
-_SLACK = 1.2  # what an allocator keeps, over what is in use
+_SLACK = 1.25  # what an allocator holds, over what is in use
+# glibc keeps freed blocks of under 32 MiB, while larger ones get pages of their own.
+_KEPT_SHARE, _MOST_KEPT = 0.6, 300 * MIB
 _TRIANGLE = 0.56  # of a Hessian is stored
 
 
@@ -49,7 +52,9 @@ def worker_memory(load: Load, hardware: Hardware) -> Memory:
     process = _PROCESS[kind] + load.tensors * _PER_TENSOR
     device = weights + embedding + int(_SLACK * working)
     if hardware.is_cpu:
-        host = process + weights + embedding + _SLACK * max(working + held + results, passing)
+        heap = working + held + results
+        kept = min(_KEPT_SHARE * heap, _MOST_KEPT)
+        host = process + weights + embedding + _SLACK * (heap + passing) + kept
     else:  # weights pass through pinned slabs
         host = process + weights + embedding + _SLACK * (held + results + passing)
         device, least_device = device + _CUDA_CONTEXT, least_device + _CUDA_CONTEXT
@@ -109,6 +114,8 @@ def _working(
         return 4 * 3 * max((rows * columns for rows, columns in matrices), default=0)
     forward = tokens * load.itemsize * (3 * block.widest + 8 * load.hidden)
     squares = [4 * n * n for _, n in block.stages] or [0]
+    if _share(load, len(load.batches), workers) > TERMS:
+        squares = [2 * each for each in squares]
     solves = [_solve(m, n, load.streams) for m, n in block.stages]
     if load.schedule == "pipeline":
         kept = _TRIANGLE * sum(squares)
@@ -127,7 +134,7 @@ def _working(
     return int(kept + max([forward, *solves]))
 
 
-def _solve(rows: int, columns: int, streams: int, squares: int = 5) -> int:
+def _solve(rows: int, columns: int, streams: int, squares: int = 6) -> int:
     square, matrix = 4 * columns * columns, 4 * rows * columns
     return max(squares * square + streams * matrix, 2 * square + (5 + streams) * matrix)
 
