@@ -1,6 +1,6 @@
 """Whether a run goes on after a failure."""
 
-from workers.errors import RunError, WorkerCrashed
+from workers.errors import RunError, WorkerCrashed, first_line
 
 _REPEATS = 3  # a worker may be lost this often with no block finished in between
 
@@ -14,7 +14,7 @@ class Restarts:
 
     def allow(self, error: RunError, blocks_done: int) -> None:
         """Count a restart, or raise with the cause if there is no use in another."""
-        cause = str(error).splitlines()[0]
+        cause = first_line(error)
         if blocks_done != self._mark:
             self._streak, self._mark = [], blocks_done
         crashed_alike = isinstance(error, WorkerCrashed) and cause in self._streak

@@ -40,6 +40,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return not ours and any(sign in str(error).lower() for sign in signs)
 
 
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), repr(error))
+
+
 def some(names: Iterable[str], limit: int = 4) -> str:
     """List the first few names for a message, and count the rest."""
     listed = list(names)

@@ -75,7 +75,7 @@ class SpillStore:
             if isinstance(place, Frozen):
                 self._held_bytes -= place.nbytes
         if isinstance(place, Path):
-            place.unlink()
+            place.unlink(missing_ok=True)  # the folder goes first when an export is published
 
     def clear(self, which: Callable[[Any], bool] | None = None) -> None:
         for key in filter(which, list(self._values)):

@@ -1,7 +1,7 @@
 """Tensors between workers, through torch.distributed, in pieces of bounded size."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -10,13 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from workers.errors import WorkerLost, is_out_of_memory
-from workers.wire import Frozen, freeze
+from workers.direct import Link, Turns, give_up, in_common_order, probe
+from workers.errors import WorkerLost, first_line, is_out_of_memory
+from workers.wire import Frozen, taken_apart
 
 PIECE_BYTES = 64 << 20
+DIRECT_BYTES = 1 << 16  # a smaller value is not worth a turn on the GPUs' link
+_FROM_SENDER, _FROM_RECEIVER = 1, 2  # gloo's tags for taking that turn
+_HOST = torch.device("cpu")
 _MEETING = timedelta(minutes=5)
 # A worker may wait for as long as another's block takes. The driver checks that all are alive.
-_PATIENCE = timedelta(days=7)
+PATIENCE = timedelta(days=7)
 
 
 @contextmanager
@@ -27,7 +31,7 @@ def _linked() -> Iterator[None]:
     except RuntimeError as error:
         if is_out_of_memory(error) or isinstance(error, WorkerLost):
             raise
-        raise WorkerLost(f"the link between workers broke: {str(error).splitlines()[0]}") from error
+        raise WorkerLost(f"the link between workers broke: {first_line(error)}") from error
 
 
 def open_store(host: str) -> tuple[dist.Store, int]:
@@ -64,50 +68,69 @@ class Channel:
         self.rank, self.size = rank, size
         self.sent_bytes = 0
         self._group: Any = None
+        self._link: Link | None = None
+        self._turns = Turns(rank)
         if size > 1:
             assert store is not None
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()
             options._devices = [gloo.create_device(hostname=host)]
-            options._timeout = _PATIENCE
+            options._timeout = PATIENCE
             self._group = gloo(dist.PrefixStore(name, store), rank, size, options)
+
+    @property
+    def is_direct(self) -> bool:
+        return self._link is not None
+
+    def speed_up(self, make: Callable[[], Link]) -> str | None:
+        """Send large tensors by this link if it works for every worker; else say why not."""
+        found, everyone = probe(make, self.rank, self.size, PIECE_BYTES), list(range(self.size))
+        verdicts = self.share(found if isinstance(found, str) else None, everyone, _HOST)
+        obstacle = next(filter(None, verdicts), None)
+        if not isinstance(found, str) and obstacle:
+            give_up(found)
+        elif not isinstance(found, str):
+            self._link = found
+        return obstacle
 
     @_linked()
     def send(self, value: Any, to: int) -> None:
         """Returns once `to` has received it."""
-        for work in self._start_sending(value, to):
+        frozen, direct = self._prepared(value)
+        for work in self._start_sending(frozen, direct, to):
             work.wait()
+        if direct:
+            with self._turn(to, _FROM_SENDER, _FROM_RECEIVER):
+                self._move(frozen, self.rank, to)
 
     @_linked()
     def receive(self, sender: int) -> Frozen:
-        length = torch.empty(1, dtype=torch.int64)
-        self._group.recv([length], sender, 0).wait()
-        header = torch.empty(int(length), dtype=torch.uint8)
-        self._group.recv([header], sender, 0).wait()
-        frozen = Frozen.blank(header.numpy().tobytes())
-        for buffer in frozen.buffers():
-            for piece in _pieces(buffer):
-                self._group.recv([piece], sender, 0).wait()
+        frozen, direct = self._start_receiving(sender)
+        if direct:
+            with self._turn(sender, _FROM_RECEIVER, _FROM_SENDER):
+                self._move(frozen, sender, self.rank)
         return frozen
 
     @_linked()
     def exchange(self, outgoing: dict[int, Any], senders: list[int]) -> dict[int, Frozen]:
         """Send each value to its rank, and receive one from each of `senders`."""
-        frozen = {id(value): value for value in outgoing.values()}
-        frozen = {key: freeze(value) for key, value in frozen.items()}
+        values = {id(value): value for value in outgoing.values()}
+        prepared = {key: self._prepared(value) for key, value in values.items()}
+        messages = {(self.rank, to): prepared[id(value)] for to, value in outgoing.items()}
         sending = [
             work
-            for to, value in outgoing.items()
+            for (_, to), message in messages.items()
             if to != self.rank
-            for work in self._start_sending(frozen[id(value)], to)
+            for work in self._start_sending(*message, to)
         ]
-        received = {
-            sender: frozen[id(outgoing[sender])] if sender == self.rank else self.receive(sender)
-            for sender in senders
-        }
+        messages |= {(s, self.rank): self._start_receiving(s) for s in senders if s != self.rank}
         for work in sending:
             work.wait()
-        return received
+        for sender, to in in_common_order(messages):
+            frozen, direct = messages[sender, to]
+            if direct and sender != to:
+                self._move(frozen, sender, to)
+        return {sender: messages[sender, self.rank][0] for sender in senders}
 
     def share(self, value: Any, senders: list[int], device: torch.device) -> list[Any]:
         """The value of each of `senders`, on every worker."""
@@ -127,24 +150,57 @@ class Channel:
         """Sum a contiguous tensor over all workers. Only those in `to` are sure to get the sum."""
         if self.size == 1:
             return
+        root = to[0] if len(to) == 1 else None
         for piece in _pieces(tensor.view(-1)):
-            host = piece.cpu()
-            work = (
-                self._group.reduce(host, to[0]) if len(to) == 1 else self._group.allreduce([host])
-            )
-            work.wait()
-            if host is not piece:
-                piece.copy_(host)
+            if self._link is not None:
+                self._link.add_up(moved := piece.to(self._link.device), root)
+            else:
+                moved, group = piece.cpu(), self._group
+                (group.allreduce([moved]) if root is None else group.reduce(moved, root)).wait()
+            if moved is not piece:
+                piece.copy_(moved)
         self.sent_bytes += tensor.nbytes
 
-    def _start_sending(self, value: Any, to: int) -> list[Any]:
-        frozen = value if isinstance(value, Frozen) else freeze(value)
+    def _prepared(self, value: Any) -> tuple[Frozen, bool]:
+        """The value with its tensors where they will leave from, and whether that is the link."""
+        parts = value if isinstance(value, Frozen) else taken_apart(value)
+        if self._link is None or sum(each.nbytes for each in parts.tensors) < DIRECT_BYTES:
+            return parts.on_host(), False
+        tensors = [each.detach().to(self._link.device).contiguous() for each in parts.tensors]
+        return Frozen(parts.structure, tensors), True
+
+    def _start_sending(self, frozen: Frozen, direct: bool, to: int) -> list[Any]:
         header = torch.frombuffer(bytearray(frozen.header()), dtype=torch.uint8)
-        pieces = [piece for buffer in frozen.buffers() for piece in _pieces(buffer)]
+        parts = [torch.tensor([len(header), direct]), header, *([] if direct else _payload(frozen))]
         self.sent_bytes += frozen.nbytes
-        return [
-            self._group.send([p], to, 0) for p in (torch.tensor([len(header)]), header, *pieces)
-        ]
+        return [self._group.send([part], to, 0) for part in parts]
+
+    def _start_receiving(self, sender: int) -> tuple[Frozen, bool]:
+        """If the value comes by the link, its tensors have yet to be filled."""
+        self._group.recv([opening := torch.empty(2, dtype=torch.int64)], sender, 0).wait()
+        length, direct = opening.tolist()
+        self._group.recv([header := torch.empty(length, dtype=torch.uint8)], sender, 0).wait()
+        device = self._link.device if self._link is not None and direct else _HOST
+        frozen = Frozen.blank(header.numpy().tobytes(), device)
+        for piece in [] if direct else _payload(frozen):
+            self._group.recv([piece], sender, 0).wait()
+        return frozen, bool(direct)
+
+    def _turn(self, peer: int, ours: int, theirs: int) -> Any:
+        return self._turns.both(
+            peer,
+            tell=lambda: self._group.send([torch.ones(1)], peer, ours).wait(),
+            hear=lambda: self._group.recv([torch.empty(1)], peer, theirs).wait(),
+        )
+
+    def _move(self, frozen: Frozen, sender: int, to: int) -> None:
+        assert self._link is not None
+        for piece in _payload(frozen):
+            self._link.send(piece, to) if sender == self.rank else self._link.receive(piece, sender)
+
+
+def _payload(frozen: Frozen) -> list[Tensor]:
+    return [piece for buffer in frozen.buffers() for piece in _pieces(buffer)]
 
 
 def _pieces(flat: Tensor) -> Iterator[Tensor]:

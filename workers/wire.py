@@ -15,11 +15,14 @@ from workers.offload.slabs import as_bytes
 @dataclass(frozen=True)
 class Frozen:
     structure: bytes
-    tensors: list[Tensor]  # contiguous, on the CPU
+    tensors: list[Tensor]  # contiguous and on the CPU, unless it was only `taken_apart`
 
     @property
     def nbytes(self) -> int:
         return len(self.structure) + sum(tensor.nbytes for tensor in self.tensors)
+
+    def on_host(self) -> "Frozen":
+        return Frozen(self.structure, list(map(_compact, self.tensors)))
 
     def header(self) -> bytes:
         return pickle.dumps((self.structure, [TensorInfo.of(tensor) for tensor in self.tensors]))
@@ -28,10 +31,12 @@ class Frozen:
         return [as_bytes(tensor) for tensor in self.tensors if tensor.numel()]
 
     @staticmethod
-    def blank(header: bytes) -> "Frozen":
+    def blank(header: bytes, device: torch.device | str = "cpu") -> "Frozen":
         """Room for the value that has this header; its `buffers` are still to be filled."""
         structure, infos = pickle.loads(header)
-        return Frozen(structure, [torch.empty(info.shape, dtype=info.dtype) for info in infos])
+        return Frozen(
+            structure, [torch.empty(i.shape, dtype=i.dtype, device=device) for i in infos]
+        )
 
     def pieces(self) -> list[bytes | memoryview]:
         """The bytes of its file."""
@@ -48,7 +53,8 @@ class Frozen:
                 raise EOFError("a file of activations is cut short")
         return frozen
 
-    def thaw(self, device: torch.device | str = "cpu") -> Any:
+    def thaw(self, device: torch.device | str | None = "cpu") -> Any:
+        """With no device, the tensors stay where they are."""
         unpickler = _Unpickler(io.BytesIO(self.structure))
         unpickler.tensors = [tensor.to(device) for tensor in self.tensors]
         return unpickler.load()
@@ -78,11 +84,16 @@ class _Pickler(TensorsApart, pickle.Pickler):
 
 def freeze(value: Any, pickler_class: Any = _Pickler) -> Frozen:
     """A tensor that appears twice is kept once. On a CPU, tensors are not copied."""
+    return taken_apart(value, pickler_class).on_host()
+
+
+def taken_apart(value: Any, pickler_class: Any = _Pickler) -> Frozen:
+    """The same, with the very tensors that the value has."""
     structure = io.BytesIO()
     pickler = pickler_class(structure, protocol=pickle.HIGHEST_PROTOCOL)
     pickler.seen = {}
     pickler.dump(value)
-    return Frozen(structure.getvalue(), [_compact(tensor) for _, tensor in pickler.seen.values()])
+    return Frozen(structure.getvalue(), [tensor for _, tensor in pickler.seen.values()])
 
 
 def _compact(tensor: Tensor) -> Tensor:

@@ -7,26 +7,32 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from workers.buffered import BufferedSpillStore
 from workers.checkpoint.shards import Shard
+from workers.compress import kernels
+from workers.cuda.nccl import Nccl
 from workers.device import Budget, Facts, fastest_dtype, local_device
 from workers.durable import checksum
 from workers.errors import size
 from workers.memory import peak_rss_bytes, usable_cores
 from workers.model.local import LocalModel, ModelSpec
+from workers.offload import copies
 from workers.remote.depot import DepotLink
 from workers.remote.outbox import Outbox
 from workers.remote.supply import Listing, Supply
 from workers.scratch import Scratch
 from workers.spill import SpillStore
 from workers.timeline import Timeline
-from workers.transport import Channel, join_store, open_store
+from workers.transport import PATIENCE, Channel, join_store, open_store
 
 _LONGEST_CUDA_PHASE_S = 600
+log = logging.getLogger("shardline.worker")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +58,7 @@ class Worker:
         self._supplies: dict[Path, Supply] = {}
         self._last_phase = (0.0, time.monotonic())
         self.device = local_device()
+        self.copier = copies.copier_for(self.device)
         self.timeline = Timeline()
         self._store: Any = None
         self._role: Any = None
@@ -75,14 +82,31 @@ class Worker:
         self._scratch = Scratch(settings.scratch if usable else Path(tempfile.gettempdir()))
         self.scratch = self._scratch.folder
         self._started = True
-        logging.getLogger("shardline.worker").addHandler(self._notices)
-        self.spill = SpillStore(self.budget.host_activations, self.scratch, self.device)
+        log.addHandler(self._notices)
+        room = self.budget.host_activations
+        self.spill = (
+            SpillStore(room, self.scratch, self.device)
+            if self.copier is None
+            else BufferedSpillStore(room, self.scratch, self.copier)
+        )
         if self._store is None and settings.meeting is not None:
             self._store = join_store(*settings.meeting)
         self.channel, self.side_channel = (
             Channel(self.rank, self.size, self._store, self.host, name) for name in ("main", "side")
         )
+        if self.size > 1 and self.device.type == "cuda":
+            nccl = partial(Nccl, self._store, self.rank, self.size, self.device, PATIENCE)
+            if obstacle := self.channel.speed_up(nccl):
+                log.warning(
+                    "tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle
+                )
+        if self.device.type == "cuda" and (obstacle := kernels.obstacle(self.device)):
+            log.warning("the solver runs without Triton, and so more slowly: %s", obstacle)
         return self.budget
+
+    def take_notices(self) -> list[str]:
+        messages, self._notices.messages = self._notices.messages, []
+        return messages
 
     def fastest_dtype(self, source: torch.dtype) -> torch.dtype:
         return fastest_dtype(self.device, source)
@@ -95,7 +119,7 @@ class Worker:
 
     def open_outbox(self, inbox: Path) -> bool:
         """Results go to this folder of the driver's from now on. Says whether it is in reach."""
-        self.outbox = Outbox(inbox, self.scratch, self._depot)
+        self.outbox = Outbox(inbox, self.scratch, self._depot, self.copier)
         return self.outbox.is_direct
 
     def is_advancing(self, computing: bool) -> bool:
@@ -145,7 +169,7 @@ class Worker:
         """This worker's part of the report."""
         cuda = self.device.type == "cuda"
         onloaded = max((model.dispatch.peak_bytes for model in self._models), default=0)
-        notices = list(self._notices.messages)
+        notices, prefetchers = self.take_notices(), [m.dispatch.prefetcher for m in self._models]
         if onloaded > self.budget.device:
             notices.append(
                 f"{size(onloaded)} of weights had to be on the device at once, which is more than "
@@ -166,14 +190,18 @@ class Worker:
             "spilled_bytes": self.spill.spilled_bytes,
             "sent_bytes": self.channel.sent_bytes + self.side_channel.sent_bytes,
             "source_bytes": dict(sum((s.read_bytes for s in self._supplies.values()), Counter())),
-            "prefetched": sum(model.dispatch.prefetcher.hits for model in self._models),
+            "pinned_bytes": self.copier and self.copier.pinner.pinned_bytes,
+            "stalled_seconds": self.copier and self.copier.lanes.stalled_seconds(),
+            "waited_for_weights_seconds": round(sum(p.waited_s for p in prefetchers), 3),
+            "transport": "nccl" if self.channel.is_direct else "gloo",
+            "prefetched": sum(each.hits for each in prefetchers),
             "notices": notices,
         }
 
     def close(self) -> None:
         """Leave the process as it was found: it may be the caller's own."""
         torch.set_num_threads(self._threads_before)
-        logging.getLogger("shardline.worker").removeHandler(self._notices)
+        log.removeHandler(self._notices)
         for model in self._models:
             model.dispatch.prefetcher.drop()
         self._role, self._models = None, []

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from workers.durable import checksum, publish, sync
 from workers.errors import RunError
+from workers.offload.copies import Copier
 
 __all__ = ["SHARD_BYTES", "Shard", "ShardWriter", "checksum", "publish", "sync"]
 
@@ -32,8 +34,10 @@ class ShardWriter:
         stem: str,
         limit: int = SHARD_BYTES,
         on_written: Callable[[Shard], None] | None = None,
+        copier: Copier | None = None,
     ) -> None:
-        self._on_written = on_written
+        self._on_written, self._copier = on_written, copier
+        self._landed: Any = None  # the event after which all that is waiting is on the host
         self._folder, self._stem, self._limit = folder, stem, limit
         self._waiting: dict[str, Tensor] = {}
         self._waiting_bytes = 0
@@ -42,10 +46,12 @@ class ShardWriter:
     def add(self, name: str, tensor: Tensor) -> None:
         if self._waiting_bytes + tensor.nbytes > self._limit:
             self._flush()
-        tensor = tensor.detach().cpu().contiguous()
-        # A view would keep all of its base alive, and safetensors refuses shared storage.
-        shared = tensor._base is not None or tensor.untyped_storage().nbytes() != tensor.nbytes
-        self._waiting[name] = tensor.clone() if shared else tensor
+        if self._copier is not None and self._copier.lanes.is_on_device(tensor):
+            transfer = self._copier.to_host([tensor])
+            (tensor,), self._landed = transfer.tensors, transfer.event
+        else:
+            tensor = _on_its_own(tensor)
+        self._waiting[name] = tensor
         self._waiting_bytes += tensor.nbytes
 
     def finish(self) -> list[Shard]:
@@ -55,6 +61,8 @@ class ShardWriter:
     def _flush(self) -> None:
         if not self._waiting:
             return
+        if self._copier is not None:
+            self._copier.settle(self._landed)
         part = f"-{len(self._written)}" if self._written else ""
         path = self._folder / f"{self._stem}{part}.safetensors"
         draft = path.with_name(f"{path.name}.tmp")
@@ -70,3 +78,10 @@ class ShardWriter:
         self._waiting, self._waiting_bytes = {}, 0
         if self._on_written is not None:
             self._on_written(self._written[-1])
+
+
+def _on_its_own(tensor: Tensor) -> Tensor:
+    """A view would keep all of its base alive, and safetensors refuses shared storage."""
+    tensor = tensor.detach().cpu().contiguous()
+    shared = tensor._base is not None or tensor.untyped_storage().nbytes() != tensor.nbytes
+    return tensor.clone() if shared else tensor

@@ -5,6 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from workers.compress.products import add_product, as_factor
+
+# A float32 sum drifts with the number of its terms, so after this many it is set aside.
+TERMS = 1024
+
 
 def strips(columns: int) -> Iterator[tuple[int, int]]:
     """Row ranges that cover the upper triangle: wide enough to be fast, narrow to waste little."""
@@ -21,17 +26,32 @@ class Hessian:
         self.tokens = 0
         shapes = [(stop - start, columns - start) for start, stop in strips(columns)]
         sizes = [rows * width for rows, width in shapes]
-        self.packed = torch.zeros(sum(sizes), device=device)
+        self._recent = torch.zeros(sum(sizes), device=device)
+        self._earlier: Tensor | None = None
+        self._terms = 0
         self._strips = [
-            flat.view(shape) for flat, shape in zip(self.packed.split(sizes), shapes, strict=True)
+            flat.view(shape) for flat, shape in zip(self._recent.split(sizes), shapes, strict=True)
         ]
+
+    @property
+    def packed(self) -> Tensor:
+        if self._earlier is not None:
+            self._recent += self._earlier
+            self._earlier = None
+        return self._recent
 
     def add(self, x: Tensor) -> None:
         """Add the tokens `x [tokens, columns]`."""
-        x = x.float()
+        if self._terms == TERMS:
+            recent = self._recent
+            self._earlier = recent.clone() if self._earlier is None else self._earlier.add_(recent)
+            recent.zero_()
+            self._terms = 0
+        x = as_factor(x)
         for (start, stop), strip in zip(strips(self.columns), self._strips, strict=True):
-            strip.addmm_(x[:, start:stop].T, x[:, start:])
+            add_product(strip, x[:, start:stop], x[:, start:])
         self.tokens += len(x)
+        self._terms += 1
 
     def matrix(self) -> Tensor:
         """The whole symmetric matrix."""

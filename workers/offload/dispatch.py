@@ -248,8 +248,7 @@ class Dispatch:
 
     def _prefetch(self, unit: Hashable, hooks: list[OffloadHook], force: bool = False) -> bool:
         keys = [weight.key for weight in _offloaded(hooks)]
-        in_place = self.device.type == "cpu" and all(self.weights.tier(k) == "cpu" for k in keys)
-        if not keys or in_place or unit in self.prefetcher:
+        if not keys or self.prefetcher.is_in_place(keys, self.device) or unit in self.prefetcher:
             return True
         if not force and not self._has_room(keys):
             return False

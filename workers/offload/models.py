@@ -10,11 +10,12 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
 from workers.errors import InputError, size, some
+from workers.offload import copies
 from workers.offload.dispatch import Dispatch
 from workers.offload.foreign import foreign_hook, stored_value
 from workers.offload.hooks import OffloadHook, hook_of
 from workers.offload.placement import Unit, choose_resident, transit_bytes
-from workers.offload.slabs import Pinner, aligned
+from workers.offload.slabs import aligned
 from workers.offload.stacks import find_stacks
 from workers.offload.weights_map import Tier, WeightsMap
 from workers.sizes import parse_size
@@ -70,14 +71,19 @@ def offloaded_dispatch(
     weights = WeightsMap(
         host_budget=0 if tier == "disk" and on_host is None else spare,
         folder=None if offload_dir is None else Path(offload_dir),
-        pinner=Pinner(pin_cap) if device.type == "cuda" else None,
+        copier=copies.copier_for(device, pin_cap),
     )
-    weights.host.expected_bytes = hosted_bytes
     weights.disk.expected_bytes = sum(unit.nbytes for unit in passing)
     staging = None if on_host is None or not passing else on_host - hosted_bytes
     dispatch = Dispatch(weights, device, transit_budget=on_device, staging_budget=staging)
     tiers: dict[str, Tier] = {key: "cpu" for unit in hosted for key in unit.keys}
     tiers |= {key: "disk" for unit in passing for key in unit.keys}
+    weights.host.upcoming.extend(
+        parameter.nbytes
+        for name, root in roots.items()
+        for key, parameter in root.named_parameters(name)
+        if tiers.get(key) == "cpu"
+    )
     try:
         for name, root in roots.items():
             dispatch.attach(root, name, blocks, tiers=tiers)

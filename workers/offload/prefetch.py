@@ -8,13 +8,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workers.offload.copies import Transfer
 from workers.offload.weights_map import WeightsMap
+
+_Loaded = tuple[dict[str, Tensor], Transfer | None]
 
 
 @dataclass(frozen=True)
 class _Load:
     sizes: dict[str, int]
-    result: Future[dict[str, Tensor]]
+    result: Future[_Loaded]
 
 
 class Prefetcher:
@@ -23,8 +26,8 @@ class Prefetcher:
     def __init__(self, weights: WeightsMap, device: torch.device) -> None:
         self._weights, self._device = weights, device
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._loads: dict[Hashable, _Load] = {}
+        self._last_copy: object = None
         self.hits = 0
         self.waited_s = 0.0
 
@@ -35,6 +38,11 @@ class Prefetcher:
 
     def __contains__(self, unit: Hashable) -> bool:
         return unit in self._loads
+
+    def is_in_place(self, keys: Sequence[str], device: torch.device) -> bool:
+        """Whether the weights can be used where they lie."""
+        copied = device == self._device and self._weights.copier is not None
+        return device.type == "cpu" and not copied and {*map(self._weights.tier, keys)} <= {"cpu"}
 
     def start(self, unit: Hashable, keys: Sequence[str]) -> None:
         sizes = {key: self._weights.info(key).nbytes for key in keys}
@@ -47,16 +55,13 @@ class Prefetcher:
         load = self._loads.pop(unit, None)
         tensors: dict[str, Tensor] = {}
         if load is not None and device == self._device:
-            tensors = load.result.result()
+            tensors = self._usable(load.result)
             self.hits += 1
         if absent := [key for key in keys if key not in tensors]:
-            if device.type == "cpu" and all(self._weights.tier(key) == "cpu" for key in absent):
+            if self.is_in_place(absent, device):
                 tensors |= self._weights.on_host(absent)
             else:
-                tensors |= self._thread.submit(self._load, absent, device).result()
-        if device.type == "cuda":  # allocated on the side stream, and used on this one
-            for tensor in tensors.values():
-                tensor.record_stream(torch.cuda.current_stream(device))
+                tensors |= self._usable(self._thread.submit(self._load, absent, device))
         self.waited_s += time.perf_counter() - started
         return tensors
 
@@ -68,12 +73,17 @@ class Prefetcher:
                 if not load.result.cancel():
                     load.result.exception()  # it must not go on reading what is being changed
 
-    def _load(self, keys: Sequence[str], device: torch.device) -> dict[str, Tensor]:
-        tensors = self._weights.on_host(keys)
-        if device != self._device or self._stream is None:
-            return {key: tensor.to(device) for key, tensor in tensors.items()}
-        with torch.cuda.stream(self._stream):
-            copies = {key: each.to(device, non_blocking=True) for key, each in tensors.items()}
-        # Only this thread waits, and the staging slab is not given back before the copy ends.
-        self._stream.synchronize()
-        return copies
+    def _load(self, keys: Sequence[str], device: torch.device) -> _Loaded:
+        copier = self._weights.copier
+        if device != self._device or copier is None:
+            return {key: each.to(device) for key, each in self._weights.on_host(keys).items()}, None
+        copier.settle(self._last_copy)  # which gives its staging slab back, for this one
+        transfer = self._weights.to_device(keys)
+        self._last_copy = transfer.event
+        return dict(zip(keys, transfer.tensors, strict=True)), transfer
+
+    def _usable(self, load: Future[_Loaded]) -> dict[str, Tensor]:
+        tensors, transfer = load.result()
+        if transfer is not None and self._weights.copier is not None:
+            self._weights.copier.use(transfer, "weights")
+        return tensors

@@ -6,8 +6,10 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +63,11 @@ class Pinner:
 
     def register(self, address: int, nbytes: int) -> bool:
         # torch's own pinned allocator would round the size up to a power of two.
-        return int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0)) == 0
+        if int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0)) == 0:
+            return True
+        with suppress(RuntimeError):  # CUDA reports the error once more, at the next kernel
+            torch.zeros(1, device="cuda").add_(1)
+        return False
 
     def unregister(self, address: int) -> None:
         torch.cuda.cudart().cudaHostUnregister(address)
@@ -127,6 +133,7 @@ class Arena:
         self.slabs: list[Slab] = []
         self.used_bytes = 0
         self.expected_bytes = 0  # still to come, so that the last slab is no larger than needed
+        self.upcoming: deque[int] = deque()  # or better, the size of each in turn
         self._end = 0
         self._holes: dict[int, list[tuple[Slab, int]]] = defaultdict(list)
 
@@ -136,16 +143,23 @@ class Arena:
             slab, offset = self._holes[nbytes].pop()
         else:
             if not self.slabs or self._end + nbytes > self.slabs[-1].raw.nbytes:
-                wanted = self.expected_bytes or max(self.used_bytes // 4, 1 << 20)
+                wanted = self.expected_bytes or self._wanted()
                 self.slabs.append(self._new_slab(max(nbytes, min(wanted, SLAB_BYTES))))
                 self._end = 0
             slab, offset = self.slabs[-1], self._end
             self._end += nbytes
             self.used_bytes += nbytes
         self.expected_bytes = max(0, self.expected_bytes - nbytes)
+        if self.upcoming:
+            self.upcoming.popleft()
         raw = slab.raw[offset : offset + nbytes]
         weakref.finalize(raw, self._holes[nbytes].append, (slab, offset)).atexit = False
         return Region(slab, offset, as_tensor(raw, info))
+
+    def _wanted(self) -> int:
+        """A slab that ends where a tensor does, if their sizes are known: pinned room is dear."""
+        ends = takewhile(lambda end: end <= SLAB_BYTES, accumulate(map(aligned, self.upcoming)))
+        return max(ends, default=0) if self.upcoming else max(self.used_bytes // 4, 1 << 20)
 
     def _new_slab(self, nbytes: int) -> Slab:
         raise NotImplementedError

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, MutableMapping, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
 from workers.checkpoint.files import TensorInfo
+from workers.offload.copies import Copier, Transfer
 from workers.offload.slabs import DiskArena, HostArena, Pinner, Region, StagingPool, aligned
 
 Tier = Literal["cpu", "disk"]
@@ -27,7 +28,13 @@ class WeightsMap(MutableMapping[str, Tensor]):
         host_budget: int | None = None,
         folder: Path | None = None,
         pinner: Pinner | None = None,
+        copier: Copier | None = None,
     ) -> None:
+        """With a `copier`, weights go to its device and come back beside the compute there."""
+        self.copier, pinner = copier, pinner or (copier.pinner if copier else None)
+        # The events after which a weight's host memory has been read, or written.
+        self._read: dict[str, Any] = {}
+        self._written: dict[str, Any] = {}
         self.host_budget = host_budget
         self.host, self.disk = HostArena(pinner), DiskArena(folder)
         self.staging = StagingPool(pinner)
@@ -63,13 +70,13 @@ class WeightsMap(MutableMapping[str, Tensor]):
             fits = self.host_budget is None or needed <= self.host_budget
             arena = self.host if tier == "cpu" or (tier is None and fits) else self.disk
             region = arena.place(info)
-        region.write(value)
+        self._write(key, region, value)
         self._regions[key] = region
         self._linked.pop(key, None)
 
     def on_host(self, keys: Sequence[str]) -> dict[str, Tensor]:
         """These weights in host memory: in place if they are there, else in one staging slab."""
-        found = {key: self._regions[key].view for key in keys if self.tier(key) == "cpu"}
+        found = {key: self[key] for key in keys if self.tier(key) == "cpu"}
         absent = [key for key in keys if key not in found]
         if not absent:
             return found
@@ -84,8 +91,27 @@ class WeightsMap(MutableMapping[str, Tensor]):
             source.fill(tensors)
         return found
 
+    def to_device(self, keys: Sequence[str]) -> Transfer:
+        assert self.copier is not None
+        tensors = self.on_host(keys)
+        transfer = self.copier.to_device([tensors[key] for key in keys])
+        self._read |= dict.fromkeys(keys, transfer.event)
+        return transfer
+
+    def _write(self, key: str, region: Region, value: Tensor) -> None:
+        copier = self.copier
+        if copier is not None:
+            copier.settle(self._read.pop(key, None))
+            if region.slab.descriptor is None and copier.lanes.is_on_device(value):
+                self._written[key] = copier.to_host([value], into=[region.view]).event
+                return
+            copier.settle(self._written.pop(key, None))
+        region.write(value)
+
     def __getitem__(self, key: str) -> Tensor:
         if key in self._regions:
+            if self.copier is not None:
+                self.copier.settle(self._written.get(key))
             return self._regions[key].view
         return self.on_host([key])[key]
 

@@ -7,14 +7,17 @@ from pathlib import Path
 from workers.checkpoint.files import DISK, Files
 from workers.checkpoint.shards import Shard, ShardWriter
 from workers.errors import RunError, WorkerLost
+from workers.offload.copies import Copier
 from workers.remote.depot import PIECE_BYTES, DepotLink
 
 
 class Outbox:
     """`inbox` has a random name, so a worker that finds it shares the driver's disk."""
 
-    def __init__(self, inbox: Path, scratch: Path, depot: DepotLink | None) -> None:
-        self._inbox, self._scratch = inbox, scratch
+    def __init__(
+        self, inbox: Path, scratch: Path, depot: DepotLink | None, copier: Copier | None = None
+    ) -> None:
+        self._inbox, self._scratch, self._copier = inbox, scratch, copier
         self._depot = None if os.access(inbox, os.W_OK | os.X_OK) else depot
         self.files = DISK if self._depot is None else _DriverFiles(self._depot)
 
@@ -24,8 +27,8 @@ class Outbox:
 
     def writer(self, stem: str) -> ShardWriter:
         if self._depot is None:
-            return ShardWriter(self._inbox, stem)
-        return ShardWriter(self._scratch, stem, on_written=self._upload)
+            return ShardWriter(self._inbox, stem, copier=self._copier)
+        return ShardWriter(self._scratch, stem, on_written=self._upload, copier=self._copier)
 
     def put(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
         """Write a file that need not survive a power cut."""

@@ -1,0 +1,187 @@
+"""Check the CUDA path against the CPU's on one GPU, and time it.
+
+    python scripts/gpu_check.py [--device cpu --tiny] [--only PART ...]
+
+The weights are random, and shaped like Llama-3-8B's and Qwen3-30B-A3B's blocks. It needs neither
+Ray, a network nor `datasets`. The exit status is 1 if a result is wrong; a missed aim is only said.
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from orchestrator import quantize
+from scripts.gpu import baseline, kernel_checks, rates
+from scripts.readback import decode, distance, read_tensors
+from scripts.shaped import SHAPES, save_shaped
+from workers import worker
+from workers.compress import kernels
+from workers.timeline import Timeline
+
+DENSE, EXPERTS = "Llama-3-8B", "Qwen3-30B-A3B"
+PARTS = ("kernels", "agreement", "rates", "speed", "forward")
+_TINY = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "num_attention_heads": 4}
+_TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_VOCABULARY = 8192
+
+
+class Check:
+    def __init__(self, device: torch.device, tiny: bool, work: Path) -> None:
+        self.device, self.tiny, self.work, self.wrong = device, tiny, work, 0
+        self.group, self.length, self.rows = (32, 32, 8) if tiny else (128, 2048, 512)
+        self._serial = itertools.count()
+
+    def kernels(self) -> None:
+        if self.device.type != "cuda":
+            print("kernels: they run on a GPU only")
+        elif obstacle := kernels.obstacle(self.device):
+            self.judge(False, f"Triton cannot run: {obstacle}")
+        else:
+            for name, codes, gap in kernel_checks.compare(self.device, rows=1000):
+                said = (
+                    f"{name}: {codes:.3%} of codes differ from the reference's, scores by {gap:.1e}"
+                )
+                self.judge(codes < 0.002 and gap < 1e-4, said)
+
+    def agreement(self) -> None:
+        """Rounding is chaotic, so codes differ; the errors of right solutions do not."""
+        for name, schedule in ((DENSE, "pipeline"), (DENSE, "sequential"), (EXPERTS, "pipeline")):
+            source, ids = self.model(name, 1), self.ids(4, self.length // 2)
+            original, sides = read_tensors(source), []
+            for device in (torch.device("cpu"), self.device):
+                out, report = self.run(source, ids, device, schedule=schedule)
+                far = [distance(w, original[key]) for key, w in decode(out).items()]
+                sides.append((sum(each["error"] for each in report["modules"]), sum(far)))
+            ratios = [ours / cpus for cpus, ours in zip(*sides, strict=True)]
+            said = "{}, {}: output error {:.3f} and weight error {:.3f} times the CPU's"
+            self.judge(all(abs(r - 1) < 0.05 for r in ratios), said.format(name, schedule, *ratios))
+
+    def rates(self) -> None:
+        for way, ours, bare in rates.copy_rates(self.device, 1 << (20 if self.tiny else 28)):
+            print(f"copies {way}: {ours / 1e9:.1f} GB/s, beside a ceiling of {bare / 1e9:.1f}")
+        for width in (128,) if self.tiny else (4096, 14336):
+            ours, bare, error = rates.product_rates(self.device, 4 * self.length, width)
+            said = f"{ours / 1e12:.3g} TFLOP/s, beside a ceiling of {bare / 1e12:.3g}"
+            self.judge(error < 1e-4, f"Hessian of width {width}: {said}; error {error:.1e}")
+
+    def speed(self) -> None:
+        for name, blocks, rows in ((DENSE, 4, self.rows), (EXPERTS, 2, self.rows // 4)):
+            source, ids = self.model(name, blocks), self.ids(rows, self.length)
+            _, report = self.run(source, ids, self.device, schedule="pipeline")
+            (ours,), seconds = report["workers"], report["seconds"]["calibrate"]
+            waited = ours["waited_for_weights_seconds"]
+            waited += (ours["stalled_seconds"] or {}).get("weights", 0)
+            print(
+                f"{name}, {rows} x {self.length} tokens in micro-batches of "
+                f"{report['batch_tokens']}: {seconds / blocks:.2f} s a block"
+            )
+            said = f"{waited / seconds:.1%} of it waiting for weights, the first block's included"
+            self.aim(waited < 0.05 * seconds, said, "under 5%")
+            phases = self.run(source, ids, self.device, True, schedule="pipeline")[1]["workers"][0]
+            each = (f"{phase} {s / blocks:.2f}" for phase, s in phases["seconds"].items())
+            print(f"  seconds a block, with each phase waited for: {', '.join(each)}")
+            if name == DENSE:
+                self.compare(source, ids, blocks, seconds / blocks)
+
+    def compare(self, source: Path, ids: torch.Tensor, blocks: int, ours: float) -> None:
+        if baseline.has_peer():
+            whom = "llm-compressor"
+            theirs = baseline.peer_seconds(source, ids, 4, self.group, self.device) / blocks
+        else:
+            whom = f"the baseline ({baseline.STAND_IN})"
+            theirs = baseline.stand_in_seconds(source, ids, 4, self.group, self.device)
+        said = f"{theirs / ours:.2f} times as fast as {whom}, which takes {theirs:.2f} s"
+        self.aim(theirs >= 3 * ours, said, "3 times")
+
+    def forward(self) -> None:
+        found = rates.forwards(self.model(DENSE, 4), self.ids(4, self.length), self.device)
+        gap, pinned = found.pop("gap"), found.pop("pinned", None)
+        times = ", ".join(f"{way} {seconds * 1000:.1f} ms" for way, seconds in found.items())
+        self.judge(gap < 1e-3, f"a forward: {times}; logits differ by {gap:.1e}")
+        if pinned is not None:
+            self.aim(abs(pinned - 1) < 0.05, f"pinned {pinned:.3f} times the bytes asked for", "5%")
+
+    def model(self, name: str, blocks: int) -> Path:
+        folder = self.work / f"{name}-{blocks}"
+        settings = SHAPES[name] | {"num_hidden_layers": blocks, "vocab_size": _VOCABULARY}
+        if self.tiny:
+            settings |= (
+                _TINY | {"num_key_value_heads": 2} | (_TINY_EXPERTS if name == EXPERTS else {})
+            )
+        return folder if folder.exists() else save_shaped(folder, **settings)
+
+    def ids(self, rows: int, length: int) -> torch.Tensor:
+        return torch.randint(
+            _VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(0)
+        )
+
+    def run(
+        self,
+        source: Path,
+        ids: torch.Tensor,
+        device: torch.device,
+        waiting: bool = False,
+        **more: Any,
+    ) -> tuple[Path, dict[str, Any]]:
+        """With `waiting`, a phase ends when the device has done its work, not when it is queued."""
+        charge, out = Timeline._charge, self.work / f"out-{next(self._serial)}"
+
+        def charge_when_done(timeline: Timeline) -> None:
+            torch.cuda.current_stream(device).synchronize()
+            charge(timeline)
+
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(worker, "local_device", lambda: device))
+            if waiting and device.type == "cuda":
+                stack.enter_context(mock.patch.object(Timeline, "_charge", charge_when_done))
+            more |= {
+                "samples": len(ids),
+                "group_size": self.group,
+                "workers": 1,
+                "address": "local",
+            }
+            return out, quantize(source, out, ids.tolist(), quiet=True, **more)
+
+    def judge(self, right: bool, text: str) -> None:
+        self.wrong += not right
+        print("right:" if right else "WRONG:", text, flush=True)
+
+    def aim(self, met: bool, text: str, aim: str) -> None:
+        applies = self.device.type == "cuda" and not self.tiny
+        print(f"  {text}" + f" (aim: {aim}; {'met' if met else 'MISSED'})" * applies, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="small shapes, to try the script")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    args, started = parser.parse_args(), time.perf_counter()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU; --device cpu --tiny runs without one")
+    device = torch.device("cuda:0" if args.device == "cuda" else "cpu")
+    print(
+        torch.cuda.get_device_name() if args.device == "cuda" else "cpu", "torch", torch.__version__
+    )
+    with tempfile.TemporaryDirectory(prefix="shardline-check-") as work:
+        check = Check(device, args.tiny, Path(work))
+        for part in args.only:
+            getattr(check, part)()
+    print(f"{check.wrong} wrong, in {time.perf_counter() - started:.0f} s")
+    sys.exit(bool(check.wrong))
+
+
+if __name__ == "__main__":
+    main()

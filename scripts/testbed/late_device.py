@@ -1,0 +1,142 @@
+"""A stand-in for a GPU's streams: each lane runs late on a thread, and free memory is poisoned.
+
+Like a real device, a lane keeps no tensor alive: it works on addresses.
+"""
+
+import ctypes
+import threading
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.checkpoint.files import TensorInfo
+from workers.cuda.lanes import Lane, Lanes
+from workers.offload.copies import Copier
+from workers.offload.slabs import Pinner, as_tensor
+
+POISON = 0xFF  # NaN in every float type
+Event = Future  # which the lane completes when it gets there
+
+
+class Registry(Pinner):
+    """Keeps every slab mapped, so that a late copy finds poison or other values, not a fault."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.slabs: list[np.ndarray] = []
+
+    def pin(self, slab: np.ndarray) -> None:
+        self.slabs.append(slab)
+        self.pinned_bytes += slab.nbytes
+        slab.fill(POISON)
+
+    def has(self, tensor: Tensor) -> bool:
+        return any(0 <= tensor.data_ptr() - each.ctypes.data < each.nbytes for each in self.slabs)
+
+
+class LateLanes(Lanes):
+    """A lane that has no delay runs in the caller, which is how torch's own operations run here."""
+
+    def __init__(self, delays: dict[Lane, float]) -> None:
+        self.device, self.pinner, self._delays = torch.device("cpu"), Registry(), delays
+        self._threads = {lane: ThreadPoolExecutor(1) for lane in delays}
+        self._owned: dict[int, tuple[np.ndarray, set[Lane]]] = {}  # by address, with its keepers
+        self._free: dict[int, list[tuple[np.ndarray, list[Event]]]] = defaultdict(list)
+        self._lock = threading.RLock()
+        self.copies: dict[Lane, int] = defaultdict(int)
+
+    def queue(self, lane: Lane, work: Callable[..., Any], *tensors: Tensor) -> Event:
+        """As a kernel is launched."""
+        aliases = list(map(self._alias, tensors))
+
+        def late() -> Any:
+            time.sleep(self._delays.get(lane, 0))
+            return work(*aliases)
+
+        return self._submit(lane, late)
+
+    def is_on_device(self, tensor: Tensor) -> bool:
+        return not self.pinner.has(tensor)
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return self.pinner.has(tensor)
+
+    def empty(self, like: Tensor, lane: Lane = "in") -> Tensor:
+        with self._lock:
+            free = self._free[like.nbytes]
+            ready = next(
+                (i for i, (_, marks) in enumerate(free) if all(map(Event.done, marks))), None
+            )
+            raw = (
+                np.full(max(like.nbytes, 1), POISON, np.uint8)
+                if ready is None
+                else free.pop(ready)[0]
+            )
+            self._owned[raw.ctypes.data] = (raw, set())
+        lease = np.frombuffer(raw.data, np.uint8)
+        weakref.finalize(lease, self._release, raw, lane).atexit = False
+        return as_tensor(lease, TensorInfo.of(like))
+
+    def keep(self, tensor: Tensor, lane: Lane) -> None:
+        if tensor.numel():
+            self._owned[tensor.data_ptr()][1].add(lane)
+
+    def copy(self, lane: Lane, out: Tensor, source: Tensor) -> None:
+        self.copies[lane] += 1
+        self.queue(lane, Tensor.copy_, out, source)
+
+    def mark(self, lane: Lane) -> Event:
+        return self._submit(lane, lambda: None)
+
+    def wait(self, lane: Lane, event: Event, purpose: str | None = None) -> None:
+        self._submit(lane, event.result)
+
+    def block(self, event: Event) -> None:
+        event.result()
+
+    def is_done(self, event: Event) -> bool:
+        return event.done()
+
+    def stalled_seconds(self) -> dict[str, float]:
+        return {}
+
+    def close(self) -> None:
+        for thread in self._threads.values():
+            thread.submit(int).result()
+
+    def _submit(self, lane: Lane, work: Callable[[], Any]) -> Event:
+        if lane in self._threads:
+            return self._threads[lane].submit(work)
+        (done := Event()).set_result(work())
+        return done
+
+    def _release(self, raw: np.ndarray, lane: Lane) -> None:
+        """The lane that allocated it may reuse it at once, unless another was to keep it."""
+        marks = list(map(self.mark, self._owned[raw.ctypes.data][1]))
+
+        def poison() -> None:
+            for mark in marks:
+                mark.result()
+            raw.fill(POISON)
+
+        with self._lock:
+            self._free[raw.nbytes].append((raw, [self._submit(lane, poison)]))
+
+    def _alias(self, tensor: Tensor) -> Tensor:
+        known = tensor.data_ptr() in self._owned or self.pinner.has(tensor)
+        if not known or not tensor.numel() or not tensor.is_contiguous():
+            return tensor.detach()
+        memory = (ctypes.c_uint8 * tensor.nbytes).from_address(tensor.data_ptr())
+        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
+
+
+def late_copier(delays: dict[Lane, float]) -> Copier:
+    lanes = LateLanes(delays)
+    return Copier(lanes, lanes.pinner)

@@ -1,0 +1,145 @@
+"""Channels on real gloo, with a link beside it that keeps NCCL's worst blocking rules."""
+
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from workers import direct, transport
+from workers.errors import WorkerLost
+from workers.transport import Channel
+
+CPU = torch.device("cpu")
+
+
+class Fabric:
+    """A GPU runs one transfer at a time, and a transfer ends only when both sides are in it."""
+
+    def __init__(self, size, patience=20, lag=0.002):
+        self.lag = lag
+        self.size, self.patience, self.moved = size, patience, 0
+        self.gpus, self.wires = [threading.Lock() for _ in range(size)], {}
+        self.meetings = defaultdict(lambda: threading.Barrier(2))
+        self.everyone, self.lock = threading.Barrier(size), threading.Lock()
+
+    def meet(self, pair):
+        with self.lock:
+            barrier = self.meetings[pair]
+        barrier.wait(self.patience)
+
+
+class Link:
+    device = CPU
+
+    def __init__(self, fabric, rank):
+        self.fabric, self.rank = fabric, rank
+
+    def connect(self):
+        self.fabric.everyone.wait(self.fabric.patience)
+
+    def send(self, tensor, to):
+        with self.fabric.gpus[self.rank]:
+            self.fabric.wires[self.rank, to] = tensor
+            self.fabric.meet((self.rank, to)), self.fabric.meet((self.rank, to))
+            self.fabric.moved += 1
+
+    def receive(self, tensor, sender):
+        time.sleep(self.fabric.lag)  # so that a send of its own would take the GPU first
+        with self.fabric.gpus[self.rank]:
+            self.fabric.meet((sender, self.rank))
+            tensor.copy_(self.fabric.wires[sender, self.rank])
+            self.fabric.meet((sender, self.rank))
+
+    def add_up(self, tensor, root):
+        with self.fabric.gpus[self.rank]:
+            self.fabric.wires[self.rank] = tensor.clone()
+            self.connect()
+            tensor.copy_(sum(self.fabric.wires[rank] for rank in range(self.fabric.size)))
+            self.connect()
+
+    def abort(self):
+        pass
+
+
+@pytest.fixture
+def on_each(monkeypatch):
+    monkeypatch.setattr(transport, "PIECE_BYTES", 1 << 16)
+
+    def start(fabric, work, link=Link):
+        store = dist.HashStore()
+
+        def one(rank):
+            channel = Channel(rank, fabric.size, store, "127.0.0.1", "test")
+            return channel.speed_up(partial(link, fabric, rank)), work(channel)
+
+        with ThreadPoolExecutor(fabric.size) as pool:
+            return list(pool.map(one, range(fabric.size)))
+
+    return start
+
+
+def large(value):
+    return torch.full((40_000,), float(value))
+
+
+def ring(channel, count=12):
+    """As under `pipeline`: a thread always receives, while another sends."""
+    rank, size = channel.rank, channel.size
+    with ThreadPoolExecutor(1) as listener:
+        heard = [listener.submit(channel.receive, (rank - 1) % size) for _ in range(count)]
+        for number in range(count):
+            channel.send({"x": large(100 * rank + number)}, (rank + 1) % size)
+    return [int(each.result().thaw()["x"].mean()) for each in heard]
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_a_full_ring_does_not_deadlock(on_each, size):
+    fabric = Fabric(size)
+    for rank, (obstacle, heard) in enumerate(on_each(fabric, ring)):
+        assert (obstacle, heard) == (None, [100 * ((rank - 1) % size) + n for n in range(12)])
+    assert fabric.moved == size * (1 + 12 * 3)
+
+
+def test_without_the_turns_it_does(on_each, monkeypatch):
+    monkeypatch.setattr(Channel, "_turn", lambda *_: nullcontext())
+    with pytest.raises(WorkerLost, match="BrokenBarrier"):
+        on_each(Fabric(2, patience=1, lag=0.2), partial(ring, count=1))
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_all_to_all_with_large_and_small_values(on_each, size):
+    def work(channel):
+        rank, everyone = channel.rank, list(range(size))
+        outgoing = {to: large(10 * rank + to)[: 9 if (rank + to) % 3 else None] for to in everyone}
+        arrived = channel.exchange(outgoing, everyone)
+        channel.reduce(total := large(rank), everyone)
+        shared = channel.share(large(7) if rank == 1 else None, [1], CPU)
+        return [
+            int(each.mean()) for each in (*(f.thaw() for f in arrived.values()), total, *shared)
+        ]
+
+    for rank, (_, got) in enumerate(on_each(Fabric(size), work)):
+        assert got == [*range(rank, 10 * size, 10), sum(range(size)), 7]
+
+
+@pytest.mark.parametrize("fault", ["raises", "hangs on large messages", "is wrong"])
+def test_a_link_that_fails_on_one_worker_is_dropped_by_all(on_each, monkeypatch, fault):
+    class Faulty(Link):
+        def add_up(self, tensor, root):
+            super().add_up(tensor, root)
+            if self.rank == 1 and fault == "raises":
+                raise RuntimeError("unhandled system error")
+            if self.rank == 1 and tensor.nbytes >= transport.PIECE_BYTES:
+                tensor.add_(1) if fault == "is wrong" else threading.Event().wait(3)
+
+    monkeypatch.setattr(direct, "PROBE_S", 1.5)
+    said = {"raises": "system error", "is wrong": "wrong values"}.get(fault, "did not answer")
+    results = on_each(fabric := Fabric(2), lambda each: (each.is_direct, ring(each, 1)), Faulty)
+    assert all(said in obstacle for obstacle, _ in results) and fabric.moved == 2
+    assert [result for _, result in results] == [(False, [100]), (False, [0])]

@@ -1,0 +1,176 @@
+"""The code that orders copies, on a device whose every lane is late."""
+
+import ast
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import workers
+from scripts.testbed.late_device import LateLanes, late_copier
+from workers.buffered import BufferedSpillStore
+from workers.checkpoint.files import TensorInfo
+from workers.checkpoint.shards import ShardWriter
+from workers.offload import copies, offloaded_dispatch
+from workers.offload.copies import Copier
+from workers.offload.prefetch import Prefetcher
+from workers.offload.weights_map import WeightsMap
+
+CPU, LIKE, SLOW, FAST = torch.device("cpu"), torch.empty(64), 0.03, 0.0
+WAITS = {"wait": LateLanes, "block": LateLanes, "keep": LateLanes}
+WAITS |= {"settle": Copier, "hold": Copier, "use": Copier}
+FILES = "buffered checkpoint/shards offload/copies offload/prefetch offload/weights_map"
+
+
+def made(lanes, value):
+    """A result that the compute lane has yet to write."""
+    tensor = lanes.empty(LIKE, "compute")
+    lanes.queue("compute", lambda t: t.fill_(value), tensor)
+    return tensor
+
+
+def read(lanes, tensor):
+    return lanes.queue("compute", lambda t: float(t.mean()), tensor)
+
+
+class Numbers:
+    def fill(self, tensors):
+        for key, tensor in tensors.items():
+            tensor.fill_(int(key))
+
+
+def weights_come_in(copier, _):
+    weights, seen = WeightsMap(copier=copier), []
+    for key in "0123":
+        weights.link(key, Numbers(), TensorInfo.of(LIKE))
+    prefetcher = Prefetcher(weights, CPU)
+    for key in "01":
+        prefetcher.start(key, [key])
+    for key in "0123":
+        seen.append(read(copier.lanes, prefetcher.take(key, [key], CPU)[key]))
+    return [each.result() for each in seen] == [0, 1, 2, 3] and len(copier.pinner.slabs) == 1
+
+
+def a_source_is_dropped_at_once(copier, _):
+    source = copier.pinned(LIKE.clone().fill_(1))
+    transfer = copier.to_device([source])
+    del source
+    copier.pinned(LIKE.clone().fill_(2))
+    return read(copier.lanes, copier.use(transfer, "weights")[0]).result() == 1
+
+
+def weights_go_back(copier, _):
+    lanes, weights = copier.lanes, WeightsMap(copier=copier)
+    weights.put("w", made(lanes, 1))
+    before = read(lanes, Prefetcher(weights, CPU).take("w", ["w"], CPU)["w"])
+    weights.put("w", copier.pinned(LIKE.clone().fill_(2)))  # while the old value may be on its way
+    weights.put("v", made(lanes, 3))
+    weights.put("v", copier.pinned(LIKE.clone().fill_(4)))  # and here, while 3 may be
+    lanes.close()
+    return [before.result(), weights["w"].mean(), weights["v"].mean()] == [1, 2, 4]
+
+
+def activations_pass_through(copier, folder):
+    lanes, landed = copier.lanes, []
+    store = BufferedSpillStore(4 * LIKE.nbytes + 999, folder, copier)
+    store.put(("alone", 0), made(lanes, 9))
+    seen = [read(lanes, store.take(("alone", 0)))]
+    for number in range(4):
+        store.put(("x", number), made(lanes, number))
+        landed.append(lanes.mark("out"))
+    bounded = landed[0].done()
+    store.put(("x", 4), [made(lanes, 4)] * 2 + [torch.zeros(999)])  # this one goes to disk
+    seen += [read(lanes, store.take(("x", number))) for number in range(4)]
+    seen.append(read(lanes, store.take(("x", 4))[0]))
+    return (
+        [each.result() for each in seen] == [9, 0, 1, 2, 3, 4] and bounded and store.spilled_bytes
+    )
+
+
+def results_are_written(copier, folder):
+    writer = ShardWriter(folder, "model", copier=copier)
+    for name in "01":
+        writer.add(name, made(copier.lanes, int(name)))
+    stored = load_file(folder / writer.finish()[0].file)
+    return [stored[name].mean() for name in "01"] == [0, 1]
+
+
+def outcomes(folder):
+    """Each scene with each lane in turn as the slow one."""
+    scenes = [weights_come_in, a_source_is_dropped_at_once, weights_go_back]
+    for scene in (*scenes, activations_pass_through, results_are_written):
+        for slow in ("in", "out", "compute"):
+            delays = {lane: SLOW if lane == slow else FAST for lane in ("in", "out", "compute")}
+            with closing((copier := late_copier(delays)).lanes):
+                yield f"{scene.__name__}, {slow}", bool(scene(copier, folder))
+
+
+def waits():
+    for path in (Path(workers.__file__).parent / f"{name}.py" for name in FILES.split()):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and node.attr in WAITS:
+                yield pytest.param(node.attr, path, node.lineno, id=f"{path.name}:{node.lineno}")
+
+
+def test_values_are_right_whichever_lane_is_late(tmp_path):
+    assert [scene for scene, right in outcomes(tmp_path) if not right] == []
+    assert len(list(waits())) >= 16
+
+
+@pytest.mark.parametrize(("name", "path", "line"), list(waits()))
+def test_taking_out_any_one_wait_shows(tmp_path, monkeypatch, name, path, line):
+    class Skipping:
+        def __get__(self, instance, owner, real=getattr(WAITS[name], name)):  # noqa: B008
+            caller = sys._getframe(1)
+            if (caller.f_code.co_filename, caller.f_lineno) != (str(path), line):
+                return real.__get__(instance)
+            return lambda first, *_: getattr(first, "tensors", None)
+
+    monkeypatch.setattr(WAITS[name], name, Skipping())
+    assert not all(right for _, right in outcomes(tmp_path))
+
+
+@pytest.fixture
+def late(monkeypatch):
+    """From now on, every worker and dispatch gets this device."""
+
+    def switch():
+        copier = late_copier({"in": 0.0002, "out": 0.0002})
+        monkeypatch.setattr(copies, "copier_for", lambda *_: copier)
+        return copier
+
+    return switch
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {"host_memory": "60KB"}), ("mixtral", {}), ("mixtral", {"schedule": "pipeline"})],
+)
+def test_a_whole_run_on_it_writes_the_same_bytes(run, tiny, late, family, options):
+    _, plain = run(tiny(family, layers=2), batch_tokens=128, **options)
+    copier = late()
+    _, report = run(tiny(family, layers=2), batch_tokens=128, **options)
+    assert report["shards"] == plain["shards"] and min(copier.lanes.copies.values()) > 50
+
+
+@torch.no_grad()
+def test_a_dispatch_on_it_keeps_changes_and_pins_what_it_needs(late):
+    from scripts.tiny import tiny_model
+    from workers.offload import align_module_device
+
+    model, twin, ids = tiny_model("llama"), tiny_model("llama"), torch.arange(9)[None]
+    asked, copier = sum(each.nbytes for each in model.parameters()), late()
+    offloaded_dispatch(model, "cpu")
+    with align_module_device(layer := model.model.layers[1].mlp.up_proj):
+        layer.weight.mul_(3)
+    twin.model.layers[1].mlp.up_proj.weight.mul_(3)
+    assert all(torch.equal(model(ids).logits, twin(ids).logits) for _ in range(2))
+    assert copier.lanes.copies["in"] > 70 and copier.pinner.pinned_bytes < 1.05 * asked
+
+
+def test_nothing_waits_for_the_whole_device_or_empties_its_cache():
+    source = "".join(path.read_text() for path in Path(workers.__file__).parent.rglob("*.py"))
+    assert "cuda.synchronize" not in source and "empty_cache(" not in source

@@ -1,0 +1,59 @@
+"""Statistics from 16-bit tokens. A CPU stands in for the one call to the tensor cores."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from workers.compress import products
+from workers.compress.hessian import Hessian
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def spans(monkeypatch):
+    seen = []
+
+    def product(a, b):
+        assert a.dtype == b.dtype != torch.float32
+        seen.append(len(b))
+        return a.float() @ b.float()
+
+    monkeypatch.setattr(products, "on_tensor_cores", lambda x: x.dtype != torch.float32)
+    monkeypatch.setattr(products, "half_product", product)
+    return seen
+
+
+def gap(hessian, exact):
+    return float((hessian.matrix() - exact).abs().max() / exact.abs().max())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_largest_inputs_neither_overflow_nor_round(spans, dtype):
+    x = (torch.randn(20_000, 200) * 2e4).clamp(-65000, 65000).to(dtype)
+    hessian = Hessian(200, CPU)
+    hessian.add(x)
+    assert gap(hessian, x.double().T @ x.double()) < 1e-5 and max(spans) == 8192
+    assert hessian.packed.numel() < 0.8 * 200 * 200
+    assert products.weighted(x, torch.full((20_000, 1), 1000.0)).isfinite().all()
+
+
+def test_a_million_tokens_do_not_drift(spans):
+    x, hessian, plain = (
+        torch.full((128, 4), 1.1).bfloat16() + 0.01,
+        Hessian(4, CPU),
+        torch.zeros(4, 4),
+    )
+    for _ in range(1 << 13):
+        hessian.add(x)
+        plain += x.float().T @ x.float()
+    exact = (x.double().T @ x.double()) * (1 << 13)
+    assert (
+        hessian.tokens == 1 << 20 and gap(hessian, exact) < 2e-5 < (plain / exact - 1).abs().max()
+    )
+
+
+def test_torch_takes_the_call_for_cuda_tensors():
+    with FakeTensorMode():
+        x = torch.empty(64, 256, dtype=torch.bfloat16, device="cuda")
+        assert products.on_tensor_cores(x) and products.half_product(x.T, x).dtype == torch.float32

@@ -1,0 +1,30 @@
+"""Triton kernels for the solver's inner loops. The torch code beside them is their reference."""
+
+import importlib
+from functools import cache
+from types import ModuleType
+
+import torch
+
+from workers.compress.grid import Grid
+from workers.errors import first_line
+
+
+def for_device(device: torch.device) -> ModuleType | None:
+    """The module of launchers, or None where the torch code is to run."""
+    return _launchers() if device.type == "cuda" and obstacle(device) is None else None
+
+
+@cache
+def obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run there. Triton also needs a C compiler, so one is tried."""
+    try:
+        ones, grid = torch.ones(1, 16, 16, device=device), Grid(kind="int", bits=4)
+        loss = _launchers().score(ones * 0.25, ones[:, 0], ones[:, :1], None, grid)
+        return None if bool((loss == 1).all()) else "a trial gave wrong values"
+    except Exception as error:  # a missing package or compiler, or a GPU that is too old
+        return first_line(error)
+
+
+def _launchers() -> ModuleType:
+    return importlib.import_module("workers.compress.kernels.launch")

@@ -1,0 +1,35 @@
+"""Sums of products over tokens, in float32 whatever the tokens' type."""
+
+import torch
+from torch import Tensor
+
+_HALF = (torch.bfloat16, torch.float16)
+# Tensor cores truncate as they accumulate, so a product spans no more tokens than this.
+_TOKENS_AT_ONCE = 8192
+
+
+def on_tensor_cores(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype in _HALF
+
+
+def as_factor(x: Tensor) -> Tensor:
+    return x if on_tensor_cores(x) else x.float()
+
+
+def weighted(x: Tensor, weights: Tensor) -> Tensor:
+    """For tensor cores it is bfloat16, which unlike float16 a weight cannot make overflow."""
+    product = x * weights
+    return product.bfloat16() if on_tensor_cores(x) else product
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += aᵀb`, with a row of each for every token."""
+    if not on_tensor_cores(b) or a.dtype != b.dtype:
+        total.addmm_(a.float().T, b.float())
+        return
+    for left, right in zip(a.split(_TOKENS_AT_ONCE), b.split(_TOKENS_AT_ONCE), strict=True):
+        total += half_product(left.T, right)
+
+
+def half_product(a: Tensor, b: Tensor) -> Tensor:
+    return torch.mm(a, b, out_dtype=torch.float32)

@@ -1,0 +1,66 @@
+"""A GPU's compute stream, and a side stream for each direction of copying."""
+
+from collections import deque
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Lane = Literal["compute", "in", "out"]
+
+
+class Lanes:
+    """Work on a lane runs in order, some time after the call that queued it has returned."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._sides = {lane: torch.cuda.Stream(device) for lane in ("in", "out")}
+        self._stalls: deque[tuple[Any, Any, str]] = deque()
+        self._stalled: dict[str, float] = {}
+
+    def is_on_device(self, tensor: Tensor) -> bool:
+        return tensor.is_cuda and self.device.index in (None, tensor.device.index)
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return tensor.is_pinned()
+
+    def empty(self, like: Tensor) -> Tensor:
+        """Device memory that the `in` lane may use again as soon as the tensor is gone."""
+        with torch.cuda.stream(self._stream("in")):
+            return torch.empty(like.shape, dtype=like.dtype, device=self.device)
+
+    def keep(self, tensor: Tensor, lane: Lane) -> None:
+        """When the tensor goes, its memory is not reused until this lane has caught up."""
+        tensor.record_stream(self._stream(lane))
+
+    def copy(self, lane: Lane, out: Tensor, source: Tensor) -> None:
+        with torch.cuda.stream(self._stream(lane)):
+            out.copy_(source, non_blocking=True)
+
+    def mark(self, lane: Lane) -> Any:
+        """An event that follows all that the lane has been given so far."""
+        return self._stream(lane).record_event(torch.cuda.Event(enable_timing=True, blocking=True))
+
+    def wait(self, lane: Lane, event: Any, purpose: str | None = None) -> None:
+        """The lane waits; the caller does not. With a `purpose`, the time lost is counted."""
+        before = None if purpose is None or event.query() else self.mark(lane)
+        self._stream(lane).wait_event(event)
+        if before is not None and purpose is not None:
+            self._stalls.append((before, self.mark(lane), purpose))
+            self.stalled_seconds()
+
+    def block(self, event: Any) -> None:
+        event.synchronize()
+
+    def is_done(self, event: Any) -> bool:
+        return event.query()
+
+    def stalled_seconds(self) -> dict[str, float]:
+        while self._stalls and self._stalls[0][1].query():
+            before, after, purpose = self._stalls.popleft()
+            seconds = before.elapsed_time(after) / 1000
+            self._stalled[purpose] = self._stalled.get(purpose, 0) + seconds
+        return self._stalled
+
+    def _stream(self, lane: Lane) -> Any:
+        return torch.cuda.current_stream(self.device) if lane == "compute" else self._sides[lane]

@@ -1,0 +1,92 @@
+"""Copies to and from a device that run beside its compute, ordered by events."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.checkpoint.files import TensorInfo
+from workers.cuda.lanes import Lanes
+from workers.offload.slabs import HostArena, Pinner, aligned, as_tensor
+
+_SIZE_STEPS = 32  # from one power of two to the next, so that a buffer is at most 3% too large
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The tensors hold their values only after the event."""
+
+    tensors: list[Tensor]
+    event: Any
+
+
+class Copier:
+    def __init__(self, lanes: Lanes, pinner: Pinner) -> None:
+        self.lanes, self.pinner = lanes, pinner
+        self._buffers = HostArena(pinner)
+        self._in_flight: list[tuple[Any, object]] = []
+        self._lock = threading.Lock()
+
+    def to_device(self, sources: Sequence[Tensor]) -> Transfer:
+        """Start copying host tensors, which must not change until the event."""
+        lanes = self.lanes
+        copies = [lanes.empty(each) for each in sources]
+        for copy, source in zip(copies, sources, strict=True):
+            lanes.copy("in", copy, source)
+        event = lanes.mark("in")
+        self.hold(event, list(sources))
+        return Transfer(copies, event)
+
+    def use(self, transfer: Transfer, purpose: str) -> list[Tensor]:
+        """What `to_device` brought, for the compute that is queued from now on."""
+        self.lanes.wait("compute", transfer.event, purpose)
+        for tensor in transfer.tensors:
+            self.lanes.keep(tensor, "compute")
+        return transfer.tensors
+
+    def to_host(self, sources: Sequence[Tensor], into: Sequence[Tensor] | None = None) -> Transfer:
+        """Start copying device tensors, once the compute that is queued has made them."""
+        lanes = self.lanes
+        sources = [each.detach().contiguous() for each in sources]
+        copies = [self._buffer(each) for each in sources] if into is None else list(into)
+        lanes.wait("out", lanes.mark("compute"))
+        for copy, source in zip(copies, sources, strict=True):
+            lanes.copy("out", copy, source)
+        event = lanes.mark("out")
+        self.hold(event, (sources, copies))
+        return Transfer(copies, event)
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """A copy from pageable memory would hold up its caller, and the lane."""
+        return tensor if self.lanes.is_pinned(tensor) else self._buffer(tensor).copy_(tensor)
+
+    def settle(self, event: Any) -> None:
+        """Wait on the host for one transfer, and for nothing else."""
+        if event is not None:
+            self.lanes.block(event)
+            self._let_go()
+
+    def hold(self, event: Any, memory: object) -> None:
+        """Memory that a lane has yet to touch must not go back to its pool."""
+        with self._lock:
+            self._in_flight.append((event, memory))
+        self._let_go()
+
+    def _let_go(self) -> None:
+        with self._lock:
+            self._in_flight = [each for each in self._in_flight if not self.lanes.is_done(each[0])]
+
+    def _buffer(self, like: Tensor) -> Tensor:
+        info = TensorInfo.of(like)
+        step = max(1, (1 << info.nbytes.bit_length()) // (2 * _SIZE_STEPS))
+        with self._lock:
+            region = self._buffers.place(TensorInfo((aligned(info.nbytes, step),), torch.uint8))
+        return as_tensor(region.view.numpy(), info)
+
+
+def copier_for(device: torch.device, pinned_cap: int | None = None) -> Copier | None:
+    """None where the device's memory is the host's, or it has no streams."""
+    return Copier(Lanes(device), Pinner(pinned_cap)) if device.type == "cuda" else None
