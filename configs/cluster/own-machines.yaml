@@ -26,11 +26,11 @@ setup_commands:
   - cd ~/shardline-dist && ~/shardline-venv/bin/pip install -q --force-reinstall --no-deps ./*.whl
 
 # The launcher's own commands begin by ending every Ray process on the machine, other people's too.
-# These leave a running node as it is.
+# These leave a running node as it is. Ray's newer autoscaler never starts the listed machines.
 head_start_ray_commands:
   - >-
     ray health-check --address 127.0.0.1:6379 2>/dev/null ||
-    (ulimit -n 65536; ray start --head --port 6379 --disable-usage-stats
+    (ulimit -n 65536; RAY_enable_autoscaler_v2=0 ray start --head --port 6379 --disable-usage-stats
     --autoscaling-config ~/ray_bootstrap_config.yaml)
 worker_start_ray_commands:
   - >-
