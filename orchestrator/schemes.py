@@ -47,6 +47,7 @@ def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | 
         method="gptq" if gptq else "rtn",
         search=group.scale_search or ("none" if group.method == "rtn" else "weighted"),
         reorder=group.reorder is not False,
+        unbias=recipe.correction and not gptq,
         pruning=pruning,
         inputs=inputs and input_grid_of(inputs, group.observer or "minmax"),
     )

@@ -50,11 +50,24 @@ def write_exports(work: Path) -> None:
 def read_exports(work: Path) -> bool:
     """This runs in the old environment, and uses nothing of Shardline."""
     import compressed_tensors
-    from transformers import AutoModelForCausalLM
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import apply_quantization_config
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     right = []
     for expected in sorted(work.glob("*.expected")):
-        model = AutoModelForCausalLM.from_pretrained(work / expected.stem, dtype=torch.float32)
+        export = str(work / expected.stem)
+        if "24" in expected.stem:
+            model = AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32)
+        else:  # `from_pretrained` takes these steps on the meta device, where this format fails
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(work / "source"))
+            compressor = ModelCompressor.from_pretrained(export)
+            apply_quantization_config(model, compressor.quantization_config)
+            compressor.compress_model(model)
+            for path in Path(export).glob("*.safetensors"):
+                for key, value in load_file(path).items():
+                    model.get_parameter(key).requires_grad_(False).data = value
+            compressor.decompress_model(model)
         finite = bool(model(torch.arange(3, 20)[None]).logits.isfinite().all())
         state, wanted = model.state_dict(), load_file(expected)
         wrong = [key for key, value in wanted.items() if not torch.equal(state[key], value)]

@@ -23,7 +23,7 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
 
 def parse_recipe_text(text: str, name: str) -> dict[str, Any]:
     try:
-        written = yaml.load(text, _Loader)
+        written = yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), _Loader)  # from a web page
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{name}{line}: {error.problem}") from None

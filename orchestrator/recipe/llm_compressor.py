@@ -54,7 +54,8 @@ class _Fields:
         return self.left.pop(key, default)
 
     def allow(self, key: str, *values: Any, why: str = "") -> None:
-        if (value := self.take(key)) is not None and value not in values:
+        value = self.take(key)
+        if value is not None and (value.lower() if isinstance(value, str) else value) not in values:
             self.refuse(f"{key}: {value!r:.60}", why)
 
     def choose(self, key: str, value: Any, options: dict[str, str]) -> str | None:

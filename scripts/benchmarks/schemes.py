@@ -2,7 +2,7 @@
 
     python -m scripts.benchmarks.schemes MODEL --data rows.jsonl --test held-out.jsonl --work DIR
 
-Both tools get the same steps and the same format. The peer has its best observer and every core,
+Both tools get the same steps and the same format. The peer has its `imatrix_mse` observer and every core,
 and Shardline two one-thread workers. Ratios are to the peer. A command whose result is already in
 DIR is not run again, so the table can be made in parts.
 """
@@ -25,17 +25,16 @@ ROWS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         {"scheme": "W8A8", "smoothing": "smoothquant", "smoothing_strength": 0.8},
         {"SmoothQuantModifier": {"smoothing_strength": 0.8}},
     ),
-    "fp8-static": ({"scheme": "FP8", "method": "rtn"}, {}),
+    "fp8-static": ({"scheme": "FP8", "method": "rtn", "scale_search": "weighted"}, {}),
     "nvfp4": ({"scheme": "NVFP4"}, {}),
     "mxfp4": ({"scheme": "MXFP4"}, {}),
     "w3a16": ({"scheme": "W3A16"}, {}),
     "awq": ({"scheme": "W4A16_ASYM", "method": "awq"}, {"AWQModifier": {"duo_scaling": "both"}}),
 }
 _GROUPED = ("w3a16", "awq")
-_PEER_OBSERVERS = {"nvfp4": "nvfp4_expanded_imatrix", "fp8-static": "memoryless_minmax"}
 
 
-def peer_recipe(row: str, group_size: int, observer: str | None) -> dict[str, Any]:
+def peer_recipe(row: str, group_size: int, observer: str) -> dict[str, Any]:
     recipe, before = ROWS[row]
     rounding = {"ignore": ["lm_head"], "scheme": recipe["scheme"]}
     if row in _GROUPED:
@@ -43,7 +42,7 @@ def peer_recipe(row: str, group_size: int, observer: str | None) -> dict[str, An
         weights = {"num_bits": bits, "symmetric": symmetric, "group_size": group_size}
         rounding["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": weights}}
         del rounding["scheme"]
-    rounding["weight_observer"] = observer or _PEER_OBSERVERS.get(row, "imatrix_mse")
+    rounding["weight_observer"] = observer
     name = "QuantizationModifier" if "method" in recipe else "GPTQModifier"
     return {"default_stage": {"default_modifiers": {**before, name: rounding}}}
 
@@ -75,7 +74,7 @@ def main() -> None:
     schedules = ["pipeline", "sequential"]
     parser.add_argument("--schedules", nargs="*", choices=schedules, default=schedules)
     parser.add_argument("--peer-env", type=Path, default=ROOT / ".venv-peer")
-    parser.add_argument("--peer-observer", help="for its weights, in place of each row's own")
+    parser.add_argument("--peer-observer", default="imatrix_mse", help="for its weights")
     defaults = {"samples": 32, "seq-len": 512, "group-size": 64, "test-samples": 8, "workers": 2}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)

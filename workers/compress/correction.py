@@ -82,3 +82,10 @@ def unbiased(
     rounded = loss_Bm - energy + 2 * overlap  # qᵀHq
     loss = loss_Bm + (gain - 1) * (2 * (rounded - overlap) + (gain - 1) * rounded)
     return gain, loss.clamp_(min=0), energy
+
+
+def plain_gain(w_Bnm: Tensor, q_Bnm: Tensor, importance_Bn: Tensor) -> Tensor:
+    """The same gain where only the Hessian's diagonal is known."""
+    product = w_Bnm * importance_Bn[..., None]
+    gain = (product * w_Bnm).sum(1) / product.mul_(q_Bnm).sum(1)
+    return gain.nan_to_num_(1).clamp_(1 / _MOST_GAIN, _MOST_GAIN)

@@ -47,6 +47,11 @@ class Grid:
         """Whether some scale depends on more than its own row."""
         return self.tile_rows != 1 or self.scale_format == "e4m3"
 
+    @property
+    def has_free_scales(self) -> bool:
+        """Whether a row's scales can be moved by a little, and alone."""
+        return self.tile_rows == 1 and self.scale_format == "float"
+
     def snap(self, steps: Tensor, zero: Tensor | None, out: Tensor) -> Tensor:
         """Write to `out` the nearest `code - zero point` to `steps`, a weight over its scale."""
         if self.kind == "float":

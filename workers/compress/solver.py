@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from workers.compress.correction import STRENGTH, Correction, moved, shrink, unbiased
+from workers.compress.correction import STRENGTH, Correction, moved, plain_gain, shrink, unbiased
 from workers.compress.gptq import Factors, factorize, round_columns
 from workers.compress.grid import Grid, Quantized, nearest_float
 from workers.compress.hessian import row_energy
@@ -31,6 +31,7 @@ class SolverSettings:
     method: Literal["gptq", "rtn"] = "gptq"
     search: Search = "weighted"  # by the inputs' energy
     reorder: bool = True
+    unbias: bool = False  # after plain rounding; with GPTQ, that is part of the correction
     pruning: Pruning | None = None
     inputs: InputGrid | None = None
 
@@ -238,6 +239,10 @@ def _rounded_plainly(
     zero = None if scales.zero_BGm is None else scales.zero_BGm[:, :, None]
     grid.snap(steps, zero, steps)
     codes = (steps if zero is None else steps + zero).flatten(1, 2).to(grid.code_dtype)
+    if settings.unbias and importance is not None and grid.has_free_scales:
+        q_Bnm = steps.mul_(scales.step_BGm[:, :, None]).flatten(1, 2)
+        gain_Bm = plain_gain(w_Bnm, q_Bnm, importance)
+        scales = replace(scales, step_BGm=scales.step_BGm * gain_Bm[:, None])
     return scales.matrices(codes, dtype)
 
 
@@ -261,7 +266,7 @@ def _gptq(
     scales = _scales(w_Bnm, importance, settings, dtype, given.spanning_BGm)
     step = scales.step_BGm
     codes_Bnm, loss_Bm = round_columns(w_Bnm, factors, step, scales.zero_BGm, grid, keep_Bnm)
-    if unbias and grid.scale_format == "float" and grid.tile_rows == 1:  # others cannot be nudged
+    if unbias and grid.has_free_scales:
         q_Bnm = scales.steps(codes_Bnm).mul_(step[:, :, None]).view_as(w_Bnm)
         gain_Bm, loss_Bm, energy_Bm = unbiased(w_Bnm, q_Bnm, hessian_Bnn, loss_Bm)
         scales = replace(scales, step_BGm=step * gain_Bm[:, None])

@@ -43,5 +43,8 @@ class _Cache:
     def __init__(self, see: See) -> None:
         self._see = see
 
+    def get_seq_length(self, *_: Any, **__: Any) -> int:
+        return 0
+
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self._see("k", keys), self._see("v", values)

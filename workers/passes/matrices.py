@@ -54,6 +54,13 @@ class Matrices:
     def needs(self, names: Iterable[str]) -> Needs:
         return reduce(or_, (self.settings(name).needs for name in names), Needs())
 
+    def coarse_rounding(self) -> Rounding | None:
+        """The rounding of every projection's input, if it is known already and loses much."""
+        found = {self.settings(name).inputs for name in self._projections}
+        inputs = found.pop() if len(found) == 1 and not self._block.folds else None
+        coarse = inputs is not None and inputs.dynamic and inputs.grid.bits < 8
+        return Rounding(inputs) if inputs and coarse and not inputs.is_observed else None
+
     def inside(self, experts: str) -> SmoothingSettings | None:
         """How each of a module's experts is smoothed between its own matrices, if it is."""
         return self._block.smoothing if experts in self._block.smoothed_experts else None

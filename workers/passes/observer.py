@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from workers.compress.correction import Drift
 from workers.compress.hessian import Hessian
+from workers.compress.inputs import Rounding
 from workers.compress.ranges import Needs, Ranges
 from workers.model.replay import Stop
 from workers.model.tokens import real_tokens
@@ -33,7 +35,11 @@ class Observer:
         timeline: Timeline,
         share: bool = True,
         needs: Needs | None = None,
+        rounding: Rounding | None = None,
     ) -> None:
+        """With a `rounding`, Hessians are of the rounded inputs, and `drifts` say what it lost."""
+        self._rounding = rounding
+        self.drifts: dict[str, Drift] = {}
         self._modules, self._timeline, self._share = modules, timeline, share
         self._needs = needs or Needs(hessian=True)
         self.ranges: dict[str, Ranges] = {}
@@ -72,6 +78,11 @@ class Observer:
         found = [self.hessians[by].matrix() for by in self._leaders[name] if by in self.hessians]
         return reduce(add, found) if found else None
 
+    def gradient_of(self, name: str, weight: Tensor) -> Tensor | None:
+        """Along which a weight makes up for the rounding of its input."""
+        found = [self.drifts[by].total for by in self._leaders[name] if by in self.drifts]
+        return weight.float() @ reduce(add, found) if found else None
+
     def ranges_of(self, name: str) -> Ranges | None:
         found = [self.ranges[by] for by in self._leaders[name] if by in self.ranges]
         return reduce(add, found) if found else None
@@ -81,7 +92,12 @@ class Observer:
         if needs.hessian:
             if name not in self.hessians:
                 self.hessians[name] = Hessian(columns, rows.device)
-            self.hessians[name].add(rows)
+                if self._rounding is not None:
+                    self.drifts[name] = Drift(columns, columns, False, rows.device)
+            seen = rows if self._rounding is None else self._rounding(rows)
+            self.hessians[name].add(seen)
+            if name in self.drifts:
+                self.drifts[name].add_inputs(seen, rows)
         if needs.ranges:
             if name not in self.ranges:
                 self.ranges[name] = Ranges.empty(columns, rows.device, needs.histogram)

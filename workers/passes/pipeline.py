@@ -71,7 +71,8 @@ class PipelinePass:
         needs = matrices.needs(names) | (block.smoothing.needs if block.smoothing else Needs())
         watched = [*names, *(fold.watched for fold in block.folds)] if wanted else []
         modules = {name: model.module.get_submodule(name) for name in watched}
-        observer = Observer(modules, worker.timeline, needs=needs)
+        rounding = matrices.coarse_rounding() if self._task.correction else None
+        observer = Observer(modules, worker.timeline, needs=needs, rounding=rounding)
         caches = CacheScales(model.module, block.caches if wanted else ())
         experts = [
             ExpertInputs(worker, bank, matrices.expert_needs(bank.spec.name))
@@ -170,8 +171,9 @@ class PipelinePass:
                     hessian = hessian / columns / columns[:, None]
                 elif len(groups) > 1:  # the solver changes it
                     hessian = hessian.clone()
-                correction = Correction([tokens]) if task.correction else None
                 weight, hessian = stack.weight[None], hessian[None]
+                gradient = observer.gradient_of(name, weight)
+                correction = Correction([tokens], gradient) if task.correction else None
                 (solution,) = solve(weight, hessian, settings, dtype, correction, given)
             for each, own, source in stack.split(solution):
                 seen = observer.tokens[each.name]
