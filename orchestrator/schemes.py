@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from orchestrator.recipe import Group, Recipe
+from orchestrator.recipe.schema import DENSE
 from workers.compress.grid import Grid
 from workers.compress.inputs import InputGrid
 from workers.compress.packing import format_of, grid_of, input_grid_of
@@ -102,7 +103,7 @@ def serving_notices(settings: SolverSettings) -> list[str]:
 
 
 def _scheme(group: Group, bits: int | None) -> QuantizationScheme:
-    name = "W4A16" if group.weights else group.scheme
+    name = "W4A16" if group.scheme == DENSE else group.scheme  # then it has its own weights
     values = preset_name_to_scheme(name.removesuffix("_ASYM"), ["Linear"]).model_dump()
     weights = dict(group.weights or values["weights"])
     inputs = group.input_activations or values["input_activations"]
@@ -114,7 +115,7 @@ def _scheme(group: Group, bits: int | None) -> QuantizationScheme:
         if size < 0:
             raise InputError("FP8_BLOCK has square blocks; one scale per row is FP8_DYNAMIC")
         weights["block_structure"], inputs = [size, size], {**inputs, "group_size": size}
-    elif size == -1:
+    elif (size or weights.get("group_size")) == -1:
         weights |= {"strategy": "channel", "group_size": None}
     elif size is not None:
         weights |= {"strategy": "group", "group_size": size}

@@ -113,7 +113,7 @@ def _check_values(quantized: dict[str, DecodedTensor], settings: dict[str, Any])
         for part in tensor.parts:
             if part.name.endswith("_scale") and part.dtype.is_floating_point:
                 _check_scale(part)
-            grouped = part.name.endswith(".weight_scale") and widths and None not in widths
+            grouped = part.name.endswith(".weight_scale") and widths and not {None, -1} & widths
             if grouped and tensor.shape[-1] // part.shape[-1] not in widths:
                 raise InputError(f"{part.name} does not have the config's group size")
     for names in by_file.values():

@@ -62,7 +62,7 @@ def test_the_peers_recipe_gives_the_peers_layout_and_loads_with_the_solvers_valu
     out, report = go(source, recipe=recipe, method="gptq" if "alone" not in case else None)
     ours, theirs = layout_of(out), {key: PEER[case][key] for key in ("config", "tensors")}
     for layout in (ours, theirs):
-        del layout["config"]["version"]
+        layout["config"] = json.loads(json.dumps(layout["config"] | {"version": None}))
         for group in layout["config"]["config_groups"].values() if case == "mixed" else ():
             del group["targets"]  # ours are the names that its patterns match
     assert ours["tensors"] == theirs["tensors"]
@@ -227,6 +227,36 @@ def test_each_export_is_a_source_and_is_evaluated_as_transformers_runs_it(go, ti
     p, q = (model(torch.tensor(rows)).logits[:, :-1].log_softmax(-1) for model in models)
     expected = (p.exp() * (p - q)).sum(-1).mean().item()
     assert evaluate(source, out, rows, threads=1, quiet=True)["kl"] == pytest.approx(expected, 0.1)
+
+
+@SCHEDULES
+@pytest.mark.parametrize("scheme", ["NVFP4", "MXFP4"])
+def test_every_step_runs_in_half_precision(go, tiny, scheme, schedule):
+    source = tiny("qwen2_moe", layers=1, dtype=torch.float16)
+    steps = {"smoothing": "awq", "smoothing_steps": 3, "kv_cache": "fp8", "observer": "mse"}
+    options = steps if scheme == "NVFP4" else {}
+    out, report = go(source, scheme=scheme, schedule=schedule, dtype="bfloat16", **options)
+    assert all(0 < module["error"] < 0.05 for module in report["modules"])
+    assert evaluate(source, out, token_rows([32] * 2), threads=1, quiet=True)["kl"] < 0.05
+
+
+def test_pipeline_makes_up_for_the_rounding_of_4_bit_inputs(go, tiny):
+    source, rows = tiny(layers=1), token_rows([64] * 48)
+    out, report = go(source, data=rows, scheme="MXFP4", schedule="pipeline")
+    classic, _ = go(source, data=rows, scheme="MXFP4", schedule="pipeline", correction=False)
+    held_out = token_rows([64] * 8, seed=4)
+    ours, theirs = (evaluate(source, e, held_out, threads=1, quiet=True) for e in (out, classic))
+    assert ours["kl"] < theirs["kl"] and all(module["correction"] for module in report["modules"])
+
+
+@pytest.mark.parametrize("case", ["NVFP4", "MXFP8", "FP8_BLOCK", "W8A8, static, asymmetric"])
+def test_a_configs_own_groups_serve_as_the_peers_recipe(go, tiny, case):
+    groups = PEER[case]["config"]["config_groups"]
+    modifier = {"QuantizationModifier": {"config_groups": groups, "ignore": ["lm_head"]}}
+    out, _ = go(tiny(**MODEL), recipe={"a_stage": {"a_modifiers": modifier}})
+    assert formats_only(layout_of(out)["config"]["config_groups"]) == formats_only(groups)
+    again, _ = go(tiny(**MODEL), recipe=out / "recipe.yaml")
+    assert shard_bytes(again) == shard_bytes(out)
 
 
 def test_verify_misses_no_static_scale(go, tiny):

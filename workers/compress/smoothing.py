@@ -62,11 +62,13 @@ def _awq(
     samples = []
     for weight, grid in readers:
         sample = weight[:: -(-len(weight) // _SCORED_ROWS)].float()
-        samples.append((sample, grid, len(weight) / len(sample)))
+        # Each matrix counts by its relative error, or large queries would drown out the values.
+        energy = row_energy(sample.T[None], hessian_nn[None]).sum()
+        samples.append((sample, grid, energy.clamp(min=1e-30).reciprocal()))
     inputs = _pooled(ranges.sizes, shared_n, "mean")
     weights = _pooled(torch.cat([_within_groups(w, g) for w, g, _ in samples]).mean(0), shared_n)
     duos = (False, True) if settings.duo_scaling == "both" else (settings.duo_scaling,)
-    exponents = torch.linspace(0, 1, max(2, settings.steps // len(duos))).tolist()
+    exponents = torch.linspace(0, 1, settings.steps).tolist()
     candidates = [torch.ones_like(inputs)]
     candidates += [
         _centred(inputs**exponent / (weights ** (1 - exponent) if duo else 1))
@@ -76,10 +78,10 @@ def _awq(
 
     def loss(factors: Tensor) -> Tensor:
         total = factors.new_zeros(())
-        for sample, grid, stands_for in samples:
+        for sample, grid, weight in samples:
             rounded = round_to_nearest(sample * factors, grid, torch.float32).quantized.dense()
             missed = rounded.div_(factors).sub_(sample)
-            total += stands_for * row_energy(missed.T[None], hessian_nn[None]).sum()
+            total += weight * row_energy(missed.T[None], hessian_nn[None]).sum()
         return total
 
     return torch.stack(candidates)[torch.stack([loss(each) for each in candidates]).argmin()]
