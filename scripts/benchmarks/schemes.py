@@ -2,9 +2,9 @@
 
     python -m scripts.benchmarks.schemes MODEL --data rows.jsonl --test held-out.jsonl --work DIR
 
-Both tools get the same steps and the same format. The peer has its `imatrix_mse` observer and every core,
-and Shardline two one-thread workers. Ratios are to the peer. A command whose result is already in
-DIR is not run again, so the table can be made in parts.
+Both tools get the same steps and the same format. The peer has its `imatrix_mse` observer and every
+core, and Shardline two one-thread workers. Ratios are to the peer. A command whose result is
+already in DIR is not run again, so the table can be made in parts.
 """
 
 import argparse
