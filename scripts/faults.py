@@ -1,6 +1,6 @@
 """Seeded faults in every phase of a run on two nodes, each compared with an undisturbed run.
 
-    python -m scripts.faults --runs 60 --seed 0
+    python -m scripts.faults --runs 81 --seed 0
 
 A run is right if its fault fired and it gave the same weight bytes. Only `sequential` on fewer
 workers may give others, with a KL within 5%. A killed driver's command is run again; in every
@@ -13,36 +13,35 @@ import json
 import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from scripts.testbed.loopback import Nodes, two_nodes
-from scripts.tiny import save_tiny, token_rows
+from scripts.testbed.warm import Forks
 
 ROOT = Path(__file__).parents[1]
-HANG_S = 6
+HANG_S = 5
 # Who passes through which phase, and how often at the least.
 PHASES = {
     ("driver", "plan"): 1,
     ("driver", "start"): 1,
     ("worker", "load"): 4,
     ("worker", "forward"): 4,
-    ("worker", "statistics"): 60,
-    ("worker", "wait"): 20,
-    ("worker", "send"): 20,
+    ("worker", "statistics"): 40,
+    ("worker", "wait"): 12,
+    ("worker", "send"): 12,
     ("worker", "solve"): 4,
     ("worker", "write"): 30,
-    ("worker", "snapshot"): 2,
+    ("worker", "snapshot"): 1,
     ("driver", "export"): 1,
     ("driver", "verify"): 1,
     ("worker", "evaluate"): 4,
@@ -96,9 +95,12 @@ def seeded(seed: int) -> Iterator[Fault]:
 
 
 class Trial:
-    def __init__(self, nodes: Nodes, work: Path) -> None:
+    def __init__(self, nodes: Any, forks: Forks, work: Path) -> None:
+        from scripts.tiny import save_tiny, token_rows  # each fork imports this file again
+
+        self._forks = forks
         self._nodes, self._work, self._serial = nodes, work, itertools.count()
-        for name, rows in (("rows", token_rows([64] * 16)), ("judge", token_rows([64] * 48, 1))):
+        for name, rows in (("rows", token_rows([64] * 16)), ("judge", token_rows([64] * 32, 1))):
             (work / f"{name}.jsonl").write_text("".join(f'{{"input_ids": {r}}}\n' for r in rows))
         self._model = cache(lambda family: save_tiny(family, work / family, layers=8))
         self._undisturbed = cache(self._run_undisturbed)
@@ -111,14 +113,12 @@ class Trial:
         try:
             if not self._strike(fault, driver):
                 return False, "the fault never fired"
-            status = driver.wait(300)
+            status = _status(driver)
             if fault.victim == "driver" and fault.blow != "freeze":
                 if status != (-signal.SIGKILL if fault.blow == "kill" else 1):
                     return False, f"the struck driver's status was {status}"
                 self._disarm()
-                status = (driver := self._start(fault.schedule, fault.family, out)).wait(300)
-        except subprocess.TimeoutExpired:
-            status = None
+                status = _status(driver := self._start(fault.schedule, fault.family, out))
         finally:
             driver.kill()
             self._disarm()
@@ -131,31 +131,27 @@ class Trial:
             )
         return _compare(fault, _report(out), expected)
 
-    def _strike(self, fault: Fault, driver: subprocess.Popen[bytes]) -> bool:
+    def _strike(self, fault: Fault, driver: BaseProcess) -> bool:
         while (fired := next((self._work / "trap").glob("fired-*"), None)) is None:
-            if driver.poll() is not None:
+            if not driver.is_alive():
                 return False
             time.sleep(0.02)
         if fault.blow == "stall":  # it stays in the trap, with its heart beating
             return True
-        nodes, caught = self._nodes, int(fired.name.removeprefix("fired-"))
-        while fault.victim != "driver" and not _are_loading(nodes.actors(nodes.second)):
-            time.sleep(0.05)
-        if fault.victim == "node":
-            victims = nodes.processes(nodes.second)
-        elif fault.victim == "driver":
+        caught = psutil.Process(int(fired.name.removeprefix("fired-")))
+        if fault.victim == "driver":
             victims = [psutil.Process(driver.pid)]
         else:
-            victims = (
-                [psutil.Process(caught)] if fault.role == "worker" else nodes.actors(nodes.second)
-            )
+            victims = [caught if fault.role == "worker" else self._second_worker()]
+        if fault.victim == "node":
+            victims = self._second_node()
         for victim in victims:
             with suppress(psutil.NoSuchProcess):
                 victim.send_signal(SIGNALS[fault.blow])
         fired.unlink()
         if (fault.victim, fault.blow) == ("driver", "freeze"):
             time.sleep(1.5 * HANG_S)
-            driver.send_signal(signal.SIGCONT)
+            victims[0].resume()
         return True
 
     def _disarm(self) -> None:
@@ -164,38 +160,49 @@ class Trial:
 
     def _run_undisturbed(self, schedule: str, family: str) -> dict[str, Any]:
         out = self._work / f"{schedule}-{family}"
-        if self._start(schedule, family, out).wait(300) or _report(out)["restarts"]:
+        if _status(self._start(schedule, family, out)) != 0 or _report(out)["restarts"]:
             sys.exit(f"the undisturbed run failed:\n{out.with_suffix('.log').read_text()}")
         return _report(out)
 
-    def _start(self, schedule: str, family: str, out: Path) -> subprocess.Popen[bytes]:
+    def _start(self, schedule: str, family: str, out: Path) -> BaseProcess:
         self._nodes.wait_until_idle()
         flags = {
             "out": out,
             "data": self._work / "rows.jsonl",
             "eval-data": self._work / "judge.jsonl",
-            "eval-samples": 48,
+            "eval-samples": 32,
             "group-size": 32,
-            "batch-tokens": 128,
+            "batch-tokens": 256,
             "schedule": schedule,
             "address": self._nodes.address,
             "workers": 2,
             "hang-timeout": HANG_S,
         }
-        command = [sys.executable, "-m", "orchestrator", "quantize", str(self._model(family))]
-        with out.with_suffix(".log").open("ab") as log:
-            return subprocess.Popen(
-                command + [f"--{name}={value}" for name, value in flags.items()],
-                cwd=ROOT,
-                stdout=log,
-                stderr=log,
-                # A shell's background job ignores Ctrl-C, and its children would inherit that.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
+        words = [str(ROOT / "orchestrator/__main__.py"), "quantize", str(self._model(family))]
+        words += [f"--{name}={value}" for name, value in flags.items()]
+        return self._forks.start(words, dict(os.environ), out.with_suffix(".log"))
+
+    def _second_node(self) -> list[psutil.Process]:
+        found = self._nodes.processes(self._nodes.second)
+        for pid in filter(None, [self._forks.stand_ins.get(each.pid) for each in found]):
+            with suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(pid))
+        return found
+
+    def _second_worker(self) -> psutil.Process:
+        """Once it has sent its first heartbeat."""
+        while True:
+            for process in self._second_node():
+                with suppress(psutil.Error):
+                    if "".join(process.cmdline()).startswith("ray::Host"):
+                        time.sleep(1)
+                        return process
+            time.sleep(0.05)
 
 
-def _are_loading(actors: list[psutil.Process]) -> bool:
-    return any(actor.memory_info().rss > 150 << 20 for actor in actors)
+def _status(driver: BaseProcess) -> int | None:
+    driver.join(300)
+    return driver.exitcode
 
 
 def _report(out: Path) -> dict[str, Any]:
@@ -219,18 +226,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--runs", type=int, default=60)
+    parser.add_argument("--runs", type=int, default=81)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--skip", type=int, default=0, help="leave out the first of the runs")
     parser.add_argument("--only", type=Fault.parse, nargs="+", help="faults, as they are printed")
     args = parser.parse_args()
     faults = args.only or list(itertools.islice(seeded(args.seed), args.skip, args.runs))
+    from scripts.testbed.loopback import two_nodes  # a fork must import Ray in its own environment
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cluster is ended
     lost = 0
     with tempfile.TemporaryDirectory(prefix="shardline-faults-") as name:
         (trap := Path(name) / "trap").mkdir()
         path = os.pathsep.join(map(str, (ROOT / "scripts/testbed/trap", ROOT)))
-        with two_nodes({"PYTHONPATH": path, "TRAP_FOLDER": str(trap)}) as nodes:
-            trial = Trial(nodes, Path(name))
+        with (
+            two_nodes({"PYTHONPATH": path, "TRAP_FOLDER": str(trap)}) as nodes,
+            closing(Forks(Path(name) / "forks")) as forks,
+        ):
+            trial = Trial(nodes, forks, Path(name))
             for fault in faults:
                 started = time.monotonic()
                 right, how = trial.judge(fault)

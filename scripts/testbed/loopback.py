@@ -38,14 +38,6 @@ class Nodes:
                 found += [parent, *parent.children(recursive=True)]
         return found
 
-    def actors(self, node: Any) -> list[psutil.Process]:
-        found = []
-        for process in self.processes(node):
-            with suppress(psutil.Error):
-                if "".join(process.cmdline()).startswith("ray::Host"):
-                    found.append(process)
-        return found
-
     def replace_second(self) -> None:
         for process in self.processes(self.second):
             with suppress(psutil.Error):

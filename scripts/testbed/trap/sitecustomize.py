@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ _FOLDER, _ENTRIES, _PHASE = Path(os.environ["TRAP_FOLDER"]), Counter[str](), Tim
 
 def _trapped(self: Timeline, name: str) -> Any:
     _ENTRIES[name] += 1
-    role = "worker" if "default_worker.py" in " ".join(sys.orig_argv) else "driver"
+    role = "worker" if "default_worker.py" in sys.argv[0] else "driver"
     with suppress(FileNotFoundError):
         if json.loads((_FOLDER / "armed").read_bytes()) == [role, name, _ENTRIES[name]]:
             (_FOLDER / "armed").rename(held := _FOLDER / f"fired-{os.getpid()}")
@@ -29,3 +30,9 @@ def _trapped(self: Timeline, name: str) -> Any:
 
 
 Timeline.phase = _trapped  # type: ignore[method-assign, assignment]
+
+if "".join(sys.orig_argv[1:2]).endswith("default_worker.py"):  # see warm.py
+    with Client(str(_FOLDER.with_name("forks"))) as link, suppress(EOFError):
+        link.send((os.getpid(), sys.orig_argv[1:], dict(os.environ)))
+        link.recv()
+    os._exit(0)
