@@ -25,7 +25,7 @@ ROWS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         {"scheme": "W8A8", "smoothing": "smoothquant", "smoothing_strength": 0.8},
         {"SmoothQuantModifier": {"smoothing_strength": 0.8}},
     ),
-    "fp8-static": ({"scheme": "FP8", "method": "rtn", "scale_search": "weighted"}, {}),
+    "fp8-static": ({"scheme": "FP8"}, {}),
     "nvfp4": ({"scheme": "NVFP4"}, {}),
     "mxfp4": ({"scheme": "MXFP4"}, {}),
     "w3a16": ({"scheme": "W3A16"}, {}),
