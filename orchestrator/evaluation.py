@@ -18,16 +18,18 @@ def evaluate(
     settings = Evaluation.parse(flags_as_settings(options))
     rows = select_rows(data, settings)
     folders = locate(original, settings.revision), locate(checkpoint)
-    with tempfile.TemporaryDirectory(prefix="shardline-") as scratch, open_crew(settings) as crew:
+    progress = Progress(settings.quiet)
+    scratch_folder = tempfile.TemporaryDirectory(prefix="shardline-")
+    with scratch_folder as scratch, open_crew(settings, progress.say) as crew:
         from orchestrator.schedules.comparison import Comparison
         from orchestrator.survey import Survey
 
         survey = Survey(folders[0], settings.trust_remote_code)
         survey.check(survey.encoder.small_examples(rows))
-        comparison = Comparison(survey, survey.encode(rows, settings.seq_len))
+        comparison = Comparison(survey, samples := survey.encode(rows, settings.seq_len))
         candidate = comparison.admit(folders[1])
         crew.start(settings, Path(scratch))
         dtype = crew.compute_dtype(settings, survey.checkpoint.dtype)
-        return comparison.run(
-            crew, candidate, dtype, settings.batch_tokens, Progress(settings.quiet)
-        )
+        for notice in (*samples.notices, *crew.notices):
+            progress.notice(notice)
+        return comparison.run(crew, candidate, dtype, settings.batch_tokens, progress)

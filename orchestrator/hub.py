@@ -85,6 +85,15 @@ def find(model: str | Path, revision: str | None = None) -> Source:
     return source
 
 
+def name_of(model: str, source: Source) -> str:
+    """What reports call a model: its name on the Hub, or its folder's without the path."""
+    if source.repo is not None:
+        return model
+    cached = source.folder.parent.parent.name
+    is_snapshot = source.folder.parent.name == "snapshots" and cached.startswith("models--")
+    return "/".join(cached.split("--")[1:]) if is_snapshot else source.folder.name
+
+
 def locate(model: str | Path, revision: str | None = None) -> Path:
     """The folder that holds the model, after downloading it if need be."""
     return find(model, revision).download()

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from orchestrator.survey import Survey
@@ -98,7 +99,10 @@ def _initializes_weights(model: Any, block: BlockPlan) -> bool:
     path = block.name.split(".")
     parents = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path))[::-1])
     owner = next(each for each in parents if isinstance(each, PreTrainedModel))
-    twin = copy.deepcopy(model.get_submodule(block.name)).to("meta")
+    original = model.get_submodule(block.name)
+    # A plain copy would give each of the twin's weights its whole size in memory.
+    hollow = {id(p): nn.Parameter(p.to("meta"), False) for p in original.parameters()}
+    twin = copy.deepcopy(original, hollow).to("meta")
     for projection in block.projections:
         del twin.get_submodule(projection.name.removeprefix(f"{block.name}.")).weight
     for module in twin.modules():

@@ -70,8 +70,12 @@ def closing_summary(report: dict[str, Any], out: str | Path) -> str:
         rows.append(("warnings", f"{count}, listed in the report"))
     rows.append(("report", str(Path(out) / "shardline-report.html")))
     command = serving_command(report, str(out))
-    rows.append(("serve", command or "no tensor-parallel size fits these weights"))
-    if len(sizes := report.get("serve_tp") or ()) > 1:
+    masked = (report.get("recipe") or {}).get("sparse_format")
+    if masked:
+        rows.append(("serve", f"only with compressed-tensors up to 0.14, which reads {masked}"))
+    else:
+        rows.append(("serve", command or "no tensor-parallel size fits these weights"))
+    if not masked and len(sizes := report.get("serve_tp") or ()) > 1:
         rows.append(("", f"--tensor-parallel-size may be {', '.join(map(str, sizes))}"))
     if not report.get("loads_in_transformers", True):
         rows.append(("note", "transformers cannot load this export; a warning says why"))

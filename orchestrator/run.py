@@ -4,7 +4,6 @@ import json
 import time
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from orchestrator.calibration import Calibration
@@ -18,11 +17,9 @@ from orchestrator.export.finishing import compression_figures, compression_notic
 from orchestrator.export.reading_back import checksums_by_workers
 from orchestrator.export.verify import verify
 from orchestrator.fingerprint import ModelPrint
-from orchestrator.forecast.census import of_crew
-from orchestrator.forecast.load import load_of, shapes_of
-from orchestrator.forecast.needs import Needs
+from orchestrator.forecast.load import shapes_of
 from orchestrator.forecast.serving import require_servable, serving_sizes
-from orchestrator.hub import Source
+from orchestrator.hub import Source, name_of
 from orchestrator.job import needs_data, refuse_without_data
 from orchestrator.journal import Journal
 from orchestrator.page import render_page
@@ -41,10 +38,10 @@ from orchestrator.report import (
 )
 from orchestrator.schedules.comparison import Comparison
 from orchestrator.settings import Job
+from orchestrator.sizing import Sizing
 from orchestrator.survey import Survey
 from workers.device import library_versions
 from workers.errors import (
-    InputError,
     OutOfMemory,
     SnapshotLost,
     WorkerCrashed,
@@ -82,7 +79,7 @@ class Run:
         if rows is None:
             refuse_without_data(recipe)
         self._schedule = job.schedule if recipe.calibrator else "pipeline"
-        self._name = source.folder.name if Path(name).expanduser().is_dir() else name
+        self._name = name_of(name, source)
         with self._timeline.phase("plan"):
             survey = Survey(source.folder, job.trust_remote_code, source.repo)
             calibrated = rows is not None and needs_data(recipe)
@@ -91,9 +88,8 @@ class Run:
             require_servable(plan, job.serve_tp)
             self._precisions = Precisions(plan, recipe) if recipe.target_bits else None
             self._samples = survey.encode(rows, job.seq_len) if rows and calibrated else None
-            self._comparison = (
-                Comparison(survey, survey.encode(eval_rows, job.seq_len)) if eval_rows else None
-            )
+            judged = survey.encode(eval_rows, job.seq_len) if eval_rows else None
+            self._comparison = Comparison(survey, judged) if judged else None
             destination.require_space(plan.output_bytes)
             # On a cluster, each worker fetches the shards that it needs.
             shards = {tensor.file.name for tensor in survey.checkpoint.stored.values()}
@@ -103,6 +99,9 @@ class Run:
         self._resumed = len(self._journal.blocks)
         self._wanted = self._calibration.left[: job.max_blocks]
         self._announce(unused_data=rows is not None and not calibrated)
+        for samples in filter(None, (self._samples, judged)):
+            for notice in samples.notices:
+                self._progress.notice(notice)
 
     def execute(self) -> dict[str, Any]:
         with self._progress.log_to(self._destination.log):
@@ -193,25 +192,20 @@ class Run:
             sparse_format=plan.sparse_format,
             prunes=recipe.sparsity is not None,
         )
+        for notice in crew.notices:
+            self._progress.notice(notice)
         if not self._batch_tokens:
+            sizing = Sizing(crew, plan, self._task, self._schedule, self._batches)
             earlier = self._journal.notes.get("conditions", {})
             chosen = job.batch_tokens or earlier.get("batch_tokens")
-            self._batch_tokens = chosen or default_batch_tokens(crew.device)
-            self._require_fit()
+            for caution in sizing.require_fit(chosen or default_batch_tokens(crew.device)):
+                self._progress.notice(caution)
+            self._batch_tokens = chosen or sizing.batch_tokens()
         self._note_conditions()
         self._destination.clear(keep=self._journal.files)
         self._direct = crew.everyone("open_outbox", self._destination.open_inbox())
         nodes = len({seat.node for seat in crew.seats()})
         self._progress.say(f"workers: {crew.size} x {crew.device} on {nodes} node(s)")
-
-    def _require_fit(self) -> None:
-        shapes, dtype = shapes_of(self._batches()), self._task.model.dtype
-        load = load_of(self._plan, self._schedule, self._task.correction, dtype, shapes)
-        needs = Needs(load, of_crew(self._crew), on_ray=self._crew.size > 1)
-        if problems := needs.problems():
-            raise InputError("; and ".join(problems))
-        for caution in needs.cautions():
-            self._progress.notice(caution)
 
     def _note_conditions(self) -> None:
         """These decide the last bits of the result."""
@@ -236,10 +230,10 @@ class Run:
                 "`shardline doctor`"
             )
 
-    def _batches(self) -> list[Inputs]:
+    def _batches(self, tokens: int | None = None) -> list[Inputs]:
         if self._samples is None or not self._recipe.calibrator:
             return []
-        return micro_batches(self._samples, self._batch_tokens, self._plan.pads)
+        return micro_batches(self._samples, tokens or self._batch_tokens, self._plan.pads)
 
     def _shrink_batches(self, error: OutOfMemory) -> None:
         several = [rows * length for rows, length in shapes_of(self._batches()) if rows > 1]
@@ -344,6 +338,7 @@ class Run:
             "model": self._name,
             "versions": library_versions(),
             "recipe": self._recipe.model_dump(mode="json"),
+            "trust_remote_code": self._job.trust_remote_code,
             "schedule": self._schedule,
             "dtype": str(self._task.model.dtype).removeprefix("torch."),
             "batch_tokens": self._batch_tokens,

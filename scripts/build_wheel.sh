@@ -9,7 +9,7 @@ out=${out:-$PWD/dist}
 # setuptools would keep files of earlier builds, so it gets a copy of the sources.
 sources=$(mktemp -d)
 trap 'rm -rf "$sources"' EXIT
-cp -RL pyproject.toml README.md LICENSE orchestrator workers configs "$sources"
+cp -RL pyproject.toml README.md LICENSE orchestrator workers "$sources"
 mkdir -p "$out"
 rm -f "$out"/shardline-*.whl
 "${PYTHON:-python3}" -m pip wheel --quiet --disable-pip-version-check --no-deps -w "$out" "$sources"

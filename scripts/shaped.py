@@ -57,7 +57,8 @@ def save_shaped(folder: Path, hollow: bool = False, **settings: Any) -> Path:
             room = _SHARD_BYTES * (8 if hollow else 1)
         shards[-1][name] = shape
         room -= 2 * shape.numel()
-    files, generator = {}, torch.Generator().manual_seed(0)
+    files: dict[str, str] = {}
+    generator = torch.Generator().manual_seed(0)
     for number, shapes in enumerate(shards, 1):
         path = folder / f"model-{number:05d}.safetensors"
         if hollow:

@@ -137,6 +137,7 @@ class Worker:
         """A model that may use one `share`-th of the budgets."""
         budget = Budget(self.budget.device // share, self.budget.host // share)
         with self.timeline.phase("load"):
+            options["copier"] = self.copier
             if spec.listing is not None:
                 options["checkpoint"] = self._supply(spec.listing).checkpoint(spec.decoded)
             self._models.append(LocalModel(spec, self.device, budget, self.scratch, **options))

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -90,6 +91,7 @@ class Crew(ABC):
         self.budgets = self.gather([self.submit(s.rank, "start", s) for s in settings])
         self.facts = self.everyone("facts")
         self.device = self.facts[0].device
+        self.notices = list(dict.fromkeys(chain(*self.everyone("take_notices"))))
 
     def compute_dtype(self, resources: Resources, source: Any) -> Any:
         import torch

@@ -52,7 +52,7 @@ def _reach(address: str) -> tuple[str, int, str]:
     if "://" in address:
         raise InputError(
             f"the address {address} is not a Ray cluster's own; give `auto` or HOST:PORT on one of "
-            "its nodes, or send the job there with `ray job submit`"
+            "its nodes, send the job there with `ray job submit`, or run here with --address local"
         )
     if address == "auto":
         try:

@@ -39,7 +39,9 @@ def plan_job(
 
     tokens, batches = job.batch_tokens or default_batch_tokens(hardware.device), []
     if needs_data(chosen) and rows is not None:
-        batches = shapes_of(micro_batches(survey.encode(rows, job.seq_len), tokens, plan.pads))
+        samples = survey.encode(rows, job.seq_len)
+        batches = shapes_of(micro_batches(samples, tokens, plan.pads))
+        plan.notices.extend(samples.notices)
     elif needs_data(chosen):
         length = survey.longest(job.seq_len)
         each = max(1, tokens // length)

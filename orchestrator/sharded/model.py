@@ -1,6 +1,7 @@
 """A model whose blocks live on workers."""
 
 import itertools
+import logging
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from workers.memory import free_host_bytes
 from workers.model.replay import BlockCall
 from workers.sizes import parse_size
 
+log = logging.getLogger("shardline")
 _UNSUPPORTED = ("use_cache", "past_key_values", "output_attentions", "output_router_logits")
 
 
@@ -47,6 +49,8 @@ class ShardedModel:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
             crew = stack.enter_context(open_crew(resources))
             crew.start(resources, Path(scratch))
+            for notice in crew.notices:
+                log.warning(notice)
             dtype = getattr(torch, resources.dtype) if resources.dtype else None
             owners = Owners(crew, survey, dtype)
             stack.callback(owners.end)
@@ -97,6 +101,8 @@ class ShardedModel:
         """
         owners, sampling = self._owners, Sampling.parse(flags_as_settings(options))
         samples = owners.survey.encode(select_rows(data, sampling), sampling.seq_len)
+        for notice in samples.notices:
+            log.warning(notice)
         tokens = sampling.batch_tokens or default_batch_tokens(owners.crew.device)
         batches = micro_batches(samples, tokens, pad=False)
         results = []

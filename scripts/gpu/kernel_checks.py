@@ -39,11 +39,13 @@ def compare(device: torch.device, rows: int = 40) -> Iterator[tuple[str, float, 
         candidates = scales._candidates(*scales._extremes(grouped), grid, torch.float32, tried)
         scale, zero = (each if each is None else each[1].view(2, -1, rows) for each in candidates)
         keep, results = chance > 0 if "int3" in name else None, []
-        for module in (None, launch):
+        for module in (None, spy := mock.Mock(wraps=launch)):
             with mock.patch.object(kernels, "for_device", lambda _, chosen=module: chosen):
                 codes, _ = gptq.round_columns(w, factors, scale, zero, grid, keep)  # type: ignore[arg-type]
                 loss = scales._score(grouped, grouped[..., 0].abs(), *candidates, grid)
             results.append((codes.float(), loss))
+        if not (spy.round_panel.called and spy.score.called):
+            raise RuntimeError("the solver did not call the kernels")
         (codes, loss), (our_codes, our_loss) = results
         yield (
             name,
@@ -74,7 +76,7 @@ def compile_all() -> Iterator[tuple[str, int]]:
         }
         fixed = {key: values[key] for key, kind in signature.items() if kind == "constexpr"}
         built = triton.compile(
-            ASTSource(kernel, signature, fixed), GPUTarget("cuda", capability, 32)
+            ASTSource(kernel, signature, fixed), GPUTarget("cuda", capability, 32), launch.OPTIONS
         )
         yield f"{kernel.__name__}, {name}, sm_{capability}", len(built.asm["cubin"])
 

@@ -114,7 +114,8 @@ class LateLanes(Lanes):
     def _submit(self, lane: Lane, work: Callable[[], Any]) -> Event:
         if lane in self._threads:
             return self._threads[lane].submit(work)
-        (done := Event()).set_result(work())
+        done: Event = Event()
+        done.set_result(work())
         return done
 
     def _release(self, raw: np.ndarray, lane: Lane) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from workers.compress.gptq import Factors
+from workers.compress.products import add_product, as_factor
 
 STRENGTH = 0.9  # the share of the least-squares move that is made
 _SHRINKAGE = 0.7
@@ -33,12 +34,12 @@ class Drift:
         self.total = torch.zeros(rows if by_outputs else columns, columns, device=device)
 
     def add_inputs(self, x: Tensor, original_x: Tensor) -> None:
-        x = x.float()
-        self.total.addmm_((original_x - x).T, x)
+        x = as_factor(x)
+        add_product(self.total, original_x - x, x)
 
     def add_outputs(self, x: Tensor, wanted: Tensor) -> None:
         """`wanted` is `W X̃ + R`, which the original model's forward has mostly computed."""
-        self.total.addmm_(wanted.float().T, x.float())
+        add_product(self.total, wanted, x)
 
     def gradient(self, weight_mn: Tensor, hessian_nn: Tensor, rows: slice = slice(None)) -> Tensor:
         """`G` for some rows, of which `weight_mn` is the weight."""

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from workers.compress.correction import Drift
 from workers.compress.hessian import Hessian
+from workers.compress.products import weighted
 from workers.compress.ranges import Needs
 
 # Every expert's statistics get this many of the block's tokens for each column, which only
@@ -34,13 +35,13 @@ class ExpertSums:
         if self.ranges is not None:
             self.ranges.add(x)
         weights = weights[:, None]
-        x = x * weights
+        x = weighted(x, weights)
         self.hessian.add(x)
         self.mass += weights.square().sum()
         if self.drift is not None and original_x is not None:
-            self.drift.add_inputs(x, original_x * weights)
+            self.drift.add_inputs(x, weighted(original_x, weights))
         if drift is not None:
-            self._residual += (drift * weights).T @ x
+            self._residual += (drift * weights).T @ x.float()
 
     def gradient(self, weight: Tensor, hessian: Tensor) -> Tensor:
         assert self.drift is not None

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workers.compress import kernels
 from workers.compress.grid import Grid
 
 DAMPING_STEPS = (1, 10, 100)
@@ -77,6 +78,8 @@ def round_columns(
     error_Bnm = w_Bnm[each, factors.order_Bn]  # holds w until a column is rounded, then w - q
     codes_Bnm = torch.empty(w_Bnm.shape, dtype=grid.code_dtype, device=w_Bnm.device)
     loss_Bm = w_Bnm.new_zeros(batch, rows)
+    fused = kernels.for_device(w_Bnm.device)
+    round_panel = _round_panel if fused is None else fused.round_panel
     for start in range(0, columns, _PANEL):
         panel = slice(start, start + _PANEL)
         stored = factors.order_Bn[:, panel]
@@ -86,7 +89,7 @@ def round_columns(
         target = torch.baddbmm(error, factors.unit_Bnn[:, :start, panel].mT, error_Bnm[:, :start])
         feedback = factors.unit_Bnn[:, panel, panel].mT.contiguous()
         keep = None if keep_Bnm is None else keep_Bnm[each, stored].float()
-        steps = _round_panel(target, error, feedback, scale, zero, grid, keep)
+        steps = round_panel(target, error, feedback, scale, zero, grid, keep)
         missed = target.addcmul_(steps, scale, value=-1).square_()
         loss_Bm += (factors.pivots_Bn[:, None, panel] @ missed).squeeze(1)
         loss_Bm -= factors.added_B[:, None] * error.square().sum(1)

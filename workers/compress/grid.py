@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # By bits: the largest value, the bits of the mantissa, and the smallest normal value.
-_FLOATS = {4: (6.0, 1, 1.0), 8: (448.0, 3, 2.0**-6)}
+FLOATS = {4: (6.0, 1, 1.0), 8: (448.0, 3, 2.0**-6)}
 _EXPONENT = 0x7F800000  # of a float32
 
 
@@ -30,7 +30,7 @@ class Grid:
 
     @property
     def high(self) -> float:
-        return 2.0 ** (self.bits - 1) - 1 if self.kind == "int" else _FLOATS[self.bits][0]
+        return 2.0 ** (self.bits - 1) - 1 if self.kind == "int" else FLOATS[self.bits][0]
 
     @property
     def code_dtype(self) -> torch.dtype:
@@ -67,7 +67,7 @@ def nearest_float(values: Tensor, bits: int, out: Tensor | None = None) -> Tenso
 
     Adding a number whose last place is the grid's spacing makes the addition do the rounding.
     """
-    high, mantissa, normal = _FLOATS[bits]
+    high, mantissa, normal = FLOATS[bits]
     out = torch.clamp(values, -high, high, out=out)
     power, shift = power_below(out).clamp_(min=normal), 1.5 * 2.0 ** (23 - mantissa)
     return out.add_(power, alpha=shift).sub_(power, alpha=shift)

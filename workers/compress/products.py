@@ -24,9 +24,11 @@ def weighted(x: Tensor, weights: Tensor) -> Tensor:
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total += aᵀb`, with a row of each for every token."""
-    if not on_tensor_cores(b) or a.dtype != b.dtype:
+    if not on_tensor_cores(b):
         total.addmm_(a.float().T, b.float())
         return
+    if a.dtype != b.dtype:
+        a, b = a.bfloat16(), b.bfloat16()
     for left, right in zip(a.split(_TOKENS_AT_ONCE), b.split(_TOKENS_AT_ONCE), strict=True):
         total += half_product(left.T, right)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from workers.compress import kernels
 from workers.compress.grid import Grid, nearest_float, power_below
 
 # Elements scored at a time: on a CPU, few enough to stay in a core's own cache.
@@ -91,6 +92,8 @@ def _score(
     w_Ggm: Tensor, importance_Gg: Tensor, scale_CGm: Tensor, zero_CGm: Tensor | None, grid: Grid
 ) -> Tensor:
     """Each candidate's weighted squared error, as `[C, G, m]`."""
+    if (fused := kernels.for_device(w_Ggm.device)) is not None:
+        return fused.score(w_Ggm, importance_Gg, scale_CGm, zero_CGm, grid)
     groups, width, rows = w_Ggm.shape
     loss_CGm = torch.empty_like(scale_CGm)
     budget = _CHUNK.get(w_Ggm.device.type, _CHUNK["cuda"])

@@ -19,10 +19,10 @@ from workers.model.replay import BlockCall, Carry, Replay, overridden
 from workers.model.skeleton import build_skeleton
 from workers.model.targets import Projection
 from workers.model.twin import Behaviour
+from workers.offload.copies import Copier, copier_for
 from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import hook_of
 from workers.offload.keeper import Keeper
-from workers.offload.slabs import Pinner
 from workers.offload.stacks import find_stacks
 from workers.offload.weights_map import Source, WeightsMap
 from workers.remote.supply import Listing
@@ -54,6 +54,7 @@ class LocalModel:
         experts_of: Callable[[int], range] | None = range,
         through: Callable[[Layout], Source] | None = None,
         checkpoint: Checkpoint | None = None,
+        copier: Copier | None = None,
     ) -> None:
         self.spec, self.device, self._budget = spec, device, budget
         self.checkpoint = checkpoint or Checkpoint(spec.folder, spec.decoded)
@@ -62,9 +63,7 @@ class LocalModel:
         self.names = spec.behaviour.blocks
         self.replay = Replay(self.module, self.names, device)
         self.blocks = self.replay.blocks
-        weights = WeightsMap(
-            budget.host_weights, scratch, Pinner() if device.type == "cuda" else None
-        )
+        weights = WeightsMap(budget.host_weights, scratch, copier=copier or copier_for(device))
         self.dispatch = Dispatch(weights, device, budget.device_weights, predict=False)
         self.banks: list[list[ExpertBank]] = [
             [] if experts_of is None else self._take_experts(block, name, experts_of)

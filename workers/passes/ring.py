@@ -6,7 +6,7 @@ from typing import Any
 
 from workers.model.local import LocalModel
 from workers.model.replay import Carry
-from workers.wire import Frozen, freeze
+from workers.wire import Frozen, taken_apart
 from workers.worker import Worker
 
 
@@ -56,7 +56,7 @@ class Ring:
             if worker.size == 1:
                 worker.spill.put(key, carry)
             else:
-                self._send(key, freeze(carry))
+                self._send(key, taken_apart(carry))
 
     def close(self) -> None:
         """Every worker must call this, at the same point."""
@@ -72,7 +72,7 @@ class Ring:
     def _listen(self) -> None:
         worker = self._worker
         try:
-            while parts := worker.channel.receive((worker.rank - 1) % worker.size).thaw():
+            while parts := worker.channel.receive((worker.rank - 1) % worker.size).thaw(None):
                 key, structure, tensors = parts
                 worker.spill.put(key, Frozen(structure, tensors))
         except Exception as error:  # raised again in the thread that waits

@@ -12,6 +12,7 @@ from workers.checkpoint.shards import Shard
 from workers.compress.correction import Drift
 from workers.compress.hessian import Hessian
 from workers.compress.inputs import Rounding
+from workers.compress.products import weighted
 from workers.compress.ranges import Ranges
 from workers.model.local import LocalModel
 from workers.model.targets import BlockPlan, Projection
@@ -230,7 +231,7 @@ def _count(
 
     def counted(rows: Tensor) -> Tensor:
         if importance is not None:
-            rows = rows * importance.view(*rows.shape[:-1], 1)
+            rows = weighted(rows, importance.view(*rows.shape[:-1], 1))
         return real_tokens(rows, mask)
 
     x = counted(x)

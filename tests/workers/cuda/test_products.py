@@ -57,3 +57,14 @@ def test_torch_takes_the_call_for_cuda_tensors():
     with FakeTensorMode():
         x = torch.empty(64, 256, dtype=torch.bfloat16, device="cuda")
         assert products.on_tensor_cores(x) and products.half_product(x.T, x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_run_on_16_bit_products_solves_as_well(run, tiny, request, schedule, dtype):
+    def error():
+        _, report = run(tiny("mixtral", layers=2), schedule=schedule, dtype=dtype)
+        return sum(module["error"] for module in report["modules"])
+
+    exact, spans = error(), request.getfixturevalue("spans")
+    assert error() == pytest.approx(exact, rel=0.05) and len(spans) > 20

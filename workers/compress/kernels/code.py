@@ -3,16 +3,14 @@
 A grid is given by `low` and `high`, and for floats by `MANTISSA` bits and the least `normal` value.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-Pointer = Any
-
 
 @triton.jit
-def _snap(x: Any, low: Any, high: Any, normal: Any, MANTISSA: tl.constexpr) -> Any:
+def _snap(
+    x: tl.tensor, low: tl.tensor, high: tl.tensor, normal: tl.tensor, MANTISSA: tl.constexpr
+) -> tl.tensor:
     """Adding a number whose last place is the grid's spacing rounds, with ties to even.
 
     This needs no FP8 type, which sm_80 lacks.
@@ -28,13 +26,13 @@ def _snap(x: Any, low: Any, high: Any, normal: Any, MANTISSA: tl.constexpr) -> A
 
 @triton.jit
 def round_panel(
-    target: Pointer,
-    error: Pointer,
-    feedback: Pointer,
-    scale: Pointer,
-    zero: Pointer,
-    keep: Pointer,
-    steps: Pointer,
+    target: tl.tensor,
+    error: tl.tensor,
+    feedback: tl.tensor,
+    scale: tl.tensor,
+    zero: tl.tensor,
+    keep: tl.tensor,
+    steps: tl.tensor,
     columns: int,
     rows: int,
     error_stride: int,
@@ -75,11 +73,11 @@ def round_panel(
 
 @triton.jit
 def score(
-    weight: Pointer,
-    importance: Pointer,
-    scale: Pointer,
-    zero: Pointer,
-    loss: Pointer,
+    weight: tl.tensor,
+    importance: tl.tensor,
+    scale: tl.tensor,
+    zero: tl.tensor,
+    loss: tl.tensor,
     candidates: int,
     groups: int,
     width: int,

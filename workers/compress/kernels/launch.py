@@ -6,11 +6,11 @@ import torch
 import triton
 from torch import Tensor
 
-from workers.compress.grid import _FLOATS as FLOATS
-from workers.compress.grid import Grid
+from workers.compress.grid import FLOATS, Grid
 from workers.compress.kernels import code
 
 PANEL_ROWS, SCORE_ROWS = 32, 64
+OPTIONS = {"enable_fp_fusion": True}  # its default differs between versions of Triton
 
 
 def grid_arguments(grid: Grid) -> dict[str, Any]:
@@ -45,6 +45,7 @@ def round_panel(
         KEEP=keep is not None,
         PANEL=triton.next_power_of_2(columns),
         ROWS=PANEL_ROWS,
+        **OPTIONS,
     )
     for tensor, result in ((target, aims), (error, misses)):
         if result is not tensor:
@@ -69,5 +70,6 @@ def score(
         ZERO=zero_CGm is not None,
         CANDIDATES=triton.next_power_of_2(len(scale_CGm)),
         ROWS=SCORE_ROWS,
+        **OPTIONS,
     )
     return loss_CGm
