@@ -19,12 +19,13 @@ from workers.compress.bitmask import SparseFormat
 from workers.compress.grid import Grid
 from workers.compress.packing import stored_bytes
 from workers.compress.pruning import existing_mask, is_two_of_four
-from workers.compress.solver import SolverSettings
+from workers.compress.solver import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
-from workers.model.targets import BlockPlan
+from workers.model.targets import BlockPlan, Projection
 from workers.passes.results import Storage
 
+_HEAD = -1  # in place of a block's number
 _GROUP_SIZES = (16, 32, 64, 128)
 _UNDER_BITMASKS = ("dense", "int-quantized", "float-quantized", "naive-quantized")
 
@@ -62,6 +63,12 @@ class Plan:
     cache_scheme: QuantizationArgs | None = None
     sparse_format: SparseFormat | None = None
     open_target: float | None = None  # `target_bits`, until they have been chosen
+    head: Projection | None = None  # if it is quantized; it is then the last member
+
+    @property
+    def unties_head(self) -> bool:
+        name = self.head and f"{self.head.name}.weight"
+        return any(name in names for names in self.survey.layout.ties)
 
     @property
     def solver(self) -> SolverSettings:
@@ -102,6 +109,8 @@ class Plan:
         total: float = sum(tensor.nbytes for tensor in tensors.values())
         if self.storage == "packed":
             total -= sum(tensors[key].nbytes for block in self.blocks for key in block.replaced)
+            if self.head is not None and (own := tensors.get(f"{self.head.stem}.weight")):
+                total -= own.nbytes
         for member in self.members:
             grid = member.treatment.solver.grid
             if self.storage == "packed" and self.open_target and grid is not None:
@@ -161,7 +170,11 @@ def make_plan(
         cache_scheme_of(recipe),
         recipe.sparse_format,
         recipe.target_bits if bits is None else None,
+        targets.head,
     )
+    if plan.head is not None:
+        untied = ", and is untied from the embedding, which stays dense" * plan.unties_head
+        notices.append(f"{plan.head.name} is rounded plainly, without data{untied}")
     _refuse_unmaskable(plan, recipe)
     problem = reading_problem(plan, targets)
     if plan.sparse_format:
@@ -205,7 +218,22 @@ def _members(
             free = at == len(groups) - 1
             own = treatment(at, pruned, bits.get(layer) if free else None)
             members.append(Member(name, layer, block.index, matrices, dtype, own, free, experts))
+    if (head := targets.head) is not None:
+        own = _for_head(head, treatment(targets.choices[head.name].group, False, None))
+        matrices = {head.stem: head.shape}
+        members.append(Member(head.name, head.name, _HEAD, matrices, head.dtype, own, False))
     return members
+
+
+def _for_head(head: Projection, treatment: Treatment) -> Treatment:
+    solver = treatment.solver
+    if _has_input_scales(solver):
+        raise InputError(
+            f"{head.name} sees no data, so it can have no static activation scales; give its group "
+            "a scheme such as W8A16 or FP8_DYNAMIC"
+        )
+    search: Search = "none" if solver.search == "none" else "mse"
+    return replace(treatment, solver=replace(solver, method="rtn", search=search, unbias=False))
 
 
 def _has_input_scales(solver: SolverSettings) -> bool:
@@ -237,12 +265,14 @@ def _declared(quantized: list[Member], compress: bool) -> list[QuantizationSchem
             parents = (member.name, next(iter(member.matrices)).rsplit(".", 2)[0])
             tails = (re.sub(r"^.*?(?=\.\d+\.)", "", parent) for parent in parents)
             names += [rf"re:.*{re.escape(tail)}(\.\d+\.\w+)?$" for tail in tails]
+    # To vLLM the head is no `Linear`.
+    usual = ["Linear", *(member.name for member in quantized if member.block == _HEAD)]
     # transformers takes the first group with a pattern for experts as that of all experts.
     found.sort(key=lambda pair: not any(name.startswith("re:") for name in pair[1]))
     return [
         scheme.model_copy(
             update={
-                "targets": ["Linear"] if len(found) == 1 else list(dict.fromkeys(names)),
+                "targets": usual if len(found) == 1 else list(dict.fromkeys(names)),
                 "format": scheme.format if compress else "dense",
             }
         )

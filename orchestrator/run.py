@@ -13,7 +13,12 @@ from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Inputs
 from orchestrator.export import assemble
 from orchestrator.export.destination import PAGE, REPORT, Destination
-from orchestrator.export.finishing import compression_figures, compression_notices, write_export
+from orchestrator.export.finishing import (
+    compression_figures,
+    compression_notices,
+    round_head,
+    write_export,
+)
 from orchestrator.export.reading_back import checksums_by_workers
 from orchestrator.export.verify import verify
 from orchestrator.fingerprint import ModelPrint
@@ -49,7 +54,7 @@ from workers.errors import (
     some,
 )
 from workers.memory import peak_rss_bytes
-from workers.passes.results import ModuleRecord, Task
+from workers.passes.results import BlockResult, ModuleRecord, Task
 from workers.timeline import Timeline
 
 
@@ -69,6 +74,7 @@ class Run:
         self._timeline.seconds["start"] = time.perf_counter() - started
         self._restarts = Restarts(job.max_restarts)
         self._batch_tokens = 0  # chosen once the device is known
+        self._head: dict[int, BlockResult] = {}
 
     def prepare(
         self, name: str, source: Source, rows: Selection | None, eval_rows: Selection | None
@@ -262,9 +268,9 @@ class Run:
     def _export(self) -> dict[str, Any]:
         crew, folder = self._crew, self._task.folder
         with self._timeline.phase("export"):
-            weights, left = write_export(
-                crew, self._plan, self._recipe, self._journal.blocks, self._destination
-            )
+            self._head = round_head(crew, self._plan, self._task, self._destination)
+            blocks = self._journal.blocks | self._head
+            weights, left = write_export(crew, self._plan, self._recipe, blocks, self._destination)
         if left:
             self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
         extra: dict[str, Any] = {"output_bytes": weights.nbytes}
@@ -321,8 +327,8 @@ class Run:
 
     @property
     def _modules(self) -> list[ModuleRecord]:
-        results = (self._journal.blocks[index] for index in sorted(self._journal.blocks))
-        return [module for result in results for module in result.modules]
+        results = self._journal.blocks | self._head
+        return [module for index in sorted(results) for module in results[index].modules]
 
     def _report(self, status: str) -> dict[str, Any]:
         workers = self._crew.everyone("summary")

@@ -60,6 +60,7 @@ class Targets:
         self.dense_experts: list[ExpertLayout] = []
         self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
         self.blocks = [self._block(i, name) for i, name in enumerate(survey.behaviour.blocks)]
+        self.head = self._head()
         self._refuse_idle_patterns()
         compresses = self._recipe.sparsity or any(group.quantizes for group in self._groups)
         if compresses and not self.choices:
@@ -102,6 +103,31 @@ class Targets:
             )
         self.choices[name] = choice
         return Projection(name, stem, (rows, columns), self._layout.checkpoint.tensors[key].dtype)
+
+    def _head(self) -> Projection | None:
+        """It is quantized only by a group that spells out its name."""
+        model, layout = self._survey.model, self._layout
+        module = model.get_output_embeddings()
+        if not isinstance(module, nn.Linear):
+            return None
+        name = next(path for path, each in model.named_modules() if each is module)
+        key, embedding = layout.key_of(f"{name}.weight"), model.get_input_embeddings()
+        table = next(path for path, each in model.named_modules() if each is embedding)
+        borrowed = key is None or key == layout.key_of(f"{table}.weight")
+        stem = name if borrowed else str(key).removesuffix(".weight")
+        for at, group in enumerate(self._groups[:-1]):
+            spelled = [each for each in group.targets if name.rpartition(".")[2] in each]
+            if not self._covers(spelled, set(), (name, stem)):
+                continue
+            ignored = self._covers((*self._patterns, *group.ignore), set(), (name, stem))
+            if ignored or not group.quantizes:
+                return None
+            if key is None or (borrowed and key == f"{stem}.weight"):
+                raise InputError(f"{name} cannot be untied: the embedding is stored under its name")
+            self.choices[name] = Choice(at, False)
+            rows, columns = module.weight.shape
+            return Projection(name, stem, (rows, columns), layout.checkpoint.tensors[key].dtype)
+        return None
 
     def _wants(self, layout: ExpertLayout) -> bool:
         spec, recipe = layout.spec, self._recipe
@@ -205,7 +231,7 @@ class Targets:
             if found and pattern in targeted and pattern not in ignored:
                 raise InputError(
                     f"the target {pattern!r} matches only {some(dict.fromkeys(found), 2)}; "
-                    "just the text blocks' Linear layers and experts are compressed, not routers"
+                    "just the head and the text blocks' Linear layers and experts are compressed"
                 )
             if not found:
                 words = re.sub(r"^re:|[^\w.]|^\.", "", pattern).strip(".")

@@ -118,7 +118,7 @@ class Check:
             settings |= (
                 _TINY | {"num_key_value_heads": 2} | (_TINY_EXPERTS if name == EXPERTS else {})
             )
-        return folder if folder.exists() else save_shaped(folder, False, **settings)
+        return folder if folder.exists() else save_shaped(folder, False, torch.bfloat16, **settings)
 
     def ids(self, rows: int, length: int) -> torch.Tensor:
         return torch.randint(

@@ -42,12 +42,14 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def save_shaped(folder: Path, hollow: bool = False, **settings: Any) -> Path:
-    """Random bfloat16 weights. A `hollow` checkpoint has only headers, in files full of holes."""
+def save_shaped(
+    folder: Path, hollow: bool = False, dtype: Any = torch.bfloat16, **settings: Any
+) -> Path:
+    """Random weights. A `hollow` checkpoint is bfloat16 headers in files full of holes."""
     config = transformers.AutoConfig.for_model(**settings)
     with init_empty_weights(), torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
+    config.architectures, config.dtype = [type(model).__name__], dtype
     config.save_pretrained(folder)
     shards: list[dict[str, torch.Size]] = []
     room = 0
@@ -64,7 +66,11 @@ def save_shaped(folder: Path, hollow: bool = False, **settings: Any) -> Path:
         if hollow:
             _write_header(path, shapes)
         else:
-            save_file({k: _random(v, generator) for k, v in shapes.items()}, path, {"format": "pt"})
+            save_file(
+                {k: _random(v, generator).to(dtype) for k, v in shapes.items()},
+                path,
+                {"format": "pt"},
+            )
         files |= dict.fromkeys(shapes, path.name)
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder

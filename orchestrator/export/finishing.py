@@ -10,8 +10,23 @@ from orchestrator.plan import Plan
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import RECIPE
 from orchestrator.weights_map import GlobalWeightsMap
+from workers.checkpoint.files import read_json
 from workers.errors import RunError, some
-from workers.passes.results import NO_TOKENS, BlockResult, ModuleRecord
+from workers.passes.head import HeadPass
+from workers.passes.results import NO_TOKENS, BlockResult, ModuleRecord, Task
+
+
+def round_head(
+    crew: Crew, plan: Plan, task: Task, destination: Destination
+) -> dict[int, BlockResult]:
+    """As one more block, if the recipe takes the head."""
+    if plan.head is None:
+        return {}
+    crew.call(0, "assign", HeadPass, task)
+    result = crew.call(0, "act", "round", plan.head, plan.members[-1].treatment.solver)
+    for shard in result.shards:
+        destination.adopt(shard.file)
+    return {result.index: result}
 
 
 def write_export(
@@ -27,7 +42,10 @@ def write_export(
     weights.drop(survey.tied_copies())
     for block in plan.blocks:
         weights.drop(block.replaced)
-        weights.commit(folder, blocks[block.index].shards)
+    if plan.head is not None:
+        weights.drop([f"{plan.head.stem}.weight"])
+    for index in sorted(blocks):
+        weights.commit(folder, blocks[index].shards)
     forms = ("weight", "weight_packed", "bitmask")
     if lost := [s for s in plan.matrices if not any(f"{s}.{form}" in weights for form in forms)]:
         raise RunError(f"no worker wrote {some(lost)}")
@@ -42,6 +60,11 @@ def write_export(
         plan.cache_scheme,
         _sparsity_config(plan, modules, weights),
     )
+    if plan.unties_head:
+        config = read_json(folder / "config.json")
+        for each in (config, config.get("text_config", {})):
+            each["tie_word_embeddings"] = False
+        assemble.write_json(folder / "config.json", config)
     assemble.write_text(folder / RECIPE, recipe.to_yaml())
     return weights, left
 

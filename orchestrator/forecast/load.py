@@ -72,7 +72,7 @@ def load_of(
     own = [sum(tensors[key].nbytes for key in (*b.copied, *b.replaced)) for b in plan.blocks]
     in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
     rest = [tensor.nbytes for key, tensor in tensors.items() if key not in in_blocks]
-    shrink = (plan.output_bytes - sum(rest)) / max(sum(own), 1)
+    shrink = max(plan.output_bytes - sum(rest), 0) / max(sum(own), 1)
     blocks = [
         _block(survey.model.get_submodule(block.name), block, nbytes, int(nbytes * shrink))
         for block, nbytes in zip(plan.blocks, own, strict=True)

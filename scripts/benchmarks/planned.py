@@ -12,6 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from orchestrator import plan_job
 from scripts.benchmarks.measure import MIB, peak_memory_of, shardline
 from scripts.shaped import save_shaped
@@ -30,7 +32,7 @@ JOBS = {
     "wide": (_shape("llama", 3, 1536, 4096, 1024), 4, 256),
     "long": (_shape("qwen2", 5, 256, 768, 150_000), 64, 512),
     "experts": (_shape("qwen3_moe", 3, 512, 1024, 8192) | _EXPERTS, 8, 512),
-    "large": (_shape("llama", 340, 1024, 3456, 32_000), 2, 128),
+    "large": (_shape("llama", 200, 1024, 2816, 32_000) | {"dtype": torch.float32}, 2, 128),
 }
 
 

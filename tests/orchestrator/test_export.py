@@ -185,3 +185,20 @@ def test_an_unfinished_run_of_another_job_is_not_touched(run, tiny, rows, tmp_pa
     with pytest.raises(InputError, match=r"different data and group_size \(32, now 16\)"):
         run(tiny(), out, data=rows[:3], group_size=16)
     assert run(tiny(), out)[1]["resumed_blocks"] == 1
+
+
+@pytest.mark.parametrize(("tied", "scheme"), [(True, "W4A16"), (False, "W8A16")])
+def test_a_targeted_head_is_quantized_and_untied_openly(run, tiny, rows, tied, scheme):
+    source = tiny(tie_word_embeddings=tied, layers=1)
+    recipe = {"groups": [{"targets": ["re:.*lm_head"], "scheme": scheme}]}
+    out, report = run(source, recipe=recipe, eval_data=rows)
+    config, stored = json.loads((out / "config.json").read_text()), read_tensors(out)
+    groups = config["quantization_config"]["config_groups"].values()
+    assert not config["tie_word_embeddings"] and any("lm_head" in g["targets"] for g in groups)
+    assert "lm_head.weight_packed" in stored and "lm_head.weight" not in stored
+    assert any("untied" in notice for notice in report["notices"]) == tied
+    assert report["modules"][-1]["name"] == "lm_head" and 0 < report["evaluation"]["kl"] < 0.05
+    original, loaded = load(source), load(out)
+    logits(loaded)  # which unpacks it
+    assert 0 < distance(loaded.lm_head.weight, original.lm_head.weight) < 0.12
+    assert torch.equal(loaded.model.embed_tokens.weight, original.model.embed_tokens.weight)

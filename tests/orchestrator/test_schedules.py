@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from orchestrator import ShardedModel, evaluate
+from orchestrator.cluster.crew import Crew
 from scripts.readback import check_export, decode, distance, load, read_tensors
 from scripts.tiny import token_rows
 from workers.compress.grid import Grid
@@ -156,3 +157,30 @@ def test_a_resumed_run_writes_the_same_bytes(run, tiny, tmp_path, schedule, fami
     _, report = run(source, out, schedule=schedule, **options)
     assert report["resumed_blocks"] == 2 and "damaged" in " ".join(report["notices"])
     assert shard_bytes(out) == shard_bytes(whole)
+
+
+@SCHEDULES
+def test_what_is_held_does_not_follow_the_number_of_blocks(run, tiny, rows, schedule):
+    def held(blocks):
+        _, report = run(tiny(layers=blocks), data=rows[:4], schedule=schedule)
+        (worker,) = report["workers"]
+        largest = max(shard["nbytes"] for shard in report["shards"])
+        return worker["peak_onloaded_bytes"], worker["peak_activation_bytes"], largest
+
+    assert held(40) == pytest.approx(held(4), rel=0.05)
+
+
+def test_a_slow_writer_is_waited_for(cluster, run, tiny, monkeypatch):
+    def slow_down(worker):
+        import time
+
+        from workers.checkpoint import shards
+
+        save = shards.save_file
+        shards.save_file = lambda *args, **kwargs: (time.sleep(1.2), save(*args, **kwargs))
+
+    start = Crew.start
+    monkeypatch.setattr(Crew, "start", lambda c, *a: (start(c, *a), c.call(1, "assign", slow_down)))
+    out, report = run(tiny(), workers=2, schedule="pipeline", batch_tokens=64)
+    assert report["workers"][1]["seconds"]["write"] > 2 and not report["restarts"]
+    check_export(out, tiny())

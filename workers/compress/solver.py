@@ -99,6 +99,15 @@ class Solution:
         quantized = self.quantized.rows(rows)
         return replace(self, quantized=quantized, loss=self.loss[rows], energy=self.energy[rows])
 
+    @staticmethod
+    def stack_rows(parts: "list[Solution]") -> "Solution":
+        return replace(
+            parts[0],
+            quantized=Quantized.stack_rows([part.quantized for part in parts]),
+            loss=torch.cat([part.loss for part in parts]),
+            energy=torch.cat([part.energy for part in parts]),
+        )
+
     @property
     def error(self) -> float:
         energy = float(self.energy.sum())

@@ -75,13 +75,7 @@ class SharedSolver:
                     shares, channel.share(sent, list(shares), worker.device), strict=True
                 )
             ]
-        whole = replace(
-            parts[0],
-            quantized=Quantized.stack_rows([part.quantized for part in parts]),
-            loss=torch.cat([part.loss for part in parts]),
-            energy=torch.cat([part.energy for part in parts]),
-        )
-        return whole, tokens
+        return Solution.stack_rows(parts), tokens
 
     def _shares(self, rows: int, columns: int) -> dict[int, slice]:
         """Rows by rank, given to the workers that have solved least so far."""
