@@ -8,9 +8,9 @@ import torch
 
 from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Encoder, Samples
-from workers.checkpoint.files import read_folder
+from workers.checkpoint.files import StoredTensor, read_folder
 from workers.checkpoint.source import Checkpoint
-from workers.errors import InputError, some
+from workers.errors import InputError, RunError, some
 from workers.model.layout import Layout
 from workers.model.local import ModelSpec
 from workers.model.skeleton import build_skeleton
@@ -27,12 +27,10 @@ class Survey:
     def __init__(self, folder: Path, trust_remote_code: bool, repo: HubRepo | None = None) -> None:
         """With `repo`, the headers of weights that the folder lacks are read from the Hub."""
         self.folder, self.trust_remote_code, self.repo = folder, trust_remote_code, repo
-        stored = None
-        if repo is not None and (folder / "config.json").exists():
-            with suppress(InputError):  # all may be here, and the Hub out of reach
-                stored = read_folder(folder)
-            stored = stored or read_folder(folder, HubFiles(folder, repo))
-        self.checkpoint = Checkpoint(folder, stored=stored)
+        has_config = (folder / "config.json").exists()
+        self.checkpoint = Checkpoint(
+            folder, stored=_headers(folder, repo) if repo and has_config else None
+        )
         self.model = build_skeleton(self.checkpoint, torch.float32, trust_remote_code)
         self.layout = Layout(self.model, self.checkpoint)
         self.encoder = Encoder(folder, self.model.config, trust_remote_code)
@@ -99,3 +97,12 @@ class Survey:
         step = max(1, _COMPARED_BYTES * len(rows) // max(a.nbytes, 1))
         pieces = (rows[start : start + step] for start in rows[::step])
         return all(torch.equal(a.read(piece), b.read(piece)) for piece in pieces)
+
+
+def _headers(folder: Path, repo: HubRepo) -> dict[str, StoredTensor]:
+    with suppress(InputError):  # all may be here, and the Hub out of reach
+        return read_folder(folder)
+    try:
+        return read_folder(folder, HubFiles(folder, repo))
+    except RunError as error:
+        raise InputError(str(error)) from None

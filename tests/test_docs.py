@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 import typer
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from orchestrator import ShardedModel
@@ -36,18 +38,23 @@ def desk(tiny, rows, tmp_path, monkeypatch, cluster):
 
     shutil.copytree(tiny(layers=1, hidden_size=128, head_dim=32), tmp_path / "MODEL")
     monkeypatch.chdir(tmp_path)
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(256)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("MODEL")
     for name in ("rows", "held-out", "chats"):
         Path(f"{name}.jsonl").write_text("".join(f'{{"input_ids": {row}}}\n' for row in rows))
     Path("export.csv").write_text("id,body\n" + "".join(f'1,"{row}"\n' for row in rows))
     Path("code").mkdir()
     pyarrow.parquet.write_table(pyarrow.table({"input_ids": rows}), "code/a.parquet")
-    Path("recipe.yaml").write_text("stage:\n  a_modifiers:\n    GPTQModifier: {scheme: W4A16}\n")
+    Path("recipe.yaml").write_text(
+        "default_stage:\n  a_modifiers:\n    GPTQModifier: {scheme: W4A16}\n"
+    )
 
 
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if "\nshardline " in "\n" + "".join(blocks(page, "sh"))],
-    ids=str,
+    ids=lambda page: page.name,
 )
 def test_the_commands_run(desk, page):
     for words in (each[1:] for each in commands(page) if each[0] == "shardline"):

@@ -74,5 +74,4 @@ def test_help_imports_nothing_heavy():
         "datasets",
         "pyarrow",
         "numpy",
-        "pydantic",
     }

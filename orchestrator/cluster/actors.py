@@ -120,11 +120,13 @@ class RayCrew(Crew):
         self._layout, self.size, self.broken = layout, len(layout.nodes), False
         if self._reserves:  # later crews keep to this one's shape, and so to its results
             workers = self._wish.workers or self.size
-            self._wish = replace(self._wish, workers=workers, threads=layout.threads)
+            self._wish = replace(
+                self._wish, workers=workers, threads=layout.threads, gpus=layout.gpus
+            )
         self._watch = Watch(self._patience)
         self._depot = Depot(ray.util.get_node_ip_address(), self._watch.beat)
         actor = ray.remote(
-            num_cpus=layout.threads * self._reserves, num_gpus=int(self._wish.gpus), max_restarts=0
+            num_cpus=layout.threads * self._reserves, num_gpus=int(layout.gpus), max_restarts=0
         )(Host)
         self.actors = [
             actor.options(scheduling_strategy=nodes.on_node(node)).remote(

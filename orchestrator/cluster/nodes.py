@@ -64,15 +64,18 @@ def wish_for(workers: int | None, threads: int | None) -> Wish:
 def wait_for_room(wish: Wish, deadline: float | None, say: Callable[[str], None]) -> Layout:
     started, reminded = time.monotonic(), -float("inf")
     with ExitStack() as stack:
-        demand = None
-        while (layout := lay_out(nodes := list_nodes(), wish)) is None:
-            if demand is None:
-                wish = replace(wish, workers=count_of(nodes, wish))
-                demand = _demand(wish)
-                stack.callback(remove_placement_group, demand)
-            if demand.wait(1):
+        demand = _demand(replace(wish, workers=count_of(list_nodes(), wish)))
+        stack.callback(remove_placement_group, demand)
+        while True:
+            if demand is not None and demand.wait(1):
                 stack.close()  # the room is there: give it back, to take it in our own order
-                time.sleep(_POLL_S)
+                demand = None
+            time.sleep(_POLL_S)
+            nodes = list_nodes()
+            # The nodes that join may be the first with GPUs.
+            wish = replace(wish, gpus=wish.gpus or any(node.all_gpus for node in nodes))
+            if (layout := lay_out(nodes, wish)) is not None:
+                return layout
             growing, waited = _can_grow(nodes, wish), time.monotonic() - started
             limit = (AUTOSCALING_WAIT_S if growing else WAIT_S) if deadline is None else deadline
             if waited > limit:
@@ -84,7 +87,6 @@ def wait_for_room(wish: Wish, deadline: float | None, say: Callable[[str], None]
                 whom = "the autoscaler" if growing else "room"
                 say(f"waiting up to {duration(limit - waited)} for {whom}: {shortage(nodes, wish)}")
                 reminded = waited
-    return layout
 
 
 def what_is_left(wish: Wish, patience: float) -> tuple[list[Node], Wish]:

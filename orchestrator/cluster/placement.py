@@ -27,6 +27,7 @@ class Wish:
 class Layout:
     nodes: list[Node]  # by rank; the ranks of a node are in one run
     threads: int
+    gpus: bool = False
 
 
 def lay_out(nodes: list[Node], wish: Wish) -> Layout | None:
@@ -41,7 +42,7 @@ def lay_out(nodes: list[Node], wish: Wish) -> Layout | None:
         seats = [node for node in order for _ in range(rooms[node])][:count]
         tight = [node for node in order for _ in range(room(node, wish.gpus, 1))][:count]
         if len(seats) == count and (not wish.gpus or wish.threads or seats == tight):
-            return Layout(seats, threads)
+            return Layout(seats, threads, wish.gpus)
     return None
 
 

@@ -1,5 +1,6 @@
 """Timing a whole command, and watching the memory of all its processes."""
 
+import argparse
 import subprocess
 import sys
 import time
@@ -10,6 +11,21 @@ from pathlib import Path
 import psutil
 
 MIB = 1 << 20
+
+
+def workload_parser(
+    description: str | None, several_tests: bool = False
+) -> argparse.ArgumentParser:
+    """A model, its calibration and test rows, a folder to work in, and the workload's sizes."""
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter)
+    parser.add_argument("model")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--test", type=Path, required=True, nargs="+" if several_tests else None)
+    parser.add_argument("--work", type=Path, required=True, help="a folder for the exports")
+    for name, default in {"samples": 32, "seq-len": 512, "group-size": 64}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    return parser
 
 
 def shardline(model: Path | str, out: Path, *flags: object) -> list[object]:

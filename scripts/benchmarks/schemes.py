@@ -16,7 +16,7 @@ import yaml
 
 from orchestrator.hub import locate
 from scripts.benchmarks.loss import Judge, name_experts_as_mixtral
-from scripts.benchmarks.measure import seconds_of, shardline
+from scripts.benchmarks.measure import seconds_of, shardline, workload_parser
 from scripts.benchmarks.speed import ROOT, peer_python
 
 # By row: Shardline's recipe, and the peer's modifiers before the one that rounds.
@@ -64,20 +64,14 @@ def command_for(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("model")
-    for name in ("data", "test", "work"):
-        parser.add_argument(f"--{name}", type=Path, required=True)
+    parser = workload_parser(__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     schedules = ["pipeline", "sequential"]
     parser.add_argument("--schedules", nargs="*", choices=schedules, default=schedules)
     parser.add_argument("--peer-env", type=Path, default=ROOT / ".venv-peer")
     parser.add_argument("--peer-observer", default="imatrix_mse", help="for its weights")
-    defaults = {"samples": 32, "seq-len": 512, "group-size": 64, "test-samples": 8, "workers": 2}
-    for name, default in defaults.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--test-samples", type=int, default=8)
+    parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
 
     model = locate(args.model)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from orchestrator.hub import locate
 from scripts.benchmarks.loss import mean_kl, name_experts_as_mixtral
-from scripts.benchmarks.measure import seconds_of, shardline
+from scripts.benchmarks.measure import seconds_of, shardline, workload_parser
 
 ROOT = Path(__file__).parents[2]
 RUNS = ["peer", "pipeline-2", "pipeline-1", "sequential-2", "sequential-1", "sequential-2"]
@@ -47,18 +47,10 @@ def digest(export: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("model")
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--test", type=Path, nargs="+", required=True)
-    parser.add_argument("--work", type=Path, required=True, help="a new folder for the exports")
+    parser = workload_parser(__doc__, several_tests=True)
     parser.add_argument("--runs", nargs="+", default=RUNS)
     parser.add_argument("--peer-env", type=Path, default=ROOT / ".venv-peer")
-    defaults = {"samples": 32, "seq-len": 512, "group-size": 64, "test-samples": 16}
-    for name, default in defaults.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--test-samples", type=int, default=16)
     args = parser.parse_args()
 
     model = locate(args.model)

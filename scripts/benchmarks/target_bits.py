@@ -5,30 +5,23 @@
 An even mix gives every other block the higher of two precisions. The target is that mix's size.
 """
 
-import argparse
 import json
 import time
-from pathlib import Path
 from typing import Any
 
 from orchestrator import quantize
 from orchestrator.hub import locate
 from scripts.benchmarks.loss import Judge
+from scripts.benchmarks.measure import workload_parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("model")
-    for name in ("data", "test", "work"):
-        parser.add_argument(f"--{name}", type=Path, required=True)
+    parser = workload_parser(__doc__)
     parser.add_argument("--bits", type=int, nargs=2, default=[3, 4], metavar=("LOW", "HIGH"))
     parser.add_argument("--only-these", action="store_true", help="choose between just those two")
     parser.add_argument("--schedule", default="pipeline")
-    defaults = {"samples": 32, "seq-len": 512, "group-size": 64, "test-samples": 8, "workers": 2}
-    for name, default in defaults.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--test-samples", type=int, default=8)
+    parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
 
     model, (low, high) = locate(args.model), args.bits

@@ -56,11 +56,11 @@ def test_quantize_verify_and_eval(shardline, tiny, rows_file, tmp_path):
         ("cut", "cut off"),
         ("taken", "no config.json"),
         ("model --data nothing.jsonl", "no such file"),
-        ("model --data taken/notes.txt", "notes.txt, line 1: not valid JSON"),
+        ("model --data taken/notes.jsonl", "notes.jsonl, line 1: not valid JSON"),
         ("model --group-size 48", "Sizes that fit: 16, 32, 64"),
         ("model --out taken", "is not empty"),
         ("model --out model --overwrite", "holds the input"),
-        ("model --out taken/notes.txt/out", "not a writable folder"),
+        ("model --out taken/notes.jsonl/out", "not a writable folder"),
         ("model --out busy", "another run is writing"),
         ("model --sampels 3", "No such option"),
         ("model --samples 0", "samples"),
@@ -81,7 +81,7 @@ def test_bad_input_is_refused_before_any_compute(
         shutil.copytree(tiny(), name)
     Path("cut/model.safetensors").write_bytes((tiny() / "model.safetensors").read_bytes()[:-9])
     Path("taken").mkdir()
-    Path("taken/notes.txt").write_text("mine")
+    Path("taken/notes.jsonl").write_text("mine")
     Path("typo.yaml").write_text("shceme: W8A16")
     usual = ("--out", "out", "--data", rows_file, "--group-size", 32)
     with Destination(tmp_path / "busy", False, []).claimed():

@@ -143,7 +143,7 @@ class Arena:
             slab, offset = self._holes[nbytes].pop()
         else:
             if not self.slabs or self._end + nbytes > self.slabs[-1].raw.nbytes:
-                wanted = self.expected_bytes or self._wanted()
+                wanted = self.expected_bytes or self._wanted(nbytes)
                 self.slabs.append(self._new_slab(max(nbytes, min(wanted, SLAB_BYTES))))
                 self._end = 0
             slab, offset = self.slabs[-1], self._end
@@ -156,10 +156,11 @@ class Arena:
         weakref.finalize(raw, self._holes[nbytes].append, (slab, offset)).atexit = False
         return Region(slab, offset, as_tensor(raw, info))
 
-    def _wanted(self) -> int:
-        """A slab that ends where a tensor does, if their sizes are known: pinned room is dear."""
+    def _wanted(self, nbytes: int) -> int:
+        """Pinned room is dear, so a slab ends where a tensor does: a known one, or its like."""
         ends = takewhile(lambda end: end <= SLAB_BYTES, accumulate(map(aligned, self.upcoming)))
-        return max(ends, default=0) if self.upcoming else max(self.used_bytes // 4, 1 << 20)
+        guess = min(max(self.used_bytes // 4, 1 << 20), SLAB_BYTES)
+        return max(ends, default=0) if self.upcoming else guess // nbytes * nbytes
 
     def _new_slab(self, nbytes: int) -> Slab:
         raise NotImplementedError

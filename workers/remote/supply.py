@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from workers.checkpoint.files import DISK, Files, StoredTensor
+from workers.checkpoint.files import DISK, INDEX, Files, StoredTensor
 from workers.checkpoint.source import Checkpoint
 from workers.durable import Stamp, checksum, stamp_of
 from workers.errors import RunError
@@ -47,7 +47,11 @@ class HubFiles(Files):
         self._sizes: dict[Path, int | None] = {}
 
     def size(self, path: Path) -> int | None:
-        if path.exists() or path.suffix != ".safetensors":
+        index = self._folder / INDEX
+        unlisted = (
+            path.stem == "model" and index.exists() and f'"{path.name}"' not in index.read_text()
+        )
+        if path.exists() or path.suffix != ".safetensors" or unlisted:
             return super().size(path)
         if path not in self._sizes:
             self._sizes[path] = self._repo.size(self._name(path))
