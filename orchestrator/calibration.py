@@ -85,7 +85,7 @@ class Calibration:
         streams = 2 if self._schedule == "sequential" and task.correction else 1
         nbytes = sum(s.numel() for s in shapes) * width * task.model.dtype.itemsize * streams
         pace = Pace(time.perf_counter() - started, nbytes / _WRITE_BYTES_PER_S)
-        snapshots = Snapshots(destination.activations, digest, pace, destination.adopt)
+        snapshots = Snapshots(destination, digest, pace)
         spare = shutil.disk_usage(destination.partial).free
         spare -= destination.still_needed(self._plan.output_bytes)
         if spare < nbytes * (2 - bool(snapshots.by_block)):

@@ -1,13 +1,12 @@
 """The driver's record of saved activations: which there are, and which a run can start from."""
 
 import json
-import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import asdict
-from pathlib import Path
 
+from orchestrator.export.destination import Destination
 from workers.durable import publish
-from workers.passes.snapshots import Pace, Saved
+from workers.passes.snapshots import Pace, Saved, file_name
 
 Files = dict[int, Saved]  # by the number of the micro-batch
 
@@ -15,11 +14,10 @@ Files = dict[int, Saved]  # by the number of the micro-batch
 class Snapshots:
     """A snapshot is a block's inputs. It holds only for the `layout` that it was taken under."""
 
-    def __init__(
-        self, folder: Path, layout: str, pace: Pace | None, adopt: Callable[[str, Path], None]
-    ) -> None:
-        """With no `pace`, none are taken. `adopt` moves a worker's file to a folder."""
-        self.folder, self.pace, self._layout, self._adopt = folder, pace, layout, adopt
+    def __init__(self, destination: Destination, layout: str, pace: Pace | None) -> None:
+        """With no `pace`, none are taken."""
+        self.folder = folder = destination.activations
+        self.pace, self._layout, self._destination = pace, layout, destination
         self.by_block: dict[int, Files] = {}
         self._index = folder / "index.json"
         try:
@@ -32,19 +30,20 @@ class Snapshots:
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             pass  # none, or a torn record of what can be computed again
         if not self.by_block:
-            self.discard()
+            destination.drop_activations()
 
     def start_for(self, block: int) -> int:
         """The last block up to this one whose inputs are known."""
         return max((at for at in self.by_block if at <= block), default=0)
 
     def add(self, block: int, parts: list[Files | None]) -> None:
-        if any(part is None for part in parts):
+        if any(part is None for part in parts):  # on a full disk, the rest only takes up room
+            self._destination.reject(file_name(block, "*"))
             return
         files = {number: saved for part in parts for number, saved in (part or {}).items()}
         self.folder.mkdir(exist_ok=True)
         for saved in files.values():
-            self._adopt(saved.file, self.folder)
+            self._destination.adopt(saved.file, self.folder)
         self.by_block[block] = files
         self._record()
 
@@ -56,10 +55,6 @@ class Snapshots:
             self._record()
         for saved in (each for files in stale for each in files.values()):
             (self.folder / saved.file).unlink(missing_ok=True)
-
-    def discard(self) -> None:
-        self.by_block = {}
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _record(self) -> None:
         blocks = {

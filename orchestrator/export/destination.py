@@ -103,6 +103,12 @@ class Destination:
         if folder is None:
             sync(self.partial)
 
+    def reject(self, pattern: str) -> None:
+        """Remove files from the inbox."""
+        assert self._inbox is not None
+        for path in self._inbox.glob(pattern):
+            path.unlink()
+
     def clear(self, keep: set[str]) -> None:
         """Remove what an earlier attempt left unfinished."""
         for path in self.partial.iterdir():

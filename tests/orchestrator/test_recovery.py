@@ -8,12 +8,15 @@ import pytest
 import torch
 
 from orchestrator import InputError, RunError
+from orchestrator.cluster.crew import Crew
 from orchestrator.export.destination import Destination
+from orchestrator.journal import Journal
 from workers.checkpoint import shards
 from workers.compress.hessian import Hessian
 from workers.errors import WorkerCrashed, WorkerLost
 from workers.passes import snapshots
 from workers.passes.results import BlockWriter
+from workers.remote.outbox import Outbox
 from workers.scratch import Scratch
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
@@ -142,6 +145,44 @@ def test_a_full_disk_stops_the_run_and_loses_no_block(run, tiny, tmp_path, monke
         run(tiny(), tmp_path / "out")
     _, report = run(tiny(), tmp_path / "out")
     assert report["resumed_blocks"] == 4 and weights(tmp_path / "out") == weights(whole)
+
+
+def test_a_snapshot_that_finds_no_room_costs_only_a_warning(run, tiny, monkeypatch):
+    put, left = Outbox.put, []
+
+    def filling(self, name, pieces):
+        put(self, name, pieces)
+        if name.endswith("-1"):
+            raise OSError(28, "No space left on device")
+
+    def publish(self, real=Destination.publish):
+        left.extend(self.partial.rglob("activations-*"))
+        real(self)
+
+    monkeypatch.setattr(snapshots, "TIME_SHARE", 10)
+    monkeypatch.setattr(Outbox, "put", filling)
+    monkeypatch.setattr(Destination, "publish", publish)
+    _, report = run(tiny(), batch_tokens=128)
+    assert "no longer saved for resuming: No space" in report["notices"][-1] and not left
+
+
+def test_a_worker_of_the_jobs_own_cluster_is_replaced(cluster, run, tiny, monkeypatch):
+    import ray
+
+    options = {"schedule": "pipeline", "batch_tokens": 64}
+    alone, _ = run(tiny(layers=12), **options)
+    start, commit, crews = Crew.start, Journal.commit, []
+    monkeypatch.setattr(Crew, "start", lambda crew, *args: (crews.append(crew), start(crew, *args)))
+
+    def commit_and_kill(journal, result):
+        commit(journal, result)
+        if len(journal.blocks) == 1:
+            ray.kill(crews[0].actors[1])
+
+    monkeypatch.setattr(Journal, "commit", commit_and_kill)
+    out, report = run(tiny(layers=12), workers=2, **options)
+    assert len(report["workers"]) == 2 and "worker 1 on 127.0.0.1 died" in report["restarts"][0]
+    assert weights(out) == weights(alone)
 
 
 def test_a_copied_model_resumes_and_a_changed_job_is_named(run, tiny, rows, tmp_path):

@@ -31,6 +31,10 @@ class Pace:
     cost_seconds: float
 
 
+def file_name(block: int, number: int | str) -> str:
+    return f"activations-{block}-{number}"
+
+
 class Saver:
     """A snapshot is due when its cost would still be within a share of the run's time."""
 
@@ -49,7 +53,7 @@ class Saver:
         try:
             with self._worker.timeline.phase("snapshot"):
                 for number, frozen in values:
-                    saved[number] = self._write(f"activations-{block}-{number}", frozen)
+                    saved[number] = self._write(file_name(block, number), frozen)
         except OSError as error:
             log.warning("activations are no longer saved for resuming: %s", error.strerror)
             self._spent = float("inf")
