@@ -6,14 +6,25 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from orchestrator.cluster.crew import Crew
-from orchestrator.forecast.hardware import GIB, GPUS, LINK_BYTES_PER_S, Hardware, Place, known_gpu
+from orchestrator.forecast.hardware import (
+    GIB,
+    GPUS,
+    LINK_BYTES_PER_S,
+    Hardware,
+    Place,
+    gpu_like,
+    known_gpu,
+)
 from orchestrator.settings import Inquiry
 from workers.device import Budget
 from workers.errors import InputError
 from workers.memory import free_host_bytes, usable_cores
 
 _GPUS_PER_NODE, _CORES_PER_GPU, _HOST_PER_WORKER = 8, 8, 128 * GIB
+_CROWDING = 2  # workers to a core, past which another machine must be meant
 
 
 def of_crew(crew: Crew) -> Hardware:
@@ -34,7 +45,23 @@ def asked_about(job: Inquiry) -> tuple[Hardware, list[str]]:
     """The hardware, and why the workers could not be placed on it. No worker is started."""
     if job.gpu is not None or job.nodes is not None:
         return _described(job), []
-    return _this_machine(job) if job.address is None else _cluster(job)
+    return (_this_machine(job), []) if job.address is None else _cluster(job)
+
+
+def implied_gpu(job: Inquiry) -> str | None:
+    """The GPU to plan for, if the workers or their budgets are plainly not this machine's."""
+    import torch
+
+    if job.gpu or job.nodes or job.address:
+        return None
+    workers, gpus = job.workers or 1, torch.cuda.device_count()
+    if gpus:
+        return gpu_like(torch.cuda.get_device_name(0)) if workers > gpus else None
+    asked = workers * (job.device_memory or 0)
+    if workers <= _CROWDING * usable_cores() and asked <= psutil.virtual_memory().total:
+        return None
+    wanted = job.device_memory or GPUS["h100"].memory
+    return min(GPUS, key=lambda name: (abs(GPUS[name].memory - wanted), -GPUS[name].tensor_tflops))
 
 
 def _hardware(job: Inquiry, device: str, threads: int, places: list[Place]) -> Hardware:
@@ -47,7 +74,7 @@ def _budget(job: Inquiry, gpu: int | None, share: int) -> Budget:
 
 
 def _described(job: Inquiry) -> Hardware:
-    gpu = None if job.gpu is None else known_gpu(job.gpu).memory
+    gpu = None if job.gpu is None else max(known_gpu(job.gpu).memory, job.device_memory or 0)
     workers = job.workers or (job.nodes or 1) * (_GPUS_PER_NODE if gpu else 1)
     nodes = job.nodes or -(-workers // _GPUS_PER_NODE)
     if nodes > workers:
@@ -60,7 +87,7 @@ def _described(job: Inquiry) -> Hardware:
     return _hardware(job, job.gpu or "cpu", _CORES_PER_GPU, places)
 
 
-def _this_machine(job: Inquiry) -> tuple[Hardware, list[str]]:
+def _this_machine(job: Inquiry) -> Hardware:
     import torch
 
     gpus = torch.cuda.device_count()
@@ -74,8 +101,7 @@ def _this_machine(job: Inquiry) -> tuple[Hardware, list[str]]:
         scratch_free=free_disk(job.scratch_dir or job.out or Path(tempfile.gettempdir())),
     )
     device = torch.cuda.get_device_name(0) if gpus else "cpu"
-    lacking = [f"{workers} workers need a GPU each, and there are {gpus}"] * (0 < gpus < workers)
-    return _hardware(job, device, max(1, usable_cores() // workers), [place] * workers), lacking
+    return _hardware(job, device, max(1, usable_cores() // workers), [place] * workers)
 
 
 def _cluster(job: Inquiry) -> tuple[Hardware, list[str]]:
@@ -90,9 +116,7 @@ def _cluster(job: Inquiry) -> tuple[Hardware, list[str]]:
         like = max(found, key=lambda node: (node.all_gpus, node.all_cpus))
         each = max(1, like.all_gpus or like.all_cpus // (job.threads or 1))
         layout = placement.Layout([replace(like, id=str(at // each)) for at in range(count)], 1)
-    kind = (layout.nodes[0].accelerator or "a100").lower()
-    name = max((name for name in GPUS if name in kind), key=len, default="a100")
-    name = "a100-40" if name == "a100" and "40" in kind else name
+    name = gpu_like(layout.nodes[0].accelerator or "")
     gpu, neighbours = GPUS[name].memory if wish.gpus else None, Counter(layout.nodes)
     places = [
         Place(node=node.id[:8], budget=_budget(job, gpu, node.memory // neighbours[node]))

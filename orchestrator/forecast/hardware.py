@@ -48,8 +48,13 @@ GPUS = {
 def rates_of(device: str, threads: int) -> Rates:
     if device == "cpu":  # measured on one AVX2 core
         return Rates(6.5e10 * threads, 5e10 * threads, 2.5e7 * threads, 4e4, 1.5e9)
-    names = [name for name in GPUS if name in device.lower()]
-    return GPUS[max(names, key=len, default="a100")].rates
+    return GPUS[gpu_like(device)].rates
+
+
+def gpu_like(device: str) -> str:
+    """The known GPU that a device's name means. An unknown one is taken for an A100."""
+    name = max((name for name in GPUS if name in device.lower()), key=len, default="a100")
+    return "a100-40" if name == "a100" and "40" in device else name
 
 
 def known_gpu(name: str) -> Gpu:

@@ -7,7 +7,7 @@ import torch
 
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.rows import select_rows
-from orchestrator.forecast.census import asked_about, free_disk
+from orchestrator.forecast.census import asked_about, free_disk, implied_gpu
 from orchestrator.forecast.load import load_of, shapes_of
 from orchestrator.forecast.needs import Needs
 from orchestrator.forecast.serving import require_servable, serving_sizes
@@ -28,6 +28,10 @@ def plan_job(
     """What `quantize` would need. Keywords are as the flags; `problems` says what cannot fit."""
     job, chosen = parse_options(Inquiry, recipe, {**options, "data": data})
     rows = None if data is None else select_rows(data, job)
+    notices = []
+    if (gpu := implied_gpu(job)) is not None:
+        job = job.model_copy(update={"gpu": gpu})
+        notices.append(f"that is more than this machine has, so the plan is for --gpu {gpu}")
     hardware, problems = asked_about(job)
     source = find(model, job.revision)
     survey = Survey(source.folder, job.trust_remote_code, source.repo).check()
@@ -41,7 +45,7 @@ def plan_job(
     if needs_data(chosen) and rows is not None:
         samples = survey.encode(rows, job.seq_len)
         batches = shapes_of(micro_batches(samples, tokens, plan.pads))
-        plan.notices.extend(samples.notices)
+        notices += samples.notices
     elif needs_data(chosen):
         length = survey.longest(job.seq_len)
         each = max(1, tokens // length)
@@ -71,7 +75,7 @@ def plan_job(
         "output_bytes": plan.output_bytes,
         "serve_tp": serving_sizes(plan),
         **needs.figures(),
-        "notices": plan.notices + ([] if problems else needs.cautions()),
+        "notices": notices + plan.notices + ([] if problems else needs.cautions()),
         "problems": problems,
     }
 
@@ -89,7 +93,7 @@ def describe(plan: dict[str, Any]) -> str:
         "network": "{network_bytes} between workers; with no shared disk, source and output too",
         "output": "{output_bytes}, from {source_bytes}",
         "serves at": "tensor-parallel size {sizes}",
-        "time": "about {time} (estimated); more than {useful_workers} workers would not help",
+        "time": "about {time} (estimated); workers past {useful_workers} would not help",
     }
     words = {"owned": owned, "time": duration(plan["seconds"])}
     words["sizes"] = ", ".join(map(str, plan["serve_tp"]))

@@ -43,6 +43,9 @@ def test_a_described_cluster(tiny):
     assert (plan["nodes"], plan["dtype"], plan["tokens"]) == (2, "bfloat16", 512 * 256)
     assert plan["blocks_per_worker"] == [1] * 4 + [0] * 12
     assert "tensor-parallel size 1, 2\n" in CliRunner().invoke(app, words[:-1]).stdout
+    implied = plan_job(tiny(), group_size=32, workers=4096, device_memory="40GiB")
+    assert (implied["device"], implied["device_budget_bytes"]) == ("a100-40", 40 << 30)
+    assert "more than this machine has" in implied["notices"][0] and not implied["problems"]
     with pytest.raises(InputError, match="knows a10"):
         plan_job(tiny(), gpu="h1000")
 
