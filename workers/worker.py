@@ -1,5 +1,6 @@
 """A worker: one device, its budgets, its links to the others, and the role it has been given."""
 
+import gc
 import logging
 import os
 import tempfile
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,6 +64,7 @@ class Worker:
         self._store: Any = None
         self._role: Any = None
         self._models: list[LocalModel] = []
+        self._earlier = _Loading()  # of the models that have been dropped
         self._threads_before = torch.get_num_threads()
         self._notices = _Notices()
         self._started = False
@@ -102,6 +104,7 @@ class Worker:
                 )
         if self.device.type == "cuda" and (obstacle := kernels.obstacle(self.device)):
             log.warning("the solver runs without Triton, and so more slowly: %s", obstacle)
+            kernels.do_without()
         return self.budget
 
     def take_notices(self) -> list[str]:
@@ -146,6 +149,7 @@ class Worker:
     def assign(self, role: Callable[..., Any], *args: Any) -> None:
         """Take up a role, made as `role(worker, *args)`, whose methods `act` then calls."""
         self.spill.clear()
+        self._drop_models()
         self._role = role(self, *args)
 
     def act(self, method: str, *args: Any) -> Any:
@@ -169,8 +173,7 @@ class Worker:
     def summary(self) -> dict[str, Any]:
         """This worker's part of the report."""
         cuda = self.device.type == "cuda"
-        onloaded = max((model.dispatch.peak_bytes for model in self._models), default=0)
-        notices, prefetchers = self.take_notices(), [m.dispatch.prefetcher for m in self._models]
+        notices, (onloaded, waited_s, prefetched) = self.take_notices(), self._loading()
         if onloaded > self.budget.device:
             notices.append(
                 f"{size(onloaded)} of weights had to be on the device at once, which is more than "
@@ -193,9 +196,9 @@ class Worker:
             "source_bytes": dict(sum((s.read_bytes for s in self._supplies.values()), Counter())),
             "pinned_bytes": self.copier and self.copier.pinner.pinned_bytes,
             "stalled_seconds": self.copier and self.copier.lanes.stalled_seconds(),
-            "waited_for_weights_seconds": round(sum(p.waited_s for p in prefetchers), 3),
+            "waited_for_weights_seconds": round(waited_s, 3),
             "transport": "nccl" if self.channel.is_direct else "gloo",
-            "prefetched": sum(each.hits for each in prefetchers),
+            "prefetched": prefetched,
             "notices": notices,
         }
 
@@ -210,11 +213,34 @@ class Worker:
             self.spill.clear()
             self._scratch.remove()
 
+    def _loading(self) -> "_Loading":
+        peak, waited_s, hits = self._earlier
+        for dispatch in (model.dispatch for model in self._models):
+            peak = max(peak, dispatch.peak_bytes)
+            waited_s += dispatch.prefetcher.waited_s
+            hits += dispatch.prefetcher.hits
+        return _Loading(peak, waited_s, hits)
+
+    def _drop_models(self) -> None:
+        """Each holds a block or two of pinned slabs, and its hooks and modules form cycles."""
+        self._role = None
+        if self._models:
+            self._earlier = self._loading()
+            while self._models:
+                self._models.pop().dispatch.prefetcher.drop()
+            gc.collect()
+
     def _supply(self, listing: Listing) -> Supply:
         known = self._supplies.get(listing.folder)
         if known is None or known.listing.stamps != listing.stamps:
             self._supplies[listing.folder] = Supply(listing, self._depot, self.scratch)
         return self._supplies[listing.folder]
+
+
+class _Loading(NamedTuple):
+    peak_bytes: int = 0
+    waited_s: float = 0
+    hits: int = 0
 
 
 class _Notices(logging.Handler):

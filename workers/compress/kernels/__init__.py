@@ -26,5 +26,12 @@ def obstacle(device: torch.device) -> str | None:
         return first_line(error)
 
 
+def do_without() -> None:
+    """compressed-tensors has kernels too, and calls them wherever Triton is merely installed."""
+    from compressed_tensors.utils import impl_backend
+
+    impl_backend.ENFORCE_EAGER = True  # as its CT_ENFORCE_EAGER does
+
+
 def _launchers() -> ModuleType:
     return importlib.import_module("workers.compress.kernels.launch")
