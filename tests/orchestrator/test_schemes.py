@@ -22,7 +22,7 @@ def solved(monkeypatch):
     values, add = {}, BlockWriter.add
 
     def recording(self, stem, solution, *args):
-        values[stem] = solution.quantized.dense()
+        values[stem] = solution.quantized.dense().cpu()
         add(self, stem, solution, *args)
 
     monkeypatch.setattr(BlockWriter, "add", recording)

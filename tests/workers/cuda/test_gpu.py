@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from scripts.testbed.pretend_gpu import build
 from workers.passes import sizing
 
 WITHOUT = """
@@ -11,6 +12,17 @@ import runpy, sys
 sys.modules.update(dict.fromkeys(["ray", "datasets"]))
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+MISTAKES = """
+import torch
+here, there = torch.ones(2), torch.ones(2, device="cuda")
+for mistake in ("here + there", "torch.cat([there, here])", "here[there.long()]", "there.numpy()",
+                "there.index_add_(0, here.long(), there)"):
+    try:
+        eval(mistake)
+    except (RuntimeError, TypeError):
+        print("refused")
+print((there[here.long()] + here[0]).tolist())
 """
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -24,6 +36,26 @@ def test_the_check_runs_without_ray_or_datasets(python, device):
     assert printed.count("right:") >= 5 and "WRONG" not in printed
     for topic in ("waiting for weights", "statistics", "ceiling", "cpu_offload", "times as fast"):
         assert topic in printed
+
+
+@pytest.fixture(scope="module")
+def pretending():
+    if reason := build.unavailable():
+        pytest.skip(reason)
+    return build.environment()
+
+
+def test_the_pretend_gpu_refuses_what_a_real_one_does(python, pretending):
+    process = python("-c", MISTAKES, env=pretending)
+    printed, said = process.communicate()
+    assert printed.split() == ["refused"] * 5 + ["[2.0,", "2.0]"], printed + said
+
+
+def test_the_gpu_tests_pass_on_the_pretend_gpu(python, pretending):
+    words = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/workers/cuda/test_on_device.py")
+    process = python(*words, env=pretending | {"OMP_NUM_THREADS": "1"})
+    printed, said = process.communicate()
+    assert process.returncode == 0 and "skipped" not in printed, printed + said
 
 
 def peak_on_a_cpu(_, call):

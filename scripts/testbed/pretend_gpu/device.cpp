@@ -1,0 +1,208 @@
+// A `cuda` device for a CPU build of torch. Its memory is the host's and its kernels are the CPU's,
+// but it refuses what a GPU would: tensors of two devices in one operation.
+
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/NativeFunctions.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/FakeGuardImpl.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <cstring>
+#include <regex>
+
+namespace {
+
+using at::IntArrayRef;
+using at::Tensor;
+using std::optional;
+
+const c10::Device GPU(c10::kCUDA, 0);
+const c10::DispatchKeySet KEYS(c10::DispatchKey::CUDA);
+std::atomic<int64_t> allocated{0}, peak{0};
+
+struct Block {
+  void* data;
+  int64_t nbytes;
+};
+
+struct Memory final : c10::Allocator {
+  c10::DataPtr allocate(size_t nbytes) override {
+    auto* block = new Block{c10::alloc_cpu(nbytes), static_cast<int64_t>(nbytes)};
+    if (nbytes) std::memset(block->data, 0xFF, nbytes);  // NaN, in every float type
+    peak = std::max<int64_t>(peak, allocated += block->nbytes);
+    return {block->data, block, release, GPU};
+  }
+  static void release(void* context) {
+    std::unique_ptr<Block> block(static_cast<Block*>(context));
+    allocated -= block->nbytes;
+    c10::free_cpu(block->data);
+  }
+  void copy_data(void* to, const void* from, size_t nbytes) const override {
+    std::memcpy(to, from, nbytes);
+  }
+} memory;
+
+Tensor on_host(const Tensor& x) {
+  if (!x.defined() || !x.is_cuda()) return x;
+  auto options = x.options().device(c10::kCPU);
+  if (!x.numel()) return at::empty(x.sizes(), options);
+  return at::from_blob(x.data_ptr(), x.sizes(), x.strides(), options);
+}
+
+Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>,
+             optional<at::Device>, optional<bool>, optional<at::MemoryFormat> format) {
+  return at::detail::empty_generic(size, &memory, KEYS, c10::dtype_or_default(dtype), format);
+}
+
+Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<at::ScalarType> dtype,
+                     optional<at::Layout>, optional<at::Device>, optional<bool>) {
+  return at::detail::empty_strided_generic(size, stride, &memory, KEYS, c10::dtype_or_default(dtype));
+}
+
+Tensor& copy(Tensor& to, const Tensor& from, bool) {
+  on_host(to).copy_(on_host(from));
+  return to;
+}
+
+Tensor on_device(const Tensor& x) {
+  if (!x.defined()) return x;
+  Tensor moved = at::empty_like(x, x.options().device(GPU));
+  return copy(moved, x, false);
+}
+
+const Tensor& set_size(const Tensor& x, IntArrayRef size, optional<at::MemoryFormat>) {
+  if (x.sizes() == size) return x;
+  auto* impl = x.unsafeGetTensorImpl();
+  impl->set_sizes_contiguous(size);
+  const auto& storage = x.storage();
+  size_t needed = (x.storage_offset() + x.numel()) * x.element_size();
+  if (needed > storage.nbytes()) {
+    auto larger = memory.allocate(needed);
+    if (storage.nbytes()) std::memcpy(larger.get(), storage.data(), storage.nbytes());
+    storage.set_data_ptr_noswap(std::move(larger));
+    storage.set_nbytes(needed);
+  }
+  return x;
+}
+
+Tensor& set_storage(Tensor& x, at::Storage storage, int64_t offset, IntArrayRef size,
+                    IntArrayRef stride) {
+  auto* impl = x.unsafeGetTensorImpl();
+  impl->set_storage_keep_dtype(std::move(storage));
+  stride.empty() ? impl->set_sizes_contiguous(size) : impl->set_sizes_and_strides(size, stride);
+  impl->set_storage_offset(offset);
+  return x;
+}
+
+Tensor half_product(const Tensor& a, const Tensor& b, at::ScalarType dtype) {
+  TORCH_CHECK(a.scalar_type() == b.scalar_type(), "input dtypes must be the same");
+  return at::mm(a.to(dtype), b.to(dtype));
+}
+
+Tensor histogram(const Tensor& x, int64_t bins, const at::Scalar& low, const at::Scalar& high) {
+  return on_device(at::histc(on_host(x).to(at::kDouble), bins, low, high).to(x.scalar_type()));
+}
+
+// Runs the CPU's kernel on the same memory, after the checks that CUDA's would make.
+void on_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  static const std::regex takes_scalars(
+      "aten::_?(add|r?sub|mul|div|pow|eq|ne|lt|le|gt|ge|m..imum|where|fill|masked_fill|remainder|"
+      "floor_divide|bitwise_\\w+|logical_\\w+|index_put_impl|index_fill)_?");
+  static const std::regex product("aten::(add|badd)?b?m[mv]_?");
+  const auto& schema = op.schema();
+  const auto& name = schema.name();
+  const size_t first = stack->size() - schema.arguments().size();
+  std::vector<std::pair<Tensor, Tensor>> written;
+
+  auto checked = [&](const Tensor& x, const c10::Argument& argument) {
+    if (!x.defined()) return x;
+    bool writes = argument.alias_info() && argument.alias_info()->isWrite();
+    TORCH_CHECK(x.is_cuda() || (!writes && !x.dim() && std::regex_match(name, takes_scalars)),
+                "Expected all tensors to be on the same device, but ", argument.name(), " of ",
+                name, " is on ", x.device());
+    TORCH_CHECK(x.is_floating_point() || x.is_complex() || !std::regex_match(name, product),
+                name, " is not implemented for ", x.scalar_type(), " on a GPU");
+    Tensor host = on_host(x);
+    if (writes) written.emplace_back(x, host);
+    return host;
+  };
+  for (size_t at = 0; at < schema.arguments().size(); ++at) {
+    const auto& argument = schema.arguments()[at];
+    auto& value = (*stack)[first + at];
+    TORCH_CHECK(!value.isGenerator(), "Expected a 'cuda' device type for generator");
+    if (value.isTensor()) {
+      value = checked(value.toTensor(), argument);
+    } else if (value.isTensorList()) {
+      auto tensors = value.toTensorVector();
+      for (auto& each : tensors) each = checked(each, argument);
+      value = tensors;
+    } else if (value.isOptionalTensorList()) {  // indices, which may be on either
+      c10::List<optional<Tensor>> indices;
+      for (optional<Tensor> each : value.toOptionalTensorList())
+        indices.push_back(each ? optional<Tensor>(on_host(*each)) : each);
+      value = indices;
+    } else if (value.isDevice()) {
+      value = c10::Device(c10::kCPU);
+    }
+  }
+
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+
+  for (auto& [tensor, host] : written) {
+    if (!tensor.numel() && tensor.sizes() != host.sizes()) {
+      set_size(tensor, host.sizes(), {});
+      copy(tensor, host, false);
+    }
+  }
+  auto result = [&](const Tensor& x) {
+    for (auto& [tensor, host] : written)
+      if (x.is_same(host)) return tensor;
+    return on_device(x);
+  };
+  for (size_t at = first; at < stack->size(); ++at) {
+    auto& value = (*stack)[at];
+    if (value.isTensor()) {
+      value = result(value.toTensor());
+    } else if (value.isTensorList()) {
+      auto tensors = value.toTensorVector();
+      for (auto& each : tensors) each = result(each);
+      value = tensors;
+    }
+  }
+}
+
+torch::CppFunction boxed() { return torch::CppFunction::makeFromBoxedFunction<&on_the_cpu>(); }
+
+C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::FakeGuardImpl<c10::DeviceType::CUDA>)
+REGISTER_ALLOCATOR(c10::kCUDA, &memory)
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(_, CUDA, m) { m.fallback(boxed()); }
+
+TORCH_LIBRARY_IMPL(aten, CUDA, m) {
+  m.impl("empty.memory_format", empty);
+  m.impl("empty_strided", empty_strided);
+  m.impl("copy_", copy);
+  m.impl("resize_", set_size);
+  m.impl("set_.source_Storage", at::native::set_);
+  m.impl("set_.source_Storage_storage_offset", set_storage);
+  m.impl("mm.dtype", half_product);
+  m.impl("histc", histogram);  // only CUDA's takes integers
+  m.impl("as_strided", at::native::as_strided_tensorimpl);
+  m.impl("view", at::native::view);
+  m.impl("_reshape_alias", at::native::_reshape_alias);
+  m.impl("unfold", at::native::unfold);
+  m.impl("view_as_real", at::native::view_as_real);
+  m.impl("view_as_complex", at::native::view_as_complex);
+  m.impl("convolution", boxed());  // torch would choose among kernels that only CUDA has
+}
+
+TORCH_LIBRARY(pretend_gpu, m) {
+  m.def("allocated", []() -> int64_t { return allocated; });
+  m.def("peak", []() -> int64_t { return peak; });
+  m.def("reset_peak", []() { peak = allocated.load(); });
+}

@@ -1,0 +1,155 @@
+"""Whole jobs on a GPU, beside the CPU's. Without one, test_gpu.py runs these on a pretend GPU."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from orchestrator import ShardedModel, evaluate
+from scripts.readback import decode, distance, load, logits, read_tensors
+from scripts.tiny import token_rows
+from workers import worker
+from workers.offload import (
+    align_module_device,
+    disable_hf_hook,
+    offloaded_dispatch,
+    offloaded_state_dict,
+    register_offload_parameter,
+    remove_dispatch,
+    update_offload_parameter,
+    weights_map,
+)
+from workers.offload.slabs import StagingPool
+from workers.passes.evaluation import EvaluationPass
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+HELD_OUT = token_rows([64] * 8, seed=1)
+UNGROUPED = {"group_size": None}
+JOBS = {
+    "asymmetric": ("llama", {"scheme": "W3A16_ASYM", "host_memory": "40KB"}),
+    "NVFP4": ("llama", {"scheme": "NVFP4", **UNGROUPED}),
+    "MXFP4 experts": ("mixtral", {"scheme": "MXFP4", **UNGROUPED}),
+    "static FP8": (
+        "qwen3_moe",
+        {"scheme": "FP8", "observer": "mse", "kv_cache": "fp8_head", **UNGROUPED},
+    ),
+    "SmoothQuant": ("llama", {"scheme": "W8A8", "smoothing": "smoothquant", **UNGROUPED}),
+    "AWQ experts": ("mixtral", {"method": "awq"}),
+    "pruned": ("llama", {"sparsity": "2:4"}),
+    "target bits": ("mixtral", {"target_bits": 5.0}),
+}
+
+
+def weight_error(out, source):
+    original = read_tensors(source)
+    return sum(distance(w, original[key]) for key, w in decode(out).items() if key in original)
+
+
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+@pytest.mark.parametrize("job", JOBS)
+def test_a_job_loses_what_it_does_on_the_cpu(run, tiny, monkeypatch, job, schedule):
+    family, options = JOBS[job]
+    source = tiny(family, layers=2, dtype=torch.bfloat16)
+    options = options | {"schedule": schedule, "workers": 1}
+
+    def loss(export):
+        return evaluate(source, export, HELD_OUT, workers=1, dtype="float32", quiet=True)["kl"]
+
+    out, ours = run(source, **options)
+    on_the_device = loss(out)
+    monkeypatch.setattr(worker, "local_device", lambda: torch.device("cpu"))
+    reference, cpus = run(source, **options)
+    assert ours["workers"][0]["peak_cuda_bytes"] > 0 and cpus["workers"][0]["device"] == "cpu"
+    assert weight_error(out, source) == pytest.approx(weight_error(reference, source), rel=0.1)
+    assert on_the_device == pytest.approx(loss(out), rel=0.1)
+    assert on_the_device < 1.3 * loss(reference)
+
+
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+def test_a_resumed_run_writes_the_same_bytes(run, tiny, tmp_path, schedule):
+    source, options = tiny("mixtral", layers=2), {"schedule": schedule, "workers": 1}
+    whole, _ = run(source, **options)
+    run(source, out := tmp_path / "resumed", max_blocks=1, **options)
+    assert run(source, out, **options)[1]["resumed_blocks"] == 1
+    expected = read_tensors(whole)
+    assert all(torch.equal(value, expected[key]) for key, value in read_tensors(out).items())
+
+
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+def test_two_workers_talk_through_nccl(cluster, run, tiny, schedule):
+    if torch.cuda.device_count() < 2 and "pretend" not in torch.cuda.get_device_name():
+        pytest.skip("needs two GPUs")
+    source = tiny("mixtral", layers=2, hidden_size=256)
+    out, report = run(source, schedule=schedule, workers=2)
+    assert [each["transport"] for each in report["workers"]] == ["nccl"] * 2
+    alone, _ = run(source, schedule=schedule, workers=1)
+    assert weight_error(out, source) == pytest.approx(weight_error(alone, source), rel=0.05)
+
+
+def test_a_worker_unpins_the_slabs_of_its_earlier_tasks(run, tiny, rows, monkeypatch):
+    pools = []
+    monkeypatch.setattr(weights_map, "StagingPool", lambda pinner: _noted(pools, pinner))
+    alive = []
+    monkeypatch.setattr(EvaluationPass, "finish", lambda _: alive.extend(each() for each in pools))
+    run(tiny(layers=2), workers=1, eval_data=rows)
+    assert [each is not None for each in alive] == [False, False, True, True]
+
+
+def _noted(pools, pinner):
+    pools.append(weakref.ref(pool := StagingPool(pinner)))
+    return pool
+
+
+def test_a_job_leaves_nothing_on_the_device(run, tiny, rows):
+    def allocated_after_a_job():
+        run(tiny("mixtral", layers=2), workers=1, eval_data=rows)
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    assert allocated_after_a_job() == allocated_after_a_job()
+
+
+def halve(block, _, batches=()):
+    assert all(each.is_cuda for each in block.parameters())
+    block.mlp.down_proj.weight.mul_(0.5)
+    return [block(*args, **kwargs).norm() for args, kwargs in batches]
+
+
+def test_a_sharded_model_keeps_changes_made_on_the_device(tiny, rows, tmp_path):
+    plain = load(source := tiny(layers=2))
+    for block in plain.model.layers:
+        block.mlp.down_proj.weight.data.mul_(0.25)
+    with ShardedModel.from_pretrained(source, workers=1, dtype="float32") as sharded:
+        sharded.map_blocks(halve)
+        assert all(not norms[0].is_cuda for norms in sharded.calibrate(rows, halve))
+        assert distance(logits(sharded), logits(plain)) < 1e-3
+        sharded.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(load(tmp_path / "saved")), logits(plain))
+
+
+@pytest.mark.parametrize("tier", ["cpu", "disk"])
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_dispatched_model_runs_changes_and_comes_back(tiny, family, tier):
+    plain, model = (load(tiny(family, layers=2)) for _ in range(2))
+    offloaded_dispatch(model, "cuda", tier)
+    assert distance(logits(model), logits(plain)) < 1e-3
+    prompt, steps = torch.tensor([[5, 6, 7]]), {"max_new_tokens": 3, "do_sample": False}
+    assert (
+        model.generate(prompt.cuda(), **steps).tolist() == plain.generate(prompt, **steps).tolist()
+    )
+
+    ours, theirs = (each.model.layers[1].self_attn for each in (model, plain))
+    update_offload_parameter(ours.q_proj, "weight", theirs.q_proj.weight.data.mul_(2).cuda())
+    with torch.no_grad(), align_module_device(ours.k_proj):
+        assert ours.k_proj.weight.mul_(3).is_cuda
+        theirs.k_proj.weight.mul_(3)
+    with torch.no_grad(), disable_hf_hook(ours):
+        assert ours.v_proj.weight.neg_().is_cpu
+        theirs.v_proj.weight.neg_()
+    theirs.o_proj.bias = nn.Parameter(torch.ones(theirs.o_proj.out_features))
+    register_offload_parameter(ours.o_proj, "bias", nn.Parameter(theirs.o_proj.bias.cuda()))
+    assert distance(logits(model), logits(plain)) < 1e-3
+    torch.testing.assert_close(offloaded_state_dict(model), dict(plain.state_dict()))
+    assert torch.equal(logits(remove_dispatch(model)), logits(plain))
