@@ -12,13 +12,13 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from orchestrator.folding import with_caches, with_folds
 from orchestrator.readers import joined_on_loading, reading_problem
 from orchestrator.recipe import Recipe
+from orchestrator.refusals import refuse_ragged, refuse_split_layers, refuse_unmaskable
 from orchestrator.schemes import Treatment, cache_scheme_of, serving_notices, treatment_of
 from orchestrator.survey import Survey
 from orchestrator.targets import Targets
 from workers.compress.bitmask import SparseFormat
 from workers.compress.grid import Grid
 from workers.compress.packing import stored_bytes
-from workers.compress.pruning import existing_mask, is_two_of_four
 from workers.compress.solver import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
@@ -26,8 +26,6 @@ from workers.model.targets import BlockPlan, Projection
 from workers.passes.results import Storage
 
 _HEAD = -1  # in place of a block's number
-_GROUP_SIZES = (16, 32, 64, 128)
-_UNDER_BITMASKS = ("dense", "int-quantized", "float-quantized", "naive-quantized")
 
 
 @dataclass(frozen=True)
@@ -129,8 +127,8 @@ def make_plan(
     """`bits` are those that `target_bits` has chosen, by layer."""
     targets = Targets(survey, recipe.ignore, recipe)
     members = _members(survey, recipe, targets, bits or {})
-    _refuse_split_layers(members)
-    _refuse_ragged(members)
+    refuse_split_layers(members)
+    refuse_ragged(members)
     experts = [member.experts for member in members if member.experts is not None]
     quantized = [member for member in members if member.treatment.scheme is not None]
     notices = list(recipe.notes)
@@ -175,7 +173,7 @@ def make_plan(
     if plan.head is not None:
         untied = ", and is untied from the embedding, which stays dense" * plan.unties_head
         notices.append(f"{plan.head.name} is rounded plainly, without data{untied}")
-    _refuse_unmaskable(plan, recipe)
+    refuse_unmaskable(plan, recipe)
     problem = reading_problem(plan, targets)
     if plan.sparse_format:
         notices.append(
@@ -278,63 +276,3 @@ def _declared(quantized: list[Member], compress: bool) -> list[QuantizationSchem
         )
         for scheme, names in found
     ]
-
-
-def _refuse_split_layers(members: list[Member]) -> None:
-    first: dict[str, Member] = {}
-    for member in members:
-        other = first.setdefault(member.layer, member)
-        if other.treatment.scheme != member.treatment.scheme:
-            raise InputError(
-                f"{other.name} and {member.name} are served as one layer, so they must have one "
-                "scheme, but the recipe's groups give them two"
-            )
-
-
-def _refuse_ragged(members: list[Member]) -> None:
-    ragged: dict[tuple[str, int], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for member in members:
-        solver = member.treatment.solver
-        runs = {
-            "group size": solver.grid and solver.grid.group_size,
-            "activations' group size": solver.inputs and solver.inputs.grid.group_size,
-            "sparsity's run of": solver.pruning and (solver.pruning.pattern or (0, 0))[1],
-        }
-        for name, (_, columns) in member.matrices.items():
-            for what, run in runs.items():
-                if run and columns % run:
-                    ragged[what, run][columns].append(name)
-    for (what, run), by_width in ragged.items():
-        widths = {columns for member in members for _, columns in member.matrices.values()}
-        fitting = [str(n) for n in _GROUP_SIZES if all(width % n == 0 for width in widths)]
-        layers = "; ".join(f"{width} of {some(names, 2)}" for width, names in by_width.items())
-        grids = (member.treatment.solver.grid for member in members)
-        kinds = {(g.kind, g.tile_rows) for g in grids if g and g.group_size == run}
-        advice = "Leave those layers out with --ignore, or choose another scheme"
-        if what == "group size" and kinds != {("float", 1)}:
-            by_row = ["-1 (one scale per row)"] if ("int", 1) in kinds else []
-            advice = f"Sizes that fit: {', '.join(fitting + by_row) or 'none'}"
-        raise InputError(f"the {what} {run} does not divide the input width {layers}. {advice}")
-
-
-def _refuse_unmaskable(plan: Plan, recipe: Recipe) -> None:
-    if plan.sparse_format is None:
-        return
-    if plan.storage != "packed":
-        raise InputError(f"{plan.sparse_format} is a compressed format; drop --no-compress")
-    masked = [m for m in plan.members if m.treatment.solver.pruning or recipe.sparsity is None]
-    for member in masked:
-        scheme = member.treatment.scheme
-        if scheme and (scheme.format not in _UNDER_BITMASKS or not scheme.weights.symmetric):
-            raise InputError(
-                f"{plan.sparse_format} needs each weight stored by itself and zero as zero, as in "
-                f"W8A8, FP8 or no scheme, but {member.name} is "
-                f"{scheme.format if scheme.weights.symmetric else 'asymmetric'}"
-            )
-    # One matrix is looked at now, and each of the others as it is written.
-    key = next((f"{stem}.weight" for m in masked for stem in m.matrices), "")
-    if recipe.sparsity is None and key in plan.survey.checkpoint.tensors:
-        weight = plan.survey.checkpoint.read(key)
-        fits = existing_mask(weight) is not None
-        if not fits or (plan.sparse_format == "sparse-24-bitmask" and not is_two_of_four(weight)):
-            raise InputError(f"{key} is not sparse enough for {plan.sparse_format}; set a sparsity")

@@ -8,11 +8,11 @@ from typing import Any
 
 from compressed_tensors.utils.match import match_name
 
-from orchestrator.export.assemble import REPORT
+from orchestrator.export.destination import REPORT
 from workers.checkpoint.decode import DecodedTensor, TargetIndex
 from workers.checkpoint.files import INDEX, StoredTensor, read_folder, read_json
-from workers.checkpoint.shards import checksum
 from workers.checkpoint.source import Checkpoint, take_quantization_config
+from workers.durable import checksum
 from workers.errors import InputError, RunError, some
 from workers.passes.results import is_finite
 

@@ -22,6 +22,8 @@ _LABELS = {
     "send": "sending",
     "evaluate": "evaluating",
     "snapshot": "saving a snapshot",
+    "measure": "measuring layers",
+    "verify": "verifying",
 }
 _STEPS = (0.01, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200)
 _BYTES = {
