@@ -46,6 +46,8 @@ class Load:
     schedule: str
     streams: int  # 2 where the original model's activations are kept as well
     batches: list[tuple[int, int]]  # rows and length of each micro-batch
+    gathers_hessians: bool = True
+    factors_hessians: bool = True  # AWQ only multiplies by them
 
     @property
     def tokens(self) -> int:
@@ -79,6 +81,7 @@ def load_of(
     ]
     outside = outside_modules(survey.model, survey.behaviour.blocks).values()
     tables = [m for each in outside for m in each.modules() if isinstance(m, nn.Embedding)]
+    smoothings = (block.smoothing for block in plan.blocks if block.smoothing is not None)
     counts = (getattr(config, name, None) for name in _TOP_K)
     return Load(
         blocks=blocks,
@@ -93,6 +96,8 @@ def load_of(
         schedule=schedule,
         streams=2 if schedule == "sequential" and correction else 1,
         batches=batches,
+        gathers_hessians=plan.uses_hessians or any(each.needs.hessian for each in smoothings),
+        factors_hessians=plan.uses_hessians,
     )
 
 

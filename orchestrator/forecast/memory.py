@@ -11,9 +11,9 @@ from workers.compress.hessian import TERMS
 from workers.device import Budget
 
 MIB = 1 << 20
-# Resident bytes of a process that has imported the libraries, and how much of that is shared.
-_PROCESS = {"cpu": 500 * MIB, "cuda": 2048 * MIB}
-_SHARED, _RAY, _PER_TENSOR = 190 * MIB, 130 * MIB, 4096
+# Resident bytes of a worker that has imported the libraries, and how much of that is shared.
+_PROCESS = {"cpu": 550 * MIB, "cuda": 2048 * MIB}
+_SHARED, _DRIVER, _RAY, _PER_TENSOR = 215 * MIB, 500 * MIB, 165 * MIB, 4096
 _CUDA_CONTEXT = 1024 * MIB
 _SLACK = 1.25  # what an allocator holds, over what is in use
 # glibc keeps freed blocks of under 32 MiB, while larger ones get pages of their own.
@@ -53,8 +53,10 @@ def worker_memory(load: Load, hardware: Hardware) -> Memory:
     device = weights + embedding + int(_SLACK * working)
     if hardware.is_cpu:
         heap = working + held + results
-        kept = min(_KEPT_SHARE * heap, _MOST_KEPT)
-        host = process + weights + embedding + _SLACK * (heap + passing) + kept
+        kept = min(_KEPT_SHARE * (heap - held / 2), _MOST_KEPT)
+        # With no data, the export's copies come only after the blocks, and reuse much of the heap.
+        peak = heap + passing - (0 if load.batches else min(heap, passing) / 2)
+        host = process + weights + embedding + _SLACK * peak + kept
     else:  # weights pass through pinned slabs
         host = process + weights + embedding + _SLACK * (held + results + passing)
         device, least_device = device + _CUDA_CONTEXT, least_device + _CUDA_CONTEXT
@@ -74,7 +76,7 @@ def node_memory(load: Load, hardware: Hardware, memory: Memory, on_ray: bool) ->
     """All processes of the driver's node together, each shared page counted once."""
     if not on_ray:
         return memory.host
-    driver = _PROCESS["cpu"] + load.tensors * _PER_TENSOR
+    driver = _DRIVER + load.tensors * _PER_TENSOR
     return driver + _RAY + hardware.per_node * (memory.host - _SHARED)
 
 
@@ -113,10 +115,13 @@ def _working(
         matrices = [*block.stages, *(spec.shape(spec.up) for spec in block.experts)]
         return 4 * 3 * max((rows * columns for rows, columns in matrices), default=0)
     forward = tokens * load.itemsize * (3 * block.widest + 8 * load.hidden)
-    squares = [4 * n * n for _, n in block.stages] or [0]
+    squares = [4 * n * n for _, n in block.stages if load.gathers_hessians] or [0]
     if _share(load, len(load.batches), workers) > TERMS:
         squares = [2 * each for each in squares]
-    solves = [_solve(m, n, load.streams) for m, n in block.stages]
+    if load.factors_hessians:
+        solves = [_solve(m, n, load.streams) for m, n in block.stages]
+    else:
+        solves = [4 * 5 * m * n + 4 * n * n * load.gathers_hessians for m, n in block.stages]
     if load.schedule == "pipeline":
         kept = _TRIANGLE * sum(squares)
     else:  # the rounded weights lie beside the original ones

@@ -1,6 +1,6 @@
 """Planned memory beside measured, on random models of different shape.
 
-    python -m scripts.benchmarks.planned [wide] [long] [experts] [large]
+    python -m scripts.benchmarks.planned [JOB ...]
 
 `large` is a checkpoint of over 8 GiB, and runs only when it is named.
 """
@@ -27,19 +27,23 @@ def _shape(family: str, blocks: int, width: int, inner: int, words: int) -> dict
 
 
 _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384}
+_METHODS = {"awq": "awq", "plain": "rtn"}
 # A model, and the rows and tokens that it is calibrated on.
 JOBS = {
     "wide": (_shape("llama", 3, 1536, 4096, 1024), 4, 256),
     "long": (_shape("qwen2", 5, 256, 768, 150_000), 64, 512),
     "experts": (_shape("qwen3_moe", 3, 512, 1024, 8192) | _EXPERTS, 8, 512),
+    "small": (_shape("llama", 4, 128, 256, 1024), 8, 64),
+    "awq": (_shape("llama", 2, 1024, 4096, 8000), 8, 256),
+    "plain": (_shape("llama", 4, 2048, 5632, 32_000), 1, 1),
     "large": (_shape("llama", 200, 1024, 2816, 32_000) | {"dtype": torch.float32}, 2, 128),
 }
 
 
 def main() -> None:
     print("Model | Schedule | Worker: planned, measured, ratio | All processes: the same | Seconds")
-    for name in sys.argv[1:] or ["wide", "long", "experts"]:
-        settings, count, length = JOBS[name]
+    for name in sys.argv[1:] or [each for each in JOBS if each != "large"]:
+        (settings, count, length), method = JOBS[name], _METHODS.get(name, "gptq")
         with tempfile.TemporaryDirectory() as folder:
             work = Path(folder)
             model, data, out = (
@@ -50,9 +54,9 @@ def main() -> None:
             data.write_text(
                 "".join(f'{{"input_ids": {r}}}\n' for r in token_rows([length] * count))
             )
-            for schedule in ["pipeline"] if name == "large" else ["pipeline", "sequential"]:
-                plan = plan_job(model, data, workers=2, schedule=schedule)
-                flags = ("--data", data, "--workers", 2, "--schedule", schedule)
+            for schedule in ["pipeline"] + ["sequential"] * (name not in ("large", "plain")):
+                plan = plan_job(model, data, workers=2, schedule=schedule, method=method)
+                flags = ("--data", data, "--workers", 2, "--schedule", schedule, "--method", method)
                 together = peak_memory_of(shardline(model, out, *flags), work / "log")
                 report = json.loads((out / "shardline-report.json").read_text())
                 worker = max(each["peak_rss_bytes"] for each in report["workers"])
