@@ -94,8 +94,10 @@ def test_what_a_page_points_to_exists(page):
         anchors = {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
         assert not anchor or anchor in anchors, (target, anchor)
     named = re.findall(r"\b((?:scripts|configs)/[\w./-]*\w)", text)
-    named += [f"{m.replace('.', '/')}.py" for m in re.findall(r"-m\s+(scripts[\w.]*\w)", text)]
     assert [name for name in named if not (ROOT / name).exists() and "NAME" not in name] == []
+    for module in re.findall(r"-m\s+(scripts[\w.]*\w)", text):
+        path = ROOT / module.replace(".", "/")
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), module
 
 
 def test_every_flag_is_in_the_manual():
