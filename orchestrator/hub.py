@@ -2,7 +2,6 @@
 
 import glob
 import logging
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -45,9 +44,10 @@ class Source:
 
     folder: Path
     repo: HubRepo | None = None
+    offline: bool = False  # the Hub could not be reached, so the cache's files are all there is
 
     def download(self, skipped: Iterable[str] = ()) -> Path:
-        if self.repo is not None:
+        if self.repo is not None and not self.offline:
             pickled = PICKLED_WEIGHTS if self._has_safetensors() else ()
             patterns = [*OTHER_WEIGHTS, *pickled, *map(glob.escape, skipped)]
             _download(self.repo.name, self.repo.revision, patterns)
@@ -78,8 +78,10 @@ def find(model: str | Path, revision: str | None = None) -> Source:
         raise InputError(f"no such model folder: {path}")
     from huggingface_hub import constants, get_token
 
-    folder = _download(str(model), revision, [*OTHER_WEIGHTS, *PICKLED_WEIGHTS, "*.safetensors"])
-    source = Source(folder, HubRepo(str(model), folder.name, constants.ENDPOINT, get_token()))
+    weights = [*OTHER_WEIGHTS, *PICKLED_WEIGHTS, "*.safetensors"]
+    folder, offline = _download(str(model), revision, weights)
+    repo = HubRepo(str(model), folder.name, constants.ENDPOINT, get_token())
+    source = Source(folder, repo, offline)
     if not source._has_safetensors():
         source.download()
     return source
@@ -99,11 +101,12 @@ def locate(model: str | Path, revision: str | None = None) -> Path:
     return find(model, revision).download()
 
 
-def _download(name: str, revision: str | None, skipped: list[str]) -> Path:
-    from huggingface_hub import errors, get_token, snapshot_download
+def _download(name: str, revision: str | None, skipped: list[str]) -> tuple[Path, bool]:
+    """The model's folder in the cache, and whether the Hub was out of reach."""
+    from huggingface_hub import errors, get_token, snapshot_download, try_to_load_from_cache
 
     try:
-        return Path(snapshot_download(name, revision=revision, ignore_patterns=skipped))
+        return Path(snapshot_download(name, revision=revision, ignore_patterns=skipped)), False
     except errors.RevisionNotFoundError:
         raise InputError(f"{name} has no revision {revision!r}") from None
     except errors.GatedRepoError:
@@ -112,10 +115,10 @@ def _download(name: str, revision: str | None, skipped: list[str]) -> Path:
         raise InputError(f"{name} is neither a local folder nor a model on the Hub") from None
     except (errors.HfHubHTTPError, OSError) as error:
         # transformers caches only the files that it needs, and those are enough.
-        cached = Path(getattr(error, "snapshot_path", None) or os.devnull)
-        if (cached / "config.json").exists():
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(config, str):
             log.warning("the Hub cannot be reached, so only the cached files of %s are used", name)
-            return cached
+            return Path(config).parent, True
         cause = without_secrets(error, get_token())
         raise InputError(
             f"{name} is not a local folder, and cannot be fetched from the Hub: {cause}"

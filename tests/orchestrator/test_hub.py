@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from orchestrator import InputError, plan_job
-from orchestrator.hub import find
+from orchestrator.hub import find, locate
 from orchestrator.survey import Survey
 from scripts.tiny import tiny_model
 from workers.errors import RunError
@@ -123,6 +123,28 @@ def test_the_token_reaches_no_log_or_report(hub, run, capsys):
     assert TOKEN not in capsys.readouterr().err
     error = OSError(f"403 for https://me:pw@cdn.example/a?Signature=abc with {TOKEN}\nmore")
     assert without_secrets(error, TOKEN) == "403 for https://cdn.example/a with <token>"
+
+
+@pytest.mark.parametrize("revision", [None, "a" * 40])
+def test_offline_the_files_that_transformers_cached_are_enough(
+    hub, run, monkeypatch, caplog, revision
+):
+    (hub.folder / "README.md").write_text("Not needed to load the model.")
+    cached = snapshot_download(NAME, ignore_patterns="README.md")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert str(locate(NAME, revision)) == cached
+    assert caplog.text.count("only the cached files") == 1
+    assert (run(NAME, revision=revision)[0] / "config.json").exists()
+
+
+def test_offline_a_model_whose_weights_are_not_cached_is_refused(hub, run, monkeypatch):
+    with monkeypatch.context() as offline, pytest.raises(InputError, match="fetched from the Hub"):
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        run(NAME)
+    snapshot_download(NAME, ignore_patterns="*-00002-of-*")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="-00002-of-"):
+        run(NAME)
 
 
 def test_a_run_whose_model_has_moved_on_is_told_its_revision(hub, run, tmp_path):
