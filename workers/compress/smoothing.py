@@ -27,7 +27,7 @@ class SmoothingSettings:
     method: Literal["smoothquant", "awq"]
     strength: float = 0.5  # SmoothQuant's alpha
     steps: int = 20  # exponents that AWQ tries
-    duo_scaling: bool | Literal["both"] = True  # AWQ also divides by the weights' sizes
+    duo_scaling: bool | Literal["both"] = "both"  # whether AWQ divides by the weights' sizes
 
     @property
     def needs(self) -> Needs:
