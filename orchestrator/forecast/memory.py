@@ -17,7 +17,7 @@ _SHARED, _DRIVER, _RAY, _PER_TENSOR = 215 * MIB, 500 * MIB, 165 * MIB, 4096
 _CUDA_CONTEXT = 1024 * MIB
 _SLACK = 1.25  # what an allocator holds, over what is in use
 # glibc keeps freed blocks of under 32 MiB, while larger ones get pages of their own.
-_KEPT_SHARE, _MOST_KEPT = 0.6, 300 * MIB
+_KEPT_SHARE, _MOST_KEPT = {"pipeline": 0.6, "sequential": 0.4}, 300 * MIB
 _TRIANGLE = 0.56  # of a Hessian is stored
 
 
@@ -53,7 +53,7 @@ def worker_memory(load: Load, hardware: Hardware) -> Memory:
     device = weights + embedding + int(_SLACK * working)
     if hardware.is_cpu:
         heap = working + held + results
-        kept = min(_KEPT_SHARE * (heap - held / 2), _MOST_KEPT)
+        kept = min(_KEPT_SHARE[load.schedule] * (heap - held / 2), _MOST_KEPT)
         # With no data, the export's copies come only after the blocks, and reuse much of the heap.
         peak = heap + passing - (0 if load.batches else min(heap, passing) / 2)
         host = process + weights + embedding + _SLACK * peak + kept
