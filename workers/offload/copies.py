@@ -1,6 +1,7 @@
 """Copies to and from a device that run beside its compute, ordered by events."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,7 @@ class Copier:
         self._buffers = HostArena(pinner)
         self._in_flight: list[tuple[Any, object]] = []
         self._lock = threading.Lock()
+        self.moved: Counter[str] = Counter()  # bytes, as "to_device" and "to_host"
 
     def to_device(self, sources: Sequence[Tensor]) -> Transfer:
         """Start copying host tensors, which must not change until the event."""
@@ -37,6 +39,7 @@ class Copier:
         for copy, source in zip(copies, sources, strict=True):
             lanes.copy("in", copy, source)
         event = lanes.mark("in")
+        self._count("to_device", sources)
         self.hold(event, list(sources))
         return Transfer(copies, event)
 
@@ -51,17 +54,22 @@ class Copier:
         """Start copying device tensors, once the compute that is queued has made them."""
         lanes = self.lanes
         sources = [each.detach().contiguous() for each in sources]
-        copies = [self._buffer(each) for each in sources] if into is None else list(into)
+        if into is None:
+            into = [self.buffer(TensorInfo.of(each)) for each in sources]
+        copies = list(into)
         lanes.wait("out", lanes.mark("compute"))
         for copy, source in zip(copies, sources, strict=True):
             lanes.copy("out", copy, source)
         event = lanes.mark("out")
+        self._count("to_host", sources)
         self.hold(event, (sources, copies))
         return Transfer(copies, event)
 
     def pinned(self, tensor: Tensor) -> Tensor:
         """A copy from pageable memory would hold up its caller, and the lane."""
-        return tensor if self.lanes.is_pinned(tensor) else self._buffer(tensor).copy_(tensor)
+        if self.lanes.is_pinned(tensor):
+            return tensor
+        return self.buffer(TensorInfo.of(tensor)).copy_(tensor)
 
     def settle(self, event: Any) -> None:
         """Wait on the host for one transfer, and for nothing else."""
@@ -79,8 +87,12 @@ class Copier:
         with self._lock:
             self._in_flight = [each for each in self._in_flight if not self.lanes.is_done(each[0])]
 
-    def _buffer(self, like: Tensor) -> Tensor:
-        info = TensorInfo.of(like)
+    def _count(self, way: str, tensors: Sequence[Tensor]) -> None:
+        with self._lock:
+            self.moved[way] += sum(tensor.nbytes for tensor in tensors)
+
+    def buffer(self, info: TensorInfo) -> Tensor:
+        """Pinned memory, which goes back to the pool with the last view of it."""
         step = max(1, (1 << info.nbytes.bit_length()) // (2 * _SIZE_STEPS))
         with self._lock:
             region = self._buffers.place(TensorInfo((aligned(info.nbytes, step),), torch.uint8))

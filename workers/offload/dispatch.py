@@ -242,9 +242,9 @@ class Dispatch:
     def offloaded_keys(self, module: nn.Module) -> list[str]:
         return [weight.key for weight in _offloaded(self.hooks_under(module))]
 
-    def prefetch(self, module: nn.Module, force: bool = False) -> None:
-        """Start loading all of a module's weights, if the budget has room."""
-        self._prefetch(hook_of(module), self.hooks_under(module), force)
+    def prefetch(self, module: nn.Module, force: bool = False) -> bool:
+        """Start loading all of a module's weights. False if the budget has no room."""
+        return self._prefetch(hook_of(module), self.hooks_under(module), force)
 
     def _prefetch(self, unit: Hashable, hooks: list[OffloadHook], force: bool = False) -> bool:
         keys = [weight.key for weight in _offloaded(hooks)]

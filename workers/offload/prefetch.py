@@ -49,6 +49,12 @@ class Prefetcher:
         result = self._thread.submit(self._load, keys, self._device)
         self._loads[unit] = _Load(sizes, result)
 
+    def provide(self, unit: Hashable, tensors: dict[str, Tensor]) -> None:
+        """Have the next `take` of this unit give these tensors, which are on the device."""
+        result: Future[_Loaded] = Future()
+        result.set_result((tensors, None))
+        self._loads[unit] = _Load({key: each.nbytes for key, each in tensors.items()}, result)
+
     def take(self, unit: Hashable, keys: Sequence[str], device: torch.device) -> dict[str, Tensor]:
         """The weights on `device`, waiting for a prefetch or loading them now."""
         started = time.perf_counter()

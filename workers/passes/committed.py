@@ -12,7 +12,7 @@ from workers.compress.grid import Grid
 from workers.compress.inputs import Rounding
 from workers.compress.packing import WEIGHT_PARTS, unpack
 from workers.compress.solver import SolverSettings
-from workers.model.expert_bank import ExpertBatch
+from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 
 

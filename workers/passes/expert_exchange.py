@@ -9,7 +9,8 @@ from torch import Tensor
 from workers.compress.inputs import Rounding
 from workers.compress.ranges import Needs
 from workers.errors import RunError
-from workers.model.expert_bank import ExpertBank, ExpertBatch
+from workers.model.expert_bank import ExpertBank
+from workers.model.expert_batch import ExpertBatch
 from workers.model.experts import Routing, routing_of
 from workers.passes.expert_inputs import (
     SAMPLE_TOKENS,

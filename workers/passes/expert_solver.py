@@ -13,7 +13,7 @@ from workers.compress.ranges import Needs, Ranges
 from workers.compress.smoothing import SmoothingSettings, smoothing_factors
 from workers.compress.solver import Solution, SolverSettings, solve, solve_plainly
 from workers.compress.whole import batched, decide
-from workers.model.expert_bank import ExpertBatch
+from workers.model.expert_batch import ExpertBatch
 from workers.passes.expert_inputs import ExpertInputs
 from workers.passes.results import (
     BlockWriter,

@@ -1,0 +1,1 @@
+"""Workers' links to each other."""

@@ -1,0 +1,1 @@
+"""What is done to a block, under any schedule."""
