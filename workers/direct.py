@@ -6,7 +6,7 @@ a worker has one transfer under way at most, and starts it only when its partner
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol
 
 import torch
@@ -18,12 +18,26 @@ PROBE_S = 120
 
 
 class Link(Protocol):
+    """A transfer returns when it is over. It waits for no compute unless `follow` came first."""
+
     device: torch.device
 
     def connect(self) -> None: ...
+
+    def follow(self) -> None:
+        """Later transfers wait for the work that is queued on this thread's current stream now.
+
+        Call it after making a tensor to send, and also after allocating one to receive into:
+        queued work may still be using that memory.
+        """
+
     def send(self, tensor: Tensor, to: int) -> None: ...
     def receive(self, tensor: Tensor, sender: int) -> None: ...
-    def add_up(self, tensor: Tensor, root: int | None) -> None: ...
+    def broadcast(self, tensor: Tensor, root: int) -> None: ...
+
+    def add_up(self, tensor: Tensor, root: int | None) -> None:
+        """Sum over all workers, on `root` or on all."""
+
     def abort(self) -> None: ...
 
 
@@ -53,9 +67,10 @@ class Turns:
 
 
 def probe(make: Callable[[], Link], rank: int, size: int, nbytes: int) -> Link | str:
-    """The link, if a sum and a trip round the ring of this size come out right; else why not.
+    """The link, if every kind of transfer comes out right at this size; else why not.
 
     Small messages pass where shared memory or peer access is broken, and large ones then hang.
+    Every pair talks both ways, as NCCL takes a pair's device memory when it is first used.
     """
     links: list[Link] = []
     verdict = [f"it did not answer in {PROBE_S} s"]
@@ -63,8 +78,10 @@ def probe(make: Callable[[], Link], rank: int, size: int, nbytes: int) -> Link |
     def attempt() -> None:
         try:
             links.append(link := make())
-            link.connect()
-            verdict[0] = _exercise(link, rank, size, nbytes)
+            with _apart_from_compute(link.device):
+                link.connect()
+                right = _exercise(link, rank, size, nbytes)
+            verdict[0] = "" if right else "it gave wrong values"
         except Exception as error:  # whatever the library raises
             verdict[0] = first_line(error)
 
@@ -81,11 +98,38 @@ def give_up(link: Link) -> None:
     threading.Thread(target=link.abort, name="abort", daemon=True).start()  # it too may hang
 
 
-def _exercise(link: Link, rank: int, size: int, nbytes: int) -> str:
-    mine = torch.full((nbytes // 4,), float(rank), device=link.device)
-    theirs, before = torch.empty_like(mine), (rank - 1) % size
-    for sender, to in in_common_order([(rank, (rank + 1) % size), (before, rank)]):
-        link.send(mine, to) if sender == rank else link.receive(theirs, sender)
-    link.add_up(mine, None)
-    right = bool((theirs == before).all() and (mine == size * (size - 1) // 2).all())
-    return "" if right else "it gave wrong values"
+def _apart_from_compute(device: torch.device) -> AbstractContextManager[object]:
+    """A probe that hangs must leave nothing queued on the stream that the job then computes on."""
+    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
+
+
+def _exercise(link: Link, rank: int, size: int, nbytes: int) -> bool:
+    """Whether all values came out right. It goes on past a wrong one, as the others would hang."""
+    buffer = torch.empty(nbytes // 4, device=link.device)
+    right = []
+
+    def filled(length: int | None = None) -> Tensor:
+        values = buffer[:length].fill_(rank + 1)
+        link.follow()
+        return values
+
+    def expect(values: Tensor, value: int) -> None:
+        right.append(bool((values == value).all()))
+
+    peers = [peer for peer in range(size) if peer != rank]
+    pairs = [pair for peer in peers for pair in ((rank, peer), (peer, rank))]
+    for sender, to in in_common_order(pairs):
+        # Only the ring gets the full size, so that a worker's bytes do not grow with their number.
+        values = filled(None if to == (sender + 1) % size else len(buffer) // size)
+        if sender == rank:
+            link.send(values, to)
+        else:
+            link.receive(values, sender)
+            expect(values, sender + 1)
+    link.broadcast(filled(), size - 1)
+    expect(buffer, size)
+    for root in (0, None):
+        link.add_up(filled(), root)
+        if root in (rank, None):
+            expect(buffer, size * (size + 1) // 2)
+    return all(right)

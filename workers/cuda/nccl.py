@@ -1,5 +1,6 @@
-"""NCCL between GPUs. Each call returns when its transfer is over."""
+"""NCCL between GPUs, on a stream of its own. Each call returns when its transfer is over."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -7,37 +8,61 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from workers.cuda.nccl_settings import configure
+
 
 class Nccl:
+    """A `workers.direct.Link`. `host` is this worker's address, and decides where NCCL listens."""
+
     def __init__(
-        self, store: dist.Store, rank: int, size: int, device: torch.device, patience: timedelta
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        device: torch.device,
+        patience: timedelta,
+        host: str,
     ) -> None:
         self.device = device
         backend: Any = getattr(dist, "ProcessGroupNCCL", None)
         if backend is None:
             raise RuntimeError("this torch was built without it")
+        configure(host)
         options = backend.Options()
         options._timeout = patience
+        options.is_high_priority_stream = True  # a peer waits for it, and compute fills the GPU
         self._group = backend(dist.PrefixStore("nccl", store), rank, size, options)
+        self._stream = torch.cuda.Stream(device)
 
     def connect(self) -> None:
         """One communicator for all pairs, as each costs device memory."""
-        self._group.eager_connect_single_device(self.device)
+        with torch.cuda.stream(self._stream):
+            self._group.eager_connect_single_device(self.device)
+
+    def follow(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
 
     def send(self, tensor: Tensor, to: int) -> None:
-        self._finish(self._group.send([tensor], to, 0))
+        self._transfer(self._group.send, [tensor], to, 0)
 
     def receive(self, tensor: Tensor, sender: int) -> None:
-        self._finish(self._group.recv([tensor], sender, 0))
+        self._transfer(self._group.recv, [tensor], sender, 0)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        self._transfer(self._group.broadcast, tensor, root)
 
     def add_up(self, tensor: Tensor, root: int | None) -> None:
-        """On `root`, or on all."""
-        group = self._group
-        self._finish(group.allreduce([tensor]) if root is None else group.reduce(tensor, root))
+        if root is None:
+            self._transfer(self._group.allreduce, [tensor])
+        else:
+            self._transfer(self._group.reduce, tensor, root)
 
     def abort(self) -> None:
         self._group.abort()
 
-    def _finish(self, work: Any) -> None:
-        work.wait()
-        torch.cuda.current_stream(self.device).synchronize()
+    def _transfer(self, start: Callable[..., Any], *args: Any) -> None:
+        # torch starts a transfer after the current stream's work, and `wait` holds up only that
+        # stream, not the caller. So the current stream must not be the one that computes.
+        with torch.cuda.stream(self._stream):
+            start(*args).wait()
+        self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()

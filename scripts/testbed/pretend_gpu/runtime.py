@@ -77,6 +77,9 @@ class _Stream:
     def wait_event(self, _: _Event) -> None:
         pass
 
+    def wait_stream(self, _: "_Stream") -> None:
+        pass
+
     def synchronize(self) -> None:
         pass
 
@@ -101,11 +104,17 @@ class _Nccl:
     def recv(self, tensors: list[Tensor], *args: int) -> Any:
         return self._group.recv([_on_host(*tensors)], *args)
 
+    def broadcast(self, tensor: Tensor, root: int) -> Any:
+        return self._group.broadcast(_on_host(tensor), root)
+
     def allreduce(self, tensors: list[Tensor]) -> Any:
         return self._group.allreduce([_on_host(*tensors)])
 
     def reduce(self, tensor: Tensor, root: int) -> Any:
         return self._group.reduce(_on_host(tensor), root)
+
+    def abort(self) -> None:
+        self._group.abort()
 
 
 def _on_host(tensor: Tensor) -> Tensor:
