@@ -153,7 +153,9 @@ class Channel:
         root = to[0] if len(to) == 1 else None
         for piece in _pieces(tensor.view(-1)):
             if self._link is not None:
-                self._link.add_up(moved := piece.to(self._link.device), root)
+                moved = piece.to(self._link.device)
+                self._link.follow()
+                self._link.add_up(moved, root)
             else:
                 moved, group = piece.cpu(), self._group
                 (group.allreduce([moved]) if root is None else group.reduce(moved, root)).wait()
@@ -195,7 +197,9 @@ class Channel:
 
     def _move(self, frozen: Frozen, sender: int, to: int) -> None:
         assert self._link is not None
-        for piece in _payload(frozen):
+        pieces = _payload(frozen)
+        self._link.follow()
+        for piece in pieces:
             self._link.send(piece, to) if sender == self.rank else self._link.receive(piece, sender)
 
 

@@ -97,7 +97,9 @@ class Worker:
             Channel(self.rank, self.size, self._store, self.host, name) for name in ("main", "side")
         )
         if self.size > 1 and self.device.type == "cuda":
-            nccl = partial(Nccl, self._store, self.rank, self.size, self.device, PATIENCE)
+            nccl = partial(
+                Nccl, self._store, self.rank, self.size, self.device, PATIENCE, self.host
+            )
             if obstacle := self.channel.speed_up(nccl):
                 log.warning(
                     "tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle

@@ -63,6 +63,12 @@ class Link:
             tensor.copy_(sum(self.fabric.wires[rank] for rank in range(self.fabric.size)))
             self.connect()
 
+    def follow(self):
+        pass
+
+    def broadcast(self, tensor, root):
+        Link.add_up(self, tensor.mul_(self.rank == root), None)
+
     def abort(self):
         pass
 
@@ -103,7 +109,7 @@ def test_a_full_ring_does_not_deadlock(on_each, size):
     fabric = Fabric(size)
     for rank, (obstacle, heard) in enumerate(on_each(fabric, ring)):
         assert (obstacle, heard) == (None, [100 * ((rank - 1) % size) + n for n in range(12)])
-    assert fabric.moved == size * (1 + 12 * 3)
+    assert fabric.moved == size * (size - 1 + 12 * 3)
 
 
 def test_without_the_turns_it_does(on_each, monkeypatch):
@@ -133,9 +139,9 @@ def test_a_link_that_fails_on_one_worker_is_dropped_by_all(on_each, monkeypatch,
     class Faulty(Link):
         def add_up(self, tensor, root):
             super().add_up(tensor, root)
-            if self.rank == 1 and fault == "raises":
+            if self.rank == 1 and root is None and fault == "raises":
                 raise RuntimeError("unhandled system error")
-            if self.rank == 1 and tensor.nbytes >= transport.PIECE_BYTES:
+            if self.rank == 1 and root is None and tensor.nbytes >= transport.PIECE_BYTES:
                 tensor.add_(1) if fault == "is wrong" else threading.Event().wait(3)
 
     monkeypatch.setattr(direct, "PROBE_S", 1.5)
