@@ -140,6 +140,9 @@ class Replay:
         self.blocks = [model.get_submodule(name) for name in blocks]
         self._outside = outside_modules(model, blocks)
         self._fixed = without_cache(model)
+        # Any mask keeps attention off the flash kernel. Set this only for rows that are padded on
+        # the right, and a model whose `Behaviour.needs_mask` is false.
+        self.omits_mask = False
 
     def call(self, carry: Carry) -> BlockCall:
         """The arguments of the next block. The first call also fills `carry.entry`."""
@@ -207,8 +210,11 @@ class Replay:
                 forwards[module] = partial(recorded, list(carry.entry[name]), module.forward)
             elif not carry.outputs:
                 forwards[module] = partial(recording, name, module.forward)
+        inputs = carry.inputs
+        if self.omits_mask and set(inputs) == {"input_ids", "attention_mask"}:
+            inputs = {"input_ids": inputs["input_ids"]}
         with overridden(forwards), _without_users_hooks(self.blocks):
-            return self._model(**{**self._fixed, **carry.inputs, **more})
+            return self._model(**{**self._fixed, **inputs, **more})
 
 
 @contextmanager

@@ -1,15 +1,29 @@
 """Which rows of a tensor inside a block are which tokens."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 
 def is_by_token(x: Tensor, batch: int, length: int) -> bool:
-    """Whether `x` is laid out as `[batch, length, ...]` or `[batch * length, width]`."""
-    return x.shape[:2] == (batch, length) if x.ndim > 2 else len(x) == batch * length
+    """Whether `x` is laid out as `[batch, length, ...]` or `[batch * length, width]`.
+
+    Dimensions of size 1 change no row's place, so they may be anywhere: latent attention gives
+    `[batch, 1, length, width]`.
+    """
+    leading = _without_units(x.shape[:-1])
+    tokens = _without_units((batch, length))
+    return leading[: len(tokens)] == tokens or leading == [batch * length]
 
 
 def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
     """The rows of `x`, as `[rows, width]`, without those of padding."""
     if mask is not None:
-        x = x[mask] if x.ndim > 2 else x[mask.reshape(-1)]
+        if not is_by_token(x, *mask.shape):
+            raise ValueError(f"{tuple(x.shape)} is not laid out by the tokens {tuple(mask.shape)}")
+        x = x.reshape(mask.numel(), -1, x.shape[-1])[mask.reshape(-1)]
     return x.reshape(-1, x.shape[-1])
+
+
+def _without_units(sizes: Iterable[int]) -> list[int]:
+    return [size for size in sizes if size != 1]

@@ -32,6 +32,7 @@ from workers.offload.stacks import find_stacks
 
 _BATCH, _LENGTH, _SHORT = 2, 13, 7
 _RANK = 32  # rows of a large weight that the twin multiplies by
+_SAME = 1e-4  # relative; two attention kernels differ by less in float32
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Behaviour:
     inputs: frozenset[str]  # the arguments for which `keep` was seen to be enough
     ignores_padding: bool
     by_token: frozenset[str]  # modules whose input has one row for each token
+    needs_mask: bool  # whether the real tokens of right-padded text change without their mask
 
     def carry(self, inputs: dict[str, Any]) -> Carry:
         seen = set(inputs) <= self.inputs
@@ -85,12 +87,13 @@ def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Beha
             for example in examples or ():
                 keep = max(keep, _least_to_keep(skeleton, blocks, example, _run(skeleton, example)))
             ignores_padding = _ignores_padding(skeleton, text, output)
+            needs_mask = _needs_mask(skeleton, text)
     except InputError:
         raise
     except Exception as error:  # whatever the model's own code raises
         raise InputError(f"{name} cannot be run on token ids: {error!r}") from error
     seen = frozenset(key for each in [text, *(examples or ())] for key in each)
-    return Behaviour(blocks, keep, seen, ignores_padding, by_token)
+    return Behaviour(blocks, keep, seen, ignores_padding, by_token, needs_mask)
 
 
 @contextmanager
@@ -237,3 +240,23 @@ def _least_to_keep(
 def _ignores_padding(model: nn.Module, text: dict[str, Tensor], padded: Tensor) -> bool:
     alone = _run(model, {key: value[1:, :_SHORT] for key, value in text.items()})
     return padded.ndim > 2 and torch.allclose(padded[1:, :_SHORT], alone, 1e-3, 1e-3)
+
+
+def _needs_mask(model: Any, text: dict[str, Tensor]) -> bool:
+    ids = text["input_ids"].clone()
+    mask = text["attention_mask"]
+    config = model.config.get_text_config()
+    pad = getattr(config, "pad_token_id", None)
+    # Given no mask, some models make one from the pad token, which real text may also hold.
+    if isinstance(pad, int) and 0 <= pad < getattr(config, "vocab_size", 0):
+        ids[:, 2] = pad
+    try:
+        masked = _run(model, {"input_ids": ids, "attention_mask": mask})
+        bare = _run(model, {"input_ids": ids})
+    except Exception:  # whatever the model's own code raises for the lack of it
+        return True
+    if masked.shape[:2] != mask.shape or bare.shape != masked.shape:
+        return True
+    real = mask.bool()
+    gap = (bare[real] - masked[real]).norm()
+    return not (bare.isfinite().all() and gap <= _SAME * masked[real].norm())
