@@ -30,8 +30,12 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if a.dtype != b.dtype:
         a, b = a.bfloat16(), b.bfloat16()
     for left, right in zip(a.split(_TOKENS_AT_ONCE), b.split(_TOKENS_AT_ONCE), strict=True):
-        total += half_product(left.T, right)
+        add_half_product(total, left.T, right)
 
 
-def half_product(a: Tensor, b: Tensor) -> Tensor:
-    return torch.mm(a, b, out_dtype=torch.float32)
+def add_half_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += ab` for 16-bit factors, with no temporary of the total's size."""
+    if 1 in total.shape:  # torch sends a vector down its path for biases, which expects 16 bits
+        total += torch.mm(a, b, out_dtype=torch.float32)
+    else:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)

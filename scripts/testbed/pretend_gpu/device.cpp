@@ -102,6 +102,18 @@ Tensor half_product(const Tensor& a, const Tensor& b, at::ScalarType dtype) {
   return at::mm(a.to(dtype), b.to(dtype));
 }
 
+Tensor& add_half_product(const Tensor& total, const Tensor& a, const Tensor& b, at::ScalarType dtype,
+                         const at::Scalar& beta, const at::Scalar& alpha, Tensor& out) {
+  TORCH_CHECK(total.is_cuda() && a.is_cuda() && b.is_cuda() && out.is_cuda(),
+              "Expected all tensors to be on the same device");
+  TORCH_CHECK(a.scalar_type() == b.scalar_type(), "input dtypes must be the same");
+  TORCH_CHECK(out.scalar_type() == dtype, "out must have out_dtype");
+  // As in cuBLAS, the total is added last. The temporaries are the host's, as a GPU makes none.
+  Tensor product = half_product(on_host(a), on_host(b), dtype);
+  on_host(out).copy_(product.mul_(alpha).add_(on_host(total), beta));
+  return out;
+}
+
 Tensor histogram(const Tensor& x, int64_t bins, const at::Scalar& low, const at::Scalar& high) {
   return on_device(at::histc(on_host(x).to(at::kDouble), bins, low, high).to(x.scalar_type()));
 }
@@ -191,6 +203,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   m.impl("set_.source_Storage", at::native::set_);
   m.impl("set_.source_Storage_storage_offset", set_storage);
   m.impl("mm.dtype", half_product);
+  m.impl("addmm.dtype_out", add_half_product);
   m.impl("histc", histogram);  // only CUDA's takes integers
   m.impl("as_strided", at::native::as_strided_tensorimpl);
   m.impl("view", at::native::view);

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from workers.compress import products
 from workers.compress.hessian import Hessian
@@ -14,13 +13,13 @@ CPU = torch.device("cpu")
 def spans(monkeypatch):
     seen = []
 
-    def product(a, b):
+    def product(total, a, b):
         assert a.dtype == b.dtype != torch.float32
         seen.append(len(b))
-        return a.float() @ b.float()
+        total += a.float() @ b.float()
 
     monkeypatch.setattr(products, "on_tensor_cores", lambda x: x.dtype != torch.float32)
-    monkeypatch.setattr(products, "half_product", product)
+    monkeypatch.setattr(products, "add_half_product", product)
     return seen
 
 
@@ -53,10 +52,24 @@ def test_a_million_tokens_do_not_drift(spans):
     )
 
 
-def test_torch_takes_the_call_for_cuda_tensors():
-    with FakeTensorMode():
-        x = torch.empty(64, 256, dtype=torch.bfloat16, device="cuda")
-        assert products.on_tensor_cores(x) and products.half_product(x.T, x).dtype == torch.float32
+IN_PLACE = """
+import torch
+from workers.compress.products import add_product
+from workers.cuda.peak import peak_bytes
+
+for dtype in (torch.bfloat16, torch.float16):
+    for rows in (1, 256):
+        x = torch.randn(9000, 512).to("cuda", dtype)
+        total = torch.ones(rows, 512, device="cuda")
+        add_product(total, x[:, :rows], x)
+        exact = 1 + x[:, :rows].double().T @ x.double()
+        assert (total - exact).abs().max() < 1e-4 * exact.abs().max()
+    print(peak_bytes(x.device, lambda: add_product(total, x[:, :rows], x)))
+"""
+
+
+def test_products_are_added_in_place_on_the_device(on_a_gpu):
+    assert on_a_gpu(IN_PLACE).split() == ["0", "0"]
 
 
 @pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
