@@ -14,6 +14,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from workers.checkpoint.source import Checkpoint
 from workers.errors import InputError
+from workers.model.gpu_kernels import choose_kernels_by_device
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 
@@ -53,6 +54,7 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code
         raise InputError(
             f"transformers cannot build the model in {checkpoint.folder}: {error!r}"
         ) from error
+    choose_kernels_by_device(model)
     exact = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
     for name, parameter in model.named_parameters():
         if any(re.search(pattern, name) for pattern in exact):
