@@ -14,11 +14,6 @@ from workers.model.experts import ExpertsSpec
 _EXPERT_BATCH_BYTES = {"cpu": 256 << 20, "cuda": 8 << 30}
 
 
-def local_device() -> torch.device:
-    """Ray shows each actor only its own GPU."""
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def fastest_dtype(device: torch.device, source: torch.dtype) -> torch.dtype:
     if device.type == "cuda":
         if source == torch.float16:  # it was trained or tested in this range

@@ -18,7 +18,7 @@ from workers.buffered import BufferedSpillStore
 from workers.checkpoint.shards import Shard
 from workers.compress import kernels
 from workers.cuda.nccl import Nccl
-from workers.device import Budget, Facts, fastest_dtype, local_device
+from workers.device import Budget, Facts, fastest_dtype
 from workers.durable import checksum
 from workers.errors import size
 from workers.memory import peak_rss_bytes, usable_cores
@@ -27,6 +27,7 @@ from workers.offload import copies
 from workers.remote.depot import DepotLink
 from workers.remote.outbox import Outbox
 from workers.remote.supply import Listing, Supply
+from workers.runtime.gpus import local_device, why_gpus_are_idle
 from workers.scratch import Scratch
 from workers.spill import SpillStore
 from workers.timeline import Timeline
@@ -85,6 +86,8 @@ class Worker:
         self.scratch = self._scratch.folder
         self._started = True
         log.addHandler(self._notices)
+        if reason := why_gpus_are_idle():
+            log.warning("the job runs on the CPU, though this machine has a GPU: %s", reason)
         room = self.budget.host_activations
         self.spill = (
             SpillStore(room, self.scratch, self.device)

@@ -1,8 +1,6 @@
 """The driver's handle on its workers, wherever they run."""
 
 import gc
-import glob
-import os
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +13,7 @@ from orchestrator.progress import Progress
 from orchestrator.settings import Resources
 from workers.errors import OutOfMemory, is_out_of_memory
 from workers.memory import usable_cores
+from workers.runtime.gpus import machine_has_gpus, usable_gpus
 
 Label = TypeVar("Label")
 
@@ -144,7 +143,9 @@ class InProcessCrew(Crew):
 @contextmanager
 def open_crew(resources: Resources, say: Callable[[str], None] | None = None) -> Iterator[Crew]:
     """Workers that are still importing while the caller plans. They end with the context."""
-    size = resources.workers or _gpu_count() or 1
+    # The driver's own GPUs, sound or not, mean nothing to a cluster that the job is sent to.
+    counts_gpus = resources.address is None and machine_has_gpus()
+    size = resources.workers or (counts_gpus and usable_gpus()) or 1
     if size > 1 or resources.address is not None:
         from orchestrator.cluster.actors import ray_crew
 
@@ -159,11 +160,3 @@ def open_crew(resources: Resources, say: Callable[[str], None] | None = None) ->
         yield alone
     finally:
         alone.worker.close()
-
-
-def _gpu_count() -> int:
-    if not glob.glob("/dev/nvidia[0-9]*") and not os.path.exists("/dev/kfd"):
-        return 0  # known without importing torch
-    import torch
-
-    return torch.cuda.device_count()

@@ -15,6 +15,7 @@ from unittest import mock
 import psutil
 
 from workers.errors import RunError
+from workers.runtime.gpus import built_for_gpus, machine_has_gpus
 
 _ENVIRONMENT = {
     # Keeps every listener on 127.0.0.1, and stops the probe of a public resolver.
@@ -67,12 +68,15 @@ def bare_nodes() -> Iterator[None]:
 def embedded_ray(cpus: int) -> Iterator[None]:
     import ray
 
+    # Ray would hand out the GPUs that it counts, even to a torch that was installed for CPUs.
+    gpus = None if not machine_has_gpus() or built_for_gpus() else 0
     with on_loopback() as folder:
         with bare_nodes(), no_upload_under_uv():
             try:
                 ray.init(
                     address="local",
                     num_cpus=cpus,
+                    num_gpus=gpus,
                     resources={"TPU": 0},  # counting TPUs would ask a metadata address too
                     include_dashboard=False,
                     log_to_driver=False,

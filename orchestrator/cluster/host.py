@@ -3,6 +3,7 @@
 import traceback
 from typing import Any
 
+import ray
 from ray import cloudpickle
 
 from orchestrator.cluster.imports import import_heavy
@@ -10,6 +11,7 @@ from workers.errors import InputError, OutOfMemory, RunError, WorkerCrashed, is_
 from workers.memory import keep_freed_memory
 from workers.remote.depot import DepotAddress, DepotLink
 from workers.remote.pulse import Pulse
+from workers.runtime.gpus import hide_unusable_gpus, require_gpu
 
 Message = tuple[bytes, list[Any]]
 
@@ -31,6 +33,10 @@ class Host:
             ) from None
         from workers.worker import Worker
 
+        if ray.get_runtime_context().get_assigned_resources().get("GPU"):
+            require_gpu(self._address)
+        else:
+            hide_unusable_gpus()
         self._worker = Worker(self._address, self._depot)
 
     def call(self, method: str, message: Message) -> Message:
