@@ -1,10 +1,12 @@
 """Triton chooses its interpreter as it is imported, so these run in processes of their own."""
 
 import sys
+from types import SimpleNamespace
 
+import pytest
 import torch
 
-from workers.compress import kernels
+from workers.compress import gptq, kernels, scales
 
 
 def table(python, action, **env):
@@ -30,3 +32,19 @@ def test_without_triton_there_is_a_reason_and_no_kernel(monkeypatch):
     assert "kernels.launch" in kernels.obstacle.__wrapped__(torch.device("cpu"))
     monkeypatch.setattr(kernels, "obstacle", lambda _: "No module named 'triton'")
     assert kernels.for_device(torch.device("cuda")) is None
+
+
+def test_the_kernels_pass_their_trial_under_the_interpreter(python):
+    trial = "import torch, workers.compress.kernels as k; print(k.obstacle(torch.device('cpu')))"
+    printed, said = python("-c", trial, env={"TRITON_INTERPRET": "1"}).communicate()
+    assert printed.strip() == "None", printed + said
+
+
+@pytest.mark.parametrize("wrong", [None, "score", "round_panel"])
+def test_the_trial_covers_each_kernel(monkeypatch, wrong):
+    launchers = {"score": scales._score, "round_panel": gptq._round_panel}
+    if wrong:
+        launchers[wrong] = lambda values, *_: values.round()
+    monkeypatch.setattr(kernels, "_launchers", lambda: SimpleNamespace(**launchers))
+    obstacle = kernels.obstacle.__wrapped__(torch.device("cpu"))
+    assert obstacle == (wrong and f"a trial of {wrong} gave wrong values")

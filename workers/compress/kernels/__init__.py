@@ -5,6 +5,7 @@ from functools import cache
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from workers.compress.grid import Grid
 from workers.errors import first_line
@@ -17,11 +18,13 @@ def for_device(device: torch.device) -> ModuleType | None:
 
 @cache
 def obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot run there. Triton also needs a C compiler, so one is tried."""
+    """Why the kernels cannot run there. Triton also needs a C compiler, so each one is tried."""
     try:
-        ones, grid = torch.ones(1, 16, 16, device=device), Grid(kind="int", bits=4)
-        loss = _launchers().score(ones * 0.25, ones[:, 0], ones[:, :1], None, grid)
-        return None if bool((loss == 1).all()) else "a trial gave wrong values"
+        ones = torch.ones(1, 16, 16, device=device)
+        for name, trial in (("score", _scores), ("round_panel", _rounds)):
+            if not trial(ones, Grid(kind="int", bits=4)):
+                return f"a trial of {name} gave wrong values"
+        return None
     except Exception as error:  # a missing package or compiler, or a GPU that is too old
         return first_line(error)
 
@@ -31,6 +34,20 @@ def do_without() -> None:
     from compressed_tensors.utils import impl_backend
 
     impl_backend.ENFORCE_EAGER = True  # as its CT_ENFORCE_EAGER does
+
+
+def _scores(ones: Tensor, grid: Grid) -> bool:
+    loss = _launchers().score(ones * 0.25, ones[:, 0], ones[:, :1], None, grid)
+    return bool((loss == 1).all())
+
+
+def _rounds(ones: Tensor, grid: Grid) -> bool:
+    """With every error fed forward whole, each third column of thirds rounds up to 1."""
+    error = ones / 3
+    steps = _launchers().round_panel(ones / 3, error, ones.tril(), ones, None, grid)
+    expected = torch.zeros_like(ones)
+    expected[:, 1::3] = 1
+    return torch.equal(steps, expected) and torch.allclose(error, ones / 3 - expected)
 
 
 def _launchers() -> ModuleType:
