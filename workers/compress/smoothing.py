@@ -94,8 +94,11 @@ def _within_groups(weight_mn: Tensor, grid: Grid) -> Tensor:
 
 
 def _pooled(values_n: Tensor, shared_n: Tensor, how: str = "mean") -> Tensor:
-    slots = values_n.new_zeros(int(shared_n.max()) + 1)
-    return slots.scatter_reduce_(0, shared_n, values_n, how, include_self=False)[shared_n]
+    """On the host, since CUDA would add up a slot's values in any order."""
+    shared_n = shared_n.cpu()
+    slots = torch.zeros(int(shared_n.max()) + 1, dtype=values_n.dtype)
+    slots.scatter_reduce_(0, shared_n, values_n.cpu(), how, include_self=False)
+    return slots[shared_n].to(values_n.device)
 
 
 def _centred(factors_n: Tensor) -> Tensor:

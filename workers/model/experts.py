@@ -88,14 +88,22 @@ def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
 
 
 def routing_of(spec: ExpertsSpec, args: tuple[Any, ...], kwargs: Any) -> tuple[Tensor, Routing]:
-    """The input rows and their routing, from the arguments of an experts module."""
+    """The input rows and their routing, from the arguments of an experts module.
+
+    A token that picks an expert twice makes one pair, with both weights. An expert's rows are then
+    distinct, and CUDA adds to distinct rows in a fixed order.
+    """
     given: list[Tensor] = [*args, *kwargs.values()]
     x = given[0].reshape(-1, spec.hidden)
     if not spec.routed:  # a token that is not routed to an expert is all zeros in its copy
         rows = x.ne(0).any(1).nonzero().squeeze(1)
         return x, Routing(rows, rows // (len(x) // spec.count), x.new_ones(len(rows)))
     index, weights = sorted(given[1:3], key=torch.is_floating_point)
-    experts, order = index.reshape(-1).long().sort(stable=True)
+    index = index.reshape(-1, index.shape[-1]).long()
+    same = index[:, :, None] == index[:, None, :]  # [tokens, top_k, top_k]
+    weights = weights.reshape(len(index), 1, index.shape[1]).where(same, 0).sum(-1)
+    repeats = same.tril(-1).any(-1)
+    experts, order = index.masked_fill(repeats, -1).reshape(-1).sort(stable=True)
     routing = Routing(order // index.shape[-1], experts, weights.reshape(-1)[order])
     return x, routing.select((experts >= 0) & (experts < spec.count))
 
@@ -168,8 +176,13 @@ def stand_in(spec: ExpertsSpec, *args: Any, **kwargs: Any) -> Tensor:
     mixed = (
         torch.sin(x[routing.rows].roll(1, 1) + routing.experts[:, None]) * routing.weights[:, None]
     )
-    total = torch.zeros_like(x).index_add_(0, routing.rows, mixed.to(x.dtype))
-    return total.view((*args, *kwargs.values())[0].shape)
+    # CUDA's `index_add_` would add a token's pairs in any order, so each gets a place of its own.
+    rows, order = routing.rows.sort(stable=True)
+    places = torch.arange(len(rows), device=x.device) - torch.searchsorted(rows, rows)
+    top_k = int(places.max()) + 1 if len(rows) else 1
+    parts = x.new_zeros(len(x), top_k, spec.hidden)
+    parts[rows, places] = mixed[order].to(x.dtype)
+    return parts.sum(1).view((*args, *kwargs.values())[0].shape)
 
 
 def folds_inside(spec: ExpertsSpec, module: nn.Module) -> bool:

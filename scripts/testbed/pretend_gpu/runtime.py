@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from scripts.testbed.pretend_gpu import atomics
+
 NAME, MEMORY = "pretend GPU", 8 << 30
 _pinned: dict[int, int] = {}  # bytes by address
 
@@ -51,6 +53,8 @@ def install(library: str) -> None:
     ):
         setattr(Tensor, name, method)
     vars(dist)["ProcessGroupNCCL"] = _Nccl
+    if os.environ.get("PRETEND_GPU_ATOMICS") == "1":
+        atomics.install()
 
 
 class _Event:
