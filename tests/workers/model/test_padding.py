@@ -1,5 +1,7 @@
 """Padded rows: which models need their mask, and which rows of a layer's input are real."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -12,7 +14,17 @@ from workers.model.replay import Replay
 from workers.model.tokens import is_by_token, real_tokens
 from workers.model.twin import observe
 
-CAUSAL = ["llama", "mistral", "gemma3_text", "opt", "bloom", "mamba", "mamba2", "deepseek_v3"]
+CAUSAL = [
+    "llama",
+    "mistral",
+    "gemma3_text",
+    "opt",
+    "bloom",
+    "mamba",
+    "mamba2",
+    "deepseek_v3",
+    "doge",
+]
 
 
 def padded():
@@ -122,7 +134,7 @@ def test_latent_attention_is_corrected_and_its_padding_counts_for_nothing(
         corrected.append(weight.shape[1] if drift.total.any() else None)
         return gradient(drift, weight, *args)
 
-    def batches(samples, tokens, pad):
+    def batches(filler, samples, tokens, pad):
         pads.append(pad)
         made = micro_batches(samples, tokens, pad)
         for each in made:
@@ -131,9 +143,9 @@ def test_latent_attention_is_corrected_and_its_padding_counts_for_nothing(
         return made
 
     monkeypatch.setattr(Drift, "gradient", noting_gradient)
-    monkeypatch.setattr("orchestrator.run.micro_batches", batches)
     weights = []
     for filler in (5, 77):
+        monkeypatch.setattr("orchestrator.run.micro_batches", partial(batches, filler))
         out, report = run(source, schedule="sequential", workers=1)
         weights.append(decode(out))
     counts = [m["tokens"] for m in report["modules"] if m["name"].endswith("kv_b_proj")]
