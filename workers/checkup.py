@@ -91,7 +91,7 @@ def _devices() -> dict[str, Any]:
     import torch
 
     import workers.worker  # noqa: F401
-    from workers.offload.slabs import Pinner, host_slab
+    from workers.offload.pinning import Pinner, host_slab
 
     if not torch.cuda.is_available():
         return {"devices": ["cpu"]}

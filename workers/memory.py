@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,15 @@ def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         page_cache = int(stat.get("inactive_file", 0)) + int(stat.get("active_file", 0))
         free = min(free, limit - used + page_cache)
     return max(free, 0)
+
+
+def total_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or a container's limit where that is less."""
+    total = psutil.virtual_memory().total
+    for limit_file, _, _ in _CGROUP_FILES:
+        with suppress(OSError, ValueError):  # no such controller, or the limit is "max"
+            total = min(total, int((cgroup / limit_file).read_text()))
+    return total
 
 
 def usable_cores() -> int:

@@ -19,7 +19,8 @@ from torch import Tensor
 from workers.checkpoint.files import TensorInfo
 from workers.cuda.lanes import Lane, Lanes
 from workers.offload.copies import Copier
-from workers.offload.slabs import Pinner, as_tensor
+from workers.offload.pinning import Pinner
+from workers.offload.slabs import as_tensor
 
 POISON = 0xFF  # NaN in every float type
 Event = Future  # which the lane completes when it gets there
@@ -32,10 +33,11 @@ class Registry(Pinner):
         super().__init__()
         self.slabs: list[np.ndarray] = []
 
-    def pin(self, slab: np.ndarray) -> None:
+    def pin(self, slab: np.ndarray, needed: int | None = None) -> bool:
         self.slabs.append(slab)
         self.pinned_bytes += slab.nbytes
         slab.fill(POISON)
+        return True
 
     def has(self, tensor: Tensor) -> bool:
         return any(0 <= tensor.data_ptr() - each.ctypes.data < each.nbytes for each in self.slabs)

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from workers.checkpoint.files import TensorInfo
 from workers.cuda.lanes import Lanes
-from workers.offload.slabs import HostArena, Pinner, aligned, as_tensor
-
-_SIZE_STEPS = 32  # from one power of two to the next, so that a buffer is at most 3% too large
+from workers.offload.pinning import Pinner
+from workers.offload.pool import HostPool
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Transfer:
 class Copier:
     def __init__(self, lanes: Lanes, pinner: Pinner) -> None:
         self.lanes, self.pinner = lanes, pinner
-        self._buffers = HostArena(pinner)
+        self.pool = HostPool(pinner)
         self._in_flight: list[tuple[Any, object]] = []
         self._lock = threading.Lock()
         self.moved: Counter[str] = Counter()  # bytes, as "to_device" and "to_host"
@@ -93,10 +92,8 @@ class Copier:
 
     def buffer(self, info: TensorInfo) -> Tensor:
         """Pinned memory, which goes back to the pool with the last view of it."""
-        step = max(1, (1 << info.nbytes.bit_length()) // (2 * _SIZE_STEPS))
-        with self._lock:
-            region = self._buffers.place(TensorInfo((aligned(info.nbytes, step),), torch.uint8))
-        return as_tensor(region.view.numpy(), info)
+        self._let_go()
+        return self.pool.buffer(info)
 
 
 def copier_for(device: torch.device, pinned_cap: int | None = None) -> Copier | None:

@@ -14,8 +14,8 @@ from workers.offload import copies
 from workers.offload.dispatch import Dispatch
 from workers.offload.foreign import foreign_hook, stored_value
 from workers.offload.hooks import OffloadHook, hook_of
+from workers.offload.pinning import aligned
 from workers.offload.placement import Unit, choose_resident, transit_bytes
-from workers.offload.slabs import aligned
 from workers.offload.stacks import find_stacks
 from workers.offload.weights_map import Tier, WeightsMap
 from workers.sizes import parse_size

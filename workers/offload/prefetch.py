@@ -83,7 +83,7 @@ class Prefetcher:
         copier = self._weights.copier
         if device != self._device or copier is None:
             return {key: each.to(device) for key, each in self._weights.on_host(keys).items()}, None
-        copier.settle(self._last_copy)  # which gives its staging slab back, for this one
+        copier.settle(self._last_copy)  # which gives its staging buffers back, for this one
         transfer = self._weights.to_device(keys)
         self._last_copy = transfer.event
         return dict(zip(keys, transfer.tensors, strict=True)), transfer

@@ -1,33 +1,23 @@
 """A few large allocations that many tensors share, in host memory or in files."""
 
-import logging
 import mmap
 import os
 import shutil
 import tempfile
 import weakref
 from collections import defaultdict, deque
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
 from workers.checkpoint.files import TensorInfo
-from workers.errors import size
+from workers.offload.pinning import PAGE, Pinner, aligned, host_slab
 
 SLAB_BYTES = 256 << 20
-_ALIGNMENT = 64
-_PAGE = 4096
-log = logging.getLogger("shardline.worker")
-
-
-def aligned(nbytes: int, alignment: int = _ALIGNMENT) -> int:
-    return -(-max(nbytes, 1) // alignment) * alignment
 
 
 def as_tensor(raw: np.ndarray, info: TensorInfo) -> Tensor:
@@ -42,53 +32,6 @@ def as_tensor(raw: np.ndarray, info: TensorInfo) -> Tensor:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
-
-
-class Pinner:
-    """Pins slabs at their true size until a cap is reached; later ones stay pageable."""
-
-    def __init__(self, cap: int | None = None) -> None:
-        self.cap = psutil.virtual_memory().total // 2 if cap is None else cap
-        self.pinned_bytes = 0
-        self._warned = False
-
-    def pin(self, slab: np.ndarray) -> None:
-        if self.pinned_bytes + slab.nbytes > self.cap:
-            self._warn(f"the cap of {size(self.cap)} is reached")
-        elif not self.register(slab.ctypes.data, slab.nbytes):
-            self._warn("the CUDA driver refused")
-        else:
-            self.pinned_bytes += slab.nbytes
-            weakref.finalize(slab, self._unpin, slab.ctypes.data, slab.nbytes).atexit = False
-
-    def register(self, address: int, nbytes: int) -> bool:
-        # torch's own pinned allocator would round the size up to a power of two.
-        if int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0)) == 0:
-            return True
-        with suppress(RuntimeError):  # CUDA reports the error once more, at the next kernel
-            torch.zeros(1, device="cuda").add_(1)
-        return False
-
-    def unregister(self, address: int) -> None:
-        torch.cuda.cudart().cudaHostUnregister(address)
-
-    def _unpin(self, address: int, nbytes: int) -> None:
-        self.unregister(address)
-        self.pinned_bytes -= nbytes
-
-    def _warn(self, reason: str) -> None:
-        if not self._warned:
-            log.warning("some host weights are not pinned, so they copy more slowly: %s", reason)
-        self._warned = True
-
-
-def host_slab(nbytes: int, pinner: Pinner | None) -> np.ndarray:
-    """Page-aligned bytes that go back to the system when the last view of them is gone."""
-    pages = mmap.mmap(-1, aligned(nbytes, _PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    slab = np.frombuffer(pages, np.uint8)
-    if pinner is not None:
-        pinner.pin(slab)
-    return slab
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +72,8 @@ class Region:
 class Arena:
     """Packs tensors into slabs. A region is reused only once no tensor refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, pinner: Pinner | None = None) -> None:
+        self._pinner = pinner
         self.slabs: list[Slab] = []
         self.used_bytes = 0
         self.expected_bytes = 0  # still to come, so that the last slab is no larger than needed
@@ -154,6 +98,8 @@ class Arena:
             self.upcoming.popleft()
         raw = slab.raw[offset : offset + nbytes]
         weakref.finalize(raw, self._holes[nbytes].append, (slab, offset)).atexit = False
+        if self._pinner is not None:
+            self._pinner.count_live(raw)
         return Region(slab, offset, as_tensor(raw, info))
 
     def _wanted(self, nbytes: int) -> int:
@@ -167,10 +113,6 @@ class Arena:
 
 
 class HostArena(Arena):
-    def __init__(self, pinner: Pinner | None) -> None:
-        super().__init__()
-        self._pinner = pinner
-
     def _new_slab(self, nbytes: int) -> Slab:
         return Slab(host_slab(nbytes, self._pinner))
 
@@ -191,43 +133,5 @@ class DiskArena(Arena):
             weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         descriptor = os.open(self.folder / f"slab-{len(self.slabs)}", os.O_RDWR | os.O_CREAT, 0o600)
         weakref.finalize(self, os.close, descriptor)
-        os.ftruncate(descriptor, aligned(nbytes, _PAGE))
+        os.ftruncate(descriptor, aligned(nbytes, PAGE))
         return Slab(np.frombuffer(mmap.mmap(descriptor, 0), np.uint8), descriptor)
-
-
-class StagingPool:
-    """Reusable host slabs for weights on their way from disk.
-
-    On a CPU the staged tensors are the onloaded weights, and a caller or autograd may still hold
-    one after its block is offloaded. So a slab comes back only when its last tensor is gone.
-    """
-
-    def __init__(self, pinner: Pinner | None) -> None:
-        self._pinner = pinner
-        self._idle: list[np.ndarray] = []
-        self._sizes: list[int] = []
-        self.peak_bytes = 0
-
-    def stage(self, infos: list[TensorInfo]) -> list[Tensor]:
-        sizes = [aligned(info.nbytes) for info in infos]
-        slab = self._take(sum(sizes))
-        # Slices of a slice would refer to the slab itself; this array is the base of its own.
-        lease = np.frombuffer(slab.data, np.uint8)
-        weakref.finalize(lease, self._idle.append, slab).atexit = False
-        ends = np.cumsum(sizes)
-        return [
-            as_tensor(lease[end - nbytes : end], info)
-            for info, nbytes, end in zip(infos, sizes, ends, strict=True)
-        ]
-
-    def _take(self, nbytes: int) -> np.ndarray:
-        for index, slab in enumerate(self._idle):
-            if nbytes <= slab.nbytes <= nbytes + nbytes // 8 + _PAGE:
-                return self._idle.pop(index)
-        # Idle slabs of other sizes make way, so that the pool grows only when it must.
-        while self._idle and sum(self._sizes) + nbytes > self.peak_bytes:
-            self._sizes.remove(self._idle.pop().nbytes)
-        slab = host_slab(nbytes, self._pinner)
-        self._sizes.append(slab.nbytes)
-        self.peak_bytes = max(self.peak_bytes, sum(self._sizes))
-        return slab

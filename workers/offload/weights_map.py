@@ -8,7 +8,9 @@ from torch import Tensor
 
 from workers.checkpoint.files import TensorInfo
 from workers.offload.copies import Copier, Transfer
-from workers.offload.slabs import DiskArena, HostArena, Pinner, Region, StagingPool, aligned
+from workers.offload.pinning import Pinner, aligned
+from workers.offload.pool import HostPool
+from workers.offload.slabs import DiskArena, HostArena, Region
 
 Tier = Literal["cpu", "disk"]
 
@@ -37,7 +39,7 @@ class WeightsMap(MutableMapping[str, Tensor]):
         self._written: dict[str, Any] = {}
         self.host_budget = host_budget
         self.host, self.disk = HostArena(pinner), DiskArena(folder)
-        self.staging = StagingPool(pinner)
+        self.staging = HostPool(pinner) if copier is None else copier.pool
         self._regions: dict[str, Region] = {}
         self._linked: dict[str, tuple[Source, TensorInfo]] = {}
 
@@ -75,7 +77,7 @@ class WeightsMap(MutableMapping[str, Tensor]):
         self._linked.pop(key, None)
 
     def on_host(self, keys: Sequence[str]) -> dict[str, Tensor]:
-        """These weights in host memory: in place if they are there, else in one staging slab."""
+        """These weights in host memory: in place if they are there, else in one staging buffer."""
         found = {key: self[key] for key in keys if self.tier(key) == "cpu"}
         absent = [key for key in keys if key not in found]
         if not absent:

@@ -21,7 +21,7 @@ from workers.offload import (
     update_offload_parameter,
     weights_map,
 )
-from workers.offload.slabs import StagingPool
+from workers.offload.slabs import HostArena
 from workers.passes.evaluation import EvaluationPass
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -90,7 +90,7 @@ def test_two_workers_talk_through_nccl(cluster, run, tiny, schedule):
 
 def test_a_worker_unpins_the_slabs_of_its_earlier_tasks(run, tiny, rows, monkeypatch):
     pools = []
-    monkeypatch.setattr(weights_map, "StagingPool", lambda pinner: _noted(pools, pinner))
+    monkeypatch.setattr(weights_map, "HostArena", lambda pinner: _noted(pools, pinner))
     alive = []
     monkeypatch.setattr(EvaluationPass, "finish", lambda _: alive.extend(each() for each in pools))
     run(tiny(layers=2), workers=1, eval_data=rows)
@@ -98,7 +98,7 @@ def test_a_worker_unpins_the_slabs_of_its_earlier_tasks(run, tiny, rows, monkeyp
 
 
 def _noted(pools, pinner):
-    pools.append(weakref.ref(pool := StagingPool(pinner)))
+    pools.append(weakref.ref(pool := HostArena(pinner)))
     return pool
 
 

@@ -51,7 +51,8 @@ def weights_come_in(copier, _):
         prefetcher.start(key, [key])
     for key in "0123":
         seen.append(read(copier.lanes, prefetcher.take(key, [key], CPU)[key]))
-    return [each.result() for each in seen] == [0, 1, 2, 3] and len(copier.pinner.slabs) == 1
+    staged_one_at_a_time = copier.pinner.peak_live_bytes == LIKE.nbytes
+    return [each.result() for each in seen] == [0, 1, 2, 3] and staged_one_at_a_time
 
 
 def a_source_is_dropped_at_once(copier, _):
