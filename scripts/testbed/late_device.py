@@ -94,6 +94,9 @@ class LateLanes(Lanes):
         self.copies[lane] += 1
         self.queue(lane, Tensor.copy_, out, source)
 
+    def run(self, lane: Lane, work: Callable[..., object], *tensors: Tensor) -> None:
+        self.queue(lane, work, *tensors)
+
     def mark(self, lane: Lane) -> Event:
         return self._submit(lane, lambda: None)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationSche
 from compressed_tensors.utils.match import match_name
 from torch import Tensor
 
+from workers.checkpoint.encoded import Encoded, Part
 from workers.checkpoint.files import StoredTensor, TensorInfo
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
 from workers.compress.packing import grid_of, unpack
@@ -31,24 +32,33 @@ _STALE = tuple(
 @dataclass(frozen=True)
 class DecodedTensor(TensorInfo):
     parts: tuple[StoredTensor, ...]
-    decode: Callable[[range | None], Tensor]
+    encode: Callable[[range | None], Encoded]  # for all of it, or a run of its first dimension
 
     def read(self, rows: range | None = None) -> Tensor:
-        return self.decode(rows).to(self.dtype).contiguous()
+        return encoded(self, rows).read().contiguous()
+
+
+def encoded(tensor: StoredTensor | DecodedTensor, rows: range | None = None) -> Encoded:
+    """What `tensor.read(rows)` would read and do, for a caller that chooses the device."""
+    if isinstance(tensor, StoredTensor):
+        return Encoded((Part(tensor, rows),))
+    return tensor.encode(rows).then(lambda values: values.to(tensor.dtype))
 
 
 @dataclass(frozen=True)
 class _Bitmasked(StoredTensor):
-    """A weight in a sparse format, seen as it would be stored without one."""
+    """A weight in a sparse format, seen as it would be stored without one.
+
+    The host expands it, since it must count the marks to check them against the values.
+    """
 
     parts: tuple[StoredTensor, ...] = ()
 
-    def read(self, rows: range | None = None) -> Tensor:
+    def _whole(self) -> Tensor:
         try:
-            weight = from_bitmask({p.name.rpartition(".")[2]: p.read() for p in self.parts})
+            return from_bitmask({p.name.rpartition(".")[2]: p.read() for p in self.parts})
         except (ValueError, RuntimeError) as error:
             raise InputError(f"{self.name} cannot be decoded: {error}") from None
-        return _rows(weight, rows)
 
 
 class TargetIndex(Generic[T]):
@@ -149,31 +159,47 @@ def _scaled(
         counts = (-(-rows // tile[0]), -(-columns // tile[1]))
         shaped = len(scale.shape) == len(weight.shape)
         if scale.shape[-2:] == counts if shaped else counts[0] * counts[1] == per_matrix:
-            decode = partial(_apply_scale, weight, scale, tile, counts)
-            return DecodedTensor(weight.shape, dtype, (weight, scale), decode)
+            encode = partial(_encode_scaled, weight, scale, tile, counts)
+            return DecodedTensor(weight.shape, dtype, (weight, scale), encode)
     raise InputError(
         f"{scale.name} has shape {scale.shape}, which does not fit a weight of {weight.shape} "
         f"with weight_block_size {block}"
     )
 
 
-def _apply_scale(
+def _encode_scaled(
     weight: StoredTensor,
     scale: StoredTensor,
     tile: tuple[int, int],
     counts: tuple[int, int],
-    part: range | None,
-) -> Tensor:
-    factor = scale.read().float().reshape(-1, *counts)
-    if part is not None and len(factor) > 1:
-        factor = factor[part.start : part.stop]
-    values = weight.read(part if len(weight.shape) == 3 else None).float()
-    for dim in (-2, -1):
-        if factor.shape[dim] > 1:  # the last block of a ragged edge is narrower than the tile
-            factor = factor.repeat_interleave(tile[dim], dim).narrow(dim, 0, values.shape[dim])
-    if values.ndim == 3:
-        return values.mul_(factor)
-    return _rows(values.mul_(factor[0]), part)
+    rows: range | None,
+) -> Encoded:
+    stacked = len(weight.shape) == 3
+    scale_rows = rows if stacked and scale.shape[:1] == weight.shape[:1] else None
+
+    def decode(codes: Tensor, scales: Tensor) -> Tensor:
+        factor = scales.float().reshape(-1, *counts)
+        if not stacked:
+            return _rows(_times_tiles(codes.float(), factor[0], tile), rows)
+        if scale_rows is None and len(factor) > 1:
+            factor = _rows(factor, rows)
+        return _times_tiles(codes.float(), factor, tile)
+
+    return Encoded((Part(weight, rows if stacked else None), Part(scale, scale_rows)), decode)
+
+
+def _times_tiles(values: Tensor, factor: Tensor, tile: tuple[int, int]) -> Tensor:
+    """Scale each tile in place. The tiles of a ragged edge are smaller than the others."""
+    rows, columns = values.shape[-2:]
+    if factor.shape[-1] > 1:
+        factor = factor.repeat_interleave(tile[1], -1)[..., :columns]
+    # Bands of rows share a row of factors, which saves a temporary of the matrix's size.
+    bands = rows // tile[0]
+    whole = values[..., : bands * tile[0], :].unflatten(-2, (bands, tile[0]))
+    whole.mul_(factor[..., :bands, None, :])
+    if rows % tile[0]:
+        values[..., bands * tile[0] :, :].mul_(factor[..., bands:, :])
+    return values
 
 
 def _mxfp4_weights(stored: dict[str, StoredTensor], dtype: torch.dtype) -> dict[str, DecodedTensor]:
@@ -189,18 +215,28 @@ def _mxfp4_weights(stored: dict[str, StoredTensor], dtype: torch.dtype) -> dict[
             (experts, groups * pairs * 2, rows),
             dtype,
             (blocks, scales),
-            partial(_decode_mxfp4, blocks, scales),
+            partial(_encode_mxfp4, blocks, scales),
         )
     return decoded
 
 
-def _decode_mxfp4(blocks: StoredTensor, scales: StoredTensor, part: range | None) -> Tensor:
-    values = torch.tensor([*_FP4, *(-value for value in _FP4)])
-    byte = torch.arange(256)
-    pairs = torch.stack([values[byte & 15], values[byte >> 4]], dim=1)  # the low half comes first
-    groups = pairs[blocks.read(part).int()].flatten(-2)
-    groups *= torch.exp2(scales.read(part).view(torch.uint8).float() - 127).unsqueeze(-1)
-    return groups.flatten(-2).mT
+def _encode_mxfp4(blocks: StoredTensor, scales: StoredTensor, rows: range | None) -> Encoded:
+    return Encoded((Part(blocks, rows), Part(scales, rows)), _decode_mxfp4)
+
+
+def _decode_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    groups = _fp4_pairs(blocks.device)[blocks.int()].flatten(-2)
+    # A scale is a float32's exponent field, and 0 stands for the subnormal 2^-127. Unlike exp2,
+    # this is exact on every device.
+    powers = (scales.view(torch.uint8).int() << 23).clamp_(min=1 << 22).view(torch.float32)
+    return groups.mul_(powers.unsqueeze(-1)).flatten(-2).mT
+
+
+@cache
+def _fp4_pairs(device: torch.device) -> Tensor:
+    """The two values of each byte, of which the low half comes first."""
+    values = [*_FP4, *(-value for value in _FP4)]
+    return torch.tensor([(low, high) for high in values for low in values]).to(device)
 
 
 def _compressed_weights(
@@ -257,31 +293,45 @@ def _compressed(
         raise InputError(f"the source's format {layout!r} cannot be decoded")
     if main.dtype in _FP8 and scheme.weights.strategy != "group":
         scaled = _scaled(main, parts["weight_scale"], scheme.weights.block_structure, dtype)
-        return DecodedTensor(main.shape, dtype, tuple(parts.values()), scaled.decode)
+        return DecodedTensor(main.shape, dtype, tuple(parts.values()), scaled.encode)
     if "weight_shape" in parts:
         shape = tuple(parts["weight_shape"].read().tolist())
     elif "weight_packed" in parts:
         shape = (main.shape[0], main.shape[1] * 8 // scheme.weights.num_bits)
     else:
         shape = main.shape
-    decode = partial(_decompress, parts, scheme, layout)
-    return DecodedTensor(shape, dtype, tuple(parts.values()), decode)
+    encode = partial(_encode_compressed, parts, shape, scheme, layout)
+    return DecodedTensor(shape, dtype, tuple(parts.values()), encode)
 
 
-def _decompress(
-    parts: dict[str, StoredTensor], scheme: QuantizationScheme, layout: str, part: range | None
-) -> Tensor:
-    state = {suffix: tensor.read() for suffix, tensor in parts.items()}
+def _encode_compressed(
+    parts: dict[str, StoredTensor],
+    shape: tuple[int, ...],
+    scheme: QuantizationScheme,
+    layout: str,
+    rows: range | None,
+) -> Encoded:
+    # The shape stays on the host, where reading it waits for no device.
+    crossing = {suffix: Part(each) for suffix, each in parts.items() if suffix != "weight_shape"}
+
+    def decode(*stored: Tensor) -> Tensor:
+        state = dict(zip(crossing, stored, strict=True)) | {"weight_shape": torch.tensor(shape)}
+        return _rows(_decompress(state, scheme, layout), rows)
+
+    return Encoded(tuple(crossing.values()), decode)
+
+
+def _decompress(state: dict[str, Tensor], scheme: QuantizationScheme, layout: str) -> Tensor:
     if state["weight_scale"].dtype in (torch.float16, torch.bfloat16):
         state["weight_scale"] = state["weight_scale"].float()
     groups = state.pop("weight_g_idx", None)
     if groups is not None and groups.min() >= 0 and layout == "pack-quantized":
-        return _rows(_decompress_reordered(state, scheme, groups.long()), part)
+        return _decompress_reordered(state, scheme, groups.long())
     if layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"):
         # The library decodes these to bfloat16, whatever type is wanted.
-        return _rows(unpack(state, grid_of(scheme)).dense(), part)
+        return unpack(state, grid_of(scheme)).dense()
     compressor = BaseCompressor.get_value_from_registry(layout)
-    return _rows(compressor.decompress(state, scheme)["weight"], part)
+    return compressor.decompress(state, scheme)["weight"]
 
 
 def _decompress_reordered(

@@ -89,22 +89,33 @@ class StoredTensor(TensorInfo):
     offset: int | None  # None in a pickled file
     files: Files = field(default=DISK, compare=False, repr=False)
 
+    def info_of(self, rows: range | None) -> TensorInfo:
+        return TensorInfo(self.shape if rows is None else (len(rows), *self.shape[1:]), self.dtype)
+
     def read(self, rows: range | None = None) -> Tensor:
-        """The tensor, or a run of its first dimension.
+        """The tensor, or a run of its first dimension."""
+        tensor = torch.empty(self.info_of(rows).shape, dtype=self.dtype)
+        self.read_into(tensor, rows)
+        return tensor
+
+    def read_into(self, out: Tensor, rows: range | None = None) -> None:
+        """The same, into a contiguous host tensor of this type and as many elements.
 
         Files are read rather than mapped, so that a process holds only what it asked for.
         """
         if self.offset is None:
-            whole = _unpickle(self.files.whole(self.file))[self.name]
+            whole = self._whole()
             part = whole if rows is None else whole[rows.start : rows.stop]
-            return part.detach().clone(memory_format=torch.contiguous_format)
-        shape = self.shape if rows is None else (len(rows), *self.shape[1:])
+            out.view(part.shape).copy_(part.detach())
+            return
         skipped = 0 if rows is None else rows.start * (self.nbytes // self.shape[0])
-        tensor = torch.empty(shape, dtype=self.dtype)
-        out = tensor.view(-1).view(torch.uint8).numpy().data
-        if self.files.read_into(self.file, self.offset + skipped, out) != tensor.nbytes:
+        data = out.view(-1).view(torch.uint8).numpy().data
+        if self.files.read_into(self.file, self.offset + skipped, data) != out.nbytes:
             raise RunError(f"{self.file} ends inside {self.name}: it changed during the run")
-        return tensor
+
+    def _whole(self) -> Tensor:
+        """The value of a tensor that has no offset."""
+        return _unpickle(self.files.whole(self.file))[self.name]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.checkpoint.decode import dense_view
+from workers.checkpoint.decode import dense_view, encoded
+from workers.checkpoint.encoded import Encoded
 from workers.checkpoint.files import StoredTensor, read_folder, read_json
 from workers.errors import InputError
 
@@ -35,6 +36,9 @@ class Checkpoint:
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
         return self.tensors[name].read(rows)
+
+    def encoded(self, name: str, rows: range | None = None) -> Encoded:
+        return encoded(self.tensors[name], rows)
 
     def _dense_dtype(self) -> torch.dtype:
         """The float type that most of the unquantized weights have."""

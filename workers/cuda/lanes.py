@@ -1,6 +1,7 @@
 """A GPU's compute stream, and a side stream for each direction of copying."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -36,6 +37,11 @@ class Lanes:
     def copy(self, lane: Lane, out: Tensor, source: Tensor) -> None:
         with torch.cuda.stream(self._stream(lane)):
             out.copy_(source, non_blocking=True)
+
+    def run(self, lane: Lane, work: Callable[..., object], *tensors: Tensor) -> None:
+        """Queue the kernels of `work(*tensors)` on this lane, which owns what they allocate."""
+        with torch.cuda.stream(self._stream(lane)):
+            work(*tensors)
 
     def mark(self, lane: Lane) -> Any:
         """An event that follows all that the lane has been given so far."""

@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from workers.checkpoint.encoded import Fill
+from workers.checkpoint.files import TensorInfo
 from workers.model.expert_layout import ExpertLayout
+from workers.offload.hooks import hook_of
+from workers.offload.upload import read_onto
 
 
 class ExpertBatch(nn.Module):
@@ -20,14 +24,21 @@ class ExpertBatch(nn.Module):
 
     def exact(self, leaf: str) -> Tensor:
         """The onloaded matrices, read again if the compute type has rounded the source's."""
-        stack = self.down if leaf == "down_proj" else self.up
+        name = "down" if leaf == "down_proj" else "up"
+        stack = self.get_parameter(name)
         if stack.dtype in (torch.float32, self._layout.dtype):
             return stack
-        source = torch.empty(stack.shape, dtype=self._layout.dtype)
-        self._layout.read_into(leaf, self.experts, source)
-        return source.to(stack.device)
+        hook = hook_of(self)
+        assert hook is not None, "a batch is onloaded by its dispatch"
+        info = TensorInfo(tuple(stack.shape), self._layout.dtype)
+        return read_onto(hook.dispatch.weights.copier, self, name, info)
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
         for key, out in tensors.items():
-            leaf = "down_proj" if key.endswith(".down") else self._layout.spec.up
-            self._layout.read_into(leaf, self.experts, out)
+            self._layout.read_into(self._leaf(key), self.experts, out)
+
+    def fills(self, key: str, out: Tensor) -> list[Fill]:
+        return self._layout.fills(self._leaf(key), self.experts, out)
+
+    def _leaf(self, key: str) -> str:
+        return "down_proj" if key.rpartition(".")[2] == "down" else self._layout.spec.up

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workers.checkpoint.encoded import Fill
 from workers.errors import InputError
 from workers.model.experts import ExpertsSpec
 from workers.model.layout import Layout
@@ -54,15 +55,23 @@ class ExpertLayout:
         return self._layout.expert_leaves(f"{self.spec.name}.down_proj") is not None
 
     def read_into(self, leaf: str, experts: range, out: Tensor) -> None:
-        origin, read = self._origins[leaf], self._layout.checkpoint.read
+        for view, encoded in self.fills(leaf, experts, out):
+            encoded.read_into(view)
+
+    def fills(self, leaf: str, experts: range, out: Tensor) -> list[Fill]:
+        """Views of `out`, on any device, each with the stored bytes of one matrix."""
+        origin = self._origins[leaf]
+        encoded = self._layout.checkpoint.encoded
         parts = origin.per_expert
+        found = []
         for matrix, expert in zip(out, experts, strict=True):
             matrix = matrix.T if self._flipped[leaf] else matrix
             if parts is None:
-                matrix.copy_(read(origin.keys[0], range(expert, expert + 1))[0])
+                found.append((matrix, encoded(origin.keys[0], range(expert, expert + 1))))
                 continue
             for keys, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-                rows.copy_(read(keys[expert]))
+                found.append((rows, encoded(keys[expert])))
+        return found
 
     def read_bias(self, leaf: str, expert: int) -> Tensor | None:
         key = self._layout.key_of(f"{self.spec.name}.{leaf}_bias")

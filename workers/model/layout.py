@@ -4,8 +4,10 @@ transformers has no public call for loading part of a model. This is the one mod
 conversion internals.
 """
 
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from workers.checkpoint.decode import DecodedTensor
+from workers.checkpoint.encoded import Encoded, Fill
 from workers.checkpoint.source import Checkpoint
 from workers.errors import InputError, RunError
 from workers.model.experts import find_experts
@@ -87,22 +91,37 @@ class Layout:
         return None
 
     def read(self, name: str) -> Tensor:
-        origin = self.origins.get(name)
-        if origin is None:
-            raise RunError(f"the checkpoint has no value for {name}")
+        origin = self._origin(name)
         if origin.converter is None:
             return self.checkpoint.read(origin.keys[0])
         return self._convert(origin, {key: self.checkpoint.read(key) for key in origin.keys})[name]
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
         for name, out in tensors.items():
-            value = self.read(name)
-            if value.shape != out.shape:
-                raise InputError(
-                    f"{name} has shape {tuple(value.shape)} in the checkpoint and "
-                    f"{tuple(out.shape)} by its config"
-                )
-            out.copy_(value)
+            for view, encoded in self.fills(name, out):
+                encoded.read_into(view)
+
+    def fills(self, key: str, out: Tensor) -> list[Fill]:
+        """Views of `out`, on any device, each with the stored bytes that make it."""
+        origin = self._origin(key)
+        if (parts := origin.per_expert) is not None and self._are_even(parts, out):
+            return [
+                (view, self.checkpoint.encoded(keys[expert]))
+                for expert, matrix in enumerate(out)
+                for keys, view in zip(parts, matrix.chunk(len(parts)), strict=True)
+            ]
+        if origin.converter is not None:
+            # transformers' converters take whole tensors, however large, so the host runs them.
+            return [(out, Encoded((), partial(self._read_checked, key, out.shape)))]
+        name = origin.keys[0]
+        tensor = self.checkpoint.tensors[name]
+        _check_shape(key, tensor.shape, out.shape)
+        if isinstance(tensor, DecodedTensor) and out.ndim == 3:
+            return [
+                (matrix, self.checkpoint.encoded(name, range(at, at + 1)))
+                for at, matrix in enumerate(out)
+            ]
+        return [(out, self.checkpoint.encoded(name))]
 
     def revert(self, origin: Origin, values: dict[str, Tensor]) -> dict[str, Tensor]:
         """The checkpoint's tensors that would load as `values`, all of which have this origin."""
@@ -127,6 +146,24 @@ class Layout:
         for name, positions in self._convert(origin, split(torch.arange(len(flat)))).items():
             flat[positions] = values[name].to(flat)
         return split(flat)
+
+    def _origin(self, name: str) -> Origin:
+        if name not in self.origins:
+            raise RunError(f"the checkpoint has no value for {name}")
+        return self.origins[name]
+
+    def _are_even(self, parts: list[list[str]], out: Tensor) -> bool:
+        """Whether each expert's matrices are equal shares of its rows in `out`."""
+        shapes = {self.checkpoint.tensors[key].shape for keys in parts for key in keys}
+        whole = {
+            (len(keys), len(parts) * shape[0], *shape[1:]) for keys in parts for shape in shapes
+        }
+        return whole == {tuple(out.shape)}
+
+    def _read_checked(self, name: str, shape: Sequence[int]) -> Tensor:
+        value = self.read(name)
+        _check_shape(name, value.shape, shape)
+        return value
 
     def _convert(self, origin: Origin, values: dict[str, Tensor]) -> dict[str, Tensor]:
         converter = deepcopy(origin.converter)
@@ -157,6 +194,14 @@ class Layout:
                 origins |= {name.replace(targets[0], each): origins[name] for each in targets[1:]}
             origins[name].by_pattern.setdefault(pattern or key, []).append(key)
         return origins
+
+
+def _check_shape(name: str, stored: Sequence[int], expected: Sequence[int]) -> None:
+    if tuple(stored) != tuple(expected):
+        raise InputError(
+            f"{name} has shape {tuple(stored)} in the checkpoint and "
+            f"{tuple(expected)} by its config"
+        )
 
 
 def _ties(model: Any, state: dict[str, Tensor]) -> list[list[str]]:

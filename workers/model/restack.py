@@ -10,7 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workers.checkpoint.decode import DecodedTensor
+from workers.checkpoint.decode import DecodedTensor, encoded
+from workers.checkpoint.encoded import Encoded
 from workers.checkpoint.files import StoredTensor
 from workers.model.experts import ExpertsSpec
 
@@ -55,9 +56,11 @@ def _take(
 
 def _stack(
     experts: list[list[StoredTensor | DecodedTensor]], spec: ExpertsSpec, rows: range | None
-) -> Tensor:
-    def join(pieces: list[StoredTensor | DecodedTensor]) -> Tensor:
-        joined = torch.stack([piece.read() for piece in pieces], int(spec.interleaved))
+) -> Encoded:
+    def join(pieces: list[Tensor]) -> Tensor:
+        joined = torch.stack(pieces, int(spec.interleaved))
         return joined.flatten(0, 1).t() if spec.transposed else joined.flatten(0, 1)
 
-    return torch.stack([join(experts[at]) for at in rows or range(len(experts))])
+    chosen = experts if rows is None else experts[rows.start : rows.stop]
+    matrices = [Encoded.joined([encoded(piece) for piece in each], join) for each in chosen]
+    return Encoded.joined(matrices, torch.stack)

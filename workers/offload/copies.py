@@ -31,10 +31,15 @@ class Copier:
         self._lock = threading.Lock()
         self.moved: Counter[str] = Counter()  # bytes, as "to_device" and "to_host"
 
-    def to_device(self, sources: Sequence[Tensor]) -> Transfer:
-        """Start copying host tensors, which must not change until the event."""
+    def to_device(
+        self, sources: Sequence[Tensor], into: Sequence[Tensor] | None = None
+    ) -> Transfer:
+        """Start copying host tensors, which must not change until the event.
+
+        `into` must be memory from `Lanes.empty`, which only the `in` lane is using.
+        """
         lanes = self.lanes
-        copies = [lanes.empty(each) for each in sources]
+        copies = [lanes.empty(each) for each in sources] if into is None else list(into)
         for copy, source in zip(copies, sources, strict=True):
             lanes.copy("in", copy, source)
         event = lanes.mark("in")

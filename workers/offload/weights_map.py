@@ -11,6 +11,7 @@ from workers.offload.copies import Copier, Transfer
 from workers.offload.pinning import Pinner, aligned
 from workers.offload.pool import HostPool
 from workers.offload.slabs import DiskArena, HostArena, Region
+from workers.offload.upload import EncodedSource, upload
 
 Tier = Literal["cpu", "disk"]
 
@@ -94,11 +95,19 @@ class WeightsMap(MutableMapping[str, Tensor]):
         return found
 
     def to_device(self, keys: Sequence[str]) -> Transfer:
-        assert self.copier is not None
-        tensors = self.on_host(keys)
-        transfer = self.copier.to_device([tensors[key] for key in keys])
-        self._read |= dict.fromkeys(keys, transfer.event)
-        return transfer
+        """Start on these weights. Those that a source has encoded are decoded on the device."""
+        copier = self.copier
+        assert copier is not None
+        tensors = {}
+        for key in filter(self.is_linked, keys):
+            source, info = self._linked[key]
+            if isinstance(source, EncodedSource):
+                tensors[key] = upload(copier, source, key, info).tensors[0]
+        hosted = self.on_host([key for key in keys if key not in tensors])
+        rest = copier.to_device(list(hosted.values()))  # its event follows the uploads too
+        tensors |= zip(hosted, rest.tensors, strict=True)
+        self._read |= dict.fromkeys(hosted, rest.event)
+        return Transfer([tensors[key] for key in keys], rest.event)
 
     def _write(self, key: str, region: Region, value: Tensor) -> None:
         copier = self.copier

@@ -51,8 +51,9 @@ def test_the_pretend_gpu_refuses_what_a_real_one_does(python, pretending):
     assert printed.split() == ["refused"] * 5 + ["[2.0,", "2.0]"], printed + said
 
 
-def test_the_gpu_tests_pass_on_the_pretend_gpu(python, pretending):
-    words = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/workers/cuda/test_on_device.py")
+@pytest.mark.parametrize("file", ["test_on_device.py", "test_decoding.py"])
+def test_the_gpu_tests_pass_on_the_pretend_gpu(python, pretending, file):
+    words = ("-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/workers/cuda/{file}")
     process = python(*words, env=pretending | {"OMP_NUM_THREADS": "1"})
     printed, said = process.communicate()
     assert process.returncode == 0 and "skipped" not in printed, printed + said

@@ -7,22 +7,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import workers
 from scripts.testbed.late_device import LateLanes, late_copier
 from workers.buffered import BufferedSpillStore
-from workers.checkpoint.files import TensorInfo
+from workers.checkpoint.encoded import Encoded, Part
+from workers.checkpoint.files import TensorInfo, read_header
 from workers.checkpoint.shards import ShardWriter
 from workers.offload import copies, offloaded_dispatch
 from workers.offload.copies import Copier
 from workers.offload.prefetch import Prefetcher
+from workers.offload.upload import read_onto
 from workers.offload.weights_map import WeightsMap
 
 CPU, LIKE, SLOW, FAST = torch.device("cpu"), torch.empty(64), 0.03, 0.0
 WAITS = {"wait": LateLanes, "block": LateLanes, "keep": LateLanes}
 WAITS |= {"settle": Copier, "hold": Copier, "use": Copier}
 FILES = "buffered checkpoint/shards offload/copies offload/prefetch offload/weights_map"
+FILES += " offload/upload"
 
 
 def made(lanes, value):
@@ -63,6 +66,29 @@ def a_source_is_dropped_at_once(copier, _):
     return read(copier.lanes, copier.use(transfer, "weights")[0]).result() == 1
 
 
+class Doubled:
+    """A source whose rows are stored in half of their bytes, and decoded on the `in` lane."""
+
+    def __init__(self, folder):
+        rows = torch.arange(4).repeat_interleave(len(LIKE)).view(4, -1).half()
+        save_file({"rows": rows}, folder / "rows.safetensors")
+        self.stored = read_header(folder / "rows.safetensors")["rows"]
+
+    def fills(self, key, out):
+        parts = [Part(self.stored, range(at, at + 1)) for at in range(len(out))]
+        return list(zip(out, (Encoded((part,), lambda t: 2 * t) for part in parts), strict=True))
+
+
+def weights_are_decoded(copier, folder):
+    source = Doubled(folder)
+    info = TensorInfo((4, len(LIKE)), LIKE.dtype)
+    seen = [read(copier.lanes, read_onto(copier, source, "w", info))]
+    weights = WeightsMap(copier=copier)
+    weights.link("w", source, info)
+    seen.append(read(copier.lanes, Prefetcher(weights, CPU).take("w", ["w"], CPU)["w"]))
+    return [each.result() for each in seen] == [3, 3]
+
+
 def weights_go_back(copier, _):
     lanes, weights = copier.lanes, WeightsMap(copier=copier)
     weights.put("w", made(lanes, 1))
@@ -101,7 +127,7 @@ def results_are_written(copier, folder):
 
 def outcomes(folder):
     """Each scene with each lane in turn as the slow one."""
-    scenes = [weights_come_in, a_source_is_dropped_at_once, weights_go_back]
+    scenes = [weights_come_in, weights_are_decoded, a_source_is_dropped_at_once, weights_go_back]
     for scene in (*scenes, activations_pass_through, results_are_written):
         for slow in ("in", "out", "compute"):
             delays = {lane: SLOW if lane == slow else FAST for lane in ("in", "out", "compute")}

@@ -1,0 +1,50 @@
+"""Weights from their source to a device, crossing the bus as they are stored."""
+
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from workers.checkpoint.encoded import Encoded, Fill
+from workers.checkpoint.files import TensorInfo
+from workers.offload.copies import Copier, Transfer
+
+
+@runtime_checkable
+class EncodedSource(Protocol):
+    """A source that can give its stored bytes, and so leave the decoding to a device."""
+
+    def fills(self, key: str, out: Tensor) -> list[Fill]:
+        """Views of `out` that cover it, each with what goes there. This reads nothing."""
+
+
+def upload(copier: Copier, source: EncodedSource, key: str, info: TensorInfo) -> Transfer:
+    """Start on one weight, a matrix at a time, so that each is read while the last one crosses."""
+    out = copier.lanes.empty(torch.empty(info.shape, dtype=info.dtype, device="meta"))
+    for view, encoded in source.fills(key, out):
+        _fill(copier, view, encoded)
+    return Transfer([out], copier.lanes.mark("in"))
+
+
+def read_onto(copier: Copier | None, source: EncodedSource, key: str, info: TensorInfo) -> Tensor:
+    """A weight for the compute that is queued from now on: on the copier's device, or the host."""
+    if copier is not None:
+        return copier.use(upload(copier, source, key, info), "weights")[0]
+    out = torch.empty(info.shape, dtype=info.dtype)
+    for view, encoded in source.fills(key, out):
+        encoded.read_into(view)
+    return out
+
+
+def _fill(copier: Copier, view: Tensor, encoded: Encoded) -> None:
+    if not encoded.parts or encoded.nbytes > view.nbytes or encoded.is_stored_as(view):
+        # A type that is wider than the one wanted is narrowed first, as less then crosses.
+        staged = copier.buffer(TensorInfo.of(view))
+        encoded.read_into(staged)
+        copier.to_device([staged], into=[view])
+        return
+    buffers = [copier.buffer(part.info) for part in encoded.parts]
+    for part, buffer in zip(encoded.parts, buffers, strict=True):
+        part.read_into(buffer)
+    # The lane that copies also decodes, and owns the temporaries, so nothing here needs an event.
+    copier.lanes.run("in", encoded.decode_into, view, *copier.to_device(buffers).tensors)
