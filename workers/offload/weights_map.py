@@ -62,7 +62,10 @@ class WeightsMap(MutableMapping[str, Tensor]):
         return "disk" if on_disk else "cpu"
 
     def put(self, key: str, value: Tensor, tier: Tier | None = None) -> None:
-        """Store a value: in place if it can be, else in `tier` or where the budget allows."""
+        """Store a value: in place if it can be, else in `tier` or where the budget allows.
+
+        The caller may change its tensor as soon as this returns.
+        """
         info, region = TensorInfo.of(value), self._regions.get(key)
         if (
             region is None
@@ -115,6 +118,9 @@ class WeightsMap(MutableMapping[str, Tensor]):
             copier.settle(self._read.pop(key, None))
             if region.slab.descriptor is None and copier.lanes.is_on_device(value):
                 self._written[key] = copier.to_host([value], into=[region.view]).event
+                # The value is the caller's, whose next kernel may change it. A clone would spare
+                # this wait, but could double a model that is being offloaded from the device.
+                copier.lanes.wait("compute", self._written[key], "weights")
                 return
             copier.settle(self._written.pop(key, None))
         region.write(value)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import workers
 from scripts.testbed.late_device import LateLanes, late_copier
+from workers import offload
 from workers.buffered import BufferedSpillStore
 from workers.checkpoint.encoded import Encoded, Part
 from workers.checkpoint.files import TensorInfo, read_header
@@ -89,6 +90,14 @@ def weights_are_decoded(copier, folder):
     return [each.result() for each in seen] == [3, 3]
 
 
+def a_stored_tensor_is_changed_at_once(copier, _):
+    weights = WeightsMap(copier=copier)
+    reused = made(copier.lanes, 1)
+    weights.put("w", reused)
+    copier.lanes.queue("compute", lambda t: t.fill_(2), reused)
+    return weights["w"].mean() == 1
+
+
 def weights_go_back(copier, _):
     lanes, weights = copier.lanes, WeightsMap(copier=copier)
     weights.put("w", made(lanes, 1))
@@ -128,6 +137,7 @@ def results_are_written(copier, folder):
 def outcomes(folder):
     """Each scene with each lane in turn as the slow one."""
     scenes = [weights_come_in, weights_are_decoded, a_source_is_dropped_at_once, weights_go_back]
+    scenes.append(a_stored_tensor_is_changed_at_once)
     for scene in (*scenes, activations_pass_through, results_are_written):
         for slow in ("in", "out", "compute"):
             delays = {lane: SLOW if lane == slow else FAST for lane in ("in", "out", "compute")}
@@ -196,6 +206,36 @@ def test_a_dispatch_on_it_keeps_changes_and_pins_what_it_needs(late):
     twin.model.layers[1].mlp.up_proj.weight.mul_(3)
     assert all(torch.equal(model(ids).logits, twin(ids).logits) for _ in range(2))
     assert copier.lanes.copies["in"] > 70 and copier.pinner.pinned_bytes < 1.05 * asked
+
+
+def change_while_onloaded(layer, value):
+    with offload.align_module_device(layer):
+        layer.weight.data = value
+
+
+STORES = {
+    "update": lambda layer, value: offload.update_offload_parameter(layer, "weight", value),
+    "register": lambda layer, value: offload.register_offload_parameter(
+        layer, "weight", torch.nn.Parameter(value)
+    ),
+    "map": lambda layer, value: offload.offload_to_weights_map(
+        layer._hf_hook.weights_map, "weight", value
+    ),
+    "state": lambda layer, value: layer.load_state_dict({"weight": value}),
+    "context": change_while_onloaded,
+}
+
+
+@pytest.mark.parametrize("way", STORES)
+def test_a_caller_may_reuse_its_buffer_as_soon_as_it_is_stored(monkeypatch, way):
+    copier = late_copier({"out": SLOW})
+    monkeypatch.setattr(copies, "copier_for", lambda *_: copier)
+    layers = torch.nn.ModuleList(torch.nn.Linear(1, 1, bias=False) for _ in range(3))
+    offloaded_dispatch(layers, "cpu")
+    buffer = torch.empty(1, 1)
+    for number, layer in enumerate(layers):
+        STORES[way](layer, buffer.fill_(number))
+    assert [each.item() for each in layers.state_dict().values()] == [0, 1, 2]
 
 
 def test_nothing_waits_for_the_whole_device_or_empties_its_cache():
