@@ -3,13 +3,14 @@
 import glob
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
 from workers.errors import InputError, RunError
-from workers.remote.hub import HubRepo, without_secrets
+from workers.remote.hub import HubRepo, is_not_found, without_secrets
 
 log = logging.getLogger("shardline")
 
@@ -45,9 +46,24 @@ class Source:
     folder: Path
     repo: HubRepo | None = None
     offline: bool = False  # the Hub could not be reached, so the cache's files are all there is
+    unlisted: bool = False  # a mirror would not list the files, so each is asked for by name
+
+    @property
+    def notices(self) -> list[str]:
+        if self.repo is None or not self.unlisted:
+            return []
+        return [
+            f"the Hub did not list the files of {self.repo.name}, so those that transformers "
+            "reads were fetched by name; other side files could not be looked for"
+        ]
 
     def download(self, skipped: Iterable[str] = ()) -> Path:
-        if self.repo is not None and not self.offline:
+        if self.repo is not None and self.unlisted:
+            from orchestrator.hub_unlisted import fetch_weights
+
+            with _explained(self.repo.name, self.repo.revision):
+                fetch_weights(self.repo, set(skipped))
+        elif self.repo is not None and not self.offline:
             pickled = PICKLED_WEIGHTS if self._has_safetensors() else ()
             patterns = [*OTHER_WEIGHTS, *pickled, *map(glob.escape, skipped)]
             _download(self.repo.name, self.repo.revision, patterns)
@@ -76,12 +92,10 @@ def find(model: str | Path, revision: str | None = None) -> Source:
     looks_like_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model)
     if not looks_like_name:
         raise InputError(f"no such model folder: {path}")
-    from huggingface_hub import constants, get_token
-
-    weights = [*OTHER_WEIGHTS, *PICKLED_WEIGHTS, "*.safetensors"]
-    folder, offline = _download(str(model), revision, weights)
-    repo = HubRepo(str(model), folder.name, constants.ENDPOINT, get_token())
-    source = Source(folder, repo, offline)
+    name = str(model)
+    with _explained(name, revision):
+        unlisted = _listing_is_refused(name, revision) and _serves_config(name, revision)
+        source = _find_unlisted(name, revision) if unlisted else _find_listed(name, revision)
     if not source._has_safetensors():
         source.download()
     return source
@@ -98,15 +112,95 @@ def name_of(model: str, source: Source) -> str:
 
 def locate(model: str | Path, revision: str | None = None) -> Path:
     """The folder that holds the model, after downloading it if need be."""
-    return find(model, revision).download()
+    source = find(model, revision)
+    for notice in source.notices:
+        log.warning(notice)
+    return source.download()
+
+
+def _find_listed(name: str, revision: str | None) -> Source:
+    weights = [*OTHER_WEIGHTS, *PICKLED_WEIGHTS, "*.safetensors"]
+    folder, offline = _download(name, revision, weights)
+    return Source(folder, _repo_at(name, folder), offline)
+
+
+def _find_unlisted(name: str, revision: str | None) -> Source:
+    from huggingface_hub import hf_hub_download
+
+    from orchestrator.hub_unlisted import fetch_side_files
+
+    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    repo = _repo_at(name, folder)
+    fetch_side_files(repo, folder)
+    return Source(folder, repo, unlisted=True)
+
+
+def _repo_at(name: str, folder: Path) -> HubRepo:
+    """A folder in the cache is named after its commit."""
+    from huggingface_hub import constants, get_token
+
+    return HubRepo(name, folder.name, constants.ENDPOINT, get_token())
+
+
+def _listing_is_refused(name: str, revision: str | None) -> bool:
+    """`snapshot_download` does not tell: it then returns whatever part of the model is cached."""
+    from huggingface_hub import HfApi, errors
+
+    api = HfApi()
+    try:
+        commit = api.model_info(name, revision=revision or "main").sha
+        next(iter(api.list_repo_tree(name, revision=commit, recursive=True)), None)
+    except errors.HfHubHTTPError:
+        return True
+    except Exception:  # no answer, in the HTTP library's own terms; the download deals with that
+        return False
+    return False
+
+
+def _serves_config(name: str, revision: str | None) -> bool:
+    """False if it is only in the cache. Otherwise the answer tells why there is no such model."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+    except errors.RevisionNotFoundError:
+        raise
+    except errors.HfHubHTTPError as error:
+        if isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return False
+        if not is_not_found(error):
+            raise
+        # A mirror may give the same bare 404 for a wrong revision as for a wrong name.
+        if revision is not None and _serves_config(name, None):
+            raise InputError(f"{name} has no revision {revision!r}") from None
+        raise InputError(f"{name} is neither a local folder nor a model on the Hub") from None
+    return True
 
 
 def _download(name: str, revision: str | None, skipped: list[str]) -> tuple[Path, bool]:
     """The model's folder in the cache, and whether the Hub was out of reach."""
-    from huggingface_hub import errors, get_token, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+
+    with _explained(name, revision):
+        try:
+            return Path(snapshot_download(name, revision=revision, ignore_patterns=skipped)), False
+        except errors.LocalEntryNotFoundError:
+            # transformers caches only the files that it needs, and those are enough.
+            config = try_to_load_from_cache(name, "config.json", revision=revision)
+            if not isinstance(config, str):
+                raise
+            log.warning("the Hub cannot be reached, so only the cached files of %s are used", name)
+            return Path(config).parent, True
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors, get_token
 
     try:
-        return Path(snapshot_download(name, revision=revision, ignore_patterns=skipped)), False
+        yield
+    except RunError as error:
+        raise InputError(str(error)) from None
     except errors.RevisionNotFoundError:
         raise InputError(f"{name} has no revision {revision!r}") from None
     except errors.GatedRepoError:
@@ -114,11 +208,6 @@ def _download(name: str, revision: str | None, skipped: list[str]) -> tuple[Path
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(f"{name} is neither a local folder nor a model on the Hub") from None
     except (errors.HfHubHTTPError, OSError) as error:
-        # transformers caches only the files that it needs, and those are enough.
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(config, str):
-            log.warning("the Hub cannot be reached, so only the cached files of %s are used", name)
-            return Path(config).parent, True
         cause = without_secrets(error, get_token())
         raise InputError(
             f"{name} is not a local folder, and cannot be fetched from the Hub: {cause}"

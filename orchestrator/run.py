@@ -105,6 +105,8 @@ class Run:
         self._resumed = len(self._journal.blocks)
         self._wanted = self._calibration.left[: job.max_blocks]
         self._announce(unused_data=rows is not None and not calibrated)
+        for notice in source.notices:
+            self._progress.notice(notice)
         for samples in filter(None, (self._samples, judged)):
             for notice in samples.notices:
                 self._progress.notice(notice)

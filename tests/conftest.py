@@ -65,9 +65,10 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def real_model():
+    """A small trained model whose matrices are `Linear`, as GPT-2's are not."""
     from orchestrator.hub import locate
 
-    return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return locate("distilbert/distilbert-base-uncased")
 
 
 @pytest.fixture(scope="session")

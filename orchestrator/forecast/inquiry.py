@@ -34,6 +34,7 @@ def plan_job(
         notices.append(f"that is more than this machine has, so the plan is for --gpu {gpu}")
     hardware, problems = asked_about(job)
     source = find(model, job.revision)
+    notices += source.notices
     survey = Survey(source.folder, job.trust_remote_code, source.repo).check()
     chosen = with_history(chosen, source.folder)
     plan = make_plan(survey, chosen, job.compress)

@@ -6,14 +6,18 @@ import re
 import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from orchestrator import InputError, plan_job
+from orchestrator import InputError, ShardedModel, evaluate, plan_job
 from orchestrator.hub import find, locate
 from orchestrator.survey import Survey
+from scripts.readback import distance, logits
 from scripts.tiny import tiny_model
 from workers.errors import RunError
 from workers.remote.depot import Depot, DepotLink
@@ -21,22 +25,34 @@ from workers.remote.hub import HubRepo, without_secrets
 from workers.remote.supply import Supply
 
 TOKEN, NAME = "hf_" + "s3cret" * 6, "someone/tiny"
+UNLISTED = "other side files could not be looked for"
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, self.path.partition("?")[0]
-        files = {each.name: each.read_bytes() for each in server.folder.iterdir()}
+        paths = filter(Path.is_file, server.folder.rglob("*"))
+        files = {each.relative_to(server.folder).as_posix(): each.read_bytes() for each in paths}
         commit = next(iter(re.findall("[0-9a-f]{40}", path)), server.head)
-        name, status, headers = path.rpartition("/")[2], 200, {"X-Repo-Commit": commit}
+        revision, _, name = path.partition("/resolve/")[2].partition("/")
+        status, headers = 200, {"X-Repo-Commit": commit}
+        listing = "tree" if "/tree/" in path else "info" if path.startswith("/api/") else None
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             status, body = 401, b""
-        elif "/tree/" in path:
+        elif listing in server.unlisted:
+            status, body, headers = 404, b"", dict(server.listing_headers)
+        elif NAME not in path:
+            status, body, headers["X-Error-Code"] = 404, b"", "RepoNotFound"
+        elif revision not in ("", "main", commit) or "/revision/v2" in path:
+            status, body, headers["X-Error-Code"] = 404, b"", "RevisionNotFound"
+        elif name in server.failing:
+            status, body, headers["X-Error-Code"] = server.failing[name]
+        elif listing == "tree":
             listed = [(k, len(v), hashlib.sha1(v).hexdigest()) for k, v in files.items()]
             body = json.dumps(
                 [{"type": "file", "path": k, "size": n, "oid": h} for k, n, h in listed]
             )
-        elif path.startswith("/api/"):
+        elif listing == "info":
             body = json.dumps(
                 {"id": NAME, "sha": commit, "siblings": [{"rfilename": k} for k in files]}
             )
@@ -48,6 +64,8 @@ class Hub(BaseHTTPRequestHandler):
                 status, body = 206, body[int(asked[1]) : int(asked[2]) + 1]
             elif self.command == "GET":
                 server.downloads.append((commit, name))
+        if status == 404 and server.bare_errors:
+            headers = {}
         body = body.encode() if isinstance(body, str) else body
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(body)}).items():
@@ -65,6 +83,8 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.head, server.downloads = tmp_path / "hub", "a" * 40, []
+        server.unlisted, server.listing_headers, server.failing = (), {}, {}
+        server.bare_errors = False
         tiny_model("llama").save_pretrained(server.folder, max_shard_size="150KB")
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
@@ -79,6 +99,13 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.fixture
+def mirror(hub):
+    """It serves files, and answers a bare 404 for a listing and for whatever it lacks."""
+    hub.unlisted, hub.bare_errors = ("info", "tree"), True
+    return hub
+
+
 def shards_fetched(hub):
     return [(commit, name) for commit, name in hub.downloads if name.endswith(".safetensors")]
 
@@ -91,10 +118,12 @@ def test_a_plan_and_a_refusal_download_no_weights(hub, run):
     assert hub.downloads and not shards_fetched(hub)
 
 
+@pytest.mark.parametrize("unlisted", [(), ("info", "tree")])
 @pytest.mark.parametrize("reaches_hub", [True, False])
 def test_a_worker_fetches_only_its_shards_at_the_pinned_revision(
-    hub, tmp_path, monkeypatch, reaches_hub
+    hub, tmp_path, monkeypatch, reaches_hub, unlisted
 ):
+    hub.unlisted = unlisted
     source = find(NAME)
     listing = Survey(source.folder, False, source.repo).listing()
     hub.head = "b" * 40
@@ -155,3 +184,125 @@ def test_a_run_whose_model_has_moved_on_is_told_its_revision(hub, run, tmp_path)
     with pytest.raises(InputError, match=f"different model .*--revision {'a' * 40}"):
         run(NAME, tmp_path / "out")
     assert run(NAME, tmp_path / "out", revision="a" * 40)[1]["resumed_blocks"] == 1
+
+
+def files_of(folder):
+    paths = filter(Path.is_file, folder.rglob("*"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+@pytest.mark.parametrize(
+    ("unlisted", "code"),
+    [
+        (("info",), None),
+        (("tree",), None),
+        (("tree",), "EntryNotFound"),
+        (("info", "tree"), "RepoNotFound"),
+        (("info", "tree"), "RevisionNotFound"),
+    ],
+)
+def test_a_model_is_found_however_its_listing_is_refused(hub, caplog, unlisted, code):
+    hub.unlisted, hub.listing_headers = unlisted, {"X-Error-Code": code} if code else {}
+    hf_hub_download(NAME, "config.json")  # a part in the cache must not pass for the whole
+    assert files_of(locate(NAME)) == files_of(hub.folder)
+    assert caplog.text.count(UNLISTED) == 1 and "cannot be reached" not in caplog.text
+
+
+@pytest.mark.parametrize("pickled", [False, True], ids=["safetensors", "pickled"])
+@pytest.mark.parametrize("sharded", [False, True], ids=["single", "sharded"])
+def test_unlisted_weights_of_every_kind_are_quantized(mirror, run, pickled, sharded):
+    model = tiny_model("llama")
+    if pickled or not sharded:
+        for path in mirror.folder.glob("model*"):
+            path.unlink()
+    if pickled:
+        state = model.state_dict()
+        files = {
+            key: f"pytorch_model-{at % 2}.bin" if sharded else "pytorch_model.bin"
+            for at, key in enumerate(state)
+        }
+        for file in set(files.values()):
+            torch.save({k: v for k, v in state.items() if files[k] == file}, mirror.folder / file)
+        if sharded:
+            index = json.dumps({"weight_map": files})
+            (mirror.folder / "pytorch_model.bin.index.json").write_text(index)
+    elif not sharded:
+        model.save_pretrained(mirror.folder)
+    assert sum(UNLISTED in notice for notice in plan_job(NAME, group_size=32)["notices"]) == 1
+    assert not shards_fetched(mirror)
+    report, local = (run(each, data=None, method="rtn")[1] for each in (NAME, mirror.folder))
+    assert report["shards"] == local["shards"]
+    assert sum(UNLISTED in notice for notice in report["notices"]) == 1
+
+
+def test_an_unlisted_models_side_files_reach_the_export(mirror, run):
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(256)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.chat_template = "{% for turn in messages %}7 {{ turn.content }} {% endfor %}"
+    tokenizer.save_pretrained(mirror.folder)
+    tokenizer.save_pretrained(mirror.folder / "qformer_tokenizer")
+    auto_map = {"AutoTokenizer": ["words.Slow", None], "AutoProcessor": "else/where--far.Far"}
+    side_files = {
+        "processor_config.json": json.dumps({"auto_map": auto_map}),
+        "preprocessor_config.json": json.dumps({"auto_map": {"AutoImageProcessor": "eye.Eye"}}),
+        "eye.py": "raise SystemExit('not trusted, so never run')",
+        "words.py": "from .first import a\nVOCAB_FILES_NAMES = {'vocab_file': 'own.tiktoken'}",
+        "first.py": "def a():\n    from . import second",
+        "second.py": "from .first import a",
+        "own.tiktoken": "YQ== 0",
+        "spiece.model": "pieces",
+        "LICENSE": "terms",
+    }
+    for name, text in (side_files | {"notes.txt": "nothing names this"}).items():
+        (mirror.folder / name).write_text(text)
+    out, report = run(NAME, data=[{"messages": [{"role": "user", "content": "3 4 5"}]}])
+    assert report["data"]["tokens"] == 4
+    exported, source = files_of(out), files_of(mirror.folder)
+    left = {name for name in source if exported.get(name) != source[name]}
+    assert {name for name in left if ".safetensors" not in name} == {"config.json", "notes.txt"}
+
+
+def test_further_chat_templates_come_where_their_folder_is_listed(hub):
+    hub.unlisted = ("info",)
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates/tools.jinja").write_text("{{ tools }}")
+    assert files_of(locate(NAME)) == files_of(hub.folder)
+
+
+def test_an_unlisted_model_is_evaluated_and_sharded(mirror, rows, caplog):
+    figures = evaluate(NAME, mirror.folder, rows, revision="c" * 40, threads=1, quiet=True)
+    assert figures["kl"] < 1e-6 and caplog.text.count(UNLISTED) == 1
+    assert {commit for commit, _ in mirror.downloads} == {"c" * 40}
+    with ShardedModel.from_pretrained(NAME, workers=1) as model:
+        assert distance(logits(model), logits(tiny_model("llama"))) < 1e-5
+
+
+def test_a_model_from_a_mirror_is_there_offline(mirror, monkeypatch):
+    folder = locate(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(NAME) == folder
+
+
+@pytest.mark.parametrize("unlisted", [(), ("info", "tree")])
+@pytest.mark.parametrize("bare_errors", [False, True])
+def test_a_wrong_name_or_revision_and_a_gate_are_told_apart(hub, unlisted, bare_errors):
+    hub.unlisted, hub.bare_errors = unlisted, bare_errors
+    for revision in (None, "v2"):
+        with pytest.raises(InputError, match="neither a local folder nor a model on the Hub"):
+            find("someone/else", revision)
+    with pytest.raises(InputError, match="has no revision 'v2'"):
+        find(NAME, "v2")
+    hub.failing["config.json"] = (403, b"", "GatedRepo")
+    with pytest.raises(InputError, match="is gated"):
+        find(NAME)
+
+
+def test_a_file_that_a_mirror_fails_to_serve_is_not_taken_for_absent(mirror):
+    mirror.failing["generation_config.json"] = (400, b"", "Broken")
+    with pytest.raises(InputError, match=r"cannot fetch generation_config\.json"):
+        find(NAME)
+    mirror.failing.clear()
+    next(mirror.folder.glob("*-00002-of-*")).unlink()
+    with pytest.raises(InputError, match=r"lacks shards .*-00002-of-"):
+        locate(NAME)

@@ -113,7 +113,8 @@ def test_after_an_owner_dies_nothing_answers_with_the_source(cluster, tiny, tmp_
 def test_a_real_model_gives_the_plain_logits(cluster, real_model):
     with ShardedModel.from_pretrained(real_model, workers=2, dtype="float32") as model:
         assert distance(logits(model), logits(load(real_model))) < 1e-5
-        assert model.weights_map[UP.format(29)].dtype == torch.float32
+        last = model.weights_map["distilbert.transformer.layer.5.ffn.lin1.weight"]
+        assert last.dtype == torch.float32
 
 
 @pytest.mark.parametrize("host_memory", [None, 1], ids=["host", "disk"])

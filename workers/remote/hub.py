@@ -18,29 +18,23 @@ class HubRepo:
 
     def download(self, file: str) -> Path:
         """The file's place in this node's cache."""
-        from huggingface_hub import hf_hub_download
-
         with self._explained(file):
-            return Path(
-                hf_hub_download(
-                    self.name,
-                    file,
-                    revision=self.revision,
-                    endpoint=self.endpoint,
-                    token=self.token,
-                )
-            )
+            return self._download(file)
+
+    def download_if_present(self, file: str) -> Path | None:
+        """None if the revision has no such file."""
+        with self._explained(file), _unless_absent():
+            return self._download(file)
+        return None
 
     def size(self, file: str) -> int | None:
         """None if the revision has no such file."""
-        from huggingface_hub import errors, get_hf_file_metadata
+        from huggingface_hub import get_hf_file_metadata
 
-        with self._explained(file):
-            try:
-                url = self._url(file)
-                return get_hf_file_metadata(url, token=self.token, endpoint=self.endpoint).size
-            except errors.EntryNotFoundError:
-                return None
+        with self._explained(file), _unless_absent():
+            url = self._url(file)
+            return get_hf_file_metadata(url, token=self.token, endpoint=self.endpoint).size
+        return None
 
     def read(self, file: str, offset: int, length: int) -> bytes:
         from huggingface_hub import constants, utils
@@ -62,6 +56,15 @@ class HubRepo:
                     break
             return bytes(data[:length])
 
+    def _download(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(
+            hf_hub_download(
+                self.name, file, revision=self.revision, endpoint=self.endpoint, token=self.token
+            )
+        )
+
     def _url(self, file: str) -> str:
         from huggingface_hub import hf_hub_url
 
@@ -74,6 +77,25 @@ class HubRepo:
         except Exception as error:  # the client's HTTP library has errors of its own
             cause = without_secrets(error, self.token)
             raise RunError(f"cannot fetch {file} of {self.name} from the Hub: {cause}") from None
+
+
+def is_not_found(error: BaseException) -> bool:
+    """A mirror's 404 may lack the Hub's error code, and the client then blames the connection."""
+    from huggingface_hub import errors
+
+    return any(
+        isinstance(each, errors.HfHubHTTPError) and each.response.status_code == 404
+        for each in (error, error.__cause__)
+    )
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_not_found(error):
+            raise
 
 
 def without_secrets(error: Exception, token: str | None) -> str:
