@@ -74,7 +74,6 @@ def test_snapshots_keep_within_their_share_of_the_time():
     from types import SimpleNamespace
 
     from workers.timeline import Timeline
-    from workers.wire import freeze
 
     now, spent = [0.0], []
 
@@ -87,7 +86,7 @@ def test_snapshots_keep_within_their_share_of_the_time():
     for block in range(100):
         now[0] += 10
         if saver.is_due:
-            saver.save(block, [(0, freeze(block))])
+            saver.save(block, [(0, block)])
     assert 0.02 < sum(spent) / now[0] < 0.035
 
 

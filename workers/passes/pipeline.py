@@ -59,7 +59,7 @@ class PipelinePass:
         with self._phase("wait"):
             for key in keys.values():
                 spill.wait_for(key)
-        return self._saver.save(block, ((n, spill.frozen(key)) for n, key in keys.items()))
+        return self._saver.save(block, ((n, spill.frozen(key).thaw()) for n, key in keys.items()))
 
     def visit(
         self, block: BlockPlan, upcoming: int | None, last: bool, wanted: bool

@@ -52,11 +52,11 @@ class SequentialPass:
         self._numbers.append(number)
 
     def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
-        frozen = load(self._worker, folder, saved)
+        value = load(self._worker, folder, saved)
         if number == PROBE:
-            self._probe = frozen.thaw(self._worker.device)
+            self._probe = freeze(value).thaw(self._worker.device)
         else:
-            self._worker.spill.put(("work", number), frozen)
+            self._worker.spill.put(("work", number), Work(number, value))
             self._numbers.append(number)
 
     def pace(self, pace: Pace) -> None:
@@ -69,8 +69,8 @@ class SequentialPass:
             due = worker.channel.share(self._saver.is_due, list(range(worker.size)), worker.device)
         if not always and not all(due):
             return None
-        probe = [(PROBE, freeze(self._probe))] if worker.rank == 0 else []
-        values = ((number, worker.spill.frozen(("work", number))) for number in self._numbers)
+        probe = [(PROBE, freeze(self._probe).thaw())] if worker.rank == 0 else []
+        values = ((n, worker.spill.frozen(("work", n)).thaw().carries) for n in self._numbers)
         return self._saver.save(block, chain(probe, values))
 
     def visit(self, block: BlockPlan, last: bool, shards: list[Shard] | None) -> BlockResult:

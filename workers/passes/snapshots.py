@@ -1,15 +1,15 @@
 """Saving the activations between two blocks, so that a resumed run starts there."""
 
-import io
 import logging
 import time
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from workers.errors import SnapshotLost
-from workers.wire import Frozen
+from workers.storage.snapshot_format import Unsavable, decode, encode
 from workers.worker import Worker
 
 TIME_SHARE = 0.03
@@ -47,30 +47,31 @@ class Saver:
     def is_due(self) -> bool:
         return self._spent + self._cost <= TIME_SHARE * (self._clock() - self._began)
 
-    def save(self, block: int, values: Iterable[tuple[int, Frozen]]) -> dict[int, Saved] | None:
-        """None if it could not be written, which costs a later resume only time."""
+    def save(self, block: int, values: Iterable[tuple[int, Any]]) -> dict[int, Saved] | None:
+        """None if the values, on the host, could not be written. That costs a resume only time."""
         started, saved = self._clock(), {}
         try:
             with self._worker.timeline.phase("snapshot"):
-                for number, frozen in values:
-                    saved[number] = self._write(file_name(block, number), frozen)
-        except OSError as error:
-            log.warning("activations are no longer saved for resuming: %s", error.strerror)
+                for number, value in values:
+                    saved[number] = self._write(file_name(block, number), value)
+        except (OSError, Unsavable) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            log.warning("activations are no longer saved for resuming: %s", cause)
             self._spent = float("inf")
             return None
         self._cost = self._clock() - started
         self._spent += self._cost
         return saved
 
-    def _write(self, name: str, frozen: Frozen) -> Saved:
-        pieces, crc = frozen.pieces(), 0
+    def _write(self, name: str, value: Any) -> Saved:
+        pieces, crc = encode(value), 0
         for piece in pieces:
             crc = zlib.crc32(piece, crc)
         self._worker.outbox.put(name, pieces)
         return Saved(name, sum(map(len, pieces)), crc)
 
 
-def load(worker: Worker, folder: Path, saved: Saved) -> Frozen:
+def load(worker: Worker, folder: Path, saved: Saved) -> Any:
     data = bytearray(saved.nbytes)
     with worker.timeline.phase("load"):
         try:
@@ -79,4 +80,4 @@ def load(worker: Worker, folder: Path, saved: Saved) -> Frozen:
             raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
         if zlib.crc32(data) != saved.crc:
             raise SnapshotLost(f"{saved.file} is damaged")
-        return Frozen.read(io.BytesIO(data))
+        return decode(data)
