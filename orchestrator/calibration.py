@@ -20,6 +20,7 @@ from orchestrator.snapshots import Snapshots
 from workers.device import library_versions
 from workers.errors import size
 from workers.passes.results import BlockResult, Task
+from workers.passes.sequential import PROBE
 from workers.passes.snapshots import Pace
 
 _SNAPSHOT_FORMAT = 1
@@ -85,7 +86,10 @@ class Calibration:
         streams = 2 if self._schedule == "sequential" and task.correction else 1
         nbytes = sum(s.numel() for s in shapes) * width * task.model.dtype.itemsize * streams
         pace = Pace(time.perf_counter() - started, nbytes / _WRITE_BYTES_PER_S)
-        snapshots = Snapshots(destination, digest, pace)
+        numbers = [*range(len(batches)), *([PROBE] if self._schedule == "sequential" else [])]
+        snapshots = Snapshots(destination, digest, numbers, pace)
+        if snapshots.damage:
+            self._progress.notice(f"saved activations are computed again, as {snapshots.damage}")
         spare = shutil.disk_usage(destination.partial).free
         spare -= destination.still_needed(self._plan.output_bytes)
         if spare < nbytes * (2 - bool(snapshots.by_block)):

@@ -1,11 +1,13 @@
 """The driver's record of saved activations: which there are, and which a run can start from."""
 
 import json
+import stat
 from collections.abc import Collection
 from dataclasses import asdict
 
 from orchestrator.export.destination import Destination
 from workers.durable import publish
+from workers.errors import SnapshotLost
 from workers.passes.snapshots import Pace, Saved, file_name
 
 Files = dict[int, Saved]  # by the number of the micro-batch
@@ -14,21 +16,22 @@ Files = dict[int, Saved]  # by the number of the micro-batch
 class Snapshots:
     """A snapshot is a block's inputs. It holds only for the `layout` that it was taken under."""
 
-    def __init__(self, destination: Destination, layout: str, pace: Pace | None) -> None:
-        """With no `pace`, none are taken."""
+    def __init__(
+        self, destination: Destination, layout: str, numbers: Collection[int], pace: Pace | None
+    ) -> None:
+        """Each has a file for each of the `numbers`. With no `pace`, none are taken."""
         self.folder = folder = destination.activations
         self.pace, self._layout, self._destination = pace, layout, destination
         self.by_block: dict[int, Files] = {}
         self._index = folder / "index.json"
+        self.damage: str | None = None  # why those of an earlier run cannot be used
         try:
-            stored = json.loads(self._index.read_bytes())
-            if stored["layout"] == layout:
-                self.by_block = {
-                    int(block): {int(number): Saved(**each) for number, each in files.items()}
-                    for block, files in stored["blocks"].items()
-                }
+            if self._index.exists():
+                self.by_block = self._read_index(set(numbers))
+        except SnapshotLost as error:
+            self.damage = str(error)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            pass  # none, or a torn record of what can be computed again
+            self.damage = "their index is damaged"
         if not self.by_block:
             destination.drop_activations()
 
@@ -55,6 +58,32 @@ class Snapshots:
             self._record()
         for saved in (each for files in stale for each in files.values()):
             (self.folder / saved.file).unlink(missing_ok=True)
+
+    def _read_index(self, numbers: set[int]) -> dict[int, Files]:
+        stored = json.loads(self._index.read_bytes())
+        if stored["layout"] != self._layout:
+            return {}
+        by_block = {
+            int(block): {int(number): Saved(**each) for number, each in files.items()}
+            for block, files in stored["blocks"].items()
+        }
+        for block, files in by_block.items():
+            if block < 1 or files.keys() != numbers:
+                raise ValueError("not the files of one block's inputs")
+            for number, saved in files.items():
+                # These files are read and later deleted, so the index may name no others.
+                if saved.file != file_name(block, number) or type(saved.nbytes) is not int:
+                    raise ValueError("not a snapshot's file")
+                self._require_whole(saved)
+        return by_block
+
+    def _require_whole(self, saved: Saved) -> None:
+        try:
+            status = (self.folder / saved.file).lstat()
+        except OSError as error:
+            raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
+        if not stat.S_ISREG(status.st_mode) or status.st_size != saved.nbytes:
+            raise SnapshotLost(f"{saved.file} is damaged")
 
     def _record(self) -> None:
         blocks = {
