@@ -21,7 +21,7 @@ from orchestrator.export.finishing import (
 )
 from orchestrator.export.reading_back import checksums_by_workers
 from orchestrator.export.verify import verify
-from orchestrator.fingerprint import ModelPrint
+from orchestrator.fingerprint import Fingerprint, ModelPrint
 from orchestrator.forecast.load import shapes_of
 from orchestrator.forecast.serving import require_servable, serving_sizes
 from orchestrator.hub import Source, name_of
@@ -100,7 +100,7 @@ class Run:
             # On a cluster, each worker fetches the shards that it needs.
             shards = {tensor.file.name for tensor in survey.checkpoint.stored.values()}
             source.download(skipped=shards if job.address else ())
-            self._open_journal(ModelPrint(survey))
+            self._open_journal(rows if calibrated else None)
         self._adopt(plan)
         self._resumed = len(self._journal.blocks)
         self._wanted = self._calibration.left[: job.max_blocks]
@@ -166,21 +166,19 @@ class Run:
         for notice in (each for each in self._plan.notices if each not in known):
             self._progress.notice(notice)
 
-    def _open_journal(self, model: ModelPrint) -> None:
-        fingerprint = {
-            "model": model.quick,
-            "data": self._samples and self._samples.digest(),
-            "schedule": self._schedule,
-            "storage": self._plan.storage,
-            **self._recipe.model_dump(mode="json", exclude={"max_fallbacks", "earlier"}),
-        }
+    def _open_journal(self, rows: Selection | None) -> None:
+        model = ModelPrint(self._plan.survey)
+        fingerprint = Fingerprint(
+            model=model,
+            plan=self._plan,
+            recipe=self._recipe,
+            schedule=self._schedule,
+            rows=rows,
+            samples=self._samples,
+        )
         destination = self._destination
         self._journal = journal = Journal(
-            destination.journal,
-            destination.partial,
-            fingerprint,
-            self._job.overwrite,
-            lambda: model.contents,
+            destination.journal, destination.partial, fingerprint, self._job.overwrite
         )
         if not journal.blocks:
             destination.drop_activations()
@@ -322,6 +320,11 @@ class Run:
             self._progress.notice("plain rounding does not use the calibration data")
         for notice in plan.notices:
             self._progress.notice(notice)
+        for fix in self._journal.outdated_by:
+            self._progress.notice(
+                f"the unfinished run's blocks are done again, as they predate the fix {fix.name}: "
+                f"{fix.summary}"
+            )
         if self._journal.damaged:
             self._progress.notice(f"damaged shards: blocks {self._journal.damaged} are done again")
         if self._journal.blocks:
