@@ -17,10 +17,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from workers.checkpoint.decode import DecodedTensor
 from workers.checkpoint.encoded import Encoded, Fill
+from workers.checkpoint.files import StoredTensor
 from workers.checkpoint.source import Checkpoint
 from workers.errors import InputError, RunError
 from workers.model.experts import find_experts
 from workers.model.restack import restack
+
+_BAND_BYTES = 64 << 20  # of a plain tensor at once, so that an embedding needs little staging
 
 
 @dataclass
@@ -120,6 +123,12 @@ class Layout:
             return [
                 (matrix, self.checkpoint.encoded(name, range(at, at + 1)))
                 for at, matrix in enumerate(out)
+            ]
+        if isinstance(tensor, StoredTensor) and tensor.offset and tensor.nbytes > _BAND_BYTES:
+            height = max(1, _BAND_BYTES * len(out) // tensor.nbytes)
+            bands = (range(len(out))[top : top + height] for top in range(0, len(out), height))
+            return [
+                (out[rows.start : rows.stop], self.checkpoint.encoded(name, rows)) for rows in bands
             ]
         return [(out, self.checkpoint.encoded(name))]
 

@@ -75,6 +75,7 @@ def offloaded_dispatch(
     )
     weights.disk.expected_bytes = sum(unit.nbytes for unit in passing)
     staging = None if on_host is None or not passing else on_host - hosted_bytes
+    weights.staging.frugal |= staging is not None
     dispatch = Dispatch(weights, device, transit_budget=on_device, staging_budget=staging)
     tiers: dict[str, Tier] = {key: "cpu" for unit in hosted for key in unit.keys}
     tiers |= {key: "disk" for unit in passing for key in unit.keys}

@@ -35,12 +35,16 @@ class HostPool:
     A buffer lies in one slab, since CUDA cannot copy across two registered ranges. Pinning is
     slow, so an idle slab stays until its room is wanted for another slab, or until `trim`.
 
+    A small buffer can keep a large slab from the next large one. Where a budget matters more than
+    the cost of new slabs, a `frugal` pool gives each buffer a slab of about its own size.
+
     A buffer comes back when its last view is gone. That may be on any thread, and inside this
     class if the garbage collector runs there, so it only joins a queue that the next call empties.
     """
 
     def __init__(self, pinner: Pinner | None) -> None:
         self._pinner = pinner
+        self.frugal = pinner is None  # a pageable slab costs little to replace
         self._slabs: dict[int, np.ndarray] = {}
         self._numbers = count()
         self._holes: list[_Span] = []
@@ -87,7 +91,7 @@ class HostPool:
             span = self._cut(nbytes)
             if span is None:  # it stays out of the pool, so that it is not used again
                 return host_slab(nbytes, None)
-            self._live_bytes += nbytes
+            self._live_bytes += span.nbytes
             room = self._slabs[span.slab].data[span.start : span.start + nbytes]
         # Slices of a slice would refer to the slab itself; this array is the base of its own.
         lease = np.frombuffer(room, np.uint8)
@@ -98,35 +102,43 @@ class HostPool:
 
     def _cut(self, nbytes: int) -> _Span | None:
         """Room from the smallest hole that has it. None if there is none and none can be pinned."""
-        if (not self._holes or self._holes[-1].nbytes < nbytes) and not self._grow(nbytes):
+        at = bisect_left(self._holes, (nbytes,))
+        hole = self._holes[at] if at < len(self._holes) else None
+        if hole is None or (self.frugal and hole.nbytes > nbytes + nbytes // 8 + PAGE):
+            hole = self._grow(nbytes)
+        if hole is None:
             return None
-        hole = self._holes[bisect_left(self._holes, (nbytes,))]
         self._remove(hole)
+        if self.frugal:
+            return hole
         if hole.nbytes > nbytes:
             self._add(_Span(hole.nbytes - nbytes, hole.slab, hole.start + nbytes))
         return _Span(nbytes, hole.slab, hole.start)
 
-    def _grow(self, nbytes: int) -> bool:
-        limit = int(_SLACK * self._peak_live_bytes)
-        if self._pinner is not None:
-            limit = min(limit, self.nbytes + self._pinner.room)
+    def _grow(self, nbytes: int) -> _Span | None:
+        """Add a slab that has room for this buffer, and give it as one hole."""
+        if self.frugal:
+            self._release_idle(down_to=max(self.peak_bytes, self._peak_live_bytes) - nbytes)
+        slab = host_slab(nbytes if self.frugal else self._shared_slab_bytes(nbytes), None)
+        if self._pinner is not None and not self._pinner.pin(slab, needed=nbytes):
+            return None
+        hole = _Span(slab.nbytes, next(self._numbers), 0)
+        self._slabs[hole.slab] = slab
+        self._add(hole)
+        self.peak_bytes = max(self.peak_bytes, self.nbytes)
+        return hole
+
+    def _shared_slab_bytes(self, nbytes: int) -> int:
+        """The size of a new slab, for which idle ones make way if the pool would grow too far."""
+        assert self._pinner is not None
+        limit = min(int(_SLACK * self._peak_live_bytes), self.nbytes + self._pinner.room)
         # What is left at a slab's end is lost, so it has room for a whole number of such buffers.
         slot = max(each for each in self._recent if each <= _SIMILAR * nbytes)
         wanted = max(slot, self._peak_live_bytes // _GROWTH)
         # It takes over the room of the slabs that go, so that it can do their work too.
         wanted += self._release_idle(down_to=limit - wanted)
         slots = max(-(-_LEAST // slot), min(wanted, limit - self.nbytes) // slot)
-        roomy = aligned(slots * slot, PAGE)
-        slab = host_slab(
-            roomy if self._pinner is None or roomy <= self._pinner.room else nbytes, None
-        )
-        if self._pinner is not None and not self._pinner.pin(slab, needed=nbytes):
-            return False
-        number = next(self._numbers)
-        self._slabs[number] = slab
-        self._add(_Span(slab.nbytes, number, 0))
-        self.peak_bytes = max(self.peak_bytes, self.nbytes)
-        return True
+        return slots * slot if aligned(slots * slot, PAGE) <= self._pinner.room else nbytes
 
     def _release_idle(self, down_to: int) -> int:
         """The smallest go first. Returns the bytes given back."""

@@ -20,7 +20,7 @@ from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import find_experts
 from workers.model.layout import Layout
 from workers.model.skeleton import build_skeleton
-from workers.offload.copies import copier_for
+from workers.offload.copies import Copier, copier_for
 from workers.offload.dispatch import Dispatch
 from workers.offload.slabs import as_bytes
 from workers.offload.weights_map import WeightsMap
@@ -228,6 +228,20 @@ def test_files_are_read_straight_into_pinned_memory(sources, monkeypatch, name, 
     for in_batches in (False, True):
         load(sources(name)[twin], GPU, in_batches=in_batches)
     assert len(pinned) > 10 and all(pinned)
+
+
+def test_a_large_plain_tensor_passes_through_a_small_buffer(tiny, monkeypatch):
+    def buffer(copier, info, real=Copier.buffer):
+        sizes.append(info.nbytes)
+        return real(copier, info)
+
+    source = tiny("llama", layers=1, dtype=BF16)
+    whole = load(source, GPU)
+    sizes = []
+    monkeypatch.setattr("workers.model.layout._BAND_BYTES", 3000)
+    monkeypatch.setattr(Copier, "buffer", buffer)
+    weights, moved = load(source, GPU)
+    assert torch.equal(weights, whole[0]) and moved == whole[1] and max(sizes) <= 3000
 
 
 def test_a_stack_is_decoded_a_matrix_at_a_time(sources):

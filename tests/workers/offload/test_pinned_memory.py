@@ -124,6 +124,16 @@ def test_a_buffer_is_reused_only_when_no_tensor_is_left_in_it():
     assert kept.tolist() == [1] * 10 and pool.peak_bytes == peak
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_frugal_pool_keeps_no_large_slab_for_a_small_buffer(pinned):
+    pool = HostPool(Driver(GIB) if pinned else None)
+    pool.frugal = True
+    in_transit = deque(maxlen=1)
+    for megabytes in [16, 4, 4, 4, 4, 4, 4] * 3:  # a tied embedding, and the blocks
+        in_transit.append(pool.buffer(of(megabytes * MIB)))
+    assert pool.peak_bytes == 20 * MIB
+
+
 def test_threads_never_get_the_same_room():
     pool = HostPool(pinner := Driver(GIB))
     shared = deque()
