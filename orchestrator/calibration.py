@@ -19,9 +19,9 @@ from orchestrator.schedules.stretch import Stretch
 from orchestrator.snapshots import Snapshots
 from workers.device import library_versions
 from workers.errors import size
-from workers.passes.results import BlockResult, Task
-from workers.passes.sequential import PROBE
+from workers.passes.sequential.role import PROBE
 from workers.passes.snapshots import Pace
+from workers.protocol import BlockResult, Task
 
 _SNAPSHOT_FORMAT = 1
 _WRITE_BYTES_PER_S = 300e6  # until a snapshot has been timed
@@ -44,6 +44,10 @@ class Calibration:
     @property
     def left(self) -> list[int]:
         return [b.index for b in self._plan.blocks if b.index not in self._journal.blocks]
+
+    def has_snapshots(self, task: Task, batches: list[Inputs]) -> bool:
+        """Whether an earlier run saved activations of just these micro-batches."""
+        return Snapshots.stored_layout(self._destination) == _layout(task, batches)
 
     def run(
         self, task: Task, batches: list[Inputs], wanted: list[int], started: float
@@ -80,14 +84,12 @@ class Calibration:
 
     def _snapshots(self, task: Task, batches: list[Inputs], started: float) -> Snapshots:
         destination, shapes = self._destination, [each["input_ids"].shape for each in batches]
-        layout = [_SNAPSHOT_FORMAT, library_versions(), str(task.model.dtype), shapes]
-        digest = hashlib.sha256(json.dumps(layout).encode()).hexdigest()
         width = getattr(self._plan.survey.model.config.get_text_config(), "hidden_size", 0)
         streams = 2 if self._schedule == "sequential" and task.correction else 1
         nbytes = sum(s.numel() for s in shapes) * width * task.model.dtype.itemsize * streams
         pace = Pace(time.perf_counter() - started, nbytes / _WRITE_BYTES_PER_S)
         numbers = [*range(len(batches)), *([PROBE] if self._schedule == "sequential" else [])]
-        snapshots = Snapshots(destination, digest, numbers, pace)
+        snapshots = Snapshots(destination, _layout(task, batches), numbers, pace)
         if snapshots.damage:
             self._progress.notice(f"saved activations are computed again, as {snapshots.damage}")
         spare = shutil.disk_usage(destination.partial).free
@@ -99,3 +101,9 @@ class Calibration:
                 "each), so a resumed run would compute them again"
             )
         return snapshots
+
+
+def _layout(task: Task, batches: list[Inputs]) -> str:
+    shapes = [each["input_ids"].shape for each in batches]
+    layout = [_SNAPSHOT_FORMAT, library_versions(), str(task.model.dtype), shapes]
+    return hashlib.sha256(json.dumps(layout).encode()).hexdigest()

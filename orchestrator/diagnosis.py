@@ -35,6 +35,8 @@ def problems_of(nodes: list[dict[str, Any]], drivers: dict[str, str | None]) -> 
                 said.append(f"{name} is {theirs or 'missing'}, and the driver has {drivers[name]}")
         if node.get("ray_gpus") and node.get("devices") == ["cpu"]:
             said.append(f"Ray counts {node['ray_gpus']} GPUs, and torch sees none")
+        if node.get("idle_gpus"):
+            said.append(f"torch cannot use its GPUs: {node['idle_gpus']}")
         found += [f"{_name(node)}: {each}" for each in said]
     return found
 

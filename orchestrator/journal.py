@@ -22,7 +22,7 @@ from orchestrator.fingerprint import Fingerprint, Fix
 from workers.checkpoint.shards import Shard
 from workers.durable import checksum, publish
 from workers.errors import InputError, RunError
-from workers.passes.results import BlockResult, ModuleRecord
+from workers.protocol import BlockResult, ModuleRecord
 
 FORMAT = 1
 Line = dict[str, Any]

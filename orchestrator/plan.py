@@ -23,7 +23,7 @@ from workers.compress.solver import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
 from workers.model.targets import BlockPlan, Projection
-from workers.passes.results import Storage
+from workers.protocol import Storage
 
 _HEAD = -1  # in place of a block's number
 

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.progress import describe_loss, duration
 from orchestrator.serving import serving_command
 from workers.errors import RunError, size, some
-from workers.passes.results import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
+from workers.protocol import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
 
 STARVED_SHARE = 0.25  # tokens per column below which an expert is mostly calibrated on others'
 

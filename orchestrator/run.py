@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -51,11 +51,14 @@ from workers.errors import (
     SnapshotLost,
     WorkerCrashed,
     WorkerLost,
+    size,
     some,
 )
 from workers.memory import peak_rss_bytes
-from workers.passes.results import BlockResult, ModuleRecord, Task
+from workers.protocol import BlockResult, ModuleRecord, Task
 from workers.timeline import Timeline
+
+_WORTH_MOVING = 0.05  # of the device budget
 
 
 class Run:
@@ -74,6 +77,9 @@ class Run:
         self._timeline.seconds["start"] = time.perf_counter() - started
         self._restarts = Restarts(job.max_restarts)
         self._batch_tokens = 0  # chosen once the device is known
+        self._token_bytes = 0.0  # that a forward takes there
+        self._on_device = 0.0  # bytes of activations that are expected to stay there
+        self._most_on_device = float("inf")
         self._head: dict[int, BlockResult] = {}
 
     def prepare(
@@ -133,7 +139,7 @@ class Run:
                 self._calibrate()
             return self._pause() if self._calibration.left else self._export()
         except OutOfMemory as error:
-            self._shrink_batches(error)
+            self._free_memory(error)
         except SnapshotLost as error:
             self._progress.notice(f"saved activations are computed again, as {error}")
             self._destination.drop_activations()
@@ -200,18 +206,28 @@ class Run:
         )
         for notice in crew.notices:
             self._progress.notice(notice)
-        if not self._batch_tokens:
-            sizing = Sizing(crew, plan, self._task, self._schedule, self._batches)
-            earlier = self._journal.notes.get("conditions", {})
-            chosen = job.batch_tokens or earlier.get("batch_tokens")
-            for caution in sizing.require_fit(chosen or default_batch_tokens(crew.device)):
-                self._progress.notice(caution)
-            self._batch_tokens = chosen or sizing.batch_tokens()
+        self._size_job()
         self._note_conditions()
         self._destination.clear(keep=self._journal.files)
         self._direct = crew.everyone("open_outbox", self._destination.open_inbox())
         nodes = len({seat.node for seat in crew.seats()})
         self._progress.say(f"workers: {crew.size} x {crew.device} on {nodes} node(s)")
+
+    def _size_job(self) -> None:
+        """Choose the micro-batch, once for a run, and the room for activations on the device."""
+        crew = self._crew
+        sizing = Sizing(crew, self._plan, self._task, self._schedule, self._batches)
+        if not self._batch_tokens:
+            earlier = self._journal.notes.get("conditions", {})
+            chosen = self._job.batch_tokens or earlier.get("batch_tokens")
+            for caution in sizing.require_fit(chosen or default_batch_tokens(crew.device)):
+                self._progress.notice(caution)
+            self._token_bytes = sizing.measure()
+            self._batch_tokens = chosen or sizing.batch_tokens(self._token_bytes)
+        memory = sizing.memory(self._batch_tokens, self._token_bytes)
+        room = min(memory.device_room, self._most_on_device)
+        self._on_device = min(room, memory.activations.device)
+        self._task = replace(self._task, device_activations=int(room))
 
     def _note_conditions(self) -> None:
         """These decide the last bits of the result."""
@@ -239,9 +255,22 @@ class Run:
     def _batches(self, tokens: int | None = None) -> list[Inputs]:
         if self._samples is None or not self._recipe.calibrator:
             return []
-        return micro_batches(self._samples, tokens or self._batch_tokens, self._plan.pads)
+        tokens = tokens or self._batch_tokens
+        # A run that began without padding keeps its micro-batches, and so its snapshots.
+        unpadded = micro_batches(self._samples, tokens, False)
+        if not self._plan.pads or self._calibration.has_snapshots(self._task, unpadded):
+            return unpadded
+        return micro_batches(self._samples, tokens, True)
 
-    def _shrink_batches(self, error: OutOfMemory) -> None:
+    def _free_memory(self, error: OutOfMemory) -> None:
+        """Activations leave the device first, as that changes no result and loses no snapshot."""
+        if self._on_device and self._on_device > _WORTH_MOVING * self._crew.budgets[0].device:
+            self._most_on_device = self._on_device / 2
+            self._progress.notice(
+                f"a worker ran out of memory, so only {size(self._most_on_device)} of activations "
+                "stay on the device"
+            )
+            return
         several = [rows * length for rows, length in shapes_of(self._batches()) if rows > 1]
         if not several:
             raise OutOfMemory(

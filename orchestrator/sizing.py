@@ -1,4 +1,4 @@
-"""Whether a job fits its workers, and the size of its micro-batch."""
+"""Whether a job fits its workers, the size of its micro-batch, and its room for activations."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,12 @@ from orchestrator.data.batches import default_batch_tokens
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.census import of_crew
 from orchestrator.forecast.load import Load, load_of, shapes_of
+from orchestrator.forecast.memory import Memory
 from orchestrator.forecast.needs import Needs
 from orchestrator.plan import Plan
 from workers.errors import InputError
-from workers.passes.results import Task
 from workers.passes.sizing import SizingPass
+from workers.protocol import Task
 
 MOST_TOKENS = 16384  # more would be no faster, and a pipeline would take longer to fill
 _FIRST_BLOCKS = 8
@@ -44,22 +45,33 @@ class Sizing:
             raise InputError("; and ".join(problems))
         return needs.cautions()
 
-    def batch_tokens(self) -> int:
-        """A power of two, so that a little more or less free memory does not change it."""
+    def measure(self) -> float:
+        """The device's bytes for each token of a forward; 0 where that does not matter."""
         crew = self._crew
         if not is_measured(crew.device) or not (rows := self._batches(1)):
-            return default_batch_tokens(crew.device)
-        load, longest = self._load(rows), max(rows, key=lambda row: row["input_ids"].numel())
-        spare = min(each.device for each in crew.budgets) - self._needs(load).memory.device
-        kinds = [(block.dense, len(block.experts)) for block in load.blocks[:_FIRST_BLOCKS]]
+            return 0.0
+        longest = max(rows, key=lambda row: row["input_ids"].numel())
+        kinds = [(b.dense, len(b.experts)) for b in self._load(rows).blocks[:_FIRST_BLOCKS]]
         crew.call(0, "assign", SizingPass, self._task.model)
-        each = crew.call(0, "act", "bytes_per_token", longest, 1 + max(map(kinds.index, kinds)))
-        tokens = int(spare / (_HEADROOM * load.streams * max(each, 1)))
+        return crew.call(0, "act", "bytes_per_token", longest, 1 + max(map(kinds.index, kinds)))
+
+    def batch_tokens(self, token_bytes: float) -> int:
+        """A power of two, so that a little more or less free memory does not change it."""
+        if not token_bytes:
+            return default_batch_tokens(self._crew.device)
+        load = self._load(self._batches(1))
+        spare = self._needs(load).memory.device_room
+        tokens = int(spare / (_HEADROOM * load.streams * token_bytes))
         return min(1 << (max(tokens, 1).bit_length() - 1), MOST_TOKENS)
+
+    def memory(self, tokens: int, token_bytes: float) -> Memory:
+        load = self._load(self._batches(tokens))
+        forward = _HEADROOM * token_bytes * load.batch_tokens  # the streams run one at a time
+        return self._needs(load, int(forward)).memory
 
     def _load(self, batches: list[Inputs]) -> Load:
         task, shapes = self._task, shapes_of(batches)
         return load_of(self._plan, self._schedule, task.correction, task.model.dtype, shapes)
 
-    def _needs(self, load: Load) -> Needs:
-        return Needs(load, of_crew(self._crew), on_ray=self._crew.size > 1)
+    def _needs(self, load: Load, forward: int = 0) -> Needs:
+        return Needs(load, of_crew(self._crew), self._crew.size > 1, forward)

@@ -10,6 +10,7 @@ from workers.durable import publish
 from workers.errors import SnapshotLost
 from workers.passes.snapshots import Pace, Saved, file_name
 
+_INDEX = "index.json"
 Files = dict[int, Saved]  # by the number of the micro-batch
 
 
@@ -23,7 +24,7 @@ class Snapshots:
         self.folder = folder = destination.activations
         self.pace, self._layout, self._destination = pace, layout, destination
         self.by_block: dict[int, Files] = {}
-        self._index = folder / "index.json"
+        self._index = folder / _INDEX
         self.damage: str | None = None  # why those of an earlier run cannot be used
         try:
             if self._index.exists():
@@ -34,6 +35,13 @@ class Snapshots:
             self.damage = "their index is damaged"
         if not self.by_block:
             destination.drop_activations()
+
+    @staticmethod
+    def stored_layout(destination: Destination) -> str | None:
+        try:
+            return json.loads((destination.activations / _INDEX).read_bytes())["layout"]
+        except (OSError, ValueError, KeyError, TypeError):  # opening them reports any damage
+            return None
 
     def start_for(self, block: int) -> int:
         """The last block up to this one whose inputs are known."""

@@ -26,10 +26,13 @@ from scripts.readback import decode, distance, read_tensors
 from scripts.shaped import SHAPES, save_shaped
 from workers import worker
 from workers.compress import kernels
+from workers.errors import size
+from workers.runtime.runtime import WAYS
 from workers.timeline import Timeline
 
 DENSE, EXPERTS = "Llama-3-8B", "Qwen3-30B-A3B"
 PARTS = ("kernels", "agreement", "rates", "speed", "forward")
+AIMS = {"pipeline": 3.0, "sequential": 1.5}  # times the baseline's speed
 _TINY = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "num_attention_heads": 4}
 _TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _VOCABULARY = 8192
@@ -55,7 +58,7 @@ class Check:
 
     def agreement(self) -> None:
         """Rounding is chaotic, so codes differ; the errors of right solutions do not."""
-        for name, schedule in ((DENSE, "pipeline"), (DENSE, "sequential"), (EXPERTS, "pipeline")):
+        for name, schedule in itertools.product((DENSE, EXPERTS), AIMS):
             source, ids = self.model(name, 1), self.ids(4, self.length // 2)
             original, sides = read_tensors(source), []
             for device in (torch.device("cpu"), self.device):
@@ -76,32 +79,48 @@ class Check:
 
     def speed(self) -> None:
         for name, blocks, rows in ((DENSE, 4, self.rows), (EXPERTS, 2, self.rows // 4)):
-            source, ids = self.model(name, blocks), self.ids(rows, self.length)
-            _, report = self.run(source, ids, self.device, schedule="pipeline")
-            (ours,), seconds = report["workers"], report["seconds"]["calibrate"]
-            waited = ours["waited_for_weights_seconds"]
-            waited += (ours["stalled_seconds"] or {}).get("weights", 0)
-            print(
-                f"{name}, {rows} x {self.length} tokens in micro-batches of "
-                f"{report['batch_tokens']}: {seconds / blocks:.2f} s a block"
-            )
-            said = f"{waited / seconds:.1%} of it waiting for weights, the first block's included"
-            self.aim(waited < 0.05 * seconds, said, "under 5%")
-            phases = self.run(source, ids, self.device, True, schedule="pipeline")[1]["workers"][0]
-            each = (f"{phase} {s / blocks:.2f}" for phase, s in phases["seconds"].items())
-            print(f"  seconds a block, with each phase waited for: {', '.join(each)}")
+            source = self.model(name, blocks)
+            ids = self.ids(rows, self.length)
+            seconds = {schedule: self.time(name, source, ids, schedule) for schedule in AIMS}
             if name == DENSE:
-                self.compare(source, ids, blocks, seconds / blocks)
+                self.compare(source, ids, blocks, seconds)
 
-    def compare(self, source: Path, ids: torch.Tensor, blocks: int, ours: float) -> None:
+    def time(self, name: str, source: Path, ids: torch.Tensor, schedule: str) -> float:
+        """Seconds for a block."""
+        _, report = self.run(source, ids, self.device, schedule=schedule)
+        (ours,) = report["workers"]
+        blocks = len(ours["traffic"])
+        seconds = report["seconds"]["calibrate"] / blocks
+        print(
+            f"{name}, {schedule}, {len(ids)} x {self.length} tokens in micro-batches of "
+            f"{report['batch_tokens']}: {seconds:.2f} s a block"
+        )
+        waited = ours["device_waited_share"]
+        said = f"the device waited for {waited:.1%} of it, the first block's weights included"
+        self.aim(waited < 0.05, said, "under 5%")
+        for moved in ours["traffic"]:
+            ways = (f"{size(moved[way])} {way.replace('_', ' ')}" for way in WAYS)
+            print(f"  block {moved['block']} moved {', '.join(ways)}")
+        if self.device.type == "cuda":
+            pinned = f"{size(ours['pinned_bytes'])} pinned, for {size(ours['pinned_live_bytes'])}"
+            said = f"{pinned} in use at most; {size(ours['pageable_bytes'])} left pageable"
+            self.aim(not ours["pageable_bytes"], said, "none pageable")
+        phases = self.run(source, ids, self.device, True, schedule=schedule)[1]["workers"][0]
+        each = (f"{phase} {s / blocks:.2f}" for phase, s in phases["seconds"].items())
+        print(f"  seconds a block, with each phase waited for: {', '.join(each)}")
+        return seconds
+
+    def compare(self, source: Path, ids: torch.Tensor, blocks: int, ours: dict[str, float]) -> None:
         if baseline.has_peer():
             whom = "llm-compressor"
             theirs = baseline.peer_seconds(source, ids, 4, self.group, self.device) / blocks
         else:
             whom = f"the baseline ({baseline.STAND_IN})"
             theirs = baseline.stand_in_seconds(source, ids, 4, self.group, self.device)
-        said = f"{theirs / ours:.2f} times as fast as {whom}, which takes {theirs:.2f} s"
-        self.aim(theirs >= 3 * ours, said, "3 times")
+        print(f"{whom} takes {theirs:.2f} s a block")
+        for schedule, aim in AIMS.items():
+            ratio = theirs / ours[schedule]
+            self.aim(ratio >= aim, f"{schedule} is {ratio:.2f} times as fast", f"{aim:g} times")
 
     def forward(self) -> None:
         found = rates.forwards(self.model(DENSE, 4), self.ids(4, self.length), self.device)

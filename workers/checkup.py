@@ -92,9 +92,10 @@ def _devices() -> dict[str, Any]:
 
     import workers.worker  # noqa: F401
     from workers.offload.pinning import Pinner, host_slab
+    from workers.runtime.gpus import why_gpus_are_idle
 
     if not torch.cuda.is_available():
-        return {"devices": ["cpu"]}
+        return {"devices": ["cpu"], "idle_gpus": why_gpus_are_idle()}
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     names = [f"{card.name} ({card.total_memory >> 30} GiB)" for card in cards]
     pinner = Pinner()

@@ -12,6 +12,8 @@ from workers.model.experts import ExpertsSpec
 
 # Beyond this much working memory, a larger batch of experts is solved no faster.
 _EXPERT_BATCH_BYTES = {"cpu": 256 << 20, "cuda": 8 << 30}
+_MOST_EXPERT_TOKENS = 8 << 30
+_LARGEST_PAGE = 512 << 20
 
 
 def fastest_dtype(device: torch.device, source: torch.dtype) -> torch.dtype:
@@ -97,7 +99,17 @@ class Budget:
 
     @property
     def host_activations(self) -> int:
-        return self.host // 2
+        return self.host * 2 // 3
+
+    @property
+    def expert_tokens(self) -> int:
+        """For the tokens of the experts that are being solved, and what was computed of them."""
+        return min(self.device // 4, _MOST_EXPERT_TOKENS)
+
+    @property
+    def page(self) -> int:
+        """Of a table of tokens. A page is put together on the device."""
+        return min(self.device // 128, _LARGEST_PAGE)
 
     def experts_at_once(self, spec: ExpertsSpec, device: torch.device) -> int:
         room = min(self.device // 3, _EXPERT_BATCH_BYTES[device.type])

@@ -3,12 +3,14 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 MAX_SPANS = 600
 _FINEST = 0.001  # seconds; spans of one phase that lie closer than this are one
+# The phases in which a worker gives its device nothing to compute.
+WAITS = frozenset({"load", "wait", "send", "write", "snapshot"})
 Span = tuple[str, float, float]
 
 
@@ -17,6 +19,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
+        self.on_wait: Callable[[], AbstractContextManager[None]] = nullcontext
         self._open: list[str] = []
         self._since = 0.0
         self._spans: list[Span] = []  # in seconds since `_origin`
@@ -30,7 +33,8 @@ class Timeline:
             self._charge()
             self._open.append(name)
         try:
-            yield
+            with self.on_wait() if name in WAITS else nullcontext():
+                yield
         finally:
             with self._lock:
                 self._charge()

@@ -1,6 +1,7 @@
 """Tensors between workers, through torch.distributed, in pieces of bounded size."""
 
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -56,7 +57,7 @@ def join_store(host: str, port: int) -> dist.Store:
 
 
 class Channel:
-    """One ordered conversation among all workers. Two threads need two channels.
+    """One ordered conversation among some workers.
 
     It is a process group of its own, so it neither needs nor disturbs torch's default one.
     """
@@ -66,7 +67,7 @@ class Channel:
         self, rank: int, size: int, store: dist.Store | None, host: str, name: str
     ) -> None:
         self.rank, self.size = rank, size
-        self.sent_bytes = 0
+        self.moved: Counter[str] = Counter()  # bytes, as "sent", "to_device" and "to_host"
         self._group: Any = None
         self._link: Link | None = None
         self._turns = Turns(rank)
@@ -85,7 +86,8 @@ class Channel:
     def speed_up(self, make: Callable[[], Link]) -> str | None:
         """Send large tensors by this link if it works for every worker; else say why not."""
         found, everyone = probe(make, self.rank, self.size, PIECE_BYTES), list(range(self.size))
-        verdicts = self.share(found if isinstance(found, str) else None, everyone, _HOST)
+        outgoing = dict.fromkeys(everyone, found if isinstance(found, str) else None)
+        verdicts = [each.thaw() for each in self.exchange(outgoing, everyone).values()]
         obstacle = next(filter(None, verdicts), None)
         if not isinstance(found, str) and obstacle:
             give_up(found)
@@ -132,41 +134,60 @@ class Channel:
                 self._move(frozen, sender, to)
         return {sender: messages[sender, self.rank][0] for sender in senders}
 
-    def share(self, value: Any, senders: list[int], device: torch.device) -> list[Any]:
-        """The value of each of `senders`, on every worker."""
-        outgoing = dict.fromkeys(range(self.size), value) if self.rank in senders else {}
-        return [each.thaw(device) for each in self.exchange(outgoing, senders).values()]
+    def opened(self, frozen: Frozen, device: torch.device) -> Any:
+        """A value that has been received, on the device."""
+        if device != _HOST:
+            self.moved["to_device"] += sum(t.nbytes for t in frozen.tensors if t.device == _HOST)
+        return frozen.thaw(device)
 
     @_linked()
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        """Overwrite a contiguous host tensor with `root`'s."""
-        if self.size > 1 and tensor.numel():
-            for piece in _pieces(tensor.view(-1).view(torch.uint8)):
-                self._group.broadcast(piece, root).wait()
-            self.sent_bytes += tensor.nbytes * (self.size - 1) * (root == self.rank)
+        """Overwrite a contiguous tensor with `root`'s."""
+        if not tensor.numel():
+            return
+        flat = tensor.view(-1).view(torch.uint8)
+        if self._link is not None:
+            self._link.follow()
+        for piece in _pieces(flat):
+            if self._link is not None:
+                self._link.broadcast(piece, root)
+            else:
+                with self._on_host(piece, read=root == self.rank, write=root != self.rank) as host:
+                    self._group.broadcast(host, root).wait()
+        self.moved["sent"] += tensor.nbytes * (self.size - 1) * (root == self.rank)
 
     @_linked()
     def reduce(self, tensor: Tensor, to: list[int]) -> None:
         """Sum a contiguous tensor over all workers. Only those in `to` are sure to get the sum."""
-        if self.size == 1:
-            return
         root = to[0] if len(to) == 1 else None
+        group = self._group
+        if self._link is not None:
+            self._link.follow()
         for piece in _pieces(tensor.view(-1)):
             if self._link is not None:
-                moved = piece.to(self._link.device)
-                self._link.follow()
-                self._link.add_up(moved, root)
+                self._link.add_up(piece, root)
             else:
-                moved, group = piece.cpu(), self._group
-                (group.allreduce([moved]) if root is None else group.reduce(moved, root)).wait()
-            if moved is not piece:
-                piece.copy_(moved)
-        self.sent_bytes += tensor.nbytes
+                with self._on_host(piece, read=True, write=self.rank in to) as host:
+                    (group.allreduce([host]) if root is None else group.reduce(host, root)).wait()
+        self.moved["sent"] += tensor.nbytes
+
+    @contextmanager
+    def _on_host(self, piece: Tensor, read: bool, write: bool) -> Iterator[Tensor]:
+        """gloo works on host memory."""
+        if piece.device == _HOST:
+            yield piece
+            return
+        host = piece.cpu() if read else torch.empty_like(piece, device=_HOST)
+        yield host
+        if write:
+            piece.copy_(host)
+        self.moved.update(to_host=piece.nbytes * read, to_device=piece.nbytes * write)
 
     def _prepared(self, value: Any) -> tuple[Frozen, bool]:
         """The value with its tensors where they will leave from, and whether that is the link."""
         parts = value if isinstance(value, Frozen) else taken_apart(value)
         if self._link is None or sum(each.nbytes for each in parts.tensors) < DIRECT_BYTES:
+            self.moved["to_host"] += sum(t.nbytes for t in parts.tensors if t.device != _HOST)
             return parts.on_host(), False
         tensors = [each.detach().to(self._link.device).contiguous() for each in parts.tensors]
         return Frozen(parts.structure, tensors), True
@@ -174,7 +195,7 @@ class Channel:
     def _start_sending(self, frozen: Frozen, direct: bool, to: int) -> list[Any]:
         header = torch.frombuffer(bytearray(frozen.header()), dtype=torch.uint8)
         parts = [torch.tensor([len(header), direct]), header, *([] if direct else _payload(frozen))]
-        self.sent_bytes += frozen.nbytes
+        self.moved["sent"] += frozen.nbytes
         return [self._group.send([part], to, 0) for part in parts]
 
     def _start_receiving(self, sender: int) -> tuple[Frozen, bool]:

@@ -1,35 +1,34 @@
 """A worker: one device, its budgets, its links to the others, and the role it has been given."""
 
-import gc
 import logging
 import os
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from workers.buffered import BufferedSpillStore
 from workers.checkpoint.shards import Shard
+from workers.comm.group import Group
 from workers.compress import kernels
 from workers.cuda.nccl import Nccl
 from workers.device import Budget, Facts, fastest_dtype
 from workers.durable import checksum
-from workers.errors import size
-from workers.memory import peak_rss_bytes, usable_cores
-from workers.model.local import LocalModel, ModelSpec
+from workers.memory import usable_cores
 from workers.offload import copies
 from workers.remote.depot import DepotLink
 from workers.remote.outbox import Outbox
-from workers.remote.supply import Listing, Supply
+from workers.remote.supply import Listing
 from workers.runtime.gpus import local_device, why_gpus_are_idle
+from workers.runtime.precision import full_precision
+from workers.runtime.runtime import Runtime
+from workers.runtime.summary import summary_of
 from workers.scratch import Scratch
-from workers.spill import SpillStore
 from workers.timeline import Timeline
 from workers.transport import PATIENCE, Channel, join_store, open_store
 
@@ -53,19 +52,14 @@ class WorkerSettings:
 class Worker:
     """A plain class. Ray wraps it as an actor, or it runs in the driver's own process."""
 
-    outbox: Outbox  # set by `open_outbox`
-
     def __init__(self, host: str = "127.0.0.1", depot: DepotLink | None = None) -> None:
-        self.host, self._depot = host, depot
-        self._supplies: dict[Path, Supply] = {}
-        self._last_phase = (0.0, time.monotonic())
+        self.host = host
         self.device = local_device()
-        self.copier = copies.copier_for(self.device)
         self.timeline = Timeline()
+        self._depot = depot
+        self._last_phase = (0.0, time.monotonic())
         self._store: Any = None
         self._role: Any = None
-        self._models: list[LocalModel] = []
-        self._earlier = _Loading()  # of the models that have been dropped
         self._threads_before = torch.get_num_threads()
         self._notices = _Notices()
         self._started = False
@@ -75,42 +69,35 @@ class Worker:
         return self.host, port
 
     def start(self, settings: WorkerSettings) -> Budget:
-        self.rank, self.size = settings.rank, settings.size
         self.threads = settings.threads or max(1, usable_cores() // settings.neighbours)
         torch.set_num_threads(self.threads)
-        self.budget = Budget.of(
+        log.addHandler(self._notices)
+        if reason := why_gpus_are_idle():
+            log.warning("the job runs on the CPU, though this machine has a GPU: %s", reason)
+        channel = self._connect(settings)
+        self.group = Group(channel, self.device, self.timeline)
+        if self.device.type == "cuda" and (obstacle := kernels.obstacle(self.device)):
+            log.warning("the solver runs without Triton, and so more slowly: %s", obstacle)
+            kernels.do_without()
+        # By now NCCL has taken its memory.
+        budget = Budget.of(
             self.device, settings.neighbours, settings.device_memory, settings.host_memory
         )
         usable = settings.scratch_is_chosen or os.access(settings.scratch, os.W_OK | os.X_OK)
         self._scratch = Scratch(settings.scratch if usable else Path(tempfile.gettempdir()))
-        self.scratch = self._scratch.folder
+        if (copier := copies.copier_for(self.device)) is not None:
+            copier.pinner.share_node(settings.neighbours)
+        self.runtime = Runtime(
+            self.device,
+            copier,
+            budget,
+            self._scratch.folder,
+            self.timeline,
+            self._depot,
+            channel.moved,
+        )
         self._started = True
-        log.addHandler(self._notices)
-        if reason := why_gpus_are_idle():
-            log.warning("the job runs on the CPU, though this machine has a GPU: %s", reason)
-        room = self.budget.host_activations
-        self.spill = (
-            SpillStore(room, self.scratch, self.device)
-            if self.copier is None
-            else BufferedSpillStore(room, self.scratch, self.copier)
-        )
-        if self._store is None and settings.meeting is not None:
-            self._store = join_store(*settings.meeting)
-        self.channel, self.side_channel = (
-            Channel(self.rank, self.size, self._store, self.host, name) for name in ("main", "side")
-        )
-        if self.size > 1 and self.device.type == "cuda":
-            nccl = partial(
-                Nccl, self._store, self.rank, self.size, self.device, PATIENCE, self.host
-            )
-            if obstacle := self.channel.speed_up(nccl):
-                log.warning(
-                    "tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle
-                )
-        if self.device.type == "cuda" and (obstacle := kernels.obstacle(self.device)):
-            log.warning("the solver runs without Triton, and so more slowly: %s", obstacle)
-            kernels.do_without()
-        return self.budget
+        return budget
 
     def take_notices(self) -> list[str]:
         messages, self._notices.messages = self._notices.messages, []
@@ -119,20 +106,19 @@ class Worker:
     def fastest_dtype(self, source: torch.dtype) -> torch.dtype:
         return fastest_dtype(self.device, source)
 
-    def device_name(self) -> str:
-        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
-
     def facts(self) -> Facts:
-        return Facts.of(self.device, self.scratch)
+        return Facts.of(self.device, self.runtime.scratch)
 
     def open_outbox(self, inbox: Path) -> bool:
         """Results go to this folder of the driver's from now on. Says whether it is in reach."""
-        self.outbox = Outbox(inbox, self.scratch, self._depot, self.copier)
-        return self.outbox.is_direct
+        runtime = self.runtime
+        runtime.outbox = Outbox(inbox, runtime.scratch, self._depot, runtime.copier)
+        return runtime.outbox.is_direct
 
     def is_advancing(self, computing: bool) -> bool:
         """Asked on another thread. A wait for a GPU spins, so there only new phases count."""
-        if any(supply.is_downloading for supply in list(self._supplies.values())):
+        supplies = list(self.runtime.supplies.values()) if self._started else []
+        if any(supply.is_downloading for supply in supplies):
             return True
         charged = sum(list(self.timeline.seconds.values()))
         if charged != self._last_phase[0]:
@@ -141,24 +127,15 @@ class Worker:
         stale = time.monotonic() - self._last_phase[1] > _LONGEST_CUDA_PHASE_S
         return computing and not (stale and self.device.type == "cuda")
 
-    def load(self, spec: ModelSpec, share: int = 1, **options: Any) -> LocalModel:
-        """A model that may use one `share`-th of the budgets."""
-        budget = Budget(self.budget.device // share, self.budget.host // share)
-        with self.timeline.phase("load"):
-            options["copier"] = self.copier
-            if spec.listing is not None:
-                options["checkpoint"] = self._supply(spec.listing).checkpoint(spec.decoded)
-            self._models.append(LocalModel(spec, self.device, budget, self.scratch, **options))
-        return self._models[-1]
-
     def assign(self, role: Callable[..., Any], *args: Any) -> None:
-        """Take up a role, made as `role(worker, *args)`, whose methods `act` then calls."""
-        self.spill.clear()
-        self._drop_models()
-        self._role = role(self, *args)
+        """Take up a role, made as `role(runtime, group, *args)`, whose methods `act` then calls."""
+        self._role = None
+        self.runtime.reset()
+        self._role = role(self.runtime, self.group, *args)
 
     def act(self, method: str, *args: Any) -> Any:
-        with torch.no_grad():
+        is_callers = getattr(self._role, "runs_callers_code", False)
+        with torch.no_grad(), nullcontext() if is_callers else full_precision():
             return getattr(self._role, method)(*args)
 
     def copy_tensors(
@@ -166,7 +143,8 @@ class Worker:
     ) -> list[Shard]:
         """Write these tensors of a checkpoint, each in the type given for it."""
         with self.timeline.phase("write"):
-            checkpoint, writer = self._supply(source).checkpoint(), self.outbox.writer(stem)
+            checkpoint = self.runtime.supply(source).checkpoint()
+            writer = self.runtime.outbox.writer(stem)
             for key, dtype in dtypes.items():
                 writer.add(key, checkpoint.read(key).to(dtype))
             return writer.finish()
@@ -177,75 +155,31 @@ class Worker:
 
     def summary(self) -> dict[str, Any]:
         """This worker's part of the report."""
-        cuda = self.device.type == "cuda"
-        notices, (onloaded, waited_s, prefetched) = self.take_notices(), self._loading()
-        if onloaded > self.budget.device:
-            notices.append(
-                f"{size(onloaded)} of weights had to be on the device at once, which is more than "
-                f"its budget of {size(self.budget.device)}"
-            )
-        return {
-            "rank": self.rank,
-            "device": self.device_name(),
-            "threads": self.threads,
-            "seconds": {phase: round(s, 3) for phase, s in self.timeline.seconds.items()},
-            "spans": self.timeline.spans(),
-            "device_budget_bytes": self.budget.device,
-            "host_budget_bytes": self.budget.host,
-            "peak_rss_bytes": peak_rss_bytes(),
-            "peak_cuda_bytes": torch.cuda.max_memory_allocated(self.device) if cuda else None,
-            "peak_onloaded_bytes": onloaded,
-            "peak_activation_bytes": self.spill.peak_bytes,
-            "spilled_bytes": self.spill.spilled_bytes,
-            "sent_bytes": self.channel.sent_bytes + self.side_channel.sent_bytes,
-            "source_bytes": dict(sum((s.read_bytes for s in self._supplies.values()), Counter())),
-            "pinned_bytes": self.copier and self.copier.pinner.pinned_bytes,
-            "stalled_seconds": self.copier and self.copier.lanes.stalled_seconds(),
-            "waited_for_weights_seconds": round(waited_s, 3),
-            "transport": "nccl" if self.channel.is_direct else "gloo",
-            "prefetched": prefetched,
-            "notices": notices,
-        }
+        summary = summary_of(self.runtime, self.group, self.threads)
+        summary["notices"][:0] = self.take_notices()
+        return summary
 
     def close(self) -> None:
         """Leave the process as it was found: it may be the caller's own."""
         torch.set_num_threads(self._threads_before)
         log.removeHandler(self._notices)
-        for model in self._models:
-            model.dispatch.prefetcher.drop()
-        self._role, self._models = None, []
+        self._role = None
         if self._started:
-            self.spill.clear()
+            self.runtime.close()
             self._scratch.remove()
 
-    def _loading(self) -> "_Loading":
-        peak, waited_s, hits = self._earlier
-        for dispatch in (model.dispatch for model in self._models):
-            peak = max(peak, dispatch.peak_bytes)
-            waited_s += dispatch.prefetcher.waited_s
-            hits += dispatch.prefetcher.hits
-        return _Loading(peak, waited_s, hits)
-
-    def _drop_models(self) -> None:
-        """Each holds a block or two of pinned slabs, and its hooks and modules form cycles."""
-        self._role = None
-        if self._models:
-            self._earlier = self._loading()
-            while self._models:
-                self._models.pop().dispatch.prefetcher.drop()
-            gc.collect()
-
-    def _supply(self, listing: Listing) -> Supply:
-        known = self._supplies.get(listing.folder)
-        if known is None or known.listing.stamps != listing.stamps:
-            self._supplies[listing.folder] = Supply(listing, self._depot, self.scratch)
-        return self._supplies[listing.folder]
-
-
-class _Loading(NamedTuple):
-    peak_bytes: int = 0
-    waited_s: float = 0
-    hits: int = 0
+    def _connect(self, settings: WorkerSettings) -> Channel:
+        if self._store is None and settings.meeting is not None:
+            self._store = join_store(*settings.meeting)
+        rank = settings.rank
+        channel = Channel(rank, settings.size, self._store, self.host, "main")
+        if settings.size > 1 and self.device.type == "cuda":
+            nccl = partial(Nccl, self._store, rank, settings.size, self.device, PATIENCE, self.host)
+            if obstacle := channel.speed_up(nccl):
+                log.warning(
+                    "tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle
+                )
+        return channel
 
 
 class _Notices(logging.Handler):

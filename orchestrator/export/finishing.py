@@ -13,7 +13,7 @@ from orchestrator.weights_map import GlobalWeightsMap
 from workers.checkpoint.files import read_json
 from workers.errors import RunError, some
 from workers.passes.head import HeadPass
-from workers.passes.results import NO_TOKENS, BlockResult, ModuleRecord, Task
+from workers.protocol import NO_TOKENS, BlockResult, ModuleRecord, Task
 
 
 def round_head(

@@ -14,7 +14,7 @@ from workers.checkpoint.files import INDEX, StoredTensor, read_folder, read_json
 from workers.checkpoint.source import Checkpoint, take_quantization_config
 from workers.durable import checksum
 from workers.errors import InputError, RunError, some
-from workers.passes.results import is_finite
+from workers.steps.finite import is_finite
 
 Checksums = Callable[[list[Path]], list[str]]  # the SHA-256 of each file
 

@@ -22,6 +22,7 @@ from orchestrator.settings import Inquiry
 from workers.device import Budget
 from workers.errors import InputError
 from workers.memory import free_host_bytes, usable_cores
+from workers.runtime.gpus import usable_gpus
 
 _GPUS_PER_NODE, _CORES_PER_GPU, _HOST_PER_WORKER = 8, 8, 128 * GIB
 _CROWDING = 2  # workers to a core, past which another machine must be meant
@@ -54,7 +55,7 @@ def implied_gpu(job: Inquiry) -> str | None:
 
     if job.gpu or job.nodes or job.address:
         return None
-    workers, gpus = job.workers or 1, torch.cuda.device_count()
+    workers, gpus = job.workers or 1, usable_gpus()
     if gpus:
         return gpu_like(torch.cuda.get_device_name(0)) if workers > gpus else None
     asked = workers * (job.device_memory or 0)
@@ -90,7 +91,7 @@ def _described(job: Inquiry) -> Hardware:
 def _this_machine(job: Inquiry) -> Hardware:
     import torch
 
-    gpus = torch.cuda.device_count()
+    gpus = usable_gpus()
     workers, free = job.workers or gpus or 1, free_host_bytes()
     gpu = torch.cuda.mem_get_info(0)[0] if gpus else None
     place = Place(

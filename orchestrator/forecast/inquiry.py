@@ -90,6 +90,8 @@ def describe(plan: dict[str, Any]) -> str:
         "calibration": "{tokens:,} tokens in {dtype}, {batch_tokens:,} at a time, by {schedule}",
         "device memory": "{device_bytes} per worker, with a budget of {device_budget_bytes}",
         "host memory": "{host_bytes} per worker; {node_bytes} in all on the driver's node",
+        "activations": "of those, {device_activation_bytes} on the device and "
+        "{host_activation_bytes} on the host; {disk_activation_bytes} spill to disk",
         "disk": "{scratch_bytes} of scratch per worker; {snapshot_bytes} per snapshot",
         "network": "{network_bytes} between workers; with no shared disk, source and output too",
         "output": "{output_bytes}, from {source_bytes}",

@@ -57,6 +57,10 @@ class Load:
     def batch_tokens(self) -> int:
         return max((rows * length for rows, length in self.batches), default=0)
 
+    def share(self, count: int, workers: int) -> int:
+        """The most that one worker has of a block's micro-batches or experts."""
+        return -(-count // workers) if self.schedule == "sequential" else count
+
 
 def one_expert(spec: ExpertsSpec) -> int:
     return (spec.up_rows + spec.width) * spec.hidden

@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
+from orchestrator.forecast.activations import Tiered, activations_of
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.load import BlockLoad, Load, one_expert
 from workers.checkpoint.shards import SHARD_BYTES
 from workers.compress.hessian import TERMS
+from workers.compress.products import TOKENS_AT_ONCE
 from workers.device import Budget
+from workers.model.experts import ExpertsSpec
+from workers.passes.sequential.role import PREFETCH_DEPTH
 
 MIB = 1 << 20
 # Resident bytes of a worker that has imported the libraries, and how much of that is shared.
@@ -19,6 +23,7 @@ _SLACK = 1.25  # what an allocator holds, over what is in use
 # glibc keeps freed blocks of under 32 MiB, while larger ones get pages of their own.
 _KEPT_SHARE, _MOST_KEPT = {"pipeline": 0.6, "sequential": 0.4}, 300 * MIB
 _TRIANGLE = 0.56  # of a Hessian is stored
+_PAIR_BYTES = 48  # of the routing, for a token and one of its experts, while it is sorted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,30 +32,38 @@ class Memory:
     host: int
     growth: int  # the part of `host` that a worker takes after it has started
     scratch: int
+    activations: Tiered  # these are parts of the figures above
+    device_room: int  # what the weights and the solver leave for activations
     least_weights: int  # that have to be on the device together
     least_device: int  # with one row and one expert at a time, and nothing prefetched
     largest_block: str
 
 
-def worker_memory(load: Load, hardware: Hardware) -> Memory:
+def worker_memory(load: Load, hardware: Hardware, forward: int = 0) -> Memory:
+    """`forward` is what a pass over one micro-batch takes, where that has been measured."""
     budget, workers = hardware.budget, len(hardware.places)
     kind = "cpu" if hardware.is_cpu else "cuda"
     blocks = {(b.dense, b.stages, len(b.experts)): b for b in load.blocks[::-1]}.values()
     embedding = load.embedding * load.itemsize * bool(load.batches)
     weights = max(_weights(load, block, budget, kind, workers) for block in blocks)
-    working = max(_working(load, b, budget, kind, workers, load.batch_tokens) for b in blocks)
+    working = max(
+        _working(load, block, budget, kind, workers, load.batch_tokens, forward) for block in blocks
+    )
     row = max((length for _, length in load.batches), default=0)
     least = {block: _least_weights(load, block) for block in blocks}
     least_device = max(
         least[b] + _working(load, b, Budget(0, 0), kind, workers, row) for b in blocks
     )
-    activations = max(_activations(load, block, workers) for block in blocks)
-    held = min(activations, budget.host_activations)
-    results = min(SHARD_BYTES, max(block.output_bytes for block in blocks))
+    device = weights + embedding + int(_SLACK * working)
+    room = 0 if hardware.is_cpu else max(budget.device - device, 0)
+    activations = activations_of(load, blocks, budget, workers, room)
+    device += activations.device
+    held = activations.host
+    # One shard is saved while the next one fills.
+    results = 2 * min(SHARD_BYTES, max(block.output_bytes for block in blocks))
     # A tensor is read in the source's type before it is converted, and is copied for the export.
     passing = max(load.largest_copied, min(load.rest_bytes, SHARD_BYTES))
     process = _PROCESS[kind] + load.tensors * _PER_TENSOR
-    device = weights + embedding + int(_SLACK * working)
     if hardware.is_cpu:
         heap = working + held + results
         kept = min(_KEPT_SHARE[load.schedule] * (heap - held / 2), _MOST_KEPT)
@@ -58,14 +71,17 @@ def worker_memory(load: Load, hardware: Hardware) -> Memory:
         peak = heap + passing - (0 if load.batches else min(heap, passing) / 2)
         host = process + weights + embedding + _SLACK * peak + kept
     else:  # weights pass through pinned slabs
-        host = process + weights + embedding + _SLACK * (held + results + passing)
+        staging = min(weights, 2 * max(_largest_load(load, b, budget) for b in blocks))
+        host = process + staging + embedding + _SLACK * (held + results + passing)
         device, least_device = device + _CUDA_CONTEXT, least_device + _CUDA_CONTEXT
     largest = max(least, key=least.__getitem__)
     return Memory(
         device=device,
         host=int(host),
         growth=int(host) - process,
-        scratch=activations - held + results,
+        scratch=activations.disk + results,
+        activations=activations,
+        device_room=room,
         least_weights=least[largest],
         least_device=least_device,
         largest_block=largest.name,
@@ -84,39 +100,46 @@ def _least_weights(load: Load, block: BlockLoad) -> int:
     return (block.dense + max(map(one_expert, block.experts), default=0)) * load.itemsize
 
 
-def _share(load: Load, count: int, workers: int) -> int:
-    return -(-count // workers) if load.schedule == "sequential" else count
+def _largest_load(load: Load, block: BlockLoad, budget: Budget) -> int:
+    device = torch.device("cuda")
+    batches = (one_expert(spec) * budget.experts_at_once(spec, device) for spec in block.experts)
+    return max([block.dense, *batches]) * load.itemsize
 
 
 def _weights(load: Load, block: BlockLoad, budget: Budget, kind: str, workers: int) -> int:
     """Onloaded and prefetched."""
-    dense, room = block.dense * load.itemsize, budget.device_weights
-    sizes = [
-        (
-            one_expert(spec) * load.itemsize,
-            _share(load, spec.count, workers),
-            budget.experts_at_once(spec, torch.device(kind)),
-        )
-        for spec in block.experts
-    ]
-    whole = dense + sum(each * count for each, count, _ in sizes)
-    batch = sum(each * min(count, at_once) for each, count, at_once in sizes)
+    dense = block.dense * load.itemsize
     follows = len(load.blocks) > (workers if load.schedule == "pipeline" else 1)
-    if whole <= room:
-        return whole + (dense + batch if follows and whole + dense <= room else 0)
-    return dense * (2 if follows and 2 * dense <= room else 1) + 2 * batch
+    blocks = 2 if follows else 1
+    experts = 0
+    for spec in block.experts:
+        count = blocks * load.share(spec.count, workers)
+        if load.schedule == "sequential":
+            at_once = budget.experts_at_once(spec, torch.device(kind))
+            count = min(count, (1 + PREFETCH_DEPTH) * at_once)
+        experts += count * one_expert(spec) * load.itemsize
+    if not experts and blocks * dense > budget.device_weights:
+        return dense
+    return max(min(blocks * dense + experts, budget.device_weights), _least_weights(load, block))
 
 
 def _working(
-    load: Load, block: BlockLoad, budget: Budget, kind: str, workers: int, tokens: int
+    load: Load,
+    block: BlockLoad,
+    budget: Budget,
+    kind: str,
+    workers: int,
+    tokens: int,
+    measured: int = 0,
 ) -> int:
     """The statistics, and the larger of a forward's and a solve's temporary tensors."""
     if not load.batches:
         matrices = [*block.stages, *(spec.shape(spec.up) for spec in block.experts)]
         return 4 * 3 * max((rows * columns for rows, columns in matrices), default=0)
     forward = tokens * load.itemsize * (3 * block.widest + 8 * load.hidden)
+    forward += tokens * 4 * 5 * load.hidden * (load.streams - 1)  # the float32 residual streams
     squares = [4 * n * n for _, n in block.stages if load.gathers_hessians] or [0]
-    if _share(load, len(load.batches), workers) > TERMS:
+    if load.share(len(load.batches), workers) > TERMS:
         squares = [2 * each for each in squares]
     if load.factors_hessians:
         solves = [_solve(m, n, load.streams) for m, n in block.stages]
@@ -128,29 +151,31 @@ def _working(
         drift = max((4 * n * min(m, n) for m, n in block.stages), default=0) * (load.streams - 1)
         kept = _TRIANGLE * max(squares) + drift + block.dense * load.itemsize
     for spec in block.experts:
-        count = min(
-            _share(load, spec.count, workers), budget.experts_at_once(spec, torch.device(kind))
-        )
+        at_once = budget.experts_at_once(spec, torch.device(kind))
+        count = min(load.share(spec.count, workers), at_once)
         shapes = [spec.shape(leaf) for leaf in spec.leaves]
-        sums = 4 * sum(n * n for _, n in shapes) * (_TRIANGLE + load.streams - 1)
-        solves.append(count * int(sums + max(_solve(m, n, load.streams, 3) for m, n in shapes)))
-        downs = 4 * spec.count * spec.width**2
-        kept += _TRIANGLE * downs * (load.schedule == "pipeline" and downs <= budget.device // 12)
-    return int(kept + max([forward, *solves]))
+        sums = 4 * max(n * n for _, n in shapes) * (_TRIANGLE + load.streams - 1)
+        solving = count * max(_solve(m, n, load.streams, 3) for m, n in shapes)
+        solves.append(int(count * sums) + max(solving, _gathered(load, spec)))
+        kept += min(budget.expert_tokens, _kept_tokens(load, spec, count))
+        kept += _PAIR_BYTES * load.streams * load.share(load.tokens * load.top_k, workers)
+    return int(kept + max([forward, measured, *solves]))
+
+
+def _gathered(load: Load, spec: ExpertsSpec) -> int:
+    """One product's worth of an expert's tokens, with what is computed of them."""
+    tokens = min(TOKENS_AT_ONCE, load.tokens * load.top_k // spec.count)
+    return tokens * 4 * load.streams * (3 * spec.hidden + 2 * spec.up_rows)
+
+
+def _kept_tokens(load: Load, spec: ExpertsSpec, count: int) -> int:
+    """What would be kept of the tokens of `count` experts at a time, if there were room."""
+    pairs = load.tokens * load.top_k
+    if load.schedule == "pipeline":
+        return pairs * spec.width * load.itemsize
+    return pairs * count // spec.count * load.streams * spec.hidden * load.itemsize
 
 
 def _solve(rows: int, columns: int, streams: int, squares: int = 6) -> int:
     square, matrix = 4 * columns * columns, 4 * rows * columns
     return max(squares * square + streams * matrix, 2 * square + (5 + streams) * matrix)
-
-
-def _activations(load: Load, block: BlockLoad, workers: int) -> int:
-    """What one worker keeps between passes, in host memory or on disk."""
-    token = load.hidden * load.itemsize
-    if load.schedule == "pipeline":
-        return load.tokens * token * (2 if block.experts else 1)
-    inner = max((columns for _, columns in block.stages), default=0) * load.itemsize
-    each = token * (3 * load.streams - 1) + inner + 8 * load.hidden * (load.streams - 1)
-    if block.experts:  # every token goes, with its partners, to each worker that has its experts
-        each += token * 3 * load.streams * min(load.top_k, workers)
-    return _share(load, len(load.batches), workers) * load.batch_tokens * each

@@ -11,9 +11,9 @@ from workers.errors import size
 
 
 class Needs:
-    def __init__(self, load: Load, hardware: Hardware, on_ray: bool) -> None:
+    def __init__(self, load: Load, hardware: Hardware, on_ray: bool, forward: int = 0) -> None:
         self._load, self._hardware, self._on_ray = load, hardware, on_ray
-        self.memory = worker_memory(load, hardware)
+        self.memory = worker_memory(load, hardware, forward)
 
     def figures(self) -> dict[str, Any]:
         load, hardware, memory = self._load, self._hardware, self.memory
@@ -26,6 +26,9 @@ class Needs:
             "host_budget_bytes": hardware.budget.host,
             "node_bytes": node_memory(load, hardware, memory, self._on_ray),
             "scratch_bytes": memory.scratch,
+            "device_activation_bytes": memory.activations.device,
+            "host_activation_bytes": memory.activations.host,
+            "disk_activation_bytes": memory.activations.disk,
             "snapshot_bytes": load.tokens * load.hidden * load.itemsize * load.streams,
             "network_bytes": timing.network_bytes(workers),
             "seconds": round(timing.seconds(workers), 1),

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from functools import cache
 
+from orchestrator.forecast.activations import copies_of_a_token, expert_columns
 from orchestrator.forecast.hardware import DISK_BYTES_PER_S, Hardware, Rates, rates_of
 from orchestrator.forecast.load import BlockLoad, Load, one_expert
+from workers.steps.solving import MIN_ROWS
 
 START_S = {"alone": 6.0, "ray": 12.0}
 _NEAR_BEST = 1.1
 _MOST_WORKERS = 1024
-_LEAST_ROWS = 192  # in a solver's share
 
 
 @dataclass(frozen=True)
@@ -85,16 +86,15 @@ class Timing:
             cost, experts = self._cost(block), sum(spec.count for spec in block.experts)
             sent = 2 * cost.statistics_bytes + self._routed_bytes(block, workers) / workers
             busy = (2 * cost.forward + cost.statistics) * share + cost.solving(workers, experts)
-            busy += sent / link * (workers > 1)
+            busy += (sent + block.dense * load.itemsize) / link * (workers > 1)
             dense = block.dense * load.source_itemsize
             loading = (dense + (block.source_bytes - dense) / workers) / DISK_BYTES_PER_S
-            loading += block.dense * load.itemsize / link * (workers > 1)
             total += max(busy, loading)  # the next block comes meanwhile
         return total
 
     def _routed_bytes(self, block: BlockLoad, workers: int) -> float:
         load = self._load
-        copies = 3 * load.streams * min(load.top_k, workers) * (workers - 1) / workers
+        copies = expert_columns(load) * copies_of_a_token(load, workers) * (workers - 1) / workers
         return len(block.experts) * load.tokens * load.hidden * load.itemsize * copies
 
 
@@ -121,7 +121,7 @@ def _cost_of(load: Load, block: BlockLoad, rates: Rates) -> _Cost:
         forward=(2 * active * tokens + 2 * attention) / rates.products,
         statistics=gathered * tokens / rates.products,
         serial=sum(serial(columns) for _, columns in block.stages),
-        stages=[(by_rows(m, n), max(1, m // _LEAST_ROWS)) for m, n in block.stages],
+        stages=[(by_rows(m, n), max(1, m // MIN_ROWS)) for m, n in block.stages],
         experts=sum(spec.count * (serial(n, 8) + by_rows(m, n)) for spec, (m, n) in matrices),
         statistics_bytes=sum(int(2 * sums(*stage)) for stage in block.stages),
     )

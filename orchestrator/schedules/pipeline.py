@@ -7,7 +7,7 @@ from orchestrator.data.samples import Inputs
 from orchestrator.schedules.stretch import Stretch
 from workers.model.targets import BlockPlan
 from workers.passes.pipeline import PipelinePass
-from workers.passes.results import BlockResult, Task
+from workers.protocol import BlockResult, Task
 
 
 def run_pipeline(
@@ -36,11 +36,14 @@ def run_pipeline(
             last = index == end - 1 and not stretch.saves_end
             visit = (blocks[index], upcoming, last, index in wanted)
             tickets[crew.submit(rank, "act", "visit", *visit)] = (index, "visit")
+            crew.submit(rank, "act", "resume")
+        tickets[crew.submit(rank, "act", "collect")] = (end, "visit")
     if stretch.saves_end:
         tickets[crew.submit(end % crew.size, "act", "save", end, True)] = (end, "save")
     for (index, call), result in crew.as_completed(tickets):
-        if call == "save" and stretch.snapshots is not None:
+        if call == "save":
+            assert stretch.snapshots is not None
             stretch.snapshots.add(index, [result])
-        elif index in wanted:
+        elif result is not None:  # that of the worker's block before this one
             yield result
     crew.everyone("act", "finish")

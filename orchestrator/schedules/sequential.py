@@ -8,8 +8,8 @@ from orchestrator.cluster.crew import Crew
 from orchestrator.data.samples import Inputs
 from orchestrator.schedules.stretch import Stretch
 from workers.model.targets import BlockPlan
-from workers.passes.results import BlockResult, Task
-from workers.passes.sequential import PROBE, SequentialPass
+from workers.passes.sequential.role import PROBE, SequentialPass
+from workers.protocol import BlockResult, Task
 
 
 def run_sequential(
@@ -39,7 +39,11 @@ def run_sequential(
         if stretch.saves and index > stretch.start:
             call("save", index, index, False)
         shards = None if index in wanted else committed[index].shards
-        call("visit", index, blocks[index], index == end - 1 and not stretch.saves_end, shards)
+        last = index == end - 1 and not stretch.saves_end
+        call("visit", index - 1, blocks[index], end, last, shards)  # it answers for the one before
+        for rank in ranks:
+            crew.submit(rank, "act", "resume")
+    call("collect", end - 1)
     if stretch.saves_end:
         call("save", end, end, True)
     found: dict[tuple[str, int], dict[int, Any]] = defaultdict(dict)
@@ -50,7 +54,7 @@ def run_sequential(
         parts = list(map(found.pop((method, index)).__getitem__, ranks))
         if method == "save" and stretch.snapshots is not None:
             stretch.snapshots.add(index, parts)
-        elif index in wanted:
+        elif None not in parts:
             written = [shard for each in parts for shard in each.shards]
             yield BlockResult(index, written, [m for each in parts for m in each.modules])
 

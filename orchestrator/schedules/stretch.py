@@ -20,7 +20,7 @@ class Stretch:
     def feed(self, crew: Crew, rank: int, number: int, inputs: Inputs | None) -> None:
         if self.start and self.snapshots is not None:
             saved = self.snapshots.by_block[self.start][number]
-            crew.submit(rank, "act", "restore", self.start, number, self.snapshots.folder, saved)
+            crew.submit(rank, "act", "restore", number, self.snapshots.folder, saved)
         elif inputs is not None:
             crew.submit(rank, "act", "feed", number, inputs)
 

@@ -10,7 +10,7 @@ from orchestrator import InputError, cli, quantize
 from orchestrator.export.destination import Destination
 from orchestrator.recipe import load_recipe
 from workers.passes.pipeline import PipelinePass
-from workers.passes.sequential import SequentialPass
+from workers.passes.sequential.role import SequentialPass
 
 
 @pytest.fixture

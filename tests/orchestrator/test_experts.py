@@ -2,8 +2,12 @@ import pytest
 import torch
 
 from orchestrator import InputError
+from orchestrator.plan import Plan
 from scripts.readback import check_export, load, read_tensors
-from workers.compress import expert_sums
+from scripts.tiny import token_rows
+from workers.offload.prefetch import Prefetcher
+from workers.steps import statistics
+from workers.steps.experts import solver, tokens
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 
@@ -22,7 +26,7 @@ def test_each_expert_is_calibrated_on_the_tokens_routed_to_it(run, tiny, rows):
 def test_an_expert_with_no_token_gets_valid_scales_and_a_warning(run, tiny, schedule):
     source = tiny("mixtral", num_local_experts=16, layers=2)
     out, report = run(source, data=[[5, 6, 7]], schedule=schedule)
-    assert all(0 in tokens for tokens in report["tokens_per_expert"].values())
+    assert all(0 in counts for counts in report["tokens_per_expert"].values())
     assert "starved" in " ".join(report["notices"])
     check_export(out, source)
 
@@ -31,7 +35,7 @@ def test_an_expert_with_no_token_gets_valid_scales_and_a_warning(run, tiny, sche
 def test_memory_does_not_follow_the_number_of_experts(run, tiny, monkeypatch, schedule):
     alive, peak = set(), [0]
 
-    class Counted(expert_sums.Hessian):
+    class Counted(statistics.Hessian):
         def __init__(self, *args):
             super().__init__(*args)
             alive.add(id(self))
@@ -40,7 +44,7 @@ def test_memory_does_not_follow_the_number_of_experts(run, tiny, monkeypatch, sc
         def __del__(self):
             alive.remove(id(self))
 
-    monkeypatch.setattr(expert_sums, "Hessian", Counted)
+    monkeypatch.setattr(statistics, "Hessian", Counted)
     budget = 2 << 20  # the weights of 64 experts are 6 MiB a block
     for count in (8, 64):
         source = tiny("mixtral", num_local_experts=count, layers=2)
@@ -71,3 +75,52 @@ def test_under_sequential_no_worker_holds_a_whole_block_of_experts(cluster, run,
 def test_some_experts_cannot_be_ignored_without_the_others(run, tiny):
     with pytest.raises(InputError, match="all or none"):
         run(tiny("qwen3_moe"), ignore=["*.experts.0"])
+
+
+@SCHEDULES
+def test_an_experts_tokens_make_one_product_whatever_the_micro_batch(
+    run, tiny, monkeypatch, schedule
+):
+    sizes = []
+    add = statistics.Hessian.add
+
+    def counted(hessian, x):
+        if hessian.columns == 128:  # only the experts' down projections are this wide
+            sizes.append(len(x))
+        add(hessian, x)
+
+    monkeypatch.setattr(statistics.Hessian, "add", counted)
+    monkeypatch.setattr(tokens, "TOKENS_AT_ONCE", 1000)
+    monkeypatch.setattr(solver, "TOKENS_AT_ONCE", 1000)
+    many = token_rows([64] * 40)
+    _, report = run(tiny("mixtral", layers=1), data=many, batch_tokens=64, schedule=schedule)
+    (counts,) = report["tokens_per_expert"].values()
+    assert sizes == [min(1000, n - at) for n in counts for at in range(0, n, 1000)]
+    assert max(counts) > 1000
+
+
+@pytest.mark.parametrize(("schedule", "loads"), [("pipeline", 2), ("sequential", 1)])
+def test_batches_of_experts_are_prefetched_and_not_loaded_for_each_micro_batch(
+    run, tiny, monkeypatch, schedule, loads
+):
+    taken = []
+    take = Prefetcher.take
+
+    def noted(prefetcher, unit, keys, device):
+        if "experts" in keys[0]:
+            taken.append(unit in prefetcher)
+        return take(prefetcher, unit, keys, device)
+
+    monkeypatch.setattr(Prefetcher, "take", noted)
+    source = tiny("mixtral", num_local_experts=16, layers=2)
+    run(source, device_memory="2MiB", batch_tokens=64, schedule=schedule)
+    assert taken == [True] * (2 * 16 * loads)
+
+
+def test_a_run_that_began_without_padding_keeps_its_snapshots(run, tiny, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Plan, "pads", False)
+        whole, _ = run(tiny("deepseek_v3"))
+        out, _ = run(tiny("deepseek_v3"), max_blocks=2)
+    assert run(tiny("deepseek_v3"), out)[1]["replayed_blocks"] == 0
+    torch.testing.assert_close(read_tensors(out), read_tensors(whole), rtol=0, atol=0)

@@ -8,7 +8,7 @@ from orchestrator import InputError, doctor, plan_job
 from orchestrator.cli import app
 from workers.checkpoint.files import StoredTensor
 from workers.device import Facts
-from workers.passes.sequential import SequentialPass
+from workers.passes.sequential.role import SequentialPass
 
 WIDE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -15,9 +16,9 @@ from workers.checkpoint import shards
 from workers.compress.hessian import Hessian
 from workers.errors import WorkerCrashed, WorkerLost
 from workers.passes import snapshots
-from workers.passes.results import BlockWriter
 from workers.remote.outbox import Outbox
 from workers.scratch import Scratch
+from workers.steps.writer import BlockWriter
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 
@@ -81,8 +82,8 @@ def test_snapshots_keep_within_their_share_of_the_time():
         now[0] += 2
         spent.append(2)
 
-    worker = SimpleNamespace(timeline=Timeline(), outbox=SimpleNamespace(put=put))
-    saver = snapshots.Saver(worker, snapshots.Pace(0, 0.1), clock=lambda: now[0])
+    runtime = SimpleNamespace(timeline=Timeline(), outbox=SimpleNamespace(put=put), moved=Counter())
+    saver = snapshots.Saver(runtime, snapshots.Pace(0, 0.1), clock=lambda: now[0])
     for block in range(100):
         now[0] += 10
         if saver.is_due:

@@ -1,12 +1,19 @@
+import threading
+import time
+
 import pytest
 import torch
 
 from orchestrator import ShardedModel, evaluate
 from orchestrator.cluster.crew import Crew
+from orchestrator.journal import Journal
 from scripts.readback import check_export, decode, distance, load, read_tensors
 from scripts.tiny import token_rows
+from workers.checkpoint import shards
 from workers.compress.grid import Grid
+from workers.compress.hessian import Hessian
 from workers.compress.solver import SolverSettings, solve
+from workers.steps.block import BlockState
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 MANY = token_rows([64] * 48, seed=3)
@@ -171,10 +178,7 @@ def test_what_is_held_does_not_follow_the_number_of_blocks(run, tiny, rows, sche
 
 
 def test_a_slow_writer_is_waited_for(cluster, run, tiny, monkeypatch):
-    def slow_down(worker):
-        import time
-
-        from workers.checkpoint import shards
+    def slow_down(runtime, group):
 
         save = shards.save_file
         shards.save_file = lambda *args, **kwargs: (time.sleep(1.2), save(*args, **kwargs))
@@ -184,3 +188,38 @@ def test_a_slow_writer_is_waited_for(cluster, run, tiny, monkeypatch):
     out, report = run(tiny(), workers=2, schedule="pipeline", batch_tokens=64)
     assert report["workers"][1]["seconds"]["write"] > 2 and not report["restarts"]
     check_export(out, tiny())
+
+
+@SCHEDULES
+def test_a_block_is_saved_beside_the_next_and_committed_before_that_ends(
+    run, tiny, monkeypatch, schedule
+):
+    events = []
+    began = [threading.Event() for _ in range(4)]
+    begin, save, commit = BlockState.__init__, shards.save_file, Journal.commit
+
+    def begin_block(block, *args, **kwargs):
+        begin(block, *args, **kwargs)
+        began[block.plan.index].set()
+
+    def save_once_the_next_began(tensors, path, **kwargs):
+        following = path.name.removeprefix("model-")[:5]  # shards count from 1
+        if following.isdigit() and int(following) < 4:
+            assert began[int(following)].wait(60), "the next block waits for this shard"
+        save(tensors, path, **kwargs)
+
+    def finish_block(block, finish=BlockState.finish):
+        events.append(f"solved {block.plan.index}")
+        return finish(block)
+
+    def slowly(hessian, x, add=Hessian.add):
+        time.sleep(0.02)
+        add(hessian, x)
+
+    monkeypatch.setattr(BlockState, "__init__", begin_block)
+    monkeypatch.setattr(BlockState, "finish", finish_block)
+    monkeypatch.setattr(shards, "save_file", save_once_the_next_began)
+    monkeypatch.setattr(Hessian, "add", slowly)
+    monkeypatch.setattr(Journal, "commit", lambda j, r: (events.append(r.index), commit(j, r)))
+    run(tiny(), schedule=schedule, batch_tokens=64)
+    assert events == [each for index in range(4) for each in (f"solved {index}", index)]

@@ -9,7 +9,7 @@ from orchestrator import InputError, RunError, evaluate, verify
 from scripts.peer_layouts import MODEL, layout_of
 from scripts.readback import decode, distance, in_float32, load, logits, read_tensors
 from scripts.tiny import token_rows
-from workers.passes.results import BlockWriter
+from workers.steps.writer import BlockWriter
 
 PEER = json.loads(Path(__file__).with_name("peer_layouts.json").read_text())
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])

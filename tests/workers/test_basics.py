@@ -3,12 +3,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-from workers.errors import InputError, RunError
+from workers.errors import InputError
 from workers.memory import free_host_bytes
 from workers.sizes import parse_size
-from workers.spill import SpillStore
 
 
 def test_workers_import_neither_the_driver_nor_ray():
@@ -40,15 +38,3 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path):
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(text)
     assert free_host_bytes(tmp_path) == 500
-
-
-def test_values_beyond_the_budget_go_to_disk_and_come_back_whole(tmp_path):
-    store = SpillStore(5000, tmp_path, torch.device("cpu"))
-    values = [{"x": torch.randn(1000), "fp8": torch.ones(3).to(torch.float8_e4m3fn)} for _ in "abc"]
-    for key, value in enumerate(values):
-        store.put(key, value)
-    assert len(list(tmp_path.iterdir())) == 2 and store.peak_bytes <= 5000
-    torch.testing.assert_close([store.take(key) for key in range(3)], values, rtol=0, atol=0)
-    assert not list(tmp_path.iterdir())
-    with pytest.raises(RunError, match="--scratch-dir"):
-        SpillStore(0, tmp_path / "gone", torch.device("cpu")).put(0, values[0])

@@ -1,7 +1,9 @@
 """Writing shards: each is synced and then renamed, so a file with its name is whole."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,10 @@ class Shard:
 
 
 class ShardWriter:
-    """Collects tensors and writes them as `STEM.safetensors`, `STEM-1.safetensors` and so on."""
+    """Collects tensors and writes them as `STEM.safetensors`, `STEM-1.safetensors` and so on.
+
+    With a `thread`, a full shard is saved, synced and hashed there while the next one fills.
+    """
 
     def __init__(
         self,
@@ -35,13 +40,19 @@ class ShardWriter:
         limit: int = SHARD_BYTES,
         on_written: Callable[[Shard], None] | None = None,
         copier: Copier | None = None,
+        thread: Executor | None = None,
     ) -> None:
-        self._on_written, self._copier = on_written, copier
+        self._folder = folder
+        self._stem = stem
+        self._limit = limit
+        self._on_written = on_written
+        self._copier = copier
+        self._thread = thread
         self._landed: Any = None  # the event after which all that is waiting is on the host
-        self._folder, self._stem, self._limit = folder, stem, limit
         self._waiting: dict[str, Tensor] = {}
         self._waiting_bytes = 0
-        self._written: list[Shard] = []
+        self._written: Future[list[Shard]] = Future()  # all shards so far
+        self._written.set_result([])
 
     def add(self, name: str, tensor: Tensor) -> None:
         if self._waiting_bytes + tensor.nbytes > self._limit:
@@ -54,30 +65,44 @@ class ShardWriter:
         self._waiting[name] = tensor
         self._waiting_bytes += tensor.nbytes
 
-    def finish(self) -> list[Shard]:
+    def close(self) -> Future[list[Shard]]:
         self._flush()
         return self._written
+
+    def finish(self) -> list[Shard]:
+        return self.close().result()
 
     def _flush(self) -> None:
         if not self._waiting:
             return
+        save = partial(self._save, self._written.result(), self._waiting, self._landed)
+        self._waiting = {}
+        self._waiting_bytes = 0
+        if self._thread is None:
+            self._written = Future()
+            self._written.set_result(save())
+        else:
+            self._written = self._thread.submit(save)
+
+    def _save(self, earlier: list[Shard], tensors: dict[str, Tensor], landed: Any) -> list[Shard]:
         if self._copier is not None:
-            self._copier.settle(self._landed)
-        part = f"-{len(self._written)}" if self._written else ""
+            self._copier.settle(landed)
+        part = f"-{len(earlier)}" if earlier else ""
         path = self._folder / f"{self._stem}{part}.safetensors"
         draft = path.with_name(f"{path.name}.tmp")
         try:
-            save_file(self._waiting, draft, metadata={"format": "pt"})
+            save_file(tensors, draft, metadata={"format": "pt"})
             # safetensors makes its files private; a server may run as another user.
             draft.chmod(self._folder.stat().st_mode & 0o666)
             publish(draft, path)
         except (OSError, SafetensorError) as error:
             draft.unlink(missing_ok=True)
             raise RunError(f"cannot write {path}: {error}") from error
-        self._written.append(Shard(path.name, path.stat().st_size, checksum(path)))
-        self._waiting, self._waiting_bytes = {}, 0
+        tensors.clear()
+        shard = Shard(path.name, path.stat().st_size, checksum(path))
         if self._on_written is not None:
-            self._on_written(self._written[-1])
+            self._on_written(shard)
+        return [*earlier, shard]
 
 
 def _on_its_own(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from workers.compress.cpu_products import by_onednn
 from workers.compress.products import add_product, as_factor
 
 # A float32 sum drifts with the number of its terms, so after this many it is set aside.
@@ -35,9 +36,7 @@ class Hessian:
 
     @property
     def packed(self) -> Tensor:
-        if self._earlier is not None:
-            self._recent += self._earlier
-            self._earlier = None
+        self._join()
         return self._recent
 
     def add(self, x: Tensor) -> None:
@@ -48,10 +47,16 @@ class Hessian:
             recent.zero_()
             self._terms = 0
         x = as_factor(x)
+        if by_onednn(x, x.T):  # it wants each strip's columns in one piece
+            x = x.T.contiguous().T
         for (start, stop), strip in zip(strips(self.columns), self._strips, strict=True):
             add_product(strip, x[:, start:stop], x[:, start:])
         self.tokens += len(x)
         self._terms += 1
+
+    def diagonal(self) -> Tensor:
+        self._join()
+        return torch.cat([strip.diagonal() for strip in self._strips])
 
     def matrix(self) -> Tensor:
         """The whole symmetric matrix."""
@@ -60,6 +65,11 @@ class Hessian:
             full[start:, start:stop] = strip.T
             full[start:stop, start:] = strip
         return full
+
+    def _join(self) -> None:
+        if self._earlier is not None:
+            self._recent += self._earlier
+            self._earlier = None
 
 
 def row_energy(w_Bnm: Tensor, h_Bnn: Tensor) -> Tensor:

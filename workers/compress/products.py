@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from workers.compress.cpu_products import by_onednn, linear
+
 _HALF = (torch.bfloat16, torch.float16)
 # Tensor cores truncate as they accumulate, so a product spans no more tokens than this.
-_TOKENS_AT_ONCE = 8192
+TOKENS_AT_ONCE = 8192
 
 
 def on_tensor_cores(x: Tensor) -> bool:
@@ -25,11 +27,16 @@ def weighted(x: Tensor, weights: Tensor) -> Tensor:
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total += aᵀb`, with a row of each for every token."""
     if not on_tensor_cores(b):
-        total.addmm_(a.float().T, b.float())
+        left = a.float().T
+        right = b.float()
+        if by_onednn(left, right.T):
+            total += linear(left, right.T)
+        else:
+            total.addmm_(left, right)
         return
     if a.dtype != b.dtype:
         a, b = a.bfloat16(), b.bfloat16()
-    for left, right in zip(a.split(_TOKENS_AT_ONCE), b.split(_TOKENS_AT_ONCE), strict=True):
+    for left, right in zip(a.split(TOKENS_AT_ONCE), b.split(TOKENS_AT_ONCE), strict=True):
         add_half_product(total, left.T, right)
 
 

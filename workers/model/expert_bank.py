@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import ExpertMath, Routing, routing_of
-from workers.offload.dispatch import Dispatch
+from workers.model.lookahead import Lookahead
 
 
 class ExpertBank:
@@ -20,46 +20,56 @@ class ExpertBank:
         self,
         module: nn.Module,
         layout: ExpertLayout,
-        dispatch: Dispatch,
+        lookahead: Lookahead,
         owned: range,
         batch_size: int,
         dtype: torch.dtype,
     ) -> None:
-        self.module, self.layout, self.spec, self.owned = module, layout, layout.spec, owned
+        self.module = module
+        self.layout = layout
+        self.spec = layout.spec
+        self.owned = owned
+        self.dtype = dtype
         self.math = ExpertMath(self.spec, module)
         self.on_call: Callable[[Tensor, Routing], None] | None = None
         self.on_inner: Callable[[int, Tensor, Routing], None] | None = None
-        self._dispatch, self.dtype = dispatch, dtype
-        self.is_resident = False
-        self._batches = [
+        self.batches = [
             ExpertBatch(layout, owned[start : start + batch_size], dtype)
             for start in range(0, len(owned), batch_size)
         ]
-        for batch in self._batches:
-            dispatch.attach(batch, f"{self.spec.name}[{batch.experts.start}]", source=batch)
-        self.nbytes = sum(batch.nbytes for batch in self._batches)
+        self.nbytes = sum(batch.nbytes for batch in self.batches)
+        self._lookahead = lookahead
+        self._resident: dict[ExpertBatch, ExitStack] = {}
 
-    def prefetch(self) -> None:
-        """Start on the first batch; the others follow as each is reached."""
-        for batch in self._batches[:1]:
-            self._dispatch.prefetch(batch)
+    @property
+    def is_resident(self) -> bool:
+        return len(self._resident) == len(self.batches)
 
     @contextmanager
     def resident(self) -> Iterator[None]:
+        self._lookahead.expect(self.batches, first=True)
         with ExitStack() as stack:
-            for batch in self._batches:
-                stack.enter_context(self._dispatch.holding(batch))
-            self.is_resident = True
-            stack.callback(setattr, self, "is_resident", False)
+            stack.callback(self._resident.clear)
+            for batch in self.batches:
+                self._resident[batch] = stack.enter_context(ExitStack())
+                self._resident[batch].enter_context(self._lookahead.holding(batch))
             yield
 
-    def batches(self) -> Iterator[ExpertBatch]:
-        """Each batch in turn, onloaded, while the next is on its way."""
-        for index, batch in enumerate(self._batches):
-            with self._dispatch.holding(batch):
-                for following in self._batches[index + 1 : index + 2]:
-                    self._dispatch.prefetch(following)
-                yield batch
+    def onloaded(self, last: bool = False) -> Iterator[ExpertBatch]:
+        """Each batch in turn, while the next are on their way.
+
+        If it is the `last` time, resident batches make room as they are passed.
+        """
+        if not self._resident:
+            self._lookahead.expect(self.batches, first=True)
+        for batch in self.batches:
+            if batch not in self._resident:
+                with self._lookahead.holding(batch):
+                    yield batch
+                continue
+            yield batch
+            if last:
+                self._resident.pop(batch).close()
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.run(lambda stack: stack, args, kwargs)
@@ -70,7 +80,7 @@ class ExpertBank:
         if self.on_call is not None:
             self.on_call(x, routing)
         total = torch.zeros_like(x)
-        for batch in self.batches():
+        for batch in self.onloaded():
             up, down = change(batch.up), change(batch.down)
             self.math.add_outputs(total, x, routing, batch.experts, up, down, self.on_inner)
         return total.view((*args, *kwargs.values())[0].shape)

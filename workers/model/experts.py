@@ -2,14 +2,14 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from workers.compress.cpu_products import linear
 from workers.errors import InputError
 
 
@@ -121,7 +121,7 @@ class ExpertMath:
     def inner(self, expert: int, x: Tensor, up: Tensor) -> Tensor:
         """The input of the expert's down projection."""
         bias = self.bias(self._spec.up)
-        projected = F.linear(x, up, None if bias is None else bias[expert])
+        projected = linear(x, up, None if bias is None else bias[expert])
         if self._spec.up == "up_proj":
             return self._module.act_fn(projected)
         if hasattr(self._module, "_apply_gate"):
@@ -139,7 +139,7 @@ class ExpertMath:
 
     def outer(self, expert: int, inner: Tensor, down: Tensor) -> Tensor:
         bias = self.bias("down_proj")
-        output = F.linear(inner, down, None if bias is None else bias[expert])
+        output = linear(inner, down, None if bias is None else bias[expert])
         return self._module.post_expert_norm(output) if self.is_normed else output
 
     def add_outputs(
@@ -151,22 +151,14 @@ class ExpertMath:
         up: Tensor,
         down: Tensor,
         see: Callable[[int, Tensor, Routing], None] | None = None,
-        roundings: Mapping[tuple[str, int], Callable[[Tensor], Tensor]] | None = None,
     ) -> None:
-        """Add to `total` what these experts give, `up` and `down` being their stacked matrices.
-
-        `roundings` are applied to the input of each matrix and expert that has one.
-        """
-
-        def rounded(leaf: str, expert: int, value: Tensor) -> Tensor:
-            return roundings[leaf, expert](value) if roundings else value
-
+        """Add to `total` what these experts give, `up` and `down` being their stacked matrices."""
         for expert, span in routing.spans(experts):
             rows, at = routing.rows[span], expert - experts.start
-            inner = self.inner(expert, rounded(self._spec.up, expert, x[rows]), up[at])
+            inner = self.inner(expert, x[rows], up[at])
             if see is not None:
                 see(expert, inner, routing.select(span))
-            output = self.outer(expert, rounded("down_proj", expert, inner), down[at])
+            output = self.outer(expert, inner, down[at])
             total.index_add_(0, rows, (output * routing.weights[span, None]).to(total.dtype))
 
 

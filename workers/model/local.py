@@ -9,23 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.checkpoint.files import TensorInfo
 from workers.checkpoint.source import Checkpoint
+from workers.compress.cpu_products import speed_up_linears
 from workers.device import Budget
 from workers.model.expert_bank import ExpertBank
+from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import find_experts
 from workers.model.layout import Layout
+from workers.model.lookahead import Lookahead
 from workers.model.replay import BlockCall, Carry, Replay, overridden
 from workers.model.skeleton import build_skeleton
 from workers.model.targets import Projection
 from workers.model.twin import Behaviour
-from workers.offload.copies import Copier, copier_for
+from workers.offload.copies import Copier
 from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import hook_of
 from workers.offload.keeper import Keeper
 from workers.offload.stacks import find_stacks
-from workers.offload.weights_map import Source, WeightsMap
+from workers.offload.upload import read_onto
+from workers.offload.weights_map import WeightsMap
 from workers.remote.supply import Listing
+from workers.timeline import Timeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +47,8 @@ class ModelSpec:
 class LocalModel:
     """With `experts_of`, fused experts are taken out of their blocks and run in batches.
 
-    It says which of a module's experts, given their number, are this worker's. `through` puts
-    another source in front of the checkpoint.
+    It says which of a module's experts, given their number, are this worker's. At most
+    `prefetch_depth` blocks and batches of experts are loaded ahead.
     """
 
     def __init__(
@@ -51,20 +57,24 @@ class LocalModel:
         device: torch.device,
         budget: Budget,
         scratch: Path,
+        timeline: Timeline,
+        copier: Copier | None,
         experts_of: Callable[[int], range] | None = range,
-        through: Callable[[Layout], Source] | None = None,
         checkpoint: Checkpoint | None = None,
-        copier: Copier | None = None,
+        prefetch_depth: int | None = None,
     ) -> None:
         self.spec, self.device, self._budget = spec, device, budget
         self.checkpoint = checkpoint or Checkpoint(spec.folder, spec.decoded)
         self.module = build_skeleton(self.checkpoint, spec.dtype, spec.trust_remote_code)
         self.layout = Layout(self.module, self.checkpoint)
+        if device.type == "cpu" and experts_of is not None:  # else the blocks are a caller's to use
+            speed_up_linears(self.module)
         self.names = spec.behaviour.blocks
         self.replay = Replay(self.module, self.names, device)
         self.blocks = self.replay.blocks
-        weights = WeightsMap(budget.host_weights, scratch, copier=copier or copier_for(device))
+        weights = WeightsMap(budget.host_weights, scratch, copier=copier)
         self.dispatch = Dispatch(weights, device, budget.device_weights, predict=False)
+        self.lookahead = Lookahead(self.dispatch, timeline, prefetch_depth)
         self.banks: list[list[ExpertBank]] = [
             [] if experts_of is None else self._take_experts(block, name, experts_of)
             for block, name in zip(self.blocks, self.names, strict=True)
@@ -78,30 +88,34 @@ class LocalModel:
             for name in names
             if name not in self.names and self.module.get_submodule(name)._modules
         ]
-        source = self.layout if through is None else through(self.layout)
-        self.dispatch.attach(self.module, "", [*self.blocks, *towers], source)
+        self.dispatch.attach(self.module, "", [*self.blocks, *towers], self.layout)
+
+    def expert_batches(self, index: int) -> list[ExpertBatch]:
+        return [batch for bank in self.banks[index] for batch in bank.batches]
 
     def prefetch(self, index: int) -> None:
-        self.dispatch.prefetch(self.blocks[index])
-        for bank in self.banks[index]:
-            bank.prefetch()
+        """Start on a block and its experts. What has no room yet follows when it has."""
+        self.lookahead.expect([self.blocks[index], *self.expert_batches(index)])
 
     @contextmanager
-    def onloaded(self, index: int, upcoming: int | None = None) -> Iterator[nn.Module]:
+    def onloaded(
+        self, index: int, upcoming: int | None = None, with_experts: bool = True
+    ) -> Iterator[nn.Module]:
         """Have one block on the device, with its experts if they fit, and start on another."""
         banks = self.banks[index]
         forwards: dict[nn.Module, Callable[..., Any]] = {b.module: b.forward for b in banks}
         with ExitStack() as stack:
-            stack.enter_context(self.dispatch.holding(self.blocks[index]))
+            stack.enter_context(self.lookahead.holding(self.blocks[index]))
             stack.enter_context(overridden(forwards))
             dense = sum(parameter.nbytes for parameter in self.blocks[index].parameters())
-            if dense + sum(bank.nbytes for bank in banks) <= self._budget.device_weights:
+            whole = dense + sum(bank.nbytes for bank in banks)
+            if with_experts and whole <= self._budget.device_weights:
                 for bank in banks:
                     stack.enter_context(bank.resident())
                 if upcoming is not None:
                     self.prefetch(upcoming)
             elif upcoming is not None and 4 * dense <= self._budget.device_weights:
-                self.dispatch.prefetch(self.blocks[upcoming])  # the rest is for passing experts
+                self.lookahead.expect([self.blocks[upcoming]])  # the rest is for passing experts
             yield self.blocks[index]
 
     @contextmanager
@@ -128,7 +142,10 @@ class LocalModel:
         weight = self.module.get_parameter(f"{projection.name}.weight")
         if weight.dtype in (torch.float32, projection.dtype):
             return weight
-        return self.layout.read(f"{projection.name}.weight").to(self.device)
+        info = TensorInfo(projection.shape, projection.dtype)
+        return read_onto(
+            self.dispatch.weights.copier, self.layout, f"{projection.name}.weight", info
+        )
 
     def _take_experts(
         self, block: nn.Module, name: str, experts_of: Callable[[int], range]
@@ -141,5 +158,8 @@ class LocalModel:
                 del module._parameters[leaf]
             size = self._budget.experts_at_once(spec, self.device)
             owned = experts_of(spec.count)
-            banks.append(ExpertBank(module, layout, self.dispatch, owned, size, self.spec.dtype))
+            bank = ExpertBank(module, layout, self.lookahead, owned, size, self.spec.dtype)
+            for batch in bank.batches:
+                self.dispatch.attach(batch, f"{spec.name}[{batch.experts.start}]", source=batch)
+            banks.append(bank)
         return banks

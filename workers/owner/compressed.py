@@ -6,7 +6,7 @@ from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor, nn
 
 from workers.errors import InputError
-from workers.passes.results import is_finite
+from workers.steps.finite import is_finite
 
 
 def scheme_to_store(name: str, module: nn.Module, layout: str | None) -> QuantizationScheme | None:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from workers.checkpoint.shards import Shard
+from workers.comm.group import Group
+from workers.comm.ring import Ring
 from workers.errors import InputError
 from workers.model.local import ModelSpec
 from workers.model.replay import BlockCall, Keep
@@ -20,8 +22,7 @@ from workers.offload.contexts import without_hooks
 from workers.owner.changes import Manifest, as_stored, manifest_of, stored_name
 from workers.owner.compressed import compress, scheme_to_store
 from workers.owner.transaction import undone_on_error
-from workers.passes.ring import Ring
-from workers.worker import Worker
+from workers.runtime.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,13 @@ class Batches(Sequence[BlockCall]):
 
 
 class Owner:
-    def __init__(self, worker: Worker, spec: ModelSpec) -> None:
-        self._worker, self._model = worker, worker.load(spec, experts_of=None)
-        self._ring = Ring(worker)
+    runs_callers_code = True  # so the caller's settings for torch stay as they are
+
+    def __init__(self, runtime: Runtime, group: Group, spec: ModelSpec) -> None:
+        self._runtime = runtime
+        self._size = group.size
+        self._model = runtime.load(spec, experts_of=None)
+        self._ring = Ring(runtime, group)
         self._touched: dict[int, set[str]] = defaultdict(set)
         self._manifests: dict[int, Manifest] = defaultdict(Manifest)
 
@@ -129,7 +134,7 @@ class Owner:
         Returns the shards, and the scheme of each module that was stored with one.
         """
         model, left = self._model, dict(dtypes)
-        writer, schemes = self._worker.outbox.writer(f"model-{index + 1:05d}"), {}
+        writer, schemes = self._runtime.outbox.writer(f"model-{index + 1:05d}"), {}
 
         def take(key: str) -> Tensor:
             return (given[key] if key in given else self.read(index, key)).to(left.pop(key))
@@ -150,7 +155,7 @@ class Owner:
         return writer.finish(), schemes
 
     def _upcoming(self, index: int) -> int | None:
-        following = index + self._worker.size
+        following = index + self._size
         return following if following < len(self._model.blocks) else None
 
     @contextmanager

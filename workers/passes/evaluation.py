@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workers.comm.group import Group
+from workers.comm.ring import Ring
 from workers.model.activations import round_inputs
 from workers.model.local import ModelSpec
 from workers.model.replay import Carry
-from workers.passes.ring import Ring
-from workers.worker import Worker
+from workers.runtime.runtime import Runtime
 
 LOGITS_AT_ONCE = 1 << 24
 
@@ -33,14 +34,19 @@ class Scores:
 
 class EvaluationPass:
     def __init__(
-        self, worker: Worker, original: ModelSpec, candidate: ModelSpec, batches: int
+        self,
+        runtime: Runtime,
+        group: Group,
+        original: ModelSpec,
+        candidate: ModelSpec,
+        batches: int,
     ) -> None:
-        self._batches, self._phase = batches, worker.timeline.phase
+        self._batches, self._phase = batches, runtime.timeline.phase
         specs = {"original": original, "candidate": candidate}
-        self._models = {name: worker.load(spec, share=2) for name, spec in specs.items()}
+        self._models = {name: runtime.load(spec, share=2) for name, spec in specs.items()}
         for model in self._models.values():
             round_inputs(model.module, model.layout)
-        self._ring = Ring(worker)
+        self._ring = Ring(runtime, group)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         for stream, model in self._models.items():

@@ -1,180 +1,182 @@
 """The pipeline schedule on one worker: observe a block, pass its outputs on, then solve it."""
 
-from contextlib import ExitStack
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from workers.compress.correction import Correction
-from workers.compress.ranges import Needs
-from workers.compress.solver import solve, solve_plainly
-from workers.model.replay import Carry
+from workers.comm.group import Group
+from workers.comm.ring import Ring
+from workers.model.expert_bank import ExpertBank
+from workers.model.experts import routing_of
+from workers.model.replay import BlockCall, Carry, Stop, overridden
 from workers.model.targets import BlockPlan
-from workers.passes.cache_scales import CacheScales
-from workers.passes.expert_inputs import ExpertInputs
-from workers.passes.expert_solver import ExpertSolver
-from workers.passes.matrices import Matrices
-from workers.passes.observer import Observer
-from workers.passes.results import (
-    BlockResult,
-    BlockWriter,
-    Task,
-    require_finite_activations,
-    require_finite_weight,
-)
-from workers.passes.ring import Ring
-from workers.passes.smoothing import Smoother
+from workers.passes.overlap import OverlappedPass, Visit
 from workers.passes.snapshots import Pace, Saved, Saver, load
-from workers.worker import Worker
+from workers.protocol import BlockResult, Task
+from workers.runtime.runtime import Runtime
+from workers.steps.block import BlockState
+from workers.steps.experts.exchange import ExpertExchange
+from workers.steps.experts.step import ExpertsStep
+from workers.steps.experts.tokens import Tokens, without_padding
+from workers.steps.observer import Observer
+from workers.steps.preparing import preparing_steps
+from workers.steps.projections import ProjectionsStep
+from workers.steps.step import Step
 
 _STREAM = "calibration"
+_PAUSE_S = 0.1
+CallFor = Callable[[Carry], BlockCall]
 
 
-class PipelinePass:
+class PipelinePass(OverlappedPass):
     """Also rounds plainly, which is this schedule with no micro-batches."""
 
-    def __init__(self, worker: Worker, task: Task, batches: int) -> None:
-        self._worker, self._task, self._batches = worker, task, batches
-        self._model = worker.load(task.model)
-        self._ring = Ring(worker)
-        self._phase = worker.timeline.phase
+    def __init__(self, runtime: Runtime, group: Group, task: Task, batches: int) -> None:
+        super().__init__(runtime.timeline)
+        self._runtime = runtime
+        self._alone = group.alone()
+        self._task = task
+        self._batches = batches
+        self._model = runtime.load(task.model)
+        self._model.replay.omits_mask = not task.model.behaviour.needs_mask
+        self._ring = Ring(runtime, group)
+        self._phase = runtime.timeline.phase
+        runtime.keep_on_device(task.device_activations)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         self._ring.feed(_STREAM, number, self._task.model.behaviour.carry(inputs))
 
-    def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
-        self._worker.spill.put((_STREAM, block, number), load(self._worker, folder, saved))
+    def restore(self, number: int, folder: Path, saved: Saved) -> None:
+        self._ring.feed(_STREAM, number, load(self._runtime, folder, saved))
 
     def pace(self, pace: Pace) -> None:
-        self._saver = Saver(self._worker, pace)
+        self._saver = Saver(self._runtime, pace)
 
     def save(self, block: int, always: bool) -> dict[int, Saved] | None:
         """Save a block's inputs, if that is due."""
         if not always and not self._saver.is_due:
             return None
-        spill = self._worker.spill
-        keys = {number: (_STREAM, block, number) for number in range(self._batches)}
-        with self._phase("wait"):
-            for key in keys.values():
-                spill.wait_for(key)
-        return self._saver.save(block, ((n, spill.frozen(key).thaw()) for n, key in keys.items()))
+        numbers = range(self._batches)
+        with self._runtime.counting(block):
+            for number in numbers:
+                self._ring.wait_for(_STREAM, block, number)
+            values = ((number, self._ring.on_host(_STREAM, block, number)) for number in numbers)
+            return self._saver.save(block, values)
 
     def visit(
-        self, block: BlockPlan, upcoming: int | None, last: bool, wanted: bool
-    ) -> BlockResult:
+        self, plan: BlockPlan, upcoming: int | None, last: bool, wanted: bool
+    ) -> BlockResult | None:
         """Run a block on every micro-batch, and solve it if it is `wanted`, not yet committed."""
-        worker, model = self._worker, self._model
-        matrices = Matrices(model, block, self._task.solver)
-        names = [projection.name for projection in block.projections]
-        needs = matrices.needs(names) | (block.smoothing.needs if block.smoothing else Needs())
-        watched = [*names, *(fold.watched for fold in block.folds)] if wanted else []
-        modules = {name: model.module.get_submodule(name) for name in watched}
-        rounding = matrices.coarse_rounding() if self._task.correction else None
-        observer = Observer(modules, worker.timeline, needs=needs, rounding=rounding)
-        caches = CacheScales(model.module, block.caches if wanted else ())
-        experts = [
-            ExpertInputs(worker, bank, matrices.expert_needs(bank.spec.name))
-            for bank in model.banks[block.index]
-            if wanted and bank.spec in block.experts
-        ]
-        with ExitStack() as stack:
-            with self._phase("load"):
-                module = stack.enter_context(model.onloaded(block.index, upcoming))
-                for name, parameter in module.named_parameters(block.name):
-                    require_finite_weight(parameter, model.layout.key_of(name) or name)
-            with self._phase("forward"):
-                final = self._observe(block, module, observer, caches, experts, last)
-            if not wanted:
-                return BlockResult(block.index)
-            writer = BlockWriter(self._task, block, worker)
-            with self._phase("solve"):
-                caches.settle()
-                if block.folds and final is not None:
-                    self._smooth(block, matrices.smoother, observer, final)
-                for sharing, hessian in observer.groups():
-                    self._solve(sharing, hessian, matrices, observer, writer)
-                for inputs in experts:
-                    name = inputs.bank.spec.name
-                    settings, columns = matrices.settings(name), matrices.smoother.columns.get(name)
-                    ExpertSolver(
-                        self._task, inputs, writer, False, settings, columns, matrices.inside(name)
-                    ).solve()
-                    inputs.discard()
-        writer.copy_rest(model.checkpoint, matrices.smoother.tensors() | caches.scales)
-        return writer.finish()
+        return self.start(self._visit(plan, upcoming, last, wanted))
 
     def finish(self) -> None:
         self._ring.close()
 
+    def _visit(self, plan: BlockPlan, upcoming: int | None, last: bool, wanted: bool) -> Visit:
+        model = self._model
+        with self._runtime.counting(plan.index), model.onloaded(plan.index, upcoming):
+            block = BlockState(self._runtime, self._alone, self._task, model, plan, in_order=False)
+            steps = _steps(block) if wanted else []
+            rounding = block.matrices.coarse_rounding() if self._task.correction else None
+            observer = Observer(block, steps, share=True, rounding=rounding)
+            with self._phase("forward"):
+                yield from self._observe(block, observer, last)
+            if not wanted:
+                return None
+            observed = observer.finish()
+            if upcoming is not None:  # behind this block's experts, which load once more
+                streamed = [bank for bank in block.banks if not bank.is_resident]
+                model.lookahead.expect((b for bank in streamed for b in bank.batches), first=True)
+                model.prefetch(upcoming)
+            while steps:
+                with self._phase("solve"):
+                    steps.pop(0).apply(observed)
+                yield
+            return block.finish()
+
     def _observe(
-        self,
-        block: BlockPlan,
-        module: nn.Module,
-        observer: Observer,
-        caches: CacheScales,
-        experts: list[ExpertInputs],
-        last: bool,
-    ) -> Carry | None:
-        """Returns the last micro-batch, as it came."""
-        replay, carry = self._model.replay, None
-        stop_early = last and not experts and not block.caches
+        self, block: BlockState, observer: Observer, last: bool
+    ) -> Generator[None, None, None]:
+        index = block.plan.index
+        while self._batches and not self._ring.wait_for(_STREAM, index, 0, _PAUSE_S):
+            yield
         with self._model.trunk() as call_for:
-            for number, carry in self._ring.arrivals(_STREAM, block.index, self._batches):
-                call, mask = call_for(carry), carry.padding_mask
-                with ExitStack() as stack:
-                    for inputs in experts:
-                        stack.enter_context(inputs.recording(mask))
-                    stack.enter_context(caches.watching(mask))
-                    stack.enter_context(observer.watching(mask, stop_early))
-                    output = module(*call.args, **call.kwargs)
+            known: list[ExpertBank] = []
+            for bank in block.banks if self._batches else ():
+                if not bank.is_resident:
+                    yield from self._run_experts(block, bank, known, call_for)
+                    known.append(bank)
+            for number, carry in self._ring.arrivals(_STREAM, index, self._batches):
+                call = call_for(carry)
+                answers = self._answers(known, number, self._runtime.activations.take)
+                with overridden(answers), observer.watching(carry.padding_mask, not last):
+                    output = block.module(*call.args, **call.kwargs)
                     if not last:
-                        self._ring.pass_on(_STREAM, number, replay.advance(carry, call, output))
-        return carry
+                        advanced = self._model.replay.advance(carry, call, output)
+                        self._ring.pass_on(_STREAM, number, advanced)
+                block.sample_call = partial(self._call_for, carry)
+                yield
 
-    def _smooth(
-        self, block: BlockPlan, smoother: Smoother, observer: Observer, carry: Carry
-    ) -> None:
-        factors = {}
-        for at, fold in enumerate(block.folds):
-            if (ranges := observer.ranges_of(fold.watched)) is not None:
-                require_finite_activations(ranges.squares, fold.watched, self._task.model.dtype)
-                factors[at] = smoother.choose(
-                    fold, ranges, partial(observer.hessian_of, fold.watched)
-                )
+    def _run_experts(
+        self, block: BlockState, bank: ExpertBank, known: list[ExpertBank], call_for: CallFor
+    ) -> Generator[None, None, None]:
+        """Experts that do not fit the device run on all tokens at once, so that each loads once.
+
+        The forwards that follow take their outputs from the store.
+        """
+        store = self._runtime.activations
+        exchange = ExpertExchange(self._runtime, self._alone, bank)
+
+        def catch(mask: Tensor | None, /, *args: Any, **kwargs: Any) -> None:
+            x, routing = routing_of(bank.spec, args, kwargs)
+            exchange.send(Tokens({"original": x}, {"original": without_padding(routing, mask)}))
+            reached.append(number)
+            raise Stop
+
+        reached: list[int] = []
+        for number, carry in self._ring.arrivals(_STREAM, block.plan.index, self._batches, True):
+            call = call_for(carry)
+            forwards = self._answers(known, number, store.get)
+            forwards[bank.module] = partial(catch, carry.padding_mask)
+            with suppress(Stop), overridden(forwards):
+                block.module(*call.args, **call.kwargs)
+            yield
+        exchange.tokens.sort()
+        exchange.tokens.open_outputs()
+        for batch in bank.onloaded():
+            exchange.run("original", batch, batch.up, batch.down)
+            yield
+        for number, outputs in zip(reached, exchange.outputs(["original"]), strict=True):
+            store.put((bank.spec.name, number), outputs["original"])
+
+    def _answers(
+        self, banks: list[ExpertBank], number: int, fetch: Callable[[Any], Tensor]
+    ) -> dict[nn.Module, Callable[..., Any]]:
+        """A module's first call has its output ready. Any other loads the experts again."""
+
+        def answer(bank: ExpertBank, ready: list[Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+            if not ready:
+                return bank.forward(*args, **kwargs)
+            if bank.on_call is not None:
+                bank.on_call(*routing_of(bank.spec, args, kwargs))
+            return ready.pop().clone().view((*args, *kwargs.values())[0].shape)
+
+        keys = {bank: (bank.spec.name, number) for bank in banks}
+        return {
+            bank.module: partial(answer, bank, [fetch(key)])
+            for bank, key in keys.items()
+            if key in self._runtime.activations
+        }
+
+    def _call_for(self, carry: Carry) -> BlockCall:
         with self._model.trunk() as call_for:
-            smoother.use(smoother.checked(factors, partial(call_for, carry)))
+            return call_for(carry)
 
-    def _solve(
-        self,
-        names: list[str],
-        shared: Tensor | None,
-        matrices: Matrices,
-        observer: Observer,
-        writer: BlockWriter,
-    ) -> None:
-        """Projections that had one input, whose Hessian is `shared`, or that had none."""
-        task, tokens, groups = self._task, observer.tokens[names[0]], matrices.alike(names)
-        for group in groups if tokens else [[each] for alike in groups for each in alike]:
-            name, hessian = group[0].name, shared
-            columns, ranges = matrices.smoother.columns.get(name), observer.ranges_of(name)
-            if ranges is not None:
-                require_finite_activations(ranges.squares, name, task.model.dtype)
-            stack = matrices.stack(group, ranges and ranges.divided(columns))
-            settings, dtype, given = stack.settings, stack.dtype, stack.given
-            if hessian is None or not settings.needs.hessian:
-                solution = solve_plainly(stack.weight, settings, dtype, given)
-            else:
-                require_finite_activations(hessian, name, task.model.dtype)
-                if columns is not None:
-                    hessian = hessian / columns / columns[:, None]
-                elif len(groups) > 1:  # the solver changes it
-                    hessian = hessian.clone()
-                weight, hessian = stack.weight[None], hessian[None]
-                gradient = observer.gradient_of(name, weight)
-                correction = Correction([tokens], gradient) if task.correction else None
-                (solution,) = solve(weight, hessian, settings, dtype, correction, given)
-            for each, own, source in stack.split(solution):
-                seen = observer.tokens[each.name]
-                writer.add(each.stem, own, seen, None, settings, stack.rounding, source)
+
+def _steps(block: BlockState) -> list[Step]:
+    experts = [ExpertsStep(block, bank) for bank in block.banks if bank.spec in block.plan.experts]
+    return [*preparing_steps(block), ProjectionsStep(block, block.plan.projections), *experts]

@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.comm.group import Group
+from workers.comm.ring import Ring
 from workers.compress.grid import Grid
 from workers.compress.solver import round_to_nearest
 from workers.model.expert_bank import ExpertBank
 from workers.model.folds import swapped
 from workers.model.local import ModelSpec
 from workers.model.replay import Carry, overridden
-from workers.passes.results import require_finite_activations
-from workers.passes.ring import Ring
-from workers.worker import Worker
+from workers.runtime.runtime import Runtime
+from workers.steps.finite import require_finite_activations
 
 _STREAM = "sensitivity"
 _SCORED_EVERY = 4  # positions: the head costs as much as many blocks
@@ -39,10 +40,12 @@ class Layer:
 
 
 class SensitivityPass:
-    def __init__(self, worker: Worker, spec: ModelSpec, layers: list[Layer]) -> None:
+    def __init__(
+        self, runtime: Runtime, group: Group, spec: ModelSpec, layers: list[Layer]
+    ) -> None:
         """Stream 0 is the original's, and stream `i + 1` has layer `i` rounded."""
-        self._spec, self._layers, self._phase = spec, layers, worker.timeline.phase
-        self._model, self._ring = worker.load(spec), Ring(worker)
+        self._spec, self._layers, self._phase = spec, layers, runtime.timeline.phase
+        self._model, self._ring = runtime.load(spec), Ring(runtime, group)
 
     def feed(self, inputs: dict[str, Any]) -> None:
         self._ring.feed(_STREAM, 0, self._spec.behaviour.carry(inputs))

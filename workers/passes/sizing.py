@@ -3,16 +3,18 @@
 from functools import partial
 from typing import Any
 
+from workers.comm.group import Group
 from workers.cuda.peak import peak_bytes
+from workers.model.experts import stand_in
 from workers.model.local import ModelSpec
-from workers.model.replay import Carry
+from workers.model.replay import Carry, overridden
+from workers.runtime.runtime import Runtime
 from workers.wire import freeze
-from workers.worker import Worker
 
 
 class SizingPass:
-    def __init__(self, worker: Worker, spec: ModelSpec) -> None:
-        self._device, self._model = worker.device, worker.load(spec)
+    def __init__(self, runtime: Runtime, _: Group, spec: ModelSpec) -> None:
+        self._device, self._model = runtime.device, runtime.load(spec)
 
     def bytes_per_token(self, inputs: dict[str, Any], blocks: int) -> float:
         """The most that a forward of one of the first blocks takes, its weights aside."""
@@ -23,7 +25,13 @@ class SizingPass:
             carries.append(model.replay.advance(carry, call, block(*call.args, **call.kwargs)))
 
         for index in range(blocks):
-            with model.onloaded(index) as block, model.trunk() as call_for:
+            # Experts are most of a block to read, and their tokens have a budget of their own.
+            experts = {bank.module: partial(stand_in, bank.spec) for bank in model.banks[index]}
+            with (
+                model.onloaded(index, with_experts=False) as block,
+                overridden({**experts}),
+                model.trunk() as call_for,
+            ):
                 carry = carries.pop()
                 peaks.append(
                     peak_bytes(self._device, partial(forward, block, call_for(carry), carry))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from workers.errors import SnapshotLost
+from workers.runtime.runtime import Runtime
 from workers.storage.snapshot_format import Unsavable, decode, encode
-from workers.worker import Worker
 
 TIME_SHARE = 0.03
 log = logging.getLogger("shardline.worker")
@@ -38,8 +38,9 @@ def file_name(block: int, number: int | str) -> str:
 class Saver:
     """A snapshot is due when its cost would still be within a share of the run's time."""
 
-    def __init__(self, worker: Worker, pace: Pace, clock: Callable[[], float] = time.monotonic):
-        self._worker, self._clock = worker, clock
+    def __init__(self, runtime: Runtime, pace: Pace, clock: Callable[[], float] = time.monotonic):
+        self._runtime = runtime
+        self._clock = clock
         self._began = clock() - pace.run_seconds
         self._cost, self._spent = pace.cost_seconds, 0.0
 
@@ -48,14 +49,14 @@ class Saver:
         return self._spent + self._cost <= TIME_SHARE * (self._clock() - self._began)
 
     def save(self, block: int, values: Iterable[tuple[int, Any]]) -> dict[int, Saved] | None:
-        """None if the values, on the host, could not be written. That costs a resume only time."""
+        """None if it could not be written, which costs a later resume only time."""
         started, saved = self._clock(), {}
         try:
-            with self._worker.timeline.phase("snapshot"):
+            with self._runtime.timeline.phase("snapshot"):
                 for number, value in values:
                     saved[number] = self._write(file_name(block, number), value)
         except (OSError, Unsavable) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
+            cause = getattr(error, "strerror", None) or error
             log.warning("activations are no longer saved for resuming: %s", cause)
             self._spent = float("inf")
             return None
@@ -64,18 +65,21 @@ class Saver:
         return saved
 
     def _write(self, name: str, value: Any) -> Saved:
-        pieces, crc = encode(value), 0
+        pieces = encode(value)
+        crc = 0
         for piece in pieces:
             crc = zlib.crc32(piece, crc)
-        self._worker.outbox.put(name, pieces)
-        return Saved(name, sum(map(len, pieces)), crc)
+        self._runtime.outbox.put(name, pieces)
+        nbytes = sum(map(len, pieces))
+        self._runtime.moved["to_disk"] += nbytes
+        return Saved(name, nbytes, crc)
 
 
-def load(worker: Worker, folder: Path, saved: Saved) -> Any:
+def load(runtime: Runtime, folder: Path, saved: Saved) -> Any:
     data = bytearray(saved.nbytes)
-    with worker.timeline.phase("load"):
+    with runtime.timeline.phase("load"):
         try:
-            worker.outbox.files.read_into(folder / saved.file, 0, memoryview(data))
+            runtime.outbox.files.read_into(folder / saved.file, 0, memoryview(data))
         except OSError as error:
             raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
         if zlib.crc32(data) != saved.crc:

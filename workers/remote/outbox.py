@@ -1,14 +1,18 @@
 """Getting a worker's results into the driver's output folder, and earlier ones back from it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from workers.checkpoint.files import DISK, Files
 from workers.checkpoint.shards import Shard, ShardWriter
 from workers.errors import RunError, WorkerLost
 from workers.offload.copies import Copier
 from workers.remote.depot import PIECE_BYTES, DepotLink
+
+Result = TypeVar("Result")
 
 
 class Outbox:
@@ -20,15 +24,26 @@ class Outbox:
         self._inbox, self._scratch, self._copier = inbox, scratch, copier
         self._depot = None if os.access(inbox, os.W_OK | os.X_OK) else depot
         self.files = DISK if self._depot is None else _DriverFiles(self._depot)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="shards")
 
     @property
     def is_direct(self) -> bool:
         return self._depot is None
 
     def writer(self, stem: str) -> ShardWriter:
-        if self._depot is None:
-            return ShardWriter(self._inbox, stem, copier=self._copier)
-        return ShardWriter(self._scratch, stem, on_written=self._upload, copier=self._copier)
+        folder = self._inbox if self.is_direct else self._scratch
+        upload = None if self.is_direct else self._upload
+        return ShardWriter(
+            folder, stem, on_written=upload, copier=self._copier, thread=self._thread
+        )
+
+    def after_writing(self, call: Callable[[], Result]) -> Future[Result]:
+        """Make this call once the shards that are on their way have been written."""
+        return self._thread.submit(call)
+
+    def close(self) -> None:
+        """Nothing is written once this has returned."""
+        self._thread.shutdown(cancel_futures=True)
 
     def put(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
         """Write a file that need not survive a power cut."""

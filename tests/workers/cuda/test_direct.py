@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 
 from workers import direct, transport
+from workers.comm.group import Group
 from workers.errors import WorkerLost
+from workers.timeline import Timeline
 from workers.transport import Channel
 
 CPU = torch.device("cpu")
@@ -125,13 +127,15 @@ def test_all_to_all_with_large_and_small_values(on_each, size):
         outgoing = {to: large(10 * rank + to)[: 9 if (rank + to) % 3 else None] for to in everyone}
         arrived = channel.exchange(outgoing, everyone)
         channel.reduce(total := large(rank), everyone)
-        shared = channel.share(large(7) if rank == 1 else None, [1], CPU)
+        shared = Group(channel, CPU, Timeline()).all_gather(large(7) if rank == 1 else None, [1])
+        channel.broadcast(copy := large(rank + 3), 1)
+        shared.append(copy)
         return [
             int(each.mean()) for each in (*(f.thaw() for f in arrived.values()), total, *shared)
         ]
 
     for rank, (_, got) in enumerate(on_each(Fabric(size), work)):
-        assert got == [*range(rank, 10 * size, 10), sum(range(size)), 7]
+        assert got == [*range(rank, 10 * size, 10), sum(range(size)), 7, 4]
 
 
 @pytest.mark.parametrize("fault", ["raises", "hangs on large messages", "is wrong"])

@@ -34,8 +34,9 @@ def test_the_check_runs_without_ray_or_datasets(python, device):
     printed, said = process.communicate()
     assert process.returncode == 0, printed + said
     assert printed.count("right:") >= 5 and "WRONG" not in printed
-    for topic in ("waiting for weights", "statistics", "ceiling", "cpu_offload", "times as fast"):
+    for topic in ("the device waited", "statistics", "ceiling", "cpu_offload", "times as fast"):
         assert topic in printed
+    assert "A3B, sequential" in printed and printed.count("block 1 moved") == 4
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_the_pretend_gpu_refuses_what_a_real_one_does(python, pretending):
     assert printed.split() == ["refused"] * 5 + ["[2.0,", "2.0]"], printed + said
 
 
-@pytest.mark.parametrize("file", ["test_on_device.py", "test_decoding.py"])
+@pytest.mark.parametrize("file", ["test_on_device.py", "test_decoding.py", "test_traffic.py"])
 def test_the_gpu_tests_pass_on_the_pretend_gpu(python, pretending, file):
     words = ("-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/workers/cuda/{file}")
     process = python(*words, env=pretending | {"OMP_NUM_THREADS": "1"})

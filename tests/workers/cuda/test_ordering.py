@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 import workers
 from scripts.testbed.late_device import LateLanes, late_copier
 from workers import offload
-from workers.buffered import BufferedSpillStore
 from workers.checkpoint.encoded import Encoded, Part
 from workers.checkpoint.files import TensorInfo, read_header
 from workers.checkpoint.shards import ShardWriter
@@ -21,12 +20,16 @@ from workers.offload.copies import Copier
 from workers.offload.prefetch import Prefetcher
 from workers.offload.upload import read_onto
 from workers.offload.weights_map import WeightsMap
+from workers.runtime.activations import ActivationStore
+from workers.runtime.idle import IdleMeter
+from workers.runtime.table import RowIndex, RowTable
+from workers.runtime.tiers import Tiers
 
 CPU, LIKE, SLOW, FAST = torch.device("cpu"), torch.empty(64), 0.03, 0.0
 WAITS = {"wait": LateLanes, "block": LateLanes, "keep": LateLanes}
-WAITS |= {"settle": Copier, "hold": Copier, "use": Copier}
-FILES = "buffered checkpoint/shards offload/copies offload/prefetch offload/weights_map"
-FILES += " offload/upload"
+WAITS |= {"settle": Copier, "hold": Copier, "use": Copier, "_await": Tiers}
+FILES = "checkpoint/shards offload/copies offload/prefetch offload/weights_map"
+FILES += " offload/upload runtime/tiers runtime/table"
 
 
 def made(lanes, value):
@@ -109,21 +112,44 @@ def weights_go_back(copier, _):
     return [before.result(), weights["w"].mean(), weights["v"].mean()] == [1, 2, 4]
 
 
+def store_on(copier, folder, device=0, host=0):
+    store = ActivationStore(Tiers(folder, copier, IdleMeter()), host * LIKE.nbytes)
+    store.budgets["device"] = device * LIKE.nbytes
+    return store
+
+
 def activations_pass_through(copier, folder):
-    lanes, landed = copier.lanes, []
-    store = BufferedSpillStore(4 * LIKE.nbytes + 999, folder, copier)
-    store.put(("alone", 0), made(lanes, 9))
-    seen = [read(lanes, store.take(("alone", 0)))]
-    for number in range(4):
-        store.put(("x", number), made(lanes, number))
+    lanes = copier.lanes
+    store = store_on(copier, folder, host=9)
+    store.put("alone", made(lanes, 9))
+    seen = [read(lanes, store.take("alone"))]
+    landed = []
+    for number in range(9):
+        store.put(number, made(lanes, number))
         landed.append(lanes.mark("out"))
     bounded = landed[0].done()
-    store.put(("x", 4), [made(lanes, 4)] * 2 + [torch.zeros(999)])  # this one goes to disk
-    seen += [read(lanes, store.take(("x", number))) for number in range(4)]
-    seen.append(read(lanes, store.take(("x", 4))[0]))
-    return (
-        [each.result() for each in seen] == [9, 0, 1, 2, 3, 4] and bounded and store.spilled_bytes
-    )
+    store.put("spilled", made(lanes, 10))
+    store.prefetch([8])
+    seen += [read(lanes, store.take(key)) for key in ("spilled", 8)]
+    return [each.result() for each in seen] == [9, 10, 8] and bounded
+
+
+def activations_come_from_the_host(copier, folder):
+    store = store_on(copier, folder, device=1)
+    store.put("fed", copier.pinned(LIKE.clone().fill_(5)))
+    return read(copier.lanes, store.take("fed")).result() == 5
+
+
+def rows_are_gathered_and_added_to(copier, folder):
+    lanes = copier.lanes
+    table = RowTable(store_on(copier, folder, host=1), page_bytes=1)
+    page = table.append({"x": made(lanes, 3)})
+    index = RowIndex(torch.arange(len(LIKE)))
+    seen = [read(lanes, table.gather("x", index, [page])) for _ in range(6)]
+    bounded = seen[0].done()
+    table.add("x", index, [page], made(lanes, 4))
+    seen.append(read(lanes, table.take("x", page)))
+    return [each.result() for each in seen] == [3] * 6 + [7] and bounded
 
 
 def results_are_written(copier, folder):
@@ -138,7 +164,8 @@ def outcomes(folder):
     """Each scene with each lane in turn as the slow one."""
     scenes = [weights_come_in, weights_are_decoded, a_source_is_dropped_at_once, weights_go_back]
     scenes.append(a_stored_tensor_is_changed_at_once)
-    for scene in (*scenes, activations_pass_through, results_are_written):
+    scenes += [activations_pass_through, activations_come_from_the_host]
+    for scene in (*scenes, rows_are_gathered_and_added_to, results_are_written):
         for slow in ("in", "out", "compute"):
             delays = {lane: SLOW if lane == slow else FAST for lane in ("in", "out", "compute")}
             with closing((copier := late_copier(delays)).lanes):

@@ -1,79 +1,42 @@
-"""What a visit to a block is asked for, and how its results are written."""
+"""Writing a block's results, and the record of how each matrix was solved."""
 
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Literal
+from concurrent.futures import Future
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from workers.checkpoint.shards import Shard
 from workers.checkpoint.source import Checkpoint
-from workers.compress.bitmask import SparseFormat, to_bitmask
+from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
 from workers.compress.inputs import Rounding
 from workers.compress.packing import pack, unpacked
 from workers.compress.pruning import existing_mask, is_two_of_four, zero_share
 from workers.compress.solver import Solution, SolverSettings
-from workers.errors import InputError, RunError
+from workers.errors import InputError
 from workers.model.expert_layout import ExpertLayout
-from workers.model.local import ModelSpec
 from workers.model.targets import BlockPlan
-from workers.worker import Worker
-
-NO_TOKENS = "no calibration token reached it"
-NO_SIGNAL = "its input was always zero"
-NO_FACTORS = "its Hessian could not be factored at any damping"
-Storage = Literal["packed", "unpacked", "plain"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    model: ModelSpec
-    solver: SolverSettings  # of the matrices for which a block's plan has none
-    method: str  # of the recipe; each matrix's own is in its settings
-    correction: bool
-    storage: Storage  # "plain" is the rounded weights alone, without their scales
-    folder: Path  # where committed shards lie, on the driver's node
-    sparse_format: SparseFormat | None = None
-    prunes: bool = False  # then only the pruned matrices take the sparse format
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModuleRecord:
-    name: str
-    block: int
-    shape: tuple[int, int]
-    method: str
-    tokens: int
-    error: float
-    damping: float | None
-    fallback: str | None = None
-    expert: int | None = None
-    correction: float | None = None
-    scheme: str | None = None
-    pruning: str | None = None
-    sparsity: float | None = None  # the share of zeros, if it was pruned or sparse before
-    source_sparsity: float | None = None
-    structure: str | None = None
-    unobserved: str | None = None  # what was done for want of tokens, other than plain rounding
-
-
-@dataclass
-class BlockResult:
-    """One worker's share of a block's commit."""
-
-    index: int
-    shards: list[Shard] = field(default_factory=list)
-    modules: list[ModuleRecord] = field(default_factory=list)
+from workers.protocol import (
+    NO_FACTORS,
+    NO_SIGNAL,
+    NO_TOKENS,
+    BlockResult,
+    ModuleRecord,
+    Storage,
+    Task,
+)
+from workers.runtime.runtime import Runtime
 
 
 class BlockWriter:
     """Writes matrices as they are solved, so that a block of any size streams through."""
 
-    def __init__(self, task: Task, block: BlockPlan, worker: Worker, part: str = "") -> None:
-        self._task, self._block, self._timeline = task, block, worker.timeline
-        self._shards = worker.outbox.writer(f"model-{block.index + 1:05d}{part}")
+    def __init__(self, task: Task, block: BlockPlan, runtime: Runtime, part: str = "") -> None:
+        self._task = task
+        self._block = block
+        self._runtime = runtime
+        self._timeline = runtime.timeline
+        self._shards = runtime.outbox.writer(f"model-{block.index + 1:05d}{part}")
         self._result = BlockResult(block.index)
 
     def add(
@@ -103,7 +66,7 @@ class BlockWriter:
                     raise InputError(f"{stem} is not 2:4 sparse, as sparse-24-bitmask needs")
                 stored |= to_bitmask(stored.pop("weight"), task.sparse_format)
             for suffix, tensor in stored.items():
-                self._shards.add(f"{stem}.{suffix}", tensor)
+                self._add(f"{stem}.{suffix}", tensor)
         self._result.modules.append(replace(record, expert=expert))
 
     def add_expert(
@@ -131,12 +94,19 @@ class BlockWriter:
 
     def copy(self, key: str, tensor: Tensor) -> None:
         with self._timeline.phase("write"):
-            self._shards.add(key, tensor)
+            self._add(key, tensor)
 
-    def finish(self) -> BlockResult:
+    def finish(self) -> Future[BlockResult]:
+        """The last shard is saved while the caller goes on."""
         with self._timeline.phase("write"):
-            self._result.shards = self._shards.finish()
-        return self._result
+            shards = self._shards.close()
+        return self._runtime.outbox.after_writing(
+            lambda: replace(self._result, shards=shards.result())
+        )
+
+    def _add(self, key: str, tensor: Tensor) -> None:
+        self._shards.add(key, tensor)
+        self._runtime.moved["to_disk"] += tensor.nbytes
 
 
 def _stored(
@@ -180,20 +150,3 @@ def _record(
         pruning=pruning,
         unobserved=unobserved,
     )
-
-
-def require_finite_weight(weight: Tensor, name: str) -> None:
-    if not is_finite(weight):
-        raise RunError(f"the source's {name} holds NaN or infinity")
-
-
-def require_finite_activations(values: Tensor, where: str, dtype: torch.dtype) -> None:
-    if not is_finite(values):
-        advice = "; try --dtype bfloat16 or float32" if dtype == torch.float16 else ""
-        kind = str(dtype).removeprefix("torch.")
-        raise RunError(f"the {kind} activations at {where} overflowed or are NaN{advice}")
-
-
-def is_finite(tensor: Tensor) -> bool:
-    # One pass and no mask: the extremes are NaN if any element is.
-    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())

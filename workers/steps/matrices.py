@@ -3,9 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
 from itertools import accumulate, pairwise
-from operator import or_
 
 import torch
 from torch import Tensor
@@ -18,7 +16,7 @@ from workers.compress.solver import Given, Solution, SolverSettings
 from workers.compress.whole import decide
 from workers.model.local import LocalModel
 from workers.model.targets import BlockPlan, Projection
-from workers.passes.smoothing import Smoother
+from workers.steps.smoother import Smoother
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,6 @@ class Matrices:
     def settings(self, name: str) -> SolverSettings:
         return self._block.solvers.get(name, self._usual)
 
-    def needs(self, names: Iterable[str]) -> Needs:
-        return reduce(or_, (self.settings(name).needs for name in names), Needs())
-
     def coarse_rounding(self) -> Rounding | None:
         """The rounding of every projection's input, if it is known already and loses much."""
         found = {self.settings(name).inputs for name in self._projections}
@@ -66,11 +61,10 @@ class Matrices:
         return self._block.smoothing if experts in self._block.smoothed_experts else None
 
     def expert_needs(self, experts: str) -> Needs:
-        """Beyond their Hessians, whose diagonals serve Wanda and the scale search."""
+        """Always Hessians, whose diagonals also serve Wanda and the scale search."""
         inputs = self.settings(experts).inputs
-        return Needs(ranges=self.inside(experts) is not None) | (
-            inputs.needs if inputs else Needs()
-        )
+        own = Needs(hessian=True, ranges=self.inside(experts) is not None)
+        return own if inputs is None else own | inputs.needs
 
     def alike(self, names: Iterable[str]) -> list[list[Projection]]:
         """The projections among `names`, in the groups that can be stacked."""

@@ -24,7 +24,6 @@ class Committed:
         self._usual = SolverSettings(grid=grid)
         headers = (read_header(folder / shard.file, files) for shard in shards)
         self._tensors = {name: tensor for header in headers for name, tensor in header.items()}
-        self.roundings: dict[tuple[str, int], Rounding] = {}  # of the last module of experts
 
     def tensor(self, key: str) -> Tensor:
         return self._tensors[key].read()
@@ -45,15 +44,17 @@ class Committed:
 
     def experts(
         self, layout: ExpertLayout, batch: ExpertBatch, settings: SolverSettings | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, dict[tuple[str, int], Rounding]]:
+        """A batch's matrices, and the rounding of the input of each matrix and expert."""
+        roundings = {}
         up, down = torch.empty_like(batch.up), torch.empty_like(batch.down)
         for leaf, stack in zip(layout.spec.leaves, (up, down), strict=True):
             for expert, matrix in zip(batch.experts, stack, strict=True):
                 for piece in layout.pieces(leaf, expert):
                     matrix[piece.rows] = self.weight(piece.stem, settings)
                     if (rounding := self.rounding(piece.stem, settings or self._usual)) is not None:
-                        self.roundings[leaf, expert] = rounding
-        return up, down
+                        roundings[leaf, expert] = rounding
+        return up, down, roundings
 
     def _parts(self, start: str, endings: tuple[str, ...]) -> dict[str, Tensor]:
         return {end: self.tensor(start + end) for end in endings if start + end in self._tensors}

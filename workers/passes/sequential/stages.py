@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from workers.model.replay import BlockCall, cloned, overridden
 from workers.model.tokens import is_by_token
-from workers.passes.observer import same_tensor
+from workers.steps.observer import same_tensor
 
 _ADDITIVE = 0.02  # unexplained share of the stream's change; well above bfloat16's rounding
 

@@ -1,0 +1,72 @@
+"""Some of the workers, and the collectives among them."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from workers.timeline import Timeline
+from workers.transport import Channel
+
+Value = TypeVar("Value")
+
+
+class Group:
+    """All members must make the same calls in the same order. A group of one moves nothing."""
+
+    def __init__(self, channel: Channel, device: torch.device, timeline: Timeline) -> None:
+        self.channel = channel
+        self.rank = channel.rank
+        self.size = channel.size
+        self.ranks = list(range(self.size))
+        self._device = device
+        self._timeline = timeline
+
+    def alone(self) -> "Group":
+        """This worker by itself."""
+        return Group(Channel(0, 1, None, "", "alone"), self._device, self._timeline)
+
+    def share_of(self, count: int, rank: int | None = None) -> range:
+        """A member's even part of so many things."""
+        rank = self.rank if rank is None else rank
+        return range(count * rank // self.size, count * (rank + 1) // self.size)
+
+    def all_gather(self, value: Value, senders: Sequence[int] | None = None) -> list[Value]:
+        """The value of each of `senders`, by default all, with its tensors on the device."""
+        senders = self.ranks if senders is None else list(senders)
+        outgoing = dict.fromkeys(self.ranks, value) if self.rank in senders else {}
+        return self._exchange(outgoing, senders, "wait")
+
+    def from_first(self, value: Value) -> Value:
+        """Rank 0's value."""
+        return self.all_gather(value, [0])[0]
+
+    def all_to_all(self, values: Sequence[Value]) -> list[Value]:
+        """Send one value to each member, and receive one from each."""
+        return self._exchange(dict(enumerate(values)), self.ranks, "send")
+
+    def reduce(self, tensor: Tensor, to: Sequence[int] | None = None) -> None:
+        """Sum a contiguous tensor in place. Only those in `to` are sure to get the sum."""
+        if self.size > 1:
+            with self._timeline.phase("send"):
+                self.channel.reduce(tensor, self.ranks if to is None else list(to))
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        """Overwrite a contiguous tensor with `root`'s."""
+        if self.size > 1:
+            with self._timeline.phase("send"):
+                self.channel.broadcast(tensor, root)
+
+    def _exchange(self, outgoing: dict[int, Any], senders: list[int], phase: str) -> list[Any]:
+        if self.size == 1:
+            return list(outgoing.values())
+        others = {rank: value for rank, value in outgoing.items() if rank != self.rank}
+        with self._timeline.phase(phase):
+            arrived = self.channel.exchange(others, [rank for rank in senders if rank != self.rank])
+            return [
+                outgoing[rank]
+                if rank == self.rank
+                else self.channel.opened(arrived[rank], self._device)
+                for rank in senders
+            ]

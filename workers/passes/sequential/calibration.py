@@ -1,0 +1,123 @@
+"""One block under `sequential`: its stages in order, each solved on what the ones before give."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.model.replay import Stop, overridden
+from workers.passes.sequential.pairing import PairedInput, paired_tokens
+from workers.passes.sequential.stages import Stage, first_tensor
+from workers.passes.sequential.streams import Streams
+from workers.steps.block import BlockState
+from workers.steps.committed import Committed
+from workers.steps.experts.step import ExpertsStep
+from workers.steps.observed import Observed
+from workers.steps.observer import Observer
+from workers.steps.preparing import preparing_steps
+from workers.steps.projections import ProjectionsStep
+from workers.steps.step import Step
+
+Pauses = Iterator[None]  # one after each micro-batch or stage
+
+
+class BlockCalibration:
+    """With the block's `committed` tensors, it only gives the compressed stream their values."""
+
+    def __init__(
+        self, block: BlockState, streams: Streams, rounds: int, committed: Committed | None
+    ) -> None:
+        self._block = block
+        self._streams = streams
+        self._rounds = rounds
+        self._committed = committed
+
+    def run(self, stages: list[Stage]) -> Pauses:
+        # Routed experts live on other workers, and nothing that these steps watch reads them.
+        yield from self._unpaired(preparing_steps(self._block), _zeros)
+        for stage in stages:
+            if stage.kind == "experts":
+                yield from self._experts(stage)
+            elif stage.kind == "irregular":  # they cannot be paired, so they are not corrected
+                projections = [p for p in self._block.plan.projections if p.name in stage.names]
+                yield from self._unpaired([ProjectionsStep(self._block, projections)], _stop)
+            else:
+                yield from self._projections(stage)
+            self._streams.mark_solved(stage)
+            yield
+
+    def _unpaired(self, steps: Sequence[Step], experts: Callable[..., Any]) -> Pauses:
+        """Steps that observe the compressed model alone. `experts` stands for those not yet run."""
+        observer = Observer(self._block, steps)
+        waiting = {bank.spec.name: bank.module for bank in self._block.banks}
+        for name in (stage.names[0] for stage in self._streams.solved):
+            waiting.pop(name, None)
+        forwards: dict[nn.Module, Callable[..., Any]] = dict.fromkeys(waiting.values(), experts)
+        if steps and self._committed is None:
+            for batch in self._streams.batches(["compressed"]):
+                call = batch.call("compressed")
+                with overridden(forwards), observer.watching(batch.mask):
+                    batch.run("compressed", call)
+                yield
+        self._settle(steps, observer.finish())
+
+    def _projections(self, stage: Stage) -> Pauses:
+        block = self._block
+        groups = block.matrices.alike(stage.names)
+        observed = Observed(block.device)
+        if self._committed is None:
+            pairs = [PairedInput(block, stage, alike) for alike in groups]
+            yield from self._observe_pairs(stage, pairs)
+            for alike, pair in zip(groups, pairs, strict=True):
+                observed.inputs |= {each.name: pair.statistics for each in alike}
+        self._settle([ProjectionsStep(block, alike) for alike in groups], observed)
+
+    def _observe_pairs(self, stage: Stage, pairs: list[PairedInput]) -> Pauses:
+        for batch in self._streams.at_stage(stage):
+            inputs = {s: first_tensor(tuple(call)) for s, call in batch.arguments(stage).items()}
+            original_x = inputs.get("original")
+            original_y = None
+            if stage.shortcut is not None and original_x is not None:
+                original_y = self._block.model.module.get_submodule(stage.names[0])(original_x)
+                batch.keep_output("original", stage, original_y)
+            if (x := inputs.get("compressed")) is not None:  # a block may skip a stage
+                if stage.shortcut is not None:
+                    batch.keep_input(stage, x)
+                for pair in pairs:
+                    pair.add(batch, x, original_x, original_y)
+            yield
+
+    def _experts(self, stage: Stage) -> Pauses:
+        block = self._block
+        streams = self._streams
+        (bank,) = (each for each in block.banks if each.spec.name in stage.names)
+        step = ExpertsStep(block, bank)
+        observes = self._committed is None and step.is_compressed
+        shapes = []
+        for batch in streams.batches(streams.names):
+            tokens, shape = paired_tokens(batch, stage, bank, streams.names, observes)
+            step.send(tokens, observes)
+            shapes.append(shape)
+            yield
+        for _ in range(self._rounds - len(shapes)):
+            step.send(None)
+        self._settle([step], Observed(block.device))
+        for at, outputs in enumerate(step.exchange.outputs(streams.names)):
+            for stream, output in outputs.items() if at < len(shapes) else ():
+                streams.keep_output(stream, stage, streams.numbers[at], output.view(shapes[at]))
+
+    def _settle(self, steps: Sequence[Step], observed: Observed) -> None:
+        for step in steps:
+            if self._committed is None:
+                step.apply(observed)
+            else:
+                step.restore(self._committed)
+
+
+def _zeros(*args: Any, **kwargs: Any) -> Tensor:
+    return torch.zeros_like((*args, *kwargs.values())[0])
+
+
+def _stop(*_: Any, **__: Any) -> None:
+    raise Stop

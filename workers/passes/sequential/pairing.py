@@ -1,0 +1,116 @@
+"""Pairing a stage's input in the compressed model with the original model's, token by token."""
+
+import torch
+from torch import Tensor
+
+from workers.compress.correction import Drift
+from workers.compress.cpu_products import linear
+from workers.compress.inputs import Rounding
+from workers.compress.products import on_tensor_cores
+from workers.errors import RunError
+from workers.model.expert_bank import ExpertBank
+from workers.model.experts import routing_of
+from workers.model.targets import Projection
+from workers.model.tokens import real_tokens
+from workers.passes.sequential.stages import Stage
+from workers.passes.sequential.streams import MicroBatch
+from workers.steps.block import BlockState
+from workers.steps.experts.tokens import DRIFT, Stream, Tokens, without_padding
+from workers.steps.statistics import Statistics
+
+
+class PairedInput:
+    """The statistics of projections that have one input and the same settings."""
+
+    def __init__(self, block: BlockState, stage: Stage, alike: list[Projection]) -> None:
+        self._block = block
+        self._stage = stage
+        self._names = [each.name for each in alike]
+        rows = sum(each.shape[0] for each in alike)
+        columns = alike[0].shape[1]
+        settings = block.matrices.settings(alike[0].name)
+        drift = rounding = None
+        if block.task.correction and settings.needs.hessian:
+            by_outputs = stage.shortcut is not None or rows < columns // 2
+            drift = Drift(rows, columns, by_outputs, block.device)
+            # With dynamic scales the input's rounding is known, so the correction covers it too.
+            if settings.inputs is not None and settings.inputs.dynamic:
+                rounding = Rounding(settings.inputs)
+        self.statistics = Statistics(columns, block.device, settings.needs, drift, rounding)
+
+    def add(
+        self, batch: MicroBatch, x: Tensor, original_x: Tensor | None, original_y: Tensor | None
+    ) -> None:
+        """`original_y` is the original model's output, where that has been computed anyway."""
+        weights = partner = None
+        drift = self.statistics.drift
+        if drift is not None and original_x is not None and original_x.shape == x.shape:
+            residual, gap = batch.residual(self._stage) or (None, None)
+            if residual is not None:
+                weights = real_tokens(importance(residual).view(*x.shape[:-1], 1), batch.mask)
+            if drift.by_outputs:
+                partner = self._wanted(original_x, original_y, gap)
+            else:
+                columns = self._block.smoother.columns.get(self._names[0])
+                partner = original_x if columns is None else original_x / columns
+            partner = real_tokens(partner, batch.mask)
+        with self._block.phase("statistics"):
+            self.statistics.add(real_tokens(x, batch.mask), weights, partner)
+
+    def _wanted(self, x: Tensor, y: Tensor | None, gap: Tensor | None) -> Tensor:
+        """`W X̃ + R` in the smoothed model's terms.
+
+        That is what the stage should add for the residual stream to be the original's after it.
+        """
+        modules = list(map(self._block.model.module.get_submodule, self._names))
+        if y is None:
+            outputs = [linear(x, module.get_parameter("weight")) for module in modules]
+        else:
+            if gap is not None and self._stage.factor:
+                y = gap.view(y.shape) / self._stage.factor
+            bias = getattr(modules[0], "bias", None)
+            outputs = [y if bias is None else y - bias]
+        rows = map(self._block.smoother.rows.get, self._names)
+        outputs = [
+            each if by is None else each / by for each, by in zip(outputs, rows, strict=True)
+        ]
+        return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+
+
+def paired_tokens(
+    batch: MicroBatch, stage: Stage, bank: ExpertBank, streams: list[Stream], corrects: bool
+) -> tuple[Tokens, torch.Size]:
+    """A module of experts' inputs and routing in each stream, and the shape of its output."""
+    spec = bank.spec
+    calls = batch.arguments(stage)
+    if len(calls) < len(streams):
+        raise RunError(f"{spec.name} is not called on every input; use --schedule pipeline")
+    columns: dict[str, Tensor] = {}
+    routings = {}
+    for stream, call in calls.items():
+        columns[stream], routing = routing_of(spec, call.args, call.kwargs)
+        routings[stream] = without_padding(routing, batch.mask)
+    call = calls["compressed"]
+    shape = (*call.args, *call.kwargs.values())[0].shape
+    x = columns["compressed"]
+    if "original" in columns and not spec.routed:  # a row that was routed elsewhere is all zeros
+        original = columns["original"]
+        columns["original"] = torch.where(original.any(1, True), original, x)
+    pair = batch.residual(stage) if corrects and spec.routed and not bank.math.is_normed else None
+    if pair is None or not stage.factor:
+        return Tokens(columns, routings), shape
+    # A token's experts make up its drift together, each by the square of its weight.
+    routing = routings["compressed"]
+    squares = torch.zeros(len(x), spec.count, device=x.device)
+    squares[routing.rows, routing.experts] = routing.weights.float().square()
+    drift = pair[1].view(x.shape) / (stage.factor * squares.sum(1, True).clamp(min=1e-12))
+    columns[DRIFT] = drift.bfloat16() if on_tensor_cores(x) else drift
+    return Tokens(columns, routings, importance(pair[0]).view(-1)), shape
+
+
+def importance(residual: Tensor) -> Tensor:
+    """How much an error in what is added to the residual stream counts at each token.
+
+    The stream is normalized before it is read, so the error counts against its size.
+    """
+    return residual.square().mean(-1, keepdim=True).add_(1e-6).rsqrt_()

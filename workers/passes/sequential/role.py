@@ -1,0 +1,170 @@
+"""What the driver calls on each worker under `sequential`."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workers.checkpoint.shards import Shard
+from workers.comm.group import Group
+from workers.model.experts import stand_in
+from workers.model.replay import BlockCall, Carry, overridden
+from workers.model.targets import BlockPlan
+from workers.model.twin import probe_input
+from workers.offload.hooks import hook_of
+from workers.passes.overlap import OverlappedPass, Visit
+from workers.passes.sequential.calibration import BlockCalibration
+from workers.passes.sequential.stages import Stage, find_structure
+from workers.passes.sequential.streams import Streams, carry_key
+from workers.passes.snapshots import Pace, Saved, Saver, load
+from workers.protocol import BlockResult, Task
+from workers.runtime.runtime import Runtime
+from workers.steps.block import BlockState
+from workers.steps.committed import Committed
+from workers.steps.experts.tokens import Stream
+from workers.wire import freeze
+
+PROBE = -1  # in a snapshot, the number of the few tokens on which stages are found
+# Each batch of experts is used once, so more of them ahead would only take activations' room.
+PREFETCH_DEPTH = 8
+
+
+class SequentialPass(OverlappedPass):
+    def __init__(self, runtime: Runtime, group: Group, task: Task, rounds: int) -> None:
+        """`rounds` is the most micro-batches that any worker has."""
+        super().__init__(runtime.timeline)
+        self._runtime = runtime
+        self._group = group
+        self._task = task
+        self._rounds = rounds
+        self._store = runtime.activations
+        self._streams: list[Stream] = ["compressed"]
+        if task.correction:
+            self._streams.append("original")
+        self._numbers: list[int] = []
+        self._model = runtime.load(
+            task.model, experts_of=group.share_of, prefetch_depth=PREFETCH_DEPTH
+        )
+        self._model.replay.omits_mask = not task.model.behaviour.needs_mask
+        self._set_probe(task.model.behaviour.carry(probe_input(self._model.module)))
+        runtime.keep_on_device(task.device_activations)
+
+    def feed(self, number: int, inputs: dict[str, Any]) -> None:
+        self._keep(number, dict.fromkeys(self._streams, self._task.model.behaviour.carry(inputs)))
+
+    def restore(self, number: int, folder: Path, saved: Saved) -> None:
+        value = load(self._runtime, folder, saved)
+        if number == PROBE:
+            self._set_probe(value)
+        else:
+            self._keep(number, value)
+
+    def pace(self, pace: Pace) -> None:
+        self._saver = Saver(self._runtime, pace)
+
+    def save(self, block: int, always: bool) -> dict[int, Saved] | None:
+        """Save this worker's part of a block's inputs, if every worker finds that due."""
+        with self._runtime.counting(block):
+            if not all(self._group.all_gather(self._saver.is_due)) and not always:
+                return None
+            probe = [(PROBE, freeze(self._probe).thaw())] if self._group.rank == 0 else []
+            values = (
+                (number, {s: self._store.on_host(carry_key(s, number)) for s in self._streams})
+                for number in self._numbers
+            )
+            return self._saver.save(block, chain(probe, values))
+
+    def visit(
+        self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None
+    ) -> BlockResult | None:
+        """Solve a block, or with its committed `shards` only carry the activations past it.
+
+        No block from `end` on is visited, and the outputs of the `last` are not needed.
+        """
+        return self.start(self._visit(plan, end, last, shards))
+
+    def _visit(self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None) -> Visit:
+        runtime = self._runtime
+        model = self._model
+        with runtime.counting(plan.index):
+            self._share_block(plan.index)
+            with (
+                model.onloaded(plan.index, with_experts=False),
+                runtime.timeline.phase("forward"),
+                model.trunk() as call_for,
+            ):
+                self._look_ahead(plan.index, end)
+                block = BlockState(runtime, self._group, self._task, model, plan, in_order=True)
+                stages = self._find_stages(block, call_for)
+                streams = Streams(block, stages, self._streams, self._numbers, call_for, not last)
+                committed = None
+                if shards is not None:
+                    files = runtime.outbox.files
+                    committed = Committed(self._task.folder, shards, self._task.solver.grid, files)
+                yield from BlockCalibration(block, streams, self._rounds, committed).run(stages)
+                saving = block.finish() if committed is None else None
+                streams.finish()
+            return saving
+
+    def _keep(self, number: int, carries: dict[Stream, Carry]) -> None:
+        for stream in self._streams:
+            self._store.put(carry_key(stream, number), carries[stream])
+        self._numbers.append(number)
+
+    def _set_probe(self, carry: Carry) -> None:
+        self._probe: Carry = freeze(carry).thaw(self._runtime.device)
+
+    def _look_ahead(self, index: int, end: int) -> None:
+        """Each worker loads the blocks that it owns, and its share of every block's experts."""
+        model = self._model
+        owned = index + 1 + (self._group.rank - index - 1) % self._group.size
+        model.lookahead.expect(model.expert_batches(index), first=True)
+        if owned < end:
+            model.lookahead.expect([model.blocks[owned]])
+        if index + 1 < end:
+            model.lookahead.expect(model.expert_batches(index + 1))
+
+    def _share_block(self, index: int) -> None:
+        """Only its owner reads a block. The others get it from that one's device.
+
+        This is not done beside the compute, as two of NCCL's transfers at once may deadlock.
+        """
+        group = self._group
+        if group.size == 1:
+            return
+        dispatch = self._model.dispatch
+        module = self._model.blocks[index]
+        device = self._runtime.device
+        infos = {key: dispatch.weights.info(key) for key in dispatch.offloaded_keys(module)}
+        with self._runtime.timeline.phase("load"):
+            if index % group.size == group.rank:
+                tensors = dispatch.prefetcher.take(hook_of(module), list(infos), device)
+            else:
+                tensors = {
+                    key: torch.empty(info.shape, dtype=info.dtype, device=device)
+                    for key, info in infos.items()
+                }
+        for key in infos:
+            group.broadcast(tensors[key], index % group.size)
+        dispatch.prefetcher.provide(hook_of(module), tensors)
+
+    def _find_stages(
+        self, block: BlockState, call_for: Callable[[Carry], BlockCall]
+    ) -> list[Stage]:
+        """One worker looks and tells the others, so that all run the same collectives."""
+        stages: list[Stage] = []
+        if self._group.rank == 0:
+            with overridden({bank.module: partial(stand_in, bank.spec) for bank in block.banks}):
+                stages, call, output = find_structure(
+                    block.module,
+                    block.plan.name,
+                    partial(call_for, self._probe),
+                    tuple(self._probe.inputs["input_ids"].shape),
+                    [projection.name for projection in block.plan.projections],
+                    [bank.spec.name for bank in block.banks],
+                )
+            self._probe = self._model.replay.advance(self._probe, call, output)
+        return self._group.from_first(stages)

@@ -1,0 +1,57 @@
+"""The time for which a worker's device has nothing to compute."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from workers.cuda.lanes import Lanes
+
+
+class IdleMeter:
+    """A GPU works on while its host waits, so there a wait is timed on the compute stream."""
+
+    def __init__(self, lanes: Lanes | None = None) -> None:
+        self._lanes = lanes
+        self._thread: int | None = None  # the one that feeds the device, while it is measured
+        self._pending: deque[tuple[Any, Any]] = deque()
+        self._seconds = 0.0
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._thread = None
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """A wait inside another, or on another thread, does not count."""
+        thread = threading.get_ident()
+        if thread != self._thread:
+            yield
+            return
+        self._thread = None
+        start = self._now()
+        try:
+            yield
+        finally:
+            self._thread = thread
+        self._pending.append((start, self._now()))
+        self._add_up()
+
+    @property
+    def seconds(self) -> float:
+        self._add_up()
+        return self._seconds
+
+    def _now(self) -> Any:
+        return time.perf_counter() if self._lanes is None else self._lanes.mark("compute")
+
+    def _add_up(self) -> None:
+        while self._pending and (self._lanes is None or self._lanes.is_done(self._pending[0][1])):
+            start, end = self._pending.popleft()
+            self._seconds += end - start if self._lanes is None else start.elapsed_time(end) / 1000

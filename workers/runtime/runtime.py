@@ -1,0 +1,123 @@
+"""What one worker has to work with: its device, memory, files and clock."""
+
+import gc
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workers.device import Budget
+from workers.model.local import LocalModel, ModelSpec
+from workers.offload.copies import Copier
+from workers.remote.depot import DepotLink
+from workers.remote.outbox import Outbox
+from workers.remote.supply import Listing, Supply
+from workers.runtime.activations import ActivationStore
+from workers.runtime.idle import IdleMeter
+from workers.runtime.tiers import Tiers
+from workers.timeline import Timeline
+
+WAYS = ("to_device", "to_host", "to_disk", "from_disk", "sent")
+
+
+class Runtime:
+    outbox: Outbox  # set once the driver has named its folder
+
+    def __init__(
+        self,
+        device: torch.device,
+        copier: Copier | None,
+        budget: Budget,
+        scratch: Path,
+        timeline: Timeline,
+        depot: DepotLink | None,
+        moved: Counter[str],
+    ) -> None:
+        """`moved` counts the bytes of the worker's links and files, by `WAYS`."""
+        self.device = device
+        self.copier = copier
+        self.budget = budget
+        self.scratch = scratch
+        self.timeline = timeline
+        self.moved = moved
+        self.idle = IdleMeter(copier.lanes if copier and device.type == "cuda" else None)
+        timeline.on_wait = self.idle.waiting
+        tiers = Tiers(scratch, copier, self.idle)
+        self.activations = ActivationStore(tiers, budget.host_activations)
+        self.supplies: dict[Path, Supply] = {}
+        self.traffic: dict[int, Counter[str]] = defaultdict(Counter)  # by block
+        self.busy_seconds = 0.0  # on those blocks
+        self.peak_weight_bytes = 0
+        self.weights_waited_s = 0.0
+        self.prefetch_hits = 0
+        self._depot = depot
+        self._models: list[LocalModel] = []
+
+    def load(self, spec: ModelSpec, share: int = 1, **options: Any) -> LocalModel:
+        """A model that may use one `share`-th of the budgets."""
+        budget = Budget(self.budget.device // share, self.budget.host // share)
+        with self.timeline.phase("load"):
+            if spec.listing is not None:
+                options["checkpoint"] = self.supply(spec.listing).checkpoint(spec.decoded)
+            model = LocalModel(
+                spec, self.device, budget, self.scratch, self.timeline, self.copier, **options
+            )
+        self._models.append(model)
+        return model
+
+    def supply(self, listing: Listing) -> Supply:
+        known = self.supplies.get(listing.folder)
+        if known is None or known.listing.stamps != listing.stamps:
+            self.supplies[listing.folder] = Supply(listing, self._depot, self.scratch)
+        return self.supplies[listing.folder]
+
+    def keep_on_device(self, nbytes: int) -> None:
+        """Let so many bytes of activations stay on the device, where that is not the host."""
+        self.activations.budgets["device"] = 0 if self.copier is None else nbytes
+
+    @contextmanager
+    def counting(self, block: int) -> Iterator[None]:
+        """Charge the bytes that move meanwhile to this block, and time the device's waits."""
+        before = self._totals()
+        started = time.perf_counter()
+        with self.idle.measuring():
+            yield
+        self.busy_seconds += time.perf_counter() - started
+        self.traffic[block] += self._totals() - before
+
+    def tally_models(self) -> None:
+        """Take over the models' figures on loading weights."""
+        for dispatch in (model.dispatch for model in self._models):
+            self.peak_weight_bytes = max(self.peak_weight_bytes, dispatch.peak_bytes)
+            self.weights_waited_s += dispatch.prefetcher.waited_s
+            self.prefetch_hits += dispatch.prefetcher.hits
+            dispatch.prefetcher.waited_s = dispatch.prefetcher.hits = 0
+
+    def reset(self) -> None:
+        """Drop what the last role held."""
+        had_models = bool(self._models)
+        self._drop()
+        if had_models:
+            gc.collect()  # hooks and modules form cycles, which hold weights
+
+    def close(self) -> None:
+        self._drop()
+        if hasattr(self, "outbox"):
+            self.outbox.close()
+
+    def _drop(self) -> None:
+        self.activations.clear()
+        self.keep_on_device(0)
+        self.tally_models()
+        while self._models:
+            self._models.pop().dispatch.prefetcher.drop()
+
+    def _totals(self) -> Counter[str]:
+        totals = self.moved + self.activations.tiers.moved
+        for supply in self.supplies.values():
+            totals["from_disk"] += supply.read_bytes.total()
+        return totals if self.copier is None else totals + self.copier.moved

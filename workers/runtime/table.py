@@ -1,0 +1,159 @@
+"""Rows of tokens in pages of the activation store, read and added to by index where they lie.
+
+Only the rows that are asked for cross the bus, and no sorted copy of the table is ever made.
+"""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from workers.checkpoint.files import TensorInfo
+from workers.offload.copies import Transfer
+from workers.runtime.activations import ActivationStore, Priority
+from workers.runtime.tiers import Slot
+
+_AHEAD = 4  # gathers that the host may be ahead of the device, each of which holds memory there
+_serial = itertools.count()
+
+
+class Span(NamedTuple):
+    """A run of rows in a page, or of the entries of a `RowIndex` that point into it."""
+
+    page: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class RowIndex:
+    """Row numbers within their pages. The host gets a copy only if a page is there."""
+
+    on_device: Tensor
+
+    @cached_property
+    def on_host(self) -> Tensor:
+        return self.on_device.cpu()
+
+
+class RowTable:
+    def __init__(self, store: ActivationStore, page_bytes: int) -> None:
+        self.page_rows: list[int] = []
+        self._store = store
+        self._tiers = store.tiers
+        self._page_bytes = page_bytes
+        self._name = ("table", next(_serial))
+        self._filling: list[dict[str, Tensor]] = []
+        self._gathers: deque[Any] = deque()
+        self._additions: deque[tuple[Tensor, Tensor, Transfer]] = deque()
+        self._open: dict[str, tuple[int, Tensor]] = {}
+
+    def append(self, columns: dict[str, Tensor]) -> Span:
+        """Add rows, which have a tensor in each column, and say where they are."""
+        first = next(iter(columns.values()))
+        start = sum(len(next(iter(each.values()))) for each in self._filling)
+        span = Span(len(self.page_rows), start, start + len(first))
+        self._filling.append(columns)
+        if span.stop * first[0].nbytes >= self._page_bytes:
+            self.close_page()
+        return span
+
+    def close_page(self) -> None:
+        if not self._filling:
+            return
+        for column in self._filling[0]:
+            parts = [each[column] for each in self._filling]
+            page = parts[0] if len(parts) == 1 else torch.cat(parts)
+            self._store.put(self._key(column, len(self.page_rows)), page, Priority.HOT)
+        self.page_rows.append(len(page))
+        self._filling = []
+
+    def add_zeros(self, column: str, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        for page, rows in enumerate(self.page_rows):
+            zeros = torch.zeros(rows, width, dtype=dtype, device=device)
+            self._store.put(self._key(column, page), zeros, Priority.HOT)
+
+    def gather(self, column: str, index: RowIndex, spans: list[Span]) -> Tensor:
+        """The rows at these entries of the index, on the device."""
+        slots = [self._store.slot(self._key(column, span.page)) for span in spans]
+        below = [pair for pair in zip(slots, spans, strict=True) if not self._is_near(pair[0])]
+        brought = self._bring(below, index) if below else None
+        if brought is not None and len(below) == len(spans):
+            return brought
+        sizes = [span.stop - span.start for _, span in below]
+        arrived = iter(() if brought is None else brought.split(sizes))
+        parts = [
+            self._select(slot, index.on_device[span.start : span.stop])
+            if self._is_near(slot)
+            else next(arrived)
+            for slot, span in zip(slots, spans, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def add(self, column: str, index: RowIndex, spans: list[Span], values: Tensor) -> None:
+        """Add to rows, which must be distinct, or a GPU would sum them in any order."""
+        parts = values.split([span.stop - span.start for span in spans])
+        for span, part in zip(spans, parts, strict=True):
+            slot = self._store.slot(self._key(column, span.page))
+            page = self._tiers.in_place(slot)
+            if slot.tier == "disk":
+                self._tiers.moved["to_disk"] += part.nbytes
+            if self._is_near(slot):
+                page.index_add_(0, index.on_device[span.start : span.stop], part)
+                continue
+            assert self._tiers.copier is not None
+            rows = index.on_host[span.start : span.stop]
+            self._additions.append((page, rows, self._tiers.copier.to_host([part])))
+        self._finish_additions(leaving=len(spans))
+
+    def take(self, column: str, span: Span) -> Tensor:
+        """A run of rows, on the device. Runs are taken in order, and a page goes with its first."""
+        self._finish_additions()
+        if column not in self._open or self._open[column][0] != span.page:
+            self._open[column] = (span.page, self._store.take(self._key(column, span.page)))
+            self._store.prefetch([self._key(column, span.page + 1)])
+        return self._open[column][1][span.start : span.stop]
+
+    def discard(self, *columns: str) -> None:
+        for column, page in itertools.product(columns, range(len(self.page_rows))):
+            self._store.discard(self._key(column, page))
+
+    def _key(self, column: str, page: int) -> tuple[Any, ...]:
+        return self._name, column, page
+
+    def _is_near(self, slot: Slot) -> bool:
+        """Whether the device can index the page itself."""
+        return slot.tier == "device" or self._tiers.copier is None
+
+    def _select(self, slot: Slot, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        selected = torch.index_select(self._tiers.in_place(slot), 0, rows, out=out)
+        if slot.tier == "disk":
+            self._tiers.moved["from_disk"] += selected.nbytes
+        return selected
+
+    def _bring(self, below: list[tuple[Slot, Span]], index: RowIndex) -> Tensor:
+        """Gather on the host, into pinned memory, while the device works on earlier rows."""
+        copier = self._tiers.copier
+        assert copier is not None
+        self._gathers.append(copier.lanes.mark("compute"))
+        if len(self._gathers) > _AHEAD:
+            copier.settle(self._gathers.popleft())
+        sizes = [span.stop - span.start for _, span in below]
+        page = below[0][0].info
+        with self._tiers.idle.waiting():
+            buffer = copier.buffer(TensorInfo((sum(sizes), *page.shape[1:]), page.dtype))
+            for (slot, span), out in zip(below, buffer.split(sizes), strict=True):
+                self._select(slot, index.on_host[span.start : span.stop], out)
+            return copier.use(copier.to_device([buffer]), "activations")[0]
+
+    def _finish_additions(self, leaving: int = 0) -> None:
+        """The host adds one batch of values while the device computes the next."""
+        while len(self._additions) > leaving:
+            page, rows, transfer = self._additions.popleft()
+            assert self._tiers.copier is not None
+            self._tiers.copier.settle(transfer.event)
+            page.index_add_(0, rows, transfer.tensors[0])

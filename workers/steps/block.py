@@ -1,0 +1,66 @@
+"""A block while it is being compressed: what its steps share."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from torch import Tensor
+
+from workers.comm.group import Group
+from workers.model.local import LocalModel
+from workers.model.replay import BlockCall
+from workers.model.targets import BlockPlan
+from workers.protocol import BlockResult, Task
+from workers.runtime.runtime import Runtime
+from workers.steps.changes import Changes
+from workers.steps.finite import require_finite_weight
+from workers.steps.matrices import Matrices
+from workers.steps.solving import GroupSolver
+from workers.steps.writer import BlockWriter
+
+
+class BlockState:
+    """The block is onloaded, and is never changed itself.
+
+    If its steps go `in_order`, each observes the block with the changes of those before it.
+    Otherwise all observe the original, and nothing runs the result.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        group: Group,
+        task: Task,
+        model: LocalModel,
+        plan: BlockPlan,
+        in_order: bool,
+    ) -> None:
+        self.runtime = runtime
+        self.group = group
+        self.task = task
+        self.model = model
+        self.plan = plan
+        self.in_order = in_order
+        self.device = runtime.device
+        self.phase = runtime.timeline.phase
+        self.module = model.blocks[plan.index]
+        self.banks = model.banks[plan.index]
+        self.matrices = Matrices(model, plan, task.solver)
+        self.smoother = self.matrices.smoother
+        self.changes = Changes(model.module)
+        # A new one for each block, so that who solves what does not depend on where a run began.
+        self.solver = GroupSolver(group, task)
+        self.is_owner = plan.index % group.size == group.rank  # it writes what all members know
+        part = "" if self.is_owner else f"-worker{group.rank}"
+        self.writer = BlockWriter(task, plan, runtime, part)
+        self.tensors: dict[str, Tensor] = {}  # changed or new ones that no solver writes, by key
+        # The block's arguments for one micro-batch. Rank 0 has one if there is any data.
+        self.sample_call: Callable[[], BlockCall] | None = None
+        with self.phase("load"):
+            for name, parameter in self.module.named_parameters(plan.name):
+                require_finite_weight(parameter, model.layout.key_of(name) or name)
+
+    def finish(self) -> Future[BlockResult]:
+        """This worker's result, once its shards are on disk."""
+        if self.is_owner:
+            self.writer.copy_rest(self.model.checkpoint, self.tensors)
+        return self.writer.finish()

@@ -1,0 +1,1 @@
+"""Compressing a module of experts, from its kept inputs and routing."""

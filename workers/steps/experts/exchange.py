@@ -1,0 +1,93 @@
+"""Experts spread over a group: tokens go to them, and their outputs come back."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from workers.comm.group import Group
+from workers.compress.inputs import Rounding
+from workers.model.expert_bank import ExpertBank
+from workers.model.expert_batch import ExpertBatch
+from workers.runtime.runtime import Runtime
+from workers.runtime.table import Span
+from workers.steps.experts.tokens import Piece, RoutedTokens, Stream, Tokens
+
+Roundings = Mapping[tuple[str, int], Rounding]  # of the input of each matrix and expert
+
+
+class ExpertExchange:
+    """In each round a worker sends one micro-batch's tokens, which bounds what is in flight.
+
+    Every worker takes part in every round, with or without samples or experts of its own.
+    """
+
+    def __init__(self, runtime: Runtime, group: Group, bank: ExpertBank) -> None:
+        self.tokens = RoutedTokens(runtime, bank)
+        self._group = group
+        self._bank = bank
+        self._device = runtime.device
+        # For each round, by rank: where what it sent was put, and which rows it was sent.
+        self._received: list[list[Span | None]] = []
+        self._sent: list[tuple[int, list[Tensor]]] = []
+
+    def send(self, tokens: Tokens | None) -> None:
+        """One round."""
+        group = self._group
+        outgoing: list[Tokens | None] = [None] * group.size
+        rows_by_rank = []
+        for rank in group.ranks if tokens is not None else ():
+            assert tokens is not None
+            rows, part = tokens.for_experts(group.share_of(self._bank.spec.count, rank))
+            rows_by_rank.append(rows)
+            outgoing[rank] = part if len(rows) else None
+        count = 0 if tokens is None else len(next(iter(tokens.columns.values())))
+        self._sent.append((count, rows_by_rank))
+        arrived = group.all_to_all(outgoing)
+        self._received.append([None if each is None else self.tokens.add(each) for each in arrived])
+
+    def run(
+        self,
+        stream: Stream,
+        batch: ExpertBatch,
+        up: Tensor,
+        down: Tensor,
+        roundings: Roundings | None = None,
+    ) -> None:
+        """Add what a batch of experts, with these matrices, gives for one stream's tokens."""
+        math = self._bank.math
+        up_leaf, down_leaf = self._bank.spec.leaves
+        for at, expert in enumerate(batch.experts):
+            for piece in self.tokens.pieces(stream, expert):
+                if roundings:
+                    x = roundings[up_leaf, expert](self.tokens.read(stream, piece))
+                    inner = roundings[down_leaf, expert](math.inner(expert, x, up[at]))
+                else:
+                    inner = self.inner(stream, expert, piece, up[at])
+                self.tokens.add_outputs(stream, piece, math.outer(expert, inner, down[at]))
+
+    def inner(
+        self, stream: Stream, expert: int, piece: Piece, up: Tensor, again: bool = False
+    ) -> Tensor:
+        """The input of an expert's down projection. With `again`, it is kept for the next call."""
+
+        def compute() -> Tensor:
+            return self._bank.math.inner(expert, self.tokens.read(stream, piece), up)
+
+        return self.tokens.cached("inner", piece, compute, again)
+
+    def outputs(self, streams: list[Stream]) -> Iterator[dict[Stream, Tensor]]:
+        """The rounds again. Each gives the outputs for the rows that were sent in it."""
+        self.tokens.discard_inputs()
+        for received, (count, rows_by_rank) in zip(self._received, self._sent, strict=True):
+            outgoing = [{} if span is None else self.tokens.take_outputs(span) for span in received]
+            answers = self._group.all_to_all(outgoing)
+            shape = (count, self._bank.spec.hidden)
+            totals = {
+                stream: torch.zeros(shape, dtype=self._bank.dtype, device=self._device)
+                for stream in streams
+            }
+            for rows, answer in zip(rows_by_rank, answers, strict=False):
+                for stream, values in answer.items():
+                    totals[stream].index_add_(0, rows, values)  # one rank's rows are distinct
+            yield totals

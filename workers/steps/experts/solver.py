@@ -1,0 +1,223 @@
+"""Solving one batch of experts after another."""
+
+import logging
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from workers.compress.correction import Drift
+from workers.compress.inputs import Rounding
+from workers.compress.products import TOKENS_AT_ONCE
+from workers.compress.ranges import Needs
+from workers.compress.smoothing import SmoothingSettings, smoothing_factors
+from workers.compress.solver import Solution
+from workers.compress.whole import batched, decide
+from workers.model.expert_bank import ExpertBank
+from workers.model.expert_batch import ExpertBatch
+from workers.steps.block import BlockState
+from workers.steps.experts.exchange import ExpertExchange
+from workers.steps.experts.pool import Pool
+from workers.steps.experts.tokens import DRIFT, Piece, Stream
+from workers.steps.finite import require_finite_activations, require_finite_weight
+from workers.steps.solving import solve_matrices
+from workers.steps.statistics import Statistics
+
+# Every expert's statistics get this many of the layer's tokens for each column, which only
+# matters to an expert that has few of its own.
+BORROWED_PER_COLUMN = 0.25
+_THIN_PER_COLUMN = 1
+_log = logging.getLogger("shardline.worker")
+
+
+class ExpertSolver:
+    """A token counts by how much of the expert's output is used.
+
+    In order, the down projection's statistics are gathered after the matrix before it is rounded.
+    Otherwise they are the original model's, and `inners` may hold its inputs from the forward.
+    """
+
+    def __init__(
+        self,
+        block: BlockState,
+        bank: ExpertBank,
+        exchange: ExpertExchange,
+        pool: Pool,
+        inners: dict[int, list[Tensor]] | None,
+    ) -> None:
+        name = bank.spec.name
+        self.roundings: dict[tuple[str, int], Rounding] = {}  # of inputs, by matrix and expert
+        self._block = block
+        self._bank = bank
+        self._spec = bank.spec
+        self._exchange = exchange
+        self._tokens = exchange.tokens
+        self._inners = inners
+        self._settings = block.matrices.settings(name)
+        self._needs = block.matrices.expert_needs(name)
+        self._inside = block.matrices.inside(name)
+        self._stream: Stream = "compressed" if block.in_order else "original"
+        self._corrects = block.in_order and block.task.correction and self._settings.needs.hessian
+        # The original model's inputs have yet to be smoothed.
+        self._columns = block.smoother.columns.get(name)
+        self._divisor = None if block.in_order else self._columns
+        self._sample = _divided(pool.sample, self._divisor)
+        layer = pool.statistics.divided(self._divisor)
+        self._ranges = layer.ranges
+        self._mean = layer.matrix() / layer.tokens if layer.tokens else None
+
+    def solve(self, batch: ExpertBatch) -> tuple[Tensor, Tensor]:
+        """Solve and write a batch. In order, return its rounded matrices."""
+        spec = self._spec
+        require_finite_weight(batch.up, f"{spec.name}.{spec.up}")
+        require_finite_weight(batch.down, f"{spec.name}.down_proj")
+        exact_up, exact_down = map(batch.exact, spec.leaves)
+        if self._columns is not None:
+            exact_up = exact_up * self._columns
+        if self._inside is not None and self._mean is not None:
+            exact_up, exact_down = self._smoothed(self._inside, batch, exact_up, exact_down)
+        unrounded = exact_up.to(batch.up.dtype)
+        ups = [self._observe_up(expert) for expert in batch.experts]
+        solutions = self._solve(batch, spec.up, exact_up, ups)
+        del ups
+        up = self._dense(solutions) if self._block.in_order else unrounded
+        downs = [
+            self._observe_down(expert, up[at], unrounded[at] if self._corrects else None, True)
+            for at, expert in enumerate(batch.experts)
+        ]
+        solutions = self._solve(batch, "down_proj", exact_down, downs)
+        return up, self._dense(solutions) if self._block.in_order else batch.down
+
+    def _statistics(self, leaf: str, needs: Needs, corrects: bool) -> Statistics:
+        rows, columns = self._spec.shape(leaf)
+        device = self._block.device
+        drift = Drift(rows, columns, False, device) if corrects else None
+        return Statistics(columns, device, needs, drift)
+
+    def _observe_up(self, expert: int) -> Statistics:
+        statistics = self._statistics(self._spec.up, Needs(hessian=True), self._corrects)
+        with self._block.phase("statistics"):
+            for piece in self._tokens.pieces(self._stream, expert):
+                x = _divided(self._tokens.read(self._stream, piece, again=True), self._divisor)
+                original = self._original(piece, again=True) if self._corrects else None
+                statistics.add(x, _weights(piece), original)
+        statistics.borrow(self._mean, BORROWED_PER_COLUMN * self._spec.hidden)
+        statistics.ranges = self._ranges  # a layer's experts share one input scale
+        return statistics
+
+    def _observe_down(
+        self, expert: int, up: Tensor, unrounded: Tensor | None, final: bool
+    ) -> Statistics:
+        """With `unrounded`, the original model's inputs are gathered beside the others."""
+        statistics = self._statistics("down_proj", self._needs, unrounded is not None)
+        with self._block.phase("statistics"):
+            for piece, inner in self._inner_pieces(expert, up, final):
+                original = residual = None
+                if unrounded is not None:
+                    original = self._bank.math.inner(expert, self._original(piece), unrounded)
+                    if DRIFT in self._tokens.columns:
+                        drift = self._tokens.read(DRIFT, piece)
+                        residual = drift * piece.weights.to(drift.dtype)
+                statistics.add(inner, _weights(piece), original, residual)
+        self._borrow_inner(statistics, expert, up)
+        return statistics
+
+    def _inner_pieces(self, expert: int, up: Tensor, final: bool) -> Iterator[tuple[Piece, Tensor]]:
+        """`up` is `final` unless the expert has yet to be smoothed inside."""
+        pieces = self._tokens.pieces(self._stream, expert)
+        if pieces and self._inners is not None and expert in self._inners:
+            kept = torch.cat(self._inners.pop(expert))
+            yield from zip(pieces, kept.split(TOKENS_AT_ONCE), strict=True)
+        elif final and self._block.in_order and self._settings.inputs is None:
+            for piece in pieces:  # the expert's output needs the very same product
+                yield piece, self._exchange.inner(self._stream, expert, piece, up, again=True)
+        else:
+            again = self._block.in_order or not final
+            for piece in pieces:
+                x = _divided(self._tokens.read(self._stream, piece, again), self._divisor)
+                yield piece, self._bank.math.inner(expert, x, up)
+
+    def _original(self, piece: Piece, again: bool = False) -> Tensor:
+        return _divided(self._tokens.read("original", piece, again), self._columns)
+
+    def _borrow_inner(self, statistics: Statistics, expert: int, up: Tensor) -> None:
+        """An expert's inner channels are its own, so it borrows tokens there, not statistics."""
+        width = self._spec.width
+        mean = None
+        if len(self._sample) and statistics.tokens < _THIN_PER_COLUMN * width:
+            sampled = self._statistics("down_proj", self._needs, False)
+            sampled.add(self._bank.math.inner(expert, self._sample, up))
+            mean = sampled.matrix() / sampled.tokens
+            if statistics.ranges is not None and sampled.ranges is not None:
+                statistics.ranges = sampled.ranges + statistics.ranges
+        statistics.borrow(mean, BORROWED_PER_COLUMN * width)
+
+    def _smoothed(
+        self, settings: SmoothingSettings, batch: ExpertBatch, up: Tensor, down: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each expert's matrices, with size moved from its inner channels to the second."""
+        computed = up.to(batch.up.dtype)
+        up = up.to(torch.float32, copy=True)
+        down = down.to(torch.float32, copy=True)
+        channels = torch.arange(self._spec.width, device=self._block.device)
+        for at, expert in enumerate(batch.experts):
+            statistics = self._observe_down(expert, computed[at], None, final=False)
+            ranges = statistics.ranges
+            assert ranges is not None
+            with self._block.phase("solve"):
+                readers = [(down[at], self._settings.grid)]
+                factors = smoothing_factors(
+                    settings, readers, ranges, statistics.matrix(), channels
+                )
+                if self._bank.math.folds(expert, self._sample, computed[at], factors):
+                    up[at, self._spec.value_rows] /= factors[:, None]
+                    down[at] *= factors
+                else:
+                    name = f"{self._spec.name}.{expert}"
+                    _log.warning(f"{name} is not smoothed, as that would change its output")
+        return up, down
+
+    def _solve(
+        self, batch: ExpertBatch, leaf: str, weights: Tensor, statistics: list[Statistics]
+    ) -> list[Solution]:
+        block = self._block
+        layout = self._bank.layout
+        settings = self._settings
+        name = f"{self._spec.name}.{leaf}"
+        rows = [piece.rows for piece in layout.pieces(leaf, 0)]
+        with block.phase("solve"):
+            squares = [each.diagonal() for each in statistics]
+            require_finite_activations(torch.stack(squares), name, block.task.model.dtype)
+            given = batched(
+                [
+                    decide(
+                        weight, rows, settings, layout.dtype, None if self._mean is None else own
+                    )
+                    for weight, own in zip(weights, squares, strict=True)
+                ]
+            )
+            solutions = solve_matrices(
+                block.task, name, weights, statistics, settings, layout.dtype, given
+            )
+        for at, expert in enumerate(batch.experts):
+            rounding = None
+            if settings.inputs is not None:
+                rounding = settings.inputs.observed(statistics[at].ranges, layout.dtype)
+                self.roundings[leaf, expert] = rounding
+            tokens = statistics[at].tokens
+            block.writer.add_expert(
+                layout, leaf, expert, solutions[at], tokens, settings, rounding, weights[at]
+            )
+        return solutions
+
+    def _dense(self, solutions: list[Solution]) -> Tensor:
+        return torch.stack([each.quantized.dense().to(self._bank.dtype) for each in solutions])
+
+
+def _weights(piece: Piece) -> Tensor:
+    weights = piece.weights.float()
+    return weights if piece.importance is None else weights * piece.importance
+
+
+def _divided(x: Tensor, by: Tensor | None) -> Tensor:
+    return x if by is None else (x / by).to(x.dtype)

@@ -1,0 +1,113 @@
+"""Pruning and rounding a module of experts."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from workers.model.expert_bank import ExpertBank
+from workers.model.expert_batch import ExpertBatch
+from workers.model.experts import Routing
+from workers.steps.block import BlockState
+from workers.steps.committed import Committed
+from workers.steps.experts.exchange import ExpertExchange, Roundings
+from workers.steps.experts.pool import Pool
+from workers.steps.experts.solver import ExpertSolver
+from workers.steps.experts.tokens import Stream, Tokens, is_real, without_padding
+from workers.steps.observed import Observed
+from workers.steps.step import Step
+
+Compress = Callable[[ExpertBatch], tuple[Tensor, Tensor, Roundings]]
+
+
+class ExpertsStep(Step):
+    """It keeps the module's inputs and routing, and gathers a batch's statistics as it is solved.
+
+    In order, the experts also run, in both models, and `exchange` then has their outputs. That is
+    all that happens to experts which the plan leaves as they are.
+    """
+
+    sees_whole_forward = True
+
+    def __init__(self, block: BlockState, bank: ExpertBank) -> None:
+        super().__init__(block)
+        self.bank = bank
+        self.exchange = ExpertExchange(block.runtime, block.group, bank)
+        self.is_compressed = bank.spec in block.plan.experts
+        needs = block.matrices.expert_needs(bank.spec.name)
+        self._pool = Pool(bank.spec.hidden, block.device, bank.dtype, needs)
+        # The down projections' inputs, by expert. They are computed again if they do not fit.
+        self._inners: dict[int, list[Tensor]] | None = None if block.in_order else defaultdict(list)
+        self._inner_bytes = 0
+
+    @contextmanager
+    def watching(self, mask: Tensor | None) -> Iterator[None]:
+        """Observe a forward of the original model."""
+
+        def see_input(x: Tensor, routing: Routing) -> None:
+            self.send(Tokens({"original": x}, {"original": without_padding(routing, mask)}))
+
+        def see_inner(expert: int, inner: Tensor, routing: Routing) -> None:
+            self._keep_inner(expert, inner if mask is None else inner[is_real(routing, mask)])
+
+        self.bank.on_call = see_input
+        self.bank.on_inner = see_inner if self.bank.is_resident else None
+        try:
+            yield
+        finally:
+            self.bank.on_call = self.bank.on_inner = None
+
+    def send(self, tokens: Tokens | None, observe: bool = True) -> None:
+        """One round of the exchange."""
+        if tokens is not None and observe and self.is_compressed:
+            stream: Stream = "compressed" if self.block.in_order else "original"
+            with self.block.phase("statistics"):
+                self._pool.add(tokens.columns[stream][tokens.routings[stream].rows.unique()])
+        self.exchange.send(tokens)
+
+    def apply(self, observed: Observed) -> None:
+        if not self.is_compressed:
+            self._pass_through(_unchanged)
+            return
+        self._pool.gather(self.block.group)
+        solver = ExpertSolver(self.block, self.bank, self.exchange, self._pool, self._inners)
+        self._pass_through(lambda batch: (*solver.solve(batch), solver.roundings))
+
+    def restore(self, committed: Committed) -> None:
+        def read(batch: ExpertBatch) -> tuple[Tensor, Tensor, Roundings]:
+            settings = self.block.matrices.settings(self.bank.spec.name)
+            return committed.experts(self.bank.layout, batch, settings)
+
+        self._pass_through(read if self.is_compressed else _unchanged)
+
+    def _pass_through(self, compress: Compress) -> None:
+        """The last time that the block's experts are loaded."""
+        in_order = self.block.in_order
+        tokens = self.exchange.tokens
+        room = self.block.runtime.budget.expert_tokens - self._inner_bytes
+        tokens.sort()
+        if in_order:
+            tokens.open_outputs()
+        for batch in self.bank.onloaded(last=True):
+            tokens.clear_cache(room)
+            compressed = compress(batch)
+            if in_order:
+                with self.block.phase("forward"):
+                    self.exchange.run("compressed", batch, *compressed)
+                    self.exchange.run("original", batch, batch.up, batch.down)
+            del compressed
+        tokens.discard_inputs()
+
+    def _keep_inner(self, expert: int, inner: Tensor) -> None:
+        if self._inners is None:
+            return
+        self._inners[expert].append(inner)
+        self._inner_bytes += inner.nbytes
+        if self._inner_bytes > self.block.runtime.budget.expert_tokens:
+            self._inners = None
+            self._inner_bytes = 0
+
+
+def _unchanged(batch: ExpertBatch) -> tuple[Tensor, Tensor, Roundings]:
+    return batch.up, batch.down, {}

@@ -1,0 +1,163 @@
+"""The tokens that have come for a worker's experts, kept in place of a Hessian for each.
+
+Each token is kept once. The routing's indices are sorted by expert once, and an expert's tokens
+are gathered by them when it runs.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from workers.compress.products import TOKENS_AT_ONCE
+from workers.model.expert_bank import ExpertBank
+from workers.model.experts import Routing
+from workers.runtime.runtime import Runtime
+from workers.runtime.table import RowIndex, RowTable, Span
+
+Stream = Literal["compressed", "original"]
+DRIFT = "drift"  # a column: what an expert should add to its output, per unit of its weight
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Some of a layer's input rows in each stream, and each stream's routing of them."""
+
+    columns: dict[str, Tensor]  # by stream, and perhaps `DRIFT`
+    routings: dict[Stream, Routing]
+    importance: Tensor | None = None  # how much an error counts at each row
+
+    def for_experts(self, experts: range) -> tuple[Tensor, "Tokens"]:
+        """The numbers of the rows that these experts need, and just those rows."""
+        chosen = {
+            stream: each.select((each.experts >= experts.start) & (each.experts < experts.stop))
+            for stream, each in self.routings.items()
+        }
+        rows, local = torch.cat([each.rows for each in chosen.values()]).unique(return_inverse=True)
+        parts = local.split(list(map(len, chosen.values())))
+        return rows, Tokens(
+            {name: column[rows] for name, column in self.columns.items()},
+            {s: replace(chosen[s], rows=part) for s, part in zip(chosen, parts, strict=True)},
+            None if self.importance is None else self.importance[rows],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Up to one product's worth of an expert's tokens."""
+
+    index: RowIndex
+    spans: list[Span]
+    weights: Tensor  # [tokens, 1], from the router
+    importance: Tensor | None  # [tokens, 1]
+
+
+class RoutedTokens:
+    def __init__(self, runtime: Runtime, bank: ExpertBank) -> None:
+        self.columns: set[str] = set()
+        self._bank = bank
+        self._device = runtime.device
+        self._table = RowTable(runtime.activations, runtime.budget.page)
+        self._arrived: dict[Stream, list[tuple[int, Routing, Tensor | None]]] = defaultdict(list)
+        self._pieces: dict[Stream, dict[int, list[Piece]]] = {}
+        self._cache: dict[tuple[str, Piece], Tensor] = {}
+        self._cache_room = 0
+
+    def add(self, tokens: Tokens) -> Span:
+        span = self._table.append(tokens.columns)
+        self.columns |= tokens.columns.keys()
+        for stream, routing in tokens.routings.items():
+            importance = None if tokens.importance is None else tokens.importance[routing.rows]
+            in_page = replace(routing, rows=routing.rows + span.start)
+            self._arrived[stream].append((span.page, in_page, importance))
+        return span
+
+    def sort(self) -> None:
+        """Once all tokens have been added."""
+        self._table.close_page()
+        for stream in list(self._arrived):
+            self._pieces[stream] = self._cut(self._arrived.pop(stream))
+
+    def pieces(self, stream: Stream, expert: int) -> list[Piece]:
+        return self._pieces.get(stream, {}).get(expert, [])
+
+    def read(self, column: str, piece: Piece, again: bool = False) -> Tensor:
+        """A piece's rows, which stay on the device while there is room if they are read `again`."""
+        return self.cached(
+            column, piece, lambda: self._table.gather(column, piece.index, piece.spans), again
+        )
+
+    def cached(self, name: str, piece: Piece, compute: Callable[[], Tensor], again: bool) -> Tensor:
+        value = self._cache.pop((name, piece), None)
+        if value is None:
+            value = compute()
+        else:
+            self._cache_room += value.nbytes
+        if again and value.nbytes <= self._cache_room:
+            self._cache[name, piece] = value
+            self._cache_room -= value.nbytes
+        return value
+
+    def clear_cache(self, room: int) -> None:
+        self._cache.clear()
+        self._cache_room = room
+
+    def open_outputs(self) -> None:
+        for stream in self._pieces:
+            width = self._bank.spec.hidden
+            self._table.add_zeros(_outputs(stream), width, self._bank.dtype, self._device)
+
+    def add_outputs(self, stream: Stream, piece: Piece, outputs: Tensor) -> None:
+        values = (outputs * piece.weights).to(self._bank.dtype)
+        self._table.add(_outputs(stream), piece.index, piece.spans, values)
+
+    def take_outputs(self, span: Span) -> dict[Stream, Tensor]:
+        """For the rows of one `add`. They must be taken in the order in which they came."""
+        return {stream: self._table.take(_outputs(stream), span) for stream in self._pieces}
+
+    def discard_inputs(self) -> None:
+        self.clear_cache(0)
+        self._table.discard(*self.columns)
+        self._pieces = {stream: {} for stream in self._pieces}
+
+    def _cut(self, arrived: list[tuple[int, Routing, Tensor | None]]) -> dict[int, list[Piece]]:
+        """Each expert's tokens, in the order in which they came."""
+        pages = len(self._table.page_rows)
+        keys, order = torch.cat([r.experts * pages + page for page, r, _ in arrived]).sort(
+            stable=True
+        )
+        index = RowIndex(torch.cat([routing.rows for _, routing, _ in arrived])[order])
+        weights = torch.cat([routing.weights for _, routing, _ in arrived])[order, None]
+        known = [each for _, _, each in arrived if each is not None]
+        importance = torch.cat(known)[order, None] if known else None
+        owned = self._bank.owned
+        marks = torch.arange(owned.start * pages, owned.stop * pages + 1, device=keys.device)
+        bounds = torch.searchsorted(keys, marks).tolist()
+        pieces = defaultdict(list)
+        for at, expert in enumerate(owned):
+            edges = bounds[at * pages : (at + 1) * pages + 1]
+            for start in range(edges[0], edges[-1], TOKENS_AT_ONCE):
+                stop = min(start + TOKENS_AT_ONCE, edges[-1])
+                spans = [
+                    Span(page, max(start, edges[page]), min(stop, edges[page + 1]))
+                    for page in range(pages)
+                ]
+                spans = [span for span in spans if span.stop > span.start]
+                own = None if importance is None else importance[start:stop]
+                pieces[expert].append(Piece(index, spans, weights[start:stop], own))
+        return pieces
+
+
+def without_padding(routing: Routing, mask: Tensor | None) -> Routing:
+    return routing if mask is None else routing.select(is_real(routing, mask))
+
+
+def is_real(routing: Routing, mask: Tensor) -> Tensor:
+    return mask.reshape(-1)[routing.rows % mask.numel()]
+
+
+def _outputs(stream: Stream) -> str:
+    return f"{stream} outputs"

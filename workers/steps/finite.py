@@ -1,0 +1,23 @@
+"""Stopping a run at the first NaN or infinity, with its place."""
+
+import torch
+from torch import Tensor
+
+from workers.errors import RunError
+
+
+def require_finite_weight(weight: Tensor, name: str) -> None:
+    if not is_finite(weight):
+        raise RunError(f"the source's {name} holds NaN or infinity")
+
+
+def require_finite_activations(values: Tensor, where: str, dtype: torch.dtype) -> None:
+    if not is_finite(values):
+        advice = "; try --dtype bfloat16 or float32" if dtype == torch.float16 else ""
+        kind = str(dtype).removeprefix("torch.")
+        raise RunError(f"the {kind} activations at {where} overflowed or are NaN{advice}")
+
+
+def is_finite(tensor: Tensor) -> bool:
+    # One pass and no mask: the extremes are NaN if any element is.
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())

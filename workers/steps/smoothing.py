@@ -1,0 +1,62 @@
+"""SmoothQuant and AWQ: choosing the factors of a block's folds."""
+
+from workers.compress.ranges import Needs
+from workers.model.targets import BlockPlan
+from workers.steps.committed import Committed
+from workers.steps.finite import require_finite_activations
+from workers.steps.observed import Observed
+from workers.steps.smoother import Factors
+from workers.steps.step import Step
+
+
+class SmoothingStep(Step):
+    """It rescales a projection's rows by the next one's input, so it comes before any solving."""
+
+    @classmethod
+    def is_planned(cls, plan: BlockPlan) -> bool:
+        return bool(plan.folds)
+
+    @property
+    def inputs(self) -> dict[str, Needs]:
+        plan = self.block.plan
+        assert plan.smoothing is not None
+        return {fold.watched: plan.smoothing.needs for fold in plan.folds}
+
+    def apply(self, observed: Observed) -> None:
+        block = self.block
+        parts = block.group.all_gather(self._choose(observed))
+        factors = dict(sorted(each for part in parts for each in part.items()))
+        if block.group.rank == 0 and block.sample_call is not None:
+            factors = block.smoother.checked(factors, block.sample_call)
+        block.smoother.use(block.group.from_first(factors))
+        block.tensors |= block.smoother.tensors()
+        if block.in_order:
+            for name, value in block.smoother.parameters().items():
+                block.changes.set_parameter(name, value)
+
+    def restore(self, committed: Committed) -> None:
+        block = self.block
+        for name in block.smoother.copied_names(list(block.plan.folds)):
+            block.changes.set_parameter(
+                name, committed.tensor(str(block.model.layout.key_of(name)))
+            )
+
+    def _choose(self, observed: Observed) -> Factors:
+        """The folds are dealt round the group."""
+        block = self.block
+        group = block.group
+        mine = []
+        for at, fold in enumerate(block.plan.folds):
+            statistics = observed.of(fold.watched, len(fold.rows))
+            statistics.gather_ranges(group)
+            statistics.reduce(group, {at % group.size: slice(None)})
+            if at % group.size == group.rank and statistics.tokens:
+                mine.append((at, fold, statistics))
+        factors = {}
+        for at, fold, statistics in mine:
+            assert statistics.ranges is not None
+            dtype = block.task.model.dtype
+            require_finite_activations(statistics.ranges.squares, fold.watched, dtype)
+            with block.phase("solve"):
+                factors[at] = block.smoother.choose(fold, statistics.ranges, statistics.matrix)
+        return factors

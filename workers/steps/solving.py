@@ -1,0 +1,123 @@
+"""From statistics to solutions, on one worker or with a matrix's rows shared among a group."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.comm.group import Group
+from workers.compress.correction import Correction
+from workers.compress.grid import Grid, Quantized
+from workers.compress.packing import pack, unpack
+from workers.compress.solver import Given, Solution, SolverSettings, solve, solve_plainly
+from workers.protocol import Task
+from workers.steps.finite import require_finite_activations
+from workers.steps.matrices import Stack
+from workers.steps.statistics import Statistics
+
+# Each solver factors the Hessian for itself, so a share of fewer rows would not repay that.
+MIN_ROWS = 192
+
+
+def solve_matrices(
+    task: Task,
+    name: str,
+    weights_Bmn: Tensor,
+    statistics: list[Statistics],
+    settings: SolverSettings,
+    dtype: torch.dtype,
+    given: Given,
+    rows: slice = slice(None),
+) -> list[Solution]:
+    """Matrices of one shape, each on its own statistics. They are these `rows` of the whole."""
+    if not settings.needs.hessian or not all(each.has_hessian for each in statistics):
+        return [
+            solve_plainly(weight, settings, dtype, given.part(slice(at, at + 1)))
+            for at, weight in enumerate(weights_Bmn)
+        ]
+    hessians_Bnn = _stacked([each.matrix() for each in statistics])
+    require_finite_activations(hessians_Bnn, name, task.model.dtype)
+    correction = None
+    if task.correction:
+        gradients = [
+            gradient
+            for each, weight, hessian in zip(statistics, weights_Bmn, hessians_Bnn, strict=True)
+            if (gradient := each.gradient(weight, hessian, rows)) is not None
+        ]
+        gradient_Bmn = _stacked(gradients) if gradients else None
+        del gradients
+        if gradient_Bmn is not None:
+            require_finite_activations(gradient_Bmn, name, task.model.dtype)
+        tokens = [each.tokens + each.borrowed_tokens for each in statistics]
+        correction = Correction(tokens, gradient_Bmn)
+    return solve(weights_Bmn, hessians_Bnn, settings, dtype, correction, given)
+
+
+class GroupSolver:
+    """Every member calls `solve` with the same shapes, so all agree on who solves which rows."""
+
+    def __init__(self, group: Group, task: Task) -> None:
+        self._group = group
+        self._task = task
+        self._load = [0] * group.size
+
+    def solve(self, stack: Stack, statistics: Statistics) -> Solution:
+        """The whole solution, on every member. The statistics' ranges have been gathered."""
+        group = self._group
+        grid = stack.settings.grid
+        solvers = self._deal_rows(*stack.weight.shape)
+        # Shared scales are taken from one worker, as devices may break a near tie differently.
+        given = replace(stack.given, spanning_BGm=group.from_first(stack.given.spanning_BGm))
+        if stack.settings.needs.hessian:
+            statistics.reduce(group, solvers)
+        mine = None
+        if (rows := solvers.get(group.rank)) is not None:
+            (mine,) = solve_matrices(
+                self._task,
+                stack.projections[0].name,
+                stack.weight[None, rows],
+                [statistics],
+                stack.settings,
+                stack.dtype,
+                given.part(rows=rows),
+                rows,
+            )
+            if group.size == 1:
+                return mine
+        sent: tuple[Any, dict[str, Any]] | None = None
+        if mine is not None:
+            rest = {name: value for name, value in vars(mine).items() if name != "quantized"}
+            sent = (_packed(mine.quantized, grid), rest)
+        parts = filter(None, group.all_gather(sent, list(solvers)))
+        return Solution.stack_rows(
+            [Solution(quantized=_unpacked(stored, grid), **rest) for stored, rest in parts]
+        )
+
+    def _deal_rows(self, rows: int, columns: int) -> dict[int, slice]:
+        """Rows by rank, given to the workers that have solved least so far."""
+        count = max(1, min(len(self._load), rows // MIN_ROWS))
+        ranks = sorted(sorted(range(len(self._load)), key=self._load.__getitem__)[:count])
+        bounds = [rows * at // count for at in range(count + 1)]
+        for rank in ranks:
+            self._load[rank] += columns * columns * (columns // 3 + rows // count)
+        return {rank: slice(*pair) for rank, pair in zip(ranks, pairwise(bounds), strict=True)}
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    """One Hessian may be gigabytes, so it is not copied."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
+
+
+def _packed(quantized: Quantized, grid: Grid | None) -> Quantized | dict[str, Tensor]:
+    """Integer codes travel packed. The other formats cannot hold just some of a matrix's rows."""
+    fits = grid is not None and grid.kind == "int" and not grid.spans_rows
+    return pack(quantized, grid) if grid is not None and fits else quantized
+
+
+def _unpacked(sent: Quantized | dict[str, Tensor], grid: Grid | None) -> Quantized:
+    if isinstance(sent, Quantized):
+        return sent
+    assert grid is not None
+    return unpack(sent, grid)

@@ -1,0 +1,143 @@
+"""The running sums over one input's tokens: a projection's or an expert's, under any schedule."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from workers.comm.group import Group
+from workers.compress.correction import Drift
+from workers.compress.hessian import Hessian
+from workers.compress.inputs import Rounding
+from workers.compress.products import add_product, weighted
+from workers.compress.ranges import Needs
+
+
+class Statistics:
+    def __init__(
+        self,
+        columns: int,
+        device: torch.device,
+        needs: Needs,
+        drift: Drift | None = None,
+        rounding: Rounding | None = None,
+    ) -> None:
+        """With a `rounding`, the Hessian is of the rounded input, and the ranges are not."""
+        self.columns = columns
+        self.hessian = Hessian(columns, device) if needs.hessian else None
+        self.ranges = needs.make_ranges(columns, device)
+        self.drift = drift
+        self.tokens = 0
+        self.borrowed_tokens = 0.0
+        self._rounding = rounding
+        self._mass: Tensor | float = 0.0  # the sum of the tokens' squared weights
+        self._residual: Tensor | None = None
+        self._divisor: Tensor | None = None
+        self._borrowed: tuple[Tensor, float] | None = None
+
+    def add(
+        self,
+        x: Tensor,
+        weights: Tensor | None = None,
+        partner: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> None:
+        """Add the tokens `x [tokens, columns]`, each counting by its weight in `[tokens, 1]`.
+
+        `partner` is the original model's input or the wanted output, as the drift is gathered.
+        `residual` is what the output should make up for besides.
+        """
+
+        def counted(rows: Tensor) -> Tensor:
+            return rows if weights is None else weighted(rows, weights)
+
+        if self.ranges is not None:
+            self.ranges.add(x)
+        if self.drift is not None and partner is None:
+            return  # the two models took different branches
+        self.tokens += len(x)
+        if self.hessian is None:
+            return
+        x = counted(x if self._rounding is None else self._rounding(x))
+        self.hessian.add(x)
+        self._mass = self._mass + (len(x) if weights is None else weights.square().sum())
+        if self.drift is not None and partner is not None:
+            add = self.drift.add_outputs if self.drift.by_outputs else self.drift.add_inputs
+            add(x, counted(partner))
+        if residual is not None:
+            if self._residual is None:
+                self._residual = torch.zeros(residual.shape[1], self.columns, device=x.device)
+            add_product(self._residual, counted(residual), x)
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        total = copy.deepcopy(self)
+        total.tokens += other.tokens
+        if total.ranges is not None and other.ranges is not None:
+            total.ranges += other.ranges
+        if total.hessian is not None and other.hessian is not None:
+            total.hessian.packed.add_(other.hessian.packed)
+        if total.drift is not None and other.drift is not None:
+            total.drift.total += other.drift.total
+        return total
+
+    def gather_ranges(self, group: Group) -> None:
+        """Give every member the whole group's count of tokens, and its ranges."""
+        (self.tokens, self.ranges), *others = group.all_gather((self.tokens, self.ranges))
+        for tokens, ranges in others:
+            self.tokens += tokens
+            if self.ranges is not None and ranges is not None:
+                self.ranges += ranges
+
+    def reduce(self, group: Group, solvers: dict[int, slice]) -> None:
+        """Sum the rest onto these ranks, each of which solves its rows of the weight."""
+        if self.hessian is not None:
+            group.reduce(self.hessian.packed, list(solvers))
+        if self.drift is not None and self.drift.by_outputs:
+            for rank, rows in solvers.items():
+                group.reduce(self.drift.total[rows], [rank])
+        elif self.drift is not None:
+            group.reduce(self.drift.total, list(solvers))
+
+    def divided(self, by: Tensor | None) -> "Statistics":
+        """Those of `x / by`. They share their sums with these."""
+        divided = copy.copy(self)
+        divided._divisor = by
+        divided.ranges = self.ranges and self.ranges.divided(by)
+        return divided
+
+    def borrow(self, per_token: Tensor | None, tokens: float) -> None:
+        """Count so many more tokens of a mean Hessian, at the mean weight of these."""
+        self.borrowed_tokens = tokens
+        if per_token is not None:
+            mass = float(self._mass)
+            self._borrowed = (per_token, tokens * (mass / self.tokens if mass > 0 else 1.0))
+
+    @property
+    def has_hessian(self) -> bool:
+        return self.hessian is not None and (self.tokens > 0 or self._borrowed is not None)
+
+    def matrix(self) -> Tensor:
+        """The Hessian, as a new tensor."""
+        assert self.hessian is not None
+        matrix = self.hessian.matrix()
+        if self._divisor is not None:
+            matrix.div_(self._divisor).div_(self._divisor[:, None])
+        if self._borrowed is not None:
+            matrix.add_(self._borrowed[0], alpha=self._borrowed[1])
+        return matrix
+
+    def diagonal(self) -> Tensor:
+        assert self.hessian is not None
+        diagonal = self.hessian.diagonal()
+        if self._divisor is not None:
+            diagonal /= self._divisor.square()
+        if self._borrowed is not None:
+            diagonal.add_(self._borrowed[0].diagonal(), alpha=self._borrowed[1])
+        return diagonal
+
+    def gradient(self, weight: Tensor, matrix: Tensor, rows: slice) -> Tensor | None:
+        """Along which these rows of the weight make up for the drift, if that was gathered."""
+        if self.drift is None:
+            return None
+        gradient = self.drift.gradient(weight, matrix, rows)
+        return gradient if self._residual is None else gradient.add_(self._residual[rows])
