@@ -35,7 +35,7 @@ from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import with_history
 from orchestrator.recovery import Restarts
 from orchestrator.redaction import redact
-from orchestrator.report import (
+from orchestrator.report.summary import (
     closing_summary,
     require_few_fallbacks,
     tokens_per_expert,

@@ -11,7 +11,7 @@ import pytest
 
 from orchestrator.page import render_page
 from orchestrator.progress import Progress
-from orchestrator.report import closing_summary
+from orchestrator.report.summary import closing_summary
 
 TOKEN = "hf_" + "s3cret" * 6
 PHASES = ("load", "wait", "forward", "statistics", "solve", "write")
