@@ -256,4 +256,4 @@ def test_reading_text_imports_no_heavy_library(save):
         "print({'torch', 'datasets', 'pyarrow', 'pandas', 'PIL'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, save("a.csv", table())]
-    assert subprocess.check_output(command, cwd=Path(__file__).parents[2]) == b"set()\n"
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[3]) == b"set()\n"
