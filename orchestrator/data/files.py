@@ -1,4 +1,4 @@
-"""Which format a file has, and its records."""
+"""Telling a file's format, and handing it to that format's reader."""
 
 import functools
 import itertools
@@ -6,42 +6,22 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from orchestrator.data import columnar, json_rows, tables
+from orchestrator.data import columnar, json_rows, tables, text
 from orchestrator.data.records import MOST_PIECES, SCATTERED, Piece, Reader, Record, Request
-from orchestrator.data.text import (
-    Where,
-    can_seek_lines,
-    is_compressed,
-    lines_between,
-    open_bytes,
-    open_text,
-    read_lines,
-    refuse_giant_lines,
-)
 from workers.errors import InputError
 
 WHOLE_BYTES = 512 << 20  # up to this, a draw reads everything
-FORMATS = {
-    "jsonl": "json",
-    "ndjson": "json",
-    "jsonlines": "json",
-    "json": "json",
-    "csv": "table",
-    "tsv": "table",
-    "tab": "table",
-    "txt": "text",
-    "text": "text",
-    "raw": "text",
-    "tokens": "text",
-    "md": "text",
-    "parquet": "parquet",
-    "pq": "parquet",
-    "arrow": "arrow",
-    "feather": "arrow",
+FORMATS = {  # by suffix
+    **dict.fromkeys(("jsonl", "ndjson", "jsonlines", "json"), "json"),
+    **dict.fromkeys(("csv", "tsv", "tab"), "table"),
+    **dict.fromkeys(("txt", "text", "raw", "tokens", "md"), "text"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
 }
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _EXPANSION = 4  # what compressed text is taken to grow by
-_SMALLEST_WINDOW = 16 << 10
+_SMALLEST_WINDOW = 16 << 10  # bytes, in a piece of a large file
+_SNIFFED = 4 << 20  # characters of a line that are read to tell the format
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save the sheet as CSV",
@@ -65,16 +45,14 @@ def read_files(paths: list[Path], request: Request) -> Reader:
     if total <= WHOLE_BYTES:
         return Reader(records)
     window = max(_SMALLEST_WINDOW, total // MOST_PIECES)
-
-    def pieces() -> list[Piece]:
-        return [piece for path in paths for piece in _pieces(path, request, window)]
-
-    return Reader(records, SCATTERED, pieces)
+    return Reader(
+        records, SCATTERED, lambda: [p for path in paths for p in _pieces(path, request, window)]
+    )
 
 
 def _text_bytes(path: Path) -> int:
-    packed = is_compressed(path) or FORMATS.get(suffix_of(path)) == "parquet"
-    return path.stat().st_size * (_EXPANSION if packed else 1)
+    compressed = text.is_compressed(path) or FORMATS.get(suffix_of(path)) == "parquet"
+    return path.stat().st_size * (_EXPANSION if compressed else 1)
 
 
 def _records(path: Path, request: Request) -> Iterator[Record]:
@@ -87,13 +65,13 @@ def _records(path: Path, request: Request) -> Iterator[Record]:
         return json_rows.read_document(path, request)
     # JSON is Unicode by its standard; what Excel and Notepad save need not be.
     windows = functools.partial(request.notice, "not UTF-8, so it was read as Windows-1252")
-    lines = read_lines(path, None if kind == "jsonl" else windows)
+    lines = text.read_lines(path, None if kind == "jsonl" else windows)
     if kind == "table":
         return tables.read_table(path, lines, request)
     return _by_line(path, kind, ((f"{path}, line {number}", line) for number, line in lines))
 
 
-def _by_line(path: Path, kind: str, lines: Iterable[tuple[Where, str]]) -> Iterator[Record]:
+def _by_line(path: Path, kind: str, lines: Iterable[tuple[text.Where, str]]) -> Iterator[Record]:
     folder = path.parent
     for where, line in lines:
         if line.strip():
@@ -104,21 +82,21 @@ def _by_line(path: Path, kind: str, lines: Iterable[tuple[Where, str]]) -> Itera
 def _pieces(path: Path, request: Request, window: int) -> list[Piece]:
     size = path.stat().st_size
     kind = _format(path, request) if size > window else None
-    if kind == "parquet" and not is_compressed(path):
+    if kind == "parquet" and not text.is_compressed(path):
         return columnar.parquet_pieces(path, request)
-    if kind not in ("jsonl", "text") or not can_seek_lines(path):
+    if kind not in ("jsonl", "text") or not text.can_seek_lines(path):
         return [functools.partial(_records, path, request)]
-    refuse_giant_lines(path)
+    text.refuse_giant_lines(path)
 
     def read(start: int) -> Iterator[Record]:
-        return _by_line(path, kind, lines_between(path, start, start + window))
+        return _by_line(path, kind, text.lines_between(path, start, start + window))
 
     return [functools.partial(read, start) for start in range(0, size, window)]
 
 
 def _format(path: Path, request: Request) -> str:
     """By the first bytes where they leave no doubt, and else by the name."""
-    with open_bytes(path) as file:
+    with text.open_bytes(path) as file:
         start = file.read(512)
     suffix = request.format or suffix_of(path)
     named = FORMATS.get(suffix)
@@ -133,8 +111,10 @@ def _format(path: Path, request: Request) -> str:
             return kind
     if named in ("parquet", "arrow"):
         return named
-    with open_text(path) as text:
-        first = next(filter(str.strip, iter(lambda: text.readline(1 << 20), "")), "")
+    with text.open_text(path) as file:
+        lines = filter(str.strip, iter(lambda: file.readline(_SNIFFED), ""))
+        first = next(lines, "")
+        second = next(lines, "")
     if first.count("\0", 0, 512) > 2:
         raise InputError(f"{path}, line 1: not text, nor any format that can be read")
     if named in ("table", "text") and (request.format or not _is_json_row(first)):
@@ -146,7 +126,10 @@ def _format(path: Path, request: Request) -> str:
             f"{path}, line 1: not valid JSON, and the name gives no other format; end the name "
             "in .txt, .csv or .tsv, or add ,format=txt to it"
         )
-    return "jsonl" if json_rows.is_json_lines(path, suffix == "json", request.column) else "json"
+    if len(first) == _SNIFFED:
+        return "jsonl" if suffix != "json" and first.lstrip().startswith("{") else "json"
+    by_line = not first or json_rows.is_json_lines(first, second, suffix == "json", request.column)
+    return "jsonl" if by_line else "json"
 
 
 def _is_json_row(line: str) -> bool:

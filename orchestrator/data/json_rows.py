@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON documents that hold rows. The content decides which, not the name."""
+"""Finding the rows in JSON Lines and in JSON documents."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.forms import CONTENT, content_names, has_content, plain_name, useful_columns
-from orchestrator.data.json_cursor import Cursor
+from orchestrator.data.json_stream import Event, JsonStream
 from orchestrator.data.records import HELD_OUT, Record, Request
 from orchestrator.data.text import Where, open_text
 from orchestrator.data.turns import is_turn
 from workers.errors import InputError, some
 
 _WRAPPERS = {"data", "rows", "records", "examples", "samples", "items", "texts", "train"}
-_SNIFFED = 4 << 20  # characters of a line
 _DEEPEST = 4  # objects around the rows
 _MOST_FIELDS = 1000  # beside the rows; an object with more is no row and no wrapper
+Located = Iterator[tuple[Any, str]]  # values, each with its place
 
 
 def parse_line(line: str, where: Where) -> Any:
@@ -29,12 +29,8 @@ def parse_line(line: str, where: Where) -> Any:
         ) from None
 
 
-def is_json_lines(path: Path, named_json: bool, column: str | None) -> bool:
-    with open_text(path) as file:
-        lines = filter(str.strip, iter(lambda: file.readline(_SNIFFED), ""))
-        first, second = next(lines, ""), next(lines, "")
-    if len(first) == _SNIFFED:
-        return not named_json and first.lstrip().startswith("{")
+def is_json_lines(first: str, second: str, named_json: bool, column: str | None) -> bool:
+    """By the first two lines that are not blank, as either format is saved under either name."""
     try:
         value = json.loads(first)
     except (ValueError, RecursionError):
@@ -47,79 +43,75 @@ def is_json_lines(path: Path, named_json: bool, column: str | None) -> bool:
 
 def read_document(path: Path, request: Request) -> Iterator[Record]:
     with open_text(path) as file:
-        cursor = Cursor(file, path)
-        while start := cursor.peek():
-            if start == "{":
-                found = _object(cursor, request, 1)
-            elif start == "[" and not _is_item_of_row(cursor.first_item()):
-                found = _items(cursor)
+        stream = JsonStream(file, path)
+        while start := next(stream.events, None):
+            if start[0][0] == "start_map":
+                found = _object_rows(stream, start, request, 1)
+            elif start[0][0] == "start_array" and not _is_item_of_row(stream.first_item(start)):
+                found = _items(stream, start)
             else:
-                found = _single(cursor)
-            for value, where in found:
-                yield Record(value, where, path.parent)
+                found = iter([(stream.value(start), stream.where(start))])
+            yield from (Record(value, where, path.parent) for value, where in found)
 
 
 def _is_item_of_row(value: Any) -> bool:
     return type(value) in (int, float) or is_turn(value)
 
 
-def _single(cursor: Cursor) -> Iterator[tuple[Any, str]]:
-    where = cursor.where
-    yield cursor.value(), where
+def _items(stream: JsonStream, start: Event, names: Any = None) -> Located:
+    """pandas may write the columns' `names` once, and each row as a list."""
+    named = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    for number, (_, item) in enumerate(stream.children(start), 1):
+        value = stream.value(item)
+        if named and isinstance(value, list) and len(value) == len(names):
+            value = dict(zip(names, value, strict=True))
+        yield value, f"{stream.where(item)}, row {number}"
 
 
-def _items(cursor: Cursor) -> Iterator[tuple[Any, str]]:
-    for number, _ in enumerate(cursor.entries(), 1):
-        where = f"{cursor.where}, row {number}"
-        yield cursor.value(), where
-
-
-def _object(cursor: Cursor, request: Request, depth: int) -> Iterator[tuple[Any, str]]:
+def _object_rows(stream: JsonStream, start: Event, request: Request, depth: int) -> Located:
     """An object is a row, a table by columns, rows by their ids, or a wrapper around rows."""
-    where, content = cursor.where, content_names(request.column)
+    where = stream.where(start)
+    content = content_names(request.column)
     fields: dict[str, Any] = {}
-    passed_over, found, is_row = [], False, False
-    for key in cursor.entries():
-        name, start = plain_name(key), cursor.peek()
-        nested = start in ("[", "{") and not is_row
-        first = cursor.first_item() if nested and start == "[" else None
+    other_splits = []
+    found = False  # rows inside it
+    is_row = False
+    for key, child in stream.children(start):
+        name = plain_name(key)
+        is_object = child[0][0] == "start_map"
+        nested = (is_object or child[0][0] == "start_array") and not is_row
+        first = stream.first_item(child) if nested else None
         asked = request.split is not None and name == plain_name(request.split)
-        listed = name not in content and has_content(first, request.column) and not is_turn(first)
-        is_split = name in HELD_OUT or name == "train"
-        if nested and not asked and is_split and (request.split or name != "train"):
-            passed_over.append(key)
-            cursor.skip()
-        elif nested and name not in content and (asked or listed or name in _WRAPPERS):
+        lists_rows = has_content(first, request.column) and not is_turn(first)
+        if nested and not asked and (name in HELD_OUT or (name == "train" and request.split)):
+            other_splits.append(key)
+            for _ in _items(stream, child):  # one at a time, as a split may be too large to hold
+                pass
+        elif nested and name not in content and (asked or lists_rows or name in _WRAPPERS):
             if asked:
                 request.followed.add("split")
             found = True
-            if start == "{" and depth < _DEEPEST:
-                yield from _object(cursor, request, depth + 1)
+            if is_object and depth < _DEEPEST:
+                yield from _object_rows(stream, child, request, depth + 1)
             else:
-                yield from _under(fields.get("columns"), _items(cursor))
-        elif nested and content & {"text"} == {name} and (start == "{" or isinstance(first, str)):
-            found = True  # a column that needs no other, so it need not be held
-            yield from (({key: value}, at) for value, at in _items(cursor))
+                yield from _items(stream, child, fields.get("columns"))
+        elif nested and name == "text" and name in content and (is_object or type(first) is str):
+            found = True  # this column needs no other, so it is streamed
+            yield from (({key: value}, at) for value, at in _items(stream, child))
         else:
-            at, value = cursor.where, cursor.value()
+            value = stream.value(child)
             if not is_row and name not in content and has_content(value, request.column):
                 found = True
-                yield value, at
+                yield value, stream.where(child)
             elif len(fields) < _MOST_FIELDS:
                 fields[key] = value
                 is_row = is_row or (name in content and _column_values(name, value) is None)
-    if passed_over and not found and not is_row:
-        raise InputError(f"{where}: found the splits {some(passed_over)}; choose one with --split")
-    if is_row or not found:
-        yield from [(fields, where)] if is_row else _by_columns(fields, request.column, where)
-
-
-def _under(names: Any, items: Iterator[tuple[Any, str]]) -> Iterator[tuple[Any, str]]:
-    """pandas may write the columns' names once, and each row as a list."""
-    named = isinstance(names, list) and all(isinstance(name, str) for name in names)
-    for value, where in items:
-        fits = named and isinstance(value, list) and len(value) == len(names)
-        yield dict(zip(names, value, strict=True)) if fits else value, where
+    if other_splits and not found and not is_row:
+        raise InputError(f"{where}: found the splits {some(other_splits)}; choose one with --split")
+    if is_row or not (found or has_content(fields, request.column)):
+        yield fields, where
+    elif not found:
+        yield from _by_columns(fields, request.column, where)
 
 
 def _column_values(name: str, value: Any) -> list[Any] | None:
@@ -131,12 +123,7 @@ def _column_values(name: str, value: Any) -> list[Any] | None:
     return None if value and is_turn(value[0]) else value
 
 
-def _by_columns(
-    fields: dict[str, Any], column: str | None, where: str
-) -> Iterator[tuple[Any, str]]:
-    if not has_content(fields, column):
-        yield fields, where
-        return
+def _by_columns(fields: dict[str, Any], column: str | None, where: str) -> Located:
     columns = {
         name: values
         for name in useful_columns(fields, column)

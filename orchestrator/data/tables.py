@@ -1,11 +1,11 @@
-"""CSV and TSV, as spreadsheets and people write them."""
+"""Reading CSV and TSV: `csv` splits the cells, and the columns' names locate the header."""
 
 import csv
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.data.forms import content_names, plain_name, unknown_columns
 from orchestrator.data.records import Record, Request
@@ -20,20 +20,15 @@ _DECLARED = re.compile(r'"?sep=([^"\n])"?[,;\t]*\s*', re.IGNORECASE)
 Lines = Iterator[tuple[int, str]]
 
 
-@dataclass(frozen=True)
-class _Header:
-    at: int  # its place among the lines
-    delimiter: str
-    names: list[str]
-    spaced: bool  # typed with a space after each delimiter
-    fits: bool  # most of the next rows have as many cells
-    recurs: bool  # its cells are values of the rows below, so it is one of them
+class _Header(NamedTuple):
+    """A line that may be the header, split by one delimiter."""
 
-    @property
-    def rank(self) -> tuple[bool, int, bool, int]:
-        # A spreadsheet pads a title to the table's width, but with empty cells.
-        several = sum(map(bool, self.names)) > 1
-        return self.fits, len(self.names), several, -self.at
+    rank: tuple[bool, int, bool, int]  # the highest wins
+    at: int  # its index among the lines
+    names: list[str]
+    delimiter: str
+    spaced: bool  # typed with a space after each delimiter
+    plausible: bool  # the rows below have its width, and it is not one of them
 
 
 def is_header(line: str, delimiter: str, column: str | None) -> bool:
@@ -55,15 +50,16 @@ def read_table(path: Path, lines: Lines, request: Request) -> Iterator[Record]:
     if not head:
         return
     header = _find_header(path, head, request.column)
-    names, width = header.names, len(header.names)
-    repeated = [plain_name(name) for name in names]
-    fenced, short = head[0][1].startswith("```"), False
+    width = len(header.names)
+    repeated = [plain_name(name) for name in header.names]
+    fenced = head[0][1].startswith("```")
+    warned = False
     for number, cells in _rows(path, itertools.chain(head[header.at + 1 :], lines), header):
         where = f"{path}, line {number}"
         if fenced and cells == ["```"]:  # pasted from Markdown
             continue
-        if len(cells) < width and not short and "".join(cells).strip():
-            short = True
+        if len(cells) < width and not warned and "".join(cells).strip():
+            warned = True
             request.notice(
                 f"line {number} of {path.name} has fewer cells than the header; those that it and "
                 "any later line lack count as empty"
@@ -75,12 +71,12 @@ def read_table(path: Path, lines: Lines, request: Request) -> Iterator[Record]:
             )
         if len(cells[0]) < 100 and [plain_name(cell[:100]) for cell in cells] == repeated:
             continue  # files joined end to end
-        row = dict(itertools.zip_longest(names, cells[:width]))
-        row.pop("", None)
-        yield Record({name: cell or None for name, cell in row.items()}, where, path.parent)
+        row = itertools.zip_longest(header.names, cells[:width])
+        yield Record({name: cell or None for name, cell in row if name}, where, path.parent)
 
 
 def _rows(path: Path, lines: Lines, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row that is not blank, with the line that it starts on."""
     taken: list[tuple[int, str]] = []  # the first two lines of the row being read
     held = 0
 
@@ -122,37 +118,36 @@ def _find_header(path: Path, head: list[tuple[int, str]], column: str | None) ->
     """The line that names a usable column and fits the rows below it. Titles may lie above."""
     lines = [line[:_SAMPLE] for _, line in head]
     declared = _DECLARED.fullmatch(lines[0])
-    start, delimiters = (1, declared[1]) if declared else (0, _DELIMITERS)
+    start = 1 if declared else 0
     content = content_names(column)
-    split = [
-        (at, delimiter, _cells(lines[at], delimiter))
+    candidates = [
+        (at, delimiter, [cell.strip() for cell in cells])
         for at in range(start, min(len(lines), HEADER_WITHIN))
-        for delimiter in delimiters
         if lines[at].strip()
+        for delimiter in (declared[1] if declared else _DELIMITERS)
+        for cells in csv.reader([lines[at]], delimiter=delimiter, skipinitialspace=delimiter != " ")
     ]
-    if not split:
+    if not candidates:
         raise InputError(f"{path} has no header")
+    # Below the first line, prose that happens to hold a column's name must not pass for a header.
     headers = [
         _judge(lines, at, delimiter, names, content)
-        for at, delimiter, names in split
+        for at, delimiter, names in candidates
         if not content.isdisjoint(plain_name(name[:100]) for name in names)
         if at == start or all(len(name) <= 64 and len(name.split()) <= 5 for name in names)
     ]
-    headers = [each for each in headers if each.at == start or (each.fits and not each.recurs)]
+    headers = [each for each in headers if each.at == start or each.plausible]
     if not headers:
-        guess = max((_judge(lines, *each, content) for each in split[:40]), key=lambda h: h.rank)
+        guess = max(
+            (_judge(lines, *each, content) for each in candidates[:40]), key=lambda h: h.rank
+        )
         where = f"{path}, line {head[guess.at][0]}"
         raise unknown_columns(filter(None, guess.names), column, where)
-    header = max(headers, key=lambda each: each.rank)
+    header = max(headers, key=lambda h: h.rank)
     for name in header.names:
         if plain_name(name) in content and header.names.count(name) > 1:
             raise InputError(f"{path}, line {head[header.at][0]}: two columns are named {name!r}")
     return header
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "))
-    return [cell.strip() for cell in cells]
 
 
 def _judge(
@@ -164,10 +159,8 @@ def _judge(
     reader = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=spaced)
     below = list(itertools.islice((cells for cells in reader if "".join(cells).strip()), 20))
     fits = 2 * sum(len(cells) == len(names) for cells in below) >= max(len(below), 1)
-    recurs = any(
-        cell == name and plain_name(name) in content
-        for cells in below
-        if cells != names
-        for cell, name in zip(cells, names, strict=False)
-    )
-    return _Header(at, delimiter, names, spaced, fits, recurs)
+    pairs = (pair for cells in below if cells != names for pair in zip(cells, names, strict=False))
+    is_data = any(cell == name and plain_name(name) in content for cell, name in pairs)
+    # A spreadsheet pads a title to the table's width, but with empty cells.
+    rank = (fits, len(names), sum(map(bool, names)) > 1, -at)
+    return _Header(rank, at, names, delimiter, spaced, fits and not is_data)

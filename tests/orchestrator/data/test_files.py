@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings, strategies
 from pyarrow import feather, parquet
 
 from orchestrator import InputError
-from orchestrator.data import json_cursor, tables, text
+from orchestrator.data import json_stream, tables, text
 from orchestrator.data.rows import local_paths, select_rows
 from orchestrator.settings import Sampling
 
@@ -153,7 +153,7 @@ def test_parquet_does_not_lend_one_turn_the_fields_of_another(save):
     strategies.lists(strategies.text(min_size=1).filter(str.strip), min_size=1), strategies.data()
 )
 def test_a_document_is_read_alike_wherever_its_chunks_end(save, monkeypatch, strings, data):
-    monkeypatch.setattr(json_cursor, "_CHUNK", data.draw(strategies.integers(1, 50)))
+    monkeypatch.setattr(json_stream, "_CHUNK", data.draw(strategies.integers(1, 50)))
     rows = [{"score": -1.5e-7, "text": each, "ok": None} for each in strings]
     assert texts(save("a.json", json.dumps({"n": 1.25e30, "data": rows}, indent=1))) == strings
 
@@ -163,7 +163,7 @@ BROKEN = [
     ("a.jsonl", '{"text": "a", "Text": "b"}', "line 1: has the columns 'text' and 'Text'"),
     ("a.jsonl", '{"messages": [{"role": "user", "said": "a"}]}', "line 1: a turn has no content"),
     ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "a.json, line 3: not valid JSON"),
-    ("a.json", '[\n{"text": "a"},\n{"text":\n', "line 4: not valid JSON .the file ends too soon"),
+    ("a.json", '[\n{"text": "a"},\n{"text":\n', "line 4: not valid JSON .*premature EOF"),
     ("a.json", '[{"text": "a"},\n{"text": 1}]', "line 2, row 2: text must be a string"),
     ("a.json", b'[\n\n{"text": "\xe9"}]', "line 3: not UTF-8"),
     ("a.json", "[" * 100_000, "line 1: not valid JSON .nested too deeply"),
@@ -204,7 +204,7 @@ def test_a_broken_file_is_refused_with_its_line_and_cause(save, name, content, m
     ],
 )
 def test_a_row_over_the_limit_is_refused(save, monkeypatch, name, content):
-    for module in (text, json_cursor, tables):
+    for module in (text, json_stream, tables):
         monkeypatch.setattr(module, "MAX_LINE", 1000)
     with pytest.raises(InputError, match=r"line 2.*longer than 1,000 characters"):
         select(save(name, content % ("x" * (1 << 20))))

@@ -308,7 +308,7 @@ def test_a_line_found_by_seeking_is_named_by_its_number(tmp_path, small_reach):
 
 def test_a_giant_line_is_refused_before_the_draw_begins(tmp_path, small_reach, monkeypatch):
     monkeypatch.setattr("orchestrator.data.text.MAX_LINE", 1000)
-    monkeypatch.setattr(files, "lines_between", None)
+    monkeypatch.setattr("orchestrator.data.text.lines_between", None)
     with pytest.raises(InputError, match="line 2: longer than 1,000 characters"):
         select(lines(tmp_path / "a.jsonl", ["a", "x" * 9000]), shuffle=True)
 
