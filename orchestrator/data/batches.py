@@ -1,4 +1,4 @@
-"""Samples grouped into micro-batches."""
+"""Grouping samples into micro-batches."""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence

@@ -1,4 +1,4 @@
-"""Lists and objects that a table or a dataset has stored as text."""
+"""Undoing what storage does to a value: lists written as text, and nulls for absent fields."""
 
 import ast
 import json
@@ -11,7 +11,7 @@ _SPACED_NUMBERS = re.compile(r"\[?[\d\s,]*+\]?")
 _LONGEST_LITERAL = 4 << 20  # Python's parser needs a hundred times a text's size in memory
 
 
-def unpacked(value: Any) -> Any:
+def parse_cell(value: Any) -> Any:
     """What a string spells in JSON, or as pandas writes it; else the value as it is."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
@@ -25,18 +25,18 @@ def unpacked(value: Any) -> Any:
             return value
     try:
         with warnings.catch_warnings(action="ignore"):
-            # NumPy parts the items of an array by a line break alone.
+            # NumPy separates the items of an array by a line break alone.
             return ast.literal_eval(text.replace("}\n {", "}, {"))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return value
 
 
-def numbers(value: Any) -> Any:
-    """As `unpacked`, and also `1 2 3` or `[1 2 3]`."""
+def parse_ids(value: Any) -> Any:
+    """As `parse_cell`, and also `1 2 3` or `[1 2 3]`."""
     if isinstance(value, str) and value.strip() and _SPACED_NUMBERS.fullmatch(value.strip()):
         found = re.findall(r"\d+", value)
         return [int(each) for each in found] if all(len(each) < 19 for each in found) else value
-    return unpacked(value)
+    return parse_cell(value)
 
 
 def is_missing(value: Any) -> bool:
@@ -46,16 +46,10 @@ def is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ == "NAType"
 
 
-def without_nulls(row: Any) -> Any:
-    """Arrow gives each object every field that any object in its column has. This undoes that."""
-    if not isinstance(row, Mapping):
-        return row
-    return {name: _pruned(value) for name, value in row.items()}
-
-
-def _pruned(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _pruned(each) for name, each in value.items() if each is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_pruned(each) for each in value]
+def without_nulls(value: Any, is_row: bool = True) -> Any:
+    """Drop the null fields that Arrow adds to give a column's objects one schema."""
+    if isinstance(value, Mapping if is_row else dict):
+        return {k: without_nulls(v, False) for k, v in value.items() if is_row or v is not None}
+    if not is_row and isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [without_nulls(each, False) for each in value]
     return value

@@ -1,4 +1,4 @@
-"""A conversation as the model's own template writes it."""
+"""Rendering a conversation with the model's chat template."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from orchestrator.data.turns import REASONING, Message
 
 
 def render(tokenizer: Any, row: Row, notice: Callable[[str], object]) -> str:
-    """Turns go in as they are stored, and in a plainer form if the template cannot take that."""
+    """Turns go in as they are stored, and in a simpler form if the template cannot take that."""
     template = str(tokenizer.chat_template)
     messages = [_with_reasoning(each, template, notice) for each in row.messages or ()]
     if row.tools and "tools" not in template:
@@ -19,15 +19,16 @@ def render(tokenizer: Any, row: Row, notice: Callable[[str], object]) -> str:
     def write(turns: list[Message]) -> str:
         return tokenizer.apply_chat_template(turns, tools=row.tools, tokenize=False)
 
-    plainer = [_plainer(each) for each in messages]
-    if plainer == messages:
+    simplified = [_simplified(each) for each in messages]
+    if simplified == messages:
         return write(messages)
     try:
         text = write(messages)
     except Exception:  # templates raise what they like
-        return write(plainer)
+        return write(simplified)
+    # A template that expects strings may print a list of parts as Python would, without failing.
     parts = [each["content"] for each in messages if isinstance(each["content"], list)]
-    return write(plainer) if any(each and str(each) in text for each in parts) else text
+    return write(simplified) if any(each and str(each) in text for each in parts) else text
 
 
 def with_image_parts(row: Row) -> list[Message]:
@@ -44,7 +45,7 @@ def with_image_parts(row: Row) -> list[Message]:
 
 
 def _with_reasoning(message: Message, template: str, notice: Callable[[str], object]) -> Message:
-    """Datasets and templates each have their own name for it."""
+    """Copy a turn's reasoning to the field that this template reads."""
     reasoning = next((message[name] for name in REASONING if message.get(name)), None)
     if reasoning is None:
         return message
@@ -56,14 +57,13 @@ def _with_reasoning(message: Message, template: str, notice: Callable[[str], obj
     return message | dict.fromkeys(read, reasoning)
 
 
-def _plainer(message: Message) -> Message:
+def _simplified(message: Message) -> Message:
     """Text parts as one string, and a call's arguments as an object instead of JSON."""
-    content, calls = message["content"], message.get("tool_calls")
-    if isinstance(content, list):
+    if isinstance(content := message["content"], list):
         texts = [part.get("text") if isinstance(part, dict) else part for part in content]
         if all(isinstance(text, str) for text in texts):
             message = message | {"content": "\n".join(map(str, texts))}
-    if isinstance(calls, list):
+    if isinstance(calls := message.get("tool_calls"), list):
         message = message | {"tool_calls": [_parsed_call(call) for call in calls]}
     return message
 

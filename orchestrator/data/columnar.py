@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, a few rows and only the useful columns at a time."""
+"""Reading Parquet and Arrow files, a few rows and only the useful columns at a time."""
 
 import functools
 import shutil
@@ -14,7 +14,8 @@ from orchestrator.data.records import Piece, Record, Request
 from orchestrator.data.text import is_compressed, open_bytes
 from workers.errors import InputError
 
-_BATCH_ROWS, _BATCH_BYTES = 256, 8 << 20
+_BATCH_ROWS = 256
+_BATCH_BYTES = 8 << 20
 
 
 def read_parquet(path: Path, request: Request, group: int | None = None) -> Iterator[Record]:
@@ -31,7 +32,8 @@ def parquet_rows(
 
     # Without a buffer, a row group's whole column is read at once.
     reader = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    columns, before = useful_columns(reader.schema_arrow.names, column), 0
+    columns = useful_columns(reader.schema_arrow.names, column)
+    before = 0
     for at in range(reader.num_row_groups if group is None else group + 1):
         stored = reader.metadata.row_group(at)
         if group in (None, at) and stored.num_rows:
@@ -78,10 +80,10 @@ def _opened(path: Path, kind: str) -> Iterator[Any]:
 
     with ExitStack() as stack:
         name = str(path)
-        if is_compressed(path):  # these formats seek, so the file is unpacked to disk
-            with open_bytes(path) as packed:
-                copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="shardline-"))
-                shutil.copyfileobj(packed, copy)
+        if is_compressed(path):  # these formats seek, so the file is decompressed to disk
+            copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="shardline-"))
+            with open_bytes(path) as stream:
+                shutil.copyfileobj(stream, copy)
                 copy.flush()
             name = copy.name
         try:

@@ -1,7 +1,9 @@
-"""The choice among a source's rows, in bounded time and memory."""
+"""Choosing among one source's rows, in bounded time and memory.
+
+An unfinished run is recognized by its tokens, so what a seed draws must never change.
+"""
 
 import heapq
-import math
 import random
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -11,15 +13,14 @@ from orchestrator.data.records import Piece, Reader, Request
 from orchestrator.settings import Sampling
 from workers.errors import InputError
 
-_MOST_EMPTY = 1_000_000  # in a run, from a source that may never end
-_MOST_VISITS = 4096  # pieces; in a file of very long lines, most hold no row's start
+_MAX_EMPTY = 1_000_000  # consecutive rows, from a source that may never end
+_MAX_VISITS = 4096  # pieces; in a file of very long lines, most hold no row's start
 _CHARACTERS_PER_TOKEN = 8  # twice the usual, as too many rows cost little and too few do
-_KEPT_PER_TOKEN, _KEPT_AT_LEAST = 128, 256 << 10  # characters of a row that will be cut anyway
 
 
 @dataclass(frozen=True)
-class Need:
-    """How much to choose: rows, or for packing a generous guess at tokens."""
+class Quota:
+    """How much to choose. Its unit is a row, or for packing an estimated token."""
 
     sampling: Sampling
 
@@ -28,7 +29,7 @@ class Need:
         # A packed row takes up to twice its length, as the last row in it is cut.
         return self.sampling.samples * (2 * self.sampling.seq_len if self.sampling.pack else 1)
 
-    def worth(self, row: Row) -> int:
+    def units(self, row: Row) -> int:
         if not self.sampling.pack:
             return 1
         if row.images:
@@ -37,8 +38,8 @@ class Need:
         return min(tokens, self.sampling.seq_len)
 
     def trimmed(self, row: Row) -> Row:
-        """Without what lies far past the cut, or 512 books would be held whole."""
-        kept = max(_KEPT_AT_LEAST, _KEPT_PER_TOKEN * self.sampling.seq_len)
+        """Drop what lies far past `seq_len`, or 512 books would be held whole."""
+        kept = max(256 << 10, 128 * self.sampling.seq_len)  # characters
         if row.text is not None and len(row.text) > kept and not row.images:
             return replace(row, text=row.text[:kept])
         if row.ids is not None and len(row.ids) > kept // 16:
@@ -46,61 +47,63 @@ class Need:
         return row
 
 
+@dataclass
 class Draw:
-    def __init__(self, reader: Reader, request: Request, need: Need) -> None:
-        self._reader, self._request, self._need = reader, request, need
-        self.skipped = 0  # empty rows among those read
+    reader: Reader
+    request: Request
+    quota: Quota
+    skipped: int = 0  # empty rows among those read
 
     def first(self) -> Generator[Row, None, None]:
-        for row in self._usable(self._reader.records):
-            yield self._need.trimmed(row)
+        return (self.quota.trimmed(row) for row in self._usable(self.reader.records))
 
     def at_random(self, seed: int | str) -> Generator[Row, None, None]:
-        """Each row read gets a random key, and those with the smallest are held."""
-        need, key = self._need, random.Random(seed).random
-        held: list[tuple[float, int, int, Row]] = []  # the largest key is on top
-        worth, total = 0, need.total
-        for number, row in enumerate(self._pool(random.Random(f"pieces {seed}"))):
-            drawn = key()
-            if worth >= total and drawn >= -held[0][0]:
+        """Reservoir sampling: each row read gets a random key, and the smallest keys are held."""
+        keys = random.Random(seed)
+        held: list[tuple[float, int, int, Row]] = []  # a heap, with the largest key on top
+        units = 0
+        for number, row in enumerate(self._candidates(random.Random(f"pieces {seed}"))):
+            key = keys.random()
+            if units >= self.quota.total and key >= -held[0][0]:
                 continue
-            row = need.trimmed(row)
-            heapq.heappush(held, (-drawn, -number, each := need.worth(row), row))
-            worth += each
-            while worth - held[0][2] >= total:
-                worth -= heapq.heappop(held)[2]
-        for *_, row in sorted(held, reverse=True):
-            yield row
+            row = self.quota.trimmed(row)
+            heapq.heappush(held, (-key, -number, self.quota.units(row), row))
+            units += self.quota.units(row)
+            while units - held[0][2] >= self.quota.total:
+                units -= heapq.heappop(held)[2]
+        yield from (row for *_, row in sorted(held, reverse=True))
 
-    def _pool(self, order: random.Random) -> Iterator[Row]:
-        """All rows; of a large source, as many as its reach allows, from pieces at random."""
-        reader, reach, need = self._reader, self._reader.reach, self._need
-        pieces = list(reader.pieces()) if reader.pieces else [reader.records]
+    def _candidates(self, order: random.Random) -> Iterator[Row]:
+        """Rows from pieces in random order, until the quota is met and the read limit reached."""
+        limit = self.reader.limit
+        pieces = list(self.reader.pieces()) if self.reader.pieces else [self.reader.records]
         order.shuffle(pieces)
-        share = 1 / max(1, min(len(pieces), reach.spread))
-        rows, worth, spent, whole, total = 0, 0, 0.0, True, need.total
+        per_piece = 1 / max(1, min(len(pieces), limit.spread))
+        missing = self.quota.total
+        used = 0.0  # the fraction of the limit
         for visited, piece in enumerate(pieces):
-            if worth >= total and (spent >= 1 or (visited >= _MOST_VISITS and spent >= 0.1)):
-                whole = False
+            if missing <= 0 and (used >= 1 or (visited >= _MAX_VISITS and used >= 0.1)):
                 break
-            before = spent
-            for row in self._usable(piece):
-                if worth >= total and spent - before >= share:
-                    whole = False
+            before = used
+            for count, row in enumerate(self._usable(piece)):
+                if missing <= 0 and used - before >= per_piece:
+                    if len(pieces) == 1:
+                        self.request.notice(
+                            f"it is long, so the draw is from its first {count:,} rows"
+                        )
                     break
-                rows, worth = rows + 1, worth + need.worth(row)
-                spent += max(1 / reach.rows, row.size / reach.characters)
+                missing -= self.quota.units(row)
+                used += max(1 / limit.rows, row.size / limit.characters)
                 yield row
-        if not whole and len(pieces) == 1:
-            self._request.notice(f"it is long, so the draw is from its first {rows:,} rows")
 
     def _usable(self, piece: Piece) -> Iterator[Row]:
-        empty, most = 0, _MOST_EMPTY if self._reader.endless else math.inf
+        empty = 0
         for record in piece():
-            if (row := read_row(record, self._request)) is not None:
+            if (row := read_row(record, self.request)) is not None:
                 empty = 0
                 yield row
                 continue
-            self.skipped, empty = self.skipped + 1, empty + 1
-            if empty >= most:
+            self.skipped += 1
+            empty += 1
+            if self.reader.endless and empty >= _MAX_EMPTY:
                 raise InputError(f"{record.where}: the last {empty:,} rows were all empty")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.data import columnar, json_rows, tables, text
-from orchestrator.data.records import MOST_PIECES, SCATTERED, Piece, Reader, Record, Request
+from orchestrator.data.records import MAX_PIECES, SPREAD, Piece, Reader, Record, Request
 from workers.errors import InputError
 
 WHOLE_BYTES = 512 << 20  # up to this, a draw reads everything
@@ -23,7 +23,7 @@ _EXPANSION = 4  # what compressed text is taken to grow by
 _SMALLEST_WINDOW = 16 << 10  # bytes, in a piece of a large file
 _SNIFFED = 4 << 20  # characters of a line that are read to tell the format
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
-_FOREIGN = {
+_UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or plain text",
     b"%PDF-": "a PDF; save it as plain text",
@@ -44,9 +44,9 @@ def read_files(paths: list[Path], request: Request) -> Reader:
     total = sum(map(_text_bytes, paths))
     if total <= WHOLE_BYTES:
         return Reader(records)
-    window = max(_SMALLEST_WINDOW, total // MOST_PIECES)
+    window = max(_SMALLEST_WINDOW, total // MAX_PIECES)
     return Reader(
-        records, SCATTERED, lambda: [p for path in paths for p in _pieces(path, request, window)]
+        records, SPREAD, lambda: [p for path in paths for p in _pieces(path, request, window)]
     )
 
 
@@ -100,8 +100,8 @@ def _format(path: Path, request: Request) -> str:
         start = file.read(512)
     suffix = request.format or suffix_of(path)
     named = FORMATS.get(suffix)
-    request.followed.add("format")
-    for mark, what in _FOREIGN.items():
+    request.applied.add("format")
+    for mark, what in _UNSUPPORTED.items():
         if start.startswith(mark):
             raise InputError(f"{path} is {what}")
     if start[257:262] == b"ustar" and b"\0" in start:

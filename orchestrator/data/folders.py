@@ -1,4 +1,4 @@
-"""Which files of a folder or a glob hold the rows."""
+"""Listing the data files of a folder or a glob, in a fixed order."""
 
 import glob
 import json
@@ -37,7 +37,7 @@ def has_hub_configs(folder: Path) -> bool:
 
 def files_in(folder: Path, request: Request) -> list[Path]:
     if request.config and (folder / request.config).is_dir():
-        request.followed.add("config")
+        request.applied.add("config")
         folder = folder / request.config
     if _is_saved(folder):
         return _saved_files(folder, request)
@@ -55,7 +55,7 @@ def files_matching(pattern: str, request: Request) -> list[Path]:
         file
         for path in found
         for file in (_walk(path, request) if path.is_dir() else [path])
-        if not _is_aside(file.name) or len(found) == 1
+        if not _is_ignored(file.name) or len(found) == 1
     ]
     files = list(dict.fromkeys(files))
     return _data_among(files, request) or files
@@ -67,7 +67,7 @@ def _is_saved(folder: Path) -> bool:
 
 
 def _saved_files(folder: Path, request: Request) -> list[Path]:
-    """Of `save_to_disk`. Its own list is followed, as the folder may also hold caches."""
+    """The files that `save_to_disk` listed. The folder may also hold caches."""
     if (folder / "dataset_dict.json").is_file():
         folder /= request.choose_split(list(map(str, _listed(folder / "dataset_dict.json"))))
     return [folder / str(each) for each in _listed(folder / "state.json")]
@@ -93,16 +93,16 @@ def _walk(folder: Path, request: Request, above: frozenset[Path] = frozenset()) 
         names = os.listdir(folder)
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}") from None
-    if above and "shardline-report.json" in names:
+    if above and "shardline-report.json" in names:  # an export saved among the data
         return []
     files = []
-    for path in sorted((folder / name for name in names if not _is_aside(name)), key=_natural):
+    for path in sorted((folder / name for name in names if not _is_ignored(name)), key=_natural):
         files += _walk(path, request, above | {real}) if path.is_dir() else [path]
     return files
 
 
-def _is_aside(name: str) -> bool:
-    """Hidden files, editors' and archivers' leavings, unfinished exports, and documentation."""
+def _is_ignored(name: str) -> bool:
+    """Hidden, temporary and backup files, unfinished exports, and documentation."""
     if name.startswith((".", "__", "~$")) or name.endswith(("~", ".partial")):
         return True
     is_rows = FORMATS.get(suffix_of(Path(name)), "text") != "text" and not name.endswith(".json")
@@ -128,7 +128,7 @@ def _of_split(files: list[Path], folder: Path, request: Request) -> list[Path]:
         return [file for file in files if word.search(str(file.relative_to(folder)).lower())]
 
     if request.split is not None:
-        request.followed.add("split")
+        request.applied.add("split")
         if not (chosen := named(request.split)):
             listed = some(str(file.relative_to(folder)) for file in files)
             raise InputError(f"{folder} has no file named for the split {request.split}: {listed}")

@@ -1,25 +1,26 @@
-"""What a stored value means: text, a conversation or token ids."""
+"""Turning a record into a `Row` of one of three forms: text, a conversation or token ids."""
 
 import difflib
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.data.cells import is_missing, numbers, unpacked
+from orchestrator.data.cells import is_missing, parse_cell, parse_ids
 from orchestrator.data.images import bytes_held, find_images
 from orchestrator.data.records import Record, Request
 from orchestrator.data.text import MAX_LINE, Where, not_utf8, too_long
-from orchestrator.data.turns import Message, is_turn, read_turns, says_something
+from orchestrator.data.turns import Message, is_nonempty, is_turn, read_turns
 from orchestrator.redaction import harmless
 from workers.errors import InputError, some
 
 _CHATS = ("messages", "conversations", "conversation")
 CONTENT = ("input_ids", *_CHATS, "text", "instruction")  # of those that a row has, the first counts
-_INPUTS, _OUTPUTS = ("input", "context"), ("output", "response")
-_BESIDE = ("attention_mask", "image", "images", "tools", "system", *_INPUTS, *_OUTPUTS)
+_INPUTS = ("input", "context")
+_OUTPUTS = ("output", "response")
+_AUXILIARY = ("attention_mask", "image", "images", "tools", "system", *_INPUTS, *_OUTPUTS)
 _NAMES_IDS = re.compile(r"(?:^|_)(?:ids|tokens)$")
 
 
@@ -45,31 +46,31 @@ class Row:
 
 
 @functools.lru_cache(maxsize=1024)
-def plain_name(name: Any) -> str:
+def normalize_name(name: Any) -> str:
     """`Input IDs` is `input_ids`."""
     return re.sub(r"[\s-]+", "_", str(name).strip("\ufeff\u200b").strip().lower())
 
 
 def content_names(column: str | None) -> set[str]:
-    """The columns of which one makes a row."""
+    """The normalized names of the columns that can hold a row's content."""
     if column is None:
         return set(CONTENT)
     parts = [column, *column.split("+")]
-    return {plain_name(name) for part in parts for name in (part, part.partition(".")[0])}
+    return {normalize_name(name) for part in parts for name in (part, part.partition(".")[0])}
 
 
 def has_content(value: Any, column: str | None) -> bool:
     return isinstance(value, Mapping) and not content_names(column).isdisjoint(
-        map(plain_name, value)
+        map(normalize_name, value)
     )
 
 
-def useful_columns(names: Iterable[str], column: str | None) -> list[str]:
+def useful_columns(names: Collection[str], column: str | None) -> list[str]:
     """Those worth reading; all of them if none makes a row, so that the refusal lists them."""
-    names, content = list(names), content_names(column)
-    if content.isdisjoint(map(plain_name, names)):
-        return names
-    return [name for name in names if plain_name(name) in {*content, *_BESIDE}]
+    content = content_names(column)
+    if content.isdisjoint(map(normalize_name, names)):
+        return list(names)
+    return [name for name in names if normalize_name(name) in {*content, *_AUXILIARY}]
 
 
 def unknown_columns(names: Iterable[Any], column: str | None, where: Where) -> InputError:
@@ -87,7 +88,7 @@ def unknown_columns(names: Iterable[Any], column: str | None, where: Where) -> I
 
 def read_row(record: Record, request: Request) -> Row | None:
     """None for a row with nothing in it."""
-    value, where = record.value, record.where
+    value, where, _ = record
     if isinstance(value, Mapping):
         columns = _columns(value, request.column, where)
     elif is_missing(value):
@@ -98,7 +99,7 @@ def read_row(record: Record, request: Request) -> Row | None:
     if "input_ids" in given and (ids := _token_ids(given, where)):
         row: Row | None = Row(where, ids=ids)
     else:
-        row = _spoken(given, record)
+        row = _text_or_chat(given, record)
     if row is None and columns and columns.keys().isdisjoint(CONTENT):
         raise unknown_columns(value, None, where)
     if row is not None and row.size > MAX_LINE and not row.images:
@@ -109,20 +110,20 @@ def read_row(record: Record, request: Request) -> Row | None:
 
 
 def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict[str, Any]:
-    """The row under plain names. With `column`, that is its only content."""
-    columns = {plain_name(name): each for name, each in value.items()}
+    """The row under normalized names. With `column`, that is its only content."""
+    columns = {normalize_name(name): each for name, each in value.items()}
     if len(columns) < len(value):
-        columns = _untangled(value, column, where)
+        columns = _merge_namesakes(value, column, where)
     if column is None or not columns:
         return columns
     rest = {name: each for name, each in columns.items() if name not in CONTENT}
-    name = plain_name(column)
+    name = normalize_name(column)
     try:
         if name in columns or "+" not in column:
             chosen = _look_up(columns, column)
             if name in CONTENT and (name != "text" or isinstance(chosen, str)):
                 return rest | {name: chosen}
-            return rest | _named(name, chosen)
+            return rest | _under_form_name(name, chosen)
         asked, answered = (_look_up(columns, each) for each in column.split("+", 1))
     except KeyError:
         raise unknown_columns(value, column, where) from None
@@ -131,39 +132,39 @@ def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict
     return rest | dict.fromkeys(_INPUTS + _OUTPUTS) | {"instruction": asked, "output": answered}
 
 
-def _untangled(value: Mapping[Any, Any], column: str | None, where: Where) -> dict[str, Any]:
-    """For names that differ only in case. Files of both kinds may have been joined."""
+def _merge_namesakes(value: Mapping[Any, Any], column: str | None, where: Where) -> dict[str, Any]:
+    """Merge columns whose names differ only in case, as when two files were joined."""
     columns: dict[str, Any] = {}
     for name, each in value.items():
-        plain = plain_name(name)
-        if column in value and plain == plain_name(column):
+        plain = normalize_name(name)
+        if column in value and plain == normalize_name(column):
             columns[plain] = value[column]
         elif is_missing(columns.get(plain)):
             columns[plain] = each
         elif plain in content_names(column) and not is_missing(each):
-            twins = " and ".join(repr(n) for n in value if plain_name(n) == plain)
+            twins = " and ".join(repr(n) for n in value if normalize_name(n) == plain)
             raise InputError(f"{where}: has the columns {twins}; choose one with --column")
     return columns
 
 
 def _look_up(columns: dict[str, Any], column: str) -> Any:
-    if plain_name(column) in columns:
-        return columns[plain_name(column)]
+    if normalize_name(column) in columns:
+        return columns[normalize_name(column)]
     found: Any = columns
     for step in column.split("."):
-        if (found := unpacked(found)) is None:
+        if (found := parse_cell(found)) is None:
             return None
         if not isinstance(found, Mapping):
             raise KeyError(column)
-        found = {plain_name(name): each for name, each in found.items()}[plain_name(step)]
+        found = {normalize_name(name): each for name, each in found.items()}[normalize_name(step)]
     return found
 
 
-def _named(name: str, value: Any) -> dict[str, Any]:
+def _under_form_name(name: str, value: Any) -> dict[str, Any]:
     """A column of another name, under the name of the form that it holds."""
     if isinstance(value, str):
         # Prose may look like a list of numbers, so ids in a string also need a fitting name.
-        inside = numbers(value) if _NAMES_IDS.search(name) else unpacked(value)
+        inside = parse_ids(value) if _NAMES_IDS.search(name) else parse_cell(value)
         first = inside[0] if isinstance(inside, list) and inside else None
         if is_turn(first) or (type(first) is int and _NAMES_IDS.search(name)):
             value = inside
@@ -175,15 +176,15 @@ def _form_of(value: Any) -> str:
         return "text"
     first = value[0] if len(value) else None
     if isinstance(first, str):
-        return "messages" if is_turn(unpacked(first)) else "text"
+        return "messages" if is_turn(parse_cell(first)) else "text"
     return "messages" if isinstance(first, Mapping) else "input_ids"
 
 
-def _spoken(given: dict[str, Any], record: Record) -> Row | None:
+def _text_or_chat(given: dict[str, Any], record: Record) -> Row | None:
     _, where, folder = record
     named = given.get("images", given.get("image"))
     images = [] if named is None else find_images(named, folder, where)
-    turns = next(filter(None, (unpacked(given[name]) for name in _CHATS if name in given)), None)
+    turns = next(filter(None, (parse_cell(given[name]) for name in _CHATS if name in given)), None)
     if not isinstance(turns, list | tuple) and "conversation" in given and "text" in given:
         turns = None  # such a column may as well hold a conversation's title or number
     text = "" if turns else _text(given, "text", where)
@@ -192,7 +193,7 @@ def _spoken(given: dict[str, Any], record: Record) -> Row | None:
     if not turns:
         return Row(where, text=text, images=images) if text.strip() or images else None
     messages = read_turns(turns, images, folder, where)
-    if not images and not any(map(says_something, messages)):
+    if not images and not any(map(is_nonempty, messages)):
         return None
     system = _text(given, "system", where, strict=False)
     if system.strip() and messages[0]["role"] != "system":
@@ -229,16 +230,16 @@ def _text(given: dict[str, Any], name: str, where: Where, strict: bool = True) -
 
 
 def _tools(value: Any, where: Where) -> Any:
-    tools = unpacked(value)
+    tools = parse_cell(value)
     if isinstance(tools, str):
         raise InputError(f"{where}: tools must be a list, or such a list in JSON")
     if isinstance(tools, Mapping):
         return [tools]
-    return [unpacked(each) for each in tools] if isinstance(tools, list) else tools
+    return [parse_cell(each) for each in tools] if isinstance(tools, list) else tools
 
 
 def _token_ids(given: dict[str, Any], where: Where) -> list[int]:
-    ids, mask = numbers(given["input_ids"]), numbers(given.get("attention_mask"))
+    ids, mask = parse_ids(given["input_ids"]), parse_ids(given.get("attention_mask"))
     if ids is None:
         return []
     if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
@@ -246,7 +247,7 @@ def _token_ids(given: dict[str, Any], where: Where) -> list[int]:
     if isinstance(mask, list) and len(mask) == 1 and isinstance(mask[0], list):
         mask = mask[0]
     if isinstance(ids, list) and ids and getattr(ids[0], "ndim", None) == 0:
-        ids = [unpacked(each) for each in ids]
+        ids = [parse_cell(each) for each in ids]
     if not isinstance(ids, list | tuple) or not set(map(type, ids)) <= {int}:
         raise InputError(f"{where}: input_ids must be a list of whole numbers")
     if mask is None:

@@ -1,4 +1,4 @@
-"""Datasets on the Hugging Face Hub, and copies of them, streamed by `datasets`."""
+"""Streaming datasets from the Hugging Face Hub, or local copies of them, with `datasets`."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from workers.errors import InputError
 
 PREFIX = "hf://datasets/"
 Numbered = Iterator[tuple[int, Any]]
-Shard = Callable[[], Numbered]
+DataFile = Callable[[], Numbered]
 
 
 def read_hosted(name: str | Path, request: Request) -> Reader:
@@ -25,7 +25,7 @@ def read_hosted(name: str | Path, request: Request) -> Reader:
         parts = name.removeprefix(PREFIX).split("/", 2)
         name, _, revision = "/".join(parts[:2]).partition("@")
         options = {"revision": revision or None, "data_files": "".join(parts[2:]) or None}
-    request.followed.add("config")
+    request.applied.add("config")
     with _explained(name):
         import datasets
 
@@ -33,7 +33,7 @@ def read_hosted(name: str | Path, request: Request) -> Reader:
         files = {str(split): each for split, each in builder.config.data_files.items()}
         split = request.choose_split(files)
         if builder.name == "parquet":
-            shards: list[Shard] = [
+            shards: list[DataFile] = [
                 functools.partial(_parquet, each, request.column) for each in files[split]
             ]
         else:
@@ -57,7 +57,7 @@ def _parquet(address: str, column: str | None) -> Numbered:
         yield from parquet_rows(file, column)
 
 
-def _streams(stream: Any, column: str | None) -> list[Shard]:
+def _streams(stream: Any, column: str | None) -> list[DataFile]:
     if stream.column_names:  # others may need a decoder, for audio say
         stream = stream.select_columns(useful_columns(stream.column_names, column))
 
@@ -69,7 +69,7 @@ def _streams(stream: Any, column: str | None) -> list[Shard]:
 
 @contextmanager
 def _explained(name: str | Path) -> Iterator[None]:
-    """`datasets` passes on whatever its readers and its HTTP client raise, headers included."""
+    """Errors from `datasets` are of any class and may quote a token, so they are rewritten."""
     try:
         yield
     except InputError:
@@ -79,9 +79,8 @@ def _explained(name: str | Path) -> Iterator[None]:
 
 
 def _explain(name: str | Path, error: Exception) -> str:
-    cause = (
-        " ".join(redact(str(error)).split("Example of usage")[0].split()) or type(error).__name__
-    )
+    message = redact(str(error)).partition("Example of usage")[0]
+    cause = " ".join(message.split()) or type(error).__name__
     if "Config name is missing" in cause:
         return f"{name} has the configs {cause.partition(': ')[2][:600]}; choose with --data-config"
     if "BuilderConfig" in cause:

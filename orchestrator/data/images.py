@@ -1,14 +1,13 @@
-"""The images that a row names or holds."""
+"""Finding and opening the images that a row names or holds."""
 
 import base64
-import binascii
 import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.cells import unpacked
+from orchestrator.data.cells import parse_cell
 from orchestrator.data.text import Where
 from orchestrator.redaction import harmless, redact
 from workers.errors import InputError
@@ -17,7 +16,7 @@ from workers.errors import InputError
 def find_images(value: Any, folder: Path, where: Where) -> list[Any]:
     """Each as a path, as bytes or as it was given. None is opened yet."""
     if isinstance(value, str):
-        value = unpacked(value)
+        value = parse_cell(value)
     listed = value if isinstance(value, list) else [value]
     return [find_image(each, folder, where) for each in listed if each is not None]
 
@@ -31,7 +30,7 @@ def find_image(value: Any, folder: Path, where: Where) -> Any:
     if name.startswith("data:"):
         try:
             return base64.b64decode(name.partition(",")[2])
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise InputError(f"{where}: an image's data is not valid base64") from None
     for spelling in (name, name.replace("\\", "/")):
         if "://" not in name and os.path.isfile(path := folder / os.path.expanduser(spelling)):

@@ -5,7 +5,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.forms import CONTENT, content_names, has_content, plain_name, useful_columns
+from orchestrator.data.forms import (
+    CONTENT,
+    content_names,
+    has_content,
+    normalize_name,
+    useful_columns,
+)
 from orchestrator.data.json_stream import Event, JsonStream
 from orchestrator.data.records import HELD_OUT, Record, Request
 from orchestrator.data.text import Where, open_text
@@ -13,8 +19,8 @@ from orchestrator.data.turns import is_turn
 from workers.errors import InputError, some
 
 _WRAPPERS = {"data", "rows", "records", "examples", "samples", "items", "texts", "train"}
-_DEEPEST = 4  # objects around the rows
-_MOST_FIELDS = 1000  # beside the rows; an object with more is no row and no wrapper
+_MAX_DEPTH = 4  # objects around the rows
+_MAX_FIELDS = 1000  # beside the rows; an object with more is no row and no wrapper
 Located = Iterator[tuple[Any, str]]  # values, each with its place
 
 
@@ -77,11 +83,11 @@ def _object_rows(stream: JsonStream, start: Event, request: Request, depth: int)
     found = False  # rows inside it
     is_row = False
     for key, child in stream.children(start):
-        name = plain_name(key)
+        name = normalize_name(key)
         is_object = child[0][0] == "start_map"
         nested = (is_object or child[0][0] == "start_array") and not is_row
         first = stream.first_item(child) if nested else None
-        asked = request.split is not None and name == plain_name(request.split)
+        asked = request.split is not None and name == normalize_name(request.split)
         lists_rows = has_content(first, request.column) and not is_turn(first)
         if nested and not asked and (name in HELD_OUT or (name == "train" and request.split)):
             other_splits.append(key)
@@ -89,9 +95,9 @@ def _object_rows(stream: JsonStream, start: Event, request: Request, depth: int)
                 pass
         elif nested and name not in content and (asked or lists_rows or name in _WRAPPERS):
             if asked:
-                request.followed.add("split")
+                request.applied.add("split")
             found = True
-            if is_object and depth < _DEEPEST:
+            if is_object and depth < _MAX_DEPTH:
                 yield from _object_rows(stream, child, request, depth + 1)
             else:
                 yield from _items(stream, child, fields.get("columns"))
@@ -103,7 +109,7 @@ def _object_rows(stream: JsonStream, start: Event, request: Request, depth: int)
             if not is_row and name not in content and has_content(value, request.column):
                 found = True
                 yield value, stream.where(child)
-            elif len(fields) < _MOST_FIELDS:
+            elif len(fields) < _MAX_FIELDS:
                 fields[key] = value
                 is_row = is_row or (name in content and _column_values(name, value) is None)
     if other_splits and not found and not is_row:
@@ -127,7 +133,7 @@ def _by_columns(fields: dict[str, Any], column: str | None, where: str) -> Locat
     columns = {
         name: values
         for name in useful_columns(fields, column)
-        if (values := _column_values(plain_name(name), fields[name])) is not None
+        if (values := _column_values(normalize_name(name), fields[name])) is not None
     }
     if len({len(values) for values in columns.values()}) > 1:
         lengths = ", ".join(f"{name} has {len(values)}" for name, values in columns.items())

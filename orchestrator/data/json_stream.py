@@ -17,7 +17,7 @@ _CHUNK = 1 << 18  # characters
 # Python's `json.dump` writes two things outside the standard: NaN, which ijson refuses, and half
 # a surrogate pair (of an emoji cut in two), which ijson would merge with the next character.
 _NAN_FIELD = re.compile(r'":(?<=\w":) ?(?:NaN|-?Infinity)')
-_HALF_PAIR = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..")
+_HALF_PAIR = re.compile(r"\\(?i:(\\|ud[89ab]\w\w\\ud[c-f]\w\w)|ud[89a-f]\w\w)")
 
 
 class JsonStream:
@@ -26,7 +26,7 @@ class JsonStream:
     def __init__(self, file: IO[str], path: Path) -> None:
         self._path = path
         self._held = 0  # characters parsed for the value that is being built
-        self.events = itertools.chain.from_iterable(self._parse(file))
+        self.events: Iterator[Event] = itertools.chain.from_iterable(self._parse(file))
 
     def where(self, start: Event) -> str:
         return f"{self._path}, line {start[1]}"
@@ -67,7 +67,7 @@ class JsonStream:
                 # A long line is cut after a comma, where neither pattern above can be split.
                 cut = len(text) if chunk[-1:] in ("\n", "") else text.rfind(",") + 1
                 if ready := _NAN_FIELD.sub('":null', text[:cut].removeprefix("\ufeff")):
-                    parser.send(_HALF_PAIR.sub(lambda found: found[1] or "?", ready).encode())
+                    parser.send(_HALF_PAIR.sub(lambda m: m[0] if m[1] else "?", ready).encode())
                 yield zip(events, itertools.repeat(line))
                 events.clear()
                 text = text[cut:]
@@ -79,6 +79,8 @@ class JsonStream:
         except ijson.JSONError as error:
             cause = str(error).partition("\n")[0]  # the rest quotes the data
             raise InputError(f"{self._path}, line {line}: not valid JSON ({cause})") from None
+        except (ArithmeticError, SystemError):  # from Decimal, and from int past 4,300 digits
+            raise InputError(f"{self._path}, line {line}: a number is too long") from None
 
 
 def _build(name: str, value: Any, events: Iterator[Event]) -> Any:

@@ -1,22 +1,14 @@
-"""Rows that Python holds: lists, datasets, data loaders, frames and generators."""
+"""Reading rows from Python objects: lists, datasets, data loaders, frames and generators."""
 
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from orchestrator.data.cells import unpacked, without_nulls
+from orchestrator.data.cells import parse_cell, without_nulls
 from orchestrator.data.columnar import rows_of
-from orchestrator.data.forms import content_names, has_content, plain_name, useful_columns
-from orchestrator.data.records import (
-    MOST_PIECES,
-    SCATTERED,
-    STREAM,
-    Piece,
-    Reader,
-    Record,
-    Request,
-)
+from orchestrator.data.forms import content_names, has_content, normalize_name, useful_columns
+from orchestrator.data.records import MAX_PIECES, SPREAD, STREAM, Piece, Reader, Record, Request
 from orchestrator.data.turns import is_turn
 from workers.errors import InputError
 
@@ -60,12 +52,12 @@ def read_object(data: Any, request: Request) -> Reader:
     in_order = records if isinstance(values, Iterable) else functools.partial(records, every)
     if len(every) <= WHOLE_ROWS:
         return Reader(in_order)
-    step = -(-len(every) // MOST_PIECES)
+    step = -(-len(every) // MAX_PIECES)
 
     def pieces() -> list[Piece]:
         return [functools.partial(records, every[at : at + step]) for at in every[::step]]
 
-    return Reader(in_order, SCATTERED, pieces)
+    return Reader(in_order, SPREAD, pieces)
 
 
 def _values(data: Any, request: Request) -> tuple[Any, bool]:
@@ -85,11 +77,10 @@ def _values(data: Any, request: Request) -> tuple[Any, bool]:
         return rows_of(data.to_batches()), False
     if isinstance(data, Mapping):
         return [data], False
-    if isinstance(data, Iterable) and not isinstance(data, bytes):
-        return data, False
-    if isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, bytes):
-        return data, True
-    raise _not_data(data)
+    indexable = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    if isinstance(data, bytes) or not (indexable or isinstance(data, Iterable)):
+        raise _not_data(data)
+    return data, not isinstance(data, Iterable)
 
 
 def _not_data(data: Any) -> InputError:
@@ -111,7 +102,7 @@ def _unbatched(value: Any, column: str | None) -> list[Any]:
     """The rows of a value, which may be a batch as a tokenizer or a `DataLoader` gives it."""
     if isinstance(value, Mapping):
         content = content_names(column)
-        main = next((each for name, each in value.items() if plain_name(name) in content), None)
+        main = next((each for name, each in value.items() if normalize_name(name) in content), None)
         if not _is_batch(main):
             return [value]
         columns = {
@@ -121,8 +112,7 @@ def _unbatched(value: Any, column: str | None) -> list[Any]:
         }
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if isinstance(value, list | tuple) and 0 < len(value) <= 3 and _is_with_labels(value):
-        masked = len(value) > 1 and _is_mask_of(value[1], value[0])
-        if not masked:
+        if len(value) == 1 or not _is_mask_of(value[1], value[0]):
             return _unbatched(value[0], column)
         return _unbatched({"input_ids": value[0], "attention_mask": value[1]}, None)
     return list(value) if _is_batch(value) else [value]
@@ -133,20 +123,19 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _is_batch(value: Any) -> bool:
-    if value is None or not _is_sequence(value) or not len(value):
+    if not _is_sequence(value) or not len(value):
         return False
     first = value[0]
     if isinstance(first, str):
-        return not is_turn(unpacked(first))
+        return not is_turn(parse_cell(first))
     return _is_sequence(first) or (isinstance(first, Mapping) and not is_turn(first))
 
 
 def _is_with_labels(value: Any) -> bool:
     """`(ids, mask)`, `(ids, labels)` or `(text, label)`, as against a batch of a few rows."""
-    first, last = value[0], value[-1]
-    if isinstance(first, str):
-        return not isinstance(last, str | None)
-    dimensions = getattr(first, "ndim", 0)
+    if isinstance(value[0], str):
+        return not isinstance(value[-1], str | None)
+    dimensions = getattr(value[0], "ndim", 0)
     return dimensions > 1 or (dimensions == 1 and isinstance(value, tuple))
 
 

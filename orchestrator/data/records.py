@@ -1,4 +1,4 @@
-"""What every reader is asked for, and what it gives back."""
+"""The interface of the readers: each takes a `Request`, and gives a `Reader` of `Record`s."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,43 +20,45 @@ class Record(NamedTuple):
     folder: Path = Path()  # what the paths of its images are relative to
 
 
-Piece = Callable[[], Iterator[Record]]
+Piece = Callable[[], Iterator[Record]]  # reads one part of a source, such as a row group
 
 
 @dataclass(frozen=True)
-class Reach:
-    """How much of a source a draw reads. The limits are counts, so a seed fixes the result."""
+class ReadLimit:
+    """How much of a source a draw reads. It counts no time, so that a seed fixes the result."""
 
     rows: float
     characters: float
     spread: int = 1  # over at least so many pieces, if there are that many
 
 
-WHOLE = Reach(math.inf, 2 << 30)
-SCATTERED = Reach(100_000, 128 << 20, spread=64)
-STREAM = Reach(200_000, 512 << 20)
-REMOTE = Reach(10_000, 64 << 20, spread=8)
-MOST_PIECES = 50_000
+WHOLE = ReadLimit(math.inf, 2 << 30)
+SPREAD = ReadLimit(100_000, 128 << 20, spread=64)
+STREAM = ReadLimit(200_000, 512 << 20)
+REMOTE = ReadLimit(10_000, 64 << 20, spread=8)
+MAX_PIECES = 50_000
 
 
 @dataclass(frozen=True)
 class Reader:
+    """An opened source."""
+
     records: Piece  # all of them, in order
-    reach: Reach = WHOLE
-    pieces: Callable[[], Sequence[Piece]] | None = None  # parts that can be read in any order
-    endless: bool = False  # for all that is known
+    limit: ReadLimit = WHOLE
+    pieces: Callable[[], Sequence[Piece]] | None = None  # to be read in any order
+    endless: bool = False  # a stream that may never end
 
 
 @dataclass
 class Request:
-    """The options for one source. Readers enter those that they follow in `followed`."""
+    """The options for one source. Readers add the names of those they use to `applied`."""
 
     name: str
     column: str | None = None
     config: str | None = None
     split: str | None = None
     format: str | None = None
-    followed: set[str] = field(default_factory=set)
+    applied: set[str] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
 
     def notice(self, message: str) -> None:
@@ -66,15 +68,13 @@ class Request:
 
     def choose_split(self, names: Collection[str]) -> str:
         """The one asked for; else the only one, or the only one for training."""
-        self.followed.add("split")
+        self.applied.add("split")
         listed = some(names, 12)
         if self.split is not None:
-            found = [name for name in names if name == self.split] or [
-                name for name in names if name.lower() == self.split.lower()
-            ]
+            found = [name for name in names if name.lower() == self.split.lower()]
             if not found:
                 raise InputError(f"{self.name} has no split {self.split!r}; it has {listed}")
-            return found[0]
+            return self.split if self.split in found else found[0]
         training = [name for name in names if name.lower().startswith("train")]
         likely = ["train"] if "train" in names else training or list(names)
         if len(likely) != 1:

@@ -1,4 +1,4 @@
-"""Rows of calibration data, and the choice among them. No tokenizer is needed yet."""
+"""`select_rows`: draws from each source and mixes them by weight. It needs no tokenizer."""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.data.draw import Draw, Need
+from orchestrator.data.draw import Draw, Quota
 from orchestrator.data.forms import Row
 from orchestrator.data.records import Request
 from orchestrator.data.sources import Mix, Source, local_paths, open_source, sources_of
@@ -27,12 +27,13 @@ class Selection:
 
 def select_rows(source: Any, sampling: Sampling) -> Selection:
     """The first usable rows, or a seeded draw. Only the chosen stay in memory."""
-    sources, need = sources_of(source), Need(sampling)
+    sources = sources_of(source)
+    quota = Quota(sampling)
     if not sources:
         raise InputError("the mix has no sources")
     requests = [_request(each, at, len(sources), sampling) for at, each in enumerate(sources)]
     draws = [
-        Draw(open_source(each.data, request), request, need)
+        Draw(open_source(each.data, request), request, quota)
         for each, request in zip(sources, requests, strict=True)
     ]
     with ExitStack() as stack:
@@ -41,15 +42,16 @@ def select_rows(source: Any, sampling: Sampling) -> Selection:
             seed: int | str = f"{sampling.seed} {at}" if at else sampling.seed
             chosen = draw.at_random(seed) if sampling.shuffle else draw.first()
             streams.append(stack.enter_context(closing(chosen)))
-        rows, spent = _interleave(streams, [each.weight for each in sources], need)
-    _require_options_followed(sources, requests, sampling)
-    for at in spent:
-        count, data = sum(row.source == at for row in rows), sources[at].data
+        rows, exhausted = _interleave(streams, [each.weight for each in sources], quota)
+    _require_options_applied(sources, requests, sampling)
+    for at in exhausted:
+        count = sum(row.source == at for row in rows)
         if not count:
+            data = sources[at].data
             name = data if isinstance(data, str | os.PathLike) else requests[at].name
             cause = f"{draws[at].skipped} empty" if draws[at].skipped else "it has no rows at all"
             raise InputError(f"{name} has no usable rows ({cause})")
-        if len(spent) < len(sources):
+        if len(exhausted) < len(sources):
             requests[at].notice(f"it has only {count} rows; past them, the others fill in")
     return Selection(
         rows,
@@ -72,30 +74,32 @@ def _request(source: Source, at: int, among: int, sampling: Sampling) -> Request
 
 
 def _interleave(
-    streams: list[Iterator[Row]], weights: list[float], need: Need
+    streams: list[Iterator[Row]], weights: list[float], quota: Quota
 ) -> tuple[list[Row], list[int]]:
-    """Rows in an order whose every beginning keeps the weights, and the streams that ran out."""
+    """The rows, ordered so that every prefix keeps the weights, and the streams that ran out."""
     rows: list[Row] = []
-    given, left, spent = [0] * len(streams), list(range(len(streams))), []
-    while left and sum(given) < need.total:
+    given = [0] * len(streams)
+    left = list(range(len(streams)))
+    exhausted = []
+    while left and sum(given) < quota.total:
         at = min(left, key=lambda each: (given[each] + 0.5) / weights[each])
         if (row := next(streams[at], None)) is None:
             left.remove(at)
-            spent.append(at)
+            exhausted.append(at)
         else:
             rows.append(replace(row, source=at) if at else row)
-            given[at] += need.worth(row)
-    return rows, spent
+            given[at] += quota.units(row)
+    return rows, exhausted
 
 
-def _require_options_followed(
+def _require_options_applied(
     sources: list[Source], requests: list[Request], sampling: Sampling
 ) -> None:
     """An option for all sources must mean something to one of them."""
     shared = {"config": sampling.data_config, "split": sampling.split, "format": None}
     for option, for_all in shared.items():
-        heeded = any(option in request.followed for request in requests)
+        used = any(option in request.applied for request in requests)
         for source, request in zip(sources, requests, strict=True):
             own = getattr(source, option)
-            if (own and option not in request.followed) or (for_all and not heeded):
+            if (own and option not in request.applied) or (for_all and not used):
                 raise InputError(f"{request.name} has no {option} {own or for_all!r} to choose")

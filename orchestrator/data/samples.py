@@ -1,4 +1,4 @@
-"""Rows as the model sees them: token ids, and whatever its processor makes of images."""
+"""Encoding the chosen rows as the model's inputs: token ids, and tensors for their images."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -20,7 +20,8 @@ from workers.offload.slabs import as_bytes
 Inputs = dict[str, Tensor]
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
 _SPARE_TOKENS = 256
-_PREVIEW_HEAD, _PREVIEW_TAIL = 300, 100  # characters
+_PREVIEW_HEAD = 300  # characters
+_PREVIEW_TAIL = 100
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,18 @@ class Encoder:
     """The tokenizer and the processor are loaded only if some row needs them."""
 
     def __init__(self, folder: Path, config: Any, trust_remote_code: bool) -> None:
-        self._folder, self._config, self._trust = folder, config, trust_remote_code
+        self._folder = folder
+        self._config = config
+        self._trust = trust_remote_code
         self._notices: dict[str, None] = {}
 
     def encode(self, selection: Selection, length: int) -> Samples:
-        """Each row cut to `length`. In packing, a row goes on the end of one that has room."""
+        """Cut each row to `length` tokens. With packing, rows are first joined to fill it."""
         encoded: list[Inputs] = []
         pending: list[int] = []  # the packed row that is being filled
-        cut, skipped, used = 0, selection.skipped, [0] * selection.sources
+        cut = 0
+        skipped = selection.skipped
+        used = [0] * selection.sources
         self._notices = dict.fromkeys(selection.notices)
         for row in selection.rows:
             if selection.pack_into and len(encoded) >= selection.pack_into:
@@ -78,7 +83,8 @@ class Encoder:
             if selection.pack_into and not row.images:
                 pending += ids[0].tolist()
                 cut += len(pending) > length
-                pending += (between := self._separator(pending, row))
+                separator = self._separator(pending, row)
+                pending += separator
                 if len(pending) >= length:
                     encoded.append({"input_ids": torch.tensor([pending[:length]])})
                     pending = []
@@ -88,7 +94,7 @@ class Encoder:
                 {k: v[:, :length].clone() if v.shape == ids.shape else v for k, v in inputs.items()}
             )
         if pending and len(encoded) < (selection.pack_into or 0):
-            encoded.append({"input_ids": torch.tensor([pending[: len(pending) - len(between)]])})
+            encoded.append({"input_ids": torch.tensor([pending[: len(pending) - len(separator)]])})
         if not encoded:
             raise InputError(
                 f"no row is usable: each has no tokens, or an image that ends past {length} tokens"
@@ -134,7 +140,7 @@ class Encoder:
         return {"input_ids": torch.tensor([ids], dtype=torch.long)}
 
     def _tokenize(self, text: str, length: int, special: bool) -> list[int]:
-        """All tokens, or of a long text so many past `length` that the rest cannot change them."""
+        """Of a long text, tokenize only so much that the rest cannot change the first `length`."""
         enough = 2 * length + _SPARE_TOKENS
         taken = 8 * enough
         while True:
@@ -164,7 +170,8 @@ class Encoder:
         text = row.text
         if text is not None and not (marker and marker in text):
             if processor.chat_template:
-                row, text = replace(row, messages=[{"role": "user", "content": text}]), None
+                row = replace(row, messages=[{"role": "user", "content": text}])
+                text = None
             else:
                 text = f"{marker * len(row.images)}\n{text}"
         if text is None:

@@ -1,4 +1,4 @@
-"""What `--data` names: one source or a mix, each with its options."""
+"""Parsing what `--data` names into sources, and opening each with the reader for its kind."""
 
 import glob
 import itertools
@@ -73,12 +73,10 @@ def sources_of(data: Any) -> list[Source]:
 def local_paths(source: Any) -> list[Path]:
     """The files and folders on this machine that a source reads."""
     named = [each.data for each in sources_of(source) if isinstance(each.data, str | os.PathLike)]
-    paths = [os.path.expanduser(each) for each in named]
-    return [
-        found
-        for path in paths
-        for found in ([Path(path)] if os.path.exists(path) else folders.matches(path))
-    ]
+    found = []
+    for path in map(os.path.expanduser, named):
+        found += [Path(path)] if os.path.exists(path) else folders.matches(path)
+    return found
 
 
 def open_source(data: Any, request: Request) -> Reader:
@@ -87,12 +85,11 @@ def open_source(data: Any, request: Request) -> Reader:
         if "[" in (request.split or ""):
             raise InputError(f"the split {request.split} must count rows, as train[:1000] does")
         return _open(data, request)
-    request.split, start, stop = sliced[1], int(sliced[2] or 0), int(sliced[3] or 1 << 62)
+    request.split = sliced[1]
+    span = (int(sliced[2] or 0), int(sliced[3] or 1 << 62))
     whole = _open(data, request)
-    reach = STREAM if whole.pieces else whole.reach
-    return Reader(
-        lambda: itertools.islice(whole.records(), start, stop), reach, None, whole.endless
-    )
+    limit = STREAM if whole.pieces else whole.limit
+    return Reader(lambda: itertools.islice(whole.records(), *span), limit, None, whole.endless)
 
 
 def _open(data: Any, request: Request) -> Reader:
@@ -132,12 +129,13 @@ def _parse(given: Any) -> Source:
     text = os.fspath(given)
     options: dict[str, Any] = {}
     while not os.path.exists(os.path.expanduser(text)) and (last := _LAST_OPTION.fullmatch(text)):
-        text, name, value = last[1], last[2].lower(), last[3].strip()
+        text = last[1]
+        name = last[2].lower()
         if name not in _OPTIONS:
             raise InputError(
                 f"{redact(text)}: unknown option {name!r}; a source takes {', '.join(_OPTIONS)}"
             )
-        options[name] = value
+        options[name] = last[3].strip()
     source = Source(text if isinstance(given, str) else Path(text))
     if re.fullmatch(r"\d+\.?\d*|\.\d+", options.get("weight", "")):
         options["weight"] = float(options["weight"])

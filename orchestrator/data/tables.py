@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.data.forms import content_names, plain_name, unknown_columns
+from orchestrator.data.forms import content_names, normalize_name, unknown_columns
 from orchestrator.data.records import Record, Request
 from orchestrator.data.text import MAX_LINE, too_long
 from workers.errors import InputError
@@ -32,7 +32,7 @@ class _Header(NamedTuple):
 
 
 def is_header(line: str, delimiter: str, column: str | None) -> bool:
-    cells = {plain_name(cell.strip('"\n')) for cell in line.split(delimiter, 1000)}
+    cells = {normalize_name(cell.strip('"\n')) for cell in line.split(delimiter, 1000)}
     return delimiter in line and not cells.isdisjoint(content_names(column))
 
 
@@ -51,7 +51,7 @@ def read_table(path: Path, lines: Lines, request: Request) -> Iterator[Record]:
         return
     header = _find_header(path, head, request.column)
     width = len(header.names)
-    repeated = [plain_name(name) for name in header.names]
+    repeated = [normalize_name(name) for name in header.names]
     fenced = head[0][1].startswith("```")
     warned = False
     for number, cells in _rows(path, itertools.chain(head[header.at + 1 :], lines), header):
@@ -69,7 +69,7 @@ def read_table(path: Path, lines: Lines, request: Request) -> Iterator[Record]:
                 f"{where}: {len(cells)} cells, but the header has {width}; a cell that holds "
                 f"{header.delimiter!r} must be in double quotes"
             )
-        if len(cells[0]) < 100 and [plain_name(cell[:100]) for cell in cells] == repeated:
+        if len(cells[0]) < 100 and [normalize_name(cell[:100]) for cell in cells] == repeated:
             continue  # files joined end to end
         row = itertools.zip_longest(header.names, cells[:width])
         yield Record({name: cell or None for name, cell in row if name}, where, path.parent)
@@ -133,7 +133,7 @@ def _find_header(path: Path, head: list[tuple[int, str]], column: str | None) ->
     headers = [
         _judge(lines, at, delimiter, names, content)
         for at, delimiter, names in candidates
-        if not content.isdisjoint(plain_name(name[:100]) for name in names)
+        if not content.isdisjoint(normalize_name(name[:100]) for name in names)
         if at == start or all(len(name) <= 64 and len(name.split()) <= 5 for name in names)
     ]
     headers = [each for each in headers if each.at == start or each.plausible]
@@ -145,7 +145,7 @@ def _find_header(path: Path, head: list[tuple[int, str]], column: str | None) ->
         raise unknown_columns(filter(None, guess.names), column, where)
     header = max(headers, key=lambda h: h.rank)
     for name in header.names:
-        if plain_name(name) in content and header.names.count(name) > 1:
+        if normalize_name(name) in content and header.names.count(name) > 1:
             raise InputError(f"{path}, line {head[header.at][0]}: two columns are named {name!r}")
     return header
 
@@ -160,7 +160,7 @@ def _judge(
     below = list(itertools.islice((cells for cells in reader if "".join(cells).strip()), 20))
     fits = 2 * sum(len(cells) == len(names) for cells in below) >= max(len(below), 1)
     pairs = (pair for cells in below if cells != names for pair in zip(cells, names, strict=False))
-    is_data = any(cell == name and plain_name(name) in content for cell, name in pairs)
+    is_data = any(cell == name and normalize_name(name) in content for cell, name in pairs)
     # A spreadsheet pads a title to the table's width, but with empty cells.
     rank = (fits, len(names), sum(map(bool, names)) > 1, -at)
     return _Header(rank, at, names, delimiter, spaced, fits and not is_data)

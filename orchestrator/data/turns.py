@@ -1,10 +1,10 @@
-"""Chat turns, from the ways that people store them to the one that templates take."""
+"""Converting chat turns, however a dataset stores them, to what chat templates take."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.cells import unpacked
+from orchestrator.data.cells import parse_cell
 from orchestrator.data.images import find_image
 from orchestrator.data.text import Where
 from workers.errors import InputError, some
@@ -34,7 +34,7 @@ def is_turn(value: Any) -> bool:
 
 def read_turns(turns: Any, images: list[Any], folder: Path, where: Where) -> list[Message]:
     """Images named inside the turns are moved to `images`."""
-    listed = [unpacked(turn) for turn in turns] if isinstance(turns, list | tuple) else [None]
+    listed = [parse_cell(turn) for turn in turns] if isinstance(turns, list | tuple) else [None]
     if not all(isinstance(turn, Mapping) for turn in listed):
         raise InputError(f"{where}: messages must be a list of turns with a role and content")
     messages = [_message(turn, where) for turn in listed]
@@ -44,7 +44,7 @@ def read_turns(turns: Any, images: list[Any], folder: Path, where: Where) -> lis
     return messages
 
 
-def says_something(message: Message) -> bool:
+def is_nonempty(message: Message) -> bool:
     content = message["content"]
     spoken = content.strip() if isinstance(content, str) else content
     return bool(spoken) or any(message.get(name) for name in ("tool_calls", *REASONING))
@@ -67,10 +67,10 @@ def _message(turn: Any, where: Where) -> Message:
         content = content.tolist()
     message |= {"role": _ROLES.get(role.strip().lower(), role), "content": content}
     if "tool_calls" in message:
-        message["tool_calls"] = unpacked(message["tool_calls"])
+        message["tool_calls"] = parse_cell(message["tool_calls"])
         if not message["tool_calls"]:
             del message["tool_calls"]
-    if role == "function_call" and isinstance(call := unpacked(content), dict | list):
+    if role == "function_call" and isinstance(call := parse_cell(content), dict | list):
         calls = call if isinstance(call, list) else [call]
         made = [{"type": "function", "function": each} for each in calls]
         message |= {"role": "assistant", "content": "", "tool_calls": made}

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from orchestrator import InputError
 from orchestrator.data import draw, files, objects
-from orchestrator.data.records import Reach
+from orchestrator.data.records import ReadLimit
 from orchestrator.data.rows import Mix, Source, select_rows
 from orchestrator.settings import Sampling
 
@@ -263,20 +263,20 @@ def test_a_seed_draws_the_rows_with_the_smallest_keys(tmp_path):
 
 
 @pytest.fixture
-def small_reach(monkeypatch):
+def small_limits(monkeypatch):
     """Limits under which a few thousand rows are a large source."""
     for module in (files, objects):
-        monkeypatch.setattr(module, "SCATTERED", Reach(400, 1 << 30, spread=16))
-    monkeypatch.setattr(objects, "STREAM", Reach(400, 1 << 30))
+        monkeypatch.setattr(module, "SPREAD", ReadLimit(400, 1 << 30, spread=16))
+    monkeypatch.setattr(objects, "STREAM", ReadLimit(400, 1 << 30))
     monkeypatch.setattr(objects, "WHOLE_ROWS", 1000)
     monkeypatch.setattr(files, "WHOLE_BYTES", 1000)
     monkeypatch.setattr(files, "_SMALLEST_WINDOW", 100)
-    monkeypatch.setattr(draw, "_MOST_EMPTY", 1000)
+    monkeypatch.setattr(draw, "_MAX_EMPTY", 1000)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "txt", "parquet", "folder", "dataset"])
 def test_a_large_source_is_sampled_throughout_but_not_read_whole(
-    tmp_path, small_reach, monkeypatch, kind
+    tmp_path, small_limits, monkeypatch, kind
 ):
     texts, source = [str(at) for at in range(4000)], tmp_path / f"a.{kind}"
     if kind == "jsonl":
@@ -300,20 +300,20 @@ def test_a_large_source_is_sampled_throughout_but_not_read_whole(
     assert sorted(values(source, shuffle=True, samples=5000), key=int) == texts
 
 
-def test_a_line_found_by_seeking_is_named_by_its_number(tmp_path, small_reach):
+def test_a_line_found_by_seeking_is_named_by_its_number(tmp_path, small_limits):
     path = lines(tmp_path / "a.jsonl", ["a"] * 300 + [7] + ["a"] * 9)
     with pytest.raises(InputError, match=r"a\.jsonl, line 301: text must be a string"):
         select(path, shuffle=True)
 
 
-def test_a_giant_line_is_refused_before_the_draw_begins(tmp_path, small_reach, monkeypatch):
+def test_a_giant_line_is_refused_before_the_draw_begins(tmp_path, small_limits, monkeypatch):
     monkeypatch.setattr("orchestrator.data.text.MAX_LINE", 1000)
     monkeypatch.setattr("orchestrator.data.text.lines_between", None)
     with pytest.raises(InputError, match="line 2: longer than 1,000 characters"):
         select(lines(tmp_path / "a.jsonl", ["a", "x" * 9000]), shuffle=True)
 
 
-def test_an_endless_source_is_drawn_from_its_start(small_reach):
+def test_an_endless_source_is_drawn_from_its_start(small_limits):
     chosen = select(map(str, itertools.count()), shuffle=True, samples=8)
     assert len(chosen.rows) == 8 and 8 < max(int(row.text) for row in chosen.rows) <= 400
     assert "the draw is from its first 40" in chosen.notices[0]
