@@ -239,7 +239,8 @@ def _tools(value: Any, where: Where) -> Any:
 
 
 def _token_ids(given: dict[str, Any], where: Where) -> list[int]:
-    ids, mask = parse_ids(given["input_ids"]), parse_ids(given.get("attention_mask"))
+    ids = parse_ids(given["input_ids"])
+    mask = parse_ids(given.get("attention_mask"))
     if ids is None:
         return []
     if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):

@@ -18,6 +18,8 @@ _CHUNK = 1 << 18  # characters
 # a surrogate pair (of an emoji cut in two), which ijson would merge with the next character.
 _NAN_FIELD = re.compile(r'":(?<=\w":) ?(?:NaN|-?Infinity)')
 _HALF_PAIR = re.compile(r"\\(?i:(\\|ud[89ab]\w\w\\ud[c-f]\w\w)|ud[89a-f]\w\w)")
+# A comma left after the last row. No string spans lines, so this cannot match inside one.
+_TRAILING_COMMA = re.compile(r",(?=[^\S\n]*\n\s*[\]}]|\s*[\]}][\s\]}]*\n)")
 
 
 class JsonStream:
@@ -64,10 +66,11 @@ class JsonStream:
                 if self._held > MAX_LINE + 2 * _CHUNK:
                     raise too_long(f"{self._path}, line {line}")
                 text += chunk
-                # A long line is cut after a comma, where neither pattern above can be split.
-                cut = len(text) if chunk[-1:] in ("\n", "") else text.rfind(",") + 1
-                if ready := _NAN_FIELD.sub('":null', text[:cut].removeprefix("\ufeff")):
-                    parser.send(_HALF_PAIR.sub(lambda m: m[0] if m[1] else "?", ready).encode())
+                # Text from the last comma on waits for the next chunk, so no pattern is split.
+                is_whole = not chunk or (chunk[-1] == "\n" and not text.rstrip().endswith(","))
+                cut = len(text) if is_whole else max(text.rfind(","), 0)
+                if ready := _standard(text[:cut], at_end=not chunk):
+                    parser.send(ready.encode())
                 yield zip(events, itertools.repeat(line))
                 events.clear()
                 text = text[cut:]
@@ -81,6 +84,14 @@ class JsonStream:
             raise InputError(f"{self._path}, line {line}: not valid JSON ({cause})") from None
         except (ArithmeticError, SystemError):  # from Decimal, and from int past 4,300 digits
             raise InputError(f"{self._path}, line {line}: a number is too long") from None
+
+
+def _standard(text: str, at_end: bool) -> str:
+    """Rewrite the three patterns above as standard JSON."""
+    text = _TRAILING_COMMA.sub("", text.removeprefix("\ufeff") + ("\n" if at_end else ""))
+    text = text.removesuffix("\n") if at_end else text
+    text = _NAN_FIELD.sub('":null', text)
+    return _HALF_PAIR.sub(lambda found: found[0] if found[1] else "?", text)
 
 
 def _build(name: str, value: Any, events: Iterator[Event]) -> Any:

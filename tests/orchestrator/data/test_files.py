@@ -20,6 +20,7 @@ from orchestrator.data import json_stream, tables, text
 from orchestrator.data.rows import local_paths, select_rows
 from orchestrator.settings import Sampling
 
+SAVED = Path(__file__).parent / "saved"
 TEXTS = ['She said "café", then left; fine', "two\nlines,\ta tab", "007", "NA"]
 ROWS = [{"id": at, "text": each} for at, each in enumerate(TEXTS)]
 TURNS = [{"role": "user", "content": "it's a"}, {"role": "assistant", "content": "b"}]
@@ -65,6 +66,9 @@ SAME_ROWS = {
     "array.json": json.dumps(ROWS),
     "array.jsonl": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "trailing-comma.json": json.dumps(ROWS)[:-1] + ",]",
+    "trailing-comma-indented.json": json.dumps(ROWS, indent=1)[:-2] + ",\n\n]",
+    "from-python.json": json.dumps([row | {"score": float("nan"), "hash": 2**70} for row in ROWS]),
     "strings.json": json.dumps(TEXTS),
     "jq.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "by": [{"name": "x"}], "anything": ROWS}),
@@ -74,6 +78,7 @@ SAME_ROWS = {
     "columns.json": json.dumps({"id": [0, 1, 2, 3], "Text": TEXTS}),
     "pandas.json": json.dumps({"id": dict(enumerate(range(4))), "text": dict(enumerate(TEXTS))}),
     "split.json": json.dumps({"columns": ["id", "text"], "data": list(enumerate(TEXTS))}),
+    "utf-32.jsonl": LINES.encode("utf-32"),
     "a.csv": table(),
     "a.tsv": table(delimiter="\t"),
     "one-column.csv": table([{"text": each} for each in TEXTS]),
@@ -109,6 +114,57 @@ def test_a_text_file_has_a_row_on_each_line(save, encoding):
     assert [row.text for row in chosen.rows] == [" a “b” é ", '"c", d']
     said = ("a.txt: not UTF-8, so it was read as Windows-1252",)
     assert chosen.notices == (said if encoding == "cp1252" else ())
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("[a-z]*")), ids=lambda path: path.name)
+def test_files_saved_by_windows_programs_give_the_clean_rows(path):
+    assert texts(path) == [
+        "A river does most of its work in a few days of each year.",
+        "To make a plain loaf, mix 500 g of flour, 350 ml of warm water, 10 g of salt "
+        "and a teaspoon of dried yeast.",
+        "Café “Noir”; 5 €, paid",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("last", "encoding"),
+    [
+        ("£5 ½ ±3 °C", "cp1252"),
+        ("ação é não", "cp1252"),
+        ("ação é não", "utf-8"),
+        ("ação é não", "utf-16-le"),
+        ("日本語", "utf-8"),
+        ("日本語", "utf-16-be"),
+    ],
+)
+@pytest.mark.parametrize("ascii_rows", [1, 3000])
+def test_short_and_nearly_ascii_files_are_not_misread(save, last, encoding, ascii_rows):
+    rows = ["word " * 100] * ascii_rows + [last]
+    assert texts(save("a.txt", "\n".join(rows).encode(encoding)), samples=5000) == rows
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+def test_text_that_looks_like_loose_json_is_left_alone(save, monkeypatch, chunk):
+    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    kept = ['{"a": NaN,}', "[1,],,]", r"\ud83d", "😀"]
+    rows = [{"text": each, "score": float("nan")} for each in [*kept, "cut \ud83d…"]]
+    assert texts(save("a.json", json.dumps(rows))) == [*kept, "cut ?…"]
+
+
+NUMBERED = [{"id": at, "text": f"row {at}" if at % 7 else ""} for at in range(300)]
+NUMBERED_FILES = {
+    "a.jsonl": "\n\n".join(map(json.dumps, NUMBERED)),
+    "a.json": json.dumps({"data": NUMBERED}, indent=1),
+    "a.csv.gz": gzip.compress(table(NUMBERED).encode()),
+    "a.txt": "\n".join(row["text"] for row in NUMBERED),
+    "a.parquet": columnar(parquet.write_table, NUMBERED),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERED_FILES)
+def test_a_seed_draws_the_rows_that_it_drew_in_the_released_version(save, name):
+    drawn = texts(save(name, NUMBERED_FILES[name]), shuffle=True, samples=6, seed=3)
+    assert drawn == [f"row {at}" for at in (284, 215, 272, 132, 246, 8)]
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])
@@ -167,6 +223,8 @@ BROKEN = [
     ("a.json", '[{"text": "a"},\n{"text": 1}]', "line 2, row 2: text must be a string"),
     ("a.json", b'[\n\n{"text": "\xe9"}]', "line 3: not UTF-8"),
     ("a.json", "[" * 100_000, "line 1: not valid JSON .nested too deeply"),
+    ("a.json", '[\n{"text": "a", "n": %s}]' % ("9" * 5000), "line 2: a number is too long"),
+    ("a.json", '[{"text": "a"},\n{"text": "b', "line 2: not valid JSON .*premature EOF"),
     ("a.json", '{"test": [{"text": "a"}]}', "found the splits test; choose one with --split"),
     ("a.json", '{"instruction": ["a"], "output": []}', "the columns differ in length"),
     ("a.csv", "Report\n\ntitle;body\na;b\nc;d\n", "line 3: found the columns title, body"),
@@ -181,6 +239,7 @@ BROKEN = [
     ("a.txt", "é\n".encode() + "é".encode("cp1252"), "line 2: not UTF-8"),
     ("a.txt", "", "no usable rows"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "damaged or cut short"),
+    ("a.jsonl.zst", SAME_ROWS["a.jsonl.zst"][:12] + b"\xff" * 99, "damaged or cut short"),
     ("a.parquet", columnar(parquet.write_table)[:-20], "not a whole Parquet file"),
     ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ("a.xlsx", b"PK\x03\x04\0\0", "save the sheet as CSV"),
@@ -253,7 +312,8 @@ def test_reading_text_imports_no_heavy_library(save):
     code = (
         "import sys; from orchestrator.data.rows import select_rows; "
         "from orchestrator.settings import Sampling; select_rows(sys.argv[1], Sampling()); "
-        "print({'torch', 'datasets', 'pyarrow', 'pandas', 'PIL'} & set(sys.modules))"
+        "heavy = {'torch', 'ray', 'obstore', 'datasets', 'pyarrow', 'pandas', 'PIL'}; "
+        "print(heavy & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, save("a.csv", table())]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[3]) == b"set()\n"
