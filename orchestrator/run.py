@@ -27,7 +27,6 @@ from orchestrator.forecast.serving import require_servable, serving_sizes
 from orchestrator.hub import Source, name_of
 from orchestrator.job import needs_data, refuse_without_data
 from orchestrator.journal import Journal
-from orchestrator.page import render_page
 from orchestrator.plan import Plan, make_plan
 from orchestrator.precision import Precisions, describe_choice
 from orchestrator.progress import Progress, describe_loss, duration
@@ -35,6 +34,7 @@ from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import with_history
 from orchestrator.recovery import Restarts
 from orchestrator.redaction import redact
+from orchestrator.report.page import render_page
 from orchestrator.report.summary import (
     closing_summary,
     require_few_fallbacks,
