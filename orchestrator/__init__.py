@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from workers.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from orchestrator.diagnosis import doctor
+    from orchestrator.api import quantize
+    from orchestrator.cluster.doctor import doctor
     from orchestrator.evaluation import evaluate
     from orchestrator.export.verify import verify
-    from orchestrator.forecast.inquiry import plan_job
-    from orchestrator.job import quantize
+    from orchestrator.run.dry_run import plan_job
     from orchestrator.sharded.errors import BlockError
     from orchestrator.sharded.model import ShardedModel
 
@@ -29,10 +29,10 @@ __all__ = [
 _HOMES = {
     "BlockError": "orchestrator.sharded.errors",
     "ShardedModel": "orchestrator.sharded.model",
-    "doctor": "orchestrator.diagnosis",
+    "doctor": "orchestrator.cluster.doctor",
     "evaluate": "orchestrator.evaluation",
-    "plan_job": "orchestrator.forecast.inquiry",
-    "quantize": "orchestrator.job",
+    "plan_job": "orchestrator.run.dry_run",
+    "quantize": "orchestrator.api",
     "verify": "orchestrator.export.verify",
 }
 

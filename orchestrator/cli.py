@@ -107,7 +107,7 @@ def quantize(
 ) -> None:
     """Quantize MODEL into the compressed-tensors format. The same command again resumes."""
     options = dict(locals())
-    from orchestrator.job import quantize as run
+    from orchestrator.api import quantize as run
 
     run(**_with_one_source(options))
 
@@ -121,7 +121,7 @@ def plan(
     **options: Any,
 ) -> None:
     """What quantizing MODEL would need, from its headers alone."""
-    from orchestrator.forecast.inquiry import describe, plan_job
+    from orchestrator.run.dry_run import describe, plan_job
 
     result = plan_job(out=out, gpu=gpu, nodes=nodes, link=link, **_with_one_source(options))
     _show(result, as_json, describe(result))
@@ -169,8 +169,8 @@ def evaluate(
 ) -> None:
     """Perplexity, KL and top-token agreement of CHECKPOINT against ORIGINAL."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
+    from orchestrator.base.progress import describe_loss
     from orchestrator.evaluation import evaluate as run
-    from orchestrator.progress import describe_loss
 
     figures = run(**_with_one_source(options))
     _show(figures, as_json, describe_loss(figures))
@@ -195,7 +195,7 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Is this cluster, or this machine, fit to run on?"""
-    from orchestrator import diagnosis
+    from orchestrator.cluster import doctor as diagnosis
 
     result = diagnosis.doctor(address=address, scratch_dir=scratch_dir, wait=wait)
     _show(result, as_json, diagnosis.describe(result))
@@ -217,7 +217,7 @@ def _show(result: dict[str, Any], as_json: bool, text: str) -> None:
 
 
 def main() -> None:
-    from workers.memory import keep_freed_memory
+    from workers.runtime.memory import keep_freed_memory
 
     keep_freed_memory()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster.crew import open_crew
+from orchestrator.base.progress import Progress
+from orchestrator.base.settings import Evaluation, flags_as_settings
+from orchestrator.cluster.pool import open_pool
 from orchestrator.data.rows import select_rows
-from orchestrator.hub import locate
-from orchestrator.progress import Progress
-from orchestrator.settings import Evaluation, flags_as_settings
+from orchestrator.planning.hub import locate
 
 
 def evaluate(
@@ -20,16 +20,16 @@ def evaluate(
     folders = locate(original, settings.revision), locate(checkpoint)
     progress = Progress(settings.quiet)
     scratch_folder = tempfile.TemporaryDirectory(prefix="shardline-")
-    with scratch_folder as scratch, open_crew(settings, progress.say) as crew:
+    with scratch_folder as scratch, open_pool(settings, progress.say) as pool:
+        from orchestrator.planning.model_info import ModelInfo
         from orchestrator.schedules.comparison import Comparison
-        from orchestrator.survey import Survey
 
-        survey = Survey(folders[0], settings.trust_remote_code)
-        survey.check(survey.encoder.small_examples(rows))
-        comparison = Comparison(survey, samples := survey.encode(rows, settings.seq_len))
+        model_info = ModelInfo(folders[0], settings.trust_remote_code)
+        model_info.check(model_info.encoder.small_examples(rows))
+        comparison = Comparison(model_info, samples := model_info.encode(rows, settings.seq_len))
         candidate = comparison.admit(folders[1])
-        crew.start(settings, Path(scratch))
-        dtype = crew.compute_dtype(settings, survey.checkpoint.dtype)
-        for notice in (*samples.notices, *crew.notices):
+        pool.start(settings, Path(scratch))
+        dtype = pool.compute_dtype(settings, model_info.checkpoint.dtype)
+        for notice in (*samples.notices, *pool.notices):
             progress.notice(notice)
-        return comparison.run(crew, candidate, dtype, settings.batch_tokens, progress)
+        return comparison.run(pool, candidate, dtype, settings.batch_tokens, progress)

@@ -26,9 +26,9 @@ from scripts.readback import decode, distance, read_tensors
 from scripts.shaped import SHAPES, save_shaped
 from workers import worker
 from workers.compress import kernels
+from workers.context import WAYS
 from workers.errors import size
-from workers.runtime.runtime import WAYS
-from workers.timeline import Timeline
+from workers.runtime.timeline import Timeline
 
 DENSE, EXPERTS = "Llama-3-8B", "Qwen3-30B-A3B"
 PARTS = ("kernels", "agreement", "rates", "speed", "forward")

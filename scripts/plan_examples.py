@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 
 from orchestrator import plan_job
-from orchestrator.progress import duration
+from orchestrator.base.progress import duration
 from scripts.shaped import SHAPES, save_shaped
 from workers.errors import size
 
@@ -22,7 +22,7 @@ def main() -> None:
     print("|---" * 9 + "|")
     for name in ("Llama-3-70B", "DeepSeek-V3"):
         with tempfile.TemporaryDirectory() as folder:
-            model = save_shaped(Path(folder), hollow=True, **SHAPES[name])
+            model = save_shaped(Path(folder), placeholders=True, **SHAPES[name])
             for schedule, gpus in product(("sequential", "pipeline"), (8, 32, 128)):
                 started = time.perf_counter()
                 plan = plan_job(model, gpu="h100", workers=gpus, schedule=schedule)

@@ -11,7 +11,7 @@ import transformers
 from accelerate import init_empty_weights
 from safetensors.torch import save_file
 
-from workers.checkpoint.files import INDEX
+from workers.storage.headers import INDEX
 
 _SHARD_BYTES = 1 << 30
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8}
@@ -43,9 +43,9 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def save_shaped(
-    folder: Path, hollow: bool = False, dtype: Any = torch.bfloat16, **settings: Any
+    folder: Path, placeholders: bool = False, dtype: Any = torch.bfloat16, **settings: Any
 ) -> Path:
-    """Random weights. A `hollow` checkpoint is bfloat16 headers in files full of holes."""
+    """Random weights. A `placeholders` checkpoint is bfloat16 headers in files full of holes."""
     config = transformers.AutoConfig.for_model(**settings)
     with init_empty_weights(), torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -56,14 +56,14 @@ def save_shaped(
     for name, shape in _stored_shapes(model):
         if 2 * shape.numel() > room:
             shards.append({})
-            room = _SHARD_BYTES * (8 if hollow else 1)
+            room = _SHARD_BYTES * (8 if placeholders else 1)
         shards[-1][name] = shape
         room -= 2 * shape.numel()
     files: dict[str, str] = {}
     generator = torch.Generator().manual_seed(0)
     for number, shapes in enumerate(shards, 1):
         path = folder / f"model-{number:05d}.safetensors"
-        if hollow:
+        if placeholders:
             _write_header(path, shapes)
         else:
             save_file(

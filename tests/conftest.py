@@ -66,7 +66,7 @@ def cluster():
 @pytest.fixture(scope="session")
 def real_model():
     """A small trained model whose matrices are `Linear`, as GPT-2's are not."""
-    from orchestrator.hub import locate
+    from orchestrator.planning.hub import locate
 
     return locate("distilbert/distilbert-base-uncased")
 

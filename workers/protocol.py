@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from workers.checkpoint.shards import Shard
 from workers.compress.bitmask import SparseFormat
 from workers.compress.solver import SolverSettings
 from workers.model.local import ModelSpec
+from workers.storage.shards import Shard
 
 NO_TOKENS = "no calibration token reached it"
 NO_SIGNAL = "its input was always zero"

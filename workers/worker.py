@@ -13,24 +13,25 @@ from typing import Any
 
 import torch
 
-from workers.checkpoint.shards import Shard
+from workers.comm.channel import TIMEOUT, Channel, join_store, open_store
 from workers.comm.group import Group
 from workers.compress import kernels
+from workers.context import WorkerContext
 from workers.cuda.nccl import Nccl
-from workers.device import Budget, Facts, fastest_dtype
-from workers.durable import checksum
-from workers.memory import usable_cores
-from workers.offload import copies
-from workers.remote.depot import DepotLink
-from workers.remote.outbox import Outbox
-from workers.remote.supply import Listing
+from workers.runtime import copies
+from workers.runtime.budget import Budget
+from workers.runtime.device import NodeFacts, fastest_dtype
 from workers.runtime.gpus import local_device, why_gpus_are_idle
+from workers.runtime.memory import usable_cores
 from workers.runtime.precision import full_precision
-from workers.runtime.runtime import Runtime
-from workers.runtime.summary import summary_of
-from workers.scratch import Scratch
-from workers.timeline import Timeline
-from workers.transport import PATIENCE, Channel, join_store, open_store
+from workers.runtime.scratch import Scratch
+from workers.runtime.timeline import Timeline
+from workers.storage.durable import checksum
+from workers.storage.file_server import FileClient
+from workers.storage.shards import Shard
+from workers.storage.source_reader import Listing
+from workers.storage.uploader import ShardUploader
+from workers.summary import summary_of
 
 _LONGEST_CUDA_PHASE_S = 600
 log = logging.getLogger("shardline.worker")
@@ -46,17 +47,17 @@ class WorkerSettings:
     host_memory: int | None
     scratch: Path
     scratch_is_chosen: bool = True  # else it is the driver's, to be used only where it is seen
-    meeting: tuple[str, int] | None  # where rank 0 has opened its store
+    rendezvous: tuple[str, int] | None  # where rank 0 has opened its store
 
 
 class Worker:
     """A plain class. Ray wraps it as an actor, or it runs in the driver's own process."""
 
-    def __init__(self, host: str = "127.0.0.1", depot: DepotLink | None = None) -> None:
+    def __init__(self, host: str = "127.0.0.1", file_client: FileClient | None = None) -> None:
         self.host = host
         self.device = local_device()
         self.timeline = Timeline()
-        self._depot = depot
+        self._file_client = file_client
         self._last_phase = (0.0, time.monotonic())
         self._store: Any = None
         self._role: Any = None
@@ -64,7 +65,7 @@ class Worker:
         self._notices = _Notices()
         self._started = False
 
-    def open_meeting(self) -> tuple[str, int]:
+    def open_rendezvous(self) -> tuple[str, int]:
         self._store, port = open_store(self.host)
         return self.host, port
 
@@ -87,13 +88,13 @@ class Worker:
         self._scratch = Scratch(settings.scratch if usable else Path(tempfile.gettempdir()))
         if (copier := copies.copier_for(self.device)) is not None:
             copier.pinner.share_node(settings.neighbours)
-        self.runtime = Runtime(
+        self.context = WorkerContext(
             self.device,
             copier,
             budget,
             self._scratch.folder,
             self.timeline,
-            self._depot,
+            self._file_client,
             channel.moved,
         )
         self._started = True
@@ -106,19 +107,19 @@ class Worker:
     def fastest_dtype(self, source: torch.dtype) -> torch.dtype:
         return fastest_dtype(self.device, source)
 
-    def facts(self) -> Facts:
-        return Facts.of(self.device, self.runtime.scratch)
+    def facts(self) -> NodeFacts:
+        return NodeFacts.of(self.device, self.context.scratch)
 
-    def open_outbox(self, inbox: Path) -> bool:
+    def open_uploader(self, inbox: Path) -> bool:
         """Results go to this folder of the driver's from now on. Says whether it is in reach."""
-        runtime = self.runtime
-        runtime.outbox = Outbox(inbox, runtime.scratch, self._depot, runtime.copier)
-        return runtime.outbox.is_direct
+        context = self.context
+        context.uploader = ShardUploader(inbox, context.scratch, self._file_client, context.copier)
+        return context.uploader.is_direct
 
     def is_advancing(self, computing: bool) -> bool:
         """Asked on another thread. A wait for a GPU spins, so there only new phases count."""
-        supplies = list(self.runtime.supplies.values()) if self._started else []
-        if any(supply.is_downloading for supply in supplies):
+        source_readers = list(self.context.source_readers.values()) if self._started else []
+        if any(source_reader.is_downloading for source_reader in source_readers):
             return True
         charged = sum(list(self.timeline.seconds.values()))
         if charged != self._last_phase[0]:
@@ -130,8 +131,8 @@ class Worker:
     def assign(self, role: Callable[..., Any], *args: Any) -> None:
         """Take up a role, made as `role(runtime, group, *args)`, whose methods `act` then calls."""
         self._role = None
-        self.runtime.reset()
-        self._role = role(self.runtime, self.group, *args)
+        self.context.reset()
+        self._role = role(self.context, self.group, *args)
 
     def act(self, method: str, *args: Any) -> Any:
         is_callers = getattr(self._role, "runs_callers_code", False)
@@ -143,8 +144,8 @@ class Worker:
     ) -> list[Shard]:
         """Write these tensors of a checkpoint, each in the type given for it."""
         with self.timeline.phase("write"):
-            checkpoint = self.runtime.supply(source).checkpoint()
-            writer = self.runtime.outbox.writer(stem)
+            checkpoint = self.context.source_reader(source).checkpoint()
+            writer = self.context.uploader.writer(stem)
             for key, dtype in dtypes.items():
                 writer.add(key, checkpoint.read(key).to(dtype))
             return writer.finish()
@@ -155,7 +156,7 @@ class Worker:
 
     def summary(self) -> dict[str, Any]:
         """This worker's part of the report."""
-        summary = summary_of(self.runtime, self.group, self.threads)
+        summary = summary_of(self.context, self.group, self.threads)
         summary["notices"][:0] = self.take_notices()
         return summary
 
@@ -165,16 +166,16 @@ class Worker:
         log.removeHandler(self._notices)
         self._role = None
         if self._started:
-            self.runtime.close()
+            self.context.close()
             self._scratch.remove()
 
     def _connect(self, settings: WorkerSettings) -> Channel:
-        if self._store is None and settings.meeting is not None:
-            self._store = join_store(*settings.meeting)
+        if self._store is None and settings.rendezvous is not None:
+            self._store = join_store(*settings.rendezvous)
         rank = settings.rank
         channel = Channel(rank, settings.size, self._store, self.host, "main")
         if settings.size > 1 and self.device.type == "cuda":
-            nccl = partial(Nccl, self._store, rank, settings.size, self.device, PATIENCE, self.host)
+            nccl = partial(Nccl, self._store, rank, settings.size, self.device, TIMEOUT, self.host)
             if obstacle := channel.speed_up(nccl):
                 log.warning(
                     "tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle

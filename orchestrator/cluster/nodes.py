@@ -11,16 +11,16 @@ from ray._private import state
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.base.progress import duration
 from orchestrator.cluster.placement import (
-    Layout,
     Node,
-    Wish,
+    Placement,
+    ResourceRequest,
     capacity,
     count_of,
-    lay_out,
+    place_workers,
     shortage,
 )
-from orchestrator.progress import duration
 from workers.errors import InputError
 
 WAIT_S, AUTOSCALING_WAIT_S = 20, 1800
@@ -56,15 +56,17 @@ def largest_size() -> dict[str, int]:
     return state.state.get_max_resources_from_cluster_config() or {}
 
 
-def wish_for(workers: int | None, threads: int | None) -> Wish:
+def request_for(workers: int | None, threads: int | None) -> ResourceRequest:
     gpus = ray.cluster_resources().get("GPU", 0) or largest_size().get("GPU", 0)
-    return Wish(workers=workers, threads=threads, gpus=bool(gpus))
+    return ResourceRequest(workers=workers, threads=threads, gpus=bool(gpus))
 
 
-def wait_for_room(wish: Wish, deadline: float | None, say: Callable[[str], None]) -> Layout:
+def wait_for_room(
+    request: ResourceRequest, deadline: float | None, say: Callable[[str], None]
+) -> Placement:
     started, reminded = time.monotonic(), -float("inf")
     with ExitStack() as stack:
-        demand = _demand(replace(wish, workers=count_of(list_nodes(), wish)))
+        demand = _demand(replace(request, workers=count_of(list_nodes(), request)))
         stack.callback(remove_placement_group, demand)
         while True:
             if demand is not None and demand.wait(1):
@@ -73,42 +75,47 @@ def wait_for_room(wish: Wish, deadline: float | None, say: Callable[[str], None]
             time.sleep(_POLL_S)
             nodes = list_nodes()
             # The nodes that join may be the first with GPUs.
-            wish = replace(wish, gpus=wish.gpus or any(node.all_gpus for node in nodes))
-            if (layout := lay_out(nodes, wish)) is not None:
-                return layout
-            growing, waited = _can_grow(nodes, wish), time.monotonic() - started
+            request = replace(request, gpus=request.gpus or any(node.all_gpus for node in nodes))
+            if (placement := place_workers(nodes, request)) is not None:
+                return placement
+            growing, waited = _can_grow(nodes, request), time.monotonic() - started
             limit = (AUTOSCALING_WAIT_S if growing else WAIT_S) if deadline is None else deadline
             if waited > limit:
                 raise InputError(
-                    f"{shortage(nodes, wish)}. After {duration(waited)} there is no more; lower "
+                    f"{shortage(nodes, request)}. After {duration(waited)} there is no more; lower "
                     "--workers or --threads, add nodes, or give a longer --wait"
                 )
             if waited - reminded > _REMIND_S and waited > 1:
                 whom = "the autoscaler" if growing else "room"
-                say(f"waiting up to {duration(limit - waited)} for {whom}: {shortage(nodes, wish)}")
+                say(
+                    f"waiting up to {duration(limit - waited)} for {whom}: {shortage(nodes, request)}"
+                )
                 reminded = waited
 
 
-def what_is_left(wish: Wish, patience: float) -> tuple[list[Node], Wish]:
+def what_is_left(request: ResourceRequest, timeout: float) -> tuple[list[Node], ResourceRequest]:
     """The nodes that still answer, and as many of the workers as those can take."""
-    alive = {node.id for node in _answering(list_nodes(), patience)}
+    alive = {node.id for node in _answering(list_nodes(), timeout)}
     deadline = time.monotonic() + _SETTLE_S
     while True:
         nodes = [node for node in list_nodes() if node.id in alive]
         emptied = [replace(node, cpus=node.all_cpus, gpus=node.all_gpus) for node in nodes]
-        most, free = min(count_of(nodes, wish), capacity(emptied, wish)), capacity(nodes, wish)
+        most, free = (
+            min(count_of(nodes, request), capacity(emptied, request)),
+            capacity(nodes, request),
+        )
         if free >= most or time.monotonic() > deadline:
-            return nodes, replace(wish, workers=max(1, min(most, free)))
+            return nodes, replace(request, workers=max(1, min(most, free)))
         time.sleep(_POLL_S)
 
 
-def _answering(nodes: list[Node], patience: float) -> list[Node]:
+def _answering(nodes: list[Node], timeout: float) -> list[Node]:
     """Ray takes a minute to give up on a frozen node, and would place actors on it meanwhile."""
     probe = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
     others = [node for node in nodes if not node.is_drivers]
     tickets = {probe.options(scheduling_strategy=on_node(n)).remote(): n for n in others}
     found = [node for node in nodes if node.is_drivers]
-    for ticket in ray.wait(list(tickets), num_returns=len(tickets), timeout=patience)[0]:
+    for ticket in ray.wait(list(tickets), num_returns=len(tickets), timeout=timeout)[0]:
         try:
             ray.get(ticket)
         except ray.exceptions.RayError:
@@ -117,15 +124,15 @@ def _answering(nodes: list[Node], patience: float) -> list[Node]:
     return found
 
 
-def _demand(wish: Wish) -> Any:
+def _demand(request: ResourceRequest) -> Any:
     """A pending group is what an autoscaler acts on, and it ends with this job."""
-    bundle = {"CPU": wish.threads or 1} | ({"GPU": 1} if wish.gpus else {})
-    return placement_group([bundle] * (wish.workers or 1), strategy="PACK")
+    bundle = {"CPU": request.threads or 1} | ({"GPU": 1} if request.gpus else {})
+    return placement_group([bundle] * (request.workers or 1), strategy="PACK")
 
 
-def _can_grow(nodes: list[Node], wish: Wish) -> bool:
-    most, count = largest_size(), wish.workers or 1
-    if wish.gpus:
+def _can_grow(nodes: list[Node], request: ResourceRequest) -> bool:
+    most, count = largest_size(), request.workers or 1
+    if request.gpus:
         return most.get("GPU", 0) >= max(count, sum(node.all_gpus for node in nodes) + 1)
     now = sum(node.all_cpus for node in nodes)
-    return most.get("CPU", 0) >= max(count * (wish.threads or 1), now + 1)
+    return most.get("CPU", 0) >= max(count * (request.threads or 1), now + 1)

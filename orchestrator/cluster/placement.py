@@ -17,54 +17,54 @@ class Node:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wish:
+class ResourceRequest:
     workers: int | None  # None: one for each free GPU, else one
     threads: int | None  # None: as many as every worker can have
     gpus: bool
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     nodes: list[Node]  # by rank; the ranks of a node are in one run
     threads: int
     gpus: bool = False
 
 
-def lay_out(nodes: list[Node], wish: Wish) -> Layout | None:
+def place_workers(nodes: list[Node], request: ResourceRequest) -> Placement | None:
     """Fill node after node. All get the same threads, as results depend on their number."""
-    count = count_of(nodes, wish)
+    count = count_of(nodes, request)
     most = max((node.cpus for node in nodes), default=0)
-    for threads in [wish.threads] if wish.threads else range(max(most, 1), 0, -1):
-        rooms = {node: room(node, wish.gpus, threads) for node in nodes}
+    for threads in [request.threads] if request.threads else range(max(most, 1), 0, -1):
+        rooms = {node: room(node, request.gpus, threads) for node in nodes}
         # GPUs go on as few nodes as can be, so more cores must not draw them apart.
-        by = {node: node.gpus for node in nodes} if wish.gpus else rooms
+        by = {node: node.gpus for node in nodes} if request.gpus else rooms
         order = sorted(nodes, key=lambda n: (-min(by[n], count), not n.is_drivers, n.host, n.id))
-        seats = [node for node in order for _ in range(rooms[node])][:count]
-        tight = [node for node in order for _ in range(room(node, wish.gpus, 1))][:count]
-        if len(seats) == count and (not wish.gpus or wish.threads or seats == tight):
-            return Layout(seats, threads, wish.gpus)
+        slots = [node for node in order for _ in range(rooms[node])][:count]
+        tight = [node for node in order for _ in range(room(node, request.gpus, 1))][:count]
+        if len(slots) == count and (not request.gpus or request.threads or slots == tight):
+            return Placement(slots, threads, request.gpus)
     return None
 
 
-def count_of(nodes: list[Node], wish: Wish) -> int:
-    return wish.workers or max(1, capacity(nodes, wish) if wish.gpus else 1)
+def count_of(nodes: list[Node], request: ResourceRequest) -> int:
+    return request.workers or max(1, capacity(nodes, request) if request.gpus else 1)
 
 
-def capacity(nodes: list[Node], wish: Wish) -> int:
-    return sum(room(node, wish.gpus, wish.threads or 1) for node in nodes)
+def capacity(nodes: list[Node], request: ResourceRequest) -> int:
+    return sum(room(node, request.gpus, request.threads or 1) for node in nodes)
 
 
 def room(node: Node, gpus: bool, threads: int) -> int:
     return min(node.gpus, node.cpus // threads) if gpus else node.cpus // threads
 
 
-def shortage(nodes: list[Node], wish: Wish) -> str:
-    count, threads = count_of(nodes, wish), wish.threads or 1
-    needs = [f"{count} GPUs"] * wish.gpus + [f"{count * threads} CPUs"]
-    has = [f"{sum(n.gpus for n in nodes)} of {sum(n.all_gpus for n in nodes)} GPUs"] * wish.gpus
+def shortage(nodes: list[Node], request: ResourceRequest) -> str:
+    count, threads = count_of(nodes, request), request.threads or 1
+    needs = [f"{count} GPUs"] * request.gpus + [f"{count * threads} CPUs"]
+    has = [f"{sum(n.gpus for n in nodes)} of {sum(n.all_gpus for n in nodes)} GPUs"] * request.gpus
     has.append(f"{sum(n.cpus for n in nodes)} of {sum(n.all_cpus for n in nodes)} CPUs")
     return (
         f"{count} workers need {' and '.join(needs)} ({threads} each, on one node), and the "
         f"cluster's {len(nodes)} nodes have {' and '.join(has)} free: room for "
-        f"{capacity(nodes, wish)}"
+        f"{capacity(nodes, request)}"
     )

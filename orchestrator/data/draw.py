@@ -8,9 +8,9 @@ import random
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
+from orchestrator.base.settings import Sampling
 from orchestrator.data.forms import Row, read_row
 from orchestrator.data.records import Piece, Reader, Request
-from orchestrator.settings import Sampling
 from workers.errors import InputError
 
 _MAX_EMPTY = 1_000_000  # consecutive rows, from a source that may never end

@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.base.redaction import harmless
 from orchestrator.data.cells import is_missing, parse_cell, parse_ids
 from orchestrator.data.images import bytes_held, find_images
 from orchestrator.data.records import Record, Request
 from orchestrator.data.text import MAX_LINE, Where, not_utf8, too_long
 from orchestrator.data.turns import Message, is_nonempty, is_turn, read_turns
-from orchestrator.redaction import harmless
 from workers.errors import InputError, some
 
 _CHATS = ("messages", "conversations", "conversation")

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.redaction import harmless, redact
 from orchestrator.data.cells import without_nulls
 from orchestrator.data.columnar import parquet_rows
 from orchestrator.data.forms import useful_columns
 from orchestrator.data.records import REMOTE, Reader, Record, Request
-from orchestrator.redaction import harmless, redact
 from workers.errors import InputError
 
 PREFIX = "hf://datasets/"

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.redaction import harmless, redact
 from orchestrator.data.cells import parse_cell
 from orchestrator.data.text import Where
-from orchestrator.redaction import harmless, redact
 from workers.errors import InputError
 
 

@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator.base.settings import Sampling
 from orchestrator.data.draw import Draw, Quota
 from orchestrator.data.forms import Row
 from orchestrator.data.records import Request
 from orchestrator.data.sources import Mix, Source, local_paths, open_source, sources_of
-from orchestrator.settings import Sampling
 from workers.errors import InputError
 
 __all__ = ["Mix", "Row", "Selection", "Source", "local_paths", "select_rows"]

@@ -10,12 +10,12 @@ import torch
 import transformers
 from torch import Tensor
 
+from orchestrator.base.redaction import harmless
 from orchestrator.data.chat import render, with_image_parts
 from orchestrator.data.images import open_image
 from orchestrator.data.rows import Row, Selection
-from orchestrator.redaction import harmless
 from workers.errors import InputError
-from workers.offload.slabs import as_bytes
+from workers.runtime.slabs import as_bytes
 
 Inputs = dict[str, Tensor]
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")

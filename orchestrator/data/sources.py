@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.redaction import harmless, redact
 from orchestrator.data import folders, hosted
 from orchestrator.data.files import FORMATS, read_files, suffix_of
 from orchestrator.data.objects import is_dataset, read_object
 from orchestrator.data.records import STREAM, Reader, Request
-from orchestrator.redaction import harmless, redact
 from workers.errors import InputError
 
 _OPTIONS = ("weight", "column", "config", "split", "format")

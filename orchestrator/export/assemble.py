@@ -12,14 +12,14 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from torch import nn
 
-from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export.destination import LOG, PAGE, REPORT, STATE, Destination
-from orchestrator.hub import is_other_weights
-from orchestrator.survey import Survey
-from orchestrator.weights_map import GlobalWeightsMap
-from workers.checkpoint.files import INDEX, StoredTensor, read_json
-from workers.checkpoint.shards import SHARD_BYTES, Shard
-from workers.durable import sync
+from orchestrator.export.weights_map import GlobalWeightsMap
+from orchestrator.planning.hub import is_other_weights
+from orchestrator.planning.model_info import ModelInfo
+from workers.storage.durable import sync
+from workers.storage.headers import INDEX, StoredTensor, read_json
+from workers.storage.shards import SHARD_BYTES, Shard
 
 # They describe the source's weights, and would mislead a loader of the export's.
 _REWRITTEN = {
@@ -34,8 +34,8 @@ _REWRITTEN = {
 
 
 def complete(
-    crew: Crew,
-    survey: Survey,
+    pool: WorkerPool,
+    model_info: ModelInfo,
     weights: GlobalWeightsMap,
     destination: Destination,
     schemes: list[QuantizationScheme],
@@ -45,10 +45,10 @@ def complete(
 ) -> list[str]:
     """Add all that the blocks' shards lack. Returns the source's files that were left out."""
     folder = destination.partial
-    _copy_remaining(crew, survey, weights, destination)
+    _copy_remaining(pool, model_info, weights, destination)
     _write_index(weights, folder)
-    _write_config(survey, weights, folder, schemes, quantized_modules, cache_scheme, sparsity)
-    return _copy_side_files(survey, folder)
+    _write_config(model_info, weights, folder, schemes, quantized_modules, cache_scheme, sparsity)
+    return _copy_side_files(model_info, folder)
 
 
 def take_shards(destination: Destination, weights: GlobalWeightsMap, shards: list[Shard]) -> None:
@@ -58,7 +58,7 @@ def take_shards(destination: Destination, weights: GlobalWeightsMap, shards: lis
 
 
 def _copy_remaining(
-    crew: Crew, survey: Survey, weights: GlobalWeightsMap, destination: Destination
+    pool: WorkerPool, model_info: ModelInfo, weights: GlobalWeightsMap, destination: Destination
 ) -> None:
     """Have the workers copy each tensor that is still only in the source."""
     groups: list[dict[str, torch.dtype]] = []
@@ -69,12 +69,12 @@ def _copy_remaining(
             room = SHARD_BYTES
         groups[-1][name] = weights.info(name).dtype
         room -= weights.info(name).nbytes
-    source = survey.listing()
+    source = model_info.listing()
     tickets = [
-        crew.submit(at % crew.size, "copy_tensors", source, group, f"model-rest-{at + 1}")
+        pool.submit(at % pool.size, "copy_tensors", source, group, f"model-rest-{at + 1}")
         for at, group in enumerate(groups)
     ]
-    for shards in crew.gather(tickets):
+    for shards in pool.gather(tickets):
         take_shards(destination, weights, shards)
 
 
@@ -86,10 +86,10 @@ def _write_index(weights: GlobalWeightsMap, folder: Path) -> None:
     write_json(folder / INDEX, {"metadata": {"total_size": weights.nbytes}, "weight_map": files})
 
 
-def _copy_side_files(survey: Survey, folder: Path) -> list[str]:
+def _copy_side_files(model_info: ModelInfo, folder: Path) -> list[str]:
     """Copy all else as real files, and return the other copies of the weights that were not."""
-    source, left = survey.folder, []
-    shards = {tensor.file for tensor in survey.checkpoint.stored.values()}
+    source, left = model_info.folder, []
+    shards = {tensor.file for tensor in model_info.checkpoint.stored.values()}
     for parent, folders, files in os.walk(source, followlinks=True):
         here = Path(parent)
         folders[:] = [name for name in folders if _is_side_folder(here / name, folder)]
@@ -120,7 +120,7 @@ def _is_side_folder(path: Path, export: Path) -> bool:
 
 
 def _write_config(
-    survey: Survey,
+    model_info: ModelInfo,
     weights: GlobalWeightsMap,
     folder: Path,
     schemes: list[QuantizationScheme],
@@ -129,7 +129,7 @@ def _write_config(
     sparsity: dict[str, Any] | None,
 ) -> None:
     """The source's config, with a `quantization_config` if there are schemes."""
-    config = json.loads(json.dumps(survey.checkpoint.config))
+    config = json.loads(json.dumps(model_info.checkpoint.config))
     if weights.dtype is not None:
         _set_dtype(config, str(weights.dtype).removeprefix("torch."))
     write_json(folder / "config.json", config)
@@ -140,7 +140,7 @@ def _write_config(
             config_groups={f"group_{at}": scheme for at, scheme in enumerate(schemes)},
             format=next(iter(formats)) if len(formats) == 1 else "mixed-precision",
             quantization_status="frozen" if schemes and formats == {"dense"} else "compressed",
-            ignore=_dense_names(survey, weights, set(quantized_modules)) if schemes else [],
+            ignore=_dense_names(model_info, weights, set(quantized_modules)) if schemes else [],
             kv_cache_scheme=cache_scheme,
         )
         ModelCompressor(quantization_config=quantization).update_config(str(folder))
@@ -152,14 +152,16 @@ def _write_config(
         write_json(folder / "config.json", config)
 
 
-def _dense_names(survey: Survey, weights: GlobalWeightsMap, quantized: set[str]) -> list[str]:
+def _dense_names(
+    model_info: ModelInfo, weights: GlobalWeightsMap, quantized: set[str]
+) -> list[str]:
     """Every dense projection: by module name for transformers, and by stored name for vLLM."""
     names, tables = [], set()
-    for name, module in survey.model.named_modules(remove_duplicate=False):
+    for name, module in model_info.model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.Linear) and name not in quantized:
             names.append(name)
         elif isinstance(module, nn.Embedding):
-            tables.add(survey.layout.key_of(f"{name}.weight"))
+            tables.add(model_info.layout.key_of(f"{name}.weight"))
     for key in sorted(weights):
         stem, _, suffix = key.rpartition(".")
         rank = len(weights.info(key).shape)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from workers.durable import publish, sync
 from workers.errors import InputError, RunError, size
+from workers.storage.durable import publish, sync
 
 STATE = ".shardline"
 REPORT, PAGE, LOG = "shardline-report.json", "shardline-report.html", "shardline.log"

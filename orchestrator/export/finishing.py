@@ -3,43 +3,43 @@
 from collections import defaultdict
 from typing import Any
 
-from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export import assemble
 from orchestrator.export.destination import Destination
-from orchestrator.plan import Plan
+from orchestrator.export.weights_map import GlobalWeightsMap
+from orchestrator.planning.plan import Plan
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import RECIPE
-from orchestrator.weights_map import GlobalWeightsMap
-from workers.checkpoint.files import read_json
 from workers.errors import RunError, some
 from workers.passes.head import HeadPass
 from workers.protocol import NO_TOKENS, BlockResult, ModuleRecord, Task
+from workers.storage.headers import read_json
 
 
 def round_head(
-    crew: Crew, plan: Plan, task: Task, destination: Destination
+    pool: WorkerPool, plan: Plan, task: Task, destination: Destination
 ) -> dict[int, BlockResult]:
     """As one more block, if the recipe takes the head."""
     if plan.head is None:
         return {}
-    crew.call(0, "assign", HeadPass, task)
-    result = crew.call(0, "act", "round", plan.head, plan.members[-1].treatment.solver)
+    pool.call(0, "assign", HeadPass, task)
+    result = pool.call(0, "act", "round", plan.head, plan.members[-1].treatment.solver)
     for shard in result.shards:
         destination.adopt(shard.file)
     return {result.index: result}
 
 
 def write_export(
-    crew: Crew,
+    pool: WorkerPool,
     plan: Plan,
     recipe: Recipe,
     blocks: dict[int, BlockResult],
     destination: Destination,
 ) -> tuple[GlobalWeightsMap, list[str]]:
     """The export's tensors, and the source's files that were left out."""
-    survey, folder = plan.survey, destination.partial
-    weights = GlobalWeightsMap(survey.checkpoint)
-    weights.drop(survey.tied_copies())
+    model_info, folder = plan.model_info, destination.partial
+    weights = GlobalWeightsMap(model_info.checkpoint)
+    weights.drop(model_info.tied_copies())
     for block in plan.blocks:
         weights.drop(block.replaced)
     if plan.head is not None:
@@ -51,8 +51,8 @@ def write_export(
         raise RunError(f"no worker wrote {some(lost)}")
     modules = [module for result in blocks.values() for module in result.modules]
     left = assemble.complete(
-        crew,
-        survey,
+        pool,
+        model_info,
         weights,
         destination,
         plan.schemes,

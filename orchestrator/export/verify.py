@@ -9,12 +9,12 @@ from typing import Any
 from compressed_tensors.utils.match import match_name
 
 from orchestrator.export.destination import REPORT
-from workers.checkpoint.decode import DecodedTensor, TargetIndex
-from workers.checkpoint.files import INDEX, StoredTensor, read_folder, read_json
-from workers.checkpoint.source import Checkpoint, take_quantization_config
-from workers.durable import checksum
 from workers.errors import InputError, RunError, some
 from workers.steps.finite import is_finite
+from workers.storage.checkpoint import Checkpoint, take_quantization_config
+from workers.storage.decode import DecodedTensor, TargetIndex
+from workers.storage.durable import checksum
+from workers.storage.headers import INDEX, StoredTensor, read_folder, read_json
 
 Checksums = Callable[[list[Path]], list[str]]  # the SHA-256 of each file
 

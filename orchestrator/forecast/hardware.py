@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from workers.device import Budget
 from workers.errors import InputError
+from workers.runtime.budget import Budget
 
 GIB = 1 << 30
 LINK_BYTES_PER_S = 3e9  # between nodes, unless told: 25 Gbit/s
@@ -64,7 +64,7 @@ def known_gpu(name: str) -> Gpu:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class WorkerHardware:
     """One worker. What is free is None where it is not known."""
 
     node: str
@@ -78,7 +78,7 @@ class Place:
 class Hardware:
     device: str
     threads: int
-    places: list[Place]
+    places: list[WorkerHardware]
     link: float = LINK_BYTES_PER_S
 
     @property

@@ -5,7 +5,7 @@ from functools import cache
 
 from orchestrator.forecast.activations import copies_of_a_token, expert_columns
 from orchestrator.forecast.hardware import DISK_BYTES_PER_S, Hardware, Rates, rates_of
-from orchestrator.forecast.load import BlockLoad, Load, one_expert
+from orchestrator.forecast.workload import BlockWorkload, Workload, one_expert
 from workers.steps.solving import MIN_ROWS
 
 START_S = {"alone": 6.0, "ray": 12.0}
@@ -30,20 +30,20 @@ class _Cost:
 
 
 class Timing:
-    def __init__(self, load: Load, hardware: Hardware) -> None:
-        self._load, self._hardware = load, hardware
+    def __init__(self, workload: Workload, hardware: Hardware) -> None:
+        self._workload, self._hardware = workload, hardware
         self._rates = rates_of(hardware.device, hardware.threads)
-        self._cost = cache(lambda block: _cost_of(load, block, self._rates))
+        self._cost = cache(lambda block: _cost_of(workload, block, self._rates))
 
     def seconds(self, workers: int) -> float:
-        load = self._load
+        workload = self._workload
         across = workers > self._hardware.per_node
         link = min(self._rates.local_bytes, self._hardware.link if across else float("inf"))
-        blocks = (self._pipeline if load.schedule == "pipeline" else self._sequential)(
+        blocks = (self._pipeline if workload.schedule == "pipeline" else self._sequential)(
             workers, link
         )
-        written = sum(block.output_bytes for block in load.blocks) + load.rest_bytes
-        export = (load.rest_bytes + written) / DISK_BYTES_PER_S  # copying, and reading all back
+        written = sum(block.output_bytes for block in workload.blocks) + workload.rest_bytes
+        export = (workload.rest_bytes + written) / DISK_BYTES_PER_S  # copying, and reading all back
         return START_S["alone" if workers == 1 else "ray"] + blocks + export
 
     def useful_workers(self) -> int:
@@ -54,20 +54,20 @@ class Timing:
 
     def network_bytes(self, workers: int) -> int:
         """Between workers. Reading the source and returning shards may add their sizes."""
-        load, blocks = self._load, self._load.blocks
+        workload, blocks = self._workload, self._workload.blocks
         if workers == 1:
             return 0
-        if load.schedule == "pipeline":
-            return (len(blocks) - 1) * load.tokens * load.hidden * load.itemsize
-        spread = sum(block.dense * (load.itemsize + 1) for block in blocks) * (workers - 1)
+        if workload.schedule == "pipeline":
+            return (len(blocks) - 1) * workload.tokens * workload.hidden * workload.itemsize
+        spread = sum(block.dense * (workload.itemsize + 1) for block in blocks) * (workers - 1)
         sums = sum(self._cost(block).statistics_bytes for block in blocks) * workers
         return int(spread + sums + sum(self._routed_bytes(block, workers) for block in blocks))
 
     def _pipeline(self, workers: int, link: float) -> float:
-        load, count = self._load, max(len(self._load.batches), 1)
-        sending = load.tokens * load.hidden * load.itemsize / link * (workers > 1)
+        workload, count = self._workload, max(len(self._workload.batches), 1)
+        sending = workload.tokens * workload.hidden * workload.itemsize / link * (workers > 1)
         free, first, last = [0.0] * workers, 0.0, 0.0
-        for index, block in enumerate(load.blocks):
+        for index, block in enumerate(workload.blocks):
             cost, rank = self._cost(block), index % workers
             observing = cost.forward + cost.statistics + sending
             loaded = block.source_bytes / DISK_BYTES_PER_S * (index // workers + 1)
@@ -80,28 +80,33 @@ class Timing:
         return max(free)
 
     def _sequential(self, workers: int, link: float) -> float:
-        load, total = self._load, 0.0
-        share = -(-len(load.batches) // workers) / len(load.batches)
-        for block in load.blocks:
+        workload, total = self._workload, 0.0
+        share = -(-len(workload.batches) // workers) / len(workload.batches)
+        for block in workload.blocks:
             cost, experts = self._cost(block), sum(spec.count for spec in block.experts)
             sent = 2 * cost.statistics_bytes + self._routed_bytes(block, workers) / workers
             busy = (2 * cost.forward + cost.statistics) * share + cost.solving(workers, experts)
-            busy += (sent + block.dense * load.itemsize) / link * (workers > 1)
-            dense = block.dense * load.source_itemsize
+            busy += (sent + block.dense * workload.itemsize) / link * (workers > 1)
+            dense = block.dense * workload.source_itemsize
             loading = (dense + (block.source_bytes - dense) / workers) / DISK_BYTES_PER_S
             total += max(busy, loading)  # the next block comes meanwhile
         return total
 
-    def _routed_bytes(self, block: BlockLoad, workers: int) -> float:
-        load = self._load
-        copies = expert_columns(load) * copies_of_a_token(load, workers) * (workers - 1) / workers
-        return len(block.experts) * load.tokens * load.hidden * load.itemsize * copies
+    def _routed_bytes(self, block: BlockWorkload, workers: int) -> float:
+        workload = self._workload
+        copies = (
+            expert_columns(workload)
+            * copies_of_a_token(workload, workers)
+            * (workers - 1)
+            / workers
+        )
+        return len(block.experts) * workload.tokens * workload.hidden * workload.itemsize * copies
 
 
-def _cost_of(load: Load, block: BlockLoad, rates: Rates) -> _Cost:
-    tokens, drifts = load.tokens, load.streams - 1
-    attention = sum(rows * length * length for rows, length in load.batches) * load.hidden
-    active = block.dense + sum(one_expert(spec) * load.top_k for spec in block.experts)
+def _cost_of(workload: Workload, block: BlockWorkload, rates: Rates) -> _Cost:
+    tokens, drifts = workload.tokens, workload.variants - 1
+    attention = sum(rows * length * length for rows, length in workload.batches) * workload.hidden
+    active = block.dense + sum(one_expert(spec) * workload.top_k for spec in block.experts)
 
     def sums(rows: int, columns: int) -> float:
         return columns * (columns + 2 * drifts * min(rows, columns))
@@ -116,7 +121,7 @@ def _cost_of(load: Load, block: BlockLoad, rates: Rates) -> _Cost:
 
     matrices = [(spec, spec.shape(leaf)) for spec in block.experts for leaf in spec.leaves]
     gathered = sum(sums(*stage) for stage in block.stages)
-    gathered += sum(sums(*shape) * load.top_k for _, shape in matrices)
+    gathered += sum(sums(*shape) * workload.top_k for _, shape in matrices)
     return _Cost(
         forward=(2 * active * tokens + 2 * attention) / rates.products,
         statistics=gathered * tokens / rates.products,

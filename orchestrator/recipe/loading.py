@@ -21,8 +21,7 @@ _GOES_WITH = {
 
 def ready_recipes() -> dict[str, Traversable]:
     """The recipes that come with the package, by name."""
-    folder = files("orchestrator") / "ready_recipes"
-    found = folder.iterdir() if folder.is_dir() else ()
+    found = (files("orchestrator.recipe") / "ready").iterdir()
     return {e.name.removesuffix(".yaml"): e for e in found if e.name.endswith(".yaml")}
 
 

@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from orchestrator.base.settings import Settings
 from orchestrator.recipe.files import with_plain_keys
-from orchestrator.settings import Settings
 
 DENSE = "NONE"
 _INTEGER = re.compile(r"W([2-8])A(16|8|4)(_ASYM)?|W4AFP8|INT8")

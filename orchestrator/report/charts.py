@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from workers.timeline import coarsened
+from workers.runtime.timeline import coarsened
 
 Entry = dict[str, Any]  # one of the report's `modules` or `workers`
 
@@ -92,14 +92,16 @@ def timeline(workers: list[Entry], width: int) -> dict[str, Any] | None:
         return None
     origin = min(start for _, start, _ in spans)
     length = max(max(end for _, _, end in spans) - origin, 1e-3)
-    lanes = []
+    streams = []
     for worker in workers:
         own = worker.get("spans") or []
         own = [(phase, start - origin, end - origin) for phase, start, end in own]
         own, _ = coarsened(own, _MOST_SPANS // len(workers), length / width)
         scaled = ((phase, start / length, end / length) for phase, start, end in own)
-        lanes.append(_paths((phase, left * width, right * width) for phase, left, right in scaled))
-    return {"lanes": lanes, **_time_axis(length)}
+        streams.append(
+            _paths((phase, left * width, right * width) for phase, left, right in scaled)
+        )
+    return {"lanes": streams, **_time_axis(length)}
 
 
 def _time_axis(length: float) -> dict[str, Any]:

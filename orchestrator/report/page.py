@@ -6,10 +6,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from orchestrator.progress import duration
-from orchestrator.redaction import harmless, redact
+from orchestrator.base.progress import duration
+from orchestrator.base.redaction import harmless, redact
 from orchestrator.report import charts
-from orchestrator.serving import serving_command
+from orchestrator.report.serving_command import serving_command
 from workers.errors import size
 
 

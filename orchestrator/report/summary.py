@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from orchestrator.progress import describe_loss, duration
-from orchestrator.serving import serving_command
+from orchestrator.base.progress import describe_loss, duration
+from orchestrator.report.serving_command import serving_command
 from workers.errors import RunError, size, some
 from workers.protocol import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
 

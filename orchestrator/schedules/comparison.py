@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from orchestrator.cluster.crew import Crew
+from orchestrator.base.progress import Progress
+from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.samples import Samples
-from orchestrator.progress import Progress
-from orchestrator.survey import Survey
+from orchestrator.planning.model_info import ModelInfo
 from workers.errors import InputError
-from workers.model.activations import input_schemes
+from workers.model.input_rounding import input_schemes
 from workers.passes.evaluation import EvaluationPass, Scores
 
 _LARGEST_NLL = 700  # whose exponential is still a float
 
 
 class Comparison:
-    def __init__(self, original: Survey, samples: Samples) -> None:
+    def __init__(self, original: ModelInfo, samples: Samples) -> None:
         self._original, self._samples = original, samples
         if samples.tokens == len(samples.inputs):
             raise InputError("evaluation needs a row of at least two tokens")
@@ -28,14 +28,14 @@ class Comparison:
             raise InputError(f"{original.folder} has no language-model head to evaluate")
         input_schemes(original.checkpoint)
 
-    def admit(self, folder: Path) -> Survey:
+    def admit(self, folder: Path) -> ModelInfo:
         """Refuse a checkpoint that is not a version of the original."""
         original = self._original
-        candidate = Survey(folder, original.trust_remote_code).check()
+        candidate = ModelInfo(folder, original.trust_remote_code).check()
         input_schemes(candidate.checkpoint)
         for what, of in (
-            ("blocks", lambda survey: len(survey.behaviour.blocks)),
-            ("tokens", lambda survey: survey.model.config.get_text_config().vocab_size),
+            ("blocks", lambda model_info: len(model_info.traits.blocks)),
+            ("tokens", lambda model_info: model_info.model.config.get_text_config().vocab_size),
         ):
             if of(candidate) != of(original):
                 raise InputError(
@@ -46,31 +46,31 @@ class Comparison:
 
     def run(
         self,
-        crew: Crew,
-        candidate: Survey,
+        pool: WorkerPool,
+        candidate: ModelInfo,
         dtype: torch.dtype,
         batch_tokens: int | None,
         progress: Progress,
     ) -> dict[str, Any]:
-        surveys = (self._original, candidate)
-        pads = all(survey.behaviour.ignores_padding for survey in surveys)
+        models = (self._original, candidate)
+        pads = all(model_info.traits.ignores_padding for model_info in models)
         batches = micro_batches(
-            self._samples, batch_tokens or default_batch_tokens(crew.device), pads
+            self._samples, batch_tokens or default_batch_tokens(pool.device), pads
         )
-        specs = [replace(survey.spec(dtype), decoded=dtype) for survey in surveys]
-        crew.everyone("assign", EvaluationPass, *specs, len(batches))
+        specs = [replace(model_info.spec(dtype), decoded=dtype) for model_info in models]
+        pool.everyone("assign", EvaluationPass, *specs, len(batches))
         for number, inputs in enumerate(batches):
-            crew.submit(0, "act", "feed", number, inputs)
-        count = len(candidate.behaviour.blocks)
+            pool.submit(0, "act", "feed", number, inputs)
+        count = len(candidate.traits.blocks)
         tickets = {}
         for index in range(count):
-            upcoming = index + crew.size if index + crew.size < count else None
-            tickets[crew.submit(index % crew.size, "act", "visit", index, upcoming)] = index
-        with progress.blocks("evaluated", count, at_once=crew.size) as advance:
-            for _ in crew.as_completed(tickets):
+            upcoming = index + pool.size if index + pool.size < count else None
+            tickets[pool.submit(index % pool.size, "act", "visit", index, upcoming)] = index
+        with progress.blocks("evaluated", count, at_once=pool.size) as advance:
+            for _ in pool.as_completed(tickets):
                 advance()
-        scores: Scores = crew.call(count % crew.size, "act", "score")
-        crew.everyone("act", "finish")
+        scores: Scores = pool.call(count % pool.size, "act", "score")
+        pool.everyone("act", "finish")
         if not scores.tokens:
             raise InputError("the rows hold no text token to predict")
         return {

@@ -12,18 +12,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from orchestrator.cluster.crew import open_crew
+from orchestrator.base.settings import Resources, Sampling, flags_as_settings
+from orchestrator.cluster.pool import open_pool
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.rows import select_rows
-from orchestrator.hub import locate
-from orchestrator.settings import Resources, Sampling, flags_as_settings
+from orchestrator.planning.hub import locate
+from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.owners import Owners
 from orchestrator.sharded.saving import save
-from orchestrator.survey import Survey
 from workers.errors import InputError, RunError, size
-from workers.memory import free_host_bytes
 from workers.model.replay import BlockCall
-from workers.sizes import parse_size
+from workers.runtime.memory import free_host_bytes
+from workers.runtime.sizes import parse_size
 
 log = logging.getLogger("shardline")
 _UNSUPPORTED = ("use_cache", "past_key_values", "output_attentions", "output_router_logits")
@@ -37,22 +37,24 @@ class ShardedModel:
         self._owners = owners
         self._close = weakref.finalize(self, resources.close)
         self._serial = itertools.count()
-        self.config = owners.survey.model.config
+        self.config = owners.model_info.model.config
         self.block_names = list(owners.blocks)
 
     @classmethod
     def from_pretrained(cls, model: str | Path, **options: Any) -> Self:
         """Keywords are as the flags for workers, budgets and `dtype`, by default the source's."""
         resources = Resources.parse(flags_as_settings(options))
-        survey = Survey(locate(model, resources.revision), resources.trust_remote_code).check()
+        model_info = ModelInfo(
+            locate(model, resources.revision), resources.trust_remote_code
+        ).check()
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
-            crew = stack.enter_context(open_crew(resources))
-            crew.start(resources, Path(scratch))
-            for notice in crew.notices:
+            pool = stack.enter_context(open_pool(resources))
+            pool.start(resources, Path(scratch))
+            for notice in pool.notices:
                 log.warning(notice)
             dtype = getattr(torch, resources.dtype) if resources.dtype else None
-            owners = Owners(crew, survey, dtype)
+            owners = Owners(pool, model_info, dtype)
             stack.callback(owners.end)
             return cls(owners, stack.pop_all())
 
@@ -72,10 +74,10 @@ class ShardedModel:
         if asked := [name for name in _UNSUPPORTED if inputs.get(name, False) is not False]:
             raise InputError(f"a sharded forward cannot give {' or '.join(asked)}")
         count = len(self.block_names)
-        with self._stream([inputs]) as stream:
+        with self._fed([inputs]) as tag:
             for index in range(count):
-                self._owners.ask_one(index, "run", stream, index, 1)
-            return self._owners.ask_one(count, "output", stream)
+                self._owners.ask_one(index, "run", tag, index, 1)
+            return self._owners.ask_one(count, "output", tag)
 
     __call__ = forward
 
@@ -85,7 +87,7 @@ class ShardedModel:
         If it raises, that block is as before and later rounds are not started: a `BlockError`.
         """
         results: dict[int, Any] = {}
-        with self._owners.crew.shipping(fn):
+        with self._owners.pool.shipping(fn):
             for indices in self._owners.rounds():
                 self._owners.expect_changes()
                 results |= self._owners.ask("edit", {at: (at, fn, None, 0) for at in indices})
@@ -100,18 +102,18 @@ class ShardedModel:
         left them. None is padded. Keywords are as the flags that choose rows.
         """
         owners, sampling = self._owners, Sampling.parse(flags_as_settings(options))
-        samples = owners.survey.encode(select_rows(data, sampling), sampling.seq_len)
+        samples = owners.model_info.encode(select_rows(data, sampling), sampling.seq_len)
         for notice in samples.notices:
             log.warning(notice)
-        tokens = sampling.batch_tokens or default_batch_tokens(owners.crew.device)
+        tokens = sampling.batch_tokens or default_batch_tokens(owners.pool.device)
         batches = micro_batches(samples, tokens, pad=False)
         results = []
-        with owners.crew.shipping(fn), self._stream(batches) as stream:
+        with owners.pool.shipping(fn), self._fed(batches) as tag:
             for index in range(len(self.block_names)):
                 if index:
-                    owners.ask_one(index - 1, "run", stream, index - 1, len(batches))
+                    owners.ask_one(index - 1, "run", tag, index - 1, len(batches))
                 owners.expect_changes()
-                results.append(owners.ask_one(index, "edit", index, fn, stream, len(batches)))
+                results.append(owners.ask_one(index, "edit", index, fn, tag, len(batches)))
         return results
 
     @property
@@ -129,7 +131,7 @@ class ShardedModel:
                 f"{'free' if max_memory is None else 'allowed'}; read weights_map one tensor at a "
                 "time, or call save_pretrained, which streams"
             )
-        state, layout = dict(weights), self._owners.survey.layout
+        state, layout = dict(weights), self._owners.model_info.layout
         for names in layout.ties:
             key = layout.key_of(names[0])
             if key in state:
@@ -158,14 +160,14 @@ class ShardedModel:
         save(self._owners, out, layout, state_dict or {}, overwrite)
 
     @contextmanager
-    def _stream(self, batches: list[dict[str, Any]]) -> Iterator[str]:
+    def _fed(self, batches: list[dict[str, Any]]) -> Iterator[str]:
         """Each has a name of its own, so that what a failed one left is never picked up."""
-        owners, stream = self._owners, f"stream {next(self._serial)}"
+        owners, tag = self._owners, f"stream {next(self._serial)}"
         try:
             for number, inputs in enumerate(batches):
-                owners.ask_one(0, "feed", stream, number, inputs)
+                owners.ask_one(0, "feed", tag, number, inputs)
             owners.ask("prefetch", {index: (index,) for index in next(owners.rounds())})
-            yield stream
+            yield tag
         finally:
             with suppress(RunError):  # a lost worker is reported by the call that needed it
-                owners.ask_everyone("forget", stream)
+                owners.ask_everyone("forget", tag)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.pool import WorkerPool
+from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
+from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.errors import block_error
-from orchestrator.survey import Survey
-from orchestrator.weights_map import GlobalWeightsMap, OnWorker
 from workers.errors import InputError, RunError, WorkerLost
 from workers.owner.changes import Manifest
 from workers.owner.role import Failure, Owner
@@ -20,13 +20,13 @@ from workers.owner.role import Failure, Owner
 class Owners(Mapping[str, Tensor]):
     """As a mapping, it is the model's current weights under the checkpoint's names."""
 
-    def __init__(self, crew: Crew, survey: Survey, dtype: torch.dtype | None) -> None:
-        self.crew, self.survey, self._dtype = crew, survey, dtype
-        self.blocks = survey.behaviour.blocks
+    def __init__(self, pool: WorkerPool, model_info: ModelInfo, dtype: torch.dtype | None) -> None:
+        self.pool, self.model_info, self._dtype = pool, model_info, dtype
+        self.blocks = model_info.traits.blocks
         self.manifests: dict[int, Manifest] = {}
         self._weights: GlobalWeightsMap | None = None
         self._ended: str | None = None
-        crew.everyone("assign", Owner, survey.spec(dtype or survey.checkpoint.dtype))
+        pool.everyone("assign", Owner, model_info.spec(dtype or model_info.checkpoint.dtype))
 
     def end(self) -> None:
         self._ended = "this ShardedModel is closed"
@@ -44,13 +44,13 @@ class Owners(Mapping[str, Tensor]):
 
     def ask(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Call the owners of these blocks. The first failure is raised once all have answered."""
-        crew = self.crew
+        pool = self.pool
         with self.alive():
             tickets = [
-                crew.submit(index % crew.size, "act", "attempt", method, *args)
+                pool.submit(index % pool.size, "act", "attempt", method, *args)
                 for index, args in calls.items()
             ]
-            results = dict(zip(calls, crew.gather(tickets), strict=True))
+            results = dict(zip(calls, pool.gather(tickets), strict=True))
         for index, result in results.items():
             if isinstance(result, Failure):
                 self.weights(fresh=True)  # if a neighbour's death is the cause, say so
@@ -62,11 +62,11 @@ class Owners(Mapping[str, Tensor]):
 
     def ask_everyone(self, method: str, *args: Any) -> list[Any]:
         with self.alive():
-            return self.crew.everyone("act", method, *args)
+            return self.pool.everyone("act", method, *args)
 
     def rounds(self) -> Iterator[range]:
         """The blocks, one for each owner at a time."""
-        indices, step = range(len(self.blocks)), self.crew.size
+        indices, step = range(len(self.blocks)), self.pool.size
         return (indices[start : start + step] for start in indices[::step])
 
     def expect_changes(self) -> None:
@@ -81,7 +81,7 @@ class Owners(Mapping[str, Tensor]):
         return self._weights
 
     def new_map(self) -> GlobalWeightsMap:
-        weights = GlobalWeightsMap(self.survey.checkpoint, self._dtype)
+        weights = GlobalWeightsMap(self.model_info.checkpoint, self._dtype)
         for index, manifest in self.manifests.items():
             weights.drop(manifest.deleted)
             for key, info in manifest.held.items():

@@ -10,38 +10,38 @@ from torch import Tensor
 from orchestrator.export import assemble
 from orchestrator.export.destination import Destination
 from orchestrator.export.verify import verify
+from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
+from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.owners import Owners
-from orchestrator.survey import Survey
-from orchestrator.weights_map import GlobalWeightsMap, OnWorker
-from workers.checkpoint.shards import ShardWriter
 from workers.errors import InputError
 from workers.owner.changes import as_stored
+from workers.storage.shards import ShardWriter
 
 
 def save(
     owners: Owners, out: Path, layout: str | None, state: Mapping[str, Tensor], overwrite: bool
 ) -> None:
-    survey = owners.survey
-    destination = Destination(out, overwrite, [survey.folder])
+    model_info = owners.model_info
+    destination = Destination(out, overwrite, [model_info.folder])
     if destination.journal.exists():
         raise InputError(f"{destination.partial} holds an unfinished run; choose another folder")
     owners.weights(fresh=True)
     weights = owners.new_map()
-    weights.drop(survey.tied_copies())
-    given = _under_stored_names(survey, weights, state)
+    weights.drop(model_info.tied_copies())
+    given = _under_stored_names(model_info, weights, state)
     weights.places |= {k: OnWorker(tuple(v.shape), v.dtype, v.cpu) for k, v in given.items()}
     with destination.claimed(), owners.alive():
         folder = destination.partial
         destination.clear(keep=set())
         destination.require_space(weights.nbytes if layout == "dense" else _least_bytes(weights))
-        owners.crew.everyone("open_outbox", destination.open_inbox())
+        owners.pool.everyone("open_uploader", destination.open_inbox())
         schemes = _write_blocks(owners, weights, given, destination, layout)
         writer = ShardWriter(folder, "model-given")
         for key, value in given.items():
             if isinstance(weights.places.get(key), OnWorker):
                 writer.add(key, value.clone())
         weights.commit(folder, writer.finish())
-        assemble.complete(owners.crew, survey, weights, destination, _groups(schemes), schemes)
+        assemble.complete(owners.pool, model_info, weights, destination, _groups(schemes), schemes)
         report = {"format": 1, "saved_by": "ShardedModel", "output_bytes": weights.nbytes}
         report["shards"] = [asdict(shard) for shard in weights.shards]
         assemble.write_json(folder / assemble.REPORT, report)
@@ -67,7 +67,7 @@ def _write_blocks(
         for index in indices:
             manifest = owners.manifests.get(index)
             keys = [
-                *owners.survey.keys_of(owners.blocks[index]),
+                *owners.model_info.keys_of(owners.blocks[index]),
                 *(manifest.held if manifest else ()),
             ]
             modules = {key.rpartition(".")[0] for key in keys}
@@ -93,10 +93,10 @@ def _groups(schemes: dict[str, QuantizationScheme]) -> list[QuantizationScheme]:
 
 
 def _under_stored_names(
-    survey: Survey, weights: GlobalWeightsMap, state: Mapping[str, Tensor]
+    model_info: ModelInfo, weights: GlobalWeightsMap, state: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """A state dict may use the checkpoint's names or the model's, and may repeat a tied weight."""
-    layout = survey.layout
+    layout = model_info.layout
     given: dict[str, Tensor] = {}
     leaders = {name: names[0] for names in layout.ties for name in names}
     for name, value in state.items():

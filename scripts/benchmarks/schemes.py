@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.hub import locate
+from orchestrator.planning.hub import locate
 from scripts.benchmarks.loss import Judge, name_experts_as_mixtral
 from scripts.benchmarks.measure import seconds_of, shardline, workload_parser
 from scripts.benchmarks.speed import ROOT, peer_python
@@ -59,8 +59,8 @@ def command_for(
         return [*start, model, "--out", out, *job]
     recipe.write_text(yaml.safe_dump(ROWS[row][0]))
     job += ["--group-size", args.group_size] if row in _GROUPED else []
-    crew = ["--schedule", run, "--workers", args.workers, "--threads", 1]
-    return shardline(model, out, *job, "--no-shuffle", "--overwrite", *crew)
+    pool = ["--schedule", run, "--workers", args.workers, "--threads", 1]
+    return shardline(model, out, *job, "--no-shuffle", "--overwrite", *pool)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from orchestrator.hub import locate
+from orchestrator.planning.hub import locate
 from scripts.benchmarks.loss import mean_kl, name_experts_as_mixtral
 from scripts.benchmarks.measure import seconds_of, shardline, workload_parser
 
@@ -37,8 +37,8 @@ def command_for(run: str, model: Path, out: Path, args: argparse.Namespace) -> l
     if tool == "peer":
         start = [peer_python(args.peer_env), "-P", Path(__file__).with_name("peer.py")]
         return [*start, model, "--out", out, *job, *(["--routed-only"] if variant else [])]
-    crew = ["--schedule", tool, "--workers", variant, "--threads", 1]
-    return shardline(model, out, *job, "--no-shuffle", *crew)
+    pool = ["--schedule", tool, "--workers", variant, "--threads", 1]
+    return shardline(model, out, *job, "--no-shuffle", *pool)
 
 
 def digest(export: Path) -> str:

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from scripts.gpu.baseline import seconds_of
 from workers.compress.hessian import Hessian
 from workers.offload import offloaded_dispatch
-from workers.offload.copies import copier_for
 from workers.offload.hooks import hook_of
+from workers.runtime.copies import copier_for
 
 
 def copy_rates(device: torch.device, nbytes: int) -> Iterator[tuple[str, float, float]]:

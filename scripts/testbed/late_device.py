@@ -1,6 +1,6 @@
-"""A stand-in for a GPU's streams: each lane runs late on a thread, and free memory is poisoned.
+"""A stand-in for a GPU's streams: each stream runs late on a thread, and free memory is poisoned.
 
-Like a real device, a lane keeps no tensor alive: it works on addresses.
+Like a real device, a stream keeps no tensor alive: it works on addresses.
 """
 
 import ctypes
@@ -16,14 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.checkpoint.files import TensorInfo
-from workers.cuda.lanes import Lane, Lanes
-from workers.offload.copies import Copier
-from workers.offload.pinning import Pinner
-from workers.offload.slabs import as_tensor
+from workers.cuda.streams import CudaStreams, StreamName
+from workers.runtime.copies import Copier
+from workers.runtime.pinning import Pinner
+from workers.runtime.slabs import as_tensor
+from workers.runtime.tensor_info import TensorInfo
 
 POISON = 0xFF  # NaN in every float type
-Event = Future  # which the lane completes when it gets there
+Event = Future  # which the stream completes when it gets there
 
 
 class Registry(Pinner):
@@ -43,26 +43,28 @@ class Registry(Pinner):
         return any(0 <= tensor.data_ptr() - each.ctypes.data < each.nbytes for each in self.slabs)
 
 
-class LateLanes(Lanes):
-    """A lane that has no delay runs in the caller, which is how torch's own operations run here."""
+class LateStreams(CudaStreams):
+    """A stream that has no delay runs in the caller, which is how torch's own operations run here."""
 
-    def __init__(self, delays: dict[Lane, float]) -> None:
+    def __init__(self, delays: dict[StreamName, float]) -> None:
         self.device, self.pinner, self._delays = torch.device("cpu"), Registry(), delays
-        self._threads = {lane: ThreadPoolExecutor(1) for lane in delays}
-        self._owned: dict[int, tuple[np.ndarray, set[Lane]]] = {}  # by address, with its keepers
+        self._threads = {stream: ThreadPoolExecutor(1) for stream in delays}
+        self._owned: dict[
+            int, tuple[np.ndarray, set[StreamName]]
+        ] = {}  # by address, with its keepers
         self._free: dict[int, list[tuple[np.ndarray, list[Event]]]] = defaultdict(list)
         self._lock = threading.RLock()
-        self.copies: dict[Lane, int] = defaultdict(int)
+        self.copies: dict[StreamName, int] = defaultdict(int)
 
-    def queue(self, lane: Lane, work: Callable[..., Any], *tensors: Tensor) -> Event:
+    def queue(self, stream: StreamName, work: Callable[..., Any], *tensors: Tensor) -> Event:
         """As a kernel is launched."""
         aliases = list(map(self._alias, tensors))
 
         def late() -> Any:
-            time.sleep(self._delays.get(lane, 0))
+            time.sleep(self._delays.get(stream, 0))
             return work(*aliases)
 
-        return self._submit(lane, late)
+        return self._submit(stream, late)
 
     def is_on_device(self, tensor: Tensor) -> bool:
         return not self.pinner.has(tensor)
@@ -70,7 +72,7 @@ class LateLanes(Lanes):
     def is_pinned(self, tensor: Tensor) -> bool:
         return self.pinner.has(tensor)
 
-    def empty(self, like: Tensor, lane: Lane = "in") -> Tensor:
+    def empty(self, like: Tensor, stream: StreamName = "in") -> Tensor:
         with self._lock:
             free = self._free[like.nbytes]
             ready = next(
@@ -83,25 +85,25 @@ class LateLanes(Lanes):
             )
             self._owned[raw.ctypes.data] = (raw, set())
         lease = np.frombuffer(raw.data, np.uint8)
-        weakref.finalize(lease, self._release, raw, lane).atexit = False
+        weakref.finalize(lease, self._release, raw, stream).atexit = False
         return as_tensor(lease, TensorInfo.of(like))
 
-    def keep(self, tensor: Tensor, lane: Lane) -> None:
+    def keep(self, tensor: Tensor, stream: StreamName) -> None:
         if tensor.numel():
-            self._owned[tensor.data_ptr()][1].add(lane)
+            self._owned[tensor.data_ptr()][1].add(stream)
 
-    def copy(self, lane: Lane, out: Tensor, source: Tensor) -> None:
-        self.copies[lane] += 1
-        self.queue(lane, Tensor.copy_, out, source)
+    def copy(self, stream: StreamName, out: Tensor, source: Tensor) -> None:
+        self.copies[stream] += 1
+        self.queue(stream, Tensor.copy_, out, source)
 
-    def run(self, lane: Lane, work: Callable[..., object], *tensors: Tensor) -> None:
-        self.queue(lane, work, *tensors)
+    def run(self, stream: StreamName, work: Callable[..., object], *tensors: Tensor) -> None:
+        self.queue(stream, work, *tensors)
 
-    def mark(self, lane: Lane) -> Event:
-        return self._submit(lane, lambda: None)
+    def mark(self, stream: StreamName) -> Event:
+        return self._submit(stream, lambda: None)
 
-    def wait(self, lane: Lane, event: Event, purpose: str | None = None) -> None:
-        self._submit(lane, event.result)
+    def wait(self, stream: StreamName, event: Event, purpose: str | None = None) -> None:
+        self._submit(stream, event.result)
 
     def block(self, event: Event) -> None:
         event.result()
@@ -116,15 +118,15 @@ class LateLanes(Lanes):
         for thread in self._threads.values():
             thread.submit(int).result()
 
-    def _submit(self, lane: Lane, work: Callable[[], Any]) -> Event:
-        if lane in self._threads:
-            return self._threads[lane].submit(work)
+    def _submit(self, stream: StreamName, work: Callable[[], Any]) -> Event:
+        if stream in self._threads:
+            return self._threads[stream].submit(work)
         done: Event = Event()
         done.set_result(work())
         return done
 
-    def _release(self, raw: np.ndarray, lane: Lane) -> None:
-        """The lane that allocated it may reuse it at once, unless another was to keep it."""
+    def _release(self, raw: np.ndarray, stream: StreamName) -> None:
+        """The stream that allocated it may reuse it at once, unless another was to keep it."""
         marks = list(map(self.mark, self._owned[raw.ctypes.data][1]))
 
         def poison() -> None:
@@ -133,7 +135,7 @@ class LateLanes(Lanes):
             raw.fill(POISON)
 
         with self._lock:
-            self._free[raw.nbytes].append((raw, [self._submit(lane, poison)]))
+            self._free[raw.nbytes].append((raw, [self._submit(stream, poison)]))
 
     def _alias(self, tensor: Tensor) -> Tensor:
         known = tensor.data_ptr() in self._owned or self.pinner.has(tensor)
@@ -143,6 +145,6 @@ class LateLanes(Lanes):
         return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
 
 
-def late_copier(delays: dict[Lane, float]) -> Copier:
-    lanes = LateLanes(delays)
-    return Copier(lanes, lanes.pinner)
+def late_copier(delays: dict[StreamName, float]) -> Copier:
+    streams = LateStreams(delays)
+    return Copier(streams, streams.pinner)

@@ -45,8 +45,8 @@ class Nodes:
         self.cluster.remove_node(self.second, allow_graceful=False)
         self.second = self.add()
 
-    def wait_until_idle(self, patience: float = 120) -> None:
-        deadline, state = time.monotonic() + patience, self.cluster.global_state
+    def wait_until_idle(self, timeout: float = 120) -> None:
+        deadline, state = time.monotonic() + timeout, self.cluster.global_state
         while True:
             alive = [node["NodeID"] for node in state.node_table() if node["Alive"]]
             free = state.available_resources_per_node()

@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 _PRELOADED = [
-    "orchestrator.run",
+    "orchestrator.run.run",
     "transformers.models.llama.modeling_llama",
     "transformers.models.mixtral.modeling_mixtral",
     "scripts.testbed.warm",

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from orchestrator import InputError
-from orchestrator.plan import Plan
+from orchestrator.planning.plan import Plan
 from scripts.readback import check_export, load, read_tensors
 from scripts.tiny import token_rows
 from workers.offload.prefetch import Prefetcher

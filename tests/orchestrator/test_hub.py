@@ -15,14 +15,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from orchestrator import InputError, ShardedModel, evaluate, plan_job
-from orchestrator.hub import find, locate
-from orchestrator.survey import Survey
+from orchestrator.planning.hub import find, locate
+from orchestrator.planning.model_info import ModelInfo
 from scripts.readback import distance, logits
 from scripts.tiny import tiny_model
 from workers.errors import RunError
-from workers.remote.depot import Depot, DepotLink
-from workers.remote.hub import HubRepo, without_secrets
-from workers.remote.supply import Supply
+from workers.storage.file_server import FileClient, FileServer
+from workers.storage.hub import HubRepo, without_secrets
+from workers.storage.source_reader import SourceReader
 
 TOKEN, NAME = "hf_" + "s3cret" * 6, "someone/tiny"
 UNLISTED = "other side files could not be looked for"
@@ -125,7 +125,7 @@ def test_a_worker_fetches_only_its_shards_at_the_pinned_revision(
 ):
     hub.unlisted = unlisted
     source = find(NAME)
-    listing = Survey(source.folder, False, source.repo).listing()
+    listing = ModelInfo(source.folder, False, source.repo).listing()
     hub.head = "b" * 40
     download = HubRepo.download
 
@@ -137,8 +137,8 @@ def test_a_worker_fetches_only_its_shards_at_the_pinned_revision(
     if not reaches_hub:
         monkeypatch.setattr(HubRepo, "download", only_on_the_driver)
     key = "model.layers.2.mlp.up_proj.weight"
-    with closing(Depot("127.0.0.1", lambda *_: None)) as depot:
-        files = Supply(listing, DepotLink(depot.address), tmp_path)
+    with closing(FileServer("127.0.0.1", lambda *_: None)) as server:
+        files = SourceReader(listing, FileClient(server.address), tmp_path)
         assert torch.equal(files.checkpoint().read(key), tiny_model("llama").state_dict()[key])
     assert shards_fetched(hub) == [("a" * 40, listing.stored[key].file.name)]
     assert set(files.read_bytes) == {"hub" if reaches_hub else "driver"}

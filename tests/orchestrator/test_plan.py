@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 from orchestrator import InputError, doctor, plan_job
 from orchestrator.cli import app
-from workers.checkpoint.files import StoredTensor
-from workers.device import Facts
 from workers.passes.sequential.role import SequentialPass
+from workers.runtime.device import NodeFacts
+from workers.storage.headers import StoredTensor
 
 WIDE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
 
@@ -75,8 +75,8 @@ def test_more_workers_help_up_to_the_stated_number(tiny, schedule):
     ],
 )
 def test_what_cannot_fit_is_refused(run, tiny, tmp_path, monkeypatch, options, free, message):
-    facts = Facts.of
-    monkeypatch.setattr(Facts, "of", lambda *args: replace(facts(*args), **free))
+    facts = NodeFacts.of
+    monkeypatch.setattr(NodeFacts, "of", lambda *args: replace(facts(*args), **free))
     monkeypatch.setattr(SequentialPass, "__init__", lambda *_: pytest.fail("compute began"))
     with pytest.raises(InputError, match=message):
         run(tiny(), **options)

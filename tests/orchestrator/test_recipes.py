@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from orchestrator import InputError
-from orchestrator.plan import make_plan
+from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.plan import make_plan
 from orchestrator.recipe import Recipe, load_recipe, ready_recipes
-from orchestrator.survey import Survey
 from scripts.peer_layouts import MODEL
 
 MIXED = """\
@@ -49,23 +49,23 @@ def read(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def survey(tiny):
-    return Survey(tiny(**MODEL | {"layers": 2}), False).check()
+def model_info(tiny):
+    return ModelInfo(tiny(**MODEL | {"layers": 2}), False).check()
 
 
 def staged(**modifiers):
     return yaml.safe_dump({"one_stage": {"some_modifiers": modifiers}}, sort_keys=False)
 
 
-def solvers(survey, recipe):
-    members = make_plan(survey, recipe, True).members
+def solvers(model_info, recipe):
+    members = make_plan(model_info, recipe, True).members
     return {m.name.removeprefix("model.layers."): m.treatment.solver for m in members}
 
 
 @pytest.mark.parametrize("name", sorted(ready_recipes()))
-def test_each_ready_recipe_is_found_by_name_plans_and_survives_its_own_yaml(survey, read, name):
+def test_each_ready_recipe_is_found_by_name_plans_and_survives_its_own_yaml(model_info, read, name):
     recipe = load_recipe(name.upper(), {})
-    assert len(make_plan(survey, recipe, True).matrices) == 14
+    assert len(make_plan(model_info, recipe, True).matrices) == 14
     assert read(recipe.to_yaml()) == recipe
 
 
@@ -116,15 +116,15 @@ def test_an_unknown_name_lists_the_ready_recipes():
         load_recipe("w4a17", {})
 
 
-def test_flags_reach_into_the_groups(survey, read):
-    found = solvers(survey, read(GROUPS, group_size=32, method="rtn", ignore="*.o_proj"))
+def test_flags_reach_into_the_groups(model_info, read):
+    found = solvers(model_info, read(GROUPS, group_size=32, method="rtn", ignore="*.o_proj"))
     assert {(each.grid.group_size, each.method) for each in found.values()} == {(32, "rtn")}
     assert len(found) == 12
     assert load_recipe("w4a16", {"scheme": "NVFP4"}).group_size is None
 
 
-def test_the_peers_groups_keep_its_order_of_precedence(survey, read):
-    found = solvers(survey, read(GROUPS))
+def test_the_peers_groups_keep_its_order_of_precedence(model_info, read):
+    found = solvers(model_info, read(GROUPS))
     names = ("0.mlp.down_proj", "1.mlp.down_proj", "1.mlp.up_proj")
     assert [found[name].grid.bits for name in names] == [6, 8, 4]
     assert [found[name].search for name in names] == ["weighted", "weighted", "mse"]
@@ -132,7 +132,7 @@ def test_the_peers_groups_keep_its_order_of_precedence(survey, read):
     assert read(read(GROUPS).to_yaml()) == read(GROUPS)
 
 
-def test_the_peers_modifiers_each_keep_their_own_targets(survey, read):
+def test_the_peers_modifiers_each_keep_their_own_targets(model_info, read):
     sparse = {"mask_structure": "2:4", "sparsity": 0.5, "targets": [r"re:model.layers.0$"]}
     recipe = read(
         staged(
@@ -141,7 +141,9 @@ def test_the_peers_modifiers_each_keep_their_own_targets(survey, read):
             QuantizationModifier={"scheme": "FP8_DYNAMIC", "targets": ["re:.*self_attn"]},
         )
     )
-    found = {n: (s.label, s.method, bool(s.pruning)) for n, s in solvers(survey, recipe).items()}
+    found = {
+        n: (s.label, s.method, bool(s.pruning)) for n, s in solvers(model_info, recipe).items()
+    }
     assert found["0.mlp.up_proj"] == ("int4", "gptq", True) and "1.mlp.down_proj" not in found
     assert found["0.self_attn.o_proj"] == ("fp8, inputs fp8", "rtn", False)
     assert found["0.mlp.down_proj"][::2] == (None, True) and not found["1.mlp.up_proj"][2]

@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from orchestrator import InputError, RunError
-from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export.destination import Destination
-from orchestrator.journal import Journal
-from workers.checkpoint import shards
+from orchestrator.run.journal import Journal
 from workers.compress.hessian import Hessian
 from workers.errors import WorkerCrashed, WorkerLost
-from workers.passes import snapshots
-from workers.remote.outbox import Outbox
-from workers.scratch import Scratch
+from workers.passes.snapshots import saver as snapshots
+from workers.runtime.scratch import Scratch
 from workers.steps.writer import BlockWriter
+from workers.storage import shards
+from workers.storage.uploader import ShardUploader
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 
@@ -74,7 +74,7 @@ def test_a_rehearsal_is_not_replayed_unless_its_snapshot_is_damaged(run, tiny, s
 def test_snapshots_keep_within_their_share_of_the_time():
     from types import SimpleNamespace
 
-    from workers.timeline import Timeline
+    from workers.runtime.timeline import Timeline
 
     now, spent = [0.0], []
 
@@ -82,8 +82,10 @@ def test_snapshots_keep_within_their_share_of_the_time():
         now[0] += 2
         spent.append(2)
 
-    runtime = SimpleNamespace(timeline=Timeline(), outbox=SimpleNamespace(put=put), moved=Counter())
-    saver = snapshots.Saver(runtime, snapshots.Pace(0, 0.1), clock=lambda: now[0])
+    context = SimpleNamespace(
+        timeline=Timeline(), uploader=SimpleNamespace(put=put), moved=Counter()
+    )
+    saver = snapshots.Saver(context, snapshots.Pace(0, 0.1), clock=lambda: now[0])
     for block in range(100):
         now[0] += 10
         if saver.is_due:
@@ -148,7 +150,7 @@ def test_a_full_disk_stops_the_run_and_loses_no_block(run, tiny, tmp_path, monke
 
 
 def test_a_snapshot_that_finds_no_room_costs_only_a_warning(run, tiny, monkeypatch):
-    put, left = Outbox.put, []
+    put, left = ShardUploader.put, []
 
     def filling(self, name, pieces):
         put(self, name, pieces)
@@ -160,7 +162,7 @@ def test_a_snapshot_that_finds_no_room_costs_only_a_warning(run, tiny, monkeypat
         real(self)
 
     monkeypatch.setattr(snapshots, "TIME_SHARE", 10)
-    monkeypatch.setattr(Outbox, "put", filling)
+    monkeypatch.setattr(ShardUploader, "put", filling)
     monkeypatch.setattr(Destination, "publish", publish)
     _, report = run(tiny(), batch_tokens=128)
     assert "no longer saved for resuming: No space" in report["notices"][-1] and not left
@@ -171,13 +173,15 @@ def test_a_worker_of_the_jobs_own_cluster_is_replaced(cluster, run, tiny, monkey
 
     options = {"schedule": "pipeline", "batch_tokens": 64}
     alone, _ = run(tiny(layers=12), **options)
-    start, commit, crews = Crew.start, Journal.commit, []
-    monkeypatch.setattr(Crew, "start", lambda crew, *args: (crews.append(crew), start(crew, *args)))
+    start, commit, pools = WorkerPool.start, Journal.commit, []
+    monkeypatch.setattr(
+        WorkerPool, "start", lambda pool, *args: (pools.append(pool), start(pool, *args))
+    )
 
     def commit_and_kill(journal, result):
         commit(journal, result)
         if len(journal.blocks) == 1:
-            ray.kill(crews[0].actors[1])
+            ray.kill(pools[0].actors[1])
 
     monkeypatch.setattr(Journal, "commit", commit_and_kill)
     out, report = run(tiny(layers=12), workers=2, **options)

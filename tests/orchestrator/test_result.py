@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.progress import Progress
+from orchestrator.base.progress import Progress
 from orchestrator.report.summary import closing_summary
 
 TOKEN = "hf_" + "s3cret" * 6

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import InputError, fingerprint, quantize
-from orchestrator.fingerprint import Fix
+from orchestrator import InputError, quantize
+from orchestrator.run import fingerprint
+from orchestrator.run.fingerprint import Fix
 from workers.model.replay import Replay
 
 ROOT = Path(__file__).parents[2]
@@ -172,8 +173,10 @@ def test_a_model_that_carries_other_objects_runs_without_snapshots(tiny, run, mo
     advance = Replay.advance
 
     def with_a_set(*args):
-        carry = advance(*args)
-        return dataclasses.replace(carry, shared=carry.shared | {"unused": {"seen": {1}}})
+        activations = advance(*args)
+        return dataclasses.replace(
+            activations, shared=activations.shared | {"unused": {"seen": {1}}}
+        )
 
     monkeypatch.setattr(Replay, "advance", with_a_set)
     out, report = run(tiny(layers=3), max_blocks=2)

@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from orchestrator import ShardedModel, evaluate
-from orchestrator.cluster.crew import Crew
-from orchestrator.journal import Journal
+from orchestrator.cluster.pool import WorkerPool
+from orchestrator.run.journal import Journal
 from scripts.readback import check_export, decode, distance, load, read_tensors
 from scripts.tiny import token_rows
-from workers.checkpoint import shards
 from workers.compress.grid import Grid
 from workers.compress.hessian import Hessian
 from workers.compress.solver import SolverSettings, solve
 from workers.steps.block import BlockState
+from workers.storage import shards
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 MANY = token_rows([64] * 48, seed=3)
@@ -178,13 +178,15 @@ def test_what_is_held_does_not_follow_the_number_of_blocks(run, tiny, rows, sche
 
 
 def test_a_slow_writer_is_waited_for(cluster, run, tiny, monkeypatch):
-    def slow_down(runtime, group):
+    def slow_down(context, group):
 
         save = shards.save_file
         shards.save_file = lambda *args, **kwargs: (time.sleep(1.2), save(*args, **kwargs))
 
-    start = Crew.start
-    monkeypatch.setattr(Crew, "start", lambda c, *a: (start(c, *a), c.call(1, "assign", slow_down)))
+    start = WorkerPool.start
+    monkeypatch.setattr(
+        WorkerPool, "start", lambda c, *a: (start(c, *a), c.call(1, "assign", slow_down))
+    )
     out, report = run(tiny(), workers=2, schedule="pipeline", batch_tokens=64)
     assert report["workers"][1]["seconds"]["write"] > 2 and not report["restarts"]
     check_export(out, tiny())

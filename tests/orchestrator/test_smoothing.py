@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from orchestrator import InputError, evaluate
-from orchestrator.survey import Survey
+from orchestrator.planning.model_info import ModelInfo
 from scripts.readback import decode, distance, load, logits, read_tensors
 from scripts.tiny import token_rows
 from workers.model.folds import find_folds
@@ -84,8 +84,8 @@ def with_outliers(tiny, tmp_path):
     ],
 )
 def test_folds_are_found_from_the_block_itself(tiny, family, expected):
-    survey = Survey(tiny(family, layers=2), False).check()
-    folds = find_folds(survey.model, survey.behaviour)[1]
+    model_info = ModelInfo(tiny(family, layers=2), False).check()
+    folds = find_folds(model_info.model, model_info.traits)[1]
     found = {leaf(fold.source): " ".join(map(leaf, fold.readers)) for fold in folds}
     assert found == {source: readers for source, readers in expected.items() if readers}
 

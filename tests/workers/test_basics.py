@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from workers.errors import InputError
-from workers.memory import free_host_bytes
-from workers.sizes import parse_size
+from workers.runtime.memory import free_host_bytes
+from workers.runtime.sizes import parse_size
 
 
 def test_workers_import_neither_the_driver_nor_ray():

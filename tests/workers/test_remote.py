@@ -9,20 +9,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from workers.checkpoint.source import Checkpoint
-from workers.durable import checksum, stamp_of
 from workers.errors import RunError, WorkerLost
-from workers.remote import depot as depot_module
-from workers.remote import outbox, supply
-from workers.remote.depot import Depot, DepotLink
-from workers.remote.supply import Listing, Supply
+from workers.storage import file_server as file_server
+from workers.storage import source_reader as source_reader
+from workers.storage import uploader as uploader
+from workers.storage.checkpoint import Checkpoint
+from workers.storage.durable import checksum, stamp_of
+from workers.storage.file_server import FileClient, FileServer
+from workers.storage.source_reader import Listing, SourceReader
 
 
 @pytest.fixture
-def depot(monkeypatch):
-    monkeypatch.setattr(depot_module, "PIECE_BYTES", 4096)
-    with closing(Depot("127.0.0.1", lambda *_: None)) as depot:
-        yield depot
+def server(monkeypatch):
+    monkeypatch.setattr(file_server, "PIECE_BYTES", 4096)
+    with closing(FileServer("127.0.0.1", lambda *_: None)) as server:
+        yield server
 
 
 @pytest.fixture
@@ -30,57 +31,59 @@ def node(monkeypatch, tiny, tmp_path):
     """The model's folder, and the one that a worker finds under its name."""
     source, own = shutil.copytree(tiny(), tmp_path / "model"), tmp_path / "own"
     own.mkdir()
-    read = supply.Files.read_into
+    read = source_reader.Files.read_into
 
     def there(path):
         return own / path.name if path.parent == source else path
 
     listing = Listing.of(Checkpoint(source), None)
     expected = {name: each.read() for name, each in listing.stored.items()}
-    monkeypatch.setattr(supply, "stamp_of", lambda path: stamp_of(there(path)))
-    monkeypatch.setattr(supply, "checksum", lambda path: checksum(there(path)))
-    monkeypatch.setattr(supply.Files, "read_into", lambda s, path, *a: read(s, there(path), *a))
+    monkeypatch.setattr(source_reader, "stamp_of", lambda path: stamp_of(there(path)))
+    monkeypatch.setattr(source_reader, "checksum", lambda path: checksum(there(path)))
+    monkeypatch.setattr(
+        source_reader.Files, "read_into", lambda s, path, *a: read(s, there(path), *a)
+    )
     return listing, own, expected
 
 
 @pytest.mark.parametrize(
     ("copy", "way"), [(None, "driver"), ("same", "local"), ("other", "driver")]
 )
-def test_a_local_copy_is_used_only_if_it_matches(depot, node, tmp_path, caplog, copy, way):
+def test_a_local_copy_is_used_only_if_it_matches(server, node, tmp_path, caplog, copy, way):
     listing, own, expected = node
     if copy:
         data = bytearray((listing.folder / "model.safetensors").read_bytes())
         data[-1] ^= copy == "other"
         (own / "model.safetensors").write_bytes(data)
-    files = Supply(listing, DepotLink(depot.address), tmp_path)
+    files = SourceReader(listing, FileClient(server.address), tmp_path)
     checkpoint = files.checkpoint()
     assert all(torch.equal(checkpoint.read(name), value) for name, value in expected.items())
     assert set(files.read_bytes) == {way} and checkpoint.folder != listing.folder
     assert ("differs from the driver's" in caplog.text) == (copy == "other")
 
 
-def test_a_source_that_changes_while_it_is_streamed_stops_the_run(depot, node, tmp_path):
+def test_a_source_that_changes_while_it_is_streamed_stops_the_run(server, node, tmp_path):
     listing, _, expected = node
-    checkpoint = Supply(listing, DepotLink(depot.address), tmp_path).checkpoint()
+    checkpoint = SourceReader(listing, FileClient(server.address), tmp_path).checkpoint()
     (listing.folder / "model.safetensors").touch()
     with pytest.raises(RunError, match="changed during the run"):
         checkpoint.read(next(iter(expected)))
 
 
 @pytest.mark.parametrize("damaged", [0, 1, 99])
-def test_shards_return_in_checked_pieces(depot, tmp_path, monkeypatch, damaged):
+def test_shards_return_in_checked_pieces(server, tmp_path, monkeypatch, damaged):
     inbox, scratch, sizes = tmp_path / "inbox", tmp_path / "scratch", []
     inbox.mkdir(), scratch.mkdir()
-    write = depot._do_write
+    write = server._do_write
 
     def noisy(path, offset, data, crc):
         sizes.append(len(data))
         return write(path, offset, data[::-1] if len(sizes) <= damaged else data, crc)
 
-    monkeypatch.setattr(depot, "_do_write", noisy)
-    monkeypatch.setattr(outbox.os, "access", lambda *_: False)
-    writer = outbox.Outbox(inbox, scratch, DepotLink(depot.address)).writer("model")
-    monkeypatch.setattr(outbox.os, "access", lambda *_: True)
+    monkeypatch.setattr(server, "_do_write", noisy)
+    monkeypatch.setattr(uploader.os, "access", lambda *_: False)
+    writer = uploader.ShardUploader(inbox, scratch, FileClient(server.address)).writer("model")
+    monkeypatch.setattr(uploader.os, "access", lambda *_: True)
     writer.add("w", weight := torch.randn(100, 100))
     if damaged == 99:
         with pytest.raises(WorkerLost, match="arriving damaged"):
@@ -92,8 +95,8 @@ def test_shards_return_in_checked_pieces(depot, tmp_path, monkeypatch, damaged):
     assert not list(scratch.iterdir())
 
 
-def test_the_depot_serves_only_those_with_its_key(depot):
-    with socket.create_connection((depot.address.host, depot.address.port)):  # and stays silent
+def test_the_depot_serves_only_those_with_its_key(server):
+    with socket.create_connection((server.address.host, server.address.port)):  # and stays silent
         with pytest.raises(WorkerLost, match="no link to the driver"):
-            DepotLink(replace(depot.address, key=b"wrong")).ask("blank", 1)
-        assert DepotLink(depot.address).ask("blank", 1) == b"\0"
+            FileClient(replace(server.address, key=b"wrong")).ask("blank", 1)
+        assert FileClient(server.address).ask("blank", 1) == b"\0"

@@ -1,7 +1,7 @@
 import pytest
 
 from workers.errors import InputError
-from workers.sizes import parse_size
+from workers.runtime.sizes import parse_size
 
 
 @pytest.mark.parametrize(

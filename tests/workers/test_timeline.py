@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from workers import timeline
-from workers.timeline import MAX_SPANS, Timeline
+from workers.runtime import timeline
+from workers.runtime.timeline import MAX_SPANS, Timeline
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from workers.timeline import Timeline
-from workers.transport import Channel
+from workers.comm.channel import Channel
+from workers.runtime.timeline import Timeline
 
 Value = TypeVar("Value")
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from workers.comm.group import Group
+from workers.context import WorkerContext
 from workers.model.local import LocalModel
-from workers.model.replay import Carry
-from workers.runtime.runtime import Runtime
-from workers.wire import Frozen, taken_apart
+from workers.model.replay import Activations
+from workers.runtime.serializing import Serialized, taken_apart
 
 _SENDING = 2  # micro-batches at once; each keeps its device memory until it has gone
 
@@ -22,68 +22,68 @@ class Ring:
     sends, while the next micro-batch is computed.
     """
 
-    def __init__(self, runtime: Runtime, group: Group) -> None:
+    def __init__(self, context: WorkerContext, group: Group) -> None:
         self._group = group
-        self._store = runtime.activations
-        self._phase = runtime.timeline.phase
+        self._store = context.activations
+        self._phase = context.timeline.phase
         self._sender = ThreadPoolExecutor(1, thread_name_prefix="ring-send")
         self._sending: deque[Future[None]] = deque()
         self._listener = threading.Thread(target=self._listen, name="ring", daemon=True)
         if group.size > 1:
             self._listener.start()
 
-    def feed(self, stream: str, number: int, carry: Carry) -> None:
-        self._store.put((stream, len(carry.outputs), number), carry)
+    def feed(self, tag: str, number: int, activations: Activations) -> None:
+        self._store.put((tag, len(activations.outputs), number), activations)
 
-    def wait_for(self, stream: str, block: int, number: int, timeout: float | None = None) -> bool:
+    def wait_for(self, tag: str, block: int, number: int, timeout: float | None = None) -> bool:
         with self._phase("wait"):
-            return self._store.wait_for((stream, block, number), timeout)
+            return self._store.wait_for((tag, block, number), timeout)
 
-    def peek(self, stream: str, block: int, number: int) -> Carry:
-        self.wait_for(stream, block, number)
-        return self._store.get((stream, block, number))
+    def peek(self, tag: str, block: int, number: int) -> Activations:
+        self.wait_for(tag, block, number)
+        return self._store.get((tag, block, number))
 
-    def on_host(self, stream: str, block: int, number: int) -> Carry:
-        return self._store.on_host((stream, block, number))
+    def on_host(self, tag: str, block: int, number: int) -> Activations:
+        return self._store.on_host((tag, block, number))
 
-    def take(self, stream: str, block: int, number: int) -> Carry:
-        carry = self.peek(stream, block, number)
-        self._store.discard((stream, block, number))
-        return carry
+    def take(self, tag: str, block: int, number: int) -> Activations:
+        activations = self.peek(tag, block, number)
+        self._store.discard((tag, block, number))
+        return activations
 
     def arrivals(
-        self, stream: str, block: int, count: int, keep: bool = False
-    ) -> Iterator[tuple[int, Carry]]:
+        self, tag: str, block: int, count: int, keep: bool = False
+    ) -> Iterator[tuple[int, Activations]]:
         """Each micro-batch in turn, while the next is on its way to the device."""
         for number in range(count):
-            carry = self.peek(stream, block, number)
-            self._store.prefetch([(stream, block, number + 1)])
-            yield number, carry
+            activations = self.peek(tag, block, number)
+            self._store.prefetch([(tag, block, number + 1)])
+            yield number, activations
             if not keep:
-                self._store.discard((stream, block, number))
+                self._store.discard((tag, block, number))
         self._finish_sending()
 
-    def forget(self, stream: str) -> None:
-        self._store.clear(lambda key: key[0] == stream)
+    def forget(self, tag: str) -> None:
+        self._store.clear(lambda key: key[0] == tag)
 
-    def run_block(self, stream: str, model: LocalModel, index: int, count: int) -> None:
+    def run_block(self, tag: str, model: LocalModel, index: int, count: int) -> None:
         """Take a stream through an onloaded block, and pass it on."""
         with model.trunk() as call_for:
-            for number, carry in self.arrivals(stream, index, count):
-                call = call_for(carry)
+            for number, activations in self.arrivals(tag, index, count):
+                call = call_for(activations)
                 output = model.blocks[index](*call.args, **call.kwargs)
-                self.pass_on(stream, number, model.replay.advance(carry, call, output))
+                self.pass_on(tag, number, model.replay.advance(activations, call, output))
 
-    def pass_on(self, stream: str, number: int, carry: Carry) -> None:
-        block = len(carry.outputs)
-        key = (stream, block, number)
+    def pass_on(self, tag: str, number: int, activations: Activations) -> None:
+        block = len(activations.outputs)
+        key = (tag, block, number)
         if self._group.size == 1:
-            self._store.put(key, carry, replacing=(stream, block - 1, number))
+            self._store.put(key, activations, replacing=(tag, block - 1, number))
             return
         self._finish_sending(leaving=_SENDING - 1)
-        frozen = taken_apart(carry)
+        serialized = taken_apart(activations)
         # The tensors stay at the top level, so the receiver can store them without thawing.
-        self._send((key, frozen.structure, frozen.tensors))
+        self._send((key, serialized.structure, serialized.tensors))
 
     def close(self) -> None:
         """Every worker must call this, at the same point."""
@@ -104,8 +104,8 @@ class Ring:
     def _listen(self) -> None:
         previous = (self._group.rank - 1) % self._group.size
         try:
-            while message := self._group.channel.receive(previous).thaw(None):
+            while message := self._group.channel.receive(previous).deserialize(None):
                 key, structure, tensors = message
-                self._store.put(key, Frozen(structure, tensors))
+                self._store.put(key, Serialized(structure, tensors))
         except Exception as error:  # raised again in the thread that waits
             self._store.fail(error)

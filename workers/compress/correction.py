@@ -1,6 +1,6 @@
 """What the solver adds to classic GPTQ: shrinkage, the move against drift, and unbiased scales.
 
-With the original input `X̃`, the compressed model's `X`, and `R` the drift of the stream that the
+With the original input `X̃`, the compressed model's `X`, and `R` the drift of the variant that the
 output is added to, the weight moves along `G H⁻¹` with `G = (W (X̃ - X)ᵀ + Rᵀ) X`.
 
 Shapes: B matrices, m rows, n columns.
@@ -64,7 +64,7 @@ def moved(w_Bnm: Tensor, gradient_Bmn: Tensor, factors: Factors) -> Tensor:
     step = torch.linalg.solve_triangular(unit, step, upper=True, unitriangular=True)
     step /= factors.pivots_Bn[..., None]
     step = torch.linalg.solve_triangular(unit.mT, step, upper=False, unitriangular=True)
-    # A weak branch could cancel the stream's drift only by becoming another matrix altogether.
+    # A weak branch could cancel the variant's drift only by becoming another matrix altogether.
     room = _LONGEST_MOVE * w_Bnm.square().sum(1, True).sqrt() / step.square().sum(1, True).sqrt()
     share = room.nan_to_num_(0).clamp_(max=STRENGTH)
     return w_Bnm.addcmul(step[each, factors.order_Bn.argsort(dim=1)], share)

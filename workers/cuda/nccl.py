@@ -20,7 +20,7 @@ class Nccl:
         rank: int,
         size: int,
         device: torch.device,
-        patience: timedelta,
+        timeout: timedelta,
         host: str,
     ) -> None:
         self.device = device
@@ -29,7 +29,7 @@ class Nccl:
             raise RuntimeError("this torch was built without it")
         configure(host)
         options = backend.Options()
-        options._timeout = patience
+        options._timeout = timeout
         options.is_high_priority_stream = True  # a peer waits for it, and compute fills the GPU
         self._group = backend(dist.PrefixStore("nccl", store), rank, size, options)
         self._stream = torch.cuda.Stream(device)
@@ -51,7 +51,7 @@ class Nccl:
     def broadcast(self, tensor: Tensor, root: int) -> None:
         self._transfer(self._group.broadcast, tensor, root)
 
-    def add_up(self, tensor: Tensor, root: int | None) -> None:
+    def reduce(self, tensor: Tensor, root: int | None) -> None:
         if root is None:
             self._transfer(self._group.allreduce, [tensor])
         else:

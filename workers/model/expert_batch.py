@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from workers.checkpoint.encoded import Fill
-from workers.checkpoint.files import TensorInfo
 from workers.model.expert_layout import ExpertLayout
 from workers.offload.hooks import hook_of
 from workers.offload.upload import read_onto
+from workers.runtime.tensor_info import TensorInfo
+from workers.storage.encoded import Fill
 
 
 class ExpertBatch(nn.Module):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workers.checkpoint.encoded import Fill
 from workers.errors import InputError
 from workers.model.experts import ExpertsSpec
 from workers.model.layout import Layout
 from workers.model.restack import PIECES
+from workers.storage.encoded import Fill
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from workers.compress.cpu_products import linear
 from workers.errors import InputError
+from workers.runtime.budget import Budget
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,15 @@ class ExpertsSpec:
     @property
     def leaves(self) -> tuple[str, str]:
         return self.up, "down_proj"
+
+    @property
+    def expert_parameters(self) -> int:
+        """Of one expert."""
+        return (self.up_rows + self.width) * self.hidden
+
+    def batch_size(self, budget: Budget, device: torch.device) -> int:
+        """How many experts are loaded and solved together."""
+        return min(budget.experts_at_once(map(self.shape, self.leaves), device), self.count)
 
     @property
     def value_rows(self) -> slice:

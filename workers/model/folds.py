@@ -17,26 +17,28 @@ from torch.utils._pytree import tree_leaves
 from workers.model.experts import find_experts
 from workers.model.replay import BlockCall, Replay, cloned
 from workers.model.targets import Fold
-from workers.model.twin import Behaviour, probe_input, running
+from workers.model.twin import ModelTraits, probe_input, running
 
 _CLOSE = 1e-4
 
 
-def find_folds(twin: nn.Module, behaviour: Behaviour) -> list[list[Fold]]:
+def find_folds(twin: nn.Module, traits: ModelTraits) -> list[list[Fold]]:
     """Each block's folds, on the twin that `observe` has made."""
-    replay = Replay(twin, behaviour.blocks, torch.device("cpu"))
-    carry, known, found = behaviour.carry(probe_input(twin)), {}, []
+    replay = Replay(twin, traits.blocks, torch.device("cpu"))
+    activations, known, found = traits.activations_of(probe_input(twin)), {}, []
     with running(twin):
-        for name, block in zip(behaviour.blocks, replay.blocks, strict=True):
-            call = replay.call(carry)
+        for name, block in zip(traits.blocks, replay.blocks, strict=True):
+            call = replay.call(activations)
             output = block(*call.args, **call.kwargs)
             shapes = tuple((leaf, each.shape) for leaf, each in block.named_parameters())
             kind = (type(block), shapes, len(tree_leaves(call.shared())))
             if kind not in known:
-                by_token = {n.removeprefix(f"{name}.") for n in behaviour.by_token}
-                known[kind] = list(_Search(block, partial(replay.call, carry), by_token).folds())
+                by_token = {n.removeprefix(f"{name}.") for n in traits.by_token}
+                known[kind] = list(
+                    _Search(block, partial(replay.call, activations), by_token).folds()
+                )
             found.append([_within(name, fold) for fold in known[kind]])
-            carry = replay.advance(carry, call, output)
+            activations = replay.advance(activations, call, output)
     return found
 
 

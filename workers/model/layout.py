@@ -15,13 +15,13 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from workers.checkpoint.decode import DecodedTensor
-from workers.checkpoint.encoded import Encoded, Fill
-from workers.checkpoint.files import StoredTensor
-from workers.checkpoint.source import Checkpoint
 from workers.errors import InputError, RunError
 from workers.model.experts import find_experts
 from workers.model.restack import restack
+from workers.storage.checkpoint import Checkpoint
+from workers.storage.decode import DecodedTensor
+from workers.storage.encoded import Encoded, Fill
+from workers.storage.headers import StoredTensor
 
 _BAND_BYTES = 64 << 20  # of a plain tensor at once, so that an embedding needs little staging
 

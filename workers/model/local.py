@@ -9,29 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.checkpoint.files import TensorInfo
-from workers.checkpoint.source import Checkpoint
 from workers.compress.cpu_products import speed_up_linears
-from workers.device import Budget
 from workers.model.expert_bank import ExpertBank
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import find_experts
 from workers.model.layout import Layout
 from workers.model.lookahead import Lookahead
-from workers.model.replay import BlockCall, Carry, Replay, overridden
+from workers.model.replay import Activations, BlockCall, Replay, overridden
 from workers.model.skeleton import build_skeleton
 from workers.model.targets import Projection
-from workers.model.twin import Behaviour
-from workers.offload.copies import Copier
+from workers.model.twin import ModelTraits
 from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import hook_of
 from workers.offload.keeper import Keeper
 from workers.offload.stacks import find_stacks
 from workers.offload.upload import read_onto
 from workers.offload.weights_map import WeightsMap
-from workers.remote.supply import Listing
-from workers.timeline import Timeline
+from workers.runtime.budget import Budget
+from workers.runtime.copies import Copier
+from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.timeline import Timeline
+from workers.storage.checkpoint import Checkpoint
+from workers.storage.source_reader import Listing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class ModelSpec:
     folder: Path
     dtype: torch.dtype
     trust_remote_code: bool
-    behaviour: Behaviour
+    traits: ModelTraits
     decoded: torch.dtype | None = None  # the type of quantized weights, if not the others'
     listing: Listing | None = None  # for workers that may not see the folder
 
@@ -69,7 +69,7 @@ class LocalModel:
         self.layout = Layout(self.module, self.checkpoint)
         if device.type == "cpu" and experts_of is not None:  # else the blocks are a caller's to use
             speed_up_linears(self.module)
-        self.names = spec.behaviour.blocks
+        self.names = spec.traits.blocks
         self.replay = Replay(self.module, self.names, device)
         self.blocks = self.replay.blocks
         weights = WeightsMap(budget.host_weights, scratch, copier=copier)
@@ -119,7 +119,7 @@ class LocalModel:
             yield self.blocks[index]
 
     @contextmanager
-    def trunk(self) -> Iterator[Callable[[Carry], BlockCall]]:
+    def trunk(self) -> Iterator[Callable[[Activations], BlockCall]]:
         """`Replay.call` for a run of micro-batches; what it loads, such as the embedding, stays."""
         with Keeper() as keeper:
             yield keeper.active()(self.replay.call)
@@ -156,7 +156,7 @@ class LocalModel:
             layout = ExpertLayout(spec, self.layout)
             for leaf in spec.leaves:
                 del module._parameters[leaf]
-            size = self._budget.experts_at_once(spec, self.device)
+            size = spec.batch_size(self._budget, self.device)
             owned = experts_of(spec.count)
             bank = ExpertBank(module, layout, self.lookahead, owned, size, self.spec.dtype)
             for batch in bank.batches:

@@ -7,7 +7,7 @@ from itertools import islice
 from torch import nn
 
 from workers.offload.dispatch import Dispatch
-from workers.timeline import Timeline
+from workers.runtime.timeline import Timeline
 
 
 class Lookahead:

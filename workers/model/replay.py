@@ -28,7 +28,7 @@ class Keep(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Hollow:
+class Placeholder:
     """Stands for a tensor that is not kept. It comes back as NaN, so any use of it shows."""
 
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Hollow:
 
 
 @dataclass(frozen=True)
-class Carry:
+class Activations:
     """All that a micro-batch needs between blocks: one value to send, spill or save."""
 
     inputs: dict[str, Any]
@@ -144,7 +144,7 @@ class Replay:
         # the right, and a model whose `Behaviour.needs_mask` is false.
         self.omits_mask = False
 
-    def call(self, carry: Carry) -> BlockCall:
+    def call(self, activations: Activations) -> BlockCall:
         """The arguments of the next block. The first call also fills `carry.entry`."""
         calls: list[BlockCall] = []
 
@@ -153,64 +153,73 @@ class Replay:
             raise Stop
 
         try:
-            self._forward(carry, {self.blocks[len(carry.outputs)]: catch}, {})
+            self._forward(activations, {self.blocks[len(activations.outputs)]: catch}, {})
         except Stop:
-            return calls[0].restore(carry.shared)
-        raise RunError(f"the model's forward did not call block {len(carry.outputs)} on this input")
+            return calls[0].restore(activations.shared)
+        raise RunError(
+            f"the model's forward did not call block {len(activations.outputs)} on this input"
+        )
 
-    def advance(self, carry: Carry, call: BlockCall, output: Any) -> Carry:
+    def advance(self, activations: Activations, call: BlockCall, output: Any) -> Activations:
         """The state after the block gave `output` for `call`."""
-        earlier = carry.outputs
-        if earlier and carry.keep < Keep.ALL_OUTPUTS:
-            earlier = (*earlier[:-1], _hollowed(earlier[-1]))
-        entry = carry.entry if carry.keep >= Keep.ENTRY_OUTPUTS else _hollowed(carry.entry)
-        added = {key: carry.shared.get(key, {}) | new for key, new in call.shared().items()}
-        shared = carry.shared | added
-        return replace(carry, outputs=(*earlier, output), entry=entry, shared=shared)
+        earlier = activations.outputs
+        if earlier and activations.keep < Keep.ALL_OUTPUTS:
+            earlier = (*earlier[:-1], _with_placeholders(earlier[-1]))
+        entry = (
+            activations.entry
+            if activations.keep >= Keep.ENTRY_OUTPUTS
+            else _with_placeholders(activations.entry)
+        )
+        added = {key: activations.shared.get(key, {}) | new for key, new in call.shared().items()}
+        shared = activations.shared | added
+        return replace(activations, outputs=(*earlier, output), entry=entry, shared=shared)
 
-    def finish(self, carry: Carry, **more: Any) -> Any:
+    def finish(self, activations: Activations, **more: Any) -> Any:
         """The model's output, once every block has run."""
-        return self._forward(carry, {}, more)
+        return self._forward(activations, {}, more)
 
     def _forward(
-        self, carry: Carry, forwards: dict[nn.Module, Callable[..., Any]], more: dict[str, Any]
+        self,
+        activations: Activations,
+        forwards: dict[nn.Module, Callable[..., Any]],
+        more: dict[str, Any],
     ) -> Any:
-        blanks: dict[Hollow, Tensor] = {}
+        blanks: dict[Placeholder, Tensor] = {}
 
-        def blank(hollow: Hollow) -> Tensor:
-            if hollow not in blanks:
-                fill = torch.nan if hollow.dtype.is_floating_point else 0
-                blanks[hollow] = torch.full(
-                    hollow.shape, fill, dtype=hollow.dtype, device=self._device
+        def blank(placeholders: Placeholder) -> Tensor:
+            if placeholders not in blanks:
+                fill = torch.nan if placeholders.dtype.is_floating_point else 0
+                blanks[placeholders] = torch.full(
+                    placeholders.shape, fill, dtype=placeholders.dtype, device=self._device
                 )
-            return blanks[hollow]
+            return blanks[placeholders]
 
         def again(value: Any) -> Any:  # a copy, since the model may change it in place
-            if isinstance(value, Hollow):
+            if isinstance(value, Placeholder):
                 return blank(value)
-            return tree_map_only(Hollow, blank, cloned(value))
+            return tree_map_only(Placeholder, blank, cloned(value))
 
         def earlier_block(index: int, /, *args: Any, **kwargs: Any) -> Any:
-            if index == len(carry.outputs) - 1:
-                BlockCall(args, kwargs).restore(carry.shared)
-            return again(carry.outputs[index])
+            if index == len(activations.outputs) - 1:
+                BlockCall(args, kwargs).restore(activations.shared)
+            return again(activations.outputs[index])
 
         def recorded(left: list[Any], real: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
             return again(left.pop(0)) if left else real(*args, **kw)
 
         def recording(name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             output = real(*args, **kwargs)
-            carry.entry.setdefault(name, []).append(cloned(output))
+            activations.entry.setdefault(name, []).append(cloned(output))
             return output
 
-        for index in range(len(carry.outputs)):
+        for index in range(len(activations.outputs)):
             forwards[self.blocks[index]] = partial(earlier_block, index)
         for name, module in self._outside.items():
-            if name in carry.entry:
-                forwards[module] = partial(recorded, list(carry.entry[name]), module.forward)
-            elif not carry.outputs:
+            if name in activations.entry:
+                forwards[module] = partial(recorded, list(activations.entry[name]), module.forward)
+            elif not activations.outputs:
                 forwards[module] = partial(recording, name, module.forward)
-        inputs = carry.inputs
+        inputs = activations.inputs
         if self.omits_mask and set(inputs) == {"input_ids", "attention_mask"}:
             inputs = {"input_ids": inputs["input_ids"]}
         with overridden(forwards), _without_users_hooks(self.blocks):
@@ -243,5 +252,7 @@ def _without_users_hooks(blocks: list[nn.Module]) -> Iterator[None]:
             table.update(hooks | added)
 
 
-def _hollowed(value: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: Hollow(tuple(tensor.shape), tensor.dtype), value)
+def _with_placeholders(value: Any) -> Any:
+    return tree_map_only(
+        Tensor, lambda tensor: Placeholder(tuple(tensor.shape), tensor.dtype), value
+    )

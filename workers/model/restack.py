@@ -10,10 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workers.checkpoint.decode import DecodedTensor, encoded
-from workers.checkpoint.encoded import Encoded
-from workers.checkpoint.files import StoredTensor
 from workers.model.experts import ExpertsSpec
+from workers.storage.decode import DecodedTensor, encoded
+from workers.storage.encoded import Encoded
+from workers.storage.headers import StoredTensor
 
 Tensors = dict[str, StoredTensor | DecodedTensor]
 PIECES = {

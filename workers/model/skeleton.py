@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from workers.checkpoint.source import Checkpoint
 from workers.errors import InputError
 from workers.model.gpu_kernels import choose_kernels_by_device
+from workers.storage.checkpoint import Checkpoint
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 

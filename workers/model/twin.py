@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from workers.errors import InputError, RunError, some
 from workers.model.experts import check_math, find_experts, stand_in
 from workers.model.replay import (
-    Carry,
+    Activations,
     Keep,
     Replay,
     cloned,
@@ -36,7 +36,7 @@ _SAME = 1e-4  # relative; two attention kernels differ by less in float32
 
 
 @dataclass(frozen=True)
-class Behaviour:
+class ModelTraits:
     blocks: list[str]  # the text blocks, in the order in which they run
     keep: Keep
     inputs: frozenset[str]  # the arguments for which `keep` was seen to be enough
@@ -44,9 +44,9 @@ class Behaviour:
     by_token: frozenset[str]  # modules whose input has one row for each token
     needs_mask: bool  # whether the real tokens of right-padded text change without their mask
 
-    def carry(self, inputs: dict[str, Any]) -> Carry:
+    def activations_of(self, inputs: dict[str, Any]) -> Activations:
         seen = set(inputs) <= self.inputs
-        return Carry(inputs, self.keep if seen else max(self.keep, Keep.ENTRY_OUTPUTS))
+        return Activations(inputs, self.keep if seen else max(self.keep, Keep.ENTRY_OUTPUTS))
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def _one_thread() -> Iterator[None]:
 
 @torch.no_grad()
 @_one_thread()
-def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Behaviour:
+def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> ModelTraits:
     """Find the text blocks, and check that replay gives what the ordinary forward gives.
 
     The float32 `skeleton` becomes the twin. `examples` are further inputs, such as with an image.
@@ -93,7 +93,7 @@ def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Beha
     except Exception as error:  # whatever the model's own code raises
         raise InputError(f"{name} cannot be run on token ids: {error!r}") from error
     seen = frozenset(key for each in [text, *(examples or ())] for key in each)
-    return Behaviour(blocks, keep, seen, ignores_padding, by_token, needs_mask)
+    return ModelTraits(blocks, keep, seen, ignores_padding, by_token, needs_mask)
 
 
 @contextmanager
@@ -211,13 +211,15 @@ def _least_to_keep(
     replay = Replay(model, blocks, torch.device("cpu"))
     problem = "the outputs differ"
     for keep in Keep:
-        carry = Carry(cloned(inputs), keep)
+        activations = Activations(cloned(inputs), keep)
         try:
             with _same_chance():
                 for block in replay.blocks:
-                    call = replay.call(carry)
-                    carry = replay.advance(carry, call, block(*call.args, **call.kwargs))
-                output = _main_output(replay.finish(carry))
+                    call = replay.call(activations)
+                    activations = replay.advance(
+                        activations, call, block(*call.args, **call.kwargs)
+                    )
+                output = _main_output(replay.finish(activations))
         except (
             RunError,
             RuntimeError,

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workers.checkpoint.files import TensorInfo
 from workers.offload.hooks import OffloadHook, Weight, detached_hook_of, hook_of
 from workers.offload.keeper import kept_onloaded
 from workers.offload.prefetch import Prefetcher
-from workers.offload.slabs import as_bytes
-from workers.offload.weights_map import Source, Tier, WeightsMap
+from workers.offload.weights_map import Tier, WeightsMap, WeightSource
+from workers.runtime.slabs import as_bytes
+from workers.runtime.tensor_info import TensorInfo
 
 _LOOK_AHEAD = 8  # small or resident units passed on the way to the next block
 
@@ -65,7 +65,7 @@ class Dispatch:
         module: nn.Module,
         name: str,
         blocks: Iterable[nn.Module] = (),
-        source: Source | None = None,
+        source: WeightSource | None = None,
         tiers: dict[str, Tier] | None = None,
         parent: OffloadHook | None = None,
     ) -> None:
@@ -110,7 +110,10 @@ class Dispatch:
             hook.retire()
 
     def adopt(
-        self, hook: OffloadHook, source: Source | None = None, tiers: dict[str, Tier] | None = None
+        self,
+        hook: OffloadHook,
+        source: WeightSource | None = None,
+        tiers: dict[str, Tier] | None = None,
     ) -> None:
         """Catch up with parameters that were added, replaced, tied or deleted on a module."""
         current = {name: each for name, each in hook.parameters.items() if each is not None}
@@ -158,7 +161,7 @@ class Dispatch:
         hook: OffloadHook,
         name: str,
         parameter: nn.Parameter,
-        source: Source | None,
+        source: WeightSource | None,
         tiers: dict[str, Tier] | None,
     ) -> Weight:
         known: Weight | None = self._known.get(parameter)

@@ -10,15 +10,15 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
 from workers.errors import InputError, size, some
-from workers.offload import copies
 from workers.offload.dispatch import Dispatch
 from workers.offload.foreign import foreign_hook, stored_value
 from workers.offload.hooks import OffloadHook, hook_of
-from workers.offload.pinning import aligned
 from workers.offload.placement import Unit, choose_resident, transit_bytes
 from workers.offload.stacks import find_stacks
 from workers.offload.weights_map import Tier, WeightsMap
-from workers.sizes import parse_size
+from workers.runtime import copies
+from workers.runtime.pinning import aligned
+from workers.runtime.sizes import parse_size
 
 Models = TypeVar("Models")
 

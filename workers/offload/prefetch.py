@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workers.offload.copies import Transfer
 from workers.offload.weights_map import WeightsMap
+from workers.runtime.copies import Transfer
 
 _Loaded = tuple[dict[str, Tensor], Transfer | None]
 

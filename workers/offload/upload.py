@@ -5,9 +5,9 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from workers.checkpoint.encoded import Encoded, Fill
-from workers.checkpoint.files import TensorInfo
-from workers.offload.copies import Copier, Transfer
+from workers.runtime.copies import Copier, Transfer
+from workers.runtime.tensor_info import TensorInfo
+from workers.storage.encoded import Encoded, Fill
 
 
 @runtime_checkable
@@ -20,10 +20,10 @@ class EncodedSource(Protocol):
 
 def upload(copier: Copier, source: EncodedSource, key: str, info: TensorInfo) -> Transfer:
     """Start on one weight, a matrix at a time, so that each is read while the last one crosses."""
-    out = copier.lanes.empty(torch.empty(info.shape, dtype=info.dtype, device="meta"))
+    out = copier.streams.empty(torch.empty(info.shape, dtype=info.dtype, device="meta"))
     for view, encoded in source.fills(key, out):
         _fill(copier, view, encoded)
-    return Transfer([out], copier.lanes.mark("in"))
+    return Transfer([out], copier.streams.mark("in"))
 
 
 def read_onto(copier: Copier | None, source: EncodedSource, key: str, info: TensorInfo) -> Tensor:
@@ -46,5 +46,5 @@ def _fill(copier: Copier, view: Tensor, encoded: Encoded) -> None:
     buffers = [copier.buffer(part.info) for part in encoded.parts]
     for part, buffer in zip(encoded.parts, buffers, strict=True):
         part.read_into(buffer)
-    # The lane that copies also decodes, and owns the temporaries, so nothing here needs an event.
-    copier.lanes.run("in", encoded.decode_into, view, *copier.to_device(buffers).tensors)
+    # The stream that copies also decodes, and owns the temporaries, so nothing here needs an event.
+    copier.streams.run("in", encoded.decode_into, view, *copier.to_device(buffers).tensors)

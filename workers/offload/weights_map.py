@@ -6,17 +6,17 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
-from workers.checkpoint.files import TensorInfo
-from workers.offload.copies import Copier, Transfer
-from workers.offload.pinning import Pinner, aligned
-from workers.offload.pool import HostPool
-from workers.offload.slabs import DiskArena, HostArena, Region
 from workers.offload.upload import EncodedSource, upload
+from workers.runtime.copies import Copier, Transfer
+from workers.runtime.pinned_pool import HostPool
+from workers.runtime.pinning import Pinner, aligned
+from workers.runtime.slabs import DiskArena, HostArena, Region
+from workers.runtime.tensor_info import TensorInfo
 
 Tier = Literal["cpu", "disk"]
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """Weights that already lie somewhere, such as in a checkpoint. It is never written to."""
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
@@ -42,9 +42,9 @@ class WeightsMap(MutableMapping[str, Tensor]):
         self.host, self.disk = HostArena(pinner), DiskArena(folder)
         self.staging = HostPool(pinner) if copier is None else copier.pool
         self._regions: dict[str, Region] = {}
-        self._linked: dict[str, tuple[Source, TensorInfo]] = {}
+        self._linked: dict[str, tuple[WeightSource, TensorInfo]] = {}
 
-    def link(self, key: str, source: Source, info: TensorInfo) -> None:
+    def link(self, key: str, source: WeightSource, info: TensorInfo) -> None:
         """Say that `source` has this weight, without reading it."""
         self._regions.pop(key, None)
         self._linked[key] = (source, info)
@@ -87,7 +87,7 @@ class WeightsMap(MutableMapping[str, Tensor]):
         if not absent:
             return found
         found |= zip(absent, self.staging.stage([self.info(key) for key in absent]), strict=True)
-        by_source: dict[Source, dict[str, Tensor]] = {}
+        by_source: dict[WeightSource, dict[str, Tensor]] = {}
         for key in absent:
             if key in self._linked:
                 by_source.setdefault(self._linked[key][0], {})[key] = found[key]
@@ -116,11 +116,11 @@ class WeightsMap(MutableMapping[str, Tensor]):
         copier = self.copier
         if copier is not None:
             copier.settle(self._read.pop(key, None))
-            if region.slab.descriptor is None and copier.lanes.is_on_device(value):
+            if region.slab.descriptor is None and copier.streams.is_on_device(value):
                 self._written[key] = copier.to_host([value], into=[region.view]).event
                 # The value is the caller's, whose next kernel may change it. A clone would spare
                 # this wait, but could double a model that is being offloaded from the device.
-                copier.lanes.wait("compute", self._written[key], "weights")
+                copier.streams.wait("compute", self._written[key], "weights")
                 return
             copier.settle(self._written.pop(key, None))
         region.write(value)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from workers.checkpoint.files import TensorInfo
 from workers.errors import InputError, some
 from workers.model.layout import Layout
+from workers.runtime.tensor_info import TensorInfo
 
 
 @dataclass(frozen=True)

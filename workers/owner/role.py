@@ -12,9 +12,9 @@ from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from workers.checkpoint.shards import Shard
 from workers.comm.group import Group
 from workers.comm.ring import Ring
+from workers.context import WorkerContext
 from workers.errors import InputError
 from workers.model.local import ModelSpec
 from workers.model.replay import BlockCall, Keep
@@ -22,7 +22,7 @@ from workers.offload.contexts import without_hooks
 from workers.owner.changes import Manifest, as_stored, manifest_of, stored_name
 from workers.owner.compressed import compress, scheme_to_store
 from workers.owner.transaction import undone_on_error
-from workers.runtime.runtime import Runtime
+from workers.storage.shards import Shard
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ class Batches(Sequence[BlockCall]):
 class Owner:
     runs_callers_code = True  # so the caller's settings for torch stay as they are
 
-    def __init__(self, runtime: Runtime, group: Group, spec: ModelSpec) -> None:
-        self._runtime = runtime
+    def __init__(self, context: WorkerContext, group: Group, spec: ModelSpec) -> None:
+        self._context = context
         self._size = group.size
-        self._model = runtime.load(spec, experts_of=None)
-        self._ring = Ring(runtime, group)
+        self._model = context.load(spec, experts_of=None)
+        self._ring = Ring(context, group)
         self._touched: dict[int, set[str]] = defaultdict(set)
         self._manifests: dict[int, Manifest] = defaultdict(Manifest)
 
@@ -70,35 +70,35 @@ class Owner:
 
     # Forwards
 
-    def feed(self, stream: str, number: int, inputs: dict[str, Any]) -> None:
-        carry = self._model.spec.behaviour.carry(inputs)
+    def feed(self, tag: str, number: int, inputs: dict[str, Any]) -> None:
+        activations = self._model.spec.traits.activations_of(inputs)
         if inputs.get("output_hidden_states"):
-            carry = replace(carry, keep=Keep.ALL_OUTPUTS)
-        self._ring.feed(stream, number, carry)
+            activations = replace(activations, keep=Keep.ALL_OUTPUTS)
+        self._ring.feed(tag, number, activations)
 
     def prefetch(self, index: int) -> None:
         self._model.prefetch(index)
 
-    def run(self, stream: str, index: int, count: int) -> None:
+    def run(self, tag: str, index: int, count: int) -> None:
         with self._model.onloaded(index, self._upcoming(index)):
-            self._ring.run_block(stream, self._model, index, count)
+            self._ring.run_block(tag, self._model, index, count)
 
-    def output(self, stream: str) -> Any:
-        carry = self._ring.take(stream, len(self._model.blocks), 0)
+    def output(self, tag: str) -> Any:
+        activations = self._ring.take(tag, len(self._model.blocks), 0)
         with self._model.head() as finish:
-            return tree_map_only(Tensor, Tensor.cpu, finish(carry))
+            return tree_map_only(Tensor, Tensor.cpu, finish(activations))
 
-    def forget(self, stream: str) -> None:
-        self._ring.forget(stream)
+    def forget(self, tag: str) -> None:
+        self._ring.forget(tag)
 
     # Changes
 
-    def edit(self, index: int, fn: Callable[..., Any], stream: str | None, count: int) -> Any:
+    def edit(self, index: int, fn: Callable[..., Any], tag: str | None, count: int) -> Any:
         """Call `fn` on the plain, onloaded block, with its `count` calls if there is a stream."""
         model = self._model
         block, prefix = model.blocks[index], f"{model.names[index]}."
         with self._opened(index), undone_on_error(block, prefix) as before, ExitStack() as stack:
-            more = [] if stream is None else [self._batches(stack, stream, index, count)]
+            more = [] if tag is None else [self._batches(stack, tag, index, count)]
             result = fn(block, index, *more)
             if isinstance(result, nn.Module):
                 if result not in set(block.modules()):
@@ -134,7 +134,7 @@ class Owner:
         Returns the shards, and the scheme of each module that was stored with one.
         """
         model, left = self._model, dict(dtypes)
-        writer, schemes = self._runtime.outbox.writer(f"model-{index + 1:05d}"), {}
+        writer, schemes = self._context.uploader.writer(f"model-{index + 1:05d}"), {}
 
         def take(key: str) -> Tensor:
             return (given[key] if key in given else self.read(index, key)).to(left.pop(key))
@@ -167,6 +167,6 @@ class Owner:
                 model.prefetch(upcoming)
             yield
 
-    def _batches(self, stack: ExitStack, stream: str, index: int, count: int) -> Batches:
+    def _batches(self, stack: ExitStack, tag: str, index: int, count: int) -> Batches:
         call_for = stack.enter_context(self._model.trunk())
-        return Batches(count, lambda number: call_for(self._ring.peek(stream, index, number)))
+        return Batches(count, lambda number: call_for(self._ring.peek(tag, index, number)))

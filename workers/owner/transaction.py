@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from workers.checkpoint.files import TensorInfo
-from workers.offload.slabs import as_bytes
+from workers.runtime.slabs import as_bytes
+from workers.runtime.tensor_info import TensorInfo
 
 
 class Snapshot:

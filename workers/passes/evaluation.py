@@ -10,10 +10,10 @@ from torch import Tensor
 
 from workers.comm.group import Group
 from workers.comm.ring import Ring
-from workers.model.activations import round_inputs
+from workers.context import WorkerContext
+from workers.model.input_rounding import round_inputs
 from workers.model.local import ModelSpec
-from workers.model.replay import Carry
-from workers.runtime.runtime import Runtime
+from workers.model.replay import Activations
 
 LOGITS_AT_ONCE = 1 << 24
 
@@ -35,28 +35,28 @@ class Scores:
 class EvaluationPass:
     def __init__(
         self,
-        runtime: Runtime,
+        context: WorkerContext,
         group: Group,
         original: ModelSpec,
         candidate: ModelSpec,
         batches: int,
     ) -> None:
-        self._batches, self._phase = batches, runtime.timeline.phase
+        self._batches, self._phase = batches, context.timeline.phase
         specs = {"original": original, "candidate": candidate}
-        self._models = {name: runtime.load(spec, share=2) for name, spec in specs.items()}
+        self._models = {name: context.load(spec, share=2) for name, spec in specs.items()}
         for model in self._models.values():
             round_inputs(model.module, model.layout)
-        self._ring = Ring(runtime, group)
+        self._ring = Ring(context, group)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
-        for stream, model in self._models.items():
-            self._ring.feed(stream, number, model.spec.behaviour.carry(inputs))
+        for tag, model in self._models.items():
+            self._ring.feed(tag, number, model.spec.traits.activations_of(inputs))
 
     def visit(self, index: int, upcoming: int | None) -> None:
         with self._phase("evaluate"):
-            for stream, model in self._models.items():
+            for tag, model in self._models.items():
                 with model.onloaded(index, upcoming):
-                    self._ring.run_block(stream, model, index, self._batches)
+                    self._ring.run_block(tag, model, index, self._batches)
 
     def score(self) -> Scores:
         """On the worker after the last block's owner."""
@@ -75,9 +75,9 @@ class EvaluationPass:
     def finish(self) -> None:
         self._ring.close()
 
-    def _spans(self, carry: Carry) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    def _spans(self, activations: Activations) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Runs of positions, and the argument that has the model give logits for just those."""
-        model, ids = self._models["original"].module, carry.inputs["input_ids"]
+        model, ids = self._models["original"].module, activations.inputs["input_ids"]
         positions = torch.arange(ids.shape[1] - 1, device=ids.device)
         if "logits_to_keep" not in inspect.signature(type(model).forward).parameters:
             yield positions, {}
@@ -86,9 +86,9 @@ class EvaluationPass:
         for span in positions.split(max(step, 1)):
             yield span, {"logits_to_keep": span}
 
-    def _targets(self, carry: Carry, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _targets(self, activations: Activations, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Which of these positions predict a real text token, and those tokens."""
-        targets, mask = carry.inputs["input_ids"][:, positions + 1], carry.padding_mask
+        targets, mask = activations.inputs["input_ids"][:, positions + 1], activations.padding_mask
         wanted = torch.ones_like(targets, dtype=torch.bool)
         if mask is not None:
             wanted &= mask[:, positions + 1]

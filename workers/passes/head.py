@@ -3,9 +3,9 @@
 from workers.comm.group import Group
 from workers.compress.solver import Solution, SolverSettings, solve_plainly
 from workers.compress.whole import decide
+from workers.context import WorkerContext
 from workers.model.targets import BlockPlan, Projection
 from workers.protocol import BlockResult, Task
-from workers.runtime.runtime import Runtime
 from workers.steps.finite import require_finite_weight
 from workers.steps.writer import BlockWriter
 
@@ -13,24 +13,24 @@ _ROWS_AT_ONCE = 8192
 
 
 class HeadPass:
-    def __init__(self, runtime: Runtime, _: Group, task: Task) -> None:
-        self._runtime = runtime
+    def __init__(self, context: WorkerContext, _: Group, task: Task) -> None:
+        self._context = context
         self._task = task
-        self._model = runtime.load(task.model)
+        self._model = context.load(task.model)
 
     def round(self, head: Projection, settings: SolverSettings) -> BlockResult:
         """Its shard follows the last block's."""
-        runtime = self._runtime
+        context = self._context
         grid = settings.grid
         weight = self._model.layout.read(f"{head.name}.weight")
         require_finite_weight(weight, f"{head.stem}.weight")
         parts = []
-        with runtime.timeline.phase("solve"):
+        with context.timeline.phase("solve"):
             for rows in weight.split(len(weight) if grid and grid.spans_rows else _ROWS_AT_ONCE):
-                rows = rows.to(runtime.device)
+                rows = rows.to(context.device)
                 given = decide(rows, [slice(None)], settings, head.dtype, None)
                 parts.append(solve_plainly(rows, settings, head.dtype, given))
         place = BlockPlan(len(self._model.blocks), head.name, (head,), (), (), ())
-        writer = BlockWriter(self._task, place, runtime)
+        writer = BlockWriter(self._task, place, context)
         writer.add(head.stem, Solution.stack_rows(parts), 0, settings=settings)
         return writer.finish().result()

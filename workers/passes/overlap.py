@@ -4,10 +4,10 @@ from collections.abc import Generator
 from concurrent.futures import Future
 
 from workers.protocol import BlockResult
-from workers.timeline import Timeline
+from workers.runtime.timeline import Timeline
 
 # A visit to a block. It yields wherever it can pause, and ends with its result, if it has one.
-Visit = Generator[None, None, Future[BlockResult] | None]
+BlockRun = Generator[None, None, Future[BlockResult] | None]
 
 
 class OverlappedPass:
@@ -20,10 +20,10 @@ class OverlappedPass:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._saving: Future[BlockResult] | None = None
-        self._running: Visit | None = None
+        self._running: BlockRun | None = None
         self._error: Exception | None = None
 
-    def start(self, visit: Visit) -> BlockResult | None:
+    def start(self, visit: BlockRun) -> BlockResult | None:
         saving = self._saving
         self._saving = None
         self._running = visit

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from workers.comm.group import Group
 from workers.comm.ring import Ring
+from workers.context import WorkerContext
 from workers.model.expert_bank import ExpertBank
 from workers.model.experts import routing_of
-from workers.model.replay import BlockCall, Carry, Stop, overridden
+from workers.model.replay import Activations, BlockCall, Stop, overridden
 from workers.model.targets import BlockPlan
-from workers.passes.overlap import OverlappedPass, Visit
-from workers.passes.snapshots import Pace, Saved, Saver, load
+from workers.passes.overlap import BlockRun, OverlappedPass
+from workers.passes.snapshots.saver import Pace, Saved, Saver, load
 from workers.protocol import BlockResult, Task
-from workers.runtime.runtime import Runtime
 from workers.steps.block import BlockState
 from workers.steps.experts.exchange import ExpertExchange
 from workers.steps.experts.step import ExpertsStep
@@ -27,44 +27,44 @@ from workers.steps.preparing import preparing_steps
 from workers.steps.projections import ProjectionsStep
 from workers.steps.step import Step
 
-_STREAM = "calibration"
+_TAG = "calibration"
 _PAUSE_S = 0.1
-CallFor = Callable[[Carry], BlockCall]
+CallFor = Callable[[Activations], BlockCall]
 
 
 class PipelinePass(OverlappedPass):
     """Also rounds plainly, which is this schedule with no micro-batches."""
 
-    def __init__(self, runtime: Runtime, group: Group, task: Task, batches: int) -> None:
-        super().__init__(runtime.timeline)
-        self._runtime = runtime
+    def __init__(self, context: WorkerContext, group: Group, task: Task, batches: int) -> None:
+        super().__init__(context.timeline)
+        self._context = context
         self._alone = group.alone()
         self._task = task
         self._batches = batches
-        self._model = runtime.load(task.model)
-        self._model.replay.omits_mask = not task.model.behaviour.needs_mask
-        self._ring = Ring(runtime, group)
-        self._phase = runtime.timeline.phase
-        runtime.keep_on_device(task.device_activations)
+        self._model = context.load(task.model)
+        self._model.replay.omits_mask = not task.model.traits.needs_mask
+        self._ring = Ring(context, group)
+        self._phase = context.timeline.phase
+        context.keep_on_device(task.device_activations)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
-        self._ring.feed(_STREAM, number, self._task.model.behaviour.carry(inputs))
+        self._ring.feed(_TAG, number, self._task.model.traits.activations_of(inputs))
 
     def restore(self, number: int, folder: Path, saved: Saved) -> None:
-        self._ring.feed(_STREAM, number, load(self._runtime, folder, saved))
+        self._ring.feed(_TAG, number, load(self._context, folder, saved))
 
     def pace(self, pace: Pace) -> None:
-        self._saver = Saver(self._runtime, pace)
+        self._saver = Saver(self._context, pace)
 
     def save(self, block: int, always: bool) -> dict[int, Saved] | None:
         """Save a block's inputs, if that is due."""
         if not always and not self._saver.is_due:
             return None
         numbers = range(self._batches)
-        with self._runtime.counting(block):
+        with self._context.counting(block):
             for number in numbers:
-                self._ring.wait_for(_STREAM, block, number)
-            values = ((number, self._ring.on_host(_STREAM, block, number)) for number in numbers)
+                self._ring.wait_for(_TAG, block, number)
+            values = ((number, self._ring.on_host(_TAG, block, number)) for number in numbers)
             return self._saver.save(block, values)
 
     def visit(
@@ -76,10 +76,10 @@ class PipelinePass(OverlappedPass):
     def finish(self) -> None:
         self._ring.close()
 
-    def _visit(self, plan: BlockPlan, upcoming: int | None, last: bool, wanted: bool) -> Visit:
+    def _visit(self, plan: BlockPlan, upcoming: int | None, last: bool, wanted: bool) -> BlockRun:
         model = self._model
-        with self._runtime.counting(plan.index), model.onloaded(plan.index, upcoming):
-            block = BlockState(self._runtime, self._alone, self._task, model, plan, in_order=False)
+        with self._context.counting(plan.index), model.onloaded(plan.index, upcoming):
+            block = BlockState(self._context, self._alone, self._task, model, plan, in_order=False)
             steps = _steps(block) if wanted else []
             rounding = block.matrices.coarse_rounding() if self._task.correction else None
             observer = Observer(block, steps, share=True, rounding=rounding)
@@ -102,7 +102,7 @@ class PipelinePass(OverlappedPass):
         self, block: BlockState, observer: Observer, last: bool
     ) -> Generator[None, None, None]:
         index = block.plan.index
-        while self._batches and not self._ring.wait_for(_STREAM, index, 0, _PAUSE_S):
+        while self._batches and not self._ring.wait_for(_TAG, index, 0, _PAUSE_S):
             yield
         with self._model.trunk() as call_for:
             known: list[ExpertBank] = []
@@ -110,15 +110,15 @@ class PipelinePass(OverlappedPass):
                 if not bank.is_resident:
                     yield from self._run_experts(block, bank, known, call_for)
                     known.append(bank)
-            for number, carry in self._ring.arrivals(_STREAM, index, self._batches):
-                call = call_for(carry)
-                answers = self._answers(known, number, self._runtime.activations.take)
-                with overridden(answers), observer.watching(carry.padding_mask, not last):
+            for number, activations in self._ring.arrivals(_TAG, index, self._batches):
+                call = call_for(activations)
+                answers = self._answers(known, number, self._context.activations.take)
+                with overridden(answers), observer.watching(activations.padding_mask, not last):
                     output = block.module(*call.args, **call.kwargs)
                     if not last:
-                        advanced = self._model.replay.advance(carry, call, output)
-                        self._ring.pass_on(_STREAM, number, advanced)
-                block.sample_call = partial(self._call_for, carry)
+                        advanced = self._model.replay.advance(activations, call, output)
+                        self._ring.pass_on(_TAG, number, advanced)
+                block.sample_call = partial(self._call_for, activations)
                 yield
 
     def _run_experts(
@@ -128,8 +128,8 @@ class PipelinePass(OverlappedPass):
 
         The forwards that follow take their outputs from the store.
         """
-        store = self._runtime.activations
-        exchange = ExpertExchange(self._runtime, self._alone, bank)
+        store = self._context.activations
+        exchange = ExpertExchange(self._context, self._alone, bank)
 
         def catch(mask: Tensor | None, /, *args: Any, **kwargs: Any) -> None:
             x, routing = routing_of(bank.spec, args, kwargs)
@@ -138,10 +138,10 @@ class PipelinePass(OverlappedPass):
             raise Stop
 
         reached: list[int] = []
-        for number, carry in self._ring.arrivals(_STREAM, block.plan.index, self._batches, True):
-            call = call_for(carry)
+        for number, activations in self._ring.arrivals(_TAG, block.plan.index, self._batches, True):
+            call = call_for(activations)
             forwards = self._answers(known, number, store.get)
-            forwards[bank.module] = partial(catch, carry.padding_mask)
+            forwards[bank.module] = partial(catch, activations.padding_mask)
             with suppress(Stop), overridden(forwards):
                 block.module(*call.args, **call.kwargs)
             yield
@@ -169,12 +169,12 @@ class PipelinePass(OverlappedPass):
         return {
             bank.module: partial(answer, bank, [fetch(key)])
             for bank, key in keys.items()
-            if key in self._runtime.activations
+            if key in self._context.activations
         }
 
-    def _call_for(self, carry: Carry) -> BlockCall:
+    def _call_for(self, activations: Activations) -> BlockCall:
         with self._model.trunk() as call_for:
-            return call_for(carry)
+            return call_for(activations)
 
 
 def _steps(block: BlockState) -> list[Step]:

@@ -17,14 +17,14 @@ from workers.comm.group import Group
 from workers.comm.ring import Ring
 from workers.compress.grid import Grid
 from workers.compress.solver import round_to_nearest
+from workers.context import WorkerContext
 from workers.model.expert_bank import ExpertBank
 from workers.model.folds import swapped
 from workers.model.local import ModelSpec
-from workers.model.replay import Carry, overridden
-from workers.runtime.runtime import Runtime
+from workers.model.replay import Activations, overridden
 from workers.steps.finite import require_finite_activations
 
-_STREAM = "sensitivity"
+_TAG = "sensitivity"
 _SCORED_EVERY = 4  # positions: the head costs as much as many blocks
 _SAMPLED_ROWS = 64
 
@@ -41,30 +41,30 @@ class Layer:
 
 class SensitivityPass:
     def __init__(
-        self, runtime: Runtime, group: Group, spec: ModelSpec, layers: list[Layer]
+        self, context: WorkerContext, group: Group, spec: ModelSpec, layers: list[Layer]
     ) -> None:
         """Stream 0 is the original's, and stream `i + 1` has layer `i` rounded."""
-        self._spec, self._layers, self._phase = spec, layers, runtime.timeline.phase
-        self._model, self._ring = runtime.load(spec), Ring(runtime, group)
+        self._spec, self._layers, self._phase = spec, layers, context.timeline.phase
+        self._model, self._ring = context.load(spec), Ring(context, group)
 
     def feed(self, inputs: dict[str, Any]) -> None:
-        self._ring.feed(_STREAM, 0, self._spec.behaviour.carry(inputs))
+        self._ring.feed(_TAG, 0, self._spec.traits.activations_of(inputs))
 
     def visit(self, index: int, upcoming: int | None) -> dict[int, list[float]]:
         """For each of the block's layers, its weights' squared error on each of its grids."""
         model, ring, errors = self._model, self._ring, {}
         with self._phase("measure"), model.onloaded(index, upcoming), model.trunk() as call_for:
 
-            def run(number: int, carry: Carry) -> None:
-                call = call_for(carry)
+            def run(number: int, activations: Activations) -> None:
+                call = call_for(activations)
                 output = model.blocks[index](*call.args, **call.kwargs)
-                ring.pass_on(_STREAM, number, model.replay.advance(carry, call, output))
+                ring.pass_on(_TAG, number, model.replay.advance(activations, call, output))
 
-            original = ring.take(_STREAM, index, 0)
+            original = ring.take(_TAG, index, 0)
             run(0, original)
             for at, layer in enumerate(self._layers):
                 if layer.block < index:
-                    run(at + 1, ring.take(_STREAM, index, at + 1))
+                    run(at + 1, ring.take(_TAG, index, at + 1))
                 elif layer.block == index:
                     errors[at] = self._errors(layer)
                     with self._rounded(layer):
@@ -75,10 +75,10 @@ class SensitivityPass:
         """Each layer's KL, on the worker after the last block's owner."""
         model, last = self._model, len(self._model.blocks)
         with self._phase("measure"), model.head() as finish:
-            wanted = self._chances(finish, self._ring.take(_STREAM, last, 0))
+            wanted = self._chances(finish, self._ring.take(_TAG, last, 0))
             losses = []
             for at in range(len(self._layers)):
-                got = self._chances(finish, self._ring.take(_STREAM, last, at + 1))
+                got = self._chances(finish, self._ring.take(_TAG, last, at + 1))
                 gap = (wanted - got).masked_fill_(wanted.isneginf(), 0)
                 losses.append((wanted.exp() * gap).sum(-1).mean())
                 require_finite_activations(losses[-1], self._layers[at].names[0], model.spec.dtype)
@@ -87,13 +87,13 @@ class SensitivityPass:
     def finish(self) -> None:
         self._ring.close()
 
-    def _chances(self, finish: Callable[..., Any], carry: Carry) -> Tensor:
-        ids, mask = carry.inputs["input_ids"], carry.padding_mask
+    def _chances(self, finish: Callable[..., Any], activations: Activations) -> Tensor:
+        ids, mask = activations.inputs["input_ids"], activations.padding_mask
         positions = torch.arange(ids.shape[1] - 1, -1, -_SCORED_EVERY, device=ids.device)
         if "logits_to_keep" in inspect.signature(type(self._model.module).forward).parameters:
-            logits = finish(carry, logits_to_keep=positions).logits
+            logits = finish(activations, logits_to_keep=positions).logits
         else:
-            logits = finish(carry).logits[:, positions]
+            logits = finish(activations).logits[:, positions]
         logits = logits.flatten(0, 1) if mask is None else logits[mask[:, positions]]
         return logits.float().log_softmax(-1)
 

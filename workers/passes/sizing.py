@@ -4,25 +4,27 @@ from functools import partial
 from typing import Any
 
 from workers.comm.group import Group
+from workers.context import WorkerContext
 from workers.cuda.peak import peak_bytes
 from workers.model.experts import stand_in
 from workers.model.local import ModelSpec
-from workers.model.replay import Carry, overridden
-from workers.runtime.runtime import Runtime
-from workers.wire import freeze
+from workers.model.replay import Activations, overridden
+from workers.runtime.serializing import serialize
 
 
 class SizingPass:
-    def __init__(self, runtime: Runtime, _: Group, spec: ModelSpec) -> None:
-        self._device, self._model = runtime.device, runtime.load(spec)
+    def __init__(self, context: WorkerContext, _: Group, spec: ModelSpec) -> None:
+        self._device, self._model = context.device, context.load(spec)
 
     def bytes_per_token(self, inputs: dict[str, Any], blocks: int) -> float:
         """The most that a forward of one of the first blocks takes, its weights aside."""
         model, peaks = self._model, []
-        carries = [freeze(model.spec.behaviour.carry(inputs)).thaw(self._device)]
+        pending = [serialize(model.spec.traits.activations_of(inputs)).deserialize(self._device)]
 
-        def forward(block: Any, call: Any, carry: Carry) -> None:
-            carries.append(model.replay.advance(carry, call, block(*call.args, **call.kwargs)))
+        def forward(block: Any, call: Any, activations: Activations) -> None:
+            pending.append(
+                model.replay.advance(activations, call, block(*call.args, **call.kwargs))
+            )
 
         for index in range(blocks):
             # Experts are most of a block to read, and their tokens have a budget of their own.
@@ -32,8 +34,10 @@ class SizingPass:
                 overridden({**experts}),
                 model.trunk() as call_for,
             ):
-                carry = carries.pop()
+                activations = pending.pop()
                 peaks.append(
-                    peak_bytes(self._device, partial(forward, block, call_for(carry), carry))
+                    peak_bytes(
+                        self._device, partial(forward, block, call_for(activations), activations)
+                    )
                 )
         return max(peaks) / inputs["input_ids"].numel()

@@ -1,1 +1,1 @@
-"""A worker's memory: its tiers of activations, and the bytes that move between them."""
+"""One worker's device and memory: budgets, copies, the activation tiers and the timeline."""

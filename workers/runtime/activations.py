@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workers.checkpoint.files import TensorInfo
 from workers.errors import RunError, WorkerLost
-from workers.runtime.tiers import Slot, Tier, Tiers
-from workers.wire import Frozen, taken_apart
+from workers.runtime.serializing import Serialized, taken_apart
+from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tiers import TensorSlot, Tier, Tiers
 
 
 class Priority(enum.Enum):
@@ -26,7 +26,7 @@ class Priority(enum.Enum):
 @dataclass(frozen=True)
 class _Entry:
     structure: bytes
-    slots: list[Slot]
+    slots: list[TensorSlot]
     priority: Priority
 
 
@@ -44,10 +44,10 @@ class ActivationStore:
         self.dropped_bytes = 0
         self._held: Counter[Tier] = Counter()
         self._entries: dict[Hashable, _Entry] = {}
-        self._users: Counter[Slot] = Counter()
+        self._users: Counter[TensorSlot] = Counter()
         # The tensors that callers hold of each slot, with their versions, and the way back.
         self._origins = WeakIdKeyDictionary()
-        self._copies: dict[Slot, weakref.ref[Tensor]] = {}
+        self._copies: dict[TensorSlot, weakref.ref[Tensor]] = {}
         self._changed = threading.Condition()
         self._failure: BaseException | None = None
 
@@ -59,7 +59,7 @@ class ActivationStore:
         replacing: Hashable = None,
     ) -> None:
         """The value under `replacing` goes first, so that this one can take its room."""
-        parts = value if isinstance(value, Frozen) else taken_apart(value)
+        parts = value if isinstance(value, Serialized) else taken_apart(value)
         with self._changed:
             kept = [self._slot_of(tensor) for tensor in parts.tensors]
             self._users.update(filter(None, kept))
@@ -93,7 +93,7 @@ class ActivationStore:
     def get(self, key: Hashable) -> Any:
         """The value, on the device."""
         entry = self._entries[key]
-        return Frozen(entry.structure, list(map(self._fetch, entry.slots))).thaw(None)
+        return Serialized(entry.structure, list(map(self._fetch, entry.slots))).deserialize(None)
 
     def take(self, key: Hashable) -> Any:
         value = self.get(key)
@@ -102,9 +102,11 @@ class ActivationStore:
 
     def on_host(self, key: Hashable) -> Any:
         entry = self._entries[key]
-        return Frozen(entry.structure, list(map(self.tiers.read, entry.slots))).thaw(None)
+        return Serialized(entry.structure, list(map(self.tiers.read, entry.slots))).deserialize(
+            None
+        )
 
-    def slot(self, key: Hashable) -> Slot:
+    def slot(self, key: Hashable) -> TensorSlot:
         """Of a value that is one tensor."""
         (slot,) = self._entries[key].slots
         return slot
@@ -133,7 +135,7 @@ class ActivationStore:
             if which is None or which(key):
                 self.discard(key)
 
-    def _fetch(self, slot: Slot) -> Tensor:
+    def _fetch(self, slot: TensorSlot) -> Tensor:
         """Values that share a slot share its copy on the device too."""
         copy = self._copies[slot]() if slot in self._copies else None
         if copy is None or self._slot_of(copy) is not slot:
@@ -142,7 +144,7 @@ class ActivationStore:
             self._copies[slot] = weakref.ref(copy)
         return copy
 
-    def _slot_of(self, tensor: Tensor) -> Slot | None:
+    def _slot_of(self, tensor: Tensor) -> TensorSlot | None:
         """The slot that already holds this tensor's values."""
         origin, version = self._origins.get(tensor, (None, None))
         if version is None or version != _version(tensor):
@@ -150,13 +152,13 @@ class ActivationStore:
         slot = origin()
         return slot if slot in self._users else None
 
-    def _reserve(self, info: TensorInfo, priority: Priority) -> Slot | None:
+    def _reserve(self, info: TensorInfo, priority: Priority) -> TensorSlot | None:
         if priority is Priority.HOT:
             self._clear_device(info.nbytes)
         tier = self._tier_for(info.nbytes, ("device", "host"), priority)
         if tier == "disk" and priority is Priority.RECOMPUTABLE:
             return None
-        slot = Slot(info, tier)
+        slot = TensorSlot(info, tier)
         self._users[slot] = 1
         self._count(slot, 1)
         return slot
@@ -198,7 +200,7 @@ class ActivationStore:
                 self._count(slot, 1)
                 self.tiers.store(slot, slot.tensor)
 
-    def _release(self, slots: Iterable[Slot]) -> None:
+    def _release(self, slots: Iterable[TensorSlot]) -> None:
         for slot in slots:
             self._users[slot] -= 1
             if not self._users[slot]:
@@ -207,7 +209,7 @@ class ActivationStore:
                 self._count(slot, -1)
                 self.tiers.free(slot)
 
-    def _count(self, slot: Slot, sign: int) -> None:
+    def _count(self, slot: TensorSlot, sign: int) -> None:
         self._held[slot.tier] += sign * slot.info.nbytes
         self.peak_bytes[slot.tier] = max(self.peak_bytes[slot.tier], self._held[slot.tier])
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from workers.cuda.lanes import Lanes
+from workers.cuda.streams import CudaStreams
 
 
 class IdleMeter:
     """A GPU works on while its host waits, so there a wait is timed on the compute stream."""
 
-    def __init__(self, lanes: Lanes | None = None) -> None:
-        self._lanes = lanes
+    def __init__(self, streams: CudaStreams | None = None) -> None:
+        self._streams = streams
         self._thread: int | None = None  # the one that feeds the device, while it is measured
         self._pending: deque[tuple[Any, Any]] = deque()
         self._seconds = 0.0
@@ -41,17 +41,21 @@ class IdleMeter:
         finally:
             self._thread = thread
         self._pending.append((start, self._now()))
-        self._add_up()
+        self._accumulate()
 
     @property
     def seconds(self) -> float:
-        self._add_up()
+        self._accumulate()
         return self._seconds
 
     def _now(self) -> Any:
-        return time.perf_counter() if self._lanes is None else self._lanes.mark("compute")
+        return time.perf_counter() if self._streams is None else self._streams.mark("compute")
 
-    def _add_up(self) -> None:
-        while self._pending and (self._lanes is None or self._lanes.is_done(self._pending[0][1])):
+    def _accumulate(self) -> None:
+        while self._pending and (
+            self._streams is None or self._streams.is_done(self._pending[0][1])
+        ):
             start, end = self._pending.popleft()
-            self._seconds += end - start if self._lanes is None else start.elapsed_time(end) / 1000
+            self._seconds += (
+                end - start if self._streams is None else start.elapsed_time(end) / 1000
+            )

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from workers.checkpoint.files import TensorInfo
-from workers.offload.copies import Transfer
 from workers.runtime.activations import ActivationStore, Priority
-from workers.runtime.tiers import Slot
+from workers.runtime.copies import Transfer
+from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tiers import TensorSlot
 
 _AHEAD = 4  # gathers that the host may be ahead of the device, each of which holds memory there
 _serial = itertools.count()
@@ -125,21 +125,21 @@ class RowTable:
     def _key(self, column: str, page: int) -> tuple[Any, ...]:
         return self._name, column, page
 
-    def _is_near(self, slot: Slot) -> bool:
+    def _is_near(self, slot: TensorSlot) -> bool:
         """Whether the device can index the page itself."""
         return slot.tier == "device" or self._tiers.copier is None
 
-    def _select(self, slot: Slot, rows: Tensor, out: Tensor | None = None) -> Tensor:
+    def _select(self, slot: TensorSlot, rows: Tensor, out: Tensor | None = None) -> Tensor:
         selected = torch.index_select(self._tiers.in_place(slot), 0, rows, out=out)
         if slot.tier == "disk":
             self._tiers.moved["from_disk"] += selected.nbytes
         return selected
 
-    def _bring(self, below: list[tuple[Slot, Span]], index: RowIndex) -> Tensor:
+    def _bring(self, below: list[tuple[TensorSlot, Span]], index: RowIndex) -> Tensor:
         """Gather on the host, into pinned memory, while the device works on earlier rows."""
         copier = self._tiers.copier
         assert copier is not None
-        self._gathers.append(copier.lanes.mark("compute"))
+        self._gathers.append(copier.streams.mark("compute"))
         if len(self._gathers) > _AHEAD:
             copier.settle(self._gathers.popleft())
         sizes = [span.stop - span.start for _, span in below]

@@ -11,18 +11,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from workers.checkpoint.files import TensorInfo
 from workers.errors import RunError
-from workers.offload.copies import Copier, Transfer
-from workers.offload.slabs import as_bytes
+from workers.runtime.copies import Copier, Transfer
 from workers.runtime.idle import IdleMeter
+from workers.runtime.slabs import as_bytes
+from workers.runtime.tensor_info import TensorInfo
 
 Tier = Literal["device", "host", "disk"]
 _IN_FLIGHT = 8  # tensors on their way down; each keeps its memory above until it has landed
 
 
 @dataclass(eq=False)
-class Slot:
+class TensorSlot:
     """Where one tensor is kept."""
 
     info: TensorInfo
@@ -47,7 +47,7 @@ class Tiers:
         self._leaving: deque[tuple[Any, Future[None] | None]] = deque()
         self._lock = threading.Lock()
 
-    def store(self, slot: Slot, tensor: Tensor) -> None:
+    def store(self, slot: TensorSlot, tensor: Tensor) -> None:
         """Put the tensor in the slot's tier. It must not change afterwards."""
         tensor = tensor.detach()
         if slot.tier == "device":
@@ -63,11 +63,11 @@ class Tiers:
                 self.moved["to_disk"] += slot.info.nbytes
             self._leaving.append((slot.landed, slot.written))
 
-    def prefetch(self, slot: Slot) -> None:
+    def prefetch(self, slot: TensorSlot) -> None:
         if self.copier is not None and slot.tier != "device" and slot.arriving is None:
             slot.arriving = self._thread.submit(self._send_up, slot)
 
-    def fetch(self, slot: Slot) -> Tensor:
+    def fetch(self, slot: TensorSlot) -> Tensor:
         """The tensor on the device, for the compute that is queued from now on."""
         if slot.tier == "device":
             assert slot.tensor is not None
@@ -80,7 +80,7 @@ class Tiers:
             transfer = self._send_up(slot) if arriving is None else arriving.result()
             return self.copier.use(transfer, "activations")[0]
 
-    def read(self, slot: Slot) -> Tensor:
+    def read(self, slot: TensorSlot) -> Tensor:
         """The tensor in host memory."""
         if slot.tensor is None:
             return self._read_file(slot)
@@ -91,7 +91,7 @@ class Tiers:
         self._await(landed)
         return tensor
 
-    def in_place(self, slot: Slot) -> Tensor:
+    def in_place(self, slot: TensorSlot) -> Tensor:
         """The kept tensor itself, to read or change some rows of. On disk it is a mapping."""
         if slot.tensor is not None:
             self._await(slot.landed)
@@ -101,7 +101,7 @@ class Tiers:
         flat = torch.from_file(str(slot.path), True, slot.info.nbytes, dtype=torch.uint8)
         return flat.view(slot.info.dtype).view(slot.info.shape)
 
-    def free(self, slot: Slot) -> None:
+    def free(self, slot: TensorSlot) -> None:
         for pending in (slot.arriving, slot.written):
             if pending is not None:
                 pending.exception()  # it may be using the file that is about to go
@@ -111,7 +111,7 @@ class Tiers:
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         assert self.copier is not None
-        if self.copier.lanes.is_on_device(tensor):
+        if self.copier.streams.is_on_device(tensor):
             return _compact(tensor)
         transfer = self.copier.to_device([self.copier.pinned(tensor.contiguous())])
         return self.copier.use(transfer, "activations")[0]
@@ -119,7 +119,7 @@ class Tiers:
     def _on_host(self, tensor: Tensor) -> tuple[Tensor, Any]:
         if self.copier is None:
             return _compact(tensor.cpu()), None
-        if not self.copier.lanes.is_on_device(tensor):
+        if not self.copier.streams.is_on_device(tensor):
             return self.copier.pinned(tensor.contiguous()), None
         transfer = self.copier.to_host([tensor])
         return transfer.tensors[0], transfer.event
@@ -136,7 +136,7 @@ class Tiers:
         if self.copier is not None:
             self.copier.settle(landed)
 
-    def _send_up(self, slot: Slot) -> Transfer:
+    def _send_up(self, slot: TensorSlot) -> Transfer:
         assert self.copier is not None
         return self.copier.to_device([self.read(slot)])
 
@@ -150,7 +150,7 @@ class Tiers:
                 "choose another --scratch-dir or a larger --host-memory"
             ) from error
 
-    def _read_file(self, slot: Slot) -> Tensor:
+    def _read_file(self, slot: TensorSlot) -> Tensor:
         assert slot.written is not None and slot.path is not None
         slot.written.result()
         info = slot.info

@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from torch import Tensor
 
 from workers.comm.group import Group
+from workers.context import WorkerContext
 from workers.model.local import LocalModel
 from workers.model.replay import BlockCall
 from workers.model.targets import BlockPlan
 from workers.protocol import BlockResult, Task
-from workers.runtime.runtime import Runtime
 from workers.steps.changes import Changes
 from workers.steps.finite import require_finite_weight
 from workers.steps.matrices import Matrices
@@ -27,21 +27,21 @@ class BlockState:
 
     def __init__(
         self,
-        runtime: Runtime,
+        context: WorkerContext,
         group: Group,
         task: Task,
         model: LocalModel,
         plan: BlockPlan,
         in_order: bool,
     ) -> None:
-        self.runtime = runtime
+        self.context = context
         self.group = group
         self.task = task
         self.model = model
         self.plan = plan
         self.in_order = in_order
-        self.device = runtime.device
-        self.phase = runtime.timeline.phase
+        self.device = context.device
+        self.phase = context.timeline.phase
         self.module = model.blocks[plan.index]
         self.banks = model.banks[plan.index]
         self.matrices = Matrices(model, plan, task.solver)
@@ -51,7 +51,7 @@ class BlockState:
         self.solver = GroupSolver(group, task)
         self.is_owner = plan.index % group.size == group.rank  # it writes what all members know
         part = "" if self.is_owner else f"-worker{group.rank}"
-        self.writer = BlockWriter(task, plan, runtime, part)
+        self.writer = BlockWriter(task, plan, context, part)
         self.tensors: dict[str, Tensor] = {}  # changed or new ones that no solver writes, by key
         # The block's arguments for one micro-batch. Rank 0 has one if there is any data.
         self.sample_call: Callable[[], BlockCall] | None = None

@@ -5,8 +5,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from workers.checkpoint.files import DISK, Files, read_header
-from workers.checkpoint.shards import Shard
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
 from workers.compress.grid import Grid
 from workers.compress.inputs import Rounding
@@ -14,6 +12,8 @@ from workers.compress.packing import WEIGHT_PARTS, unpack
 from workers.compress.solver import SolverSettings
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
+from workers.storage.headers import DISK, Files, read_header
+from workers.storage.shards import Shard
 
 
 class Committed:

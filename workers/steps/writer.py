@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from workers.checkpoint.source import Checkpoint
 from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
 from workers.compress.inputs import Rounding
 from workers.compress.packing import pack, unpacked
 from workers.compress.pruning import existing_mask, is_two_of_four, zero_share
 from workers.compress.solver import Solution, SolverSettings
+from workers.context import WorkerContext
 from workers.errors import InputError
 from workers.model.expert_layout import ExpertLayout
 from workers.model.targets import BlockPlan
@@ -25,18 +25,20 @@ from workers.protocol import (
     Storage,
     Task,
 )
-from workers.runtime.runtime import Runtime
+from workers.storage.checkpoint import Checkpoint
 
 
 class BlockWriter:
-    """Writes matrices as they are solved, so that a block of any size streams through."""
+    """Writes matrices as they are solved, so that a block of any size variants through."""
 
-    def __init__(self, task: Task, block: BlockPlan, runtime: Runtime, part: str = "") -> None:
+    def __init__(
+        self, task: Task, block: BlockPlan, context: WorkerContext, part: str = ""
+    ) -> None:
         self._task = task
         self._block = block
-        self._runtime = runtime
-        self._timeline = runtime.timeline
-        self._shards = runtime.outbox.writer(f"model-{block.index + 1:05d}{part}")
+        self._context = context
+        self._timeline = context.timeline
+        self._shards = context.uploader.writer(f"model-{block.index + 1:05d}{part}")
         self._result = BlockResult(block.index)
 
     def add(
@@ -100,13 +102,13 @@ class BlockWriter:
         """The last shard is saved while the caller goes on."""
         with self._timeline.phase("write"):
             shards = self._shards.close()
-        return self._runtime.outbox.after_writing(
+        return self._context.uploader.after_writing(
             lambda: replace(self._result, shards=shards.result())
         )
 
     def _add(self, key: str, tensor: Tensor) -> None:
         self._shards.add(key, tensor)
-        self._runtime.moved["to_disk"] += tensor.nbytes
+        self._context.moved["to_disk"] += tensor.nbytes
 
 
 def _stored(

@@ -1,1 +1,1 @@
-"""Files that a run keeps."""
+"""Files: stores, checkpoints and their decoding, shards, and the driver's file server."""

@@ -13,7 +13,7 @@ from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 
-from workers.timeline import Timeline
+from workers.runtime.timeline import Timeline
 
 _FOLDER, _ENTRIES, _PHASE = Path(os.environ["TRAP_FOLDER"]), Counter[str](), Timeline.phase
 

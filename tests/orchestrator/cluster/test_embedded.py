@@ -45,7 +45,7 @@ class Command:
         self.driver = python("-m", "orchestrator", "quantize", *args, env=env)
         self.seen, self.addresses = set(), set()
 
-    def watch(self, until):
+    def watchdog(self, until):
         deadline = time.monotonic() + 300
         while not until():
             assert time.monotonic() < deadline
@@ -57,7 +57,7 @@ class Command:
             time.sleep(0.2)
 
     def finish(self):
-        self.watch(until=lambda: self.driver.poll() is not None)
+        self.watchdog(until=lambda: self.driver.poll() is not None)
         return self.driver.returncode, self.driver.communicate()[1]
 
     def survivors(self):
@@ -100,7 +100,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes(start, run, tiny, rows_file
         start("--workers", 2, "--max-restarts", 0),
         tmp_path / "out.partial/.shardline/journal.jsonl",
     )
-    command.watch(until=lambda: journal.exists() and journal.read_text().count("\n") > 1)
+    command.watchdog(until=lambda: journal.exists() and journal.read_text().count("\n") > 1)
     if fault == "Ctrl-C":
         os.killpg(command.driver.pid, signal.SIGINT)  # the group is the command's own
     else:

@@ -35,7 +35,7 @@ def test_the_kuberay_job_runs_a_command_that_parses(monkeypatch):
     from orchestrator.cli import app
 
     job, calls = yaml.safe_load((CONFIGS / "rayjob.yaml").read_text()), []
-    monkeypatch.setattr("orchestrator.job.quantize", lambda **options: calls.append(options))
+    monkeypatch.setattr("orchestrator.api.quantize", lambda **options: calls.append(options))
     assert CliRunner().invoke(app, shlex.split(job["spec"]["entrypoint"])[2:]).exit_code == 0
     (group,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
     gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]

@@ -3,8 +3,8 @@ import socket
 import pytest
 
 from orchestrator import InputError, quantize
-from orchestrator.cluster.placement import Node, Wish, lay_out, shortage
-from orchestrator.cluster.watch import Watch
+from orchestrator.cluster.placement import Node, ResourceRequest, place_workers, shortage
+from orchestrator.cluster.watchdog import Watchdog
 
 
 def node(name, cpus, gpus=0, **more):
@@ -25,16 +25,18 @@ HEAD = node("head", 4, is_drivers=True)
         ([node("a", 4), HEAD], (None, None, False), "head", 4),
     ],
 )
-def test_neighbours_share_a_node(nodes, wish, seats, threads):
-    layout = lay_out(nodes, Wish(workers=wish[0], threads=wish[1], gpus=wish[2]))
-    assert (" ".join(each.id for each in layout.nodes), layout.threads) == (seats, threads)
+def test_neighbours_share_a_node(nodes, request, slots, threads):
+    placement = place_workers(
+        nodes, ResourceRequest(workers=request[0], threads=request[1], gpus=request[2])
+    )
+    assert (" ".join(each.id for each in placement.nodes), placement.threads) == (slots, threads)
 
 
 def test_what_is_lacking_is_counted():
-    nodes, wish = [HEAD, node("a", 16, 2)], Wish(workers=8, threads=2, gpus=True)
-    assert lay_out(nodes, wish) is None
-    assert "need 8 GPUs and 16 CPUs" in shortage(nodes, wish)
-    assert "2 of 2 GPUs and 20 of 20 CPUs free: room for 2" in shortage(nodes, wish)
+    nodes, request = [HEAD, node("a", 16, 2)], ResourceRequest(workers=8, threads=2, gpus=True)
+    assert place_workers(nodes, request) is None
+    assert "need 8 GPUs and 16 CPUs" in shortage(nodes, request)
+    assert "2 of 2 GPUs and 20 of 20 CPUs free: room for 2" in shortage(nodes, request)
 
 
 WAITING = """
@@ -91,13 +93,13 @@ def test_a_wrong_address_is_refused(tiny, tmp_path, monkeypatch, address, messag
 
 def verdicts(seconds, beats, step=1):
     now = [0]
-    watch = Watch(10, clock=lambda: now[0])
-    watch.beat(0, True), watch.beat(1, True)
+    watchdog = Watchdog(10, clock=lambda: now[0])
+    watchdog.beat(0, True), watchdog.beat(1, True)
     for _ in range(seconds):
         now[0] += step
         for rank, advancing in beats.items():
-            watch.beat(rank, advancing)
-        if verdict := watch.verdict(busy=[0, 1]):
+            watchdog.beat(rank, advancing)
+        if verdict := watchdog.verdict(busy=[0, 1]):
             return verdict
     return None
 

@@ -16,9 +16,9 @@ from hypothesis import HealthCheck, given, settings, strategies
 from pyarrow import feather, parquet
 
 from orchestrator import InputError
+from orchestrator.base.settings import Sampling
 from orchestrator.data import json_stream, tables, text
 from orchestrator.data.rows import local_paths, select_rows
-from orchestrator.settings import Sampling
 
 SAVED = Path(__file__).parent / "saved"
 TEXTS = ['She said "café", then left; fine', "two\nlines,\ta tab", "007", "NA"]

@@ -10,10 +10,10 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from orchestrator import InputError
+from orchestrator.base.settings import Sampling
 from orchestrator.data.images import open_image
 from orchestrator.data.rows import Mix, select_rows
 from orchestrator.data.samples import Encoder
-from orchestrator.settings import Sampling
 from scripts.readback import check_export, decode, load
 from workers.compress.grid import Grid
 from workers.compress.solver import SolverSettings, solve

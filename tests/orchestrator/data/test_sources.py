@@ -19,10 +19,10 @@ from pyarrow import parquet
 from torch.utils.data import DataLoader, TensorDataset
 
 from orchestrator import InputError
+from orchestrator.base.settings import Sampling
 from orchestrator.data import draw, files, objects
 from orchestrator.data.records import ReadLimit
 from orchestrator.data.rows import Mix, Source, select_rows
-from orchestrator.settings import Sampling
 
 TEXTS = ["a", "b", "c", "d", "e"]
 IDS = [[1, 2, 3], [4, 5, 6], [7, 8, 9]]

@@ -10,8 +10,6 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from safetensors.torch import save_file
 
 from scripts.readback import read_tensors
-from workers.checkpoint.files import StoredTensor
-from workers.checkpoint.source import Checkpoint
 from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
 from workers.compress.packing import format_of, grid_of, pack
@@ -20,10 +18,12 @@ from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import find_experts
 from workers.model.layout import Layout
 from workers.model.skeleton import build_skeleton
-from workers.offload.copies import Copier, copier_for
 from workers.offload.dispatch import Dispatch
-from workers.offload.slabs import as_bytes
 from workers.offload.weights_map import WeightsMap
+from workers.runtime.copies import Copier, copier_for
+from workers.runtime.slabs import as_bytes
+from workers.storage.checkpoint import Checkpoint
+from workers.storage.headers import StoredTensor
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

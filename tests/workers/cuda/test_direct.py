@@ -11,11 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from workers import direct, transport
+from workers.comm import channel as transport
+from workers.comm import direct
+from workers.comm.channel import Channel
 from workers.comm.group import Group
 from workers.errors import WorkerLost
-from workers.timeline import Timeline
-from workers.transport import Channel
+from workers.runtime.timeline import Timeline
 
 CPU = torch.device("cpu")
 
@@ -23,17 +24,17 @@ CPU = torch.device("cpu")
 class Fabric:
     """A GPU runs one transfer at a time, and a transfer ends only when both sides are in it."""
 
-    def __init__(self, size, patience=20, lag=0.002):
+    def __init__(self, size, timeout=20, lag=0.002):
         self.lag = lag
-        self.size, self.patience, self.moved = size, patience, 0
+        self.size, self.timeout, self.moved = size, timeout, 0
         self.gpus, self.wires = [threading.Lock() for _ in range(size)], {}
-        self.meetings = defaultdict(lambda: threading.Barrier(2))
+        self.rendezvous = defaultdict(lambda: threading.Barrier(2))
         self.everyone, self.lock = threading.Barrier(size), threading.Lock()
 
     def meet(self, pair):
         with self.lock:
-            barrier = self.meetings[pair]
-        barrier.wait(self.patience)
+            barrier = self.rendezvous[pair]
+        barrier.wait(self.timeout)
 
 
 class Link:
@@ -43,7 +44,7 @@ class Link:
         self.fabric, self.rank = fabric, rank
 
     def connect(self):
-        self.fabric.everyone.wait(self.fabric.patience)
+        self.fabric.everyone.wait(self.fabric.timeout)
 
     def send(self, tensor, to):
         with self.fabric.gpus[self.rank]:
@@ -58,7 +59,7 @@ class Link:
             tensor.copy_(self.fabric.wires[sender, self.rank])
             self.fabric.meet((sender, self.rank))
 
-    def add_up(self, tensor, root):
+    def reduce(self, tensor, root):
         with self.fabric.gpus[self.rank]:
             self.fabric.wires[self.rank] = tensor.clone()
             self.connect()
@@ -69,7 +70,7 @@ class Link:
         pass
 
     def broadcast(self, tensor, root):
-        Link.add_up(self, tensor.mul_(self.rank == root), None)
+        Link.reduce(self, tensor.mul_(self.rank == root), None)
 
     def abort(self):
         pass
@@ -103,7 +104,7 @@ def ring(channel, count=12):
         heard = [listener.submit(channel.receive, (rank - 1) % size) for _ in range(count)]
         for number in range(count):
             channel.send({"x": large(100 * rank + number)}, (rank + 1) % size)
-    return [int(each.result().thaw()["x"].mean()) for each in heard]
+    return [int(each.result().deserialize()["x"].mean()) for each in heard]
 
 
 @pytest.mark.parametrize("size", [2, 3, 5])
@@ -117,7 +118,7 @@ def test_a_full_ring_does_not_deadlock(on_each, size):
 def test_without_the_turns_it_does(on_each, monkeypatch):
     monkeypatch.setattr(Channel, "_turn", lambda *_: nullcontext())
     with pytest.raises(WorkerLost, match="BrokenBarrier"):
-        on_each(Fabric(2, patience=1, lag=0.2), partial(ring, count=1))
+        on_each(Fabric(2, timeout=1, lag=0.2), partial(ring, count=1))
 
 
 @pytest.mark.parametrize("size", [2, 3, 5])
@@ -131,7 +132,8 @@ def test_all_to_all_with_large_and_small_values(on_each, size):
         channel.broadcast(copy := large(rank + 3), 1)
         shared.append(copy)
         return [
-            int(each.mean()) for each in (*(f.thaw() for f in arrived.values()), total, *shared)
+            int(each.mean())
+            for each in (*(f.deserialize() for f in arrived.values()), total, *shared)
         ]
 
     for rank, (_, got) in enumerate(on_each(Fabric(size), work)):
@@ -141,8 +143,8 @@ def test_all_to_all_with_large_and_small_values(on_each, size):
 @pytest.mark.parametrize("fault", ["raises", "hangs on large messages", "is wrong"])
 def test_a_link_that_fails_on_one_worker_is_dropped_by_all(on_each, monkeypatch, fault):
     class Faulty(Link):
-        def add_up(self, tensor, root):
-            super().add_up(tensor, root)
+        def reduce(self, tensor, root):
+            super().reduce(tensor, root)
             if self.rank == 1 and root is None and fault == "raises":
                 raise RuntimeError("unhandled system error")
             if self.rank == 1 and root is None and tensor.nbytes >= transport.PIECE_BYTES:

@@ -70,7 +70,7 @@ def peak_on_a_cpu(_, call):
 
 def test_the_micro_batch_follows_the_measured_peak(run, tiny, monkeypatch):
     monkeypatch.setattr(sizing, "peak_bytes", peak_on_a_cpu)
-    monkeypatch.setattr("orchestrator.sizing.is_measured", lambda _: True)
+    monkeypatch.setattr("orchestrator.run.sizing.is_measured", lambda _: True)
 
     def tokens(budget, **settings):
         source = tiny(layers=1, **settings)

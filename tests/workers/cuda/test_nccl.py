@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from workers import direct
+from workers.comm import direct
 from workers.cuda.nccl import Nccl
 from workers.cuda.nccl_settings import configure
 
@@ -173,7 +173,7 @@ class Wired:
         for peer in self.peers if self.rank == root else ():
             self.send(tensor, peer, "broadcast")
 
-    def add_up(self, tensor, root):
+    def reduce(self, tensor, root):
         kind = "allreduce" if root is None else "reduce"
         for peer in self.peers:
             self.send(tensor, peer, kind)

@@ -21,8 +21,8 @@ from workers.offload import (
     update_offload_parameter,
     weights_map,
 )
-from workers.offload.slabs import HostArena
 from workers.passes.evaluation import EvaluationPass
+from workers.runtime.slabs import HostArena
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 HELD_OUT = token_rows([64] * 8, seed=1)

@@ -1,4 +1,4 @@
-"""The code that orders copies, on a device whose every lane is late."""
+"""The code that orders copies, on a device whose every stream is late."""
 
 import ast
 import sys
@@ -10,37 +10,39 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import workers
-from scripts.testbed.late_device import LateLanes, late_copier
+from scripts.testbed.late_device import LateStreams, late_copier
 from workers import offload
-from workers.checkpoint.encoded import Encoded, Part
-from workers.checkpoint.files import TensorInfo, read_header
-from workers.checkpoint.shards import ShardWriter
-from workers.offload import copies, offloaded_dispatch
-from workers.offload.copies import Copier
+from workers.offload import offloaded_dispatch
 from workers.offload.prefetch import Prefetcher
 from workers.offload.upload import read_onto
 from workers.offload.weights_map import WeightsMap
+from workers.runtime import copies
 from workers.runtime.activations import ActivationStore
+from workers.runtime.copies import Copier
 from workers.runtime.idle import IdleMeter
 from workers.runtime.table import RowIndex, RowTable
+from workers.runtime.tensor_info import TensorInfo
 from workers.runtime.tiers import Tiers
+from workers.storage.encoded import Encoded, Part
+from workers.storage.headers import read_header
+from workers.storage.shards import ShardWriter
 
 CPU, LIKE, SLOW, FAST = torch.device("cpu"), torch.empty(64), 0.03, 0.0
-WAITS = {"wait": LateLanes, "block": LateLanes, "keep": LateLanes}
+WAITS = {"wait": LateStreams, "block": LateStreams, "keep": LateStreams}
 WAITS |= {"settle": Copier, "hold": Copier, "use": Copier, "_await": Tiers}
 FILES = "checkpoint/shards offload/copies offload/prefetch offload/weights_map"
 FILES += " offload/upload runtime/tiers runtime/table"
 
 
-def made(lanes, value):
-    """A result that the compute lane has yet to write."""
-    tensor = lanes.empty(LIKE, "compute")
-    lanes.queue("compute", lambda t: t.fill_(value), tensor)
+def made(streams, value):
+    """A result that the compute stream has yet to write."""
+    tensor = streams.empty(LIKE, "compute")
+    streams.queue("compute", lambda t: t.fill_(value), tensor)
     return tensor
 
 
-def read(lanes, tensor):
-    return lanes.queue("compute", lambda t: float(t.mean()), tensor)
+def read(streams, tensor):
+    return streams.queue("compute", lambda t: float(t.mean()), tensor)
 
 
 class Numbers:
@@ -57,7 +59,7 @@ def weights_come_in(copier, _):
     for key in "01":
         prefetcher.start(key, [key])
     for key in "0123":
-        seen.append(read(copier.lanes, prefetcher.take(key, [key], CPU)[key]))
+        seen.append(read(copier.streams, prefetcher.take(key, [key], CPU)[key]))
     staged_one_at_a_time = copier.pinner.peak_live_bytes == LIKE.nbytes
     return [each.result() for each in seen] == [0, 1, 2, 3] and staged_one_at_a_time
 
@@ -67,11 +69,11 @@ def a_source_is_dropped_at_once(copier, _):
     transfer = copier.to_device([source])
     del source
     copier.pinned(LIKE.clone().fill_(2))
-    return read(copier.lanes, copier.use(transfer, "weights")[0]).result() == 1
+    return read(copier.streams, copier.use(transfer, "weights")[0]).result() == 1
 
 
 class Doubled:
-    """A source whose rows are stored in half of their bytes, and decoded on the `in` lane."""
+    """A source whose rows are stored in half of their bytes, and decoded on the `in` stream."""
 
     def __init__(self, folder):
         rows = torch.arange(4).repeat_interleave(len(LIKE)).view(4, -1).half()
@@ -86,29 +88,29 @@ class Doubled:
 def weights_are_decoded(copier, folder):
     source = Doubled(folder)
     info = TensorInfo((4, len(LIKE)), LIKE.dtype)
-    seen = [read(copier.lanes, read_onto(copier, source, "w", info))]
+    seen = [read(copier.streams, read_onto(copier, source, "w", info))]
     weights = WeightsMap(copier=copier)
     weights.link("w", source, info)
-    seen.append(read(copier.lanes, Prefetcher(weights, CPU).take("w", ["w"], CPU)["w"]))
+    seen.append(read(copier.streams, Prefetcher(weights, CPU).take("w", ["w"], CPU)["w"]))
     return [each.result() for each in seen] == [3, 3]
 
 
 def a_stored_tensor_is_changed_at_once(copier, _):
     weights = WeightsMap(copier=copier)
-    reused = made(copier.lanes, 1)
+    reused = made(copier.streams, 1)
     weights.put("w", reused)
-    copier.lanes.queue("compute", lambda t: t.fill_(2), reused)
+    copier.streams.queue("compute", lambda t: t.fill_(2), reused)
     return weights["w"].mean() == 1
 
 
 def weights_go_back(copier, _):
-    lanes, weights = copier.lanes, WeightsMap(copier=copier)
-    weights.put("w", made(lanes, 1))
-    before = read(lanes, Prefetcher(weights, CPU).take("w", ["w"], CPU)["w"])
+    streams, weights = copier.streams, WeightsMap(copier=copier)
+    weights.put("w", made(streams, 1))
+    before = read(streams, Prefetcher(weights, CPU).take("w", ["w"], CPU)["w"])
     weights.put("w", copier.pinned(LIKE.clone().fill_(2)))  # while the old value may be on its way
-    weights.put("v", made(lanes, 3))
+    weights.put("v", made(streams, 3))
     weights.put("v", copier.pinned(LIKE.clone().fill_(4)))  # and here, while 3 may be
-    lanes.close()
+    streams.close()
     return [before.result(), weights["w"].mean(), weights["v"].mean()] == [1, 2, 4]
 
 
@@ -119,56 +121,58 @@ def store_on(copier, folder, device=0, host=0):
 
 
 def activations_pass_through(copier, folder):
-    lanes = copier.lanes
+    streams = copier.streams
     store = store_on(copier, folder, host=9)
-    store.put("alone", made(lanes, 9))
-    seen = [read(lanes, store.take("alone"))]
+    store.put("alone", made(streams, 9))
+    seen = [read(streams, store.take("alone"))]
     landed = []
     for number in range(9):
-        store.put(number, made(lanes, number))
-        landed.append(lanes.mark("out"))
+        store.put(number, made(streams, number))
+        landed.append(streams.mark("out"))
     bounded = landed[0].done()
-    store.put("spilled", made(lanes, 10))
+    store.put("spilled", made(streams, 10))
     store.prefetch([8])
-    seen += [read(lanes, store.take(key)) for key in ("spilled", 8)]
+    seen += [read(streams, store.take(key)) for key in ("spilled", 8)]
     return [each.result() for each in seen] == [9, 10, 8] and bounded
 
 
 def activations_come_from_the_host(copier, folder):
     store = store_on(copier, folder, device=1)
     store.put("fed", copier.pinned(LIKE.clone().fill_(5)))
-    return read(copier.lanes, store.take("fed")).result() == 5
+    return read(copier.streams, store.take("fed")).result() == 5
 
 
 def rows_are_gathered_and_added_to(copier, folder):
-    lanes = copier.lanes
+    streams = copier.streams
     table = RowTable(store_on(copier, folder, host=1), page_bytes=1)
-    page = table.append({"x": made(lanes, 3)})
+    page = table.append({"x": made(streams, 3)})
     index = RowIndex(torch.arange(len(LIKE)))
-    seen = [read(lanes, table.gather("x", index, [page])) for _ in range(6)]
+    seen = [read(streams, table.gather("x", index, [page])) for _ in range(6)]
     bounded = seen[0].done()
-    table.add("x", index, [page], made(lanes, 4))
-    seen.append(read(lanes, table.take("x", page)))
+    table.add("x", index, [page], made(streams, 4))
+    seen.append(read(streams, table.take("x", page)))
     return [each.result() for each in seen] == [3] * 6 + [7] and bounded
 
 
 def results_are_written(copier, folder):
     writer = ShardWriter(folder, "model", copier=copier)
     for name in "01":
-        writer.add(name, made(copier.lanes, int(name)))
+        writer.add(name, made(copier.streams, int(name)))
     stored = load_file(folder / writer.finish()[0].file)
     return [stored[name].mean() for name in "01"] == [0, 1]
 
 
 def outcomes(folder):
-    """Each scene with each lane in turn as the slow one."""
+    """Each scene with each stream in turn as the slow one."""
     scenes = [weights_come_in, weights_are_decoded, a_source_is_dropped_at_once, weights_go_back]
     scenes.append(a_stored_tensor_is_changed_at_once)
     scenes += [activations_pass_through, activations_come_from_the_host]
     for scene in (*scenes, rows_are_gathered_and_added_to, results_are_written):
         for slow in ("in", "out", "compute"):
-            delays = {lane: SLOW if lane == slow else FAST for lane in ("in", "out", "compute")}
-            with closing((copier := late_copier(delays)).lanes):
+            delays = {
+                stream: SLOW if stream == slow else FAST for stream in ("in", "out", "compute")
+            }
+            with closing((copier := late_copier(delays)).streams):
                 yield f"{scene.__name__}, {slow}", bool(scene(copier, folder))
 
 
@@ -217,7 +221,7 @@ def test_a_whole_run_on_it_writes_the_same_bytes(run, tiny, late, family, option
     _, plain = run(tiny(family, layers=2), batch_tokens=128, **options)
     copier = late()
     _, report = run(tiny(family, layers=2), batch_tokens=128, **options)
-    assert report["shards"] == plain["shards"] and min(copier.lanes.copies.values()) > 50
+    assert report["shards"] == plain["shards"] and min(copier.streams.copies.values()) > 50
 
 
 @torch.no_grad()
@@ -232,7 +236,7 @@ def test_a_dispatch_on_it_keeps_changes_and_pins_what_it_needs(late):
         layer.weight.mul_(3)
     twin.model.layers[1].mlp.up_proj.weight.mul_(3)
     assert all(torch.equal(model(ids).logits, twin(ids).logits) for _ in range(2))
-    assert copier.lanes.copies["in"] > 70 and copier.pinner.pinned_bytes < 1.05 * asked
+    assert copier.streams.copies["in"] > 70 and copier.pinner.pinned_bytes < 1.05 * asked
 
 
 def change_while_onloaded(layer, value):

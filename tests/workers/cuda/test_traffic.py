@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from orchestrator import plan_job
 from scripts.readback import read_tensors
 from scripts.tiny import token_rows
-from workers.passes import snapshots
+from workers.passes.snapshots import saver as snapshots
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 WIDTH = 64

@@ -36,15 +36,15 @@ def padded():
 
 
 @torch.no_grad()
-def replayed(model, behaviour, inputs, omits_mask):
-    replay = Replay(model, behaviour.blocks, torch.device("cpu"))
+def replayed(model, traits, inputs, omits_mask):
+    replay = Replay(model, traits.blocks, torch.device("cpu"))
     replay.omits_mask = omits_mask
-    carry = behaviour.carry(inputs)
+    activations = traits.activations_of(inputs)
     for block in replay.blocks:
-        call = replay.call(carry)
-        carry = replay.advance(carry, call, block(*call.args, **call.kwargs))
-    assert torch.equal(carry.padding_mask, inputs["attention_mask"].bool())
-    return replay.finish(carry).logits[carry.padding_mask]
+        call = replay.call(activations)
+        activations = replay.advance(activations, call, block(*call.args, **call.kwargs))
+    assert torch.equal(activations.padding_mask, inputs["attention_mask"].bool())
+    return replay.finish(activations).logits[activations.padding_mask]
 
 
 @pytest.mark.parametrize(
@@ -55,10 +55,10 @@ def replayed(model, behaviour, inputs, omits_mask):
     ],
 )
 def test_the_twin_knows_whether_the_mask_matters(family, settings, needs_mask):
-    behaviour = observe(tiny_model(family, **settings))
+    traits = observe(tiny_model(family, **settings))
     model = tiny_model(family, **settings)
-    bare, masked = (replayed(model, behaviour, padded(), omits) for omits in (True, False))
-    assert behaviour.needs_mask == needs_mask == (not distance(bare, masked) < 1e-4)
+    bare, masked = (replayed(model, traits, padded(), omits) for omits in (True, False))
+    assert traits.needs_mask == needs_mask == (not distance(bare, masked) < 1e-4)
 
 
 def test_a_model_that_would_mask_its_pad_token_needs_the_mask():
@@ -88,17 +88,17 @@ def masks(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "opt", "deepseek_v3"])
 def test_attention_then_gets_no_mask(masks, family):
-    behaviour = observe(model := tiny_model(family, layers=2))
+    traits = observe(model := tiny_model(family, layers=2))
     masks.clear()
-    replayed(model, behaviour, padded(), omits_mask=False)
-    replayed(model, behaviour, padded(), omits_mask=True)
+    replayed(model, traits, padded(), omits_mask=False)
+    replayed(model, traits, padded(), omits_mask=True)
     assert masks == [True, True, False, False]
 
 
 def test_inputs_beyond_text_keep_their_mask(masks):
-    behaviour = observe(model := tiny_model("llama", layers=2))
+    traits = observe(model := tiny_model("llama", layers=2))
     masks.clear()
-    replayed(model, behaviour, padded() | {"position_ids": torch.arange(40)[None]}, omits_mask=True)
+    replayed(model, traits, padded() | {"position_ids": torch.arange(40)[None]}, omits_mask=True)
     assert masks == [True, True]
 
 
@@ -145,7 +145,7 @@ def test_latent_attention_is_corrected_and_its_padding_counts_for_nothing(
     monkeypatch.setattr(Drift, "gradient", noting_gradient)
     weights = []
     for filler in (5, 77):
-        monkeypatch.setattr("orchestrator.run.micro_batches", partial(batches, filler))
+        monkeypatch.setattr("orchestrator.run.run.micro_batches", partial(batches, filler))
         out, report = run(source, schedule="sequential", workers=1)
         weights.append(decode(out))
     counts = [m["tokens"] for m in report["modules"] if m["name"].endswith("kv_b_proj")]

@@ -9,13 +9,13 @@ from weakref import WeakSet
 import pytest
 import torch
 
-from scripts.testbed.late_device import LateLanes
-from workers.checkpoint.files import TensorInfo
-from workers.memory import total_host_bytes
-from workers.offload import pinning
-from workers.offload.copies import Copier
-from workers.offload.pinning import Pinner, host_slab
-from workers.offload.pool import HostPool
+from scripts.testbed.late_device import LateStreams
+from workers.runtime import pinning
+from workers.runtime.copies import Copier
+from workers.runtime.memory import total_host_bytes
+from workers.runtime.pinned_pool import HostPool
+from workers.runtime.pinning import Pinner, host_slab
+from workers.runtime.tensor_info import TensorInfo
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -73,7 +73,7 @@ def a_few_large_batches(take, varied, unit):
 
 def sixty_blocks(job, unit, seed):
     """The pinner, and the bytes that it registered during the last thirty blocks."""
-    copier = Copier(LateLanes({}), Driver(1024 * unit))
+    copier = Copier(LateStreams({}), Driver(1024 * unit))
     generator = random.Random(seed)
     blocks = job(lambda n: copier.buffer(of(n)), lambda n: n * generator.uniform(0.8, 1.2), unit)
     registered = [sum(copier.pinner.history) for _ in zip(range(60), blocks, strict=False)]

@@ -23,7 +23,7 @@ def tensor(value):
 @pytest.fixture
 def make(tmp_path):
     """`make(device, host)` is a store with room for so many tensors; on a CPU, `device` is None."""
-    with closing((copier := late_copier({"in": 0.0002, "out": 0.0002})).lanes):
+    with closing((copier := late_copier({"in": 0.0002, "out": 0.0002})).streams):
 
         def store(device, host, folder=tmp_path):
             tiers = Tiers(folder, None if device is None else copier, IdleMeter())

@@ -13,8 +13,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from scripts.tiny import tiny_model
 from workers.errors import SnapshotLost
-from workers.model.replay import Carry, Hollow, Keep, Replay
-from workers.storage.snapshot_format import Unsavable, decode, encode
+from workers.model.replay import Activations, Keep, Placeholder, Replay
+from workers.passes.snapshots.format import Unsavable, decode, encode
 
 RELEASED = Path(__file__).parents[2] / "released"
 PAIR = RELEASED / "runs/sequential-chats.partial/.shardline/activations/activations-2-3"
@@ -46,9 +46,11 @@ def test_every_kind_of_value_comes_back():
     output.deepstack = [grid]
     plain = [None, True, 2**70, float("-inf"), "two\nlines", torch.Size([2]), torch.int8, ()]
     shared = {0: {1: grid, "1": UserDict(a=grid), (2, 3): OrderedDict(b=plain)}}
-    hollow = Hollow((2, 3), torch.float16)
-    carry = Carry({"x": grid}, Keep.ALL_OUTPUTS, (hollow, tensors), {"tower": [output]}, shared)
-    value = {"compressed": carry, "original": carry}
+    placeholders = Placeholder((2, 3), torch.float16)
+    activations = Activations(
+        {"x": grid}, Keep.ALL_OUTPUTS, (placeholders, tensors), {"tower": [output]}, shared
+    )
+    value = {"compressed": activations, "original": activations}
     data = file_of(value)
     back = decode(data)
     data[:] = bytes(len(data))
@@ -88,11 +90,11 @@ def test_what_a_family_carries_comes_back(family, keep):
     model = tiny_model(family)
     stack = "model.language_model" if hasattr(model.model, "language_model") else "model"
     replay = Replay(model, [f"{stack}.layers.{at}" for at in range(4)], torch.device("cpu"))
-    carry = Carry(inputs_for(family, model), keep)
+    activations = Activations(inputs_for(family, model), keep)
     for block in replay.blocks[: 3 if keep else 1]:
-        call = replay.call(carry)
-        carry = replay.advance(carry, call, block(*call.args, **call.kwargs))
-        assert described(decode(file_of(carry))) == described(carry)
+        call = replay.call(activations)
+        activations = replay.advance(activations, call, block(*call.args, **call.kwargs))
+        assert described(decode(file_of(activations))) == described(activations)
 
 
 @pytest.mark.parametrize(
@@ -101,22 +103,22 @@ def test_what_a_family_carries_comes_back(family, keep):
 )
 def test_what_is_not_plain_data_is_named(value, named):
     with pytest.raises(Unsavable, match=named):
-        encode(Carry({}, Keep.LAST_OUTPUT, shared={0: {"state": [value]}}))
+        encode(Activations({}, Keep.LAST_OUTPUT, shared={0: {"state": [value]}}))
 
 
 def test_released_files_decode_to_todays_classes():
     pair = decode(bytearray(PAIR.read_bytes()))
     assert {name: type(each) for name, each in pair.items()} == {
-        "compressed": Carry,
-        "original": Carry,
+        "compressed": Activations,
+        "original": Activations,
     }
-    assert [type(each) for each in pair["original"].outputs] == [Hollow, torch.Tensor]
+    assert [type(each) for each in pair["original"].outputs] == [Placeholder, torch.Tensor]
 
     image = decode(bytearray((RELEASED / "snapshots/llava").read_bytes()))
     (tower,) = image.entry["model.vision_tower"]
     assert type(tower) is BaseModelOutputWithPooling and image.keep is Keep.LAST_OUTPUT
     assert tower[0] == tower.last_hidden_state and tower.attentions is None
-    assert tower["hidden_states"] == (Hollow((1, 17, 64), torch.float32),) * 3
+    assert tower["hidden_states"] == (Placeholder((1, 17, 64), torch.float32),) * 3
 
     text = decode(bytearray((RELEASED / "snapshots/gemma3n").read_bytes()))
     shapes = [each.shape for pair in text.shared["shared_kv_states"].values() for each in pair]

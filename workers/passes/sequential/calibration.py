@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from workers.model.replay import Stop, overridden
+from workers.passes.sequential.pair import ActivationPair
 from workers.passes.sequential.pairing import PairedInput, paired_tokens
 from workers.passes.sequential.stages import Stage, first_tensor
-from workers.passes.sequential.streams import Streams
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.experts.step import ExpertsStep
@@ -23,13 +23,13 @@ Pauses = Iterator[None]  # one after each micro-batch or stage
 
 
 class BlockCalibration:
-    """With the block's `committed` tensors, it only gives the compressed stream their values."""
+    """With the block's `committed` tensors, it only gives the compressed variant their values."""
 
     def __init__(
-        self, block: BlockState, streams: Streams, rounds: int, committed: Committed | None
+        self, block: BlockState, pair: ActivationPair, rounds: int, committed: Committed | None
     ) -> None:
         self._block = block
-        self._streams = streams
+        self._pair = pair
         self._rounds = rounds
         self._committed = committed
 
@@ -44,18 +44,18 @@ class BlockCalibration:
                 yield from self._unpaired([ProjectionsStep(self._block, projections)], _stop)
             else:
                 yield from self._projections(stage)
-            self._streams.mark_solved(stage)
+            self._pair.mark_solved(stage)
             yield
 
     def _unpaired(self, steps: Sequence[Step], experts: Callable[..., Any]) -> Pauses:
         """Steps that observe the compressed model alone. `experts` stands for those not yet run."""
         observer = Observer(self._block, steps)
         waiting = {bank.spec.name: bank.module for bank in self._block.banks}
-        for name in (stage.names[0] for stage in self._streams.solved):
+        for name in (stage.names[0] for stage in self._pair.solved):
             waiting.pop(name, None)
         forwards: dict[nn.Module, Callable[..., Any]] = dict.fromkeys(waiting.values(), experts)
         if steps and self._committed is None:
-            for batch in self._streams.batches(["compressed"]):
+            for batch in self._pair.batches(["compressed"]):
                 call = batch.call("compressed")
                 with overridden(forwards), observer.watching(batch.mask):
                     batch.run("compressed", call)
@@ -74,7 +74,7 @@ class BlockCalibration:
         self._settle([ProjectionsStep(block, alike) for alike in groups], observed)
 
     def _observe_pairs(self, stage: Stage, pairs: list[PairedInput]) -> Pauses:
-        for batch in self._streams.at_stage(stage):
+        for batch in self._pair.at_stage(stage):
             inputs = {s: first_tensor(tuple(call)) for s, call in batch.arguments(stage).items()}
             original_x = inputs.get("original")
             original_y = None
@@ -90,22 +90,22 @@ class BlockCalibration:
 
     def _experts(self, stage: Stage) -> Pauses:
         block = self._block
-        streams = self._streams
+        pair = self._pair
         (bank,) = (each for each in block.banks if each.spec.name in stage.names)
         step = ExpertsStep(block, bank)
         observes = self._committed is None and step.is_compressed
         shapes = []
-        for batch in streams.batches(streams.names):
-            tokens, shape = paired_tokens(batch, stage, bank, streams.names, observes)
+        for batch in pair.batches(pair.names):
+            tokens, shape = paired_tokens(batch, stage, bank, pair.names, observes)
             step.send(tokens, observes)
             shapes.append(shape)
             yield
         for _ in range(self._rounds - len(shapes)):
             step.send(None)
         self._settle([step], Observed(block.device))
-        for at, outputs in enumerate(step.exchange.outputs(streams.names)):
-            for stream, output in outputs.items() if at < len(shapes) else ():
-                streams.keep_output(stream, stage, streams.numbers[at], output.view(shapes[at]))
+        for at, outputs in enumerate(step.exchange.outputs(pair.names)):
+            for variant, output in outputs.items() if at < len(shapes) else ():
+                pair.keep_output(variant, stage, pair.numbers[at], output.view(shapes[at]))
 
     def _settle(self, steps: Sequence[Step], observed: Observed) -> None:
         for step in steps:

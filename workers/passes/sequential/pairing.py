@@ -12,10 +12,10 @@ from workers.model.expert_bank import ExpertBank
 from workers.model.experts import routing_of
 from workers.model.targets import Projection
 from workers.model.tokens import real_tokens
+from workers.passes.sequential.pair import MicroBatch
 from workers.passes.sequential.stages import Stage
-from workers.passes.sequential.streams import MicroBatch
 from workers.steps.block import BlockState
-from workers.steps.experts.tokens import DRIFT, Stream, Tokens, without_padding
+from workers.steps.experts.tokens import DRIFT, Tokens, Variant, without_padding
 from workers.steps.statistics import Statistics
 
 
@@ -78,18 +78,18 @@ class PairedInput:
 
 
 def paired_tokens(
-    batch: MicroBatch, stage: Stage, bank: ExpertBank, streams: list[Stream], corrects: bool
+    batch: MicroBatch, stage: Stage, bank: ExpertBank, variants: list[Variant], corrects: bool
 ) -> tuple[Tokens, torch.Size]:
-    """A module of experts' inputs and routing in each stream, and the shape of its output."""
+    """A module of experts' inputs and routing in each variant, and the shape of its output."""
     spec = bank.spec
     calls = batch.arguments(stage)
-    if len(calls) < len(streams):
+    if len(calls) < len(variants):
         raise RunError(f"{spec.name} is not called on every input; use --schedule pipeline")
     columns: dict[str, Tensor] = {}
     routings = {}
-    for stream, call in calls.items():
-        columns[stream], routing = routing_of(spec, call.args, call.kwargs)
-        routings[stream] = without_padding(routing, batch.mask)
+    for variant, call in calls.items():
+        columns[variant], routing = routing_of(spec, call.args, call.kwargs)
+        routings[variant] = without_padding(routing, batch.mask)
     call = calls["compressed"]
     shape = (*call.args, *call.kwargs.values())[0].shape
     x = columns["compressed"]
@@ -111,6 +111,6 @@ def paired_tokens(
 def importance(residual: Tensor) -> Tensor:
     """How much an error in what is added to the residual stream counts at each token.
 
-    The stream is normalized before it is read, so the error counts against its size.
+    The variant is normalized before it is read, so the error counts against its size.
     """
     return residual.square().mean(-1, keepdim=True).add_(1e-6).rsqrt_()

@@ -8,24 +8,24 @@ from typing import Any
 
 import torch
 
-from workers.checkpoint.shards import Shard
 from workers.comm.group import Group
+from workers.context import WorkerContext
 from workers.model.experts import stand_in
-from workers.model.replay import BlockCall, Carry, overridden
+from workers.model.replay import Activations, BlockCall, overridden
 from workers.model.targets import BlockPlan
 from workers.model.twin import probe_input
 from workers.offload.hooks import hook_of
-from workers.passes.overlap import OverlappedPass, Visit
+from workers.passes.overlap import BlockRun, OverlappedPass
 from workers.passes.sequential.calibration import BlockCalibration
+from workers.passes.sequential.pair import ActivationPair, activations_key
 from workers.passes.sequential.stages import Stage, find_structure
-from workers.passes.sequential.streams import Streams, carry_key
-from workers.passes.snapshots import Pace, Saved, Saver, load
+from workers.passes.snapshots.saver import Pace, Saved, Saver, load
 from workers.protocol import BlockResult, Task
-from workers.runtime.runtime import Runtime
+from workers.runtime.serializing import serialize
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
-from workers.steps.experts.tokens import Stream
-from workers.wire import freeze
+from workers.steps.experts.tokens import Variant
+from workers.storage.shards import Shard
 
 PROBE = -1  # in a snapshot, the number of the few tokens on which stages are found
 # Each batch of experts is used once, so more of them ahead would only take activations' room.
@@ -33,46 +33,51 @@ PREFETCH_DEPTH = 8
 
 
 class SequentialPass(OverlappedPass):
-    def __init__(self, runtime: Runtime, group: Group, task: Task, rounds: int) -> None:
+    def __init__(self, context: WorkerContext, group: Group, task: Task, rounds: int) -> None:
         """`rounds` is the most micro-batches that any worker has."""
-        super().__init__(runtime.timeline)
-        self._runtime = runtime
+        super().__init__(context.timeline)
+        self._context = context
         self._group = group
         self._task = task
         self._rounds = rounds
-        self._store = runtime.activations
-        self._streams: list[Stream] = ["compressed"]
+        self._store = context.activations
+        self._variants: list[Variant] = ["compressed"]
         if task.correction:
-            self._streams.append("original")
+            self._variants.append("original")
         self._numbers: list[int] = []
-        self._model = runtime.load(
+        self._model = context.load(
             task.model, experts_of=group.share_of, prefetch_depth=PREFETCH_DEPTH
         )
-        self._model.replay.omits_mask = not task.model.behaviour.needs_mask
-        self._set_probe(task.model.behaviour.carry(probe_input(self._model.module)))
-        runtime.keep_on_device(task.device_activations)
+        self._model.replay.omits_mask = not task.model.traits.needs_mask
+        self._set_probe(task.model.traits.activations_of(probe_input(self._model.module)))
+        context.keep_on_device(task.device_activations)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
-        self._keep(number, dict.fromkeys(self._streams, self._task.model.behaviour.carry(inputs)))
+        self._keep(
+            number, dict.fromkeys(self._variants, self._task.model.traits.activations_of(inputs))
+        )
 
     def restore(self, number: int, folder: Path, saved: Saved) -> None:
-        value = load(self._runtime, folder, saved)
+        value = load(self._context, folder, saved)
         if number == PROBE:
             self._set_probe(value)
         else:
             self._keep(number, value)
 
     def pace(self, pace: Pace) -> None:
-        self._saver = Saver(self._runtime, pace)
+        self._saver = Saver(self._context, pace)
 
     def save(self, block: int, always: bool) -> dict[int, Saved] | None:
         """Save this worker's part of a block's inputs, if every worker finds that due."""
-        with self._runtime.counting(block):
+        with self._context.counting(block):
             if not all(self._group.all_gather(self._saver.is_due)) and not always:
                 return None
-            probe = [(PROBE, freeze(self._probe).thaw())] if self._group.rank == 0 else []
+            probe = [(PROBE, serialize(self._probe).deserialize())] if self._group.rank == 0 else []
             values = (
-                (number, {s: self._store.on_host(carry_key(s, number)) for s in self._streams})
+                (
+                    number,
+                    {s: self._store.on_host(activations_key(s, number)) for s in self._variants},
+                )
                 for number in self._numbers
             )
             return self._saver.save(block, chain(probe, values))
@@ -86,36 +91,38 @@ class SequentialPass(OverlappedPass):
         """
         return self.start(self._visit(plan, end, last, shards))
 
-    def _visit(self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None) -> Visit:
-        runtime = self._runtime
+    def _visit(self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None) -> BlockRun:
+        context = self._context
         model = self._model
-        with runtime.counting(plan.index):
+        with context.counting(plan.index):
             self._share_block(plan.index)
             with (
                 model.onloaded(plan.index, with_experts=False),
-                runtime.timeline.phase("forward"),
+                context.timeline.phase("forward"),
                 model.trunk() as call_for,
             ):
                 self._look_ahead(plan.index, end)
-                block = BlockState(runtime, self._group, self._task, model, plan, in_order=True)
+                block = BlockState(context, self._group, self._task, model, plan, in_order=True)
                 stages = self._find_stages(block, call_for)
-                streams = Streams(block, stages, self._streams, self._numbers, call_for, not last)
+                variants = ActivationPair(
+                    block, stages, self._variants, self._numbers, call_for, not last
+                )
                 committed = None
                 if shards is not None:
-                    files = runtime.outbox.files
+                    files = context.uploader.files
                     committed = Committed(self._task.folder, shards, self._task.solver.grid, files)
-                yield from BlockCalibration(block, streams, self._rounds, committed).run(stages)
+                yield from BlockCalibration(block, variants, self._rounds, committed).run(stages)
                 saving = block.finish() if committed is None else None
-                streams.finish()
+                variants.finish()
             return saving
 
-    def _keep(self, number: int, carries: dict[Stream, Carry]) -> None:
-        for stream in self._streams:
-            self._store.put(carry_key(stream, number), carries[stream])
+    def _keep(self, number: int, pair: dict[Variant, Activations]) -> None:
+        for variant in self._variants:
+            self._store.put(activations_key(variant, number), pair[variant])
         self._numbers.append(number)
 
-    def _set_probe(self, carry: Carry) -> None:
-        self._probe: Carry = freeze(carry).thaw(self._runtime.device)
+    def _set_probe(self, activations: Activations) -> None:
+        self._probe: Activations = serialize(activations).deserialize(self._context.device)
 
     def _look_ahead(self, index: int, end: int) -> None:
         """Each worker loads the blocks that it owns, and its share of every block's experts."""
@@ -137,9 +144,9 @@ class SequentialPass(OverlappedPass):
             return
         dispatch = self._model.dispatch
         module = self._model.blocks[index]
-        device = self._runtime.device
+        device = self._context.device
         infos = {key: dispatch.weights.info(key) for key in dispatch.offloaded_keys(module)}
-        with self._runtime.timeline.phase("load"):
+        with self._context.timeline.phase("load"):
             if index % group.size == group.rank:
                 tensors = dispatch.prefetcher.take(hook_of(module), list(infos), device)
             else:
@@ -152,7 +159,7 @@ class SequentialPass(OverlappedPass):
         dispatch.prefetcher.provide(hook_of(module), tensors)
 
     def _find_stages(
-        self, block: BlockState, call_for: Callable[[Carry], BlockCall]
+        self, block: BlockState, call_for: Callable[[Activations], BlockCall]
     ) -> list[Stage]:
         """One worker looks and tells the others, so that all run the same collectives."""
         stages: list[Stage] = []

@@ -18,7 +18,7 @@ from workers.model.replay import BlockCall, cloned, overridden
 from workers.model.tokens import is_by_token
 from workers.steps.observer import same_tensor
 
-_ADDITIVE = 0.02  # unexplained share of the stream's change; well above bfloat16's rounding
+_ADDITIVE = 0.02  # unexplained share of the variant's change; well above bfloat16's rounding
 
 
 @dataclass(frozen=True)
@@ -251,14 +251,14 @@ def _residual_factors(
     weight = start.norm(dim=1, keepdim=True).clamp(min=1e-12).reciprocal()  # tokens count alike
     order = {name: at for at, name in enumerate(traces)}
     outputs = {name: y for name in branches if (y := rows(traces[name].output)) is not None}
-    streams = [(order[name], rows(trace.input_copy)) for name, trace in traces.items()]
+    variants = [(order[name], rows(trace.input_copy)) for name, trace in traces.items()]
     factors: dict[str, float] = {}
-    for at, stream in [*streams, (len(traces), rows(first_tensor(output)))]:
+    for at, variant in [*variants, (len(traces), rows(first_tensor(output)))]:
         names = [name for name in outputs if order[name] < at]
-        if stream is None or not names:
+        if variant is None or not names:
             continue
         terms = torch.stack([(t * weight).flatten() for t in (start, *map(outputs.get, names))], 1)
-        target = (stream * weight).flatten()
+        target = (variant * weight).flatten()
         gram = terms.T @ terms
         if not gram.isfinite().all() or not target.isfinite().all():
             continue

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from workers.comm.group import Group
 from workers.compress.inputs import Rounding
+from workers.context import WorkerContext
 from workers.model.expert_bank import ExpertBank
 from workers.model.expert_batch import ExpertBatch
-from workers.runtime.runtime import Runtime
 from workers.runtime.table import Span
-from workers.steps.experts.tokens import Piece, RoutedTokens, Stream, Tokens
+from workers.steps.experts.tokens import RoutedTokens, TokenChunk, Tokens, Variant
 
 Roundings = Mapping[tuple[str, int], Rounding]  # of the input of each matrix and expert
 
@@ -22,11 +22,11 @@ class ExpertExchange:
     Every worker takes part in every round, with or without samples or experts of its own.
     """
 
-    def __init__(self, runtime: Runtime, group: Group, bank: ExpertBank) -> None:
-        self.tokens = RoutedTokens(runtime, bank)
+    def __init__(self, context: WorkerContext, group: Group, bank: ExpertBank) -> None:
+        self.tokens = RoutedTokens(context, bank)
         self._group = group
         self._bank = bank
-        self._device = runtime.device
+        self._device = context.device
         # For each round, by rank: where what it sent was put, and which rows it was sent.
         self._received: list[list[Span | None]] = []
         self._sent: list[tuple[int, list[Tensor]]] = []
@@ -48,35 +48,35 @@ class ExpertExchange:
 
     def run(
         self,
-        stream: Stream,
+        variant: Variant,
         batch: ExpertBatch,
         up: Tensor,
         down: Tensor,
         roundings: Roundings | None = None,
     ) -> None:
-        """Add what a batch of experts, with these matrices, gives for one stream's tokens."""
+        """Add what a batch of experts, with these matrices, gives for one variant's tokens."""
         math = self._bank.math
         up_leaf, down_leaf = self._bank.spec.leaves
         for at, expert in enumerate(batch.experts):
-            for piece in self.tokens.pieces(stream, expert):
+            for piece in self.tokens.pieces(variant, expert):
                 if roundings:
-                    x = roundings[up_leaf, expert](self.tokens.read(stream, piece))
+                    x = roundings[up_leaf, expert](self.tokens.read(variant, piece))
                     inner = roundings[down_leaf, expert](math.inner(expert, x, up[at]))
                 else:
-                    inner = self.inner(stream, expert, piece, up[at])
-                self.tokens.add_outputs(stream, piece, math.outer(expert, inner, down[at]))
+                    inner = self.inner(variant, expert, piece, up[at])
+                self.tokens.add_outputs(variant, piece, math.outer(expert, inner, down[at]))
 
     def inner(
-        self, stream: Stream, expert: int, piece: Piece, up: Tensor, again: bool = False
+        self, variant: Variant, expert: int, piece: TokenChunk, up: Tensor, again: bool = False
     ) -> Tensor:
         """The input of an expert's down projection. With `again`, it is kept for the next call."""
 
         def compute() -> Tensor:
-            return self._bank.math.inner(expert, self.tokens.read(stream, piece), up)
+            return self._bank.math.inner(expert, self.tokens.read(variant, piece), up)
 
         return self.tokens.cached("inner", piece, compute, again)
 
-    def outputs(self, streams: list[Stream]) -> Iterator[dict[Stream, Tensor]]:
+    def outputs(self, variants: list[Variant]) -> Iterator[dict[Variant, Tensor]]:
         """The rounds again. Each gives the outputs for the rows that were sent in it."""
         self.tokens.discard_inputs()
         for received, (count, rows_by_rank) in zip(self._received, self._sent, strict=True):
@@ -84,10 +84,10 @@ class ExpertExchange:
             answers = self._group.all_to_all(outgoing)
             shape = (count, self._bank.spec.hidden)
             totals = {
-                stream: torch.zeros(shape, dtype=self._bank.dtype, device=self._device)
-                for stream in streams
+                variant: torch.zeros(shape, dtype=self._bank.dtype, device=self._device)
+                for variant in variants
             }
             for rows, answer in zip(rows_by_rank, answers, strict=False):
-                for stream, values in answer.items():
-                    totals[stream].index_add_(0, rows, values)  # one rank's rows are distinct
+                for variant, values in answer.items():
+                    totals[variant].index_add_(0, rows, values)  # one rank's rows are distinct
             yield totals

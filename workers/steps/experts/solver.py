@@ -18,7 +18,7 @@ from workers.model.expert_batch import ExpertBatch
 from workers.steps.block import BlockState
 from workers.steps.experts.exchange import ExpertExchange
 from workers.steps.experts.pool import Pool
-from workers.steps.experts.tokens import DRIFT, Piece, Stream
+from workers.steps.experts.tokens import DRIFT, TokenChunk, Variant
 from workers.steps.finite import require_finite_activations, require_finite_weight
 from workers.steps.solving import solve_matrices
 from workers.steps.statistics import Statistics
@@ -56,7 +56,7 @@ class ExpertSolver:
         self._settings = block.matrices.settings(name)
         self._needs = block.matrices.expert_needs(name)
         self._inside = block.matrices.inside(name)
-        self._stream: Stream = "compressed" if block.in_order else "original"
+        self._variant: Variant = "compressed" if block.in_order else "original"
         self._corrects = block.in_order and block.task.correction and self._settings.needs.hessian
         # The original model's inputs have yet to be smoothed.
         self._columns = block.smoother.columns.get(name)
@@ -97,8 +97,8 @@ class ExpertSolver:
     def _observe_up(self, expert: int) -> Statistics:
         statistics = self._statistics(self._spec.up, Needs(hessian=True), self._corrects)
         with self._block.phase("statistics"):
-            for piece in self._tokens.pieces(self._stream, expert):
-                x = _divided(self._tokens.read(self._stream, piece, again=True), self._divisor)
+            for piece in self._tokens.pieces(self._variant, expert):
+                x = _divided(self._tokens.read(self._variant, piece, again=True), self._divisor)
                 original = self._original(piece, again=True) if self._corrects else None
                 statistics.add(x, _weights(piece), original)
         statistics.borrow(self._mean, BORROWED_PER_COLUMN * self._spec.hidden)
@@ -122,22 +122,24 @@ class ExpertSolver:
         self._borrow_inner(statistics, expert, up)
         return statistics
 
-    def _inner_pieces(self, expert: int, up: Tensor, final: bool) -> Iterator[tuple[Piece, Tensor]]:
+    def _inner_pieces(
+        self, expert: int, up: Tensor, final: bool
+    ) -> Iterator[tuple[TokenChunk, Tensor]]:
         """`up` is `final` unless the expert has yet to be smoothed inside."""
-        pieces = self._tokens.pieces(self._stream, expert)
+        pieces = self._tokens.pieces(self._variant, expert)
         if pieces and self._inners is not None and expert in self._inners:
             kept = torch.cat(self._inners.pop(expert))
             yield from zip(pieces, kept.split(TOKENS_AT_ONCE), strict=True)
         elif final and self._block.in_order and self._settings.inputs is None:
             for piece in pieces:  # the expert's output needs the very same product
-                yield piece, self._exchange.inner(self._stream, expert, piece, up, again=True)
+                yield piece, self._exchange.inner(self._variant, expert, piece, up, again=True)
         else:
             again = self._block.in_order or not final
             for piece in pieces:
-                x = _divided(self._tokens.read(self._stream, piece, again), self._divisor)
+                x = _divided(self._tokens.read(self._variant, piece, again), self._divisor)
                 yield piece, self._bank.math.inner(expert, x, up)
 
-    def _original(self, piece: Piece, again: bool = False) -> Tensor:
+    def _original(self, piece: TokenChunk, again: bool = False) -> Tensor:
         return _divided(self._tokens.read("original", piece, again), self._columns)
 
     def _borrow_inner(self, statistics: Statistics, expert: int, up: Tensor) -> None:
@@ -214,7 +216,7 @@ class ExpertSolver:
         return torch.stack([each.quantized.dense().to(self._bank.dtype) for each in solutions])
 
 
-def _weights(piece: Piece) -> Tensor:
+def _weights(piece: TokenChunk) -> Tensor:
     weights = piece.weights.float()
     return weights if piece.importance is None else weights * piece.importance
 

@@ -14,7 +14,7 @@ from workers.steps.committed import Committed
 from workers.steps.experts.exchange import ExpertExchange, Roundings
 from workers.steps.experts.pool import Pool
 from workers.steps.experts.solver import ExpertSolver
-from workers.steps.experts.tokens import Stream, Tokens, is_real, without_padding
+from workers.steps.experts.tokens import Tokens, Variant, is_real, without_padding
 from workers.steps.observed import Observed
 from workers.steps.step import Step
 
@@ -33,7 +33,7 @@ class ExpertsStep(Step):
     def __init__(self, block: BlockState, bank: ExpertBank) -> None:
         super().__init__(block)
         self.bank = bank
-        self.exchange = ExpertExchange(block.runtime, block.group, bank)
+        self.exchange = ExpertExchange(block.context, block.group, bank)
         self.is_compressed = bank.spec in block.plan.experts
         needs = block.matrices.expert_needs(bank.spec.name)
         self._pool = Pool(bank.spec.hidden, block.device, bank.dtype, needs)
@@ -61,9 +61,9 @@ class ExpertsStep(Step):
     def send(self, tokens: Tokens | None, observe: bool = True) -> None:
         """One round of the exchange."""
         if tokens is not None and observe and self.is_compressed:
-            stream: Stream = "compressed" if self.block.in_order else "original"
+            variant: Variant = "compressed" if self.block.in_order else "original"
             with self.block.phase("statistics"):
-                self._pool.add(tokens.columns[stream][tokens.routings[stream].rows.unique()])
+                self._pool.add(tokens.columns[variant][tokens.routings[variant].rows.unique()])
         self.exchange.send(tokens)
 
     def apply(self, observed: Observed) -> None:
@@ -85,7 +85,7 @@ class ExpertsStep(Step):
         """The last time that the block's experts are loaded."""
         in_order = self.block.in_order
         tokens = self.exchange.tokens
-        room = self.block.runtime.budget.expert_tokens - self._inner_bytes
+        room = self.block.context.budget.expert_tokens - self._inner_bytes
         tokens.sort()
         if in_order:
             tokens.open_outputs()
@@ -104,7 +104,7 @@ class ExpertsStep(Step):
             return
         self._inners[expert].append(inner)
         self._inner_bytes += inner.nbytes
-        if self._inner_bytes > self.block.runtime.budget.expert_tokens:
+        if self._inner_bytes > self.block.context.budget.expert_tokens:
             self._inners = None
             self._inner_bytes = 0
 

@@ -13,28 +13,28 @@ import torch
 from torch import Tensor
 
 from workers.compress.products import TOKENS_AT_ONCE
+from workers.context import WorkerContext
 from workers.model.expert_bank import ExpertBank
 from workers.model.experts import Routing
-from workers.runtime.runtime import Runtime
 from workers.runtime.table import RowIndex, RowTable, Span
 
-Stream = Literal["compressed", "original"]
+Variant = Literal["compressed", "original"]
 DRIFT = "drift"  # a column: what an expert should add to its output, per unit of its weight
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Some of a layer's input rows in each stream, and each stream's routing of them."""
+    """Some of a layer's input rows in each variant, and each variant's routing of them."""
 
-    columns: dict[str, Tensor]  # by stream, and perhaps `DRIFT`
-    routings: dict[Stream, Routing]
+    columns: dict[str, Tensor]  # by variant, and perhaps `DRIFT`
+    routings: dict[Variant, Routing]
     importance: Tensor | None = None  # how much an error counts at each row
 
     def for_experts(self, experts: range) -> tuple[Tensor, "Tokens"]:
         """The numbers of the rows that these experts need, and just those rows."""
         chosen = {
-            stream: each.select((each.experts >= experts.start) & (each.experts < experts.stop))
-            for stream, each in self.routings.items()
+            variant: each.select((each.experts >= experts.start) & (each.experts < experts.stop))
+            for variant, each in self.routings.items()
         }
         rows, local = torch.cat([each.rows for each in chosen.values()]).unique(return_inverse=True)
         parts = local.split(list(map(len, chosen.values())))
@@ -46,7 +46,7 @@ class Tokens:
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class TokenChunk:
     """Up to one product's worth of an expert's tokens."""
 
     index: RowIndex
@@ -56,41 +56,43 @@ class Piece:
 
 
 class RoutedTokens:
-    def __init__(self, runtime: Runtime, bank: ExpertBank) -> None:
+    def __init__(self, context: WorkerContext, bank: ExpertBank) -> None:
         self.columns: set[str] = set()
         self._bank = bank
-        self._device = runtime.device
-        self._table = RowTable(runtime.activations, runtime.budget.page)
-        self._arrived: dict[Stream, list[tuple[int, Routing, Tensor | None]]] = defaultdict(list)
-        self._pieces: dict[Stream, dict[int, list[Piece]]] = {}
-        self._cache: dict[tuple[str, Piece], Tensor] = {}
+        self._device = context.device
+        self._table = RowTable(context.activations, context.budget.page)
+        self._arrived: dict[Variant, list[tuple[int, Routing, Tensor | None]]] = defaultdict(list)
+        self._pieces: dict[Variant, dict[int, list[TokenChunk]]] = {}
+        self._cache: dict[tuple[str, TokenChunk], Tensor] = {}
         self._cache_room = 0
 
     def add(self, tokens: Tokens) -> Span:
         span = self._table.append(tokens.columns)
         self.columns |= tokens.columns.keys()
-        for stream, routing in tokens.routings.items():
+        for variant, routing in tokens.routings.items():
             importance = None if tokens.importance is None else tokens.importance[routing.rows]
             in_page = replace(routing, rows=routing.rows + span.start)
-            self._arrived[stream].append((span.page, in_page, importance))
+            self._arrived[variant].append((span.page, in_page, importance))
         return span
 
     def sort(self) -> None:
         """Once all tokens have been added."""
         self._table.close_page()
-        for stream in list(self._arrived):
-            self._pieces[stream] = self._cut(self._arrived.pop(stream))
+        for variant in list(self._arrived):
+            self._pieces[variant] = self._cut(self._arrived.pop(variant))
 
-    def pieces(self, stream: Stream, expert: int) -> list[Piece]:
-        return self._pieces.get(stream, {}).get(expert, [])
+    def pieces(self, variant: Variant, expert: int) -> list[TokenChunk]:
+        return self._pieces.get(variant, {}).get(expert, [])
 
-    def read(self, column: str, piece: Piece, again: bool = False) -> Tensor:
+    def read(self, column: str, piece: TokenChunk, again: bool = False) -> Tensor:
         """A piece's rows, which stay on the device while there is room if they are read `again`."""
         return self.cached(
             column, piece, lambda: self._table.gather(column, piece.index, piece.spans), again
         )
 
-    def cached(self, name: str, piece: Piece, compute: Callable[[], Tensor], again: bool) -> Tensor:
+    def cached(
+        self, name: str, piece: TokenChunk, compute: Callable[[], Tensor], again: bool
+    ) -> Tensor:
         value = self._cache.pop((name, piece), None)
         if value is None:
             value = compute()
@@ -106,24 +108,26 @@ class RoutedTokens:
         self._cache_room = room
 
     def open_outputs(self) -> None:
-        for stream in self._pieces:
+        for variant in self._pieces:
             width = self._bank.spec.hidden
-            self._table.add_zeros(_outputs(stream), width, self._bank.dtype, self._device)
+            self._table.add_zeros(_outputs(variant), width, self._bank.dtype, self._device)
 
-    def add_outputs(self, stream: Stream, piece: Piece, outputs: Tensor) -> None:
+    def add_outputs(self, variant: Variant, piece: TokenChunk, outputs: Tensor) -> None:
         values = (outputs * piece.weights).to(self._bank.dtype)
-        self._table.add(_outputs(stream), piece.index, piece.spans, values)
+        self._table.add(_outputs(variant), piece.index, piece.spans, values)
 
-    def take_outputs(self, span: Span) -> dict[Stream, Tensor]:
+    def take_outputs(self, span: Span) -> dict[Variant, Tensor]:
         """For the rows of one `add`. They must be taken in the order in which they came."""
-        return {stream: self._table.take(_outputs(stream), span) for stream in self._pieces}
+        return {variant: self._table.take(_outputs(variant), span) for variant in self._pieces}
 
     def discard_inputs(self) -> None:
         self.clear_cache(0)
         self._table.discard(*self.columns)
-        self._pieces = {stream: {} for stream in self._pieces}
+        self._pieces = {variant: {} for variant in self._pieces}
 
-    def _cut(self, arrived: list[tuple[int, Routing, Tensor | None]]) -> dict[int, list[Piece]]:
+    def _cut(
+        self, arrived: list[tuple[int, Routing, Tensor | None]]
+    ) -> dict[int, list[TokenChunk]]:
         """Each expert's tokens, in the order in which they came."""
         pages = len(self._table.page_rows)
         keys, order = torch.cat([r.experts * pages + page for page, r, _ in arrived]).sort(
@@ -147,7 +151,7 @@ class RoutedTokens:
                 ]
                 spans = [span for span in spans if span.stop > span.start]
                 own = None if importance is None else importance[start:stop]
-                pieces[expert].append(Piece(index, spans, weights[start:stop], own))
+                pieces[expert].append(TokenChunk(index, spans, weights[start:stop], own))
         return pieces
 
 
@@ -159,5 +163,5 @@ def is_real(routing: Routing, mask: Tensor) -> Tensor:
     return mask.reshape(-1)[routing.rows % mask.numel()]
 
 
-def _outputs(stream: Stream) -> str:
-    return f"{stream} outputs"
+def _outputs(variant: Variant) -> str:
+    return f"{variant} outputs"

@@ -1,0 +1,130 @@
+"""What the user sees on standard error: a bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as Bars
+
+from orchestrator.base.logfile import LogFile, stamped
+from orchestrator.base.redaction import harmless, redact
+from workers.errors import InputError, RunError
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes:02d} min"
+    return f"{minutes} min {seconds:02d} s" if minutes else f"{seconds} s"
+
+
+def describe_loss(figures: dict[str, Any]) -> str:
+    return (
+        "KL {kl:.5f}; perplexity {perplexity:.3f}, from {original_perplexity:.3f}; the top token "
+        "agrees on {top_token_agreement:.1%} of {tokens} tokens".format(**figures)
+    )
+
+
+class Progress:
+    def __init__(self, quiet: bool) -> None:
+        # rich would believe FORCE_COLOR, which job runners set for output that goes to a file.
+        terminal = None if sys.stderr is not None and sys.stderr.isatty() else False
+        self._console = Console(
+            stderr=True,
+            quiet=quiet,
+            force_terminal=terminal,
+            markup=False,
+            highlight=False,
+            emoji=False,
+        )
+        self.notices: list[str] = []
+        self._unlogged: list[str] = []
+        self._log: LogFile | None = None
+        self._log_failed = False
+        self._lock = threading.RLock()
+
+    def say(self, message: str) -> None:
+        message = redact(message)
+        self.show(message)
+        self._record(message)
+
+    def show(self, text: str) -> None:
+        """Print what must stay out of the log, which is uploaded with the export."""
+        self._console.print(harmless(text, keep="\n\t"), soft_wrap=True)
+
+    def notice(self, message: str) -> None:
+        """A warning, which also goes into the report."""
+        message = redact(message)
+        if message not in self.notices:
+            self.notices.append(message)
+            self.say(f"warning: {message}")
+
+    @contextmanager
+    def log_to(self, path: Path) -> Iterator[None]:
+        """Append to a file all that has been said and will be, and the error that ends it."""
+        with self._lock:
+            self._log = log = LogFile(Path(path))
+            self._flush()
+        try:
+            yield
+        except BaseException as error:
+            self._record(redact(_describe_failure(error)))
+            raise
+        finally:
+            with self._lock:
+                self._log = None
+                log.close()
+
+    def _record(self, message: str) -> None:
+        with self._lock:
+            self._unlogged.append(stamped(harmless(message, keep="\n\t")))
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._log is None:
+            return
+        lines, self._unlogged = self._unlogged, []
+        if (cause := self._log.append("".join(lines))) and not self._log_failed:
+            self._log_failed = True
+            self.show(f"warning: cannot write the log {self._log.path}: {cause}")
+
+    @contextmanager
+    def blocks(
+        self, verb: str, total: int, done: int = 0, at_once: int = 1
+    ) -> Iterator[Callable[[], None]]:
+        """Yields what to call for each finished block. `at_once` blocks finish together."""
+        started, count = time.perf_counter(), 0
+        columns = (TextColumn(verb), BarColumn(), TextColumn("{task.description}"))
+        drawn = self._console.is_terminal and not self._console.is_dumb_terminal
+        with Bars(*columns, console=self._console, disable=not drawn) as bars:
+            bar = bars.add_task(f"block {done}/{total}", total=total, completed=done)
+
+            def advance() -> None:
+                nonlocal count
+                count += 1
+                elapsed = time.perf_counter() - started
+                rounds, all_rounds = -(-count // at_once), -(-(total - done) // at_once)
+                left = duration(elapsed / rounds * (all_rounds - rounds))
+                status = (
+                    f"block {done + count}/{total}, {duration(elapsed)} gone, about {left} left"
+                )
+                bars.update(bar, advance=1, description=status)
+                (self._record if drawn else self.say)(f"{verb} {status}")
+
+            yield advance
+
+
+def _describe_failure(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return "interrupted"
+    if isinstance(error, InputError | RunError | OSError):
+        return f"error: {error}"
+    return "error: " + "".join(traceback.format_exception(error)).rstrip()

@@ -1,0 +1,74 @@
+"""The thin actor around a `Worker`, and the form in which calls travel to it."""
+
+import traceback
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from orchestrator.cluster.imports import import_heavy
+from workers.comm.heartbeat import Heartbeat
+from workers.errors import InputError, OutOfMemory, RunError, WorkerCrashed, is_out_of_memory
+from workers.runtime.gpus import hide_unusable_gpus, require_gpu
+from workers.runtime.memory import keep_freed_memory
+from workers.storage.file_server import FileClient, FileServerAddress
+
+Message = tuple[bytes, list[Any]]
+
+
+class WorkerActor:
+    def __init__(self, address: str, file_client: FileServerAddress, rank: int) -> None:
+        keep_freed_memory()
+        self._address, self._file_client = address, FileClient(file_client)
+        self._worker: Any = None
+        Heartbeat(self._file_client, rank, self._is_advancing)
+
+    def load(self) -> None:
+        self._file_client.ask("blank", 0)
+        try:
+            import_heavy(own_process=True)
+        except ImportError as error:
+            raise InputError(
+                f"the node {self._address} lacks a library: {error}; see `shardline doctor`"
+            ) from None
+        from workers.worker import Worker
+
+        if ray.get_runtime_context().get_assigned_resources().get("GPU"):
+            require_gpu(self._address)
+        else:
+            hide_unusable_gpus()
+        self._worker = Worker(self._address, self._file_client)
+
+    def call(self, method: str, message: Message) -> Message:
+        try:
+            return pack(getattr(self._worker, method)(*unpack(message)))
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise OutOfMemory.of(error) from None
+            trace = "".join(traceback.format_exception(error))
+            raise WorkerCrashed(f"a worker failed with {error!r}\n{trace}") from None
+
+    def _is_advancing(self, computing: bool) -> bool:
+        return computing if self._worker is None else self._worker.is_advancing(computing)
+
+
+def pack(value: Any) -> Message:
+    """Ray would copy each tensor's whole storage, and cannot carry FP8; plain bytes it can."""
+    from workers.runtime.serializing import TensorsApart, serialize
+
+    class Pickler(TensorsApart, cloudpickle.Pickler):
+        pass
+
+    serialized = serialize(value, Pickler)
+    return serialized.header(), [buffer.numpy() for buffer in serialized.buffers()]
+
+
+def unpack(message: Message) -> Any:
+    from workers.runtime.serializing import Serialized
+
+    serialized = Serialized.blank(message[0])
+    for buffer, data in zip(serialized.buffers(), message[1], strict=True):
+        buffer.numpy()[:] = data
+    return serialized.deserialize()

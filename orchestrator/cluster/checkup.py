@@ -1,0 +1,103 @@
+"""What `shardline doctor` asks of one node. It must work where the libraries are broken."""
+
+import hashlib
+import platform
+import shutil
+import tempfile
+import time
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from workers.runtime.memory import free_host_bytes, usable_cores
+from workers.storage.file_server import PIECE_BYTES, FileClient, FileServerAddress
+
+LIBRARIES = ("ray", "torch", "transformers", "accelerate", "compressed-tensors", "safetensors")
+_PROBE_BYTES = 8 * PIECE_BYTES
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version()}
+    for name in LIBRARIES:
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            found[name] = None
+    digest, root = hashlib.sha256(), Path(__file__).parent
+    for path in sorted(root.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return found | {"shardline": digest.hexdigest()[:8]}
+
+
+class Checkup:
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        self._host = host
+        self._store: Any = None
+
+    def examine(self, scratch: Path | None) -> dict[str, Any]:
+        folder = scratch or Path(tempfile.gettempdir())
+        existing = next(each for each in (folder, *folder.parents) if each.exists())
+        found: dict[str, Any] = {
+            "host": self._host,
+            "versions": versions(),
+            "cores": usable_cores(),
+            "free_memory_bytes": free_host_bytes(),
+            "scratch": str(folder),
+            "free_disk_bytes": shutil.disk_usage(existing).free,
+            "devices": [],
+            "pinning": None,
+            "errors": [],
+        }
+        try:
+            tempfile.TemporaryFile(dir=existing).close()
+        except OSError as error:
+            found["errors"].append(f"{existing} is not writable: {error.strerror}")
+        try:
+            found |= _devices()
+        except Exception as error:  # a broken install raises anything
+            found["errors"].append(f"the worker's libraries do not load: {error!r}")
+        return found
+
+    def from_driver(self, address: FileServerAddress) -> float:
+        """Bytes a second on the link that streams the source."""
+        link = FileClient(address)
+        link.ask("blank", 0)
+        started = time.perf_counter()
+        for _ in range(_PROBE_BYTES // PIECE_BYTES):
+            link.ask("blank", PIECE_BYTES)
+        return _PROBE_BYTES / (time.perf_counter() - started)
+
+    def open_rendezvous(self) -> tuple[str, int]:
+        from workers.comm.channel import open_store
+
+        self._store, port = open_store(self._host)
+        return self._host, port
+
+    def from_neighbour(self, rank: int, size: int, rendezvous: tuple[str, int]) -> float:
+        """Bytes a second from the node before this one, while each sends to the next."""
+        import torch
+
+        from workers.comm.channel import Channel, join_store
+
+        channel = Channel(rank, size, self._store or join_store(*rendezvous), self._host, "checkup")
+        for nbytes in (1, _PROBE_BYTES):  # the first round only lines the nodes up
+            payload = torch.zeros(nbytes, dtype=torch.uint8)
+            started = time.perf_counter()
+            channel.exchange({(rank + 1) % size: payload}, [(rank - 1) % size])
+        return _PROBE_BYTES / (time.perf_counter() - started)
+
+
+def _devices() -> dict[str, Any]:
+    import torch
+
+    import workers.worker  # noqa: F401
+    from workers.runtime.gpus import why_gpus_are_idle
+    from workers.runtime.pinning import Pinner, host_slab
+
+    if not torch.cuda.is_available():
+        return {"devices": ["cpu"], "idle_gpus": why_gpus_are_idle()}
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    names = [f"{card.name} ({card.total_memory >> 30} GiB)" for card in cards]
+    pinner = Pinner()
+    slab = host_slab(_PROBE_BYTES, pinner)
+    return {"devices": names, "pinning": pinner.pinned_bytes == slab.nbytes}

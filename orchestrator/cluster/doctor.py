@@ -1,0 +1,92 @@
+"""`doctor`: whether a cluster is fit to run on."""
+
+from contextlib import closing
+from typing import Any
+
+from orchestrator.base.settings import Resources, flags_as_settings
+from orchestrator.cluster.checkup import Checkup, versions
+from workers.errors import size
+from workers.storage.file_server import FileServer
+
+_SLOW_SHARE = 0.25  # of the middle node's speed
+
+
+def doctor(**options: Any) -> dict[str, Any]:
+    """Each node's state, and the `problems` among them. With no address, this machine's."""
+    resources = Resources.parse(flags_as_settings(options))
+    if resources.address is not None:
+        from orchestrator.cluster.ray_checkup import examine_cluster
+
+        nodes = examine_cluster(resources)
+    else:
+        checkup = Checkup()
+        with closing(FileServer("127.0.0.1", lambda *_: None)) as server:
+            speed = {"from_driver_bytes_per_s": checkup.from_driver(server.address)}
+        nodes = [checkup.examine(resources.scratch_dir) | speed]
+    return {"nodes": nodes, "problems": problems_of(nodes, versions()), "notices": _notices(nodes)}
+
+
+def problems_of(nodes: list[dict[str, Any]], drivers: dict[str, str | None]) -> list[str]:
+    found = []
+    for node in nodes:
+        said = list(node["errors"])
+        for name, theirs in node.get("versions", {}).items():
+            if _release(name, theirs) != _release(name, drivers[name]):
+                said.append(f"{name} is {theirs or 'missing'}, and the driver has {drivers[name]}")
+        if node.get("ray_gpus") and node.get("devices") == ["cpu"]:
+            said.append(f"Ray counts {node['ray_gpus']} GPUs, and torch sees none")
+        if node.get("idle_gpus"):
+            said.append(f"torch cannot use its GPUs: {node['idle_gpus']}")
+        found += [f"{_name(node)}: {each}" for each in said]
+    return found
+
+
+def _release(name: str, version: str | None) -> str | None:
+    """A head node's torch may be a CPU build, and Python's last digit does not matter."""
+    if version is None:
+        return None
+    return version.rpartition(".")[0] if name == "python" else version.partition("+")[0]
+
+
+def _notices(nodes: list[dict[str, Any]]) -> list[str]:
+    found = [
+        f"{_name(node)}: memory cannot be pinned, so weights copy more slowly"
+        for node in nodes
+        if node.get("pinning") is False
+    ]
+    if len(kinds := {each for node in nodes for each in node.get("devices", ())} - {"cpu"}) > 1:
+        found.append(f"the GPUs differ, and the slowest sets the pace: {', '.join(sorted(kinds))}")
+    key = "from_neighbour_bytes_per_s"
+    speeds = sorted(node[key] for node in nodes if node.get(key))
+    return found + [
+        f"{_name(node)}: its link is much slower than the others'"
+        for node in nodes
+        if node.get(key) and node[key] < _SLOW_SHARE * speeds[len(speeds) // 2]
+    ]
+
+
+def _name(node: dict[str, Any]) -> str:
+    return f"node {node['host']}" + (f" ({node['node']})" if "node" in node else "")
+
+
+def describe(result: dict[str, Any]) -> str:
+    lines = []
+    for node in result["nodes"]:
+        lines.append(_name(node))
+        if "versions" not in node:
+            continue
+        speeds = {whom: node.get(f"from_{whom}_bytes_per_s") for whom in ("driver", "neighbour")}
+        pinning = {True: "works", False: "fails", None: "not needed without a GPU"}
+        rows = {
+            "versions": ", ".join(f"{k} {v or 'missing'}" for k, v in node["versions"].items()),
+            "devices": f"{', '.join(node['devices']) or 'unknown'}; {node['cores']} cores",
+            "memory": f"{size(node['free_memory_bytes'])} free",
+            "pinning": pinning[node["pinning"]],
+            "disk": f"{size(node['free_disk_bytes'])} free in {node['scratch']}",
+            "link": "; ".join(f"{size(v)}/s from the {k}" for k, v in speeds.items() if v)
+            or "none",
+        }
+        lines += [f"  {label:<10}{text}" for label, text in rows.items()]
+    lines += [f"warning: {notice}" for notice in result["notices"]]
+    lines += [f"problem: {problem}" for problem in result["problems"]]
+    return "\n".join(lines + ([] if result["problems"] else ["fit to run"]))

@@ -1,0 +1,226 @@
+"""Workers as Ray actors."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from orchestrator.base.settings import Resources
+from orchestrator.cluster import nodes
+from orchestrator.cluster.actor import WorkerActor, pack, unpack
+from orchestrator.cluster.embedded import embedded_ray
+from orchestrator.cluster.imports import importing_in_background
+from orchestrator.cluster.joining import joined_ray
+from orchestrator.cluster.placement import Placement, place_workers
+from orchestrator.cluster.pool import Label, WorkerPool, WorkerSlot
+from orchestrator.cluster.watchdog import Watchdog
+from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost
+from workers.storage.file_server import FileServer
+
+_START_S = 600
+_GOODBYE_S = 5
+_PROBE_S = 30
+_CAUSE_S = 2  # a broken link is noticed before the death that broke it
+
+
+class RayPool(WorkerPool):
+    """On a cluster that it was sent to, each worker reserves its cores and waits for them.
+
+    On the job's own, or the one that the caller started, workers share whatever cores there are.
+    """
+
+    def __init__(self, resources: Resources, say: Callable[[str], None]) -> None:
+        self._resources, self._say = resources, say
+        self._request = nodes.request_for(resources.workers, resources.threads)
+        self._reserves = resources.address is not None
+        self._timeout = resources.hang_timeout
+        self.actors: list[Any] = []
+        self._queues: list[deque[Any]] = []
+        self._server: FileServer | None = None
+        self.broken = False
+        if (placement := self._place(nodes.list_nodes())) is not None:
+            self._launch(placement)
+
+    def slots(self) -> list[WorkerSlot]:
+        if not self.actors:
+            self._launch(nodes.wait_for_room(self._request, self._resources.wait, self._say))
+        deadline = time.monotonic() + _START_S
+        while self._loading & self._pending():
+            self._arrivals(watched=len(self._watchdog) == self.size)
+            if time.monotonic() > deadline:
+                raise WorkerLost(f"some of the {self.size} workers did not start in {_START_S} s")
+        threads = self._placement.threads if self._reserves else None
+        return [WorkerSlot(node.id, node.host, threads) for node in self._placement.nodes]
+
+    def submit(self, rank: int, method: str, *args: Any) -> Any:
+        self._queues[rank].append(ticket := self.actors[rank].call.remote(method, pack(args)))
+        return ticket
+
+    def as_completed(self, tickets: dict[Any, Label]) -> Iterator[tuple[Label, Any]]:
+        waiting = dict(tickets)
+        while waiting:
+            for ticket, result in self._arrivals():
+                if ticket in waiting:
+                    yield waiting.pop(ticket), unpack(result)
+
+    def restart(self) -> None:
+        self._dismiss()
+        left, request = nodes.what_is_left(self._request, min(self._timeout or _PROBE_S, _PROBE_S))
+        if (placement := self._place(left, request.workers)) is None:
+            try:
+                placement = nodes.wait_for_room(request, self._resources.wait, self._say)
+            except InputError as error:
+                raise RunError(f"no worker can be started again: {error}") from None
+        self._launch(placement)
+
+    @contextmanager
+    def shipping(self, function: Any) -> Iterator[None]:
+        inner = getattr(function, "func", function)
+        module = sys.modules.get(getattr(inner, "__module__", None) or "")
+        file = getattr(module, "__file__", None) or ""
+        with ExitStack() as stack:
+            if file and not file.startswith((sys.prefix, sys.base_prefix)):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+            try:
+                pack(function)
+            except Exception as error:  # pickling raises whatever the objects do
+                raise InputError(f"{function!r} cannot be sent to a worker: {error}") from error
+            yield
+
+    def close(self) -> None:
+        if self.actors and not self._pending() and not self.broken:
+            with suppress(ray.exceptions.RayError):  # idle workers remove their own scratch files
+                goodbyes = [actor.call.remote("close", pack(())) for actor in self.actors]
+                ray.wait(goodbyes, num_returns=self.size, timeout=_GOODBYE_S)
+        self._dismiss()
+
+    def _place(self, found: list[nodes.Node], most: int | None = None) -> Placement | None:
+        if self._reserves:
+            return place_workers(
+                found, replace(self._request, workers=most or self._request.workers)
+            )
+        count, gpus = self._request.workers or 1, sum(node.all_gpus for node in found)
+        if 0 < gpus < count and most is None:
+            raise InputError(f"{count} workers need a GPU each, and there are {gpus}")
+        count = min(count, gpus or count)
+        cores = sum(node.all_cpus for node in found)
+        crowding = count if gpus or not cores else -(-count // cores)
+        shared = [
+            replace(node, cpus=(node.all_cpus if cores else 1) * crowding, gpus=node.all_gpus)
+            for node in found
+        ]
+        return place_workers(shared, replace(self._request, workers=count, threads=None))
+
+    def _launch(self, placement: Placement) -> None:
+        self._placement, self.size, self.broken = placement, len(placement.nodes), False
+        if self._reserves:  # later pools keep to this one's shape, and so to its results
+            workers = self._request.workers or self.size
+            self._request = replace(
+                self._request, workers=workers, threads=placement.threads, gpus=placement.gpus
+            )
+        self._watchdog = Watchdog(self._timeout)
+        self._server = FileServer(ray.util.get_node_ip_address(), self._watchdog.beat)
+        actor = ray.remote(
+            num_cpus=placement.threads * self._reserves,
+            num_gpus=int(placement.gpus),
+            max_restarts=0,
+        )(WorkerActor)
+        self.actors = [
+            actor.options(scheduling_strategy=nodes.on_node(node)).remote(
+                node.host, self._server.address, rank
+            )
+            for rank, node in enumerate(placement.nodes)
+        ]
+        self._queues = [deque([each.load.remote()]) for each in self.actors]
+        self._loading = self._pending()
+
+    def _dismiss(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor)
+        if self._server is not None:
+            self._server.close()
+        self.actors, self._queues = [], []
+
+    def _pending(self) -> set[Any]:
+        return {queue[0] for queue in self._queues if queue}
+
+    def _arrivals(self, watched: bool = True) -> list[tuple[Any, Any]]:
+        """Every worker's oldest call is watched, as others may be blocked on its success."""
+        oldest = {queue[0]: rank for rank, queue in enumerate(self._queues) if queue}
+        ready, _ = ray.wait(list(oldest), timeout=0.5)
+        if ready or (self._server and self._server.is_working) or not watched:
+            self._watchdog.progress()
+        try:
+            if ready:
+                return [(ticket, self._take(oldest[ticket])) for ticket in ready]
+            self._require_signs_of_life(oldest.values())
+        except RunError as error:
+            self.broken = True
+            raise self._cause(error) from None
+        except InputError:
+            self.broken = True
+            raise
+        return []
+
+    def _take(self, rank: int) -> Any:
+        try:
+            return ray.get(self._queues[rank].popleft())
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, InputError | RunError):
+                raise error.cause from None
+            raise WorkerCrashed(f"{self._name(rank)} failed: {error}") from None
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            raise RunError(f"{self._name(rank)} cannot get its code: {error}") from None
+        except ray.exceptions.RayError as error:
+            cause = " ".join(str(error).strip().splitlines()[-1].split()[:60])
+            raise WorkerDied(f"{self._name(rank)} died: {cause}") from None
+
+    def _require_signs_of_life(self, busy: Any) -> None:
+        if (verdict := self._watchdog.verdict(busy)) is not None:
+            rank, sign = verdict
+            self._timeout = 2 * (self._timeout or 0)  # in case it was only a slow disk
+            who = "the workers hang" if rank is None else f"{self._name(rank)} hangs"
+            raise WorkerDied(f"{who}: {sign}")
+
+    def _cause(self, error: RunError) -> RunError:
+        if type(error) is WorkerLost:
+            oldest = {queue[0]: rank for rank, queue in enumerate(self._queues) if queue}
+            for ticket in ray.wait(list(oldest), num_returns=len(oldest), timeout=_CAUSE_S)[0]:
+                try:
+                    self._take(oldest[ticket])
+                except RunError as other:
+                    error = other if type(other) is not WorkerLost else error
+        return error
+
+    def _name(self, rank: int) -> str:
+        return f"worker {rank} on {self._placement.nodes[rank].host}"
+
+
+class WorkerDied(WorkerLost):
+    """The loss itself, as against the broken links that follow from it."""
+
+
+@contextmanager
+def on_ray(address: str | None, cpus: int) -> Iterator[None]:
+    """The cluster that this process has already joined, else the one named, else its own."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.enter_context(embedded_ray(cpus) if address is None else joined_ray(address))
+        yield
+
+
+@contextmanager
+def ray_pool(resources: Resources, cpus: int, say: Callable[[str], None]) -> Iterator[RayPool]:
+    with ExitStack() as stack:
+        with importing_in_background():
+            stack.enter_context(on_ray(resources.address, cpus))
+            pool = RayPool(resources, say)
+            stack.callback(pool.close)
+        yield pool

@@ -1,0 +1,69 @@
+"""The global weights map: where each tensor of a model is now."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from workers.runtime.tensor_info import TensorInfo
+from workers.storage.checkpoint import Checkpoint
+from workers.storage.decode import DecodedTensor
+from workers.storage.headers import StoredTensor, read_header
+from workers.storage.shards import Shard
+
+
+@dataclass(frozen=True)
+class OnWorker(TensorInfo):
+    read: Callable[[], Tensor]
+
+
+Place = StoredTensor | DecodedTensor | OnWorker
+
+
+class GlobalWeightsMap(Mapping[str, Tensor]):
+    """Names, as the checkpoint has them, to places: the source, a worker or a committed shard.
+
+    A tensor is read only when it is asked for. With `dtype`, the source's weights come as that,
+    except those that it keeps in a type of their own.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> None:
+        self.checkpoint, self.dtype = checkpoint, dtype
+        self.places: dict[str, Place] = dict(checkpoint.tensors)
+        self.shards: list[Shard] = []
+
+    def drop(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.places.pop(name, None)
+
+    def commit(self, folder: Path, shards: Iterable[Shard]) -> None:
+        """Whatever these files hold now lives there."""
+        for shard in shards:
+            self.places |= read_header(folder / shard.file)
+            self.shards.append(shard)
+
+    def in_source(self, name: str) -> bool:
+        return self.places[name] is self.checkpoint.tensors.get(name)
+
+    def info(self, name: str) -> TensorInfo:
+        place = self.places[name]
+        cast = self.in_source(name) and place.dtype == self.checkpoint.dtype
+        return TensorInfo(place.shape, self.dtype if cast and self.dtype else place.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.info(name).nbytes for name in self.places)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.places[name].read().to(self.info(name).dtype)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)

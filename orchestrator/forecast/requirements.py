@@ -1,0 +1,87 @@
+"""A job's needs on some hardware, and the refusal of what cannot fit."""
+
+from collections import Counter
+from typing import Any
+
+from orchestrator.forecast.hardware import Hardware
+from orchestrator.forecast.memory import node_memory, worker_memory
+from orchestrator.forecast.timing import Timing
+from orchestrator.forecast.workload import Workload
+from workers.errors import size
+
+
+class Requirements:
+    def __init__(
+        self, workload: Workload, hardware: Hardware, on_ray: bool, forward: int = 0
+    ) -> None:
+        self._workload, self._hardware, self._on_ray = workload, hardware, on_ray
+        self.memory = worker_memory(workload, hardware, forward)
+
+    def figures(self) -> dict[str, Any]:
+        workload, hardware, memory = self._workload, self._hardware, self.memory
+        timing, workers, count = (
+            Timing(workload, hardware),
+            len(hardware.places),
+            len(workload.blocks),
+        )
+        return {
+            "blocks_per_worker": [len(range(rank, count, workers)) for rank in range(workers)],
+            "device_bytes": memory.device,
+            "device_budget_bytes": hardware.budget.device,
+            "host_bytes": memory.host,
+            "host_budget_bytes": hardware.budget.host,
+            "node_bytes": node_memory(workload, hardware, memory, self._on_ray),
+            "scratch_bytes": memory.scratch,
+            "device_activation_bytes": memory.activations.device,
+            "host_activation_bytes": memory.activations.host,
+            "disk_activation_bytes": memory.activations.disk,
+            "snapshot_bytes": workload.tokens
+            * workload.hidden
+            * workload.itemsize
+            * workload.variants,
+            "network_bytes": timing.network_bytes(workers),
+            "seconds": round(timing.seconds(workers), 1),
+            "useful_workers": timing.useful_workers(),
+        }
+
+    def problems(self) -> list[str]:
+        """Why the job cannot run here, each with what to change."""
+        memory, places, found = self.memory, self._hardware.places, []
+        budget, neighbours = self._hardware.budget, Counter(place.node for place in places)
+        halved = "--dtype bfloat16, " if self._workload.itemsize > 2 else ""
+        if memory.least_weights > budget.device:
+            found.append(
+                f"{memory.largest_block} needs {size(memory.least_weights)} of weights on the "
+                f"device at once, and a worker's device memory is {size(budget.device)}; use "
+                f"{halved}a larger --device-memory or a larger device"
+            )
+        for place in {place.node: place for place in places}.values():
+            where, count = f" on {place.node}" if place.node else "", neighbours[place.node]
+            if place.device_free is not None and memory.least_device > place.device_free:
+                found.append(
+                    f"calibrating {memory.largest_block} needs {size(memory.least_device)} on the "
+                    f"device, and the GPU{where} has {size(place.device_free)} free; use a shorter "
+                    "--seq-len, --schedule pipeline, --method rtn or a larger GPU"
+                )
+            if place.host_free is not None and count * memory.growth > place.host_free:
+                found.append(
+                    f"{count} workers{where} need {size(count * memory.growth)} more host memory, "
+                    f"and {size(place.host_free)} is free; use {halved}fewer --workers, or a "
+                    "smaller --host-memory so that more activations spill"
+                )
+            if place.scratch_free is not None and count * memory.scratch > place.scratch_free:
+                found.append(
+                    f"{count} workers{where} need {size(count * memory.scratch)} of scratch disk, "
+                    f"and {size(place.scratch_free)} is free; use another --scratch-dir, a larger "
+                    "--host-memory or fewer --samples"
+                )
+        return found
+
+    def cautions(self) -> list[str]:
+        need, budget = self.memory.least_device, self._hardware.budget.device
+        if need <= budget:
+            return []
+        return [
+            f"with its statistics, a block needs about {size(need)} on the device, which is more "
+            f"than the budget of {size(budget)}"
+        ]

@@ -1,0 +1,125 @@
+"""The sizes in a job that its memory and time follow from."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from orchestrator.data.samples import Inputs
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.targets import FUSED
+from workers.model.experts import ExpertsSpec, find_experts
+from workers.model.replay import outside_modules
+from workers.model.targets import BlockPlan
+
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
+
+
+@dataclass(frozen=True)
+class BlockWorkload:
+    name: str
+    dense: int  # parameters, without the experts
+    stages: tuple[tuple[int, int], ...]  # the rows and columns that are solved together
+    experts: tuple[ExpertsSpec, ...]
+    widest: int  # output of a Linear layer
+    source_bytes: int
+    output_bytes: int
+
+    @property
+    def expert_parameters(self) -> int:
+        return sum(spec.count * one_expert(spec) for spec in self.experts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    blocks: list[BlockWorkload]
+    hidden: int
+    top_k: int
+    embedding: int  # parameters that the first block's inputs need
+    largest_copied: int  # bytes of a tensor outside the blocks
+    rest_bytes: int  # of all those tensors
+    tensors: int
+    source_itemsize: int
+    itemsize: int  # of the compute type
+    schedule: str
+    variants: int  # 2 where the original model's activations are kept as well
+    batches: list[tuple[int, int]]  # rows and length of each micro-batch
+    gathers_hessians: bool = True
+    factors_hessians: bool = True  # AWQ only multiplies by them
+
+    @property
+    def tokens(self) -> int:
+        return sum(rows * length for rows, length in self.batches)
+
+    @property
+    def batch_tokens(self) -> int:
+        return max((rows * length for rows, length in self.batches), default=0)
+
+    def share(self, count: int, workers: int) -> int:
+        """The most that one worker has of a block's micro-batches or experts."""
+        return -(-count // workers) if self.schedule == "sequential" else count
+
+
+def one_expert(spec: ExpertsSpec) -> int:
+    return (spec.up_rows + spec.width) * spec.hidden
+
+
+def shapes_of(batches: list[Inputs]) -> list[tuple[int, int]]:
+    return [(len(each["input_ids"]), each["input_ids"].shape[1]) for each in batches]
+
+
+def workload_of(
+    plan: Plan, schedule: str, correction: bool, dtype: torch.dtype, batches: list[tuple[int, int]]
+) -> Workload:
+    model_info, tensors = plan.model_info, plan.model_info.checkpoint.tensors
+    config: Any = model_info.model.config.get_text_config()
+    own = [sum(tensors[key].nbytes for key in (*b.copied, *b.replaced)) for b in plan.blocks]
+    in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
+    rest = [tensor.nbytes for key, tensor in tensors.items() if key not in in_blocks]
+    shrink = max(plan.output_bytes - sum(rest), 0) / max(sum(own), 1)
+    blocks = [
+        _block(model_info.model.get_submodule(block.name), block, nbytes, int(nbytes * shrink))
+        for block, nbytes in zip(plan.blocks, own, strict=True)
+    ]
+    outside = outside_modules(model_info.model, model_info.traits.blocks).values()
+    tables = [m for each in outside for m in each.modules() if isinstance(m, nn.Embedding)]
+    smoothings = (block.smoothing for block in plan.blocks if block.smoothing is not None)
+    counts = (getattr(config, name, None) for name in _TOP_K)
+    return Workload(
+        blocks=blocks,
+        hidden=getattr(config, "hidden_size", None) or min(n for _, n in plan.matrices.values()),
+        top_k=next((count for count in counts if isinstance(count, int)), 2),
+        embedding=sum(table.weight.numel() for table in tables),
+        largest_copied=max(rest, default=0),
+        rest_bytes=sum(rest),
+        tensors=len(tensors),
+        source_itemsize=model_info.checkpoint.dtype.itemsize,
+        itemsize=dtype.itemsize,
+        schedule=schedule,
+        variants=2 if schedule == "sequential" and correction else 1,
+        batches=batches,
+        gathers_hessians=plan.uses_hessians or any(each.needs.hessian for each in smoothings),
+        factors_hessians=plan.uses_hessians,
+    )
+
+
+def _block(module: nn.Module, block: BlockPlan, source: int, output: int) -> BlockWorkload:
+    experts = tuple(find_experts(module, block.name))
+    rows: dict[tuple[str, str, int], int] = defaultdict(int)
+    for projection in block.projections:
+        parent, _, leaf = projection.name.rpartition(".")
+        leader = next((group[0] for group in FUSED if leaf in group), leaf)
+        rows[parent, leader, projection.shape[1]] += projection.shape[0]
+    parameters = sum(parameter.numel() for parameter in module.parameters())
+    widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
+    return BlockWorkload(
+        name=block.name,
+        dense=parameters - sum(spec.count * one_expert(spec) for spec in experts),
+        stages=tuple((count, key[2]) for key, count in rows.items()),
+        experts=experts,
+        widest=max(widths, default=0),
+        source_bytes=source,
+        output_bytes=output,
+    )

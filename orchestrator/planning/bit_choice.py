@@ -1,0 +1,110 @@
+"""`target_bits`: measuring each layer's sensitivity, and choosing its bits."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from orchestrator.base.progress import Progress
+from orchestrator.cluster.pool import WorkerPool
+from orchestrator.data.samples import Inputs, Samples
+from orchestrator.planning.plan import Member, Plan
+from orchestrator.recipe import Recipe
+from workers.compress.allocation import allocate
+from workers.errors import InputError
+from workers.model.local import ModelSpec
+from workers.passes.sensitivity import Layer, SensitivityPass
+
+_ROWS, _LENGTH = 4, 128  # that are measured on
+_PROBED_BITS = 4
+
+
+class Precisions:
+    """The layers whose bits are free, and their sizes. Refuses a target that cannot be met."""
+
+    def __init__(self, plan: Plan, recipe: Recipe) -> None:
+        assert recipe.target_bits is not None
+        self._plan = plan
+        by_layer: dict[str, list[Member]] = defaultdict(list)
+        for member in plan.quantized:
+            if member.is_free:
+                by_layer[member.layer].append(member)
+        if not by_layer:
+            raise InputError("target_bits has nothing to choose: the recipe's groups take all")
+        if not plan.model_info.model.can_generate():
+            raise InputError("target_bits measures the loss at the head, and this model has none")
+        solver = next(iter(by_layer.values()))[0].treatment.solver
+        assert solver.grid is not None
+        if not solver.grid.packed:
+            raise InputError(
+                f"{recipe.label} stores a byte for each weight whatever its bits, so target_bits "
+                "cannot change its size; use a scheme such as W4A16"
+            )
+        self._bits = sorted(set(recipe.bit_choices or range(2, 9)))
+        grids = tuple(replace(solver.grid, bits=bits) for bits in self._bits)
+        probed = min(range(len(grids)), key=lambda at: abs(self._bits[at] - _PROBED_BITS))
+        self._names = list(by_layer)
+        self._layers = [
+            Layer(tuple(member.name for member in each), each[0].block, grids, probed)
+            for each in by_layer.values()
+        ]
+        self._sizes = [
+            [sum(member.nbytes(grid) for member in each) for grid in grids]
+            for each in by_layer.values()
+        ]
+        weights = sum(m * n for member in plan.quantized for m, n in member.matrices.values())
+        fixed = sum(m.nbytes(m.treatment.solver.grid) for m in plan.quantized if not m.is_free)
+        self._budget = recipe.target_bits * weights / 8 - fixed
+        least = sum(sizes[0] for sizes in self._sizes)
+        if least > self._budget:
+            raise InputError(
+                f"target_bits {recipe.target_bits:g} cannot be met: with their scales, "
+                f"{self._bits[0]}-bit weights take {8 * (least + fixed) / weights:.3f} bits"
+            )
+
+    def choose(
+        self, pool: WorkerPool, spec: ModelSpec, samples: Samples, progress: Progress
+    ) -> dict[str, dict[str, Any]]:
+        """For each layer: its `bits`, and the `kl` that was measured with it alone rounded."""
+        count = len(self._plan.blocks)
+        errors: dict[int, list[float]] = {}
+        pool.everyone("assign", SensitivityPass, spec, self._layers)
+        pool.submit(0, "act", "feed", _few_tokens(samples))
+        tickets = {}
+        for index in range(count):
+            upcoming = index + pool.size if index + pool.size < count else None
+            tickets[pool.submit(index % pool.size, "act", "visit", index, upcoming)] = index
+        with progress.blocks("measured", count, at_once=pool.size) as advance:
+            for _, found in pool.as_completed(tickets):
+                errors |= found
+                advance()
+        measured = pool.call(count % pool.size, "act", "score")
+        pool.everyone("act", "finish")
+        # The KL follows the weights' squared error, which gives it on the other grids.
+        losses = [
+            [kl * error / (errors[at][layer.probed] or 1) for error in errors[at]]
+            for at, (layer, kl) in enumerate(zip(self._layers, measured, strict=True))
+        ]
+        chosen = allocate(self._sizes, losses, self._budget)
+        return {
+            name: {"bits": self._bits[at], "kl": kl}
+            for name, at, kl in zip(self._names, chosen, measured, strict=True)
+        }
+
+
+def describe_choice(plan: Plan, bits: dict[str, int]) -> str:
+    counts = sorted(Counter(bits.values()).items())
+    layers = ", ".join(f"{count} at {each}" for each, count in counts)
+    return f"precision: {plan.average_bits:.3f} bits a weight with its scales; layers: {layers}"
+
+
+def _few_tokens(samples: Samples) -> Inputs:
+    """One micro-batch of the longest rows' starts. A row with an image cannot be cut."""
+    rows = [inputs["input_ids"][0] for inputs in samples.inputs if set(inputs) == {"input_ids"}]
+    if not rows:
+        return samples.inputs[0]
+    rows = sorted((row[:_LENGTH] for row in rows), key=len, reverse=True)
+    rows = [row for row in rows if len(row) >= len(rows[0]) // 2][: _ROWS * _LENGTH // len(rows[0])]
+    ids = torch.stack([row[: len(rows[-1])] for row in rows])
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}

@@ -1,0 +1,74 @@
+"""What a recipe may ask of a model, but no format can store."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from orchestrator.recipe import Recipe
+from workers.compress.pruning import existing_mask, is_two_of_four
+from workers.errors import InputError, some
+
+if TYPE_CHECKING:
+    from orchestrator.planning.plan import Member, Plan
+
+_GROUP_SIZES = (16, 32, 64, 128)
+_UNDER_BITMASKS = ("dense", "int-quantized", "float-quantized", "naive-quantized")
+
+
+def refuse_split_layers(members: list["Member"]) -> None:
+    first: dict[str, Member] = {}
+    for member in members:
+        other = first.setdefault(member.layer, member)
+        if other.treatment.scheme != member.treatment.scheme:
+            raise InputError(
+                f"{other.name} and {member.name} are served as one layer, so they must have one "
+                "scheme, but the recipe's groups give them two"
+            )
+
+
+def refuse_ragged(members: list["Member"]) -> None:
+    ragged: dict[tuple[str, int], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for member in members:
+        solver = member.treatment.solver
+        runs = {
+            "group size": solver.grid and solver.grid.group_size,
+            "activations' group size": solver.inputs and solver.inputs.grid.group_size,
+            "sparsity's run of": solver.pruning and (solver.pruning.pattern or (0, 0))[1],
+        }
+        for name, (_, columns) in member.matrices.items():
+            for what, run in runs.items():
+                if run and columns % run:
+                    ragged[what, run][columns].append(name)
+    for (what, run), by_width in ragged.items():
+        widths = {columns for member in members for _, columns in member.matrices.values()}
+        fitting = [str(n) for n in _GROUP_SIZES if all(width % n == 0 for width in widths)]
+        layers = "; ".join(f"{width} of {some(names, 2)}" for width, names in by_width.items())
+        grids = (member.treatment.solver.grid for member in members)
+        kinds = {(g.kind, g.tile_rows) for g in grids if g and g.group_size == run}
+        advice = "Leave those layers out with --ignore, or choose another scheme"
+        if what == "group size" and kinds != {("float", 1)}:
+            by_row = ["-1 (one scale per row)"] if ("int", 1) in kinds else []
+            advice = f"Sizes that fit: {', '.join(fitting + by_row) or 'none'}"
+        raise InputError(f"the {what} {run} does not divide the input width {layers}. {advice}")
+
+
+def refuse_unmaskable(plan: "Plan", recipe: Recipe) -> None:
+    if plan.sparse_format is None:
+        return
+    if plan.storage != "packed":
+        raise InputError(f"{plan.sparse_format} is a compressed format; drop --no-compress")
+    masked = [m for m in plan.members if m.treatment.solver.pruning or recipe.sparsity is None]
+    for member in masked:
+        scheme = member.treatment.scheme
+        if scheme and (scheme.format not in _UNDER_BITMASKS or not scheme.weights.symmetric):
+            raise InputError(
+                f"{plan.sparse_format} needs each weight stored by itself and zero as zero, as in "
+                f"W8A8, FP8 or no scheme, but {member.name} is "
+                f"{scheme.format if scheme.weights.symmetric else 'asymmetric'}"
+            )
+    # One matrix is looked at now, and each of the others as it is written.
+    key = next((f"{stem}.weight" for m in masked for stem in m.matrices), "")
+    if recipe.sparsity is None and key in plan.model_info.checkpoint.tensors:
+        weight = plan.model_info.checkpoint.read(key)
+        fits = existing_mask(weight) is not None
+        if not fits or (plan.sparse_format == "sparse-24-bitmask" and not is_two_of_four(weight)):
+            raise InputError(f"{key} is not sparse enough for {plan.sparse_format}; set a sparsity")

@@ -1,0 +1,291 @@
+"""Which matrices are quantized or pruned, and which stay as they are."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from orchestrator.planning.model_info import ModelInfo
+from orchestrator.recipe import Recipe
+from workers.errors import InputError, some
+from workers.model.expert_layout import ExpertLayout
+from workers.model.experts import ExpertsSpec, find_experts
+from workers.model.restack import PIECES
+from workers.model.targets import BlockPlan, Projection
+
+# vLLM joins these siblings into one layer, which can have only one scheme.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_FUSED_LEAVES = {leaf for group in FUSED for leaf in group}
+# A narrower matrix is a gate or a mixing table: nothing to save, and much to lose.
+_MIN_ROWS, _MIN_COLUMNS = 8, 16
+
+
+def matches(pattern: str, name: str) -> bool:
+    """`re:` and a regular expression, or a name or glob that also covers all below it."""
+    if pattern.startswith("re:"):
+        return re.match(pattern[3:], name) is not None
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+class Choice(NamedTuple):
+    group: int | None  # among the recipe's precisions; None: it is not quantized
+    pruned: bool
+
+
+_UNTOUCHED = Choice(None, False)
+
+
+class Targets:
+    """Without a `recipe`, all that is not ignored is quantized alike."""
+
+    def __init__(
+        self, model_info: ModelInfo, ignore: Iterable[str], recipe: Recipe | None = None
+    ) -> None:
+        self._model_info, self._layout = model_info, model_info.layout
+        self._patterns, self._recipe = list(ignore), recipe or Recipe()
+        self._groups = self._recipe.precisions
+        self._matched: set[str] = set()
+        self._shared = {name for names in model_info.layout.ties for name in names}
+        self.shared_projections: list[str] = []
+        self.dense_experts: list[ExpertLayout] = []
+        self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
+        self.blocks = [self._block(i, name) for i, name in enumerate(model_info.traits.blocks)]
+        self.head = self._head()
+        self._refuse_idle_patterns()
+        compresses = self._recipe.sparsity or any(group.quantizes for group in self._groups)
+        if compresses and not self.choices:
+            raise InputError("nothing is left to quantize: the blocks have no other Linear layer")
+
+    def _block(self, index: int, name: str) -> BlockPlan:
+        block = self._model_info.model.get_submodule(name)
+        specs = find_experts(block, name)
+        if self._recipe.sparsity or any(group.quantizes for group in self._groups):
+            self._refuse_unknown_forms(block, name, specs)
+        routers = _routers(block, name, specs)
+        linears = {n: m for n, m in block.named_modules(prefix=name) if isinstance(m, nn.Linear)}
+        chosen = {n: self._projection(n, m) for n, m in linears.items() if n not in routers}
+        _refuse_split_groups({n: self.choices.get(n, _UNTOUCHED).group is not None for n in chosen})
+        projections = _with_fused([each for each in chosen.values() if each is not None])
+        layouts = [ExpertLayout(spec, self._layout) for spec in specs]
+        experts = [layout for layout in layouts if self._wants(layout)]
+        self.dense_experts += [layout for layout in layouts if layout not in experts]
+        replaced = dict.fromkeys(f"{projection.stem}.weight" for projection in projections)
+        replaced |= dict.fromkeys(key for layout in experts for key in layout.keys)
+        copied = tuple(key for key in self._model_info.keys_of(name) if key not in replaced)
+        quantized_specs = tuple(layout.spec for layout in experts)
+        return BlockPlan(index, name, projections, quantized_specs, copied, tuple(replaced))
+
+    def _projection(self, name: str, module: nn.Linear) -> Projection | None:
+        key = self._layout.key_of(f"{name}.weight")
+        stem = (key or name).removesuffix(".weight")
+        rows, columns = module.weight.shape
+        narrow = rows < _MIN_ROWS and name.rpartition(".")[2] not in _FUSED_LEAVES
+        choice = self._choose(self._classes(name), name, stem)
+        if choice == _UNTOUCHED or narrow or columns < _MIN_COLUMNS:
+            return None
+        if f"{name}.weight" in self._shared:
+            self.shared_projections.append(name)
+            return None
+        if key is None or stem == key:
+            raise InputError(
+                f"{name} is not stored as a matrix of its own, so no loader could read it "
+                "quantized; leave it out with --ignore"
+            )
+        self.choices[name] = choice
+        return Projection(name, stem, (rows, columns), self._layout.checkpoint.tensors[key].dtype)
+
+    def _head(self) -> Projection | None:
+        """It is quantized only by a group that spells out its name."""
+        model, layout = self._model_info.model, self._layout
+        module = model.get_output_embeddings()
+        if not isinstance(module, nn.Linear):
+            return None
+        name = next(path for path, each in model.named_modules() if each is module)
+        key, embedding = layout.key_of(f"{name}.weight"), model.get_input_embeddings()
+        table = next(path for path, each in model.named_modules() if each is embedding)
+        borrowed = key is None or key == layout.key_of(f"{table}.weight")
+        stem = name if borrowed else str(key).removesuffix(".weight")
+        for at, group in enumerate(self._groups[:-1]):
+            spelled = [each for each in group.targets if name.rpartition(".")[2] in each]
+            if not self._covers(spelled, set(), (name, stem)):
+                continue
+            ignored = self._covers((*self._patterns, *group.ignore), set(), (name, stem))
+            if ignored or not group.quantizes:
+                return None
+            if key is None or (borrowed and key == f"{stem}.weight"):
+                raise InputError(f"{name} cannot be untied: the embedding is stored under its name")
+            self.choices[name] = Choice(at, False)
+            rows, columns = module.weight.shape
+            return Projection(name, stem, (rows, columns), layout.checkpoint.tensors[key].dtype)
+        return None
+
+    def _wants(self, layout: ExpertLayout) -> bool:
+        spec, recipe = layout.spec, self._recipe
+        classes = self._classes(spec.name) | {"Linear"}
+        patterned = (
+            self._patterns or recipe.groups or recipe.pruning_targets or recipe.pruning_ignore
+        )
+        choices = {
+            piece.stem: self._choose(
+                classes,
+                spec.name,
+                piece.stem,
+                *(f"{spec.name}.{expert}.{end}" for end in (piece.stem.split(".")[-1], usual)),
+            )
+            for leaf in spec.leaves
+            for expert in range(spec.count if patterned else 1)
+            for piece, usual in zip(layout.pieces(leaf, expert), PIECES[leaf], strict=False)
+        }
+        choice = next(iter(choices.values()))
+        if others := [stem for stem, each in choices.items() if each != choice]:
+            ignored = [stem for stem, each in choices.items() if each == _UNTOUCHED]
+            raise InputError(
+                f"the experts of {spec.name} are served as one layer, so all or none must be "
+                f"{'ignored' if ignored else 'in a group'}; the patterns cover only "
+                f"{some(ignored or others, 2)}"
+            )
+        if choice != _UNTOUCHED:
+            self.choices[spec.name] = choice
+        return choice != _UNTOUCHED
+
+    def _choose(self, classes: set[str], *names: str) -> Choice:
+        recipe, groups = self._recipe, self._groups
+
+        def covered(patterns: Iterable[str], among: Iterable[str] = names) -> bool:
+            return self._covers(patterns, classes, among)
+
+        ignored = covered(self._patterns)
+        named = [covered(group.targets) and not covered(group.ignore) for group in groups[:-1]]
+        at = [*named, True].index(True)
+        quantized = not ignored and groups[at].quantizes
+        # A pattern for what to prune may name whole blocks, and end there.
+        parents = [names[0].rsplit(".", up)[0] for up in range(1, names[0].count(".") + 1)]
+        pruned = recipe.pruning_targets is None or covered(
+            recipe.pruning_targets, (*names, *parents)
+        )
+        spared = ignored if recipe.pruning_ignore is None else covered(recipe.pruning_ignore)
+        # A matrix that is only stored in a sparse format goes the way of a pruned one.
+        sparse = bool(recipe.sparsity or (recipe.sparse_format and not quantized))
+        return Choice(at if quantized else None, sparse and pruned and not spared)
+
+    def _classes(self, name: str) -> set[str]:
+        """A class, such as `Linear`, covers the modules of that class and all below them."""
+        path = (name.rsplit(".", up)[0] for up in range(name.count(".") + 1))
+        return {
+            c.__name__ for n in path for c in type(self._model_info.model.get_submodule(n)).__mro__
+        }
+
+    def _covers(self, patterns: Iterable[str], classes: set[str], names: Iterable[str]) -> bool:
+        found = {p for p in patterns if p in classes or any(matches(p, name) for name in names)}
+        self._matched |= found
+        return bool(found)
+
+    def _ignores(self, name: str) -> bool:
+        return self._covers(self._patterns, self._classes(name), [name])
+
+    def _refuse_unknown_forms(self, block: nn.Module, name: str, specs: list[ExpertsSpec]) -> None:
+        known = {spec.name for spec in specs}
+        for path, module in block.named_modules(prefix=name):
+            if isinstance(module, Conv1D) and not self._ignores(path):
+                raise InputError(
+                    f"{path} is a Conv1D, which holds its matrix transposed; transformers loads "
+                    "such layers wrongly once they are quantized"
+                )
+            stacked = any(p.ndim > 1 for p in module.parameters(recurse=False))
+            if stacked and path not in known and not isinstance(module, nn.Linear):
+                kind = f"{type(module).__name__} {path}".lower()
+                if (
+                    "expert" in kind
+                    and not re.search("rout|gat(e|ing)", kind)
+                    and not self._ignores(path)
+                ):
+                    raise InputError(
+                        f"{path} keeps its experts in a form of its own, which no loader reads "
+                        "quantized; --ignore it to quantize the rest"
+                    )
+
+    def _refuse_idle_patterns(self) -> None:
+        recipe, groups = self._recipe, self._groups[:-1]
+        ignored = [*self._patterns, *(recipe.pruning_ignore or ())]
+        ignored += [pattern for group in groups for pattern in group.ignore]
+        targeted = [
+            *(p for group in groups for p in group.targets),
+            *(recipe.pruning_targets or ()),
+        ]
+        idle = [pattern for pattern in ignored + targeted if pattern not in self._matched]
+        if not idle:
+            return
+        modules = {name: each for name, each in self._model_info.model.named_modules() if name}
+        names = [*modules, *(key.rpartition(".")[0] for key in self._model_info.checkpoint.tensors)]
+        for pattern in idle:
+            found = [name for name in names if matches(pattern, name)]
+            found += [name for name, each in modules.items() if type(each).__name__ == pattern]
+            if found and pattern in targeted and pattern not in ignored:
+                raise InputError(
+                    f"the target {pattern!r} matches only {some(dict.fromkeys(found), 2)}; "
+                    "just the head and the text blocks' Linear layers and experts are compressed"
+                )
+            if not found:
+                words = re.sub(r"^re:|[^\w.]|^\.", "", pattern).strip(".")
+                ending = [name for name in names if name.endswith(words)]
+                near = ending[:3] or difflib.get_close_matches(words, set(names), 3, 0)
+                raise InputError(
+                    f"the {'ignore' if pattern in ignored else 'target'} pattern {pattern!r} "
+                    f"matches no module; the nearest names are {', '.join(dict.fromkeys(near))}. "
+                    "A regular expression starts with re:"
+                )
+
+
+def _with_fused(projections: list[Projection]) -> tuple[Projection, ...]:
+    first: dict[tuple[str, tuple[str, ...], int], str] = {}
+    marked = []
+    for each in projections:
+        parent, _, leaf = each.name.rpartition(".")
+        group = next((group for group in FUSED if leaf in group), None)
+        fused = group and first.setdefault((parent, group, each.shape[1]), each.name)
+        marked.append(replace(each, fused=fused or None))
+    return tuple(marked)
+
+
+def _routers(block: nn.Module, prefix: str, specs: list[ExpertsSpec]) -> set[str]:
+    """The Linear layers that choose experts: beside them, and with one output for each."""
+    counts = {spec.name: spec.count for spec in specs}
+    for name, module in block.named_modules(prefix=prefix):
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and name.endswith("experts"):
+            counts[name] = len(module)
+    found = set()
+    for name, module in block.named_modules(prefix=prefix):
+        for experts, count in counts.items():
+            parent = experts.rpartition(".")[0]
+            if not isinstance(module, nn.Linear) or name.startswith(f"{experts}."):
+                continue
+            path = name.removeprefix(f"{parent}.").split(".")
+            beside = name.startswith(f"{parent}.")
+            direct = len(path) == 1 and module.out_features == count
+            if "router" in path or (beside and (direct or path[0] == "gate")):
+                found.add(name)
+    return found
+
+
+def _refuse_split_groups(quantized: dict[str, bool]) -> None:
+    for parent in dict.fromkeys(name.rpartition(".")[0] for name in quantized):
+        for group in FUSED:
+            members = [f"{parent}.{leaf}" for leaf in group if f"{parent}.{leaf}" in quantized]
+            if len({quantized[name] for name in members}) > 1:
+                dense = [name for name in members if not quantized[name]]
+                raise InputError(
+                    f"{', '.join(group)} are served as one layer, so all or none must be "
+                    f"ignored; only {some(dense)} would stay dense"
+                )

@@ -1,0 +1,106 @@
+"""`plan`: the checks that `quantize` makes, and the figures behind them, with no run."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orchestrator.api import needs_data, parse_options
+from orchestrator.base.progress import duration
+from orchestrator.base.settings import PlanRequest
+from orchestrator.data.batches import default_batch_tokens, micro_batches
+from orchestrator.data.rows import select_rows
+from orchestrator.forecast.discovery import asked_about, free_disk, implied_gpu
+from orchestrator.forecast.requirements import Requirements
+from orchestrator.forecast.workload import shapes_of, workload_of
+from orchestrator.planning.bit_choice import Precisions
+from orchestrator.planning.hub import find
+from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.serving import require_servable, serving_sizes
+from orchestrator.recipe.history import with_history
+from workers.errors import size
+
+
+def plan_job(
+    model: str | Path, data: Any = None, *, recipe: Any = None, **options: Any
+) -> dict[str, Any]:
+    """What `quantize` would need. Keywords are as the flags; `problems` says what cannot fit."""
+    job, chosen = parse_options(PlanRequest, recipe, {**options, "data": data})
+    rows = None if data is None else select_rows(data, job)
+    notices = []
+    if (gpu := implied_gpu(job)) is not None:
+        job = job.model_copy(update={"gpu": gpu})
+        notices.append(f"that is more than this machine has, so the plan is for --gpu {gpu}")
+    hardware, problems = asked_about(job)
+    source = find(model, job.revision)
+    notices += source.notices
+    model_info = ModelInfo(source.folder, job.trust_remote_code, source.repo).check()
+    chosen = with_history(chosen, source.folder)
+    plan = make_plan(model_info, chosen, job.compress)
+    if chosen.target_bits is not None:
+        Precisions(plan, chosen)  # it refuses a target that cannot be met
+    require_servable(plan, job.serve_tp)
+
+    tokens, batches = job.batch_tokens or default_batch_tokens(hardware.device), []
+    if needs_data(chosen) and rows is not None:
+        samples = model_info.encode(rows, job.seq_len)
+        batches = shapes_of(micro_batches(samples, tokens, plan.pads))
+        notices += samples.notices
+    elif needs_data(chosen):
+        length = model_info.longest(job.seq_len)
+        each = max(1, tokens // length)
+        batches = [(min(each, job.samples - at), length) for at in range(0, job.samples, each)]
+    half = torch.float16 if model_info.checkpoint.dtype == torch.float16 else torch.bfloat16
+    dtype = getattr(torch, job.dtype) if job.dtype else torch.float32 if hardware.is_cpu else half
+    schedule = job.schedule if chosen.calibrator else "pipeline"
+    workload = workload_of(plan, schedule, chosen.correction and plan.uses_hessians, dtype, batches)
+    requirements = Requirements(
+        workload, hardware, on_ray=len(hardware.places) > 1 or job.address is not None
+    )
+    problems += requirements.problems()
+    if job.out is not None and (free := free_disk(job.out)) < plan.output_bytes:
+        problems.append(
+            f"the export needs {size(plan.output_bytes)}, and its disk has {size(free)} free"
+        )
+    return {
+        "model": str(model),
+        "blocks": len(plan.blocks),
+        "matrices": len(plan.matrices),
+        "schedule": schedule,
+        "dtype": str(dtype).removeprefix("torch."),
+        "tokens": workload.tokens,
+        "batch_tokens": tokens,
+        "device": hardware.device,
+        "workers": len(hardware.places),
+        "nodes": len({place.node for place in hardware.places}),
+        "source_bytes": sum(tensor.nbytes for tensor in model_info.checkpoint.stored.values()),
+        "output_bytes": plan.output_bytes,
+        "serve_tp": serving_sizes(plan),
+        **requirements.figures(),
+        "notices": notices + plan.notices + ([] if problems else requirements.cautions()),
+        "problems": problems,
+    }
+
+
+def describe(plan: dict[str, Any]) -> str:
+    shown = {name: size(value) for name, value in plan.items() if name.endswith("_bytes")}
+    owned = " to ".join(map(str, sorted(set(plan["blocks_per_worker"]))))
+    rows = {
+        "model": "{model}: {matrices} matrices in {blocks} blocks",
+        "workers": "{workers} x {device} on {nodes} node(s), each owning {owned} blocks",
+        "calibration": "{tokens:,} tokens in {dtype}, {batch_tokens:,} at a time, by {schedule}",
+        "device memory": "{device_bytes} per worker, with a budget of {device_budget_bytes}",
+        "host memory": "{host_bytes} per worker; {node_bytes} in all on the driver's node",
+        "activations": "of those, {device_activation_bytes} on the device and "
+        "{host_activation_bytes} on the host; {disk_activation_bytes} spill to disk",
+        "disk": "{scratch_bytes} of scratch per worker; {snapshot_bytes} per snapshot",
+        "network": "{network_bytes} between workers; with no shared disk, source and output too",
+        "output": "{output_bytes}, from {source_bytes}",
+        "serves at": "tensor-parallel size {sizes}",
+        "time": "about {time} (estimated); workers past {useful_workers} would not help",
+    }
+    words = {"owned": owned, "time": duration(plan["seconds"])}
+    words["sizes"] = ", ".join(map(str, plan["serve_tp"]))
+    lines = [f"{name:<15}{text.format(**plan | shown | words)}" for name, text in rows.items()]
+    return "\n".join(lines + [f"warning: {notice}" for notice in plan["notices"]])

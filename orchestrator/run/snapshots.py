@@ -1,0 +1,103 @@
+"""The driver's record of saved activations: which there are, and which a run can start from."""
+
+import json
+import stat
+from collections.abc import Collection
+from dataclasses import asdict
+
+from orchestrator.export.destination import Destination
+from workers.errors import SnapshotLost
+from workers.passes.snapshots.saver import Pace, Saved, file_name
+from workers.storage.durable import publish
+
+_INDEX = "index.json"
+Files = dict[int, Saved]  # by the number of the micro-batch
+
+
+class Snapshots:
+    """A snapshot is a block's inputs. It holds only for the `layout` that it was taken under."""
+
+    def __init__(
+        self, destination: Destination, layout: str, numbers: Collection[int], pace: Pace | None
+    ) -> None:
+        """Each has a file for each of the `numbers`. With no `pace`, none are taken."""
+        self.folder = folder = destination.activations
+        self.pace, self._layout, self._destination = pace, layout, destination
+        self.by_block: dict[int, Files] = {}
+        self._index = folder / _INDEX
+        self.damage: str | None = None  # why those of an earlier run cannot be used
+        try:
+            if self._index.exists():
+                self.by_block = self._read_index(set(numbers))
+        except SnapshotLost as error:
+            self.damage = str(error)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            self.damage = "their index is damaged"
+        if not self.by_block:
+            destination.drop_activations()
+
+    @staticmethod
+    def stored_layout(destination: Destination) -> str | None:
+        try:
+            return json.loads((destination.activations / _INDEX).read_bytes())["layout"]
+        except (OSError, ValueError, KeyError, TypeError):  # opening them reports any damage
+            return None
+
+    def start_for(self, block: int) -> int:
+        """The last block up to this one whose inputs are known."""
+        return max((at for at in self.by_block if at <= block), default=0)
+
+    def add(self, block: int, parts: list[Files | None]) -> None:
+        if any(part is None for part in parts):  # on a full disk, the rest only takes up room
+            self._destination.reject(file_name(block, "*"))
+            return
+        files = {number: saved for part in parts for number, saved in (part or {}).items()}
+        self.folder.mkdir(exist_ok=True)
+        for saved in files.values():
+            self._destination.adopt(saved.file, self.folder)
+        self.by_block[block] = files
+        self._record()
+
+    def prune(self, left: Collection[int]) -> None:
+        """Remove those before the one from which the first unfinished block would start."""
+        needed = self.start_for(min(left)) if left else float("inf")
+        stale = [self.by_block.pop(at) for at in list(self.by_block) if at < needed]
+        if stale:
+            self._record()
+        for saved in (each for files in stale for each in files.values()):
+            (self.folder / saved.file).unlink(missing_ok=True)
+
+    def _read_index(self, numbers: set[int]) -> dict[int, Files]:
+        stored = json.loads(self._index.read_bytes())
+        if stored["layout"] != self._layout:
+            return {}
+        by_block = {
+            int(block): {int(number): Saved(**each) for number, each in files.items()}
+            for block, files in stored["blocks"].items()
+        }
+        for block, files in by_block.items():
+            if block < 1 or files.keys() != numbers:
+                raise ValueError("not the files of one block's inputs")
+            for number, saved in files.items():
+                # These files are read and later deleted, so the index may name no others.
+                if saved.file != file_name(block, number) or type(saved.nbytes) is not int:
+                    raise ValueError("not a snapshot's file")
+                self._require_whole(saved)
+        return by_block
+
+    def _require_whole(self, saved: Saved) -> None:
+        try:
+            status = (self.folder / saved.file).lstat()
+        except OSError as error:
+            raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
+        if not stat.S_ISREG(status.st_mode) or status.st_size != saved.nbytes:
+            raise SnapshotLost(f"{saved.file} is damaged")
+
+    def _record(self) -> None:
+        blocks = {
+            block: {number: asdict(saved) for number, saved in files.items()}
+            for block, files in self.by_block.items()
+        }
+        draft = self._index.with_suffix(".tmp")
+        draft.write_text(json.dumps({"layout": self._layout, "blocks": blocks}), encoding="utf-8")
+        publish(draft, self._index)

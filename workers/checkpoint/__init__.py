@@ -1,1 +1,0 @@
-"""Checkpoint files: headers, reading, decoding quantized sources, writing shards."""

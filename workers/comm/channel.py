@@ -1,0 +1,238 @@
+"""Tensors between workers, through torch.distributed, in pieces of bounded size."""
+
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from workers.comm.direct import Link, Turns, give_up, in_common_order, probe
+from workers.errors import WorkerLost, first_line, is_out_of_memory
+from workers.runtime.serializing import Serialized, taken_apart
+
+PIECE_BYTES = 64 << 20
+DIRECT_BYTES = 1 << 16  # a smaller value is not worth a turn on the GPUs' link
+_FROM_SENDER, _FROM_RECEIVER = 1, 2  # gloo's tags for taking that turn
+_HOST = torch.device("cpu")
+_RENDEZVOUS = timedelta(minutes=5)
+# A worker may wait for as long as another's block takes. The driver checks that all are alive.
+TIMEOUT = timedelta(days=7)
+
+
+@contextmanager
+def _linked() -> Iterator[None]:
+    """torch reports a peer's death as a plain `RuntimeError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error) or isinstance(error, WorkerLost):
+            raise
+        raise WorkerLost(f"the link between workers broke: {first_line(error)}") from error
+
+
+def open_store(host: str) -> tuple[dist.Store, int]:
+    """The store at which workers meet, and its port."""
+    # Left to bind for itself, TCPStore listens on every interface.
+    listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=_RENDEZVOUS,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    return store, port
+
+
+@_linked()
+def join_store(host: str, port: int) -> dist.Store:
+    return dist.TCPStore(host, port, is_master=False, timeout=_RENDEZVOUS)
+
+
+class Channel:
+    """One ordered conversation among some workers.
+
+    It is a process group of its own, so it neither needs nor disturbs torch's default one.
+    """
+
+    @_linked()
+    def __init__(
+        self, rank: int, size: int, store: dist.Store | None, host: str, name: str
+    ) -> None:
+        self.rank, self.size = rank, size
+        self.moved: Counter[str] = Counter()  # bytes, as "sent", "to_device" and "to_host"
+        self._group: Any = None
+        self._link: Link | None = None
+        self._turns = Turns(rank)
+        if size > 1:
+            assert store is not None
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname=host)]
+            options._timeout = TIMEOUT
+            self._group = gloo(dist.PrefixStore(name, store), rank, size, options)
+
+    @property
+    def is_direct(self) -> bool:
+        return self._link is not None
+
+    def speed_up(self, make: Callable[[], Link]) -> str | None:
+        """Send large tensors by this link if it works for every worker; else say why not."""
+        found, everyone = probe(make, self.rank, self.size, PIECE_BYTES), list(range(self.size))
+        outgoing = dict.fromkeys(everyone, found if isinstance(found, str) else None)
+        verdicts = [each.deserialize() for each in self.exchange(outgoing, everyone).values()]
+        obstacle = next(filter(None, verdicts), None)
+        if not isinstance(found, str) and obstacle:
+            give_up(found)
+        elif not isinstance(found, str):
+            self._link = found
+        return obstacle
+
+    @_linked()
+    def send(self, value: Any, to: int) -> None:
+        """Returns once `to` has received it."""
+        serialized, direct = self._prepared(value)
+        for work in self._start_sending(serialized, direct, to):
+            work.wait()
+        if direct:
+            with self._turn(to, _FROM_SENDER, _FROM_RECEIVER):
+                self._move(serialized, self.rank, to)
+
+    @_linked()
+    def receive(self, sender: int) -> Serialized:
+        serialized, direct = self._start_receiving(sender)
+        if direct:
+            with self._turn(sender, _FROM_RECEIVER, _FROM_SENDER):
+                self._move(serialized, sender, self.rank)
+        return serialized
+
+    @_linked()
+    def exchange(self, outgoing: dict[int, Any], senders: list[int]) -> dict[int, Serialized]:
+        """Send each value to its rank, and receive one from each of `senders`."""
+        values = {id(value): value for value in outgoing.values()}
+        prepared = {key: self._prepared(value) for key, value in values.items()}
+        messages = {(self.rank, to): prepared[id(value)] for to, value in outgoing.items()}
+        sending = [
+            work
+            for (_, to), message in messages.items()
+            if to != self.rank
+            for work in self._start_sending(*message, to)
+        ]
+        messages |= {(s, self.rank): self._start_receiving(s) for s in senders if s != self.rank}
+        for work in sending:
+            work.wait()
+        for sender, to in in_common_order(messages):
+            serialized, direct = messages[sender, to]
+            if direct and sender != to:
+                self._move(serialized, sender, to)
+        return {sender: messages[sender, self.rank][0] for sender in senders}
+
+    def opened(self, serialized: Serialized, device: torch.device) -> Any:
+        """A value that has been received, on the device."""
+        if device != _HOST:
+            self.moved["to_device"] += sum(
+                t.nbytes for t in serialized.tensors if t.device == _HOST
+            )
+        return serialized.deserialize(device)
+
+    @_linked()
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        """Overwrite a contiguous tensor with `root`'s."""
+        if not tensor.numel():
+            return
+        flat = tensor.view(-1).view(torch.uint8)
+        if self._link is not None:
+            self._link.follow()
+        for piece in _pieces(flat):
+            if self._link is not None:
+                self._link.broadcast(piece, root)
+            else:
+                with self._on_host(piece, read=root == self.rank, write=root != self.rank) as host:
+                    self._group.broadcast(host, root).wait()
+        self.moved["sent"] += tensor.nbytes * (self.size - 1) * (root == self.rank)
+
+    @_linked()
+    def reduce(self, tensor: Tensor, to: list[int]) -> None:
+        """Sum a contiguous tensor over all workers. Only those in `to` are sure to get the sum."""
+        root = to[0] if len(to) == 1 else None
+        group = self._group
+        if self._link is not None:
+            self._link.follow()
+        for piece in _pieces(tensor.view(-1)):
+            if self._link is not None:
+                self._link.reduce(piece, root)
+            else:
+                with self._on_host(piece, read=True, write=self.rank in to) as host:
+                    (group.allreduce([host]) if root is None else group.reduce(host, root)).wait()
+        self.moved["sent"] += tensor.nbytes
+
+    @contextmanager
+    def _on_host(self, piece: Tensor, read: bool, write: bool) -> Iterator[Tensor]:
+        """gloo works on host memory."""
+        if piece.device == _HOST:
+            yield piece
+            return
+        host = piece.cpu() if read else torch.empty_like(piece, device=_HOST)
+        yield host
+        if write:
+            piece.copy_(host)
+        self.moved.update(to_host=piece.nbytes * read, to_device=piece.nbytes * write)
+
+    def _prepared(self, value: Any) -> tuple[Serialized, bool]:
+        """The value with its tensors where they will leave from, and whether that is the link."""
+        parts = value if isinstance(value, Serialized) else taken_apart(value)
+        if self._link is None or sum(each.nbytes for each in parts.tensors) < DIRECT_BYTES:
+            self.moved["to_host"] += sum(t.nbytes for t in parts.tensors if t.device != _HOST)
+            return parts.on_host(), False
+        tensors = [each.detach().to(self._link.device).contiguous() for each in parts.tensors]
+        return Serialized(parts.structure, tensors), True
+
+    def _start_sending(self, serialized: Serialized, direct: bool, to: int) -> list[Any]:
+        header = torch.frombuffer(bytearray(serialized.header()), dtype=torch.uint8)
+        parts = [
+            torch.tensor([len(header), direct]),
+            header,
+            *([] if direct else _payload(serialized)),
+        ]
+        self.moved["sent"] += serialized.nbytes
+        return [self._group.send([part], to, 0) for part in parts]
+
+    def _start_receiving(self, sender: int) -> tuple[Serialized, bool]:
+        """If the value comes by the link, its tensors have yet to be filled."""
+        self._group.recv([opening := torch.empty(2, dtype=torch.int64)], sender, 0).wait()
+        length, direct = opening.tolist()
+        self._group.recv([header := torch.empty(length, dtype=torch.uint8)], sender, 0).wait()
+        device = self._link.device if self._link is not None and direct else _HOST
+        serialized = Serialized.blank(header.numpy().tobytes(), device)
+        for piece in [] if direct else _payload(serialized):
+            self._group.recv([piece], sender, 0).wait()
+        return serialized, bool(direct)
+
+    def _turn(self, peer: int, ours: int, theirs: int) -> Any:
+        return self._turns.both(
+            peer,
+            tell=lambda: self._group.send([torch.ones(1)], peer, ours).wait(),
+            hear=lambda: self._group.recv([torch.empty(1)], peer, theirs).wait(),
+        )
+
+    def _move(self, serialized: Serialized, sender: int, to: int) -> None:
+        assert self._link is not None
+        pieces = _payload(serialized)
+        self._link.follow()
+        for piece in pieces:
+            self._link.send(piece, to) if sender == self.rank else self._link.receive(piece, sender)
+
+
+def _payload(serialized: Serialized) -> list[Tensor]:
+    return [piece for buffer in serialized.buffers() for piece in _pieces(buffer)]
+
+
+def _pieces(flat: Tensor) -> Iterator[Tensor]:
+    yield from flat.split(PIECE_BYTES // flat.element_size())

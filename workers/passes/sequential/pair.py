@@ -1,0 +1,234 @@
+"""One worker's samples in both models' activations, moved through a block stage by stage.
+
+Each stage runs the block from its start and stops at the stage's input. Finished stages answer
+from memory, so all the partial passes together cost about one forward for each model. What found
+no room in memory is computed again, and only the block's inputs and the experts' outputs ever go
+to disk.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workers.model.replay import Activations, BlockCall, Stop, overridden
+from workers.passes.sequential.stages import Stage, first_tensor
+from workers.runtime.activations import Priority
+from workers.steps.block import BlockState
+from workers.steps.experts.tokens import Variant
+
+_PRODUCTS = ("output", "input")  # of a stage; its input is kept only until it is solved
+
+
+def activations_key(variant: Variant, number: int) -> Hashable:
+    return "carry", variant, number
+
+
+class ActivationPair:
+    def __init__(
+        self,
+        block: BlockState,
+        stages: list[Stage],
+        names: list[Variant],
+        numbers: list[int],
+        call_for: Callable[[Activations], BlockCall],
+        goes_on: bool,
+    ) -> None:
+        """Unless the run `goes_on`, nothing needs the block's outputs."""
+        self.block = block
+        self.names = names
+        self.numbers = numbers
+        self.call_for = call_for
+        self.store = block.context.activations
+        self.solved: list[Stage] = []  # those whose output can answer for a module
+        self.ending: list[Variant] = []  # those that reach the block's end in the present pass
+        self._stages = stages
+        self._goes_on = goes_on
+        for number in numbers if block.plan.index == 0 else ():
+            self._embed(number)
+        if numbers:
+            block.sample_call = lambda: call_for(
+                self.store.get(activations_key(names[0], numbers[-1]))
+            )
+
+    def batches(self, variants: Sequence[Variant]) -> Iterator["MicroBatch"]:
+        """Each micro-batch in these variants, while the next is on its way to the device."""
+        for at, number in enumerate(self.numbers):
+            batch = MicroBatch(self, number, variants)
+            for following in self.numbers[at + 1 : at + 2]:
+                self.store.prefetch(
+                    k for variant in variants for k in self.keys(variant, following)
+                )
+            yield batch
+
+    def at_stage(self, stage: Stage) -> Iterator["MicroBatch"]:
+        """The same in all variants, for observing a stage of projections.
+
+        After the last, the original model needs no more stages. So its variant goes on to the end
+        of the block at once, and its products make room.
+        """
+        if stage is self._stages[-1]:
+            self.ending = [variant for variant in self.names if variant == "original"]
+        for batch in self.batches(self.names):
+            yield batch
+            for variant in self.ending:
+                self._advance(batch, variant)
+
+    def mark_solved(self, stage: Stage) -> None:
+        if stage.shortcut is not None:
+            self.solved.append(stage)
+
+    def finish(self) -> None:
+        """Take every micro-batch to the end of the block."""
+        self.ending = [variant for variant in self.names if variant not in self.ending]
+        for batch in self.batches(self.ending) if self._goes_on else ():
+            for variant in self.ending:
+                self._advance(batch, variant)
+
+    def keys(self, variant: Variant, number: int) -> list[Hashable]:
+        """Of all that a pass may read of one variant."""
+        products = [(kind, variant, each, number) for each in self.solved for kind in _PRODUCTS]
+        return [activations_key(variant, number), *products]
+
+    def keep_output(self, variant: Variant, stage: Stage, number: int, output: Tensor) -> None:
+        """It can be computed again only if its module would run in later passes."""
+        later = self._stages[self._stages.index(stage) + 1 :]
+        skipped = tuple(f"{each.shortcut.module}." for each in later if each.shortcut)
+        is_needed = stage.kind == "experts" or stage.names[0].startswith(skipped)
+        priority = Priority.NORMAL if is_needed else Priority.RECOMPUTABLE
+        key = (variant, stage, number)
+        self.store.put(("output", *key), output, priority, replacing=("input", *key))
+
+    def _embed(self, number: int) -> None:
+        """The first call runs the embedding and the towers, whose outputs both models share."""
+        activations = self.store.get(activations_key(self.names[0], number))
+        self.call_for(activations)
+        for variant in self.names:
+            self.store.put(activations_key(variant, number), activations)
+
+    def _advance(self, batch: "MicroBatch", variant: Variant) -> None:
+        activations = batch.advanced(variant) if self._goes_on else None
+        for stage in self._stages:
+            for kind in _PRODUCTS:
+                self.store.discard((kind, variant, stage, batch.number))
+        if activations is not None:
+            self.store.put(activations_key(variant, batch.number), activations)
+
+
+class MicroBatch:
+    """One micro-batch on the device, part of the way through a block."""
+
+    def __init__(self, variants: ActivationPair, number: int, names: Sequence[Variant]) -> None:
+        self.number = number
+        self._variants = variants
+        self._block = variants.block
+        self._store = variants.store
+        self._activations: dict[Variant, Activations] = {
+            variant: self._store.get(activations_key(variant, number)) for variant in names
+        }
+        self._outputs: dict[Variant, dict[Stage, Tensor]] = {variant: {} for variant in names}
+        self._hidden: dict[Variant, Tensor] = {}
+        for variant in names:
+            for stage in variants.solved:
+                self._recall(variant, stage)
+
+    @cached_property
+    def mask(self) -> Tensor | None:
+        return next(iter(self._activations.values())).padding_mask
+
+    def call(self, variant: Variant) -> BlockCall:
+        return self._variants.call_for(self._activations[variant])
+
+    def arguments(self, stage: Stage) -> dict[Variant, BlockCall]:
+        """What the stage is called with in each variant, where it is called at all."""
+        found: dict[Variant, BlockCall] = {}
+
+        def catch(variant: Variant, /, *args: Any, **kwargs: Any) -> None:
+            found[variant] = BlockCall(args, kwargs)
+            raise Stop
+
+        for variant in self._activations:
+            call = self.call(variant)
+            if stage.factor and len(self._activations) > 1:
+                hidden = first_tensor((call.args, call.kwargs))
+                self._hidden[variant] = hidden.to(torch.float32, copy=True)
+            stops = dict.fromkeys(map(self._module, stage.names), partial(catch, variant))
+            with suppress(Stop), overridden({**stops}):
+                self.run(variant, call)
+        return found
+
+    def run(self, variant: Variant, call: BlockCall) -> Any:
+        """The block's forward. Outputs that were not kept are noted as they are computed again."""
+        known = self._outputs[variant]
+        answers: dict[nn.Module, Callable[..., Any]] = {}
+        with ExitStack() as stack:
+            for stage, output in known.items():
+                assert stage.shortcut is not None
+                answers[self._module(stage.shortcut.module)] = partial(
+                    stage.shortcut.answer, output
+                )
+            for stage in (each for each in self._variants.solved if each not in known):
+                hook = partial(self._see_output, variant, stage)
+                stack.enter_context(self._module(stage.names[0]).register_forward_hook(hook))
+            stack.enter_context(overridden(answers))
+            stack.enter_context(self._as(variant))
+            return self._block.module(*call.args, **call.kwargs)
+
+    def advanced(self, variant: Variant) -> Activations:
+        call = self.call(variant)
+        output = self.run(variant, call)
+        return self._block.model.replay.advance(self._activations[variant], call, output)
+
+    def keep_input(self, stage: Stage, x: Tensor) -> None:
+        """The compressed variant's, whose output must wait until the stage is solved."""
+        key = ("input", "compressed", stage, self.number)
+        self._store.put(key, x, Priority.RECOMPUTABLE)
+
+    def keep_output(self, variant: Variant, stage: Stage, output: Tensor) -> None:
+        self._outputs[variant][stage] = output
+        if variant not in self._variants.ending:
+            self._variants.keep_output(variant, stage, self.number, output)
+
+    def residual(self, stage: Stage) -> tuple[Tensor, Tensor] | None:
+        """The original model's residual stream so far, and its gap to the compressed one's.
+
+        None unless the stage's output is added to that variant. They are float32, so they are
+        summed anew from the 16-bit outputs, and never stored.
+        """
+        if not stage.factor or len(self._hidden) < 2:
+            return None
+        residual = self._hidden["original"].clone()
+        drift = residual - self._hidden["compressed"]
+        for each in [*self._variants.solved, stage]:
+            original = self._outputs["original"].get(each)
+            compressed = self._outputs["compressed"].get(each)
+            if each.factor and original is not None:
+                residual.add_(original.view_as(drift), alpha=each.factor)
+                drift.add_(original.view_as(drift), alpha=each.factor)
+            if each.factor and compressed is not None:
+                drift.add_(compressed.view_as(drift), alpha=-each.factor)
+        return residual, drift
+
+    def _recall(self, variant: Variant, stage: Stage) -> None:
+        key = (variant, stage, self.number)
+        if ("output", *key) in self._store:
+            self._outputs[variant][stage] = self._store.get(("output", *key))
+        elif ("input", *key) in self._store:
+            with self._as(variant):
+                output = self._module(stage.names[0])(self._store.get(("input", *key)))
+            self.keep_output(variant, stage, output)
+
+    def _see_output(
+        self, variant: Variant, stage: Stage, _: nn.Module, args: Any, output: Tensor
+    ) -> None:
+        # A copy, since the block may add to it in place.
+        self.keep_output(variant, stage, output.clone())
+
+    def _as(self, variant: Variant) -> AbstractContextManager[None]:
+        return self._block.changes.applied() if variant == "compressed" else nullcontext()
+
+    def _module(self, name: str) -> nn.Module:
+        return self._block.model.module.get_submodule(name)

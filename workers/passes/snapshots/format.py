@@ -1,0 +1,142 @@
+"""A snapshot's file: one micro-batch's activations as tensors and plain data.
+
+It is a first line with the format's version, a line of JSON, and the tensors' bytes in order. The
+JSON has each tensor's type and shape, and the value, in which all but scalars are `[tag, content]`.
+The safetensors library would copy the whole file once to write it and twice to read it.
+
+A changed bit in a tensor is not seen here: the snapshots' index has each file's CRC.
+"""
+
+import json
+from collections import OrderedDict, UserDict
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from workers.errors import SnapshotLost, first_line, is_out_of_memory
+from workers.model.replay import Activations, Keep, Placeholder
+from workers.passes.snapshots import version_1 as released_snapshots
+from workers.passes.snapshots.parts import (
+    build_activations,
+    build_model_output,
+    dtype_named,
+    model_output_class,
+    read_tensors,
+)
+
+VERSION = 2  # the first was a pickle
+_MAGIC = b"shardline snapshot "
+_SCALARS = (type(None), bool, int, float, str)
+# These tags are in users' files, so they stay as they are when a class is renamed.
+_SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple, "size": torch.Size}
+_MAPPINGS: dict[str, type[Any]] = {"dict": dict, "ordered_dict": OrderedDict, "user_dict": UserDict}
+_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+
+
+class Unsavable(TypeError):
+    """A model hands something from block to block that is neither a tensor nor plain data."""
+
+
+def encode(value: Any) -> list[bytes | memoryview]:
+    """The file's bytes. They are views of the value's contiguous tensors, which are on the host."""
+    numbered: dict[int, tuple[int, Tensor]] = {}
+    try:
+        tree = _to_json(value, numbered)
+    except RecursionError:
+        raise Unsavable(f"a {type(value).__name__} that holds itself is not plain data") from None
+    tensors = [tensor for _, tensor in numbered.values()]
+    infos = [[_dtype_name(tensor.dtype), tensor.shape] for tensor in tensors]
+    header = json.dumps({"tensors": infos, "value": tree}).encode()
+    contents = [_bytes_of(tensor) for tensor in tensors if tensor.numel()]
+    return [b"%s%d\n%s\n" % (_MAGIC, VERSION, header), *contents]
+
+
+def decode(data: bytearray) -> Any:
+    """The value in a file of this format or the first, on the host. It does not share `data`."""
+    try:
+        if data.startswith(released_snapshots.PREFIX):
+            return released_snapshots.decode_released(data)
+        return _decode(data)
+    except Exception as error:  # damage can lead a parser to any error at all
+        if isinstance(error, RuntimeError) and is_out_of_memory(error):
+            raise  # torch's, for sizes that the file's length bears out
+        raise SnapshotLost(f"a snapshot cannot be read: {first_line(error)}") from None
+
+
+def _decode(data: bytearray) -> Any:
+    if not data.startswith(_MAGIC):
+        raise ValueError("it does not begin as one")
+    start = data.find(b"\n") + 1
+    end = data.find(b"\n", start) + 1
+    if not end:
+        raise ValueError("it is cut off")
+    if (version := int(data[len(_MAGIC) : start])) != VERSION:
+        raise ValueError(f"it has format {version}, and this version of Shardline reads {VERSION}")
+    header = json.loads(data[start:end])
+    infos = [(dtype_named(name), shape) for name, shape in header["tensors"]]
+    return _from_json(header["value"], read_tensors(data, end, infos))
+
+
+def _to_json(value: Any, tensors: dict[int, tuple[int, Tensor]]) -> Any:
+    """`tensors` collects them by identity, so one that appears twice is stored once."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if isinstance(value, Tensor):
+        if not value.is_cpu or value.layout != torch.strided or value.is_quantized:
+            raise Unsavable(f"a {value.type()} on {value.device} is not a dense tensor on the host")
+        number, _ = tensors.setdefault(id(value), (len(tensors), value))
+        return ["tensor", number]
+    if kind in _SEQUENCES.values():
+        return [_TAGS[kind], [_to_json(each, tensors) for each in value]]
+    if kind in _MAPPINGS.values():
+        pairs = [[_to_json(key, tensors), _to_json(each, tensors)] for key, each in value.items()]
+        return [_TAGS[kind], pairs]
+    if kind is torch.dtype:
+        return ["dtype", _dtype_name(value)]
+    if kind is Keep:
+        return ["keep", value.value]
+    if kind is Placeholder:
+        return ["hollow", [value.shape, _dtype_name(value.dtype)]]
+    if kind is Activations:
+        return ["carry", _to_json(vars(value), tensors)]
+    if isinstance(value, ModelOutput):
+        contents = _to_json((list(value.items()), vars(value)), tensors)
+        return ["model_output", [kind.__module__, kind.__qualname__, contents]]
+    raise Unsavable(f"a {kind.__module__}.{kind.__qualname__} is neither a tensor nor plain data")
+
+
+def _from_json(node: Any, tensors: list[Tensor]) -> Any:
+    match node:
+        case None | int() | float() | str():
+            return node
+        case ["tensor", int(number)] if number >= 0:
+            return tensors[number]
+        case [str(tag), list(items)] if tag in _SEQUENCES:
+            return _SEQUENCES[tag]([_from_json(each, tensors) for each in items])
+        case [str(tag), list(pairs)] if tag in _MAPPINGS:
+            return _MAPPINGS[tag]([_from_json(each, tensors) for each in pair] for pair in pairs)
+        case ["dtype", str(name)]:
+            return dtype_named(name)
+        case ["keep", int(level)]:
+            return Keep(level)
+        case ["hollow", [list(shape), str(name)]]:
+            return Placeholder(tuple(shape), dtype_named(name))
+        case ["carry", fields]:
+            return build_activations(_from_json(fields, tensors))
+        case ["model_output", [str(module), str(name), contents]]:
+            items, attributes = _from_json(contents, tensors)
+            return build_model_output(model_output_class(module, name), items, attributes)
+    raise ValueError(f"{node!r:.60} is not allowed in a snapshot")
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data

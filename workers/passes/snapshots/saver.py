@@ -1,0 +1,89 @@
+"""Saving the activations between two blocks, so that a resumed run starts there."""
+
+import logging
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workers.context import WorkerContext
+from workers.errors import SnapshotLost
+from workers.passes.snapshots.format import Unsavable, decode, encode
+
+TIME_SHARE = 0.03
+log = logging.getLogger("shardline.worker")
+
+
+@dataclass(frozen=True)
+class Saved:
+    file: str
+    nbytes: int
+    crc: int
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What a worker goes by until it has timed a snapshot."""
+
+    run_seconds: float
+    cost_seconds: float
+
+
+def file_name(block: int, number: int | str) -> str:
+    return f"activations-{block}-{number}"
+
+
+class Saver:
+    """A snapshot is due when its cost would still be within a share of the run's time."""
+
+    def __init__(
+        self, context: WorkerContext, pace: Pace, clock: Callable[[], float] = time.monotonic
+    ):
+        self._context = context
+        self._clock = clock
+        self._began = clock() - pace.run_seconds
+        self._cost, self._spent = pace.cost_seconds, 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return self._spent + self._cost <= TIME_SHARE * (self._clock() - self._began)
+
+    def save(self, block: int, values: Iterable[tuple[int, Any]]) -> dict[int, Saved] | None:
+        """None if it could not be written, which costs a later resume only time."""
+        started, saved = self._clock(), {}
+        try:
+            with self._context.timeline.phase("snapshot"):
+                for number, value in values:
+                    saved[number] = self._write(file_name(block, number), value)
+        except (OSError, Unsavable) as error:
+            cause = getattr(error, "strerror", None) or error
+            log.warning("activations are no longer saved for resuming: %s", cause)
+            self._spent = float("inf")
+            return None
+        self._cost = self._clock() - started
+        self._spent += self._cost
+        return saved
+
+    def _write(self, name: str, value: Any) -> Saved:
+        pieces = encode(value)
+        crc = 0
+        for piece in pieces:
+            crc = zlib.crc32(piece, crc)
+        self._context.uploader.put(name, pieces)
+        nbytes = sum(map(len, pieces))
+        self._context.moved["to_disk"] += nbytes
+        return Saved(name, nbytes, crc)
+
+
+def load(context: WorkerContext, folder: Path, saved: Saved) -> Any:
+    data = bytearray(saved.nbytes)
+    with context.timeline.phase("load"):
+        try:
+            context.uploader.files.read_into(folder / saved.file, 0, memoryview(data))
+        except OSError as error:
+            raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
+        if zlib.crc32(data) != saved.crc:
+            raise SnapshotLost(f"{saved.file} is damaged")
+        return decode(data)

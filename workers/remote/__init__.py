@@ -1,1 +1,0 @@
-"""Reading the source and writing results from a node that shares no disk with the driver."""

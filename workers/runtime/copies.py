@@ -1,0 +1,108 @@
+"""Copies to and from a device that run beside its compute, ordered by events."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.cuda.streams import CudaStreams
+from workers.runtime.pinned_pool import HostPool
+from workers.runtime.pinning import Pinner
+from workers.runtime.tensor_info import TensorInfo
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The tensors hold their values only after the event."""
+
+    tensors: list[Tensor]
+    event: Any
+
+
+class Copier:
+    def __init__(self, streams: CudaStreams, pinner: Pinner) -> None:
+        self.streams, self.pinner = streams, pinner
+        self.pool = HostPool(pinner)
+        self._in_flight: list[tuple[Any, object]] = []
+        self._lock = threading.Lock()
+        self.moved: Counter[str] = Counter()  # bytes, as "to_device" and "to_host"
+
+    def to_device(
+        self, sources: Sequence[Tensor], into: Sequence[Tensor] | None = None
+    ) -> Transfer:
+        """Start copying host tensors, which must not change until the event.
+
+        `into` must be memory from `Lanes.empty`, which only the `in` stream is using.
+        """
+        streams = self.streams
+        copies = [streams.empty(each) for each in sources] if into is None else list(into)
+        for copy, source in zip(copies, sources, strict=True):
+            streams.copy("in", copy, source)
+        event = streams.mark("in")
+        self._count("to_device", sources)
+        self.hold(event, list(sources))
+        return Transfer(copies, event)
+
+    def use(self, transfer: Transfer, purpose: str) -> list[Tensor]:
+        """What `to_device` brought, for the compute that is queued from now on."""
+        self.streams.wait("compute", transfer.event, purpose)
+        for tensor in transfer.tensors:
+            self.streams.keep(tensor, "compute")
+        return transfer.tensors
+
+    def to_host(self, sources: Sequence[Tensor], into: Sequence[Tensor] | None = None) -> Transfer:
+        """Start copying device tensors, once the compute that is queued has made them."""
+        streams = self.streams
+        sources = [each.detach().contiguous() for each in sources]
+        if into is None:
+            into = [self.buffer(TensorInfo.of(each)) for each in sources]
+        copies = list(into)
+        streams.wait("out", streams.mark("compute"))
+        for copy, source in zip(copies, sources, strict=True):
+            streams.copy("out", copy, source)
+        event = streams.mark("out")
+        self._count("to_host", sources)
+        self.hold(event, (sources, copies))
+        return Transfer(copies, event)
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """A copy from pageable memory would hold up its caller, and the stream."""
+        if self.streams.is_pinned(tensor):
+            return tensor
+        return self.buffer(TensorInfo.of(tensor)).copy_(tensor)
+
+    def settle(self, event: Any) -> None:
+        """Wait on the host for one transfer, and for nothing else."""
+        if event is not None:
+            self.streams.block(event)
+            self._let_go()
+
+    def hold(self, event: Any, memory: object) -> None:
+        """Memory that a stream has yet to touch must not go back to its pool."""
+        with self._lock:
+            self._in_flight.append((event, memory))
+        self._let_go()
+
+    def _let_go(self) -> None:
+        with self._lock:
+            self._in_flight = [
+                each for each in self._in_flight if not self.streams.is_done(each[0])
+            ]
+
+    def _count(self, way: str, tensors: Sequence[Tensor]) -> None:
+        with self._lock:
+            self.moved[way] += sum(tensor.nbytes for tensor in tensors)
+
+    def buffer(self, info: TensorInfo) -> Tensor:
+        """Pinned memory, which goes back to the pool with the last view of it."""
+        self._let_go()
+        return self.pool.buffer(info)
+
+
+def copier_for(device: torch.device, pinned_cap: int | None = None) -> Copier | None:
+    """None where the device's memory is the host's, or it has no streams."""
+    return Copier(CudaStreams(device), Pinner(pinned_cap)) if device.type == "cuda" else None

@@ -1,0 +1,101 @@
+"""Any value as plain bytes and the tensors in it, to be sent or spilled without copies."""
+
+import io
+import pickle
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from workers.runtime.slabs import as_bytes
+from workers.runtime.tensor_info import TensorInfo
+
+
+@dataclass(frozen=True)
+class Serialized:
+    structure: bytes
+    tensors: list[Tensor]  # contiguous and on the CPU, unless it was only `taken_apart`
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.structure) + sum(tensor.nbytes for tensor in self.tensors)
+
+    def on_host(self) -> "Serialized":
+        return Serialized(self.structure, list(map(_compact, self.tensors)))
+
+    def header(self) -> bytes:
+        return pickle.dumps((self.structure, [TensorInfo.of(tensor) for tensor in self.tensors]))
+
+    def buffers(self) -> list[Tensor]:
+        return [as_bytes(tensor) for tensor in self.tensors if tensor.numel()]
+
+    @staticmethod
+    def blank(header: bytes, device: torch.device | str = "cpu") -> "Serialized":
+        """Room for the value that has this header; its `buffers` are still to be filled."""
+        structure, infos = pickle.loads(header)
+        return Serialized(
+            structure, [torch.empty(i.shape, dtype=i.dtype, device=device) for i in infos]
+        )
+
+    def pieces(self) -> list[bytes | memoryview]:
+        """The bytes of its file."""
+        return [pickle.dumps(self.header()), *(each.numpy().data for each in self.buffers())]
+
+    def write(self, file: BinaryIO) -> None:
+        file.writelines(self.pieces())
+
+    @staticmethod
+    def read(file: io.BufferedIOBase) -> "Serialized":
+        serialized = Serialized.blank(pickle.load(file))
+        for buffer in serialized.buffers():
+            if file.readinto(buffer.numpy().data) != buffer.nbytes:
+                raise EOFError("a file of activations is cut short")
+        return serialized
+
+    def deserialize(self, device: torch.device | str | None = "cpu") -> Any:
+        """With no device, the tensors stay where they are."""
+        unpickler = _Unpickler(io.BytesIO(self.structure))
+        unpickler.tensors = [tensor.to(device) for tensor in self.tensors]
+        return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    tensors: list[Tensor]
+
+    def persistent_load(self, index: int) -> Tensor:
+        return self.tensors[index]
+
+
+class TensorsApart:
+    """Mixed into a pickler, this leaves tensors out of the stream."""
+
+    seen: dict[int, tuple[int, Tensor]]
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, Tensor) or value.is_meta:
+            return None
+        return self.seen.setdefault(id(value), (len(self.seen), value))[0]
+
+
+class _Pickler(TensorsApart, pickle.Pickler):
+    pass
+
+
+def serialize(value: Any, pickler_class: Any = _Pickler) -> Serialized:
+    """A tensor that appears twice is kept once. On a CPU, tensors are not copied."""
+    return taken_apart(value, pickler_class).on_host()
+
+
+def taken_apart(value: Any, pickler_class: Any = _Pickler) -> Serialized:
+    """The same, with the very tensors that the value has."""
+    structure = io.BytesIO()
+    pickler = pickler_class(structure, protocol=pickle.HIGHEST_PROTOCOL)
+    pickler.seen = {}
+    pickler.dump(value)
+    return Serialized(structure.getvalue(), [tensor for _, tensor in pickler.seen.values()])
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu().contiguous()
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

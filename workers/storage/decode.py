@@ -1,0 +1,350 @@
+"""Quantized sources, seen as the dense checkpoints they stand for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
+from compressed_tensors.utils.match import match_name
+from torch import Tensor
+
+from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
+from workers.compress.packing import grid_of, unpack
+from workers.errors import InputError, some
+from workers.runtime.tensor_info import TensorInfo
+from workers.storage.encoded import Encoded, Part
+from workers.storage.headers import StoredTensor
+
+T = TypeVar("T")
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_WEIGHT_PARTS = ("packed", "scale", "shape", "zero_point", "global_scale", "g_idx")
+# These describe activations under the source's scheme, which the export does not keep.
+_STALE = tuple(
+    f".{base}_{part}"
+    for base in ("input", "output", "activation", "q", "k", "v")
+    for part in ("scale", "scale_ub", "global_scale", "zero_point")
+)
+
+
+@dataclass(frozen=True)
+class DecodedTensor(TensorInfo):
+    parts: tuple[StoredTensor, ...]
+    encode: Callable[[range | None], Encoded]  # for all of it, or a run of its first dimension
+
+    def read(self, rows: range | None = None) -> Tensor:
+        return encoded(self, rows).read().contiguous()
+
+
+def encoded(tensor: StoredTensor | DecodedTensor, rows: range | None = None) -> Encoded:
+    """What `tensor.read(rows)` would read and do, for a caller that chooses the device."""
+    if isinstance(tensor, StoredTensor):
+        return Encoded((Part(tensor, rows),))
+    return tensor.encode(rows).then(lambda values: values.to(tensor.dtype))
+
+
+@dataclass(frozen=True)
+class _Bitmasked(StoredTensor):
+    """A weight in a sparse format, seen as it would be stored without one.
+
+    The host expands it, since it must count the marks to check them against the values.
+    """
+
+    parts: tuple[StoredTensor, ...] = ()
+
+    def _whole(self) -> Tensor:
+        try:
+            return from_bitmask({p.name.rpartition(".")[2]: p.read() for p in self.parts})
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"{self.name} cannot be decoded: {error}") from None
+
+
+class TargetIndex(Generic[T]):
+    """What a config's groups say of a module: by its name, else a pattern, else its class."""
+
+    def __init__(self, groups: list[tuple[list[str], T]]) -> None:
+        self._by_target = {target: value for targets, value in groups for target in targets}
+        self._patterns = sorted(target for target in self._by_target if target.startswith("re:"))
+
+    def find(self, *names: str) -> T | None:
+        named = (name for name in names if name in self._by_target)
+        matched = (p for p in self._patterns if any(match_name(name, p) for name in names))
+        return self._by_target.get(next(named, None) or next(matched, "Linear"))
+
+
+def dense_view(
+    stored: dict[str, StoredTensor], settings: dict[str, Any] | None, dtype: torch.dtype
+) -> dict[str, StoredTensor | DecodedTensor]:
+    """Replace each quantized weight and its scales by one tensor of `dtype`."""
+    method = settings.get("quant_method") if settings else None
+    decoded: dict[str, DecodedTensor] = {}
+    if not settings:
+        pass
+    elif method in ("fp8", "fbgemm_fp8"):
+        decoded = _fp8_weights(stored, settings.get("weight_block_size"), dtype)
+    elif method == "mxfp4":
+        decoded = _mxfp4_weights(stored, dtype)
+    elif method == "compressed-tensors":
+        stored = _without_bitmasks(stored, settings.get("sparsity_config") or {})
+        decoded = _compressed_weights(stored, settings, dtype)
+    else:
+        raise InputError(
+            f"the source is quantized with {method or 'an unnamed method'}, which cannot be "
+            "decoded; FP8, MXFP4 and compressed-tensors can. Start from the unquantized model"
+        )
+    used = {part.name for tensor in decoded.values() for part in tensor.parts}
+    plain = {
+        name: tensor
+        for name, tensor in stored.items()
+        if name not in used and not (settings and name.endswith(_STALE))
+    }
+    if left := [name for name, tensor in plain.items() if _looks_quantized(name, tensor)]:
+        raise InputError(
+            f"the source has quantized tensors that its config does not explain: {some(left)}"
+        )
+    return {**plain, **decoded}
+
+
+def _looks_quantized(name: str, tensor: StoredTensor) -> bool:
+    if name.endswith((".qweight", ".weight_packed", ".weight_scale_inv", ".bitmask")):
+        return True
+    small_integer = tensor.dtype in (torch.int8, torch.uint8) and name.endswith(".weight")
+    return small_integer or tensor.dtype in _FP8
+
+
+def _without_bitmasks(
+    stored: dict[str, StoredTensor], sparsity: dict[str, Any]
+) -> dict[str, StoredTensor]:
+    layout = sparsity.get("format", "dense")
+    if layout == "dense":
+        return stored
+    if layout not in ("sparse-bitmask", "sparse-24-bitmask"):
+        raise InputError(f"the source's sparse format {layout!r} cannot be decoded")
+    left = dict(stored)
+    for stem in [name.removesuffix(".bitmask") for name in stored if name.endswith(".bitmask")]:
+        parts = {s: left.pop(f"{stem}.{s}") for s in BITMASK_PARTS if f"{stem}.{s}" in left}
+        if "compressed" not in parts or "shape" not in parts or parts["shape"].numel != 2:
+            raise InputError(f"{stem} has a bitmask, but not the values and shape that go with it")
+        values, name = parts["compressed"], f"{stem.removesuffix('.weight')}.weight"
+        shape = tuple(parts["shape"].read().flatten().tolist())
+        left[name] = _Bitmasked(
+            shape, values.dtype, name, values.file, None, parts=tuple(parts.values())
+        )
+    return left
+
+
+def _fp8_weights(
+    stored: dict[str, StoredTensor], block: list[int] | None, dtype: torch.dtype
+) -> dict[str, DecodedTensor]:
+    decoded = {}
+    for name, weight in stored.items():
+        scale = stored.get(f"{name}_scale_inv") or stored.get(f"{name}_scale")
+        if weight.dtype in _FP8 and scale is not None:
+            decoded[name] = _scaled(weight, scale, block, dtype)
+    return decoded
+
+
+def _scaled(
+    weight: StoredTensor, scale: StoredTensor, block: list[int] | None, dtype: torch.dtype
+) -> DecodedTensor:
+    """A matrix, or a stack of them, times scales per tensor, per row or per block."""
+    *stack, rows, columns = weight.shape
+    per_matrix = scale.numel // (stack[0] if stack and scale.numel > 1 else 1)
+    tiles = [(rows, columns), (1, columns), (rows, 1)]
+    if block:
+        tiles.insert(0, (block[0], block[1]))
+    for tile in tiles:
+        counts = (-(-rows // tile[0]), -(-columns // tile[1]))
+        shaped = len(scale.shape) == len(weight.shape)
+        if scale.shape[-2:] == counts if shaped else counts[0] * counts[1] == per_matrix:
+            encode = partial(_encode_scaled, weight, scale, tile, counts)
+            return DecodedTensor(weight.shape, dtype, (weight, scale), encode)
+    raise InputError(
+        f"{scale.name} has shape {scale.shape}, which does not fit a weight of {weight.shape} "
+        f"with weight_block_size {block}"
+    )
+
+
+def _encode_scaled(
+    weight: StoredTensor,
+    scale: StoredTensor,
+    tile: tuple[int, int],
+    counts: tuple[int, int],
+    rows: range | None,
+) -> Encoded:
+    stacked = len(weight.shape) == 3
+    scale_rows = rows if stacked and scale.shape[:1] == weight.shape[:1] else None
+
+    def decode(codes: Tensor, scales: Tensor) -> Tensor:
+        factor = scales.float().reshape(-1, *counts)
+        if not stacked:
+            return _rows(_times_tiles(codes.float(), factor[0], tile), rows)
+        if scale_rows is None and len(factor) > 1:
+            factor = _rows(factor, rows)
+        return _times_tiles(codes.float(), factor, tile)
+
+    return Encoded((Part(weight, rows if stacked else None), Part(scale, scale_rows)), decode)
+
+
+def _times_tiles(values: Tensor, factor: Tensor, tile: tuple[int, int]) -> Tensor:
+    """Scale each tile in place. The tiles of a ragged edge are smaller than the others."""
+    rows, columns = values.shape[-2:]
+    if factor.shape[-1] > 1:
+        factor = factor.repeat_interleave(tile[1], -1)[..., :columns]
+    # Bands of rows share a row of factors, which saves a temporary of the matrix's size.
+    bands = rows // tile[0]
+    whole = values[..., : bands * tile[0], :].unflatten(-2, (bands, tile[0]))
+    whole.mul_(factor[..., :bands, None, :])
+    if rows % tile[0]:
+        values[..., bands * tile[0] :, :].mul_(factor[..., bands:, :])
+    return values
+
+
+def _mxfp4_weights(stored: dict[str, StoredTensor], dtype: torch.dtype) -> dict[str, DecodedTensor]:
+    decoded = {}
+    for name, blocks in stored.items():
+        stem = name.removesuffix("_blocks")
+        if stem == name or (scales := stored.get(f"{stem}_scales")) is None:
+            continue
+        if len(blocks.shape) != 4 or blocks.shape[:-1] != scales.shape:
+            raise InputError(f"{name} {blocks.shape} does not fit its scales {scales.shape}")
+        experts, rows, groups, pairs = blocks.shape
+        decoded[stem] = DecodedTensor(
+            (experts, groups * pairs * 2, rows),
+            dtype,
+            (blocks, scales),
+            partial(_encode_mxfp4, blocks, scales),
+        )
+    return decoded
+
+
+def _encode_mxfp4(blocks: StoredTensor, scales: StoredTensor, rows: range | None) -> Encoded:
+    return Encoded((Part(blocks, rows), Part(scales, rows)), _decode_mxfp4)
+
+
+def _decode_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    groups = _fp4_pairs(blocks.device)[blocks.int()].flatten(-2)
+    # A scale is a float32's exponent field, and 0 stands for the subnormal 2^-127. Unlike exp2,
+    # this is exact on every device.
+    powers = (scales.view(torch.uint8).int() << 23).clamp_(min=1 << 22).view(torch.float32)
+    return groups.mul_(powers.unsqueeze(-1)).flatten(-2).mT
+
+
+@cache
+def _fp4_pairs(device: torch.device) -> Tensor:
+    """The two values of each byte, of which the low half comes first."""
+    values = [*_FP4, *(-value for value in _FP4)]
+    return torch.tensor([(low, high) for high in values for low in values]).to(device)
+
+
+def _compressed_weights(
+    stored: dict[str, StoredTensor], settings: dict[str, Any], dtype: torch.dtype
+) -> dict[str, DecodedTensor]:
+    if settings.get("transform_config"):
+        raise InputError("the source uses compressed-tensors transforms, which cannot be undone")
+    if not settings.get("config_groups"):
+        return {}
+    try:
+        config = QuantizationConfig.model_validate(_without_calibration_settings(settings))
+    except ValueError as error:
+        raise InputError(f"the source's quantization_config is not valid: {error}") from None
+    schemes = [scheme for scheme in config.config_groups.values() if scheme.weights]
+    index = TargetIndex([(scheme.targets, scheme) for scheme in schemes])
+    # If all groups are alike, it does not matter that their targets may be names in memory.
+    alike = all(scheme.weights == schemes[0].weights for scheme in schemes)
+    decoded = {}
+    for name in stored:
+        if not name.endswith(".weight_scale"):
+            continue
+        stem = name.removesuffix(".weight_scale")
+        suffixes = ["weight", *(f"weight_{part}" for part in _WEIGHT_PARTS)]
+        parts = {s: stored[f"{stem}.{s}"] for s in suffixes if f"{stem}.{s}" in stored}
+        scheme = index.find(stem) or (schemes[0] if schemes and alike else None)
+        decoded[f"{stem}.weight"] = _compressed(stem, parts, scheme, config.format, dtype)
+    return decoded
+
+
+def _without_calibration_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Older writers stored how they calibrated, in words that the library now rejects."""
+    groups = {}
+    for name, group in settings["config_groups"].items():
+        weights = group.get("weights") or {}
+        kept = {k: v for k, v in weights.items() if not k.startswith(("actorder", "observer"))}
+        groups[name] = {"targets": group.get("targets"), "format": group.get("format")}
+        groups[name]["weights"] = kept or None
+    return {"config_groups": groups, "format": settings.get("format", "dense")}
+
+
+def _compressed(
+    stem: str,
+    parts: dict[str, StoredTensor],
+    scheme: QuantizationScheme | None,
+    usual_format: str,
+    dtype: torch.dtype,
+) -> DecodedTensor:
+    main = parts.get("weight_packed") or parts.get("weight")
+    if main is None or scheme is None:
+        raise InputError(f"the source's config does not say how {stem} is quantized")
+    layout = scheme.format or usual_format
+    layout = getattr(layout, "value", layout)
+    if layout not in BaseCompressor.registered_names():
+        raise InputError(f"the source's format {layout!r} cannot be decoded")
+    if main.dtype in _FP8 and scheme.weights.strategy != "group":
+        scaled = _scaled(main, parts["weight_scale"], scheme.weights.block_structure, dtype)
+        return DecodedTensor(main.shape, dtype, tuple(parts.values()), scaled.encode)
+    if "weight_shape" in parts:
+        shape = tuple(parts["weight_shape"].read().tolist())
+    elif "weight_packed" in parts:
+        shape = (main.shape[0], main.shape[1] * 8 // scheme.weights.num_bits)
+    else:
+        shape = main.shape
+    encode = partial(_encode_compressed, parts, shape, scheme, layout)
+    return DecodedTensor(shape, dtype, tuple(parts.values()), encode)
+
+
+def _encode_compressed(
+    parts: dict[str, StoredTensor],
+    shape: tuple[int, ...],
+    scheme: QuantizationScheme,
+    layout: str,
+    rows: range | None,
+) -> Encoded:
+    # The shape stays on the host, where reading it waits for no device.
+    crossing = {suffix: Part(each) for suffix, each in parts.items() if suffix != "weight_shape"}
+
+    def decode(*stored: Tensor) -> Tensor:
+        state = dict(zip(crossing, stored, strict=True)) | {"weight_shape": torch.tensor(shape)}
+        return _rows(_decompress(state, scheme, layout), rows)
+
+    return Encoded(tuple(crossing.values()), decode)
+
+
+def _decompress(state: dict[str, Tensor], scheme: QuantizationScheme, layout: str) -> Tensor:
+    if state["weight_scale"].dtype in (torch.float16, torch.bfloat16):
+        state["weight_scale"] = state["weight_scale"].float()
+    groups = state.pop("weight_g_idx", None)
+    if groups is not None and groups.min() >= 0 and layout == "pack-quantized":
+        return _decompress_reordered(state, scheme, groups.long())
+    if layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"):
+        # The library decodes these to bfloat16, whatever type is wanted.
+        return unpack(state, grid_of(scheme)).dense()
+    compressor = BaseCompressor.get_value_from_registry(layout)
+    return compressor.decompress(state, scheme)["weight"]
+
+
+def _decompress_reordered(
+    state: dict[str, Tensor], scheme: QuantizationScheme, groups: Tensor
+) -> Tensor:
+    """Older checkpoints name each column's group, which the library no longer reads."""
+    quantized = unpack(state, grid_of(scheme))
+    steps = quantized.codes.float()
+    if quantized.zero is not None:
+        steps -= quantized.zero[:, groups]
+    return steps * quantized.scale[:, groups]
+
+
+def _rows(tensor: Tensor, part: range | None) -> Tensor:
+    return tensor if part is None else tensor[part.start : part.stop]

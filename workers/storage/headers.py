@@ -1,0 +1,194 @@
+"""The tensors of a checkpoint folder as they are stored, found from headers alone."""
+
+import json
+import pickle
+import struct
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.errors import InputError, RunError, some
+from workers.runtime.tensor_info import TensorInfo
+
+INDEX = "model.safetensors.index.json"
+_MAX_HEADER = 100 << 20
+_REQUESTS = 16  # headers asked for at once, where they are not on this node
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+}
+
+
+class Files:
+    """Where the bytes of a checkpoint's files come from: here, this node's disk."""
+
+    def size(self, path: Path) -> int | None:
+        """None if there is no such file."""
+        return path.stat().st_size if path.is_file() else None
+
+    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.readinto(out)
+
+    def whole(self, path: Path) -> Path:
+        """A local copy, for a format that cannot be read in pieces."""
+        return path
+
+    def read(self, path: Path, offset: int, length: int) -> bytes:
+        data = memoryview(bytearray(length))
+        return bytes(data[: self.read_into(path, offset, data)])
+
+
+DISK = Files()
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorInfo):
+    name: str
+    file: Path
+    offset: int | None  # None in a pickled file
+    files: Files = field(default=DISK, compare=False, repr=False)
+
+    def info_of(self, rows: range | None) -> TensorInfo:
+        return TensorInfo(self.shape if rows is None else (len(rows), *self.shape[1:]), self.dtype)
+
+    def read(self, rows: range | None = None) -> Tensor:
+        """The tensor, or a run of its first dimension."""
+        tensor = torch.empty(self.info_of(rows).shape, dtype=self.dtype)
+        self.read_into(tensor, rows)
+        return tensor
+
+    def read_into(self, out: Tensor, rows: range | None = None) -> None:
+        """The same, into a contiguous host tensor of this type and as many elements.
+
+        Files are read rather than mapped, so that a process holds only what it asked for.
+        """
+        if self.offset is None:
+            whole = self._whole()
+            part = whole if rows is None else whole[rows.start : rows.stop]
+            out.view(part.shape).copy_(part.detach())
+            return
+        skipped = 0 if rows is None else rows.start * (self.nbytes // self.shape[0])
+        data = out.view(-1).view(torch.uint8).numpy().data
+        if self.files.read_into(self.file, self.offset + skipped, data) != out.nbytes:
+            raise RunError(f"{self.file} ends inside {self.name}: it changed during the run")
+
+    def _whole(self) -> Tensor:
+        """The value of a tensor that has no offset."""
+        return _unpickle(self.files.whole(self.file))[self.name]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object from a checkpoint folder."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return value
+
+
+def read_folder(folder: Path, files: Files = DISK) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint, from the files that transformers would choose."""
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if files.size(folder / single) is not None:
+            return read_header(folder / single, files)
+        if (index := folder / f"{single}.index.json").exists():
+            return _read_shards(index, files)
+    raise InputError(f"{folder} holds no weights: no model.safetensors, pytorch_model.bin or index")
+
+
+def read_header(path: Path, files: Files = DISK) -> dict[str, StoredTensor]:
+    """The tensors of one file, which must be as long as its header says."""
+    if (length := files.size(path)) is None:
+        raise InputError(f"the shard {path} is missing")
+    if path.suffix != ".safetensors":
+        return {
+            name: StoredTensor(tuple(tensor.shape), tensor.dtype, name, path, None)
+            for name, tensor in _unpickle(path).items()
+        }
+    start = files.read(path, 0, min(8, length))
+    if start == b"version ":
+        raise InputError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
+    header_bytes = struct.unpack("<Q", start)[0] if len(start) == 8 else length
+    if header_bytes > min(length - 8, _MAX_HEADER):
+        raise InputError(f"{path} is cut off or is not a safetensors file")
+    text = files.read(path, 8, header_bytes)
+    tensors, end = {}, 8 + header_bytes
+    try:
+        for name, entry in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            first, last = (8 + header_bytes + offset for offset in entry["data_offsets"])
+            shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
+            tensor = StoredTensor(shape, dtype, name, path, first, files)
+            if last - first != tensor.nbytes:
+                raise ValueError(f"the size of {name} does not match its shape")
+            tensors[name], end = tensor, max(end, last)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} has a header that cannot be read: {error!r}") from None
+    if length < end:
+        raise InputError(f"{path} is cut off: it has {length:,} of {end:,} bytes")
+    return tensors
+
+
+def _read_shards(index: Path, files: Files) -> dict[str, StoredTensor]:
+    listed = read_json(index).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
+        raise InputError(f"{index} has no weight_map from tensor names to files")
+    tensors: dict[str, StoredTensor] = {}
+    names = sorted(set(listed.values()))
+    with ThreadPoolExecutor(1 if files is DISK else _REQUESTS) as pool:
+        headers = list(
+            pool.map(partial(read_header, files=files), map(index.parent.joinpath, names))
+        )
+    for file, found in zip(names, headers, strict=True):
+        tensors |= {name: each for name, each in found.items() if listed.get(name, file) == file}
+    if absent := [name for name in listed if name not in tensors]:
+        raise InputError(f"{index} lists tensors that their shards do not hold: {some(absent)}")
+    return tensors
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    status = path.stat()
+    return _unpickle_version(path, status.st_mtime_ns, status.st_size)
+
+
+@lru_cache(maxsize=2)
+def _unpickle_version(path: Path, modified: int, length: int) -> dict[str, Tensor]:
+    try:
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} holds more than tensors, or is damaged; pickles are read with weights_only"
+        ) from None
+    except (RuntimeError, EOFError, OSError, ValueError, IndexError) as error:
+        raise InputError(f"{path} is cut off or damaged: {error}") from None
+    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise InputError(f"{path} is not a flat dictionary of tensors")
+    return state

@@ -1,0 +1,112 @@
+"""Writing shards: each is synced and then renamed, so a file with its name is whole."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from workers.errors import RunError
+from workers.runtime.copies import Copier
+from workers.storage.durable import checksum, publish, sync
+
+__all__ = ["SHARD_BYTES", "Shard", "ShardWriter", "checksum", "publish", "sync"]
+
+SHARD_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    nbytes: int
+    sha256: str
+
+
+class ShardWriter:
+    """Collects tensors and writes them as `STEM.safetensors`, `STEM-1.safetensors` and so on.
+
+    With a `thread`, a full shard is saved, synced and hashed there while the next one fills.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        stem: str,
+        limit: int = SHARD_BYTES,
+        on_written: Callable[[Shard], None] | None = None,
+        copier: Copier | None = None,
+        thread: Executor | None = None,
+    ) -> None:
+        self._folder = folder
+        self._stem = stem
+        self._limit = limit
+        self._on_written = on_written
+        self._copier = copier
+        self._thread = thread
+        self._landed: Any = None  # the event after which all that is waiting is on the host
+        self._waiting: dict[str, Tensor] = {}
+        self._waiting_bytes = 0
+        self._written: Future[list[Shard]] = Future()  # all shards so far
+        self._written.set_result([])
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        if self._waiting_bytes + tensor.nbytes > self._limit:
+            self._flush()
+        if self._copier is not None and self._copier.streams.is_on_device(tensor):
+            transfer = self._copier.to_host([tensor])
+            (tensor,), self._landed = transfer.tensors, transfer.event
+        else:
+            tensor = _on_its_own(tensor)
+        self._waiting[name] = tensor
+        self._waiting_bytes += tensor.nbytes
+
+    def close(self) -> Future[list[Shard]]:
+        self._flush()
+        return self._written
+
+    def finish(self) -> list[Shard]:
+        return self.close().result()
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        save = partial(self._save, self._written.result(), self._waiting, self._landed)
+        self._waiting = {}
+        self._waiting_bytes = 0
+        if self._thread is None:
+            self._written = Future()
+            self._written.set_result(save())
+        else:
+            self._written = self._thread.submit(save)
+
+    def _save(self, earlier: list[Shard], tensors: dict[str, Tensor], landed: Any) -> list[Shard]:
+        if self._copier is not None:
+            self._copier.settle(landed)
+        part = f"-{len(earlier)}" if earlier else ""
+        path = self._folder / f"{self._stem}{part}.safetensors"
+        draft = path.with_name(f"{path.name}.tmp")
+        try:
+            save_file(tensors, draft, metadata={"format": "pt"})
+            # safetensors makes its files private; a server may run as another user.
+            draft.chmod(self._folder.stat().st_mode & 0o666)
+            publish(draft, path)
+        except (OSError, SafetensorError) as error:
+            draft.unlink(missing_ok=True)
+            raise RunError(f"cannot write {path}: {error}") from error
+        tensors.clear()
+        shard = Shard(path.name, path.stat().st_size, checksum(path))
+        if self._on_written is not None:
+            self._on_written(shard)
+        return [*earlier, shard]
+
+
+def _on_its_own(tensor: Tensor) -> Tensor:
+    """A view would keep all of its base alive, and safetensors refuses shared storage."""
+    tensor = tensor.detach().cpu().contiguous()
+    shared = tensor._base is not None or tensor.untyped_storage().nbytes() != tensor.nbytes
+    return tensor.clone() if shared else tensor

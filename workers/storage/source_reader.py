@@ -1,0 +1,174 @@
+"""A checkpoint as the driver found it, and a worker's nearest way to each of its files."""
+
+import logging
+import tempfile
+import threading
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from workers.errors import RunError
+from workers.storage.checkpoint import Checkpoint
+from workers.storage.durable import Stamp, checksum, stamp_of
+from workers.storage.file_server import PIECE_BYTES, FileClient
+from workers.storage.headers import DISK, INDEX, Files, StoredTensor
+from workers.storage.hub import HubRepo
+
+log = logging.getLogger("shardline.worker")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """All that a worker needs to open a checkpoint that it may be unable to see."""
+
+    folder: Path  # on the driver's node
+    stored: dict[str, StoredTensor]
+    stamps: dict[Path, Stamp | None]  # None: not downloaded there
+    code: dict[Path, bytes]  # the config, and the model's own Python files
+    repo: HubRepo | None
+
+    @staticmethod
+    def of(checkpoint: Checkpoint, repo: HubRepo | None) -> "Listing":
+        folder = checkpoint.folder
+        stored = {name: replace(each, files=DISK) for name, each in checkpoint.stored.items()}
+        custom = folder.glob("*.py") if "auto_map" in checkpoint.config else ()
+        code = {path: path.read_bytes() for path in (folder / "config.json", *custom)}
+        paths = {*code, *(tensor.file for tensor in stored.values())}
+        return Listing(folder, stored, {path: stamp_of(path) for path in paths}, code, repo)
+
+
+class HubFiles(Files):
+    """A snapshot folder whose missing files are read by range, for their headers."""
+
+    def __init__(self, folder: Path, repo: HubRepo) -> None:
+        self._folder, self._repo = folder, repo
+        self._sizes: dict[Path, int | None] = {}
+
+    def size(self, path: Path) -> int | None:
+        index = self._folder / INDEX
+        unlisted = (
+            path.stem == "model" and index.exists() and f'"{path.name}"' not in index.read_text()
+        )
+        if path.exists() or path.suffix != ".safetensors" or unlisted:
+            return super().size(path)
+        if path not in self._sizes:
+            self._sizes[path] = self._repo.size(self._name(path))
+        return self._sizes[path]
+
+    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
+        if path.exists() or not len(out):
+            return super().read_into(path, offset, out) if len(out) else 0
+        data = self._repo.read(self._name(path), offset, len(out))
+        out[: len(data)] = data
+        return len(data)
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self._folder).as_posix()
+
+
+@dataclass(frozen=True)
+class _Route:
+    kind: str  # "local", "hub" or "driver"
+    path: Path
+    stamp: Stamp | None = None
+
+
+class SourceReader(Files):
+    """Each file comes from a local copy that matches, else the Hub, else the driver's node.
+
+    The way is chosen when a file is first read, so a worker fetches only the shards that it needs.
+    """
+
+    def __init__(self, listing: Listing, file_client: FileClient | None, scratch: Path) -> None:
+        self.listing, self._file_client, self._scratch = listing, file_client, scratch
+        self.read_bytes: Counter[str] = Counter()
+        self.is_downloading = False
+        self._routes: dict[Path, _Route] = {}
+        self._hub_answers = True
+        self._lock = threading.Lock()
+        self._folder = self._code_folder()
+
+    def checkpoint(self, decoded: torch.dtype | None = None) -> Checkpoint:
+        stored = {name: replace(each, files=self) for name, each in self.listing.stored.items()}
+        return Checkpoint(self._folder, decoded, stored)
+
+    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
+        route = self._route(path)
+        self.read_bytes[route.kind] += len(out)
+        if route.kind != "driver":
+            return super().read_into(route.path, offset, out)
+        return self._link(path).read_into(route.path, offset, out, route.stamp)
+
+    def whole(self, path: Path) -> Path:
+        route = self._route(path)
+        if route.kind != "driver":
+            return route.path
+        copy = Path(tempfile.mkdtemp(dir=self._scratch)) / path.name
+        piece = memoryview(bytearray(PIECE_BYTES))
+        with copy.open("wb") as file:
+            while got := self.read_into(path, file.tell(), piece):
+                file.write(piece[:got])
+        self._routes[path] = _Route("local", copy)
+        return copy
+
+    def _route(self, path: Path) -> _Route:
+        with self._lock:
+            if path not in self._routes:
+                found = self._local(path) or self._from_hub(path) or self._from_driver(path)
+                self._routes[path] = found
+        return self._routes[path]
+
+    def _local(self, path: Path) -> _Route | None:
+        ours, theirs = stamp_of(path), self.listing.stamps[path]
+        if ours is None or (ours != theirs and self.listing.repo is not None):
+            return None  # the Hub's client knows its own cache
+        if ours == theirs or (
+            theirs is not None
+            and ours.size == theirs.size
+            and self._link(path).ask("checksum", path, theirs) == checksum(path)
+        ):
+            return _Route("local", path)
+        log.warning("this node's %s differs from the driver's, which is used instead", path.name)
+        return None
+
+    def _from_hub(self, path: Path) -> _Route | None:
+        if self.listing.repo is None or not self._hub_answers:
+            return None
+        self.is_downloading = True
+        try:
+            return _Route("hub", self.listing.repo.download(self._name(path)))
+        except RunError as error:
+            if self._file_client is None:
+                raise
+            log.warning("weights come through the driver's node, as this one %s", error)
+            self._hub_answers = False
+            return None
+        finally:
+            self.is_downloading = False
+
+    def _from_driver(self, path: Path) -> _Route:
+        stamp, repo = self.listing.stamps[path], self.listing.repo
+        if stamp is None and repo is not None:
+            path, stamp = self._link(path).ask("download", repo, self._name(path))
+        return _Route("driver", path, stamp)
+
+    def _link(self, path: Path) -> FileClient:
+        if self._file_client is None:  # this is the driver's own process
+            raise RunError(f"{path} changed during the run")
+        return self._file_client
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.listing.folder).as_posix()
+
+    def _code_folder(self) -> Path:
+        listing = self.listing
+        if all(stamp_of(path) == listing.stamps[path] for path in listing.code):
+            return listing.folder
+        # transformers names a model's own modules after their folder.
+        folder = Path(tempfile.mkdtemp(dir=self._scratch)) / listing.folder.name
+        folder.mkdir()
+        for path, text in listing.code.items():
+            (folder / path.name).write_bytes(text)
+        return folder
