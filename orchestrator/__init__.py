@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING, Any
 from workers.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from orchestrator.api import quantize
+    from orchestrator.api import evaluate, plan_job, quantize
     from orchestrator.cluster.doctor import doctor
-    from orchestrator.evaluation import evaluate
     from orchestrator.export.verify import verify
-    from orchestrator.run.dry_run import plan_job
     from orchestrator.sharded.errors import BlockError
     from orchestrator.sharded.model import ShardedModel
 
@@ -30,8 +28,8 @@ _HOMES = {
     "BlockError": "orchestrator.sharded.errors",
     "ShardedModel": "orchestrator.sharded.model",
     "doctor": "orchestrator.cluster.doctor",
-    "evaluate": "orchestrator.evaluation",
-    "plan_job": "orchestrator.run.dry_run",
+    "evaluate": "orchestrator.api",
+    "plan_job": "orchestrator.api",
     "quantize": "orchestrator.api",
     "verify": "orchestrator.export.verify",
 }

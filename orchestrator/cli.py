@@ -121,9 +121,11 @@ def plan(
     **options: Any,
 ) -> None:
     """What quantizing MODEL would need, from its headers alone."""
-    from orchestrator.run.dry_run import describe, plan_job
+    from orchestrator.api import plan_job
 
     result = plan_job(out=out, gpu=gpu, nodes=nodes, link=link, **_with_one_source(options))
+    from orchestrator.run.dry_run import describe
+
     _show(result, as_json, describe(result))
     if result["problems"]:
         raise InputError("; and ".join(result["problems"]))
@@ -169,8 +171,8 @@ def evaluate(
 ) -> None:
     """Perplexity, KL and top-token agreement of CHECKPOINT against ORIGINAL."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
+    from orchestrator.api import evaluate as run
     from orchestrator.base.progress import describe_loss
-    from orchestrator.evaluation import evaluate as run
 
     figures = run(**_with_one_source(options))
     _show(figures, as_json, describe_loss(figures))

@@ -20,6 +20,7 @@ from workers.context import WorkerContext
 from workers.cuda.nccl import Nccl
 from workers.runtime import copies
 from workers.runtime.budget import Budget
+from workers.runtime.call import Call, Result
 from workers.runtime.device import NodeFacts, fastest_dtype
 from workers.runtime.gpus import local_device, why_gpus_are_idle
 from workers.runtime.memory import usable_cores
@@ -128,16 +129,17 @@ class Worker:
         stale = time.monotonic() - self._last_phase[1] > _LONGEST_CUDA_PHASE_S
         return computing and not (stale and self.device.type == "cuda")
 
-    def assign(self, role: Callable[..., Any], *args: Any) -> None:
-        """Take up a role, made as `role(runtime, group, *args)`, whose methods `act` then calls."""
+    def assign(self, role: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Take up a role, which is made from the context, the group and these arguments."""
         self._role = None
         self.context.reset()
-        self._role = role(self.context, self.group, *args)
+        self._role = role(self.context, self.group, *args, **kwargs)
 
-    def act(self, method: str, *args: Any) -> Any:
+    def act(self, call: Call[Any, Result]) -> Result:
+        """Make a call on the role."""
         is_callers = getattr(self._role, "runs_callers_code", False)
         with torch.no_grad(), nullcontext() if is_callers else full_precision():
-            return getattr(self._role, method)(*args)
+            return call.on(self._role)
 
     def copy_tensors(
         self, source: Listing, dtypes: dict[str, torch.dtype], stem: str

@@ -60,12 +60,12 @@ class Progress:
         """Print what must stay out of the log, which is uploaded with the export."""
         self._console.print(harmless(text, keep="\n\t"), soft_wrap=True)
 
-    def notice(self, message: str) -> None:
-        """A warning, which also goes into the report."""
-        message = redact(message)
-        if message not in self.notices:
-            self.notices.append(message)
-            self.say(f"warning: {message}")
+    def notice(self, *messages: str) -> None:
+        """Warnings, which also go into the report."""
+        for message in map(redact, messages):
+            if message not in self.notices:
+                self.notices.append(message)
+                self.say(f"warning: {message}")
 
     @contextmanager
     def log_to(self, path: Path) -> Iterator[None]:

@@ -11,7 +11,7 @@ from workers.comm.heartbeat import Heartbeat
 from workers.errors import InputError, OutOfMemory, RunError, WorkerCrashed, is_out_of_memory
 from workers.runtime.gpus import hide_unusable_gpus, require_gpu
 from workers.runtime.memory import keep_freed_memory
-from workers.storage.file_server import FileClient, FileServerAddress
+from workers.storage.file_server import FileClient, FileServerAddress, FileService
 
 Message = tuple[bytes, list[Any]]
 
@@ -24,7 +24,7 @@ class WorkerActor:
         Heartbeat(self._file_client, rank, self._is_advancing)
 
     def load(self) -> None:
-        self._file_client.ask("blank", 0)
+        self._file_client.call(FileService.zeros, 0)
         try:
             import_heavy(own_process=True)
         except ImportError as error:
@@ -39,9 +39,9 @@ class WorkerActor:
             hide_unusable_gpus()
         self._worker = Worker(self._address, self._file_client)
 
-    def call(self, method: str, message: Message) -> Message:
+    def call(self, message: Message) -> Message:
         try:
-            return pack(getattr(self._worker, method)(*unpack(message)))
+            return pack(unpack(message).on(self._worker))
         except (InputError, RunError):
             raise
         except Exception as error:

@@ -9,8 +9,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+import workers
 from workers.runtime.memory import free_host_bytes, usable_cores
-from workers.storage.file_server import PIECE_BYTES, FileClient, FileServerAddress
+from workers.storage.file_server import PIECE_BYTES, FileClient, FileServerAddress, FileService
 
 LIBRARIES = ("ray", "torch", "transformers", "accelerate", "compressed-tensors", "safetensors")
 _PROBE_BYTES = 8 * PIECE_BYTES
@@ -23,8 +24,8 @@ def versions() -> dict[str, str | None]:
             found[name] = version(name)
         except PackageNotFoundError:
             found[name] = None
-    digest, root = hashlib.sha256(), Path(__file__).parent
-    for path in sorted(root.rglob("*.py")):
+    digest = hashlib.sha256()
+    for path in sorted(Path(workers.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return found | {"shardline": digest.hexdigest()[:8]}
 
@@ -61,10 +62,10 @@ class Checkup:
     def from_driver(self, address: FileServerAddress) -> float:
         """Bytes a second on the link that streams the source."""
         link = FileClient(address)
-        link.ask("blank", 0)
+        link.call(FileService.zeros, 0)
         started = time.perf_counter()
         for _ in range(_PROBE_BYTES // PIECE_BYTES):
-            link.ask("blank", PIECE_BYTES)
+            link.call(FileService.zeros, PIECE_BYTES)
         return _PROBE_BYTES / (time.perf_counter() - started)
 
     def open_rendezvous(self) -> tuple[str, int]:

@@ -20,7 +20,7 @@ def doctor(**options: Any) -> dict[str, Any]:
         nodes = examine_cluster(resources)
     else:
         checkup = Checkup()
-        with closing(FileServer("127.0.0.1", lambda *_: None)) as server:
+        with closing(FileServer("127.0.0.1")) as server:
             speed = {"from_driver_bytes_per_s": checkup.from_driver(server.address)}
         nodes = [checkup.examine(resources.scratch_dir) | speed]
     return {"nodes": nodes, "problems": problems_of(nodes, versions()), "notices": _notices(nodes)}

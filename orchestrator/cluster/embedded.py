@@ -9,11 +9,12 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 from unittest import mock
 
 import psutil
+import ray
 
+from orchestrator.cluster.ray_compat import bare_nodes, loopback_only, no_upload_under_uv
 from workers.errors import RunError
 from workers.runtime.gpus import built_for_gpus, machine_has_gpus
 
@@ -35,12 +36,10 @@ _OBJECT_STORE_BYTES = 256 << 20  # only control messages pass through it
 @contextmanager
 def on_loopback() -> Iterator[str]:
     """Yields a folder for a cluster's files. The processes that name it end with the context."""
-    from ray._private import ray_constants
-
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT, PYTHONPATH=path))
-        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(loopback_only())
         folder = tempfile.mkdtemp(prefix="ray-", dir=_short_temporary_folder())
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(sigterm_restored())
@@ -49,25 +48,7 @@ def on_loopback() -> Iterator[str]:
 
 
 @contextmanager
-def bare_nodes() -> Iterator[None]:
-    """Nodes started meanwhile have only the processes that actors need."""
-    from ray._private import utils
-    from ray._private.node import Node
-
-    # The API server asks the cloud metadata addresses where it runs, and no flag stops that.
-    # The autoscaler and the log monitor have nothing to do here.
-    unused = ("start_api_server", "start_monitor", "start_log_monitor")
-    skipped: dict[str, Any] = dict.fromkeys(unused, lambda *_, **__: None)
-    # With its full dependencies, the node's agent spends seconds on imports that are not used.
-    minimal = mock.patch.object(utils, "get_dashboard_dependency_error", ImportError)
-    with mock.patch.multiple(Node, **skipped), minimal:
-        yield
-
-
-@contextmanager
 def embedded_ray(cpus: int) -> Iterator[None]:
-    import ray
-
     # Ray would hand out the GPUs that it counts, even to a torch that was installed for CPUs.
     gpus = None if not machine_has_gpus() or built_for_gpus() else 0
     with on_loopback() as folder:
@@ -90,13 +71,6 @@ def embedded_ray(cpus: int) -> Iterator[None]:
         yield
 
 
-def no_upload_under_uv() -> Any:
-    """Under `uv run`, Ray would send the whole working folder to its workers."""
-    from ray._private import ray_constants
-
-    return mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
-
-
 def _short_temporary_folder() -> str:
     """Ray puts sockets below it, and a socket's path has at most 107 bytes."""
     usual = tempfile.gettempdir()
@@ -116,8 +90,6 @@ def sigterm_restored() -> Iterator[None]:
 
 def _stop(folder: str) -> None:
     """End this cluster's processes: the children that name its folder, and all below them."""
-    import ray
-
     ours: list[psutil.Process] = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):

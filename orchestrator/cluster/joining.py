@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import services
 
-import orchestrator
 import workers
-from orchestrator.cluster.embedded import no_upload_under_uv, sigterm_restored
+from orchestrator.cluster.embedded import sigterm_restored
+from orchestrator.cluster.ray_compat import find_cluster, no_upload_under_uv, own_address
 from workers.errors import InputError
 
 _CONNECT_S = 10
@@ -26,12 +24,8 @@ def joined_ray(address: str) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(sigterm_restored())
         host, port, ours = _reach(address)
-        # Ray finds this node's address by a route to a public resolver. The cluster's will do.
-        perspective = mock.patch.object(
-            services, "node_ip_address_from_perspective", lambda _: ours
-        )
         stack.callback(ray.shutdown)
-        with perspective, no_upload_under_uv():
+        with own_address(ours), no_upload_under_uv():
             try:
                 ray.init(
                     address=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
@@ -49,20 +43,16 @@ def joined_ray(address: str) -> Iterator[None]:
 
 def _reach(address: str) -> tuple[str, int, str]:
     """The cluster's host and port, and this node's address on the way there."""
+    if address == "auto":
+        try:
+            address = find_cluster()
+        except ConnectionError:
+            raise InputError("--address auto finds no Ray cluster on this machine") from None
     if "://" in address:
         raise InputError(
             f"the address {address} is not a Ray cluster's own; give `auto` or HOST:PORT on one of "
             "its nodes, send the job there with `ray job submit`, or run here with --address local"
         )
-    if address == "auto":
-        try:
-            found = services.get_ray_address_from_environment(address, None)
-        except ConnectionError:
-            raise InputError("--address auto finds no Ray cluster on this machine") from None
-        if found != address:
-            return _reach(found)
-        with mock.patch.dict(os.environ, RAY_ADDRESS=""):  # Ray would answer with this again
-            return _reach(address)
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535:
         raise InputError(f"the address {address!r} is neither `auto` nor HOST:PORT")
@@ -78,4 +68,4 @@ def _own_code() -> dict[str, Any] | None:
     job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}").get("runtime_env") or {}
     if job.get("py_modules"):
         return None
-    return {"py_modules": [str(Path(each.__path__[0])) for each in (orchestrator, workers)]}
+    return {"py_modules": [str(Path(__file__).parents[1]), *workers.__path__]}

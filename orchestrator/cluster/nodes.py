@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray._private import state
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -21,6 +20,7 @@ from orchestrator.cluster.placement import (
     place_workers,
     shortage,
 )
+from orchestrator.cluster.ray_compat import free_resources, largest_size
 from workers.errors import InputError
 
 WAIT_S, AUTOSCALING_WAIT_S = 20, 1800
@@ -29,7 +29,8 @@ _POLL_S, _REMIND_S = 0.2, 15
 
 
 def list_nodes() -> list[Node]:
-    free, ours = state.available_resources_per_node(), ray.get_runtime_context().get_node_id()
+    free = free_resources()
+    ours = ray.get_runtime_context().get_node_id()
     return [
         Node(
             id=(id_ := node["NodeID"]),
@@ -49,11 +50,6 @@ def list_nodes() -> list[Node]:
 
 def on_node(node: Node) -> Any:
     return NodeAffinitySchedulingStrategy(node.id, soft=False)
-
-
-def largest_size() -> dict[str, int]:
-    """What an autoscaler may grow the cluster to."""
-    return state.state.get_max_resources_from_cluster_config() or {}
 
 
 def request_for(workers: int | None, threads: int | None) -> ResourceRequest:
@@ -87,9 +83,8 @@ def wait_for_room(
                 )
             if waited - reminded > _REMIND_S and waited > 1:
                 whom = "the autoscaler" if growing else "room"
-                say(
-                    f"waiting up to {duration(limit - waited)} for {whom}: {shortage(nodes, request)}"
-                )
+                left = duration(limit - waited)
+                say(f"waiting up to {left} for {whom}: {shortage(nodes, request)}")
                 reminded = waited
 
 

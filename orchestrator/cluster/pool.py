@@ -1,78 +1,62 @@
-"""The driver's handle on its workers, wherever they run."""
+"""The driver's handle on its workers, whether they are Ray actors or one in its own process.
+
+`Worker` imports torch, which takes seconds, so it is imported only once the actors are starting.
+"""
 
 import gc
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple
 
-from orchestrator.base.progress import Progress
 from orchestrator.base.settings import Resources
+from orchestrator.cluster.remote import Label, Remote, Role, Ticket
 from workers.errors import OutOfMemory, is_out_of_memory
-from workers.runtime.gpus import machine_has_gpus, usable_gpus
-from workers.runtime.memory import usable_cores
+from workers.runtime.call import Args, Call, Result
 
-Label = TypeVar("Label")
+if TYPE_CHECKING:
+    import torch
+
+    from workers.comm.group import Group
+    from workers.context import WorkerContext
+    from workers.worker import Worker
 
 
 class WorkerSlot(NamedTuple):
+    """Where a worker runs."""
+
     node: str
     host: str
     threads: int | None  # None: a share of the cores that the worker finds
 
 
-class WorkerPool(ABC):
-    """Each worker runs the calls submitted to it in order."""
-
-    size: int
-
-    @abstractmethod
-    def submit(self, rank: int, method: str, *args: Any) -> Any:
-        """Queue a call of a `Worker` method, and return a ticket for it."""
-
-    @abstractmethod
-    def as_completed(self, tickets: dict[Any, Label]) -> Iterator[tuple[Label, Any]]:
-        """Each ticket's label and result as it arrives. Raises if a call fails or a worker dies."""
-
+class WorkerPool(Remote["Worker"]):
     @abstractmethod
     def slots(self) -> list[WorkerSlot]:
-        """Where each worker is, once all are there."""
+        """By rank, once all workers are there."""
 
     @abstractmethod
     def restart(self) -> None:
-        """End the workers, and begin new ones on what is left. They have yet to be started."""
-
-    def hosts(self) -> list[str]:
-        return [slot.host for slot in self.slots()]
+        """End the workers, and launch new ones on what is left. They have yet to be started."""
 
     @contextmanager
     def shipping(self, function: Any) -> Iterator[None]:
         """A user's function goes with its module's code, which workers may be unable to import."""
         yield
 
-    def gather(self, tickets: Iterable[Any]) -> list[Any]:
-        results = dict(self.as_completed({ticket: at for at, ticket in enumerate(tickets)}))
-        return [results[at] for at in range(len(results))]
-
-    def call(self, rank: int, method: str, *args: Any) -> Any:
-        return self.gather([self.submit(rank, method, *args)])[0]
-
-    def everyone(self, method: str, *args: Any) -> list[Any]:
-        return self.gather([self.submit(rank, method, *args) for rank in range(self.size)])
-
     def start(self, resources: Resources, scratch: Path) -> None:
         """Give the workers their ranks and budgets, and connect them.
 
         `scratch` is a folder of the driver's, which nodes that do not see it replace by their own.
         """
-        from workers.worker import WorkerSettings
+        from workers.worker import Worker, WorkerSettings
 
         slots = self.slots()
         neighbours = Counter(slot.host for slot in slots)
-        rendezvous = self.call(0, "open_rendezvous") if self.size > 1 else None
+        rendezvous = self.call(0, Worker.open_rendezvous) if self.size > 1 else None
         settings = [
             WorkerSettings(
                 rank=rank,
@@ -87,18 +71,54 @@ class WorkerPool(ABC):
             )
             for rank, slot in enumerate(slots)
         ]
-        self.budgets = self.gather([self.submit(s.rank, "start", s) for s in settings])
-        self.facts = self.everyone("facts")
+        self.budgets = self.gather([self.submit(s.rank, Worker.start, s) for s in settings])
+        self.facts = self.call_all(Worker.facts)
         self.device = self.facts[0].device
-        self.notices = list(dict.fromkeys(chain(*self.everyone("take_notices"))))
+        self.notices = list(dict.fromkeys(chain(*self.call_all(Worker.take_notices))))
 
-    def compute_dtype(self, resources: Resources, source: Any) -> Any:
+    def assign(
+        self,
+        role: Callable[Concatenate["WorkerContext", "Group", Args], Role],
+        rank: int | None = None,
+    ) -> Callable[Args, Remote[Role]]:
+        """`pool.assign(Role)(arguments)` makes a role on every worker, or only on `rank`.
+
+        It replaces the role that they had.
+        """
+        from workers.worker import Worker
+
+        def make(*args: Args.args, **kwargs: Args.kwargs) -> Remote[Role]:
+            ranks = range(self.size) if rank is None else [rank]
+            self.gather([self.submit(each, Worker.assign, role, args, kwargs) for each in ranks])
+            return _RemoteRole(self)
+
+        return make
+
+    def compute_dtype(self, resources: Resources, source: "torch.dtype") -> "torch.dtype":
         import torch
+
+        from workers.worker import Worker
 
         if resources.dtype is not None:
             return getattr(torch, resources.dtype)
-        choices = set(self.everyone("fastest_dtype", source))
+        choices = set(self.call_all(Worker.fastest_dtype, source))
         return choices.pop() if len(choices) == 1 else torch.float32
+
+
+class _RemoteRole(Remote[Role]):
+    def __init__(self, pool: WorkerPool) -> None:
+        self._pool = pool
+        self.size = pool.size
+
+    def send(self, rank: int, call: Call[Role, Result]) -> Ticket[Result]:
+        from workers.worker import Worker
+
+        return self._pool.submit(rank, Worker.act, call)
+
+    def as_completed(
+        self, tickets: Mapping[Ticket[Result], Label]
+    ) -> Iterator[tuple[Label, Result]]:
+        return self._pool.as_completed(tickets)
 
 
 class InProcessPool(WorkerPool):
@@ -110,18 +130,21 @@ class InProcessPool(WorkerPool):
         from workers.worker import Worker
 
         self.worker = Worker()
-        self._queue: deque[tuple[object, str, tuple[Any, ...]]] = deque()
+        self._queue: deque[Ticket[Any]] = deque()
 
-    def submit(self, rank: int, method: str, *args: Any) -> object:
-        self._queue.append((ticket := object(), method, args))
-        return ticket
+    def send(self, rank: int, call: Call["Worker", Result]) -> Ticket[Result]:
+        self._queue.append(Ticket(call))
+        return self._queue[-1]
 
-    def as_completed(self, tickets: dict[Any, Label]) -> Iterator[tuple[Label, Any]]:
+    def as_completed(
+        self, tickets: Mapping[Ticket[Result], Label]
+    ) -> Iterator[tuple[Label, Result]]:
         waiting = dict(tickets)
         try:
             while waiting:
-                ticket, method, args = self._queue.popleft()
-                result = getattr(self.worker, method)(*args)
+                ticket = self._queue.popleft()
+                result = ticket.handle.on(self.worker)
+                ticket.handle = None  # its arguments may be large
                 if ticket in waiting:
                     yield waiting.pop(ticket), result
         except BaseException as error:
@@ -138,27 +161,3 @@ class InProcessPool(WorkerPool):
         self.worker.close()
         self.worker = type(self.worker)()
         gc.collect()  # the failed call's tensors
-
-
-@contextmanager
-def open_pool(
-    resources: Resources, say: Callable[[str], None] | None = None
-) -> Iterator[WorkerPool]:
-    """Workers that are still importing while the caller plans. They end with the context."""
-    # The driver's own GPUs, sound or not, mean nothing to a cluster that the job is sent to.
-    counts_gpus = resources.address is None and machine_has_gpus()
-    size = resources.workers or (counts_gpus and usable_gpus()) or 1
-    if size > 1 or resources.address is not None:
-        from orchestrator.cluster.ray_pool import ray_pool
-
-        if resources.address is None:
-            resources = resources.model_copy(update={"workers": size})
-        tell = say or Progress(resources.quiet).say
-        with ray_pool(resources, max(size, usable_cores()), tell) as pool:
-            yield pool
-        return
-    alone = InProcessPool()
-    try:
-        yield alone
-    finally:
-        alone.worker.close()

@@ -39,7 +39,7 @@ def examine_cluster(resources: Resources) -> list[dict[str, Any]]:
 
 
 def _measure_links(sound: list[tuple[Any, dict[str, Any]]], timeout: float) -> None:
-    with closing(FileServer(ray.util.get_node_ip_address(), lambda *_: None)) as server:
+    with closing(FileServer(ray.util.get_node_ip_address())) as server:
         for actor, report in sound:
             ticket = actor.from_driver.remote(server.address)
             speed = _answer(ticket, report, "its link to the driver", timeout)

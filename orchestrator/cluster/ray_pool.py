@@ -3,10 +3,10 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import cloudpickle
@@ -18,10 +18,15 @@ from orchestrator.cluster.embedded import embedded_ray
 from orchestrator.cluster.imports import importing_in_background
 from orchestrator.cluster.joining import joined_ray
 from orchestrator.cluster.placement import Placement, place_workers
-from orchestrator.cluster.pool import Label, WorkerPool, WorkerSlot
+from orchestrator.cluster.pool import WorkerPool, WorkerSlot
+from orchestrator.cluster.remote import Label, Ticket
 from orchestrator.cluster.watchdog import Watchdog
 from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost
+from workers.runtime.call import Call, Result
 from workers.storage.file_server import FileServer
+
+if TYPE_CHECKING:
+    from workers.worker import Worker
 
 _START_S = 600
 _GOODBYE_S = 5
@@ -58,16 +63,18 @@ class RayPool(WorkerPool):
         threads = self._placement.threads if self._reserves else None
         return [WorkerSlot(node.id, node.host, threads) for node in self._placement.nodes]
 
-    def submit(self, rank: int, method: str, *args: Any) -> Any:
-        self._queues[rank].append(ticket := self.actors[rank].call.remote(method, pack(args)))
-        return ticket
+    def send(self, rank: int, call: Call["Worker", Result]) -> Ticket[Result]:
+        self._queues[rank].append(self.actors[rank].call.remote(pack(call)))
+        return Ticket(self._queues[rank][-1])
 
-    def as_completed(self, tickets: dict[Any, Label]) -> Iterator[tuple[Label, Any]]:
-        waiting = dict(tickets)
+    def as_completed(
+        self, tickets: Mapping[Ticket[Result], Label]
+    ) -> Iterator[tuple[Label, Result]]:
+        waiting = {ticket.handle: label for ticket, label in tickets.items()}
         while waiting:
-            for ticket, result in self._arrivals():
-                if ticket in waiting:
-                    yield waiting.pop(ticket), unpack(result)
+            for handle, result in self._arrivals():
+                if handle in waiting:
+                    yield waiting.pop(handle), unpack(result)
 
     def restart(self) -> None:
         self._dismiss()
@@ -96,8 +103,10 @@ class RayPool(WorkerPool):
 
     def close(self) -> None:
         if self.actors and not self._pending() and not self.broken:
+            from workers.worker import Worker
+
             with suppress(ray.exceptions.RayError):  # idle workers remove their own scratch files
-                goodbyes = [actor.call.remote("close", pack(())) for actor in self.actors]
+                goodbyes = [self.submit(rank, Worker.close).handle for rank in range(self.size)]
                 ray.wait(goodbyes, num_returns=self.size, timeout=_GOODBYE_S)
         self._dismiss()
 

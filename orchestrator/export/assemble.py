@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 from torch import nn
 
 from orchestrator.cluster.pool import WorkerPool
@@ -20,6 +20,7 @@ from orchestrator.planning.model_info import ModelInfo
 from workers.storage.durable import sync
 from workers.storage.headers import INDEX, StoredTensor, read_json
 from workers.storage.shards import SHARD_BYTES, Shard
+from workers.worker import Worker
 
 # They describe the source's weights, and would mislead a loader of the export's.
 _REWRITTEN = {
@@ -40,14 +41,17 @@ def complete(
     destination: Destination,
     schemes: list[QuantizationScheme],
     quantized_modules: Iterable[str],
-    cache_scheme: QuantizationArgs | None = None,
+    entries: dict[str, Any] | None = None,
     sparsity: dict[str, Any] | None = None,
 ) -> list[str]:
-    """Add all that the blocks' shards lack. Returns the source's files that were left out."""
+    """Add all that the blocks' shards lack. Returns the source's files that were left out.
+
+    `entries` are further settings of the `quantization_config`.
+    """
     folder = destination.partial
     _copy_remaining(pool, model_info, weights, destination)
     _write_index(weights, folder)
-    _write_config(model_info, weights, folder, schemes, quantized_modules, cache_scheme, sparsity)
+    _write_config(model_info, weights, folder, schemes, quantized_modules, entries or {}, sparsity)
     return _copy_side_files(model_info, folder)
 
 
@@ -71,7 +75,7 @@ def _copy_remaining(
         room -= weights.info(name).nbytes
     source = model_info.listing()
     tickets = [
-        pool.submit(at % pool.size, "copy_tensors", source, group, f"model-rest-{at + 1}")
+        pool.submit(at % pool.size, Worker.copy_tensors, source, group, f"model-rest-{at + 1}")
         for at, group in enumerate(groups)
     ]
     for shards in pool.gather(tickets):
@@ -125,7 +129,7 @@ def _write_config(
     folder: Path,
     schemes: list[QuantizationScheme],
     quantized_modules: Iterable[str],
-    cache_scheme: QuantizationArgs | None,
+    entries: dict[str, Any],
     sparsity: dict[str, Any] | None,
 ) -> None:
     """The source's config, with a `quantization_config` if there are schemes."""
@@ -133,7 +137,7 @@ def _write_config(
     if weights.dtype is not None:
         _set_dtype(config, str(weights.dtype).removeprefix("torch."))
     write_json(folder / "config.json", config)
-    if schemes or cache_scheme:
+    if schemes or entries:
         formats = {getattr(scheme.format, "value", scheme.format) for scheme in schemes}
         formats = formats or {"dense"}
         quantization = QuantizationConfig(
@@ -141,7 +145,7 @@ def _write_config(
             format=next(iter(formats)) if len(formats) == 1 else "mixed-precision",
             quantization_status="frozen" if schemes and formats == {"dense"} else "compressed",
             ignore=_dense_names(model_info, weights, set(quantized_modules)) if schemes else [],
-            kv_cache_scheme=cache_scheme,
+            **entries,
         )
         ModelCompressor(quantization_config=quantization).update_config(str(folder))
         sync(folder / "config.json")

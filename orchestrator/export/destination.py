@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from workers.errors import InputError, RunError, size
 from workers.storage.durable import publish, sync
+from workers.storage.store import DISK
 
 STATE = ".shardline"
 REPORT, PAGE, LOG = "shardline-report.json", "shardline-report.html", "shardline.log"
@@ -106,8 +107,9 @@ class Destination:
     def reject(self, pattern: str) -> None:
         """Remove files from the inbox."""
         assert self._inbox is not None
-        for path in self._inbox.glob(pattern):
-            path.unlink()
+        for path in DISK.list(self._inbox):
+            if path.match(pattern):
+                DISK.delete(path)
 
     def clear(self, keep: set[str]) -> None:
         """Remove what an earlier attempt left unfinished."""

@@ -1,6 +1,7 @@
-"""From a run's committed blocks to a whole export, and what its modules say about it."""
+"""From a run's committed blocks to a whole export."""
 
-from collections import defaultdict
+from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.pool import WorkerPool
@@ -8,12 +9,13 @@ from orchestrator.export import assemble
 from orchestrator.export.destination import Destination
 from orchestrator.export.weights_map import GlobalWeightsMap
 from orchestrator.planning.plan import Plan
-from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import RECIPE
 from workers.errors import RunError, some
 from workers.passes.head import HeadPass
-from workers.protocol import NO_TOKENS, BlockResult, ModuleRecord, Task
+from workers.protocol import BlockResult, ModuleRecord, Task
+from workers.storage.durable import checksum
 from workers.storage.headers import read_json
+from workers.worker import Worker
 
 
 def round_head(
@@ -22,8 +24,8 @@ def round_head(
     """As one more block, if the recipe takes the head."""
     if plan.head is None:
         return {}
-    pool.call(0, "assign", HeadPass, task)
-    result = pool.call(0, "act", "round", plan.head, plan.members[-1].treatment.solver)
+    role = pool.assign(HeadPass, rank=0)(task)
+    result = role.call(0, HeadPass.round, plan.head, plan.members[-1].treatment.solver)
     for shard in result.shards:
         destination.adopt(shard.file)
     return {result.index: result}
@@ -32,12 +34,12 @@ def round_head(
 def write_export(
     pool: WorkerPool,
     plan: Plan,
-    recipe: Recipe,
     blocks: dict[int, BlockResult],
     destination: Destination,
 ) -> tuple[GlobalWeightsMap, list[str]]:
     """The export's tensors, and the source's files that were left out."""
-    model_info, folder = plan.model_info, destination.partial
+    model_info = plan.model_info
+    folder = destination.partial
     weights = GlobalWeightsMap(model_info.checkpoint)
     weights.drop(model_info.tied_copies())
     for block in plan.blocks:
@@ -57,7 +59,7 @@ def write_export(
         destination,
         plan.schemes,
         [member.name for member in plan.quantized],
-        plan.cache_scheme,
+        {key: value for step in plan.steps for key, value in step.config.items()},
         _sparsity_config(plan, modules, weights),
     )
     if plan.unties_head:
@@ -65,37 +67,13 @@ def write_export(
         for each in (config, config.get("text_config", {})):
             each["tie_word_embeddings"] = False
         assemble.write_json(folder / "config.json", config)
-    assemble.write_text(folder / RECIPE, recipe.to_yaml())
+    assemble.write_text(folder / RECIPE, plan.recipe.to_yaml())
     return weights, left
 
 
-def compression_figures(plan: Plan, modules: list[ModuleRecord]) -> dict[str, Any]:
-    """The report's account of sizes and zeros."""
-    sparse = [module for module in modules if module.sparsity is not None]
-    found = [module for module in modules if module.source_sparsity is not None]
-    bits = plan.average_bits
-    return {
-        "bits_per_weight": bits and round(bits, 4),
-        "sparsity": _zeros(sparse, "sparsity"),
-        "source_sparsity": _zeros(found, "source_sparsity"),
-    }
-
-
-def compression_notices(modules: list[ModuleRecord]) -> list[str]:
-    notices = []
-    if found := _zeros([m for m in modules if m.source_sparsity is not None], "source_sparsity"):
-        notices.append(
-            f"the source is sparse, and its zeros are kept: {found['zeros']:.1%} of the weights of "
-            f"{found['matrices']} matrices"
-        )
-    blind = defaultdict(list)
-    for module in modules:
-        if module.unobserved:
-            blind[module.unobserved].append(module.name)
-    return notices + [f"{what}, as {NO_TOKENS}: {some(names)}" for what, names in blind.items()]
-
-
-def _zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:
+def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:
+    """Over the modules that have this figure."""
+    modules = [module for module in modules if getattr(module, field) is not None]
     if not modules:
         return None
     sizes = [module.shape[0] * module.shape[1] for module in modules]
@@ -109,14 +87,24 @@ def _sparsity_config(
 ) -> dict[str, Any] | None:
     """Only for the bitmask formats: vLLM refuses a sparsity config that has targets."""
     masked = [module for module in modules if f"{module.name}.bitmask" in weights]
-    if (figures := _zeros(masked, "sparsity")) is None:
+    if (figures := count_zeros(masked, "sparsity")) is None:
         return None
     stems = {module.name for module in masked}
     names = [m.name for m in plan.members if m.experts is None and m.matrices.keys() & stems]
     return {
-        "format": plan.sparse_format,
+        "format": plan.recipe.sparse_format,
         "targets": sorted({*names, *stems}),
         "ignore": [],
         "global_sparsity": figures["zeros"],
         "sparsity_structure": figures["structure"],
     }
+
+
+def checksums_by_workers(pool: WorkerPool, reaches: list[bool], paths: list[Path]) -> list[str]:
+    """Workers that reach the output folder read its shards back; the driver only if none does."""
+    ranks = [rank for rank, direct in enumerate(reaches) if direct]
+    if not ranks:
+        return list(map(checksum, paths))
+    return pool.gather(
+        [pool.submit(rank, Worker.checksum, path) for rank, path in zip(cycle(ranks), paths)]
+    )

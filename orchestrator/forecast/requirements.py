@@ -3,51 +3,47 @@
 from collections import Counter
 from typing import Any
 
-from orchestrator.forecast.hardware import Hardware
+from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.memory import node_memory, worker_memory
-from orchestrator.forecast.timing import Timing
-from orchestrator.forecast.workload import Workload
 from workers.errors import size
 
 
 class Requirements:
-    def __init__(
-        self, workload: Workload, hardware: Hardware, on_ray: bool, forward: int = 0
-    ) -> None:
-        self._workload, self._hardware, self._on_ray = workload, hardware, on_ray
-        self.memory = worker_memory(workload, hardware, forward)
+    def __init__(self, costs: CostModel) -> None:
+        self._costs = costs
+        self._workload = costs.workload
+        self._hardware = costs.hardware
+        self._memory = worker_memory(costs)
 
-    def figures(self) -> dict[str, Any]:
-        workload, hardware, memory = self._workload, self._hardware, self.memory
-        timing, workers, count = (
-            Timing(workload, hardware),
-            len(hardware.places),
-            len(workload.blocks),
-        )
+    def figures(self, on_ray: bool) -> dict[str, Any]:
+        costs = self._costs
+        memory = self._memory
+        workers = costs.workers
+        blocks = len(self._workload.blocks)
         return {
-            "blocks_per_worker": [len(range(rank, count, workers)) for rank in range(workers)],
+            "blocks_per_worker": [len(range(rank, blocks, workers)) for rank in range(workers)],
             "device_bytes": memory.device,
-            "device_budget_bytes": hardware.budget.device,
+            "device_budget_bytes": self._hardware.budget.device,
             "host_bytes": memory.host,
-            "host_budget_bytes": hardware.budget.host,
-            "node_bytes": node_memory(workload, hardware, memory, self._on_ray),
+            "host_budget_bytes": self._hardware.budget.host,
+            "node_bytes": node_memory(costs, memory) if on_ray else memory.host,
             "scratch_bytes": memory.scratch,
             "device_activation_bytes": memory.activations.device,
             "host_activation_bytes": memory.activations.host,
             "disk_activation_bytes": memory.activations.disk,
-            "snapshot_bytes": workload.tokens
-            * workload.hidden
-            * workload.itemsize
-            * workload.variants,
-            "network_bytes": timing.network_bytes(workers),
-            "seconds": round(timing.seconds(workers), 1),
-            "useful_workers": timing.useful_workers(),
+            "snapshot_bytes": self._workload.hidden_state_bytes * self._workload.variants,
+            "network_bytes": costs.network_bytes() if workers > 1 else 0,
+            "seconds": round(costs.seconds(workers), 1),
+            "useful_workers": costs.useful_workers(),
         }
 
     def problems(self) -> list[str]:
         """Why the job cannot run here, each with what to change."""
-        memory, places, found = self.memory, self._hardware.places, []
-        budget, neighbours = self._hardware.budget, Counter(place.node for place in places)
+        memory = self._memory
+        places = self._hardware.places
+        budget = self._hardware.budget
+        neighbours = Counter(place.node for place in places)
+        found = []
         halved = "--dtype bfloat16, " if self._workload.itemsize > 2 else ""
         if memory.least_weights > budget.device:
             found.append(
@@ -78,7 +74,7 @@ class Requirements:
         return found
 
     def cautions(self) -> list[str]:
-        need, budget = self.memory.least_device, self._hardware.budget.device
+        need, budget = self._memory.least_device, self._hardware.budget.device
         if need <= budget:
             return []
         return [

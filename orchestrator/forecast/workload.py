@@ -29,7 +29,7 @@ class BlockWorkload:
 
     @property
     def expert_parameters(self) -> int:
-        return sum(spec.count * one_expert(spec) for spec in self.experts)
+        return sum(spec.count * spec.expert_parameters for spec in self.experts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,6 @@ class Workload:
     tensors: int
     source_itemsize: int
     itemsize: int  # of the compute type
-    schedule: str
     variants: int  # 2 where the original model's activations are kept as well
     batches: list[tuple[int, int]]  # rows and length of each micro-batch
     gathers_hessians: bool = True
@@ -57,13 +56,10 @@ class Workload:
     def batch_tokens(self) -> int:
         return max((rows * length for rows, length in self.batches), default=0)
 
-    def share(self, count: int, workers: int) -> int:
-        """The most that one worker has of a block's micro-batches or experts."""
-        return -(-count // workers) if self.schedule == "sequential" else count
-
-
-def one_expert(spec: ExpertsSpec) -> int:
-    return (spec.up_rows + spec.width) * spec.hidden
+    @property
+    def hidden_state_bytes(self) -> int:
+        """Of all tokens."""
+        return self.tokens * self.hidden * self.itemsize
 
 
 def shapes_of(batches: list[Inputs]) -> list[tuple[int, int]]:
@@ -71,7 +67,7 @@ def shapes_of(batches: list[Inputs]) -> list[tuple[int, int]]:
 
 
 def workload_of(
-    plan: Plan, schedule: str, correction: bool, dtype: torch.dtype, batches: list[tuple[int, int]]
+    plan: Plan, variants: int, dtype: torch.dtype, batches: list[tuple[int, int]]
 ) -> Workload:
     model_info, tensors = plan.model_info, plan.model_info.checkpoint.tensors
     config: Any = model_info.model.config.get_text_config()
@@ -97,8 +93,7 @@ def workload_of(
         tensors=len(tensors),
         source_itemsize=model_info.checkpoint.dtype.itemsize,
         itemsize=dtype.itemsize,
-        schedule=schedule,
-        variants=2 if schedule == "sequential" and correction else 1,
+        variants=variants,
         batches=batches,
         gathers_hessians=plan.uses_hessians or any(each.needs.hessian for each in smoothings),
         factors_hessians=plan.uses_hessians,
@@ -116,7 +111,7 @@ def _block(module: nn.Module, block: BlockPlan, source: int, output: int) -> Blo
     widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
     return BlockWorkload(
         name=block.name,
-        dense=parameters - sum(spec.count * one_expert(spec) for spec in experts),
+        dense=parameters - sum(spec.count * spec.expert_parameters for spec in experts),
         stages=tuple((count, key[2]) for key, count in rows.items()),
         experts=experts,
         widest=max(widths, default=0),

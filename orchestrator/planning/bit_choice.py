@@ -1,31 +1,23 @@
-"""`target_bits`: measuring each layer's sensitivity, and choosing its bits."""
+"""`target_bits`: which layers' bits are free, and choosing them from their measured losses."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from orchestrator.base.progress import Progress
-from orchestrator.cluster.pool import WorkerPool
-from orchestrator.data.samples import Inputs, Samples
 from orchestrator.planning.plan import Member, Plan
-from orchestrator.recipe import Recipe
 from workers.compress.allocation import allocate
 from workers.errors import InputError
-from workers.model.local import ModelSpec
-from workers.passes.sensitivity import Layer, SensitivityPass
+from workers.passes.sensitivity import Layer
 
-_ROWS, _LENGTH = 4, 128  # that are measured on
 _PROBED_BITS = 4
 
 
-class Precisions:
+class BitChoice:
     """The layers whose bits are free, and their sizes. Refuses a target that cannot be met."""
 
-    def __init__(self, plan: Plan, recipe: Recipe) -> None:
+    def __init__(self, plan: Plan) -> None:
+        recipe = plan.recipe
         assert recipe.target_bits is not None
-        self._plan = plan
         by_layer: dict[str, list[Member]] = defaultdict(list)
         for member in plan.quantized:
             if member.is_free:
@@ -45,7 +37,7 @@ class Precisions:
         grids = tuple(replace(solver.grid, bits=bits) for bits in self._bits)
         probed = min(range(len(grids)), key=lambda at: abs(self._bits[at] - _PROBED_BITS))
         self._names = list(by_layer)
-        self._layers = [
+        self.layers = [
             Layer(tuple(member.name for member in each), each[0].block, grids, probed)
             for each in by_layer.values()
         ]
@@ -63,33 +55,17 @@ class Precisions:
                 f"{self._bits[0]}-bit weights take {8 * (least + fixed) / weights:.3f} bits"
             )
 
-    def choose(
-        self, pool: WorkerPool, spec: ModelSpec, samples: Samples, progress: Progress
-    ) -> dict[str, dict[str, Any]]:
-        """For each layer: its `bits`, and the `kl` that was measured with it alone rounded."""
-        count = len(self._plan.blocks)
-        errors: dict[int, list[float]] = {}
-        pool.everyone("assign", SensitivityPass, spec, self._layers)
-        pool.submit(0, "act", "feed", _few_tokens(samples))
-        tickets = {}
-        for index in range(count):
-            upcoming = index + pool.size if index + pool.size < count else None
-            tickets[pool.submit(index % pool.size, "act", "visit", index, upcoming)] = index
-        with progress.blocks("measured", count, at_once=pool.size) as advance:
-            for _, found in pool.as_completed(tickets):
-                errors |= found
-                advance()
-        measured = pool.call(count % pool.size, "act", "score")
-        pool.everyone("act", "finish")
+    def choose(self, errors: dict[int, list[float]], kls: list[float]) -> dict[str, dict[str, Any]]:
+        """From each layer's squared error on every grid, and its KL on the probed one."""
         # The KL follows the weights' squared error, which gives it on the other grids.
         losses = [
             [kl * error / (errors[at][layer.probed] or 1) for error in errors[at]]
-            for at, (layer, kl) in enumerate(zip(self._layers, measured, strict=True))
+            for at, (layer, kl) in enumerate(zip(self.layers, kls, strict=True))
         ]
         chosen = allocate(self._sizes, losses, self._budget)
         return {
             name: {"bits": self._bits[at], "kl": kl}
-            for name, at, kl in zip(self._names, chosen, measured, strict=True)
+            for name, at, kl in zip(self._names, chosen, kls, strict=True)
         }
 
 
@@ -97,14 +73,3 @@ def describe_choice(plan: Plan, bits: dict[str, int]) -> str:
     counts = sorted(Counter(bits.values()).items())
     layers = ", ".join(f"{count} at {each}" for each, count in counts)
     return f"precision: {plan.average_bits:.3f} bits a weight with its scales; layers: {layers}"
-
-
-def _few_tokens(samples: Samples) -> Inputs:
-    """One micro-batch of the longest rows' starts. A row with an image cannot be cut."""
-    rows = [inputs["input_ids"][0] for inputs in samples.inputs if set(inputs) == {"input_ids"}]
-    if not rows:
-        return samples.inputs[0]
-    rows = sorted((row[:_LENGTH] for row in rows), key=len, reverse=True)
-    rows = [row for row in rows if len(row) >= len(rows[0]) // 2][: _ROWS * _LENGTH // len(rows[0])]
-    ids = torch.stack([row[: len(rows[-1])] for row in rows])
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}

@@ -1,77 +1,25 @@
-"""Which of a model's folds a recipe smooths, and which caches it quantizes."""
+"""Which of a model's folds a recipe smooths."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-
-from compressed_tensors.utils import get_num_kv_heads
-from torch import Tensor, nn
 
 from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.schemes import cache_scheme_of, smoothing_of
+from orchestrator.planning.schemes import smoothing_of
 from orchestrator.planning.targets import matches
 from orchestrator.recipe import Recipe
-from workers.compress.packing import input_grid_of
 from workers.errors import InputError, some
-from workers.model.caches import attention_stems, through_cache
 from workers.model.experts import folds_inside
 from workers.model.folds import find_folds
-from workers.model.replay import without_cache
-from workers.model.targets import BlockPlan, Cache, Fold
-from workers.model.twin import probe_input, running
+from workers.model.targets import BlockPlan, Fold
+from workers.steps.step import StepPlan
 
 
-def with_caches(model_info: ModelInfo, recipe: Recipe, blocks: list[BlockPlan]) -> list[BlockPlan]:
-    if (scheme := cache_scheme_of(recipe)) is None:
-        return blocks
-    model = model_info.model
-    stems = [
-        attention_stems(model.get_submodule(b.name), b.name, model_info.layout) for b in blocks
-    ]
-    seen = _cached_heads(model, [name for each in stems for name in each])
-    if not seen:
-        raise InputError(f"{type(model).__name__} has no key-value cache that loaders quantize")
-    heads = None
-    if scheme.strategy == "attn_head":
-        heads = get_num_kv_heads(model.config.get_text_config(decoder=True))
-        if seen != {heads}:
-            raise InputError(
-                f"the config has {heads} key-value heads, but the caches have {sorted(seen)}, so "
-                "they cannot have a scale for each; use kv_cache: fp8"
-            )
-    inputs = input_grid_of(scheme, recipe.kv_observer or recipe.observer or "minmax")
-    cache = partial(Cache, dtype=model_info.checkpoint.dtype, inputs=inputs, heads=heads)
-    return [
-        replace(block, caches=tuple(cache(name, stem) for name, stem in each.items()))
-        for block, each in zip(blocks, stems, strict=True)
-    ]
-
-
-def _cached_heads(twin: nn.Module, names: list[str]) -> set[int]:
-    seen = set()
-
-    def see(_: str, states: Tensor) -> Tensor:
-        seen.add(states.shape[1])
-        return states
-
-    with running(twin), ExitStack() as stack:
-        for name in names:
-            stack.enter_context(through_cache(twin.get_submodule(name), see))
-        try:
-            twin(**probe_input(twin), **without_cache(twin))
-        except (AttributeError, TypeError, IndexError, RuntimeError) as error:
-            raise InputError(
-                f"{type(twin).__name__} uses its key-value cache for more than storing keys and "
-                f"values, so it cannot be quantized: {error!r}"
-            ) from None
-    return seen
-
-
-def with_folds(model_info: ModelInfo, recipe: Recipe, blocks: list[BlockPlan]) -> list[BlockPlan]:
+def with_folds(
+    model_info: ModelInfo, recipe: Recipe, blocks: list[BlockPlan], steps: list[StepPlan]
+) -> list[BlockPlan]:
     if (settings := smoothing_of(recipe)) is None:
         return blocks
-    choice = _Choice(model_info, recipe, any(block.solvers for block in blocks))
+    choice = _Choice(model_info, recipe, steps, any(block.solvers for block in blocks))
     found = find_folds(model_info.model, model_info.traits)
     choice.refuse_idle_patterns([fold for folds in found for fold in folds], blocks)
     smoothed = [
@@ -92,20 +40,24 @@ def with_folds(model_info: ModelInfo, recipe: Recipe, blocks: list[BlockPlan]) -
 
 
 class _Choice:
-    def __init__(self, model_info: ModelInfo, recipe: Recipe, compresses: bool) -> None:
-        self._model_info, self._layout, self._compresses = model_info, model_info.layout, compresses
-        self._mappings, self._ignore = recipe.smoothing_mappings, recipe.smoothing_ignore or ()
+    def __init__(
+        self, model_info: ModelInfo, recipe: Recipe, steps: list[StepPlan], compresses: bool
+    ) -> None:
+        self._model_info = model_info
+        self._layout = model_info.layout
+        self._steps = steps
+        self._compresses = compresses
+        self._mappings = recipe.smoothing_mappings
+        self._ignore = recipe.smoothing_ignore or ()
         self._needs_grid = recipe.smoothing_method == "awq"
         self._shared = {name for names in model_info.layout.ties for name in names}
 
     def wants(self, fold: Fold, block: BlockPlan) -> bool:
-        # A cache's scales are found before smoothing, which must then leave its contents alone.
-        cached = any(fold.source.startswith(f"{cache.name}.") for cache in block.caches)
         helps = any(self._is_helped(name, block) for name in fold.readers)
         changed = (fold.source, *fold.readers)
         return (
             helps
-            and not cached
+            and not any(step.depends_on(fold.source) for step in self._steps)
             and all(self._can_change(name, block) for name in changed)
             and self._is_asked(fold.source, fold.readers)
         )

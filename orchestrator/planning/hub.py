@@ -49,6 +49,15 @@ class ModelSource:
     unlisted: bool = False  # a mirror would not list the files, so each is asked for by name
 
     @property
+    def name(self) -> str:
+        """What reports call the model: its name on the Hub, or its folder's without the path."""
+        if self.repo is not None:
+            return self.repo.name
+        cached = self.folder.parent.parent.name
+        is_snapshot = self.folder.parent.name == "snapshots" and cached.startswith("models--")
+        return "/".join(cached.split("--")[1:]) if is_snapshot else self.folder.name
+
+    @property
     def notices(self) -> list[str]:
         if self.repo is None or not self.unlisted:
             return []
@@ -99,15 +108,6 @@ def find(model: str | Path, revision: str | None = None) -> ModelSource:
     if not source._has_safetensors():
         source.download()
     return source
-
-
-def name_of(model: str, source: ModelSource) -> str:
-    """What reports call a model: its name on the Hub, or its folder's without the path."""
-    if source.repo is not None:
-        return model
-    cached = source.folder.parent.parent.name
-    is_snapshot = source.folder.parent.name == "snapshots" and cached.startswith("models--")
-    return "/".join(cached.split("--")[1:]) if is_snapshot else source.folder.name
 
 
 def locate(model: str | Path, revision: str | None = None) -> Path:

@@ -16,7 +16,7 @@ from workers.model.twin import ModelTraits, observe
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.headers import StoredTensor, read_folder
 from workers.storage.hub import HubRepo
-from workers.storage.source_reader import HubFiles, Listing
+from workers.storage.source_reader import HubStore, Listing
 
 _COMPARED_BYTES = 64 << 20
 
@@ -103,6 +103,6 @@ def _headers(folder: Path, repo: HubRepo) -> dict[str, StoredTensor]:
     with suppress(InputError):  # all may be here, and the Hub out of reach
         return read_folder(folder)
     try:
-        return read_folder(folder, HubFiles(folder, repo))
+        return read_folder(folder, HubStore(folder, repo))
     except RunError as error:
         raise InputError(str(error)) from None

@@ -3,27 +3,27 @@
 import copy
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.plan import Plan
 from orchestrator.planning.targets import Targets
 from workers.compress.grid import Grid
 from workers.compress.packing import grid_of
-from workers.model.expert_layout import ExpertLayout
 from workers.model.targets import BlockPlan
 
-if TYPE_CHECKING:
-    from orchestrator.planning.plan import Plan
 
-
-def reading_problem(plan: "Plan", targets: Targets) -> str | None:
-    if plan.sparse_format is not None:
-        return f"it has no reader for {plan.sparse_format}"
+def reading_problem(plan: Plan, targets: Targets) -> str | None:
+    if plan.recipe.sparse_format is not None:
+        return f"it has no reader for {plan.recipe.sparse_format}"
+    for step in plan.steps:
+        if problem := step.transformers_problem(bool(plan.schemes)):
+            return problem
     if not plan.schemes:
-        return plan.cache_scheme and "it fails on a config that quantizes the cache and no weights"
+        return None
     experts = [member for member in plan.members if member.experts is not None]
     if len({str(member.treatment.scheme) for member in experts}) > 1:
         return "it decodes all experts by one scheme, and these have several"
@@ -34,33 +34,21 @@ def reading_problem(plan: "Plan", targets: Targets) -> str | None:
     layouts = [member.experts for member in experts if member.experts is not None]
     if experts and not quantized and not _is_fp8(grid):
         return "it takes experts that are only pruned for missing, and leaves them random"
-    return transformers_problem(
-        plan.model_info, targets, layouts, grid, plan.storage == "packed", plan
-    )
-
-
-def transformers_problem(
-    model_info: ModelInfo,
-    targets: Targets,
-    experts: list[ExpertLayout],
-    grid: Grid,
-    packed: bool,
-    plan: "Plan | None" = None,
-) -> str | None:
-    """`grid` is that of the experts, and without a `plan` that of everything."""
-    if not all(layout.transformers_reads_pieces for layout in experts):
+    if not all(layout.transformers_reads_pieces for layout in layouts):
         return "it has no reader for this family's quantized experts, and would leave them random"
     if experts and (problem := _experts_problem(grid)):
         return problem
-    if not _is_fp8(grid) and (dense := joined_on_loading(model_info, targets)):
+    if not _is_fp8(grid) and (dense := joined_on_loading(plan.model_info, targets)):
         return f"it takes dense tensors such as {dense[0]} for missing, and leaves them random"
-    grids = {m.name: m.treatment.solver.grid for m in plan.members} if plan else {}
+    grids = {m.name: m.treatment.solver.grid for m in plan.members}
     kinds = {}  # blocks with the same packed projections are initialized alike
     for block in targets.blocks:
         chosen = [p for p in block.projections if _is_packed(grids.get(p.name, grid))]
         leaves = tuple(p.name.removeprefix(block.name) for p in chosen)
         kinds[leaves] = replace(block, projections=tuple(chosen))
-    if packed and any(_initializes_weights(model_info.model, b) for key, b in kinds.items() if key):
+    if plan.storage == "packed" and any(
+        _initializes_weights(plan.model_info.model, b) for key, b in kinds.items() if key
+    ):
         return "this family's code fails on layers that are packed (--no-compress avoids that)"
     return None
 

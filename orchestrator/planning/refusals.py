@@ -1,20 +1,16 @@
 """What a recipe may ask of a model, but no format can store."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
-from orchestrator.recipe import Recipe
+from orchestrator.planning.plan import Member, Plan
 from workers.compress.pruning import existing_mask, is_two_of_four
 from workers.errors import InputError, some
-
-if TYPE_CHECKING:
-    from orchestrator.planning.plan import Member, Plan
 
 _GROUP_SIZES = (16, 32, 64, 128)
 _UNDER_BITMASKS = ("dense", "int-quantized", "float-quantized", "naive-quantized")
 
 
-def refuse_split_layers(members: list["Member"]) -> None:
+def refuse_split_layers(members: list[Member]) -> None:
     first: dict[str, Member] = {}
     for member in members:
         other = first.setdefault(member.layer, member)
@@ -25,7 +21,7 @@ def refuse_split_layers(members: list["Member"]) -> None:
             )
 
 
-def refuse_ragged(members: list["Member"]) -> None:
+def refuse_ragged(members: list[Member]) -> None:
     ragged: dict[tuple[str, int], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for member in members:
         solver = member.treatment.solver
@@ -51,18 +47,19 @@ def refuse_ragged(members: list["Member"]) -> None:
         raise InputError(f"the {what} {run} does not divide the input width {layers}. {advice}")
 
 
-def refuse_unmaskable(plan: "Plan", recipe: Recipe) -> None:
-    if plan.sparse_format is None:
+def refuse_unmaskable(plan: Plan) -> None:
+    recipe = plan.recipe
+    if recipe.sparse_format is None:
         return
     if plan.storage != "packed":
-        raise InputError(f"{plan.sparse_format} is a compressed format; drop --no-compress")
+        raise InputError(f"{recipe.sparse_format} is a compressed format; drop --no-compress")
     masked = [m for m in plan.members if m.treatment.solver.pruning or recipe.sparsity is None]
     for member in masked:
         scheme = member.treatment.scheme
         if scheme and (scheme.format not in _UNDER_BITMASKS or not scheme.weights.symmetric):
             raise InputError(
-                f"{plan.sparse_format} needs each weight stored by itself and zero as zero, as in "
-                f"W8A8, FP8 or no scheme, but {member.name} is "
+                f"{recipe.sparse_format} needs each weight stored by itself and zero as zero, as "
+                f"in W8A8, FP8 or no scheme, but {member.name} is "
                 f"{scheme.format if scheme.weights.symmetric else 'asymmetric'}"
             )
     # One matrix is looked at now, and each of the others as it is written.
@@ -70,5 +67,7 @@ def refuse_unmaskable(plan: "Plan", recipe: Recipe) -> None:
     if recipe.sparsity is None and key in plan.model_info.checkpoint.tensors:
         weight = plan.model_info.checkpoint.read(key)
         fits = existing_mask(weight) is not None
-        if not fits or (plan.sparse_format == "sparse-24-bitmask" and not is_two_of_four(weight)):
-            raise InputError(f"{key} is not sparse enough for {plan.sparse_format}; set a sparsity")
+        if not fits or (recipe.sparse_format == "sparse-24-bitmask" and not is_two_of_four(weight)):
+            raise InputError(
+                f"{key} is not sparse enough for {recipe.sparse_format}; set a sparsity"
+            )

@@ -76,15 +76,6 @@ def smoothing_of(recipe: Recipe) -> SmoothingSettings | None:
     return SmoothingSettings(method=method, **{k: v for k, v in given.items() if v is not None})
 
 
-def cache_scheme_of(recipe: Recipe) -> QuantizationArgs | None:
-    if recipe.kv_cache is None:
-        return None
-    strategy = "attn_head" if recipe.kv_cache == "fp8_head" else "tensor"
-    return QuantizationArgs(
-        num_bits=8, type="float", strategy=strategy, dynamic=False, symmetric=True
-    )
-
-
 def serving_notices(settings: SolverSettings) -> list[str]:
     grid, inputs, found = settings.grid, settings.inputs, []
     if grid is None:

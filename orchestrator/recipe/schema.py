@@ -17,6 +17,7 @@ from pydantic import (
 
 from orchestrator.base.settings import Settings
 from orchestrator.recipe.files import with_plain_keys
+from workers.errors import InputError
 
 DENSE = "NONE"
 _INTEGER = re.compile(r"W([2-8])A(16|8|4)(_ASYM)?|W4AFP8|INT8")
@@ -272,6 +273,16 @@ class Recipe(Precision):
             "the weighted scale search": any(e.scale_search == "weighted" for e in quantized),
         }
         return next((name for name, used in users.items() if used), None)
+
+    @property
+    def needs_data(self) -> bool:
+        return self.calibrator is not None or self.target_bits is not None
+
+    def refuse_without_data(self) -> None:
+        if self.needs_data:
+            step = self.calibrator or "target_bits"
+            other = ", or use --method rtn" if step == "GPTQ" else ""
+            raise InputError(f"{step} needs calibration data: pass --data{other}")
 
     @property
     def largest_damping(self) -> float:

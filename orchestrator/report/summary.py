@@ -2,10 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from orchestrator.base.progress import describe_loss, duration
+from orchestrator.export.finishing import count_zeros
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.serving import serving_sizes
 from orchestrator.report.serving_command import serving_command
 from workers.errors import RunError, size, some
 from workers.protocol import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
@@ -27,6 +31,23 @@ def require_few_fallbacks(modules: list[ModuleRecord], total: int, allowed: floa
             f"GPTQ failed on {len(idle)} of {total} matrices, whose input was always zero: "
             f"{some(idle)}. Check the model and the data"
         )
+
+
+def model_figures(plan: Plan, modules: list[ModuleRecord]) -> dict[str, Any]:
+    """The report's entries on what the model has become."""
+    bits = plan.average_bits
+    return {
+        "recipe": plan.recipe.model_dump(mode="json"),
+        "loads_in_transformers": plan.transformers_problem is None,
+        "serve_tp": serving_sizes(plan),
+        "source_bytes": plan.source_bytes,
+        "bits_per_weight": bits and round(bits, 4),
+        "sparsity": count_zeros(modules, "sparsity"),
+        "source_sparsity": count_zeros(modules, "source_sparsity"),
+        "smoothed": [fold.source for block in plan.blocks for fold in block.folds],
+        "tokens_per_expert": tokens_per_expert(modules),
+        "modules": [asdict(module) for module in modules],
+    }
 
 
 def tokens_per_expert(modules: Iterable[ModuleRecord]) -> dict[str, list[int]]:
@@ -57,7 +78,16 @@ def warnings_about(modules: list[ModuleRecord], damping: float) -> list[str]:
             f"{len(starved)} {who} starved of tokens and borrowed {whose} block's statistics; "
             f"more varied data would help: {some(worst, 3)}"
         )
-    return found
+    if sparse := count_zeros(modules, "source_sparsity"):
+        found.append(
+            f"the source is sparse, and its zeros are kept: {sparse['zeros']:.1%} of the weights "
+            f"of {sparse['matrices']} matrices"
+        )
+    blind = defaultdict(list)
+    for module in modules:
+        if module.unobserved:
+            blind[module.unobserved].append(module.name)
+    return found + [f"{what}, as {NO_TOKENS}: {some(names)}" for what, names in blind.items()]
 
 
 def closing_summary(report: dict[str, Any], out: str | Path) -> str:

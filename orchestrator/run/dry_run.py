@@ -5,29 +5,26 @@ from typing import Any
 
 import torch
 
-from orchestrator.api import needs_data, parse_options
 from orchestrator.base.progress import duration
 from orchestrator.base.settings import PlanRequest
 from orchestrator.data.batches import default_batch_tokens, micro_batches
-from orchestrator.data.rows import select_rows
+from orchestrator.data.rows import Selection
 from orchestrator.forecast.discovery import asked_about, free_disk, implied_gpu
 from orchestrator.forecast.requirements import Requirements
-from orchestrator.forecast.workload import shapes_of, workload_of
-from orchestrator.planning.bit_choice import Precisions
+from orchestrator.forecast.workload import shapes_of
+from orchestrator.planning.building import make_plan
 from orchestrator.planning.hub import find
 from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.plan import make_plan
-from orchestrator.planning.serving import require_servable, serving_sizes
+from orchestrator.planning.serving import serving_sizes
+from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import with_history
+from orchestrator.schedules.registry import schedule_for
 from workers.errors import size
 
 
-def plan_job(
-    model: str | Path, data: Any = None, *, recipe: Any = None, **options: Any
+def dry_run(
+    model: str | Path, job: PlanRequest, recipe: Recipe, rows: Selection | None
 ) -> dict[str, Any]:
-    """What `quantize` would need. Keywords are as the flags; `problems` says what cannot fit."""
-    job, chosen = parse_options(PlanRequest, recipe, {**options, "data": data})
-    rows = None if data is None else select_rows(data, job)
     notices = []
     if (gpu := implied_gpu(job)) is not None:
         job = job.model_copy(update={"gpu": gpu})
@@ -36,28 +33,23 @@ def plan_job(
     source = find(model, job.revision)
     notices += source.notices
     model_info = ModelInfo(source.folder, job.trust_remote_code, source.repo).check()
-    chosen = with_history(chosen, source.folder)
-    plan = make_plan(model_info, chosen, job.compress)
-    if chosen.target_bits is not None:
-        Precisions(plan, chosen)  # it refuses a target that cannot be met
-    require_servable(plan, job.serve_tp)
-
-    tokens, batches = job.batch_tokens or default_batch_tokens(hardware.device), []
-    if needs_data(chosen) and rows is not None:
+    recipe = with_history(recipe, source.folder)
+    plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
+    tokens = job.batch_tokens or default_batch_tokens(hardware.device)
+    batches = []
+    if recipe.needs_data and rows is not None:
         samples = model_info.encode(rows, job.seq_len)
         batches = shapes_of(micro_batches(samples, tokens, plan.pads))
         notices += samples.notices
-    elif needs_data(chosen):
+    elif recipe.needs_data:
         length = model_info.longest(job.seq_len)
         each = max(1, tokens // length)
         batches = [(min(each, job.samples - at), length) for at in range(0, job.samples, each)]
     half = torch.float16 if model_info.checkpoint.dtype == torch.float16 else torch.bfloat16
     dtype = getattr(torch, job.dtype) if job.dtype else torch.float32 if hardware.is_cpu else half
-    schedule = job.schedule if chosen.calibrator else "pipeline"
-    workload = workload_of(plan, schedule, chosen.correction and plan.uses_hessians, dtype, batches)
-    requirements = Requirements(
-        workload, hardware, on_ray=len(hardware.places) > 1 or job.address is not None
-    )
+    schedule = schedule_for(job.schedule, recipe)
+    costs = schedule.costs(plan, dtype, batches, hardware)
+    requirements = Requirements(costs)
     problems += requirements.problems()
     if job.out is not None and (free := free_disk(job.out)) < plan.output_bytes:
         problems.append(
@@ -67,17 +59,17 @@ def plan_job(
         "model": str(model),
         "blocks": len(plan.blocks),
         "matrices": len(plan.matrices),
-        "schedule": schedule,
+        "schedule": schedule.name,
         "dtype": str(dtype).removeprefix("torch."),
-        "tokens": workload.tokens,
+        "tokens": costs.workload.tokens,
         "batch_tokens": tokens,
         "device": hardware.device,
         "workers": len(hardware.places),
         "nodes": len({place.node for place in hardware.places}),
-        "source_bytes": sum(tensor.nbytes for tensor in model_info.checkpoint.stored.values()),
+        "source_bytes": plan.source_bytes,
         "output_bytes": plan.output_bytes,
         "serve_tp": serving_sizes(plan),
-        **requirements.figures(),
+        **requirements.figures(on_ray=costs.workers > 1 or job.address is not None),
         "notices": notices + plan.notices + ([] if problems else requirements.cautions()),
         "problems": problems,
     }

@@ -1,16 +1,18 @@
 """Whether a job fits its workers, the size of its micro-batch, and its room for activations."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.data.batches import default_batch_tokens
+from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.samples import Inputs
+from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.discovery import of_pool
-from orchestrator.forecast.memory import Memory
+from orchestrator.forecast.memory import worker_memory
 from orchestrator.forecast.requirements import Requirements
-from orchestrator.forecast.workload import Workload, shapes_of, workload_of
-from orchestrator.planning.plan import Plan
-from workers.errors import InputError
+from orchestrator.forecast.workload import shapes_of
+from orchestrator.run.preparation import PreparedJob
+from orchestrator.run.snapshots import has_snapshots
+from workers.errors import InputError, OutOfMemory, size
 from workers.passes.sizing import SizingPass
 from workers.protocol import Task
 
@@ -18,6 +20,7 @@ MOST_TOKENS = 16384  # more would be no faster, and a pipeline would take longer
 _FIRST_BLOCKS = 8
 # Beside a forward, the device holds the inputs of statistics and more micro-batches in transit.
 _HEADROOM = 2
+_WORTH_MOVING = 0.05  # of the device budget
 
 
 def is_measured(device: str) -> bool:
@@ -26,52 +29,85 @@ def is_measured(device: str) -> bool:
 
 
 class Sizing:
-    def __init__(
-        self,
-        pool: WorkerPool,
-        plan: Plan,
-        task: Task,
-        schedule: str,
-        batches: Callable[[int], list[Inputs]],
-    ) -> None:
-        """`batches` gives the job's micro-batches for a number of tokens."""
-        self._pool, self._plan, self._task = pool, plan, task
-        self._schedule, self._batches = schedule, batches
+    """It lasts for a whole run, as each attempt that runs out of memory lowers the sizes."""
 
-    def require_fit(self, tokens: int) -> list[str]:
-        """Refuses what cannot fit, and returns the warnings about what barely does."""
-        requirements = self._requirements(self._workload(self._batches(tokens)))
+    def __init__(self, prepared: PreparedJob, pool: WorkerPool) -> None:
+        self._prepared = prepared
+        self._pool = pool
+        self.batch_tokens = 0  # chosen once the device is known
+        self._token_bytes = 0.0  # that a forward takes there
+        self._on_device = 0.0  # bytes of activations that are expected to stay there
+        self._most_on_device = float("inf")
+
+    def fit(self, task: Task) -> Task:
+        """The task with its room for activations. Refuses a job that cannot fit."""
+        self._task = task
+        if not self.batch_tokens:
+            self._choose_batch_tokens()
+        costs = self._costs(self.batch_tokens)
+        # The two variants run one at a time.
+        forward = int(_HEADROOM * self._token_bytes * costs.workload.batch_tokens)
+        memory = worker_memory(costs, forward)
+        room = min(memory.device_room, self._most_on_device)
+        self._on_device = min(room, memory.activations.device)
+        return replace(task, device_activations=int(room))
+
+    def batches(self, tokens: int | None = None) -> list[Inputs]:
+        prepared = self._prepared
+        if prepared.samples is None or not prepared.plan.recipe.calibrator:
+            return []
+        tokens = tokens or self.batch_tokens
+        # A run that began without padding keeps its micro-batches, and so its snapshots.
+        unpadded = micro_batches(prepared.samples, tokens, False)
+        if not prepared.plan.pads or has_snapshots(prepared.destination, self._task, unpadded):
+            return unpadded
+        return micro_batches(prepared.samples, tokens, True)
+
+    def shrink(self, error: OutOfMemory) -> str:
+        """Make the next attempt need less memory, and say how.
+
+        Activations leave the device first, as that changes no result and loses no snapshot.
+        """
+        if self._on_device and self._on_device > _WORTH_MOVING * self._pool.budgets[0].device:
+            self._most_on_device = self._on_device / 2
+            return f"only {size(self._most_on_device)} of activations stay on the device"
+        several = [rows * length for rows, length in shapes_of(self.batches()) if rows > 1]
+        if not several:
+            raise OutOfMemory(
+                f"{error}\nThe micro-batch is down to one row. Use a smaller --device-memory, so "
+                "that less is prefetched, a shorter --seq-len, or a larger device"
+            ) from None
+        self.batch_tokens = max(several) // 2
+        return f"micro-batches are cut to {self.batch_tokens} tokens"
+
+    def _choose_batch_tokens(self) -> None:
+        earlier = self._prepared.journal.notes.get("conditions", {})
+        chosen = self._prepared.job.batch_tokens or earlier.get("batch_tokens")
+        tokens = chosen or default_batch_tokens(self._pool.device)
+        requirements = Requirements(self._costs(tokens))
         if problems := requirements.problems():
             raise InputError("; and ".join(problems))
-        return requirements.cautions()
+        self._prepared.progress.notice(*requirements.cautions())
+        self._token_bytes = self._measure()
+        if self._token_bytes and not chosen:
+            costs = self._costs(1)
+            each = _HEADROOM * costs.workload.variants * self._token_bytes
+            fitting = max(int(worker_memory(costs).device_room / each), 1)
+            # A power of two, so that a little more or less free memory does not change it.
+            tokens = min(1 << (fitting.bit_length() - 1), MOST_TOKENS)
+        self.batch_tokens = tokens
 
-    def measure(self) -> float:
+    def _measure(self) -> float:
         """The device's bytes for each token of a forward; 0 where that does not matter."""
-        pool = self._pool
-        if not is_measured(pool.device) or not (rows := self._batches(1)):
+        if not is_measured(self._pool.device) or not (rows := self.batches(1)):
             return 0.0
         longest = max(rows, key=lambda row: row["input_ids"].numel())
-        kinds = [(b.dense, len(b.experts)) for b in self._workload(rows).blocks[:_FIRST_BLOCKS]]
-        pool.call(0, "assign", SizingPass, self._task.model)
-        return pool.call(0, "act", "bytes_per_token", longest, 1 + max(map(kinds.index, kinds)))
+        kinds = [(b.dense, len(b.experts)) for b in self._costs(1).workload.blocks[:_FIRST_BLOCKS]]
+        role = self._pool.assign(SizingPass, rank=0)(self._task.model)
+        return role.call(0, SizingPass.bytes_per_token, longest, 1 + max(map(kinds.index, kinds)))
 
-    def batch_tokens(self, token_bytes: float) -> int:
-        """A power of two, so that a little more or less free memory does not change it."""
-        if not token_bytes:
-            return default_batch_tokens(self._pool.device)
-        workload = self._workload(self._batches(1))
-        spare = self._requirements(workload).memory.device_room
-        tokens = int(spare / (_HEADROOM * workload.variants * token_bytes))
-        return min(1 << (max(tokens, 1).bit_length() - 1), MOST_TOKENS)
-
-    def memory(self, tokens: int, token_bytes: float) -> Memory:
-        workload = self._workload(self._batches(tokens))
-        forward = _HEADROOM * token_bytes * workload.batch_tokens  # the variants run one at a time
-        return self._requirements(workload, int(forward)).memory
-
-    def _workload(self, batches: list[Inputs]) -> Workload:
-        task, shapes = self._task, shapes_of(batches)
-        return workload_of(self._plan, self._schedule, task.correction, task.model.dtype, shapes)
-
-    def _requirements(self, workload: Workload, forward: int = 0) -> Requirements:
-        return Requirements(workload, of_pool(self._pool), self._pool.size > 1, forward)
+    def _costs(self, tokens: int) -> CostModel:
+        shapes = shapes_of(self.batches(tokens))
+        plan = self._prepared.plan
+        dtype = self._task.model.dtype
+        return self._prepared.schedule.costs(plan, dtype, shapes, of_pool(self._pool))

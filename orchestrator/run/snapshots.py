@@ -1,30 +1,50 @@
 """The driver's record of saved activations: which there are, and which a run can start from."""
 
+import hashlib
 import json
 import stat
 from collections.abc import Collection
 from dataclasses import asdict
 
+from orchestrator.data.samples import Inputs
 from orchestrator.export.destination import Destination
+from orchestrator.schedules.schedule import Snapshot, SnapshotFiles
 from workers.errors import SnapshotLost
-from workers.passes.snapshots.saver import Pace, Saved, file_name
-from workers.storage.durable import publish
+from workers.passes.snapshots.saver import Saved, file_name
+from workers.protocol import Task
+from workers.runtime.device import library_versions
+from workers.storage.store import DISK
 
 _INDEX = "index.json"
-Files = dict[int, Saved]  # by the number of the micro-batch
+_LAYOUT_VERSION = 1
+
+
+def snapshot_layout(task: Task, batches: list[Inputs]) -> str:
+    """A digest of all that must be the same for saved activations to be used again."""
+    shapes = [each["input_ids"].shape for each in batches]
+    layout = [_LAYOUT_VERSION, library_versions(), str(task.model.dtype), shapes]
+    return hashlib.sha256(json.dumps(layout).encode()).hexdigest()
+
+
+def has_snapshots(destination: Destination, task: Task, batches: list[Inputs]) -> bool:
+    """Whether an earlier run saved activations of just these micro-batches."""
+    try:
+        stored = json.loads((destination.activations / _INDEX).read_bytes())["layout"]
+    except (OSError, ValueError, KeyError, TypeError):  # opening them reports any damage
+        return False
+    return stored == snapshot_layout(task, batches)
 
 
 class Snapshots:
     """A snapshot is a block's inputs. It holds only for the `layout` that it was taken under."""
 
-    def __init__(
-        self, destination: Destination, layout: str, numbers: Collection[int], pace: Pace | None
-    ) -> None:
-        """Each has a file for each of the `numbers`. With no `pace`, none are taken."""
-        self.folder = folder = destination.activations
-        self.pace, self._layout, self._destination = pace, layout, destination
-        self.by_block: dict[int, Files] = {}
-        self._index = folder / _INDEX
+    def __init__(self, destination: Destination, layout: str, numbers: Collection[int]) -> None:
+        """Each has a file for each of the `numbers`."""
+        self.folder = destination.activations
+        self._layout = layout
+        self._destination = destination
+        self.by_block: dict[int, SnapshotFiles] = {}
+        self._index = self.folder / _INDEX
         self.damage: str | None = None  # why those of an earlier run cannot be used
         try:
             if self._index.exists():
@@ -36,18 +56,12 @@ class Snapshots:
         if not self.by_block:
             destination.drop_activations()
 
-    @staticmethod
-    def stored_layout(destination: Destination) -> str | None:
-        try:
-            return json.loads((destination.activations / _INDEX).read_bytes())["layout"]
-        except (OSError, ValueError, KeyError, TypeError):  # opening them reports any damage
-            return None
-
     def start_for(self, block: int) -> int:
         """The last block up to this one whose inputs are known."""
         return max((at for at in self.by_block if at <= block), default=0)
 
-    def add(self, block: int, parts: list[Files | None]) -> None:
+    def add(self, snapshot: Snapshot) -> None:
+        block, parts = snapshot
         if any(part is None for part in parts):  # on a full disk, the rest only takes up room
             self._destination.reject(file_name(block, "*"))
             return
@@ -65,9 +79,9 @@ class Snapshots:
         if stale:
             self._record()
         for saved in (each for files in stale for each in files.values()):
-            (self.folder / saved.file).unlink(missing_ok=True)
+            DISK.delete(self.folder / saved.file)
 
-    def _read_index(self, numbers: set[int]) -> dict[int, Files]:
+    def _read_index(self, numbers: set[int]) -> dict[int, SnapshotFiles]:
         stored = json.loads(self._index.read_bytes())
         if stored["layout"] != self._layout:
             return {}
@@ -98,6 +112,5 @@ class Snapshots:
             block: {number: asdict(saved) for number, saved in files.items()}
             for block, files in self.by_block.items()
         }
-        draft = self._index.with_suffix(".tmp")
-        draft.write_text(json.dumps({"layout": self._layout, "blocks": blocks}), encoding="utf-8")
-        publish(draft, self._index)
+        text = json.dumps({"layout": self._layout, "blocks": blocks})
+        DISK.put(self._index, [text.encode()], replaces=DISK.stat(self._index), durable=True)

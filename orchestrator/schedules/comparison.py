@@ -12,9 +12,10 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.samples import Samples
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.schedules.ring import run_ring
 from workers.errors import InputError
 from workers.model.input_rounding import input_schemes
-from workers.passes.evaluation import EvaluationPass, Scores
+from workers.passes.evaluation import EvaluationPass
 
 _LARGEST_NLL = 700  # whose exponential is still a float
 
@@ -58,19 +59,10 @@ class Comparison:
             self._samples, batch_tokens or default_batch_tokens(pool.device), pads
         )
         specs = [replace(model_info.spec(dtype), decoded=dtype) for model_info in models]
-        pool.everyone("assign", EvaluationPass, *specs, len(batches))
-        for number, inputs in enumerate(batches):
-            pool.submit(0, "act", "feed", number, inputs)
+        role = pool.assign(EvaluationPass)(specs[0], specs[1], len(batches))
         count = len(candidate.traits.blocks)
-        tickets = {}
-        for index in range(count):
-            upcoming = index + pool.size if index + pool.size < count else None
-            tickets[pool.submit(index % pool.size, "act", "visit", index, upcoming)] = index
         with progress.blocks("evaluated", count, at_once=pool.size) as advance:
-            for _ in pool.as_completed(tickets):
-                advance()
-        scores: Scores = pool.call(count % pool.size, "act", "score")
-        pool.everyone("act", "finish")
+            _, scores = run_ring(role, batches, count, advance)
         if not scores.tokens:
             raise InputError("the rows hold no text token to predict")
         return {

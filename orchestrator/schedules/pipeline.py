@@ -1,49 +1,106 @@
-"""`pipeline`: blocks are dealt round-robin, and micro-batches go round the ring of owners."""
+"""`pipeline`: each block is solved by its owner alone, on the original model's activations."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from orchestrator.cluster.pool import WorkerPool
+from orchestrator.cluster.remote import Ticket
 from orchestrator.data.samples import Inputs
-from orchestrator.schedules.schedule import BlockRange
-from workers.model.targets import BlockPlan
+from orchestrator.forecast.costs import TRIANGLE, CostModel
+from orchestrator.forecast.hardware import DISK_BYTES_PER_S
+from orchestrator.forecast.workload import BlockWorkload
+from orchestrator.planning.plan import Plan
+from orchestrator.schedules.ring import turns
+from orchestrator.schedules.schedule import BlockRange, Schedule, Snapshot
+from workers.model.experts import ExpertsSpec
 from workers.passes.pipeline import PipelinePass
 from workers.protocol import BlockResult, Task
 
 
-def run_pipeline(
-    pool: WorkerPool,
-    task: Task,
-    blocks: list[BlockPlan],
-    wanted: list[int],
-    batches: list[Inputs],
-    block_range: BlockRange = BlockRange(),  # noqa: B008
-) -> Iterator[BlockResult]:
-    """Yield the result of each wanted block as it is written."""
-    pool.everyone("assign", PipelinePass, task, len(batches))
-    block_range.set_pace(pool)
-    start, end = block_range.start, wanted[-1] + 1
-    for number, inputs in enumerate(batches):
-        block_range.feed(pool, start % pool.size, number, inputs)
-    # A committed block is still run, for its outputs, when there is data to carry past it.
-    visited = list(range(start, end)) if batches else wanted
-    tickets = {}
-    for rank in range(pool.size):
-        owned = [index for index in visited if index % pool.size == rank]
-        for index, upcoming in zip(owned, [*owned[1:], None], strict=False):
-            # One worker takes them all, as the whole ring waits for each.
-            if block_range.saves and index > start and rank == start % pool.size:
-                tickets[pool.submit(rank, "act", "save", index, False)] = (index, "save")
-            last = index == end - 1 and not block_range.saves_end
-            visit = (blocks[index], upcoming, last, index in wanted)
-            tickets[pool.submit(rank, "act", "visit", *visit)] = (index, "visit")
-            pool.submit(rank, "act", "resume")
-        tickets[pool.submit(rank, "act", "collect")] = (end, "visit")
-    if block_range.saves_end:
-        tickets[pool.submit(end % pool.size, "act", "save", end, True)] = (end, "save")
-    for (index, call), result in pool.as_completed(tickets):
-        if call == "save":
-            assert block_range.snapshots is not None
-            block_range.snapshots.add(index, [result])
-        elif result is not None:  # that of the worker's block before this one
-            yield result
-    pool.everyone("act", "finish")
+class PipelineCosts(CostModel):
+    kept_heap_share = 0.6
+
+    def share(self, count: int) -> int:
+        return count
+
+    def blocks_onloaded(self) -> int:
+        return 2 if len(self.workload.blocks) > self.workers else 1
+
+    def experts_onloaded(self, spec: ExpertsSpec) -> int:
+        return self.blocks_onloaded() * spec.count
+
+    def hidden_states(self, block: BlockWorkload) -> float:
+        """The block's input, the experts' input, and their output too if they run in batches."""
+        if not block.experts:
+            return 1
+        whole = (block.dense + block.expert_parameters) * self.workload.itemsize
+        return 2 if whole <= self.hardware.budget.device_weights else 3
+
+    def recomputable_elements(self, block: BlockWorkload) -> int:
+        return 0
+
+    def statistics_bytes(self, block: BlockWorkload, hessians: list[int]) -> float:
+        return TRIANGLE * sum(hessians)
+
+    def expert_token_bytes(self, spec: ExpertsSpec, count: int) -> int:
+        return self.workload.tokens * self.workload.top_k * spec.width * self.workload.itemsize
+
+    def network_bytes(self) -> int:
+        return (len(self.workload.blocks) - 1) * self.workload.hidden_state_bytes
+
+    def block_seconds(self, workers: int, link: float) -> float:
+        workload = self.workload
+        batches = max(len(workload.batches), 1)
+        free = [0.0] * workers
+        first = last = 0.0  # when the first and the last micro-batch leave the block before
+        for index, block in enumerate(workload.blocks):
+            cost = self._cost(block)
+            observing = cost.forward + cost.statistics + workload.hidden_state_bytes / link
+            loaded = block.source_bytes / DISK_BYTES_PER_S * (index // workers + 1)
+            start = max(free[index % workers], first, loaded)
+            first = start + observing / batches
+            last = max(start + observing, last + observing / batches)
+            writing = block.output_bytes / DISK_BYTES_PER_S
+            free[index % workers] = last + cost.solving(1, 1) + writing
+        return max(free)
+
+
+class Pipeline(Schedule):
+    name = "pipeline"
+    cost_model = PipelineCosts
+
+    def variants(self, plan: Plan) -> int:
+        return 1
+
+    def blocks_at_once(self, workers: int) -> int:
+        return workers
+
+    def run(
+        self, pool: WorkerPool, plan: Plan, task: Task, batches: list[Inputs], blocks: BlockRange
+    ) -> Iterator[BlockResult | Snapshot]:
+        role = pool.assign(PipelinePass)(task, plan.steps, len(batches))
+        first = blocks.start % pool.size
+        blocks.begin(role, {first: dict(enumerate(batches))})
+        # A committed block is still run, for its outputs, when there is data to take past it.
+        indices = range(blocks.start, blocks.end) if batches else blocks.wanted
+        tickets: dict[Ticket[Any], int | None] = {}  # a snapshot's is labelled with its block
+        for rank, index, upcoming in turns(indices, pool.size):
+            # One worker takes all snapshots, as the whole ring waits for each.
+            if blocks.saves_before(index) and rank == first:
+                tickets[role.submit(rank, PipelinePass.save, index, always=False)] = index
+            block = plan.blocks[index]
+            last = blocks.drops_outputs(index)
+            wanted = index in blocks.wanted
+            tickets[role.submit(rank, PipelinePass.run_block, block, upcoming, last, wanted)] = None
+            role.submit(rank, PipelinePass.resume)
+        for rank in range(pool.size):
+            tickets[role.submit(rank, PipelinePass.collect)] = None
+        if blocks.saves_end:
+            end = blocks.end
+            tickets[role.submit(end % pool.size, PipelinePass.save, end, always=True)] = end
+        for saved_block, result in role.as_completed(tickets):
+            if saved_block is not None:
+                yield Snapshot(saved_block, [result])
+            elif result is not None:  # that of the worker's block before this one
+                yield result
+        role.call_all(PipelinePass.finish)

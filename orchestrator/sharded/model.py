@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base.settings import Resources, Sampling, flags_as_settings
-from orchestrator.cluster.pool import open_pool
+from orchestrator.cluster.launch import open_pool
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.rows import select_rows
 from orchestrator.planning.hub import locate
@@ -22,6 +22,8 @@ from orchestrator.sharded.owners import Owners
 from orchestrator.sharded.saving import save
 from workers.errors import InputError, RunError, size
 from workers.model.replay import BlockCall
+from workers.owner.role import Owner
+from workers.runtime.call import Call
 from workers.runtime.memory import free_host_bytes
 from workers.runtime.sizes import parse_size
 
@@ -76,8 +78,8 @@ class ShardedModel:
         count = len(self.block_names)
         with self._fed([inputs]) as tag:
             for index in range(count):
-                self._owners.ask_one(index, "run", tag, index, 1)
-            return self._owners.ask_one(count, "output", tag)
+                self._owners.ask_one(index, Call(Owner.run, tag, index, 1))
+            return self._owners.ask_one(count, Call(Owner.output, tag))
 
     __call__ = forward
 
@@ -90,7 +92,9 @@ class ShardedModel:
         with self._owners.pool.shipping(fn):
             for indices in self._owners.rounds():
                 self._owners.expect_changes()
-                results |= self._owners.ask("edit", {at: (at, fn, None, 0) for at in indices})
+                results |= self._owners.ask(
+                    {at: Call(Owner.edit, at, fn, None, 0) for at in indices}
+                )
         return list(results.values())
 
     def calibrate(
@@ -111,9 +115,11 @@ class ShardedModel:
         with owners.pool.shipping(fn), self._fed(batches) as tag:
             for index in range(len(self.block_names)):
                 if index:
-                    owners.ask_one(index - 1, "run", tag, index - 1, len(batches))
+                    owners.ask_one(index - 1, Call(Owner.run, tag, index - 1, len(batches)))
                 owners.expect_changes()
-                results.append(owners.ask_one(index, "edit", index, fn, tag, len(batches)))
+                results.append(
+                    owners.ask_one(index, Call(Owner.edit, index, fn, tag, len(batches)))
+                )
         return results
 
     @property
@@ -162,12 +168,12 @@ class ShardedModel:
     @contextmanager
     def _fed(self, batches: list[dict[str, Any]]) -> Iterator[str]:
         """Each has a name of its own, so that what a failed one left is never picked up."""
-        owners, tag = self._owners, f"stream {next(self._serial)}"
+        owners, tag = self._owners, f"forward {next(self._serial)}"
         try:
             for number, inputs in enumerate(batches):
-                owners.ask_one(0, "feed", tag, number, inputs)
-            owners.ask("prefetch", {index: (index,) for index in next(owners.rounds())})
+                owners.ask_one(0, Call(Owner.feed, tag, number, inputs))
+            owners.ask({index: Call(Owner.prefetch, index) for index in next(owners.rounds())})
             yield tag
         finally:
             with suppress(RunError):  # a lost worker is reported by the call that needed it
-                owners.ask_everyone("forget", tag)
+                owners.forget(tag)

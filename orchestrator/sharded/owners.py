@@ -15,6 +15,7 @@ from orchestrator.sharded.errors import block_error
 from workers.errors import InputError, RunError, WorkerLost
 from workers.owner.changes import Manifest
 from workers.owner.role import Failure, Owner
+from workers.runtime.call import Call, Result
 
 
 class Owners(Mapping[str, Tensor]):
@@ -26,7 +27,7 @@ class Owners(Mapping[str, Tensor]):
         self.manifests: dict[int, Manifest] = {}
         self._weights: GlobalWeightsMap | None = None
         self._ended: str | None = None
-        pool.everyone("assign", Owner, model_info.spec(dtype or model_info.checkpoint.dtype))
+        self._role = pool.assign(Owner)(model_info.spec(dtype or model_info.checkpoint.dtype))
 
     def end(self) -> None:
         self._ended = "this ShardedModel is closed"
@@ -42,27 +43,26 @@ class Owners(Mapping[str, Tensor]):
             self._ended = f"{error} Its blocks' changes are lost, so this model cannot be used"
             raise WorkerLost(self._ended) from None
 
-    def ask(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def ask(self, calls: Mapping[int, Call[Owner, Result]]) -> dict[int, Result]:
         """Call the owners of these blocks. The first failure is raised once all have answered."""
-        pool = self.pool
+        role = self._role
         with self.alive():
-            tickets = [
-                pool.submit(index % pool.size, "act", "attempt", method, *args)
-                for index, args in calls.items()
-            ]
-            results = dict(zip(calls, pool.gather(tickets), strict=True))
-        for index, result in results.items():
-            if isinstance(result, Failure):
+            tickets = [role.submit(at % role.size, Owner.attempt, calls[at]) for at in calls]
+            answers = role.gather(tickets)
+        results = {}
+        for index, answer in zip(calls, answers, strict=True):
+            if isinstance(answer, Failure):
                 self.weights(fresh=True)  # if a neighbour's death is the cause, say so
-                raise self._error(method, index, result)
+                raise self._error(calls[index], index, answer)
+            results[index] = answer
         return results
 
-    def ask_one(self, index: int, method: str, *args: Any) -> Any:
-        return self.ask(method, {index: args})[index]
+    def ask_one(self, index: int, call: Call[Owner, Result]) -> Result:
+        return self.ask({index: call})[index]
 
-    def ask_everyone(self, method: str, *args: Any) -> list[Any]:
+    def forget(self, tag: str) -> None:
         with self.alive():
-            return self.pool.everyone("act", method, *args)
+            self._role.call_all(Owner.forget, tag)
 
     def rounds(self) -> Iterator[range]:
         """The blocks, one for each owner at a time."""
@@ -75,7 +75,7 @@ class Owners(Mapping[str, Tensor]):
     def weights(self, fresh: bool = False) -> GlobalWeightsMap:
         with self.alive():
             if self._weights is None or fresh:
-                parts = self.ask_everyone("manifests")
+                parts = self._role.call_all(Owner.manifests)
                 self.manifests = {index: each for part in parts for index, each in part.items()}
                 self._weights = self.new_map()
         return self._weights
@@ -85,12 +85,12 @@ class Owners(Mapping[str, Tensor]):
         for index, manifest in self.manifests.items():
             weights.drop(manifest.deleted)
             for key, info in manifest.held.items():
-                read = partial(self.ask_one, index, "read", index, key)
+                read = partial(self.ask_one, index, Call(Owner.read, index, key))
                 weights.places[key] = OnWorker(info.shape, info.dtype, read)
         return weights
 
-    def _error(self, method: str, index: int, failure: Failure) -> Exception:
-        if method == "write" and failure.kind in (InputError, RunError):
+    def _error(self, call: Call[Owner, Any], index: int, failure: Failure) -> Exception:
+        if call.name == Owner.write.__name__ and failure.kind in (InputError, RunError):
             return failure.kind(failure.message)
         if index >= len(self.blocks):
             return block_error(failure, None, "after the last block")

@@ -15,7 +15,10 @@ from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.owners import Owners
 from workers.errors import InputError
 from workers.owner.changes import as_stored
+from workers.owner.role import Owner
+from workers.runtime.call import Call
 from workers.storage.shards import ShardWriter
+from workers.worker import Worker
 
 
 def save(
@@ -34,7 +37,7 @@ def save(
         folder = destination.partial
         destination.clear(keep=set())
         destination.require_space(weights.nbytes if layout == "dense" else _least_bytes(weights))
-        owners.pool.everyone("open_uploader", destination.open_inbox())
+        owners.pool.call_all(Worker.open_uploader, destination.open_inbox())
         schemes = _write_blocks(owners, weights, given, destination, layout)
         writer = ShardWriter(folder, "model-given")
         for key, value in given.items():
@@ -74,8 +77,8 @@ def _write_blocks(
             own = {key: each for key, each in given.items() if key.rpartition(".")[0] in modules}
             dtypes = {key: weights.info(key).dtype for key in (*keys, *own) if key in weights}
             weights.drop(dtypes)
-            calls[index] = (index, dtypes, own, layout)
-        for shards, found in owners.ask("write", calls).values():
+            calls[index] = Call(Owner.write, index, dtypes, own, layout)
+        for shards, found in owners.ask(calls).values():
             assemble.take_shards(destination, weights, shards)
             schemes |= found
     return schemes

@@ -44,7 +44,7 @@ class Registry(Pinner):
 
 
 class LateStreams(CudaStreams):
-    """A stream that has no delay runs in the caller, which is how torch's own operations run here."""
+    """A stream with no delay runs in the caller, as torch's own operations do here."""
 
     def __init__(self, delays: dict[StreamName, float]) -> None:
         self.device, self.pinner, self._delays = torch.device("cpu"), Registry(), delays

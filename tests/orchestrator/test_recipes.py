@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from orchestrator import InputError
+from orchestrator.planning.building import make_plan
 from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.plan import make_plan
 from orchestrator.recipe import Recipe, load_recipe, ready_recipes
 from scripts.peer_layouts import MODEL
 

@@ -185,7 +185,7 @@ def test_a_slow_writer_is_waited_for(cluster, run, tiny, monkeypatch):
 
     start = WorkerPool.start
     monkeypatch.setattr(
-        WorkerPool, "start", lambda c, *a: (start(c, *a), c.call(1, "assign", slow_down))
+        WorkerPool, "start", lambda c, *a: (start(c, *a), c.assign(slow_down, rank=1)())
     )
     out, report = run(tiny(), workers=2, schedule="pipeline", batch_tokens=64)
     assert report["workers"][1]["seconds"]["write"] > 2 and not report["restarts"]

@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 from workers.errors import WorkerLost
-from workers.storage.file_server import FileClient
+from workers.storage.file_server import FileClient, FileService
 
 BEAT_S = 1.0
 _WINDOW = 3  # beats
@@ -24,7 +24,7 @@ class Heartbeat:
 
     def __init__(self, file_client: FileClient, rank: int, judge: Callable[[bool], bool]) -> None:
         self._file_client, self._rank, self._judge = file_client, rank, judge
-        threading.Thread(target=self._run, name="pulse", daemon=True).start()
+        threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
     def _run(self) -> None:
         history: deque[dict[int, float]] = deque([{}], _WINDOW + 1)
@@ -35,5 +35,7 @@ class Heartbeat:
             history.append(now)
             used = max((spent - history[0].get(id_, 0) for id_, spent in now.items()), default=0)
             with suppress(WorkerLost):  # the driver takes silence for what it is
-                self._file_client.ask("beat", self._rank, self._judge(used > _LEAST_CPU_S))
+                self._file_client.call(
+                    FileService.heartbeat, self._rank, self._judge(used > _LEAST_CPU_S)
+                )
             time.sleep(BEAT_S)

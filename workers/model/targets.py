@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from workers.compress.inputs import InputGrid
 from workers.compress.smoothing import SmoothingSettings
 from workers.compress.solver import SolverSettings
 from workers.model.experts import ExpertsSpec
@@ -36,17 +35,6 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Cache:
-    """An attention module whose keys and values are stored quantized."""
-
-    name: str
-    stem: str
-    dtype: torch.dtype
-    inputs: InputGrid
-    heads: int | None  # None: one scale for all of them
-
-
-@dataclass(frozen=True)
 class BlockPlan:
     index: int
     name: str
@@ -58,4 +46,3 @@ class BlockPlan:
     smoothing: SmoothingSettings | None = None
     folds: tuple[Fold, ...] = ()
     smoothed_experts: tuple[str, ...] = ()  # modules whose experts are each smoothed inside
-    caches: tuple[Cache, ...] = ()

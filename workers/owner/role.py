@@ -22,6 +22,7 @@ from workers.offload.contexts import without_hooks
 from workers.owner.changes import Manifest, as_stored, manifest_of, stored_name
 from workers.owner.compressed import compress, scheme_to_store
 from workers.owner.transaction import undone_on_error
+from workers.runtime.call import Call, Result
 from workers.storage.shards import Shard
 
 
@@ -62,9 +63,9 @@ class Owner:
         self._touched: dict[int, set[str]] = defaultdict(set)
         self._manifests: dict[int, Manifest] = defaultdict(Manifest)
 
-    def attempt(self, method: str, *args: Any) -> Any:
+    def attempt(self, call: Call["Owner", Result]) -> Result | Failure:
         try:
-            return getattr(self, method)(*args)
+            return call.on(self)
         except Exception as error:
             return Failure(type(error), str(error), "".join(traceback.format_exception(error)))
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from workers.comm.group import Group
-from workers.comm.ring import Ring
 from workers.context import WorkerContext
 from workers.model.input_rounding import round_inputs
 from workers.model.local import ModelSpec
 from workers.model.replay import Activations
+from workers.passes.ring import RingPass
 
 LOGITS_AT_ONCE = 1 << 24
 
@@ -32,7 +32,7 @@ class Scores:
         return Scores(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
-class EvaluationPass:
+class EvaluationPass(RingPass[None, Scores]):
     def __init__(
         self,
         context: WorkerContext,
@@ -41,25 +41,24 @@ class EvaluationPass:
         candidate: ModelSpec,
         batches: int,
     ) -> None:
-        self._batches, self._phase = batches, context.timeline.phase
+        super().__init__(context, group)
+        self._batches = batches
         specs = {"original": original, "candidate": candidate}
         self._models = {name: context.load(spec, share=2) for name, spec in specs.items()}
         for model in self._models.values():
             round_inputs(model.module, model.layout)
-        self._ring = Ring(context, group)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         for tag, model in self._models.items():
             self._ring.feed(tag, number, model.spec.traits.activations_of(inputs))
 
-    def visit(self, index: int, upcoming: int | None) -> None:
+    def run_block(self, index: int, upcoming: int | None) -> None:
         with self._phase("evaluate"):
             for tag, model in self._models.items():
                 with model.onloaded(index, upcoming):
                     self._ring.run_block(tag, model, index, self._batches)
 
     def score(self) -> Scores:
-        """On the worker after the last block's owner."""
         original, candidate = self._models.values()
         total = Scores()
         with self._phase("evaluate"), original.head() as first, candidate.head() as second:
@@ -71,9 +70,6 @@ class EvaluationPass:
                     p, q = (each[:, : len(positions)][wanted] for each in pair)
                     total += _compare(p, q, targets)
         return total
-
-    def finish(self) -> None:
-        self._ring.close()
 
     def _spans(self, activations: Activations) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Runs of positions, and the argument that has the model give logits for just those."""

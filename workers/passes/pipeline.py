@@ -1,6 +1,6 @@
 """The pipeline schedule on one worker: observe a block, pass its outputs on, then solve it."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,37 +15,39 @@ from workers.model.expert_bank import ExpertBank
 from workers.model.experts import routing_of
 from workers.model.replay import Activations, BlockCall, Stop, overridden
 from workers.model.targets import BlockPlan
-from workers.passes.overlap import BlockRun, OverlappedPass
-from workers.passes.snapshots.saver import Pace, Saved, Saver, load
+from workers.passes.calibration import BlockRun, CalibrationPass
+from workers.passes.snapshots.saver import Saved, load
 from workers.protocol import BlockResult, Task
 from workers.steps.block import BlockState
 from workers.steps.experts.exchange import ExpertExchange
 from workers.steps.experts.step import ExpertsStep
 from workers.steps.experts.tokens import Tokens, without_padding
 from workers.steps.observer import Observer
-from workers.steps.preparing import preparing_steps
 from workers.steps.projections import ProjectionsStep
-from workers.steps.step import Step
+from workers.steps.step import Step, StepPlan
 
 _TAG = "calibration"
 _PAUSE_S = 0.1
 CallFor = Callable[[Activations], BlockCall]
 
 
-class PipelinePass(OverlappedPass):
+class PipelinePass(CalibrationPass):
     """Also rounds plainly, which is this schedule with no micro-batches."""
 
-    def __init__(self, context: WorkerContext, group: Group, task: Task, batches: int) -> None:
-        super().__init__(context.timeline)
-        self._context = context
+    def __init__(
+        self,
+        context: WorkerContext,
+        group: Group,
+        task: Task,
+        steps: Sequence[StepPlan],
+        batches: int,
+    ) -> None:
+        super().__init__(context, task, steps)
         self._alone = group.alone()
-        self._task = task
         self._batches = batches
         self._model = context.load(task.model)
         self._model.replay.omits_mask = not task.model.traits.needs_mask
         self._ring = Ring(context, group)
-        self._phase = context.timeline.phase
-        context.keep_on_device(task.device_activations)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         self._ring.feed(_TAG, number, self._task.model.traits.activations_of(inputs))
@@ -53,11 +55,7 @@ class PipelinePass(OverlappedPass):
     def restore(self, number: int, folder: Path, saved: Saved) -> None:
         self._ring.feed(_TAG, number, load(self._context, folder, saved))
 
-    def pace(self, pace: Pace) -> None:
-        self._saver = Saver(self._context, pace)
-
     def save(self, block: int, always: bool) -> dict[int, Saved] | None:
-        """Save a block's inputs, if that is due."""
         if not always and not self._saver.is_due:
             return None
         numbers = range(self._batches)
@@ -67,20 +65,22 @@ class PipelinePass(OverlappedPass):
             values = ((number, self._ring.on_host(_TAG, block, number)) for number in numbers)
             return self._saver.save(block, values)
 
-    def visit(
+    def run_block(
         self, plan: BlockPlan, upcoming: int | None, last: bool, wanted: bool
     ) -> BlockResult | None:
         """Run a block on every micro-batch, and solve it if it is `wanted`, not yet committed."""
-        return self.start(self._visit(plan, upcoming, last, wanted))
+        return self._start(self._run_block(plan, upcoming, last, wanted))
 
     def finish(self) -> None:
         self._ring.close()
 
-    def _visit(self, plan: BlockPlan, upcoming: int | None, last: bool, wanted: bool) -> BlockRun:
+    def _run_block(
+        self, plan: BlockPlan, upcoming: int | None, last: bool, wanted: bool
+    ) -> BlockRun:
         model = self._model
         with self._context.counting(plan.index), model.onloaded(plan.index, upcoming):
             block = BlockState(self._context, self._alone, self._task, model, plan, in_order=False)
-            steps = _steps(block) if wanted else []
+            steps = self._steps(block) if wanted else []
             rounding = block.matrices.coarse_rounding() if self._task.correction else None
             observer = Observer(block, steps, share=True, rounding=rounding)
             with self._phase("forward"):
@@ -176,7 +176,7 @@ class PipelinePass(OverlappedPass):
         with self._model.trunk() as call_for:
             return call_for(activations)
 
-
-def _steps(block: BlockState) -> list[Step]:
-    experts = [ExpertsStep(block, bank) for bank in block.banks if bank.spec in block.plan.experts]
-    return [*preparing_steps(block), ProjectionsStep(block, block.plan.projections), *experts]
+    def _steps(self, block: BlockState) -> list[Step]:
+        plan = block.plan
+        experts = [ExpertsStep(block, bank) for bank in block.banks if bank.spec in plan.experts]
+        return [*self._preparing_steps(block), ProjectionsStep(block, plan.projections), *experts]

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from workers.comm.group import Group
-from workers.comm.ring import Ring
 from workers.compress.grid import Grid
 from workers.compress.solver import round_to_nearest
 from workers.context import WorkerContext
@@ -22,6 +21,7 @@ from workers.model.expert_bank import ExpertBank
 from workers.model.folds import swapped
 from workers.model.local import ModelSpec
 from workers.model.replay import Activations, overridden
+from workers.passes.ring import RingPass
 from workers.steps.finite import require_finite_activations
 
 _TAG = "sensitivity"
@@ -39,18 +39,19 @@ class Layer:
     probed: int  # the grid that it is rounded to here
 
 
-class SensitivityPass:
+class SensitivityPass(RingPass[dict[int, list[float]], list[float]]):
     def __init__(
         self, context: WorkerContext, group: Group, spec: ModelSpec, layers: list[Layer]
     ) -> None:
         """Stream 0 is the original's, and stream `i + 1` has layer `i` rounded."""
-        self._spec, self._layers, self._phase = spec, layers, context.timeline.phase
-        self._model, self._ring = context.load(spec), Ring(context, group)
+        super().__init__(context, group)
+        self._layers = layers
+        self._model = context.load(spec)
 
-    def feed(self, inputs: dict[str, Any]) -> None:
-        self._ring.feed(_TAG, 0, self._spec.traits.activations_of(inputs))
+    def feed(self, number: int, inputs: dict[str, Any]) -> None:
+        self._ring.feed(_TAG, number, self._model.spec.traits.activations_of(inputs))
 
-    def visit(self, index: int, upcoming: int | None) -> dict[int, list[float]]:
+    def run_block(self, index: int, upcoming: int | None) -> dict[int, list[float]]:
         """For each of the block's layers, its weights' squared error on each of its grids."""
         model, ring, errors = self._model, self._ring, {}
         with self._phase("measure"), model.onloaded(index, upcoming), model.trunk() as call_for:
@@ -83,9 +84,6 @@ class SensitivityPass:
                 losses.append((wanted.exp() * gap).sum(-1).mean())
                 require_finite_activations(losses[-1], self._layers[at].names[0], model.spec.dtype)
         return torch.stack(losses).clamp(min=0).tolist()
-
-    def finish(self) -> None:
-        self._ring.close()
 
     def _chances(self, finish: Callable[..., Any], activations: Activations) -> Tensor:
         ids, mask = activations.inputs["input_ids"], activations.padding_mask

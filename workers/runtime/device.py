@@ -37,7 +37,7 @@ class NodeFacts:
     versions: dict[str, str]
 
     @staticmethod
-    def of(device: torch.device, scratch: Path) -> "Facts":
+    def of(device: torch.device, scratch: Path) -> "NodeFacts":
         cuda = device.type == "cuda"
         return NodeFacts(
             device=torch.cuda.get_device_name(device) if cuda else "cpu",

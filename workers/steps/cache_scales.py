@@ -1,25 +1,104 @@
-"""The scales of a block's key-value caches, from the keys and values of its forwards."""
+"""A quantized key-value cache: which caches a model has, and their scales from its forwards."""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
+from typing import Any
 
-from torch import Tensor
+import torch
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.utils import get_num_kv_heads
+from torch import Tensor, nn
 
-from workers.compress.inputs import Rounding
+from workers.compress.inputs import InputGrid, Rounding
+from workers.compress.packing import input_grid_of
 from workers.compress.ranges import Ranges
-from workers.errors import RunError
-from workers.model.caches import through_cache
-from workers.model.targets import BlockPlan, Cache
+from workers.errors import InputError, RunError
+from workers.model.caches import attention_stems, through_cache
+from workers.model.layout import Layout
+from workers.model.replay import without_cache
+from workers.model.twin import probe_input, running
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.observed import Observed
-from workers.steps.step import Step
+from workers.steps.step import Step, StepPlan
 
 _SIDES = ("k", "v")
 _log = logging.getLogger("shardline.worker")
+
+
+@dataclass(frozen=True)
+class CacheScalesPlan(StepPlan):
+    setting = "kv_cache"
+
+    scheme: QuantizationArgs
+    inputs: InputGrid
+    dtype: torch.dtype
+    heads: int | None  # None: one scale for all of them
+    stems: list[dict[str, str]]  # for each block, its attention modules' names in the export
+
+    def steps_for(self, block: BlockState) -> list[Step]:
+        return [CacheScalesStep(block, self)] if self.stems[block.plan.index] else []
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {"kv_cache_scheme": self.scheme}
+
+    def depends_on(self, module: str) -> bool:
+        return any(module.startswith(f"{name}.") for stems in self.stems for name in stems)
+
+    def transformers_problem(self, quantizes_weights: bool) -> str | None:
+        if quantizes_weights:
+            return None
+        return "it fails on a config that quantizes the cache and no weights"
+
+
+def plan_cache_scales(
+    model: nn.Module, layout: Layout, blocks: list[str], kind: str, observer: Any
+) -> CacheScalesPlan:
+    """`kind` is `fp8`, or `fp8_head` for a scale for each head."""
+    strategy = "attn_head" if kind == "fp8_head" else "tensor"
+    scheme = QuantizationArgs(
+        num_bits=8, type="float", strategy=strategy, dynamic=False, symmetric=True
+    )
+    stems = [attention_stems(model.get_submodule(name), name, layout) for name in blocks]
+    seen = _cached_heads(model, [name for each in stems for name in each])
+    if not seen:
+        raise InputError(f"{type(model).__name__} has no key-value cache that loaders quantize")
+    heads = None
+    if strategy == "attn_head":
+        config: Any = model.config
+        heads = get_num_kv_heads(config.get_text_config(decoder=True))
+        if seen != {heads}:
+            raise InputError(
+                f"the config has {heads} key-value heads, but the caches have {sorted(seen)}, so "
+                "they cannot have a scale for each; use kv_cache: fp8"
+            )
+    inputs = input_grid_of(scheme, observer or "minmax")
+    return CacheScalesPlan(scheme, inputs, layout.checkpoint.dtype, heads, stems)
+
+
+def _cached_heads(twin: nn.Module, names: list[str]) -> set[int]:
+    seen = set()
+
+    def see(_: str, states: Tensor) -> Tensor:
+        seen.add(states.shape[1])
+        return states
+
+    with running(twin), ExitStack() as stack:
+        for name in names:
+            stack.enter_context(through_cache(twin.get_submodule(name), see))
+        try:
+            twin(**probe_input(twin), **without_cache(twin))
+        except (AttributeError, TypeError, IndexError, RuntimeError) as error:
+            raise InputError(
+                f"{type(twin).__name__} uses its key-value cache for more than storing keys and "
+                f"values, so it cannot be quantized: {error!r}"
+            ) from None
+    return seen
 
 
 class CacheScalesStep(Step):
@@ -27,64 +106,62 @@ class CacheScalesStep(Step):
 
     sees_whole_forward = True
 
-    def __init__(self, block: BlockState) -> None:
+    def __init__(self, block: BlockState, plan: CacheScalesPlan) -> None:
         super().__init__(block)
-        self._caches = {_key(each, side): each for each in block.plan.caches for side in _SIDES}
-        self._ranges: dict[str, Ranges] = {}  # by the name of the scale in the export
-
-    @classmethod
-    def is_planned(cls, plan: BlockPlan) -> bool:
-        return bool(plan.caches)
+        self._plan = plan
+        self._stems = plan.stems[block.plan.index]
+        # Both by the name of the scale in the export.
+        self._modules = {self._key(name, side): name for name in self._stems for side in _SIDES}
+        self._ranges: dict[str, Ranges] = {}
 
     def watching(self, mask: Tensor | None) -> AbstractContextManager[None]:
-        return self._hooked(partial(self._see, mask))
+        return self._hooked(partial(self._observe, mask))
 
     def apply(self, observed: Observed) -> None:
         group = self.block.group
         parts = group.all_gather(self._ranges)
         scales = {}
-        for key in self._caches if group.rank == 0 else ():
+        for key in self._modules if group.rank == 0 else ():
             found = [part[key] for part in parts if key in part]
             scales[key] = self._scale(key, reduce(add, found) if found else None)
         self._use(group.from_first(scales))
 
     def restore(self, committed: Committed) -> None:
-        self._use({key: committed.tensor(key) for key in self._caches})
+        self._use({key: committed.tensor(key) for key in self._modules})
 
     def _use(self, scales: dict[str, Tensor]) -> None:
-        def rounded(cache: Cache, side: str, states: Tensor) -> Tensor:
-            return Rounding(cache.inputs, {"scale": scales[_key(cache, side)]})(states)
+        def rounded(name: str, side: str, states: Tensor) -> Tensor:
+            return Rounding(self._plan.inputs, {"scale": scales[self._key(name, side)]})(states)
 
         self.block.tensors |= scales
         self.block.changes.contexts.append(partial(self._hooked, rounded))
 
     def _scale(self, key: str, ranges: Ranges | None) -> Tensor:
-        cache = self._caches[key]
+        plan = self._plan
         if ranges is None or not ranges.tokens:
             _log.warning(f"{key} is 1, as no calibration token reached that cache")
         elif not ranges.largest.isfinite().all():
-            raise RunError(f"the keys or values of {cache.name} overflowed or are NaN")
-        scale = cache.inputs.observed(ranges, cache.dtype, cache.heads or 1).static["scale"]
-        return scale if cache.heads is None else scale.view(-1, 1, 1)
+            raise RunError(f"the keys or values of {self._modules[key]} overflowed or are NaN")
+        scale = plan.inputs.observed(ranges, plan.dtype, plan.heads or 1).static["scale"]
+        return scale if plan.heads is None else scale.view(-1, 1, 1)
 
     @contextmanager
-    def _hooked(self, see: Callable[[Cache, str, Tensor], Tensor]) -> Iterator[None]:
+    def _hooked(self, hook: Callable[[str, str, Tensor], Tensor]) -> Iterator[None]:
         with ExitStack() as stack:
-            for cache in self.block.plan.caches:
-                attention = self.block.model.module.get_submodule(cache.name)
-                stack.enter_context(through_cache(attention, partial(see, cache)))
+            for name in self._stems:
+                attention = self.block.model.module.get_submodule(name)
+                stack.enter_context(through_cache(attention, partial(hook, name)))
             yield
 
-    def _see(self, mask: Tensor | None, cache: Cache, side: str, states: Tensor) -> Tensor:
+    def _observe(self, mask: Tensor | None, name: str, side: str, states: Tensor) -> Tensor:
         by_token = states.movedim(-2, 1).flatten(2)  # [batch, tokens, heads * width]
         real = mask is not None and mask.shape == by_token.shape[:2]
         rows = by_token[mask] if real else by_token.flatten(0, 1)
-        if (key := _key(cache, side)) not in self._ranges:
-            histogram = cache.inputs.needs.histogram
+        if (key := self._key(name, side)) not in self._ranges:
+            histogram = self._plan.inputs.needs.histogram
             self._ranges[key] = Ranges.empty(rows.shape[1], rows.device, histogram)
         self._ranges[key].add(rows)
         return states
 
-
-def _key(cache: Cache, side: str) -> str:
-    return f"{cache.stem}.{side}_scale"
+    def _key(self, name: str, side: str) -> str:
+        return f"{self._stems[name]}.{side}_scale"

@@ -12,17 +12,18 @@ from workers.compress.packing import WEIGHT_PARTS, unpack
 from workers.compress.solver import SolverSettings
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
-from workers.storage.headers import DISK, Files, read_header
+from workers.storage.headers import read_header
 from workers.storage.shards import Shard
+from workers.storage.store import ReadOnlyStore
 
 
 class Committed:
     def __init__(
-        self, folder: Path, shards: list[Shard], grid: Grid | None, files: Files = DISK
+        self, folder: Path, shards: list[Shard], grid: Grid | None, store: ReadOnlyStore
     ) -> None:
         """`grid` is that of the matrices for which no settings are given."""
         self._usual = SolverSettings(grid=grid)
-        headers = (read_header(folder / shard.file, files) for shard in shards)
+        headers = (read_header(folder / shard.file, store) for shard in shards)
         self._tensors = {name: tensor for header in headers for name, tensor in header.items()}
 
     def tensor(self, key: str) -> Tensor:

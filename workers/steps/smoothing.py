@@ -1,7 +1,6 @@
 """SmoothQuant and AWQ: choosing the factors of a block's folds."""
 
 from workers.compress.ranges import Needs
-from workers.model.targets import BlockPlan
 from workers.steps.committed import Committed
 from workers.steps.finite import require_finite_activations
 from workers.steps.observed import Observed
@@ -11,10 +10,6 @@ from workers.steps.step import Step
 
 class SmoothingStep(Step):
     """It rescales a projection's rows by the next one's input, so it comes before any solving."""
-
-    @classmethod
-    def is_planned(cls, plan: BlockPlan) -> bool:
-        return bool(plan.folds)
 
     @property
     def inputs(self) -> dict[str, Needs]:

@@ -1,12 +1,12 @@
-"""What every step of compression offers a schedule."""
+"""What every step of compression offers a schedule, and what its plan offers the driver."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from workers.compress.ranges import Needs
-from workers.model.targets import BlockPlan
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.observed import Observed
@@ -24,11 +24,6 @@ class Step(ABC):
     def __init__(self, block: BlockState) -> None:
         self.block = block
 
-    @classmethod
-    def is_planned(cls, plan: BlockPlan) -> bool:
-        """For the steps that come before any solving: whether a block has this one."""
-        return True
-
     @property
     def inputs(self) -> dict[str, Needs]:
         """The modules whose input must be observed, and which statistics of it."""
@@ -45,3 +40,29 @@ class Step(ABC):
     @abstractmethod
     def restore(self, committed: Committed) -> None:
         """Record the same changes from a committed block's shards, with nothing observed."""
+
+
+class StepPlan(ABC):
+    """What a step will do to a whole model. The driver makes it, and each worker gets a copy.
+
+    Such steps come before a block's smoothing and rounding. `planning.steps` lists them.
+    """
+
+    setting: ClassVar[str]  # of the recipe, for messages
+
+    @abstractmethod
+    def steps_for(self, block: BlockState) -> list[Step]:
+        """Empty if it leaves this block alone."""
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Its entries in the export's `quantization_config`."""
+        return {}
+
+    def depends_on(self, module: str) -> bool:
+        """Whether its results would be wrong if smoothing then rescaled this module's output."""
+        return False
+
+    def transformers_problem(self, quantizes_weights: bool) -> str | None:
+        """Why stock transformers could not load the export."""
+        return None

@@ -7,19 +7,21 @@ from typing import NamedTuple
 
 
 class Stamp(NamedTuple):
-    """Two nodes that see the same stamp are looking at one file."""
+    """A file's size and version. Two nodes that see the same stamp are looking at one file."""
 
     size: int
     modified: int
     inode: int
 
+    @staticmethod
+    def of(path: Path) -> "Stamp":
+        status = path.stat()
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ino)
+
 
 def stamp_of(path: Path) -> Stamp | None:
     """None unless this process can read such a file."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return None
-    status = path.stat()
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_ino)
+    return Stamp.of(path) if os.path.isfile(path) and os.access(path, os.R_OK) else None
 
 
 def checksum(path: Path) -> str:

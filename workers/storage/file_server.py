@@ -1,6 +1,7 @@
-"""The driver's end of a link on which workers read and write files of its node.
+"""The driver's file server, through which workers read and write the files of its node.
 
-It is served by the driver's own threads, so it sees what the driver sees and ends with it.
+It runs on the driver's own threads, so it sees what the driver sees and ends with it. Heartbeats
+use the same link.
 """
 
 import os
@@ -14,15 +15,16 @@ from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
-from typing import Any
+from typing import Concatenate
 
 from workers.errors import RunError, WorkerLost
-from workers.storage.durable import Stamp, checksum, stamp_of, sync
+from workers.runtime.call import Args, Call, Result
+from workers.storage.durable import Stamp, checksum, stamp_of
 from workers.storage.hub import HubRepo
+from workers.storage.store import DISK
 
 PIECE_BYTES = 8 << 20
 _CONNECT_S = 30
-_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -32,22 +34,80 @@ class FileServerAddress:
     key: bytes = field(repr=False)
 
 
+class FileService:
+    """The requests that a worker can make."""
+
+    def __init__(self, on_heartbeat: Callable[[int, bool], None]) -> None:
+        self._on_heartbeat = on_heartbeat
+        self._checksums: dict[tuple[Path, Stamp | None], str] = {}
+        self._hashing = threading.Lock()
+
+    def heartbeat(self, rank: int, advancing: bool) -> None:
+        self._on_heartbeat(rank, advancing)
+
+    def zeros(self, length: int) -> bytes:
+        """To test the link."""
+        return bytes(length)
+
+    def download(self, repo: HubRepo, file: str) -> tuple[Path, Stamp | None]:
+        path = repo.download(file)
+        return path, stamp_of(path)
+
+    def stat(self, path: Path) -> Stamp | None:
+        return stamp_of(path)
+
+    def checksum(self, path: Path) -> str:
+        return checksum(path)
+
+    def source_checksum(self, path: Path, stamp: Stamp) -> str:
+        """Every worker asks for the same files, so each is read once."""
+        _require_unchanged(path, stamp)
+        with self._hashing:
+            if (path, stamp) not in self._checksums:
+                self._checksums[path, stamp] = checksum(path)
+        return self._checksums[path, stamp]
+
+    def read(self, path: Path, offset: int, length: int, stamp: Stamp | None) -> tuple[bytes, int]:
+        """One piece, and its CRC."""
+        _require_unchanged(path, stamp)
+        with path.open("rb") as file:
+            file.seek(offset)
+            data = file.read(min(length, PIECE_BYTES))
+        return data, zlib.crc32(data)
+
+    def append(self, draft: Path, data: bytes, crc: int) -> bool:
+        """False if the piece arrived damaged."""
+        if zlib.crc32(data) != crc:
+            return False
+        with draft.open("ab") as file:
+            file.write(data)
+        return True
+
+    def commit(self, draft: Path, path: Path, replaces: Stamp | None, durable: bool) -> None:
+        draft.touch()  # an empty file has no pieces
+        DISK.commit(draft, path, replaces, durable)
+
+    def delete(self, path: Path) -> None:
+        DISK.delete(path)
+
+    def list(self, folder: Path) -> list[Path]:
+        return DISK.list(folder)
+
+
 class FileServer:
     """Nothing is read from a peer until it has shown that it has the key."""
 
-    def __init__(self, host: str, on_beat: Callable[[int, bool], None]) -> None:
-        self._listener = socket.create_server(
-            (host, 0), family=socket.getaddrinfo(host, 0)[0][0], backlog=1024
-        )
-        self.address = FileServerAddress(
-            host, self._listener.getsockname()[1], secrets.token_bytes(32)
-        )
-        self._on_beat = on_beat
+    def __init__(
+        self, host: str, on_heartbeat: Callable[[int, bool], None] = lambda *_: None
+    ) -> None:
+        family = socket.getaddrinfo(host, 0)[0][0]
+        self._listener = socket.create_server((host, 0), family=family, backlog=1024)
+        port = self._listener.getsockname()[1]
+        self.address = FileServerAddress(host, port, secrets.token_bytes(32))
+        self.service = FileService(on_heartbeat)
         self._peers: set[socket.socket] = set()
         self._working: set[socket.socket] = set()
-        self._checksums: dict[tuple[Path, Stamp], str] = {}
-        self._hashing = threading.Lock()
-        threading.Thread(target=self._accept, name="depot", daemon=True).start()
+        threading.Thread(target=self._accept, name="file server", daemon=True).start()
 
     @property
     def is_working(self) -> bool:
@@ -73,58 +133,17 @@ class FileServer:
             deliver_challenge(link, self.address.key)
             answer_challenge(link, self.address.key)
             while True:
-                request, *args = link.recv()
-                if request != "beat":
+                call = link.recv()
+                if call.name != FileService.heartbeat.__name__:
                     self._working.add(peer)
                 try:
-                    answer = getattr(self, f"_do_{request}")(*args)
+                    answer = call.on(self.service)
                 except (OSError, RunError) as error:
                     answer = error
                 finally:
                     self._working.discard(peer)
                 link.send(answer)
         self._peers.discard(peer)
-
-    def _do_beat(self, rank: int, active: bool) -> None:
-        self._on_beat(rank, active)
-
-    def _do_blank(self, length: int) -> bytes:
-        return bytes(length)
-
-    def _do_download(self, repo: HubRepo, file: str) -> tuple[Path, Stamp | None]:
-        path = repo.download(file)
-        return path, stamp_of(path)
-
-    def _do_stamp(self, path: Path) -> Stamp | None:
-        return stamp_of(path)
-
-    def _do_checksum(self, path: Path, stamp: Stamp) -> str:
-        _require_unchanged(path, stamp)
-        with self._hashing:
-            if (path, stamp) not in self._checksums:
-                self._checksums[path, stamp] = checksum(path)
-        return self._checksums[path, stamp]
-
-    def _do_read(
-        self, path: Path, offset: int, length: int, stamp: Stamp | None
-    ) -> tuple[bytes, int]:
-        _require_unchanged(path, stamp)
-        with path.open("rb") as file:
-            file.seek(offset)
-            data = file.read(min(length, PIECE_BYTES))
-        return data, zlib.crc32(data)
-
-    def _do_write(self, path: Path, offset: int, data: bytes, crc: int) -> bool:
-        if zlib.crc32(data) != crc:
-            return False
-        with path.open("r+b" if offset else "wb") as file:
-            file.seek(offset)
-            file.write(data)
-        return True
-
-    def _do_seal(self, path: Path) -> str:
-        sync(path)
-        return checksum(path)
 
 
 class FileClient:
@@ -134,52 +153,36 @@ class FileClient:
         self._address = address
         self._local = threading.local()
 
-    def ask(self, request: str, *args: Any) -> Any:
+    def call(
+        self,
+        method: Callable[Concatenate[FileService, Args], Result],
+        /,
+        *args: Args.args,
+        **kwargs: Args.kwargs,
+    ) -> Result:
         with self._connected() as link:
-            link.send((request, *args))
+            link.send(Call(method, *args, **kwargs))
             answer = link.recv()
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def read_into(
-        self, path: Path, offset: int, out: memoryview, stamp: Stamp | None = None
-    ) -> int:
-        done = 0
-        while done < len(out):
-            tries = (
-                self.ask("read", path, offset + done, len(out) - done, stamp) for _ in range(_TRIES)
-            )
-            data = next((data for data, crc in tries if zlib.crc32(data) == crc), None)
-            if data is None:
-                raise WorkerLost(f"pieces of {path.name} keep arriving damaged")
-            if not data:
-                break
-            out[done : done + len(data)] = data
-            done += len(data)
-        return done
-
-    def write(self, path: Path, offset: int, data: bytes | memoryview) -> None:
-        for start in range(0, len(data), PIECE_BYTES):
-            piece = bytes(data[start : start + PIECE_BYTES])
-            message = (path, offset + start, piece, zlib.crc32(piece))
-            if not any(self.ask("write", *message) for _ in range(_TRIES)):
-                raise WorkerLost(f"pieces of {path.name} keep arriving damaged")
-
     @contextmanager
     def _connected(self) -> Iterator[Connection]:
-        host, port, key = self._address.host, self._address.port, self._address.key
+        address = self._address
         try:
             if not hasattr(self._local, "link"):
-                with socket.create_connection((host, port), _CONNECT_S) as raw:
+                with socket.create_connection((address.host, address.port), _CONNECT_S) as raw:
                     link = _connection(raw)
-                answer_challenge(link, key)
-                deliver_challenge(link, key)
+                answer_challenge(link, address.key)
+                deliver_challenge(link, address.key)
                 self._local.link = link
             yield self._local.link
         except (OSError, EOFError, AuthenticationError) as error:
             vars(self._local).pop("link", None)
-            raise WorkerLost(f"no link to the driver at {host}:{port}: {error!r}") from None
+            raise WorkerLost(
+                f"no link to the driver at {address.host}:{address.port}: {error!r}"
+            ) from None
 
 
 def _connection(raw: socket.socket) -> Connection:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from workers.errors import InputError, RunError, some
 from workers.runtime.tensor_info import TensorInfo
+from workers.storage.store import DISK, ReadOnlyStore
 
 INDEX = "model.safetensors.index.json"
 _MAX_HEADER = 100 << 20
@@ -40,36 +41,12 @@ _DTYPES = {
 }
 
 
-class Files:
-    """Where the bytes of a checkpoint's files come from: here, this node's disk."""
-
-    def size(self, path: Path) -> int | None:
-        """None if there is no such file."""
-        return path.stat().st_size if path.is_file() else None
-
-    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.readinto(out)
-
-    def whole(self, path: Path) -> Path:
-        """A local copy, for a format that cannot be read in pieces."""
-        return path
-
-    def read(self, path: Path, offset: int, length: int) -> bytes:
-        data = memoryview(bytearray(length))
-        return bytes(data[: self.read_into(path, offset, data)])
-
-
-DISK = Files()
-
-
 @dataclass(frozen=True)
 class StoredTensor(TensorInfo):
     name: str
     file: Path
     offset: int | None  # None in a pickled file
-    files: Files = field(default=DISK, compare=False, repr=False)
+    store: ReadOnlyStore = field(default=DISK, compare=False, repr=False)
 
     def info_of(self, rows: range | None) -> TensorInfo:
         return TensorInfo(self.shape if rows is None else (len(rows), *self.shape[1:]), self.dtype)
@@ -92,12 +69,12 @@ class StoredTensor(TensorInfo):
             return
         skipped = 0 if rows is None else rows.start * (self.nbytes // self.shape[0])
         data = out.view(-1).view(torch.uint8).numpy().data
-        if self.files.read_into(self.file, self.offset + skipped, data) != out.nbytes:
+        if self.store.read_into(self.file, self.offset + skipped, data) != out.nbytes:
             raise RunError(f"{self.file} ends inside {self.name}: it changed during the run")
 
     def _whole(self) -> Tensor:
         """The value of a tensor that has no offset."""
-        return _unpickle(self.files.whole(self.file))[self.name]
+        return _unpickle(self.store.local_copy(self.file))[self.name]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -113,32 +90,33 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_folder(folder: Path, files: Files = DISK) -> dict[str, StoredTensor]:
+def read_folder(folder: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint, from the files that transformers would choose."""
     for single in ("model.safetensors", "pytorch_model.bin"):
-        if files.size(folder / single) is not None:
-            return read_header(folder / single, files)
+        if store.stat(folder / single) is not None:
+            return read_header(folder / single, store)
         if (index := folder / f"{single}.index.json").exists():
-            return _read_shards(index, files)
+            return _read_shards(index, store)
     raise InputError(f"{folder} holds no weights: no model.safetensors, pytorch_model.bin or index")
 
 
-def read_header(path: Path, files: Files = DISK) -> dict[str, StoredTensor]:
+def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTensor]:
     """The tensors of one file, which must be as long as its header says."""
-    if (length := files.size(path)) is None:
+    if (stamp := store.stat(path)) is None:
         raise InputError(f"the shard {path} is missing")
+    length = stamp.size
     if path.suffix != ".safetensors":
         return {
             name: StoredTensor(tuple(tensor.shape), tensor.dtype, name, path, None)
             for name, tensor in _unpickle(path).items()
         }
-    start = files.read(path, 0, min(8, length))
+    start = store.read(path, 0, min(8, length))
     if start == b"version ":
         raise InputError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
     header_bytes = struct.unpack("<Q", start)[0] if len(start) == 8 else length
     if header_bytes > min(length - 8, _MAX_HEADER):
         raise InputError(f"{path} is cut off or is not a safetensors file")
-    text = files.read(path, 8, header_bytes)
+    text = store.read(path, 8, header_bytes)
     tensors, end = {}, 8 + header_bytes
     try:
         for name, entry in json.loads(text).items():
@@ -146,7 +124,7 @@ def read_header(path: Path, files: Files = DISK) -> dict[str, StoredTensor]:
                 continue
             first, last = (8 + header_bytes + offset for offset in entry["data_offsets"])
             shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
-            tensor = StoredTensor(shape, dtype, name, path, first, files)
+            tensor = StoredTensor(shape, dtype, name, path, first, store)
             if last - first != tensor.nbytes:
                 raise ValueError(f"the size of {name} does not match its shape")
             tensors[name], end = tensor, max(end, last)
@@ -157,15 +135,15 @@ def read_header(path: Path, files: Files = DISK) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_shards(index: Path, files: Files) -> dict[str, StoredTensor]:
+def _read_shards(index: Path, store: ReadOnlyStore) -> dict[str, StoredTensor]:
     listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
         raise InputError(f"{index} has no weight_map from tensor names to files")
     tensors: dict[str, StoredTensor] = {}
     names = sorted(set(listed.values()))
-    with ThreadPoolExecutor(1 if files is DISK else _REQUESTS) as pool:
+    with ThreadPoolExecutor(1 if store is DISK else _REQUESTS) as pool:
         headers = list(
-            pool.map(partial(read_header, files=files), map(index.parent.joinpath, names))
+            pool.map(partial(read_header, store=store), map(index.parent.joinpath, names))
         )
     for file, found in zip(names, headers, strict=True):
         tensors |= {name: each for name, each in found.items() if listed.get(name, file) == file}

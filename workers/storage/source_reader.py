@@ -11,10 +11,12 @@ import torch
 
 from workers.errors import RunError
 from workers.storage.checkpoint import Checkpoint
+from workers.storage.driver_store import DriverStore
 from workers.storage.durable import Stamp, checksum, stamp_of
-from workers.storage.file_server import PIECE_BYTES, FileClient
-from workers.storage.headers import DISK, INDEX, Files, StoredTensor
+from workers.storage.file_server import PIECE_BYTES, FileClient, FileService
+from workers.storage.headers import INDEX, StoredTensor
 from workers.storage.hub import HubRepo
+from workers.storage.store import DISK, ReadOnlyStore
 
 log = logging.getLogger("shardline.worker")
 
@@ -32,34 +34,36 @@ class Listing:
     @staticmethod
     def of(checkpoint: Checkpoint, repo: HubRepo | None) -> "Listing":
         folder = checkpoint.folder
-        stored = {name: replace(each, files=DISK) for name, each in checkpoint.stored.items()}
+        stored = {name: replace(each, store=DISK) for name, each in checkpoint.stored.items()}
         custom = folder.glob("*.py") if "auto_map" in checkpoint.config else ()
         code = {path: path.read_bytes() for path in (folder / "config.json", *custom)}
         paths = {*code, *(tensor.file for tensor in stored.values())}
         return Listing(folder, stored, {path: stamp_of(path) for path in paths}, code, repo)
 
 
-class HubFiles(Files):
+class HubStore(ReadOnlyStore):
     """A snapshot folder whose missing files are read by range, for their headers."""
 
     def __init__(self, folder: Path, repo: HubRepo) -> None:
-        self._folder, self._repo = folder, repo
+        self._folder = folder
+        self._repo = repo
         self._sizes: dict[Path, int | None] = {}
 
-    def size(self, path: Path) -> int | None:
+    def stat(self, path: Path) -> Stamp | None:
         index = self._folder / INDEX
         unlisted = (
             path.stem == "model" and index.exists() and f'"{path.name}"' not in index.read_text()
         )
         if path.exists() or path.suffix != ".safetensors" or unlisted:
-            return super().size(path)
+            return DISK.stat(path)
         if path not in self._sizes:
             self._sizes[path] = self._repo.size(self._name(path))
-        return self._sizes[path]
+        size = self._sizes[path]
+        return None if size is None else Stamp(size, 0, 0)  # a commit's files have one version
 
     def read_into(self, path: Path, offset: int, out: memoryview) -> int:
         if path.exists() or not len(out):
-            return super().read_into(path, offset, out) if len(out) else 0
+            return DISK.read_into(path, offset, out) if len(out) else 0
         data = self._repo.read(self._name(path), offset, len(out))
         out[: len(data)] = data
         return len(data)
@@ -75,14 +79,16 @@ class _Route:
     stamp: Stamp | None = None
 
 
-class SourceReader(Files):
+class SourceReader(ReadOnlyStore):
     """Each file comes from a local copy that matches, else the Hub, else the driver's node.
 
     The way is chosen when a file is first read, so a worker fetches only the shards that it needs.
     """
 
     def __init__(self, listing: Listing, file_client: FileClient | None, scratch: Path) -> None:
-        self.listing, self._file_client, self._scratch = listing, file_client, scratch
+        self.listing = listing
+        self._driver = None if file_client is None else DriverStore(file_client)
+        self._scratch = scratch
         self.read_bytes: Counter[str] = Counter()
         self.is_downloading = False
         self._routes: dict[Path, _Route] = {}
@@ -91,17 +97,20 @@ class SourceReader(Files):
         self._folder = self._code_folder()
 
     def checkpoint(self, decoded: torch.dtype | None = None) -> Checkpoint:
-        stored = {name: replace(each, files=self) for name, each in self.listing.stored.items()}
+        stored = {name: replace(each, store=self) for name, each in self.listing.stored.items()}
         return Checkpoint(self._folder, decoded, stored)
+
+    def stat(self, path: Path) -> Stamp | None:
+        return self.listing.stamps.get(path)
 
     def read_into(self, path: Path, offset: int, out: memoryview) -> int:
         route = self._route(path)
         self.read_bytes[route.kind] += len(out)
         if route.kind != "driver":
-            return super().read_into(route.path, offset, out)
-        return self._link(path).read_into(route.path, offset, out, route.stamp)
+            return DISK.read_into(route.path, offset, out)
+        return self._driver_store(path).read_into(route.path, offset, out, route.stamp)
 
-    def whole(self, path: Path) -> Path:
+    def local_copy(self, path: Path) -> Path:
         route = self._route(path)
         if route.kind != "driver":
             return route.path
@@ -127,7 +136,8 @@ class SourceReader(Files):
         if ours == theirs or (
             theirs is not None
             and ours.size == theirs.size
-            and self._link(path).ask("checksum", path, theirs) == checksum(path)
+            and self._driver_store(path).client.call(FileService.source_checksum, path, theirs)
+            == checksum(path)
         ):
             return _Route("local", path)
         log.warning("this node's %s differs from the driver's, which is used instead", path.name)
@@ -140,7 +150,7 @@ class SourceReader(Files):
         try:
             return _Route("hub", self.listing.repo.download(self._name(path)))
         except RunError as error:
-            if self._file_client is None:
+            if self._driver is None:
                 raise
             log.warning("weights come through the driver's node, as this one %s", error)
             self._hub_answers = False
@@ -151,13 +161,15 @@ class SourceReader(Files):
     def _from_driver(self, path: Path) -> _Route:
         stamp, repo = self.listing.stamps[path], self.listing.repo
         if stamp is None and repo is not None:
-            path, stamp = self._link(path).ask("download", repo, self._name(path))
+            path, stamp = self._driver_store(path).client.call(
+                FileService.download, repo, self._name(path)
+            )
         return _Route("driver", path, stamp)
 
-    def _link(self, path: Path) -> FileClient:
-        if self._file_client is None:  # this is the driver's own process
+    def _driver_store(self, path: Path) -> DriverStore:
+        if self._driver is None:  # this is the driver's own process
             raise RunError(f"{path} changed during the run")
-        return self._file_client
+        return self._driver
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.listing.folder).as_posix()

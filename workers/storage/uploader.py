@@ -1,42 +1,37 @@
 """Getting a worker's results into the driver's output folder, and earlier ones back from it."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from workers.errors import RunError, WorkerLost
+from workers.runtime.call import Result
 from workers.runtime.copies import Copier
-from workers.storage.file_server import PIECE_BYTES, FileClient
-from workers.storage.headers import DISK, Files
+from workers.storage.driver_store import DriverStore
+from workers.storage.file_server import PIECE_BYTES, FileClient, FileService
 from workers.storage.shards import Shard, ShardWriter
-
-Result = TypeVar("Result")
+from workers.storage.store import DISK, Pieces
 
 
 class ShardUploader:
     """`inbox` has a random name, so a worker that finds it shares the driver's disk."""
 
     def __init__(
-        self,
-        inbox: Path,
-        scratch: Path,
-        file_client: FileClient | None,
-        copier: Copier | None = None,
+        self, inbox: Path, scratch: Path, client: FileClient | None, copier: Copier | None = None
     ) -> None:
-        self._inbox, self._scratch, self._copier = inbox, scratch, copier
-        self._file_client = None if os.access(inbox, os.W_OK | os.X_OK) else file_client
-        self.files = DISK if self._file_client is None else _DriverFiles(self._file_client)
+        self._inbox = inbox
+        self._scratch = scratch
+        self._copier = copier
+        self._client = None if os.access(inbox, os.W_OK | os.X_OK) else client
+        self.is_direct = self._client is None
+        self.store = DISK if self._client is None else DriverStore(self._client)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="shards")
-
-    @property
-    def is_direct(self) -> bool:
-        return self._file_client is None
 
     def writer(self, stem: str) -> ShardWriter:
         folder = self._inbox if self.is_direct else self._scratch
-        upload = None if self.is_direct else self._upload
+        upload = None if self._client is None else partial(self._upload, self._client)
         return ShardWriter(
             folder, stem, on_written=upload, copier=self._copier, thread=self._thread
         )
@@ -49,37 +44,18 @@ class ShardUploader:
         """Nothing is written once this has returned."""
         self._thread.shutdown(cancel_futures=True)
 
-    def put(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+    def put(self, name: str, pieces: Pieces) -> None:
         """Write a file that need not survive a power cut."""
-        if self._file_client is None:
-            with (self._inbox / name).open("wb") as file:
-                file.writelines(pieces)
-            return
-        offset = 0
-        for piece in pieces:
-            self._file_client.write(self._inbox / name, offset, piece)
-            offset += len(piece)
+        self.store.put(self._inbox / name, pieces)
 
-    def _upload(self, shard: Shard) -> None:
-        assert self._file_client is not None
+    def _upload(self, client: FileClient, shard: Shard) -> None:
+        path = self._inbox / shard.file
         try:
             with (self._scratch / shard.file).open("rb") as file:
-                self.put(shard.file, iter(lambda: file.read(PIECE_BYTES), b""))
-            arrived = self._file_client.ask("seal", self._inbox / shard.file)
+                self.store.put(path, iter(partial(file.read, PIECE_BYTES), b""), durable=True)
+            arrived = client.call(FileService.checksum, path)
         except OSError as error:
             raise RunError(f"cannot write {shard.file} on the driver's node: {error}") from None
         if arrived != shard.sha256:
             raise WorkerLost(f"{shard.file} arrived damaged")
         (self._scratch / shard.file).unlink()
-
-
-class _DriverFiles(Files):
-    def __init__(self, file_client: FileClient) -> None:
-        self._file_client = file_client
-
-    def size(self, path: Path) -> int | None:
-        stamp = self._file_client.ask("stamp", path)
-        return stamp and stamp.size
-
-    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
-        return self._file_client.read_into(path, offset, out)

@@ -145,7 +145,7 @@ def test_latent_attention_is_corrected_and_its_padding_counts_for_nothing(
     monkeypatch.setattr(Drift, "gradient", noting_gradient)
     weights = []
     for filler in (5, 77):
-        monkeypatch.setattr("orchestrator.run.run.micro_batches", partial(batches, filler))
+        monkeypatch.setattr("orchestrator.run.sizing.micro_batches", partial(batches, filler))
         out, report = run(source, schedule="sequential", workers=1)
         weights.append(decode(out))
     counts = [m["tokens"] for m in report["modules"] if m["name"].endswith("kv_b_proj")]

@@ -7,7 +7,7 @@ import torch
 
 from orchestrator import InputError
 from orchestrator.base.settings import Resources
-from orchestrator.cluster import pool
+from orchestrator.cluster import launch
 from workers.runtime import gpus
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040)."
@@ -42,7 +42,7 @@ def machine(monkeypatch):
             return 2 if build == "cuda" and os.environ.get("CUDA_VISIBLE_DEVICES") != "" else 0
 
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-        for module in (gpus, pool):
+        for module in (gpus, launch):
             monkeypatch.setattr(module, "machine_has_gpus", lambda: True)
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: build == "cuda")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -83,8 +83,8 @@ def test_the_drivers_gpus_do_not_stop_a_job_for_a_cluster(machine, monkeypatch):
         raise ConnectionError
 
     machine("cuda")
-    monkeypatch.setattr("orchestrator.cluster.ray_pool.ray_crew", connect)
-    with pytest.raises(ConnectionError), pool.open_pool(Resources(address="127.0.0.1:1")):
+    monkeypatch.setattr("orchestrator.cluster.ray_pool.ray_pool", connect)
+    with pytest.raises(ConnectionError), launch.open_pool(Resources(address="127.0.0.1:1")):
         pass
 
 

@@ -15,7 +15,6 @@ from workers.steps.committed import Committed
 from workers.steps.experts.step import ExpertsStep
 from workers.steps.observed import Observed
 from workers.steps.observer import Observer
-from workers.steps.preparing import preparing_steps
 from workers.steps.projections import ProjectionsStep
 from workers.steps.step import Step
 
@@ -33,9 +32,9 @@ class BlockCalibration:
         self._rounds = rounds
         self._committed = committed
 
-    def run(self, stages: list[Stage]) -> Pauses:
+    def run(self, preparing: list[Step], stages: list[Stage]) -> Pauses:
         # Routed experts live on other workers, and nothing that these steps watch reads them.
-        yield from self._unpaired(preparing_steps(self._block), _zeros)
+        yield from self._unpaired(preparing, _zeros)
         for stage in stages:
             if stage.kind == "experts":
                 yield from self._experts(stage)

@@ -1,6 +1,6 @@
 """What the driver calls on each worker under `sequential`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -15,16 +15,17 @@ from workers.model.replay import Activations, BlockCall, overridden
 from workers.model.targets import BlockPlan
 from workers.model.twin import probe_input
 from workers.offload.hooks import hook_of
-from workers.passes.overlap import BlockRun, OverlappedPass
+from workers.passes.calibration import BlockRun, CalibrationPass
 from workers.passes.sequential.calibration import BlockCalibration
 from workers.passes.sequential.pair import ActivationPair, activations_key
 from workers.passes.sequential.stages import Stage, find_structure
-from workers.passes.snapshots.saver import Pace, Saved, Saver, load
+from workers.passes.snapshots.saver import Saved, load
 from workers.protocol import BlockResult, Task
 from workers.runtime.serializing import serialize
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.experts.tokens import Variant
+from workers.steps.step import StepPlan
 from workers.storage.shards import Shard
 
 PROBE = -1  # in a snapshot, the number of the few tokens on which stages are found
@@ -32,13 +33,18 @@ PROBE = -1  # in a snapshot, the number of the few tokens on which stages are fo
 PREFETCH_DEPTH = 8
 
 
-class SequentialPass(OverlappedPass):
-    def __init__(self, context: WorkerContext, group: Group, task: Task, rounds: int) -> None:
+class SequentialPass(CalibrationPass):
+    def __init__(
+        self,
+        context: WorkerContext,
+        group: Group,
+        task: Task,
+        steps: Sequence[StepPlan],
+        rounds: int,
+    ) -> None:
         """`rounds` is the most micro-batches that any worker has."""
-        super().__init__(context.timeline)
-        self._context = context
+        super().__init__(context, task, steps)
         self._group = group
-        self._task = task
         self._rounds = rounds
         self._store = context.activations
         self._variants: list[Variant] = ["compressed"]
@@ -50,7 +56,6 @@ class SequentialPass(OverlappedPass):
         )
         self._model.replay.omits_mask = not task.model.traits.needs_mask
         self._set_probe(task.model.traits.activations_of(probe_input(self._model.module)))
-        context.keep_on_device(task.device_activations)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         self._keep(
@@ -64,11 +69,8 @@ class SequentialPass(OverlappedPass):
         else:
             self._keep(number, value)
 
-    def pace(self, pace: Pace) -> None:
-        self._saver = Saver(self._context, pace)
-
     def save(self, block: int, always: bool) -> dict[int, Saved] | None:
-        """Save this worker's part of a block's inputs, if every worker finds that due."""
+        """It is due only if every worker finds so."""
         with self._context.counting(block):
             if not all(self._group.all_gather(self._saver.is_due)) and not always:
                 return None
@@ -82,16 +84,18 @@ class SequentialPass(OverlappedPass):
             )
             return self._saver.save(block, chain(probe, values))
 
-    def visit(
+    def run_block(
         self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None
     ) -> BlockResult | None:
         """Solve a block, or with its committed `shards` only carry the activations past it.
 
-        No block from `end` on is visited, and the outputs of the `last` are not needed.
+        No block from `end` on is run, and the outputs of the `last` are not needed.
         """
-        return self.start(self._visit(plan, end, last, shards))
+        return self._start(self._run_block(plan, end, last, shards))
 
-    def _visit(self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None) -> BlockRun:
+    def _run_block(
+        self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None
+    ) -> BlockRun:
         context = self._context
         model = self._model
         with context.counting(plan.index):
@@ -104,16 +108,17 @@ class SequentialPass(OverlappedPass):
                 self._look_ahead(plan.index, end)
                 block = BlockState(context, self._group, self._task, model, plan, in_order=True)
                 stages = self._find_stages(block, call_for)
-                variants = ActivationPair(
+                pair = ActivationPair(
                     block, stages, self._variants, self._numbers, call_for, not last
                 )
                 committed = None
                 if shards is not None:
-                    files = context.uploader.files
-                    committed = Committed(self._task.folder, shards, self._task.solver.grid, files)
-                yield from BlockCalibration(block, variants, self._rounds, committed).run(stages)
+                    store = context.uploader.store
+                    committed = Committed(self._task.folder, shards, self._task.solver.grid, store)
+                calibration = BlockCalibration(block, pair, self._rounds, committed)
+                yield from calibration.run(self._preparing_steps(block), stages)
                 saving = block.finish() if committed is None else None
-                variants.finish()
+                pair.finish()
             return saving
 
     def _keep(self, number: int, pair: dict[Variant, Activations]) -> None:

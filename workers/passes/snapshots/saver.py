@@ -81,7 +81,7 @@ def load(context: WorkerContext, folder: Path, saved: Saved) -> Any:
     data = bytearray(saved.nbytes)
     with context.timeline.phase("load"):
         try:
-            context.uploader.files.read_into(folder / saved.file, 0, memoryview(data))
+            context.uploader.store.read_into(folder / saved.file, 0, memoryview(data))
         except OSError as error:
             raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
         if zlib.crc32(data) != saved.crc:

@@ -10,19 +10,19 @@ import torch
 from safetensors.torch import load_file
 
 from workers.errors import RunError, WorkerLost
-from workers.storage import file_server as file_server
-from workers.storage import source_reader as source_reader
-from workers.storage import uploader as uploader
+from workers.storage import driver_store, file_server, source_reader, uploader
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.durable import checksum, stamp_of
-from workers.storage.file_server import FileClient, FileServer
+from workers.storage.file_server import FileClient, FileServer, FileService
 from workers.storage.source_reader import Listing, SourceReader
+from workers.storage.store import DISK
 
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(file_server, "PIECE_BYTES", 4096)
-    with closing(FileServer("127.0.0.1", lambda *_: None)) as server:
+    for module in (file_server, driver_store):
+        monkeypatch.setattr(module, "PIECE_BYTES", 4096)
+    with closing(FileServer("127.0.0.1")) as server:
         yield server
 
 
@@ -31,7 +31,7 @@ def node(monkeypatch, tiny, tmp_path):
     """The model's folder, and the one that a worker finds under its name."""
     source, own = shutil.copytree(tiny(), tmp_path / "model"), tmp_path / "own"
     own.mkdir()
-    read = source_reader.Files.read_into
+    read = DISK.read_into
 
     def there(path):
         return own / path.name if path.parent == source else path
@@ -40,9 +40,7 @@ def node(monkeypatch, tiny, tmp_path):
     expected = {name: each.read() for name, each in listing.stored.items()}
     monkeypatch.setattr(source_reader, "stamp_of", lambda path: stamp_of(there(path)))
     monkeypatch.setattr(source_reader, "checksum", lambda path: checksum(there(path)))
-    monkeypatch.setattr(
-        source_reader.Files, "read_into", lambda s, path, *a: read(s, there(path), *a)
-    )
+    monkeypatch.setattr(DISK, "read_into", lambda path, *a: read(there(path), *a))
     return listing, own, expected
 
 
@@ -74,13 +72,13 @@ def test_a_source_that_changes_while_it_is_streamed_stops_the_run(server, node, 
 def test_shards_return_in_checked_pieces(server, tmp_path, monkeypatch, damaged):
     inbox, scratch, sizes = tmp_path / "inbox", tmp_path / "scratch", []
     inbox.mkdir(), scratch.mkdir()
-    write = server._do_write
+    write = server.service.append
 
-    def noisy(path, offset, data, crc):
+    def noisy(path, data, crc):
         sizes.append(len(data))
-        return write(path, offset, data[::-1] if len(sizes) <= damaged else data, crc)
+        return write(path, data[::-1] if len(sizes) <= damaged else data, crc)
 
-    monkeypatch.setattr(server, "_do_write", noisy)
+    monkeypatch.setattr(server.service, "append", noisy)
     monkeypatch.setattr(uploader.os, "access", lambda *_: False)
     writer = uploader.ShardUploader(inbox, scratch, FileClient(server.address)).writer("model")
     monkeypatch.setattr(uploader.os, "access", lambda *_: True)
@@ -95,8 +93,8 @@ def test_shards_return_in_checked_pieces(server, tmp_path, monkeypatch, damaged)
     assert not list(scratch.iterdir())
 
 
-def test_the_depot_serves_only_those_with_its_key(server):
+def test_the_file_server_serves_only_those_with_its_key(server):
     with socket.create_connection((server.address.host, server.address.port)):  # and stays silent
         with pytest.raises(WorkerLost, match="no link to the driver"):
-            FileClient(replace(server.address, key=b"wrong")).ask("blank", 1)
-        assert FileClient(server.address).ask("blank", 1) == b"\0"
+            FileClient(replace(server.address, key=b"wrong")).call(FileService.zeros, 1)
+        assert FileClient(server.address).call(FileService.zeros, 1) == b"\0"

@@ -1,0 +1,196 @@
+"""Applying a recipe to a model. `plan` and `quantize` both build their `Plan` here."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+import torch
+from compressed_tensors.quantization import QuantizationScheme
+
+from orchestrator.planning.bit_choice import BitChoice
+from orchestrator.planning.folds import with_folds
+from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.plan import Member, Plan
+from orchestrator.planning.readers import joined_on_loading, reading_problem
+from orchestrator.planning.refusals import refuse_ragged, refuse_split_layers, refuse_unmaskable
+from orchestrator.planning.schemes import Treatment, serving_notices, treatment_of
+from orchestrator.planning.serving import require_servable
+from orchestrator.planning.steps import plan_steps
+from orchestrator.planning.targets import Targets
+from orchestrator.recipe import Recipe
+from workers.compress.solver import Search, SolverSettings
+from workers.errors import InputError, some
+from workers.model.expert_layout import ExpertLayout
+from workers.model.targets import Projection
+from workers.protocol import Storage
+
+_HEAD = -1  # in place of a block's number
+
+
+def make_plan(
+    model_info: ModelInfo,
+    recipe: Recipe,
+    compress: bool,
+    serve_tp: int | None = None,
+    bits: Mapping[str, int] | None = None,
+) -> Plan:
+    """Refuses what cannot be stored or served. `bits` are `target_bits`' choices, by layer."""
+    targets = Targets(model_info, recipe.ignore, recipe)
+    members = _members(model_info, recipe, targets, bits or {})
+    refuse_split_layers(members)
+    refuse_ragged(members)
+    experts = [member.experts for member in members if member.experts is not None]
+    quantized = [member for member in members if member.treatment.scheme is not None]
+    notices = list(recipe.notes)
+    storage: Storage = "packed" if compress else "unpacked"
+    if not compress and (
+        experts or targets.dense_experts or joined_on_loading(model_info, targets)
+    ):
+        storage = "plain"
+        notices.append("loaders take no scales beside this model's unpacked weights: it has none")
+        members = [_without_inputs(member) for member in members]
+    if (storage == "plain" or not quantized) and not all(
+        layout.transformers_reads_pieces for layout in experts
+    ):
+        advice = "drop --no-compress" if quantized else "quantize them too, or --ignore them"
+        raise InputError(f"no loader reads this model's experts unpacked; {advice}")
+    by_block = defaultdict(list)
+    for member in members:
+        by_block[member.block].append(member)
+    blocks = [
+        replace(block, solvers={m.name: m.treatment.solver for m in by_block[block.index]})
+        for block in targets.blocks
+    ]
+    steps = plan_steps(model_info, recipe)
+    if storage == "plain" and (lost := [step.setting for step in steps if step.config]):
+        raise InputError(f"this model has no config unpacked, so no {lost[0]}; drop --no-compress")
+    plan = Plan(
+        model_info=model_info,
+        recipe=recipe,
+        blocks=with_folds(model_info, recipe, blocks, steps),
+        members=members,
+        steps=steps,
+        head=targets.head,
+        storage=storage,
+        scheme=_most_common(quantized),
+        schemes=[] if storage == "plain" else _declared(quantized, compress),
+        open_target=recipe.target_bits if bits is None else None,
+        notices=notices,
+    )
+    refuse_unmaskable(plan)
+    require_servable(plan, serve_tp)
+    if plan.open_target is not None:
+        BitChoice(plan)  # it refuses a target that cannot be met
+    plan = replace(plan, transformers_problem=reading_problem(plan, targets))
+    return replace(plan, notices=notices + _notices(plan, targets))
+
+
+def _notices(plan: Plan, targets: Targets) -> list[str]:
+    members = plan.members
+    notices = []
+    if plan.head is not None:
+        untied = ", and is untied from the embedding, which stays dense" if plan.unties_head else ""
+        notices.append(f"{plan.head.name} is rounded plainly, without data{untied}")
+    if plan.recipe.sparse_format:
+        notices.append(
+            f"only compressed-tensors up to 0.14 reads {plan.recipe.sparse_format}; later "
+            "versions, and so today's transformers and vLLM, do not"
+        )
+    elif problem := plan.transformers_problem:
+        notices.append(
+            f"this export is for readers like vLLM; transformers must not load it: {problem}"
+        )
+    elif any(m.experts and _has_input_scales(m.treatment.solver) for m in members):
+        notices.append("transformers drops the experts' input scales, and does not round those")
+    notices += dict.fromkeys(n for m in members for n in serving_notices(m.treatment.solver))
+    if targets.shared_projections:
+        notices.append(
+            f"weights shared between layers stay dense: {some(targets.shared_projections)}"
+        )
+    return notices
+
+
+def _members(
+    model_info: ModelInfo, recipe: Recipe, targets: Targets, bits: Mapping[str, int]
+) -> list[Member]:
+    groups = recipe.precisions
+
+    @cache
+    def treatment(at: int | None, pruned: bool, chosen: int | None) -> Treatment:
+        return treatment_of(recipe, None if at is None else groups[at], pruned, chosen)
+
+    members = []
+    for block in targets.blocks:
+        found: list[tuple[str, str, dict[str, tuple[int, int]], torch.dtype, ExpertLayout | None]]
+        found = [(p.name, p.layer, {p.stem: p.shape}, p.dtype, None) for p in block.projections]
+        for layout in (ExpertLayout(spec, model_info.layout) for spec in block.experts):
+            found.append(
+                (layout.spec.name, layout.spec.name, layout.matrices, layout.dtype, layout)
+            )
+        for name, layer, matrices, dtype, experts in found:
+            at, pruned = targets.choices[name]
+            free = at == len(groups) - 1
+            own = treatment(at, pruned, bits.get(layer) if free else None)
+            members.append(Member(name, layer, block.index, matrices, dtype, own, free, experts))
+    if (head := targets.head) is not None:
+        own = _for_head(head, treatment(targets.choices[head.name].group, False, None))
+        matrices = {head.stem: head.shape}
+        members.append(Member(head.name, head.name, _HEAD, matrices, head.dtype, own, False))
+    return members
+
+
+def _for_head(head: Projection, treatment: Treatment) -> Treatment:
+    solver = treatment.solver
+    if _has_input_scales(solver):
+        raise InputError(
+            f"{head.name} sees no data, so it can have no static activation scales; give its group "
+            "a scheme such as W8A16 or FP8_DYNAMIC"
+        )
+    search: Search = "none" if solver.search == "none" else "mse"
+    return replace(treatment, solver=replace(solver, method="rtn", search=search, unbias=False))
+
+
+def _has_input_scales(solver: SolverSettings) -> bool:
+    return solver.inputs is not None and solver.inputs.is_observed
+
+
+def _without_inputs(member: Member) -> Member:
+    solver = replace(member.treatment.solver, inputs=None)
+    return replace(member, treatment=replace(member.treatment, solver=solver))
+
+
+def _most_common(quantized: list[Member]) -> QuantizationScheme | None:
+    counts: dict[int, int] = defaultdict(int)
+    for member in quantized:
+        counts[id(member.treatment.scheme)] += len(member.matrices)
+    return max((m.treatment.scheme for m in quantized), key=lambda s: counts[id(s)], default=None)
+
+
+def _declared(quantized: list[Member], compress: bool) -> list[QuantizationScheme]:
+    """One group for each scheme. With several, each names its modules, so no order can matter."""
+    found: list[tuple[QuantizationScheme, list[str]]] = []
+    for member in quantized:
+        names = next((names for scheme, names in found if scheme == member.treatment.scheme), None)
+        if names is None:
+            found.append((member.treatment.scheme, names := []))
+        if member.experts is None:
+            names += [member.name, *member.matrices]
+        else:  # servers put their own prefixes before the block's number
+            parents = (member.name, next(iter(member.matrices)).rsplit(".", 2)[0])
+            tails = (re.sub(r"^.*?(?=\.\d+\.)", "", parent) for parent in parents)
+            names += [rf"re:.*{re.escape(tail)}(\.\d+\.\w+)?$" for tail in tails]
+    # To vLLM the head is no `Linear`.
+    usual = ["Linear", *(member.name for member in quantized if member.block == _HEAD)]
+    # transformers takes the first group with a pattern for experts as that of all experts.
+    found.sort(key=lambda pair: not any(name.startswith("re:") for name in pair[1]))
+    return [
+        scheme.model_copy(
+            update={
+                "targets": usual if len(found) == 1 else list(dict.fromkeys(names)),
+                "format": scheme.format if compress else "dense",
+            }
+        )
+        for scheme, names in found
+    ]

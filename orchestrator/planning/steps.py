@@ -1,0 +1,16 @@
+"""The steps that a recipe adds before smoothing and rounding. A new one gets its line here."""
+
+from orchestrator.planning.model_info import ModelInfo
+from orchestrator.recipe import Recipe
+from workers.steps.cache_scales import plan_cache_scales
+from workers.steps.step import StepPlan
+
+
+def plan_steps(model_info: ModelInfo, recipe: Recipe) -> list[StepPlan]:
+    """In the order in which they are applied to a block."""
+    model = (model_info.model, model_info.layout, list(model_info.traits.blocks))
+    steps: list[StepPlan] = []
+    if recipe.kv_cache:
+        observer = recipe.kv_observer or recipe.observer
+        steps.append(plan_cache_scales(*model, recipe.kv_cache, observer))
+    return steps

@@ -1,0 +1,53 @@
+"""What every writable store promises."""
+
+from contextlib import closing
+
+import pytest
+
+from workers.storage.driver_store import DriverStore
+from workers.storage.file_server import FileClient, FileServer
+from workers.storage.store import DISK
+
+
+@pytest.fixture(params=["disk", "driver"])
+def store(request):
+    with closing(FileServer("127.0.0.1")) as server:
+        yield DISK if request.param == "disk" else DriverStore(FileClient(server.address))
+
+
+def test_a_file_is_put_in_pieces_read_by_range_listed_and_deleted(store, tmp_path):
+    store.put(tmp_path / "b", [b"abc", memoryview(b"defg")])
+    store.put(tmp_path / "a", [], durable=True)
+    assert store.list(tmp_path) == [tmp_path / "a", tmp_path / "b"]
+    assert [store.stat(tmp_path / name).size for name in "ab"] == [0, 7]
+    assert store.read(tmp_path / "b", 2, 3) == b"cde"
+    assert store.read(tmp_path / "b", 5, 100) == b"fg"
+    for _ in range(2):
+        store.delete(tmp_path / "b")
+    assert store.stat(tmp_path / "b") is None
+
+
+def test_a_put_replaces_only_the_version_that_it_names(store, tmp_path):
+    path = tmp_path / "index"
+    store.put(path, [b"one"])
+    first = store.stat(path)
+    with pytest.raises(FileExistsError):
+        store.put(path, [b"two"])
+    store.put(path, [b"six"], replaces=first)
+    with pytest.raises(FileExistsError):
+        store.put(path, [b"ten"], replaces=first)
+    assert path.read_bytes() == b"six"
+    assert store.list(tmp_path) == [path]
+
+
+def test_a_put_that_fails_leaves_the_old_file_and_no_draft(store, tmp_path):
+    def pieces():
+        yield b"half"
+        raise OSError("no space left")
+
+    path = tmp_path / "index"
+    store.put(path, [b"whole"])
+    with pytest.raises(OSError, match="no space"):
+        store.put(path, pieces(), replaces=store.stat(path))
+    assert path.read_bytes() == b"whole"
+    assert store.list(tmp_path) == [path]

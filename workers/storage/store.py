@@ -1,0 +1,100 @@
+"""Stores: where files are read from and written to. This file has the interface and the disk.
+
+The others are the driver's node (`driver_store`) and the Hub (`source_reader`). The
+interface has no rename and no append, so that a bucket can be one too.
+"""
+
+import threading
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+
+from workers.storage.durable import Stamp, publish
+
+Pieces = Iterable[bytes | memoryview]
+
+
+class ReadOnlyStore(ABC):
+    @abstractmethod
+    def stat(self, path: Path) -> Stamp | None:
+        """The file's size and version, or None if there is no such file."""
+
+    @abstractmethod
+    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
+        """Read a range, and return its length, which is less only at the file's end."""
+
+    def read(self, path: Path, offset: int, length: int) -> bytes:
+        data = memoryview(bytearray(length))
+        return bytes(data[: self.read_into(path, offset, data)])
+
+    def local_copy(self, path: Path) -> Path:
+        """For a format that cannot be read in ranges."""
+        return path
+
+
+class Store(ReadOnlyStore):
+    @abstractmethod
+    def put(
+        self, path: Path, pieces: Pieces, replaces: Stamp | None = None, durable: bool = False
+    ) -> None:
+        """Create a file, or replace the version `replaces`. It appears whole or not at all.
+
+        Raises `FileExistsError` if what is there differs. A `durable` file survives a power cut.
+        """
+
+    @abstractmethod
+    def list(self, folder: Path) -> list[Path]:
+        """The files in a folder, sorted."""
+
+    @abstractmethod
+    def delete(self, path: Path) -> None:
+        """Remove a file if it is there."""
+
+
+class DiskStore(Store):
+    """A run locks its folder, so a put has to be atomic only among the threads of a process."""
+
+    _committing = threading.Lock()
+
+    def stat(self, path: Path) -> Stamp | None:
+        return Stamp.of(path) if path.is_file() else None
+
+    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.readinto(out)
+
+    def put(
+        self, path: Path, pieces: Pieces, replaces: Stamp | None = None, durable: bool = False
+    ) -> None:
+        draft = draft_of(path)
+        try:
+            with draft.open("wb") as file:
+                file.writelines(pieces)
+            self.commit(draft, path, replaces, durable)
+        finally:
+            self.delete(draft)
+
+    def commit(self, draft: Path, path: Path, replaces: Stamp | None, durable: bool) -> None:
+        """The last step of `put`."""
+        with self._committing:
+            if self.stat(path) != replaces:
+                raise FileExistsError(f"{path} was written by someone else")
+            if durable:
+                publish(draft, path)
+            else:
+                draft.replace(path)
+
+    def list(self, folder: Path) -> list[Path]:
+        return sorted(path for path in folder.iterdir() if path.is_file())
+
+    def delete(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+
+DISK = DiskStore()
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
