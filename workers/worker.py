@@ -102,7 +102,8 @@ class Worker:
         return budget
 
     def take_notices(self) -> list[str]:
-        messages, self._notices.messages = self._notices.messages, []
+        messages = self._notices.messages
+        self._notices.messages = []
         return messages
 
     def fastest_dtype(self, source: torch.dtype) -> torch.dtype:
@@ -178,7 +179,7 @@ class Worker:
         channel = Channel(rank, settings.size, self._store, self.host, "main")
         if settings.size > 1 and self.device.type == "cuda":
             nccl = partial(Nccl, self._store, rank, settings.size, self.device, TIMEOUT, self.host)
-            if obstacle := channel.speed_up(nccl):
+            if obstacle := channel.use_link(nccl):
                 log.warning(
                     "tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle
                 )

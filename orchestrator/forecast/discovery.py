@@ -24,7 +24,9 @@ from workers.runtime.budget import Budget
 from workers.runtime.gpus import usable_gpus
 from workers.runtime.memory import free_host_bytes, usable_cores
 
-_GPUS_PER_NODE, _CORES_PER_GPU, _HOST_PER_WORKER = 8, 8, 128 * GIB
+_GPUS_PER_NODE = 8
+_CORES_PER_GPU = 8
+_HOST_PER_WORKER = 128 * GIB
 _CROWDING = 2  # workers to a core, past which another machine must be meant
 
 
@@ -55,7 +57,8 @@ def implied_gpu(job: PlanRequest) -> str | None:
 
     if job.gpu or job.nodes or job.address:
         return None
-    workers, gpus = job.workers or 1, usable_gpus()
+    workers = job.workers or 1
+    gpus = usable_gpus()
     if gpus:
         return gpu_like(torch.cuda.get_device_name(0)) if workers > gpus else None
     asked = workers * (job.device_memory or 0)
@@ -94,7 +97,8 @@ def _this_machine(job: PlanRequest) -> Hardware:
     import torch
 
     gpus = usable_gpus()
-    workers, free = job.workers or gpus or 1, free_host_bytes()
+    workers = job.workers or gpus or 1
+    free = free_host_bytes()
     gpu = torch.cuda.mem_get_info(0)[0] if gpus else None
     place = WorkerHardware(
         node="",
@@ -112,15 +116,19 @@ def _cluster(job: PlanRequest) -> tuple[Hardware, list[str]]:
     from orchestrator.cluster.ray_pool import on_ray
 
     with on_ray(job.address, 0):
-        found, request = nodes.list_nodes(), nodes.request_for(job.workers, job.threads)
-    placed, lacking = placement.place_workers(found, request), []
+        found = nodes.list_nodes()
+        request = nodes.request_for(job.workers, job.threads)
+    placed = placement.place_workers(found, request)
+    lacking = []
     if placed is None:  # plan for more nodes like the largest
-        lacking, count = [placement.shortage(found, request)], placement.count_of(found, request)
+        lacking = [placement.shortage(found, request)]
+        count = placement.count_of(found, request)
         like = max(found, key=lambda node: (node.all_gpus, node.all_cpus))
         each = max(1, like.all_gpus or like.all_cpus // (job.threads or 1))
         placed = placement.Placement([replace(like, id=str(at // each)) for at in range(count)], 1)
     name = gpu_like(placed.nodes[0].accelerator or "")
-    gpu, neighbours = GPUS[name].memory if request.gpus else None, Counter(placed.nodes)
+    gpu = GPUS[name].memory if request.gpus else None
+    neighbours = Counter(placed.nodes)
     places = [
         WorkerHardware(node=node.id[:8], budget=_budget(job, gpu, node.memory // neighbours[node]))
         for node in placed.nodes

@@ -52,7 +52,8 @@ class Requirements:
                 f"{halved}a larger --device-memory or a larger device"
             )
         for place in {place.node: place for place in places}.values():
-            where, count = f" on {place.node}" if place.node else "", neighbours[place.node]
+            where = f" on {place.node}" if place.node else ""
+            count = neighbours[place.node]
             if place.device_free is not None and memory.least_device > place.device_free:
                 found.append(
                     f"calibrating {memory.largest_block} needs {size(memory.least_device)} on the "
@@ -74,7 +75,8 @@ class Requirements:
         return found
 
     def cautions(self) -> list[str]:
-        need, budget = self._memory.least_device, self._hardware.budget.device
+        need = self._memory.least_device
+        budget = self._hardware.budget.device
         if need <= budget:
             return []
         return [

@@ -69,7 +69,8 @@ def shapes_of(batches: list[Inputs]) -> list[tuple[int, int]]:
 def workload_of(
     plan: Plan, variants: int, dtype: torch.dtype, batches: list[tuple[int, int]]
 ) -> Workload:
-    model_info, tensors = plan.model_info, plan.model_info.checkpoint.tensors
+    model_info = plan.model_info
+    tensors = plan.model_info.checkpoint.tensors
     config: Any = model_info.model.config.get_text_config()
     own = [sum(tensors[key].nbytes for key in (*b.copied, *b.replaced)) for b in plan.blocks]
     in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}

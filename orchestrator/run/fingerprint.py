@@ -108,7 +108,8 @@ class ModelPrint:
     """Knowing a model again: quickly by its files' dates, and surely by their contents."""
 
     def __init__(self, model_info: ModelInfo) -> None:
-        self._checkpoint, self._repo = model_info.checkpoint, model_info.repo
+        self._checkpoint = model_info.checkpoint
+        self._repo = model_info.repo
         self._files = sorted({tensor.file for tensor in model_info.checkpoint.stored.values()})
 
     @cached_property

@@ -16,7 +16,8 @@ class Restarts:
         """Count a restart, or raise with the cause if there is no use in another."""
         cause = first_line(error)
         if blocks_done != self._mark:
-            self._streak, self._mark = [], blocks_done
+            self._streak = []
+            self._mark = blocks_done
         crashed_alike = isinstance(error, WorkerCrashed) and cause in self._streak
         self._streak.append(cause)
         if crashed_alike or len(self._streak) >= _REPEATS:

@@ -22,7 +22,8 @@ _LARGEST_NLL = 700  # whose exponential is still a float
 
 class Comparison:
     def __init__(self, original: ModelInfo, samples: Samples) -> None:
-        self._original, self._samples = original, samples
+        self._original = original
+        self._samples = samples
         if samples.tokens == len(samples.inputs):
             raise InputError("evaluation needs a row of at least two tokens")
         if not original.model.can_generate():

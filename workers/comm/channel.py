@@ -17,7 +17,9 @@ from workers.runtime.serializing import Serialized, taken_apart
 
 PIECE_BYTES = 64 << 20
 DIRECT_BYTES = 1 << 16  # a smaller value is not worth a turn on the GPUs' link
-_FROM_SENDER, _FROM_RECEIVER = 1, 2  # gloo's tags for taking that turn
+# gloo's tags for taking that turn.
+_FROM_SENDER = 1
+_FROM_RECEIVER = 2
 _HOST = torch.device("cpu")
 _RENDEZVOUS = timedelta(minutes=5)
 # A worker may wait for as long as another's block takes. The driver checks that all are alive.
@@ -36,7 +38,7 @@ def _linked() -> Iterator[None]:
 
 
 def open_store(host: str) -> tuple[dist.Store, int]:
-    """The store at which workers meet, and its port."""
+    """The rendezvous store, and its port."""
     # Left to bind for itself, TCPStore listens on every interface.
     listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
     port = listener.getsockname()[1]
@@ -57,7 +59,7 @@ def join_store(host: str, port: int) -> dist.Store:
 
 
 class Channel:
-    """One ordered conversation among some workers.
+    """Ordered messages and collectives among some workers.
 
     It is a process group of its own, so it neither needs nor disturbs torch's default one.
     """
@@ -66,7 +68,8 @@ class Channel:
     def __init__(
         self, rank: int, size: int, store: dist.Store | None, host: str, name: str
     ) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self.moved: Counter[str] = Counter()  # bytes, as "sent", "to_device" and "to_host"
         self._group: Any = None
         self._link: Link | None = None
@@ -83,9 +86,10 @@ class Channel:
     def is_direct(self) -> bool:
         return self._link is not None
 
-    def speed_up(self, make: Callable[[], Link]) -> str | None:
+    def use_link(self, make: Callable[[], Link]) -> str | None:
         """Send large tensors by this link if it works for every worker; else say why not."""
-        found, everyone = probe(make, self.rank, self.size, PIECE_BYTES), list(range(self.size))
+        found = probe(make, self.rank, self.size, PIECE_BYTES)
+        everyone = list(range(self.size))
         outgoing = dict.fromkeys(everyone, found if isinstance(found, str) else None)
         verdicts = [each.deserialize() for each in self.exchange(outgoing, everyone).values()]
         obstacle = next(filter(None, verdicts), None)
@@ -134,7 +138,7 @@ class Channel:
                 self._move(serialized, sender, to)
         return {sender: messages[sender, self.rank][0] for sender in senders}
 
-    def opened(self, serialized: Serialized, device: torch.device) -> Any:
+    def deserialize(self, serialized: Serialized, device: torch.device) -> Any:
         """A value that has been received, on the device."""
         if device != _HOST:
             self.moved["to_device"] += sum(

@@ -53,7 +53,8 @@ class Turns:
     """
 
     def __init__(self, rank: int) -> None:
-        self._rank, self._lock = rank, threading.Lock()
+        self._rank = rank
+        self._lock = threading.Lock()
 
     @contextmanager
     def both(self, peer: int, tell: Callable[[], None], hear: Callable[[], None]) -> Iterator[None]:

@@ -67,6 +67,6 @@ class Group:
             return [
                 outgoing[rank]
                 if rank == self.rank
-                else self.channel.opened(arrived[rank], self._device)
+                else self.channel.deserialize(arrived[rank], self._device)
                 for rank in senders
             ]

@@ -23,7 +23,9 @@ class Heartbeat:
     """
 
     def __init__(self, file_client: FileClient, rank: int, judge: Callable[[bool], bool]) -> None:
-        self._file_client, self._rank, self._judge = file_client, rank, judge
+        self._file_client = file_client
+        self._rank = rank
+        self._judge = judge
         threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
     def _run(self) -> None:

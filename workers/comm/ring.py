@@ -67,7 +67,7 @@ class Ring:
         self._store.clear(lambda key: key[0] == tag)
 
     def run_block(self, tag: str, model: LocalModel, index: int, count: int) -> None:
-        """Take a stream through an onloaded block, and pass it on."""
+        """Take the micro-batches with this tag through an onloaded block, and pass them on."""
         with model.trunk() as call_for:
             for number, activations in self.arrivals(tag, index, count):
                 call = call_for(activations)
@@ -82,7 +82,7 @@ class Ring:
             return
         self._finish_sending(leaving=_SENDING - 1)
         serialized = taken_apart(activations)
-        # The tensors stay at the top level, so the receiver can store them without thawing.
+        # The tensors stay at the top level, so the receiver stores them still serialized.
         self._send((key, serialized.structure, serialized.tensors))
 
     def close(self) -> None:

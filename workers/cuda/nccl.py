@@ -12,7 +12,7 @@ from workers.cuda.nccl_settings import configure
 
 
 class Nccl:
-    """A `workers.direct.Link`. `host` is this worker's address, and decides where NCCL listens."""
+    """A `comm.direct.Link`. `host` is this worker's address, and decides where NCCL listens."""
 
     def __init__(
         self,

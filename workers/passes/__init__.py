@@ -1,1 +1,1 @@
-"""What a worker does during one visit to a block."""
+"""The roles that a worker takes: each is one pass over a model's blocks."""

@@ -73,7 +73,8 @@ class EvaluationPass(RingPass[None, Scores]):
 
     def _spans(self, activations: Activations) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Runs of positions, and the argument that has the model give logits for just those."""
-        model, ids = self._models["original"].module, activations.inputs["input_ids"]
+        model = self._models["original"].module
+        ids = activations.inputs["input_ids"]
         positions = torch.arange(ids.shape[1] - 1, device=ids.device)
         if "logits_to_keep" not in inspect.signature(type(model).forward).parameters:
             yield positions, {}
@@ -84,7 +85,8 @@ class EvaluationPass(RingPass[None, Scores]):
 
     def _targets(self, activations: Activations, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Which of these positions predict a real text token, and those tokens."""
-        targets, mask = activations.inputs["input_ids"][:, positions + 1], activations.padding_mask
+        targets = activations.inputs["input_ids"][:, positions + 1]
+        mask = activations.padding_mask
         wanted = torch.ones_like(targets, dtype=torch.bool)
         if mask is not None:
             wanted &= mask[:, positions + 1]
@@ -98,6 +100,7 @@ def _compare(original: Tensor, candidate: Tensor, targets: Tensor) -> Scores:
     agreed = int((original.argmax(-1) == candidate.argmax(-1)).sum())
     p, q = (logits.float().log_softmax(-1) for logits in (original, candidate))
     original_nll, nll = (-float(each.gather(1, targets[:, None]).sum()) for each in (p, q))
-    gap, chance = q.neg_().add_(p), p.exp_()
+    gap = q.neg_().add_(p)
+    chance = p.exp_()
     kl = float(gap.masked_fill_(chance == 0, 0).mul_(chance).sum(1).double().sum())
     return Scores(len(targets), original_nll, nll, kl, agreed)

@@ -1,7 +1,7 @@
 """How much each layer's rounding costs: the KL at the model's output when only that one is rounded.
 
-A few tokens go round the ring. At its own block each layer starts a stream of its own from the
-original's, and every stream goes on through the later blocks as they are.
+A few tokens go round the ring. At its own block each layer starts a copy of the original's
+activations, and every copy goes on through the later blocks as they are.
 """
 
 import inspect
@@ -43,7 +43,7 @@ class SensitivityPass(RingPass[dict[int, list[float]], list[float]]):
     def __init__(
         self, context: WorkerContext, group: Group, spec: ModelSpec, layers: list[Layer]
     ) -> None:
-        """Stream 0 is the original's, and stream `i + 1` has layer `i` rounded."""
+        """Copy 0 is the original's, and copy `i + 1` has layer `i` rounded."""
         super().__init__(context, group)
         self._layers = layers
         self._model = context.load(spec)
@@ -53,7 +53,9 @@ class SensitivityPass(RingPass[dict[int, list[float]], list[float]]):
 
     def run_block(self, index: int, upcoming: int | None) -> dict[int, list[float]]:
         """For each of the block's layers, its weights' squared error on each of its grids."""
-        model, ring, errors = self._model, self._ring, {}
+        model = self._model
+        ring = self._ring
+        errors = {}
         with self._phase("measure"), model.onloaded(index, upcoming), model.trunk() as call_for:
 
             def run(number: int, activations: Activations) -> None:
@@ -74,19 +76,21 @@ class SensitivityPass(RingPass[dict[int, list[float]], list[float]]):
 
     def score(self) -> list[float]:
         """Each layer's KL, on the worker after the last block's owner."""
-        model, last = self._model, len(self._model.blocks)
+        model = self._model
+        last = len(self._model.blocks)
         with self._phase("measure"), model.head() as finish:
-            wanted = self._chances(finish, self._ring.take(_TAG, last, 0))
+            wanted = self._log_probabilities(finish, self._ring.take(_TAG, last, 0))
             losses = []
             for at in range(len(self._layers)):
-                got = self._chances(finish, self._ring.take(_TAG, last, at + 1))
+                got = self._log_probabilities(finish, self._ring.take(_TAG, last, at + 1))
                 gap = (wanted - got).masked_fill_(wanted.isneginf(), 0)
                 losses.append((wanted.exp() * gap).sum(-1).mean())
                 require_finite_activations(losses[-1], self._layers[at].names[0], model.spec.dtype)
         return torch.stack(losses).clamp(min=0).tolist()
 
-    def _chances(self, finish: Callable[..., Any], activations: Activations) -> Tensor:
-        ids, mask = activations.inputs["input_ids"], activations.padding_mask
+    def _log_probabilities(self, finish: Callable[..., Any], activations: Activations) -> Tensor:
+        ids = activations.inputs["input_ids"]
+        mask = activations.padding_mask
         positions = torch.arange(ids.shape[1] - 1, -1, -_SCORED_EVERY, device=ids.device)
         if "logits_to_keep" in inspect.signature(type(self._model.module).forward).parameters:
             logits = finish(activations, logits_to_keep=positions).logits

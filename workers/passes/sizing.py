@@ -14,11 +14,13 @@ from workers.runtime.serializing import serialize
 
 class SizingPass:
     def __init__(self, context: WorkerContext, _: Group, spec: ModelSpec) -> None:
-        self._device, self._model = context.device, context.load(spec)
+        self._device = context.device
+        self._model = context.load(spec)
 
     def bytes_per_token(self, inputs: dict[str, Any], blocks: int) -> float:
         """The most that a forward of one of the first blocks takes, its weights aside."""
-        model, peaks = self._model, []
+        model = self._model
+        peaks = []
         pending = [serialize(model.spec.traits.activations_of(inputs)).deserialize(self._device)]
 
         def forward(block: Any, call: Any, activations: Activations) -> None:

@@ -85,7 +85,7 @@ def on_each(monkeypatch):
 
         def one(rank):
             channel = Channel(rank, fabric.size, store, "127.0.0.1", "test")
-            return channel.speed_up(partial(link, fabric, rank)), work(channel)
+            return channel.use_link(partial(link, fabric, rank)), work(channel)
 
         with ThreadPoolExecutor(fabric.size) as pool:
             return list(pool.map(one, range(fabric.size)))

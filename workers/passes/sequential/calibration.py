@@ -94,15 +94,15 @@ class BlockCalibration:
         step = ExpertsStep(block, bank)
         observes = self._committed is None and step.is_compressed
         shapes = []
-        for batch in pair.batches(pair.names):
-            tokens, shape = paired_tokens(batch, stage, bank, pair.names, observes)
+        for batch in pair.batches(pair.variants):
+            tokens, shape = paired_tokens(batch, stage, bank, pair.variants, observes)
             step.send(tokens, observes)
             shapes.append(shape)
             yield
         for _ in range(self._rounds - len(shapes)):
             step.send(None)
         self._settle([step], Observed(block.device))
-        for at, outputs in enumerate(step.exchange.outputs(pair.names)):
+        for at, outputs in enumerate(step.exchange.outputs(pair.variants)):
             for variant, output in outputs.items() if at < len(shapes) else ():
                 pair.keep_output(variant, stage, pair.numbers[at], output.view(shapes[at]))
 

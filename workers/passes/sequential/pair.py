@@ -24,7 +24,7 @@ _PRODUCTS = ("output", "input")  # of a stage; its input is kept only until it i
 
 
 def activations_key(variant: Variant, number: int) -> Hashable:
-    return "carry", variant, number
+    return "block input", variant, number
 
 
 class ActivationPair:
@@ -32,14 +32,14 @@ class ActivationPair:
         self,
         block: BlockState,
         stages: list[Stage],
-        names: list[Variant],
+        variants: list[Variant],
         numbers: list[int],
         call_for: Callable[[Activations], BlockCall],
         goes_on: bool,
     ) -> None:
         """Unless the run `goes_on`, nothing needs the block's outputs."""
         self.block = block
-        self.names = names
+        self.variants = variants
         self.numbers = numbers
         self.call_for = call_for
         self.store = block.context.activations
@@ -51,7 +51,7 @@ class ActivationPair:
             self._embed(number)
         if numbers:
             block.sample_call = lambda: call_for(
-                self.store.get(activations_key(names[0], numbers[-1]))
+                self.store.get(activations_key(variants[0], numbers[-1]))
             )
 
     def batches(self, variants: Sequence[Variant]) -> Iterator["MicroBatch"]:
@@ -71,8 +71,8 @@ class ActivationPair:
         of the block at once, and its products make room.
         """
         if stage is self._stages[-1]:
-            self.ending = [variant for variant in self.names if variant == "original"]
-        for batch in self.batches(self.names):
+            self.ending = [variant for variant in self.variants if variant == "original"]
+        for batch in self.batches(self.variants):
             yield batch
             for variant in self.ending:
                 self._advance(batch, variant)
@@ -83,7 +83,7 @@ class ActivationPair:
 
     def finish(self) -> None:
         """Take every micro-batch to the end of the block."""
-        self.ending = [variant for variant in self.names if variant not in self.ending]
+        self.ending = [variant for variant in self.variants if variant not in self.ending]
         for batch in self.batches(self.ending) if self._goes_on else ():
             for variant in self.ending:
                 self._advance(batch, variant)
@@ -104,9 +104,9 @@ class ActivationPair:
 
     def _embed(self, number: int) -> None:
         """The first call runs the embedding and the towers, whose outputs both models share."""
-        activations = self.store.get(activations_key(self.names[0], number))
+        activations = self.store.get(activations_key(self.variants[0], number))
         self.call_for(activations)
-        for variant in self.names:
+        for variant in self.variants:
             self.store.put(activations_key(variant, number), activations)
 
     def _advance(self, batch: "MicroBatch", variant: Variant) -> None:
@@ -121,18 +121,18 @@ class ActivationPair:
 class MicroBatch:
     """One micro-batch on the device, part of the way through a block."""
 
-    def __init__(self, variants: ActivationPair, number: int, names: Sequence[Variant]) -> None:
+    def __init__(self, pair: ActivationPair, number: int, variants: Sequence[Variant]) -> None:
         self.number = number
-        self._variants = variants
-        self._block = variants.block
-        self._store = variants.store
+        self._pair = pair
+        self._block = pair.block
+        self._store = pair.store
         self._activations: dict[Variant, Activations] = {
-            variant: self._store.get(activations_key(variant, number)) for variant in names
+            variant: self._store.get(activations_key(variant, number)) for variant in variants
         }
-        self._outputs: dict[Variant, dict[Stage, Tensor]] = {variant: {} for variant in names}
+        self._outputs: dict[Variant, dict[Stage, Tensor]] = {variant: {} for variant in variants}
         self._hidden: dict[Variant, Tensor] = {}
-        for variant in names:
-            for stage in variants.solved:
+        for variant in variants:
+            for stage in pair.solved:
                 self._recall(variant, stage)
 
     @cached_property
@@ -140,7 +140,7 @@ class MicroBatch:
         return next(iter(self._activations.values())).padding_mask
 
     def call(self, variant: Variant) -> BlockCall:
-        return self._variants.call_for(self._activations[variant])
+        return self._pair.call_for(self._activations[variant])
 
     def arguments(self, stage: Stage) -> dict[Variant, BlockCall]:
         """What the stage is called with in each variant, where it is called at all."""
@@ -170,7 +170,7 @@ class MicroBatch:
                 answers[self._module(stage.shortcut.module)] = partial(
                     stage.shortcut.answer, output
                 )
-            for stage in (each for each in self._variants.solved if each not in known):
+            for stage in (each for each in self._pair.solved if each not in known):
                 hook = partial(self._see_output, variant, stage)
                 stack.enter_context(self._module(stage.names[0]).register_forward_hook(hook))
             stack.enter_context(overridden(answers))
@@ -189,20 +189,20 @@ class MicroBatch:
 
     def keep_output(self, variant: Variant, stage: Stage, output: Tensor) -> None:
         self._outputs[variant][stage] = output
-        if variant not in self._variants.ending:
-            self._variants.keep_output(variant, stage, self.number, output)
+        if variant not in self._pair.ending:
+            self._pair.keep_output(variant, stage, self.number, output)
 
     def residual(self, stage: Stage) -> tuple[Tensor, Tensor] | None:
         """The original model's residual stream so far, and its gap to the compressed one's.
 
-        None unless the stage's output is added to that variant. They are float32, so they are
-        summed anew from the 16-bit outputs, and never stored.
+        None unless the stage's output is added to the residual stream. Both are float32, so they
+        are summed anew from the 16-bit outputs, and never stored.
         """
         if not stage.factor or len(self._hidden) < 2:
             return None
         residual = self._hidden["original"].clone()
         drift = residual - self._hidden["compressed"]
-        for each in [*self._variants.solved, stage]:
+        for each in [*self._pair.solved, stage]:
             original = self._outputs["original"].get(each)
             compressed = self._outputs["compressed"].get(each)
             if each.factor and original is not None:

@@ -87,7 +87,7 @@ class SequentialPass(CalibrationPass):
     def run_block(
         self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None
     ) -> BlockResult | None:
-        """Solve a block, or with its committed `shards` only carry the activations past it.
+        """Solve a block, or with its committed `shards` only take the activations past it.
 
         No block from `end` on is run, and the outputs of the `last` are not needed.
         """

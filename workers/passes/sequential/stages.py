@@ -76,7 +76,8 @@ def find_structure(
     batch, length = shape
 
     def is_regular(name: str) -> bool:
-        trace, module = traces.get(name), modules[name]
+        trace = traces.get(name)
+        module = modules[name]
         if trace is None or trace.calls > 1 or trace.input_copy is None or ".experts." in name:
             return False
         x = trace.input_copy
@@ -101,7 +102,8 @@ def find_structure(
     factors = _residual_factors(hidden, traces, branches, output)
     stages = []
     for at, group in enumerate(groups):
-        name, alone = group[0], len(group) == 1
+        name = group[0]
+        alone = len(group) == 1
         factor = factors.get(name) if alone else None
         stage = Stage(tuple(group), "experts" if name in experts else "projections", factor=factor)
         later = [each for following in groups[at + 1 :] for each in following]
@@ -179,7 +181,8 @@ def _shortcut(
     name: str, prefix: str, traces: dict[str, _Trace], later: list[str]
 ) -> Shortcut | None:
     """The outermost module below the block that returns this stage's output as it is."""
-    output, found = traces[name].output, None
+    output = traces[name].output
+    found = None
     parent = name.rpartition(".")[0]
     while parent != prefix and isinstance(output, Tensor):
         trace = traces.get(parent)
@@ -220,10 +223,8 @@ def _shortcuts_hold(
             output = modules[prefix](*call.args, **call.kwargs)
     except (TypeError, AttributeError, ValueError, RuntimeError):  # it used what was left out
         return False
-    ours, plain = (
-        tree_leaves((output, call.shared())),
-        tree_leaves((plain_output, plain_call.shared())),
-    )
+    ours = tree_leaves((output, call.shared()))
+    plain = tree_leaves((plain_output, plain_call.shared()))
     return len(ours) == len(plain) and all(
         isinstance(a, Tensor) and torch.equal(a, b)
         for a, b in zip(ours, plain, strict=True)
@@ -264,7 +265,8 @@ def _residual_factors(
             continue
         fit = torch.linalg.pinv(gram, rtol=1e-12, hermitian=True) @ (terms.T @ target)
         sizes = fit.abs() * gram.diagonal().sqrt()
-        missed, change = (terms @ fit - target).norm(), (terms[:, 1:] @ fit[1:]).norm()
+        missed = (terms @ fit - target).norm()
+        change = (terms[:, 1:] @ fit[1:]).norm()
         if missed > _ADDITIVE * change or sizes[0] < 1e-3 * change:
             continue
         for name, factor, size in zip(names, fit[1:] / fit[0], sizes[1:], strict=True):

@@ -44,7 +44,8 @@ class Saver:
         self._context = context
         self._clock = clock
         self._began = clock() - pace.run_seconds
-        self._cost, self._spent = pace.cost_seconds, 0.0
+        self._cost = pace.cost_seconds
+        self._spent = 0.0
 
     @property
     def is_due(self) -> bool:
@@ -52,7 +53,8 @@ class Saver:
 
     def save(self, block: int, values: Iterable[tuple[int, Any]]) -> dict[int, Saved] | None:
         """None if it could not be written, which costs a later resume only time."""
-        started, saved = self._clock(), {}
+        started = self._clock()
+        saved = {}
         try:
             with self._context.timeline.phase("snapshot"):
                 for number, value in values:
