@@ -194,7 +194,7 @@ class Trial:
         while True:
             for process in self._second_node():
                 with suppress(psutil.Error):
-                    if "".join(process.cmdline()).startswith("ray::Host"):
+                    if "".join(process.cmdline()).startswith("ray::WorkerActor"):
                         time.sleep(1)
                         return process
             time.sleep(0.05)
