@@ -108,7 +108,7 @@ class WorkerContext:
 
     def close(self) -> None:
         self._drop()
-        if hasattr(self, "outbox"):
+        if hasattr(self, "uploader"):
             self.uploader.close()
 
     def _drop(self) -> None:

@@ -51,7 +51,7 @@ def _repeatable(entry: Any, now: Recipe) -> dict[str, Any] | None:
         then = load_recipe(entry, {}) if isinstance(entry, dict) else None
     except InputError:
         return None
-    if then is None or then.kv_cache or any(each.quantizes for each in then.precisions):
+    if then is None or then.rounds_anything:
         return None
     if (then.sparsity and now.sparsity) or (then.smoothing and now.smoothing_method):
         return None

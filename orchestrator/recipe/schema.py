@@ -275,6 +275,10 @@ class Recipe(Precision):
         return next((name for name, used in users.items() if used), None)
 
     @property
+    def rounds_anything(self) -> bool:
+        return self.kv_cache is not None or any(each.quantizes for each in self.precisions)
+
+    @property
     def needs_data(self) -> bool:
         return self.calibrator is not None or self.target_bits is not None
 

@@ -18,7 +18,7 @@ from workers.model.replay import BlockCall, cloned, overridden
 from workers.model.tokens import is_by_token
 from workers.steps.observer import same_tensor
 
-_ADDITIVE = 0.02  # unexplained share of the variant's change; well above bfloat16's rounding
+_ADDITIVE = 0.02  # unexplained share of the residual stream's change; above bfloat16's rounding
 
 
 @dataclass(frozen=True)
