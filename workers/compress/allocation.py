@@ -12,14 +12,16 @@ def allocate(sizes: list[list[float]], losses: list[list[float]], budget: float)
         return [0] * len(sizes)
     # A knapsack over sizes that are rounded up, so that the budget is never passed.
     costs = [np.ceil((np.array(each) - each[0]) / spare * _LEVELS).astype(int) for each in sizes]
-    least, picks = np.zeros(_LEVELS + 1), []
+    least = np.zeros(_LEVELS + 1)
+    picks = []
     for cost, loss in zip(costs, losses, strict=True):
         totals = np.full((len(cost), _LEVELS + 1), np.inf)
         for option in np.flatnonzero(cost <= _LEVELS):
             totals[option, cost[option] :] = least[: _LEVELS + 1 - cost[option]] + loss[option]
         picks.append(totals.argmin(0).astype(np.int8))
         least = totals.min(0)
-    chosen, room = [], _LEVELS
+    chosen = []
+    room = _LEVELS
     for cost, pick in zip(costs[::-1], picks[::-1], strict=True):
         chosen.append(int(pick[room]))
         room -= cost[chosen[-1]]

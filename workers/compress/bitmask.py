@@ -16,7 +16,8 @@ _BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # FP
 
 def to_bitmask(weight: Tensor, layout: SparseFormat) -> dict[str, Tensor]:
     """The tensors that stand for `weight`, by suffix. The 2:4 format needs a 2:4 matrix."""
-    marked, shape = weight.float() != 0, torch.tensor(weight.shape)
+    marked = weight.float() != 0
+    shape = torch.tensor(weight.shape)
     if layout == "sparse-24-bitmask":  # exactly two of each four, even if they are zeros
         fours = marked.unflatten(1, (-1, 4))
         spare = 2 - fours.sum(-1, keepdim=True)
@@ -34,7 +35,8 @@ def to_bitmask(weight: Tensor, layout: SparseFormat) -> dict[str, Tensor]:
 
 def from_bitmask(stored: dict[str, Tensor]) -> Tensor:
     """The inverse of `to_bitmask`. Raises `ValueError` if the parts do not belong together."""
-    values, bitmask = stored["compressed"], stored["bitmask"]
+    values = stored["compressed"]
+    bitmask = stored["bitmask"]
     rows, columns = stored["shape"].flatten().tolist()
     marked = ((bitmask[..., None] >> _places(bitmask)) & 1).flatten(1)[:, :columns].bool()
     if marked.shape != (rows, columns) or int(marked.sum()) != values.numel():

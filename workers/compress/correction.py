@@ -59,7 +59,8 @@ def shrink(h_Bnn: Tensor, tokens: list[float]) -> None:
 
 def moved(w_Bnm: Tensor, gradient_Bmn: Tensor, factors: Factors) -> Tensor:
     """The transposed weight after the move, from the factorization that GPTQ needs anyway."""
-    each, unit = torch.arange(len(w_Bnm), device=w_Bnm.device)[:, None], factors.unit_Bnn
+    each = torch.arange(len(w_Bnm), device=w_Bnm.device)[:, None]
+    unit = factors.unit_Bnn
     step = gradient_Bmn.mT[each, factors.order_Bn]
     step = torch.linalg.solve_triangular(unit, step, upper=True, unitriangular=True)
     step /= factors.pivots_Bn[..., None]
@@ -78,7 +79,8 @@ def unbiased(
     That pull is small in one matrix, but it has the same sign in all, so it adds up.
     """
     product = h_Bnn @ w_Bnm
-    energy, overlap = (product * w_Bnm).sum(1), product.mul_(q_Bnm).sum(1)
+    energy = (product * w_Bnm).sum(1)
+    overlap = product.mul_(q_Bnm).sum(1)
     gain = (energy / overlap).nan_to_num_(1).clamp_(1 / _MOST_GAIN, _MOST_GAIN)
     rounded = loss_Bm - energy + 2 * overlap  # qᵀHq
     loss = loss_Bm + (gain - 1) * (2 * (rounded - overlap) + (gain - 1) * rounded)

@@ -37,7 +37,8 @@ def factorize(h_Bnn: Tensor, damping: float, reorder: bool = True) -> Factors:
     diagonal = h_Bnn.diagonal(dim1=1, dim2=2)
     keys = diagonal if reorder else torch.zeros_like(diagonal)
     order = keys.argsort(dim=1, descending=True, stable=True)
-    unit, pivots = torch.empty_like(h_Bnn), torch.ones_like(diagonal)
+    unit = torch.empty_like(h_Bnn)
+    pivots = torch.ones_like(diagonal)
     added = diagonal.new_zeros(len(h_Bnn))
     used: list[float | None] = []
     for index, h in enumerate(h_Bnn):
@@ -51,7 +52,8 @@ def factorize(h_Bnn: Tensor, damping: float, reorder: bool = True) -> Factors:
             root = lower.diagonal().flip(0)
             if not info and root.isfinite().all():
                 torch.div(lower.flip(0, 1), root, out=unit[index])
-                pivots[index], added[index] = root.square(), extra
+                pivots[index] = root.square()
+                added[index] = extra
                 used.append(damping * step)
                 break
         else:

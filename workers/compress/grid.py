@@ -69,7 +69,8 @@ def nearest_float(values: Tensor, bits: int, out: Tensor | None = None) -> Tenso
     """
     high, mantissa, normal = FLOATS[bits]
     out = torch.clamp(values, -high, high, out=out)
-    power, shift = power_below(out).clamp_(min=normal), 1.5 * 2.0 ** (23 - mantissa)
+    power = power_below(out).clamp_(min=normal)
+    shift = 1.5 * 2.0 ** (23 - mantissa)
     return out.add_(power, alpha=shift).sub_(power, alpha=shift)
 
 
@@ -89,11 +90,6 @@ class Quantized:
     scale: Tensor
     zero: Tensor | None
     global_scale: Tensor | None = None  # [out, 1]
-
-    @staticmethod
-    def unrounded(weight: Tensor) -> "Quantized":
-        """A matrix that is on no grid but that of its own type."""
-        return Quantized(weight.contiguous(), weight.new_ones(len(weight), 1), None)
 
     @property
     def step(self) -> Tensor:

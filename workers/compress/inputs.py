@@ -69,7 +69,8 @@ class Rounding:
         if self.inputs.dynamic:
             scale, zero = _dynamic(values, grid, static.get("global_scale"))
         else:
-            scale, zero = static["scale"], static.get("zero_point")
+            scale = static["scale"]
+            zero = static.get("zero_point")
         steps = values / scale
         return grid.snap(steps, zero, steps).mul_(scale).reshape(x.shape).to(x.dtype)
 
@@ -77,7 +78,8 @@ class Rounding:
 def _dynamic(values: Tensor, grid: Grid, overall: Tensor | None) -> tuple[Tensor, Tensor | None]:
     dims = () if grid.tile_rows is None else (-1,)
     if not grid.symmetric:
-        low, high = values.amin(dims, True).clamp_(max=0), values.amax(dims, True).clamp_(min=0)
+        low = values.amin(dims, True).clamp_(max=0)
+        high = values.amax(dims, True).clamp_(min=0)
         scale = _spanning(low, high, grid).clamp_(min=least_scale(values.dtype))
         return scale, _zero(low, scale, grid)
     largest = values.abs().amax(dims, True)

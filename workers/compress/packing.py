@@ -68,7 +68,8 @@ def stored_bytes(shape: tuple[int, int], grid: Grid, dtype: torch.dtype) -> floa
 
 def pack(quantized: Quantized, grid: Grid) -> dict[str, Tensor]:
     """The tensors stored for one module, by suffix."""
-    stored, codes = _scales(quantized, grid), quantized.codes
+    stored = _scales(quantized, grid)
+    codes = quantized.codes
     if grid.scale_format == "e4m3":
         stored["weight_scale"] = quantized.scale.to(torch.float8_e4m3fn)
     elif grid.scale_format == "e8m0":
@@ -79,13 +80,14 @@ def pack(quantized: Quantized, grid: Grid) -> dict[str, Tensor]:
         return {"weight": codes, **stored}
     if quantized.zero is not None:
         stored["weight_zero_point"] = pack_to_int32(quantized.zero, grid.bits, packed_dim=0)
-    words, shape = pack_to_int32(codes, grid.bits), torch.tensor(codes.shape)
-    return {"weight_packed": words, "weight_shape": shape, **stored}
+    words = pack_to_int32(codes, grid.bits)
+    return {"weight_packed": words, "weight_shape": torch.tensor(codes.shape), **stored}
 
 
 def unpack(stored: dict[str, Tensor], grid: Grid) -> Quantized:
     """The inverse of `pack`, and of `unpacked`."""
-    scale, zero = stored["weight_scale"], stored.get("weight_zero_point")
+    scale = stored["weight_scale"]
+    zero = stored.get("weight_zero_point")
     codes = stored.get("weight_packed", stored.get("weight"))
     assert codes is not None
     if codes.dtype == torch.int32:

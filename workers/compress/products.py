@@ -35,7 +35,8 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
             total.addmm_(left, right)
         return
     if a.dtype != b.dtype:
-        a, b = a.bfloat16(), b.bfloat16()
+        a = a.bfloat16()
+        b = b.bfloat16()
     for left, right in zip(a.split(TOKENS_AT_ONCE), b.split(TOKENS_AT_ONCE), strict=True):
         add_half_product(total, left.T, right)
 

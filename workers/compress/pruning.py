@@ -49,7 +49,8 @@ def sweep(
     """
     columns = w_Bnm.shape[1]
     keep = torch.ones_like(w_Bnm, dtype=torch.bool) if keep_Bnm is None else keep_Bnm.clone()
-    pruned, error = torch.empty_like(w_Bnm), torch.empty_like(w_Bnm)
+    pruned = torch.empty_like(w_Bnm)
+    error = torch.empty_like(w_Bnm)
     run = pruning.pattern[1] if pruning and pruning.pattern else _PANEL
     step = run * max(1, _PANEL // run)
     for start in range(0, columns, step):
@@ -59,7 +60,8 @@ def sweep(
         identity = torch.eye(stop - start, device=unit.device).expand_as(unit)
         inverse = torch.linalg.solve_triangular(unit, identity, upper=True, unitriangular=True)
         owed = factors.unit_Bnn[:, :start, panel].mT @ error[:, :start]
-        now, kept = torch.baddbmm(w_Bnm[:, panel], inverse.mT, owed), keep[:, panel]
+        now = torch.baddbmm(w_Bnm[:, panel], inverse.mT, owed)
+        kept = keep[:, panel]
         for j in range(stop - start):
             if pruning is not None and j % run == 0:
                 ahead = slice(j, j + run)

@@ -15,7 +15,9 @@ from workers.compress.grid import Grid
 ObserverName = Literal["minmax", "percentile", "mse"]
 PERCENTILE = 0.9999
 # A bin is a float32's exponent and the first two bits of its mantissa: four bins an octave.
-_SHIFT, _FIRST_BIN, _BINS = 21, (127 - 24) * 4, 48 * 4
+_SHIFT = 21
+_FIRST_BIN = (127 - 24) * 4
+_BINS = 48 * 4
 
 
 @dataclass
@@ -83,7 +85,8 @@ class Ranges:
         self, observer: ObserverName, grid: Grid, channels: slice = slice(None)
     ) -> tuple[Tensor, Tensor]:
         """The least and the greatest value that a grid should reach."""
-        low, high = self.low[channels].amin(), self.high[channels].amax()
+        low = self.low[channels].amin()
+        high = self.high[channels].amax()
         if observer == "minmax":
             return low, high
         assert self.counts is not None
@@ -92,7 +95,9 @@ class Ranges:
         edges = (edges if self.divisor is None else edges / self.divisor[:, None])[channels]
         counts = self.counts[channels]
         seen = counts > 0
-        counts, below, above = counts[seen].double(), edges[:, :-1][seen], edges[:, 1:][seen]
+        counts = counts[seen].double()
+        below = edges[:, :-1][seen]
+        above = edges[:, 1:][seen]
         if not len(counts):
             return low, high
         if observer == "percentile":
@@ -106,7 +111,8 @@ class Ranges:
 def _least_error(values: Tensor, counts: Tensor, largest: Tensor, grid: Grid) -> Tensor:
     """The limit with the least expected error from clipping and rounding together."""
     limits = largest * 2 ** (-torch.arange(64, device=values.device) / 8)
-    values, losses = values.clamp(max=largest), []
+    values = values.clamp(max=largest)
+    losses = []
     for limit in limits:
         unit = limit / grid.high
         spacing = unit if grid.kind == "int" else (values / 11).clamp(min=unit * 2.0**-9)
@@ -129,6 +135,3 @@ class Needs:
             self.ranges or other.ranges,
             self.histogram or other.histogram,
         )
-
-    def make_ranges(self, columns: int, device: torch.device) -> Ranges | None:
-        return Ranges.empty(columns, device, self.histogram) if self.ranges else None

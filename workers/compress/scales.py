@@ -59,7 +59,8 @@ def spanning_scales(
         largest = weight_mn.abs().amax().float()
         overall = torch.where(largest > 2.0**-60, _LARGEST_LOCAL * grid.high / largest, 1)
         return overall.expand(1, rows)
-    height, width = min(grid.tile_rows or rows, rows), grid.group_size or columns
+    height = min(grid.tile_rows or rows, rows)
+    width = grid.group_size or columns
     w_Ggm = weight_mn.float().T.unflatten(0, (-1, width))
 
     def by_tile(values: Tensor) -> Tensor:
@@ -100,11 +101,13 @@ def _score(
     row_step = min(rows, max(64, budget // width))
     group_step = max(1, budget // (width * row_step))
     for g0 in range(0, groups, group_step):
+        gs = slice(g0, g0 + group_step)
         for r0 in range(0, rows, row_step):
-            gs, rs = slice(g0, g0 + group_step), slice(r0, r0 + row_step)
+            rs = slice(r0, r0 + row_step)
             w = w_Ggm[gs, :, rs].contiguous()
             importance = importance_Gg[gs, None, :]
-            steps, snapped = torch.empty_like(w), torch.empty_like(w)
+            steps = torch.empty_like(w)
+            snapped = torch.empty_like(w)
             inverses = scale_CGm[:, gs, None, rs].reciprocal()
             zeros = [None] * len(inverses) if zero_CGm is None else zero_CGm[:, gs, None, rs]
             losses = w.new_empty(inverses.shape)

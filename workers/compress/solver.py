@@ -76,11 +76,10 @@ class Given:
     squares_Bn: Tensor | None = None  # Σx² of each input channel
 
     def part(self, matrices: slice = slice(None), rows: slice = slice(None)) -> "Given":
-        spanning, keep, squares = self.spanning_BGm, self.keep_Bmn, self.squares_Bn
         return Given(
-            None if spanning is None else spanning[matrices, :, rows],
-            None if keep is None else keep[matrices, rows],
-            None if squares is None else squares[matrices],
+            None if self.spanning_BGm is None else self.spanning_BGm[matrices, :, rows],
+            None if self.keep_Bmn is None else self.keep_Bmn[matrices, rows],
+            None if self.squares_Bn is None else self.squares_Bn[matrices],
         )
 
 
@@ -123,7 +122,8 @@ def solve_plainly(
     weight_mn: Tensor, settings: SolverSettings, dtype: torch.dtype, given: Given | None = None
 ) -> Solution:
     """Without a Hessian: no weight makes up for another. The error is that of the weights."""
-    weight, given = weight_mn.float(), given or Given()
+    weight = weight_mn.float()
+    given = given or Given()
     keep = None if given.keep_Bmn is None else given.keep_Bmn[0]
     if settings.pruning is not None and (settings.is_sparsegpt or keep is None):
         chosen = mask_of(weight, settings.pruning, None)
@@ -157,8 +157,10 @@ def solve(
     w_Bnm = weight_Bmn.mT.to(torch.float32).contiguous()
     strength = None
     if correction is not None and correction.gradient_Bmn is not None:
-        w_Bnm, strength = moved(w_Bnm, correction.gradient_Bmn, factors).contiguous(), STRENGTH
-    dense_Bnm, keep_Bnm = w_Bnm, None if given.keep_Bmn is None else given.keep_Bmn.mT
+        w_Bnm = moved(w_Bnm, correction.gradient_Bmn, factors).contiguous()
+        strength = STRENGTH
+    dense_Bnm = w_Bnm
+    keep_Bnm = None if given.keep_Bmn is None else given.keep_Bmn.mT
     if settings.is_sparsegpt or keep_Bnm is not None:
         in_order = factors if for_rounding == for_pruning else factorize(hessian_Bnn, *for_pruning)
         pruning = settings.pruning if settings.is_sparsegpt else None
@@ -195,14 +197,13 @@ class _Scales:
         return steps if self.zero_BGm is None else steps.sub_(self.zero_BGm[:, :, None])
 
     def matrices(self, codes_Bnm: Tensor, dtype: torch.dtype) -> list[Quantized]:
-        scale, zero, overall = self.step_BGm, self.zero_BGm, self.global_B1m
-        if overall is not None:
-            scale = nearest_float(scale * overall, 8)
+        overall = self.global_B1m
+        scale = self.step_BGm if overall is None else nearest_float(self.step_BGm * overall, 8)
         return [
             Quantized(
                 codes.T.contiguous(),
                 scale[at].T.to(dtype).contiguous(),
-                None if zero is None else zero[at].T.to(torch.int8).contiguous(),
+                None if self.zero_BGm is None else self.zero_BGm[at].T.to(torch.int8).contiguous(),
                 None if overall is None else overall[at].T.contiguous(),
             )
             for at, codes in enumerate(codes_Bnm)
@@ -216,7 +217,8 @@ def _scales(
     dtype: torch.dtype,
     spanning: Tensor | None,
 ) -> _Scales:
-    grid, (batch, columns, rows) = settings.grid, w_Bnm.shape
+    batch, columns, rows = w_Bnm.shape
+    grid = settings.grid
     assert grid is not None
     if grid.spans_rows and spanning is None:
         weights = [None] * batch if importance_Bn is None else importance_Bn
@@ -231,8 +233,8 @@ def _scales(
     if importance_Bn is None:
         scale, zero = min_max_scales(w_Ggm, grid, dtype, overall)
     else:
-        importance, negative = importance_Bn.reshape(-1, width), settings.negative_scales
-        scale, zero = search_scales(w_Ggm, importance, grid, dtype, negative, overall)
+        by_group = importance_Bn.reshape(-1, width)
+        scale, zero = search_scales(w_Ggm, by_group, grid, dtype, settings.negative_scales, overall)
     zero = None if zero is None else zero.view(batch, -1, rows)
     return _Scales(scale.view(batch, -1, rows), zero, spanning)
 
@@ -240,8 +242,9 @@ def _scales(
 def _rounded_plainly(
     w_Bnm: Tensor, settings: SolverSettings, dtype: torch.dtype, given: Given
 ) -> list[Quantized]:
-    if (grid := settings.grid) is None:
-        return [Quantized.unrounded(w.T.to(dtype)) for w in w_Bnm]
+    if (grid := settings.grid) is None:  # only pruned: the weights are their own codes, at scale 1
+        weights = (w.T.to(dtype).contiguous() for w in w_Bnm)
+        return [Quantized(w, w.new_ones(len(w), 1), None) for w in weights]
     importance = settings.importance(given.squares_Bn, w_Bnm.mT)
     scales = _scales(w_Bnm, importance, settings, dtype, given.spanning_BGm)
     steps = w_Bnm.unflatten(1, (scales.step_BGm.shape[1], -1)) / scales.step_BGm[:, :, None]

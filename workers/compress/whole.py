@@ -3,6 +3,8 @@
 Shapes: m rows, n columns.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -20,11 +22,12 @@ def decide(
     spanning: Tensor | None = None,
 ) -> Given:
     """For the matrices at these rows, which are one fused layer unless `spanning` is given."""
-    keep, grid, pruning = None, settings.grid, settings.pruning
+    keep = None
+    grid = settings.grid
     for rows in pieces:
         mask = existing_mask(weight_mn[rows])
-        if pruning is not None and not settings.is_sparsegpt:
-            chosen = mask_of(weight_mn[rows], pruning, squares_n)
+        if settings.pruning is not None and not settings.is_sparsegpt:
+            chosen = mask_of(weight_mn[rows], settings.pruning, squares_n)
             mask = chosen if mask is None else chosen & mask
         if mask is not None:
             keep = torch.ones_like(weight_mn, dtype=torch.bool) if keep is None else keep
@@ -41,8 +44,9 @@ def decide(
     return Given(*(each if each is None else each[None] for each in (spanning, keep, squares_n)))
 
 
-def batched(givens: list[Given]) -> Given:
-    """For matrices of one shape that are solved at once."""
+def batched(per_matrix: Iterable[Given]) -> Given:
+    """One `Given` for matrices of one shape that are solved as a batch."""
+    givens = list(per_matrix)
     masks = [given.keep_Bmn for given in givens if given.keep_Bmn is not None]
     spanning = [given.spanning_BGm for given in givens if given.spanning_BGm is not None]
     squares = [given.squares_Bn for given in givens if given.squares_Bn is not None]

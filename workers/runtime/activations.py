@@ -29,6 +29,9 @@ class _Entry:
     slots: list[TensorSlot]
     priority: Priority
 
+    def value(self, read: Callable[[TensorSlot], Tensor]) -> Any:
+        return Serialized(self.structure, list(map(read, self.slots))).deserialize(None)
+
 
 class ActivationStore:
     """Values by key. It never refuses one, which is what keeps a ring of workers from deadlock.
@@ -92,8 +95,7 @@ class ActivationStore:
 
     def get(self, key: Hashable) -> Any:
         """The value, on the device."""
-        entry = self._entries[key]
-        return Serialized(entry.structure, list(map(self._fetch, entry.slots))).deserialize(None)
+        return self._entries[key].value(self._fetch)
 
     def take(self, key: Hashable) -> Any:
         value = self.get(key)
@@ -101,10 +103,7 @@ class ActivationStore:
         return value
 
     def on_host(self, key: Hashable) -> Any:
-        entry = self._entries[key]
-        return Serialized(entry.structure, list(map(self.tiers.read, entry.slots))).deserialize(
-            None
-        )
+        return self._entries[key].value(self.tiers.read)
 
     def slot(self, key: Hashable) -> TensorSlot:
         """Of a value that is one tensor."""

@@ -31,7 +31,8 @@ class Budget:
     @staticmethod
     def within(gpu: int | None, share: int, on_device: int | None, on_host: int | None) -> "Budget":
         """The same, from a GPU's free bytes and the worker's share of its node's."""
-        free, host = (share // 2, share * 4 // 10) if gpu is None else (gpu, share * 6 // 10)
+        free = share // 2 if gpu is None else gpu
+        host = share * (4 if gpu is None else 6) // 10
         return Budget(
             free * 9 // 10 if on_device is None else on_device, host if on_host is None else on_host
         )

@@ -25,7 +25,8 @@ class Transfer:
 
 class Copier:
     def __init__(self, streams: CudaStreams, pinner: Pinner) -> None:
-        self.streams, self.pinner = streams, pinner
+        self.streams = streams
+        self.pinner = pinner
         self.pool = HostPool(pinner)
         self._in_flight: list[tuple[Any, object]] = []
         self._lock = threading.Lock()

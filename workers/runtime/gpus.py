@@ -33,8 +33,9 @@ def refuse_unusable_gpus() -> None:
 
     count = torch.cuda.device_count()
     if count and not torch.cuda.is_available():
+        gpus = "GPUs" if count > 1 else "GPU"
         raise InputError(
-            f"torch finds {count} GPU{'s' * (count > 1)} here and cannot use any: {_obstacle()}. "
+            f"torch finds {count} {gpus} here and cannot use any: {_obstacle()}. "
             'To run on the CPU, set CUDA_VISIBLE_DEVICES=""'
         )
 

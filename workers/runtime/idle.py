@@ -52,10 +52,7 @@ class IdleMeter:
         return time.perf_counter() if self._streams is None else self._streams.mark("compute")
 
     def _accumulate(self) -> None:
-        while self._pending and (
-            self._streams is None or self._streams.is_done(self._pending[0][1])
-        ):
+        streams = self._streams
+        while self._pending and (streams is None or streams.is_done(self._pending[0][1])):
             start, end = self._pending.popleft()
-            self._seconds += (
-                end - start if self._streams is None else start.elapsed_time(end) / 1000
-            )
+            self._seconds += end - start if streams is None else start.elapsed_time(end) / 1000

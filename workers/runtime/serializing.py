@@ -3,12 +3,12 @@
 import io
 import pickle
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from workers.runtime.slabs import as_bytes
+from workers.runtime.slabs import as_bytes, compact
 from workers.runtime.tensor_info import TensorInfo
 
 
@@ -22,7 +22,7 @@ class Serialized:
         return len(self.structure) + sum(tensor.nbytes for tensor in self.tensors)
 
     def on_host(self) -> "Serialized":
-        return Serialized(self.structure, list(map(_compact, self.tensors)))
+        return Serialized(self.structure, [compact(each.detach().cpu()) for each in self.tensors])
 
     def header(self) -> bytes:
         return pickle.dumps((self.structure, [TensorInfo.of(tensor) for tensor in self.tensors]))
@@ -37,21 +37,6 @@ class Serialized:
         return Serialized(
             structure, [torch.empty(i.shape, dtype=i.dtype, device=device) for i in infos]
         )
-
-    def pieces(self) -> list[bytes | memoryview]:
-        """The bytes of its file."""
-        return [pickle.dumps(self.header()), *(each.numpy().data for each in self.buffers())]
-
-    def write(self, file: BinaryIO) -> None:
-        file.writelines(self.pieces())
-
-    @staticmethod
-    def read(file: io.BufferedIOBase) -> "Serialized":
-        serialized = Serialized.blank(pickle.load(file))
-        for buffer in serialized.buffers():
-            if file.readinto(buffer.numpy().data) != buffer.nbytes:
-                raise EOFError("a file of activations is cut short")
-        return serialized
 
     def deserialize(self, device: torch.device | str | None = "cpu") -> Any:
         """With no device, the tensors stay where they are."""
@@ -94,8 +79,3 @@ def taken_apart(value: Any, pickler_class: Any = _Pickler) -> Serialized:
     pickler.seen = {}
     pickler.dump(value)
     return Serialized(structure.getvalue(), [tensor for _, tensor in pickler.seen.values()])
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().cpu().contiguous()
-    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

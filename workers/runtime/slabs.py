@@ -34,6 +34,12 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
+def compact(tensor: Tensor) -> Tensor:
+    """The tensor, contiguous and in storage of its own size: a view keeps all its base alive."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+
+
 @dataclass(frozen=True, eq=False)
 class Slab:
     raw: np.ndarray
@@ -52,21 +58,22 @@ class Region:
         if self.slab.descriptor is None:
             self.view.copy_(value.detach())
             return
-        data, offset = as_bytes(value.cpu()).numpy().data, self.offset
-        while data:
-            written = os.pwrite(self.slab.descriptor, data, offset)
-            data, offset = data[written:], offset + written
+        data = as_bytes(value.cpu()).numpy().data
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self.slab.descriptor, data[done:], self.offset + done)
 
     def read_into(self, out: Tensor) -> None:
         if self.slab.descriptor is None:
             out.copy_(self.view)
             return
-        data, offset = as_bytes(out).numpy().data, self.offset
-        while data:
-            got = os.preadv(self.slab.descriptor, [data], offset)
+        data = as_bytes(out).numpy().data
+        done = 0
+        while done < len(data):
+            got = os.preadv(self.slab.descriptor, [data[done:]], self.offset + done)
             if not got:
                 raise OSError("an offload file was cut short while it was in use")
-            data, offset = data[got:], offset + got
+            done += got
 
 
 class Arena:
@@ -90,7 +97,8 @@ class Arena:
                 wanted = self.expected_bytes or self._wanted(nbytes)
                 self.slabs.append(self._new_slab(max(nbytes, min(wanted, SLAB_BYTES))))
                 self._end = 0
-            slab, offset = self.slabs[-1], self._end
+            slab = self.slabs[-1]
+            offset = self._end
             self._end += nbytes
             self.used_bytes += nbytes
         self.expected_bytes = max(0, self.expected_bytes - nbytes)

@@ -14,7 +14,7 @@ from torch import Tensor
 from workers.errors import RunError
 from workers.runtime.copies import Copier, Transfer
 from workers.runtime.idle import IdleMeter
-from workers.runtime.slabs import as_bytes
+from workers.runtime.slabs import as_bytes, compact
 from workers.runtime.tensor_info import TensorInfo
 
 Tier = Literal["device", "host", "disk"]
@@ -87,7 +87,8 @@ class Tiers:
         if slot.tier == "device":
             tensor, landed = self._on_host(slot.tensor)
         else:
-            tensor, landed = slot.tensor, slot.landed
+            tensor = slot.tensor
+            landed = slot.landed
         self._await(landed)
         return tensor
 
@@ -112,13 +113,13 @@ class Tiers:
     def _on_device(self, tensor: Tensor) -> Tensor:
         assert self.copier is not None
         if self.copier.streams.is_on_device(tensor):
-            return _compact(tensor)
+            return compact(tensor)
         transfer = self.copier.to_device([self.copier.pinned(tensor.contiguous())])
         return self.copier.use(transfer, "activations")[0]
 
     def _on_host(self, tensor: Tensor) -> tuple[Tensor, Any]:
         if self.copier is None:
-            return _compact(tensor.cpu()), None
+            return compact(tensor.cpu()), None
         if not self.copier.streams.is_on_device(tensor):
             return self.copier.pinned(tensor.contiguous()), None
         transfer = self.copier.to_host([tensor])
@@ -163,9 +164,3 @@ class Tiers:
                 raise RunError(f"{slot.path}, a file of activations, was cut short")
         self.moved["from_disk"] += info.nbytes
         return tensor
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    """A view would keep all of its base alive, outside the budget."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

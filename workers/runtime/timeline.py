@@ -24,7 +24,8 @@ class Timeline:
         self._since = 0.0
         self._spans: list[Span] = []  # in seconds since `_origin`
         self._window = _FINEST
-        self._origin, self._epoch = time.perf_counter(), time.time()
+        self._origin = time.perf_counter()
+        self._epoch = time.time()
         self._lock = threading.Lock()
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from workers.steps.solving import GroupSolver
 from workers.steps.writer import BlockWriter
 
 
+@dataclass(eq=False, repr=False)
 class BlockState:
     """The block is onloaded, and is never changed itself.
 
@@ -25,39 +27,33 @@ class BlockState:
     Otherwise all observe the original, and nothing runs the result.
     """
 
-    def __init__(
-        self,
-        context: WorkerContext,
-        group: Group,
-        task: Task,
-        model: LocalModel,
-        plan: BlockPlan,
-        in_order: bool,
-    ) -> None:
-        self.context = context
-        self.group = group
-        self.task = task
-        self.model = model
-        self.plan = plan
-        self.in_order = in_order
-        self.device = context.device
-        self.phase = context.timeline.phase
-        self.module = model.blocks[plan.index]
-        self.banks = model.banks[plan.index]
-        self.matrices = Matrices(model, plan, task.solver)
+    context: WorkerContext
+    group: Group
+    task: Task
+    model: LocalModel
+    plan: BlockPlan
+    in_order: bool
+
+    def __post_init__(self) -> None:
+        self.device = self.context.device
+        self.phase = self.context.timeline.phase
+        self.module = self.model.blocks[self.plan.index]
+        self.banks = self.model.banks[self.plan.index]
+        self.matrices = Matrices(self.model, self.plan, self.task.solver)
         self.smoother = self.matrices.smoother
-        self.changes = Changes(model.module)
+        self.changes = Changes(self.model.module)
         # A new one for each block, so that who solves what does not depend on where a run began.
-        self.solver = GroupSolver(group, task)
-        self.is_owner = plan.index % group.size == group.rank  # it writes what all members know
-        part = "" if self.is_owner else f"-worker{group.rank}"
-        self.writer = BlockWriter(task, plan, context, part)
+        self.solver = GroupSolver(self.group, self.task)
+        # One rank writes the results that every rank has.
+        self.is_owner = self.plan.index % self.group.size == self.group.rank
+        part = "" if self.is_owner else f"-worker{self.group.rank}"
+        self.writer = BlockWriter(self.task, self.plan, self.context, part)
         self.tensors: dict[str, Tensor] = {}  # changed or new ones that no solver writes, by key
         # The block's arguments for one micro-batch. Rank 0 has one if there is any data.
         self.sample_call: Callable[[], BlockCall] | None = None
         with self.phase("load"):
-            for name, parameter in self.module.named_parameters(plan.name):
-                require_finite_weight(parameter, model.layout.key_of(name) or name)
+            for name, parameter in self.module.named_parameters(self.plan.name):
+                require_finite_weight(parameter, self.model.layout.key_of(name) or name)
 
     def finish(self) -> Future[BlockResult]:
         """This worker's result, once its shards are on disk."""

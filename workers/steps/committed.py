@@ -30,7 +30,8 @@ class Committed:
         return self._tensors[key].read()
 
     def weight(self, stem: str, settings: SolverSettings | None = None) -> Tensor:
-        stored, grid = self._parts(f"{stem}.", WEIGHT_PARTS), (settings or self._usual).grid
+        stored = self._parts(f"{stem}.", WEIGHT_PARTS)
+        grid = (settings or self._usual).grid
         if masked := self._parts(f"{stem}.", BITMASK_PARTS):
             stored["weight"] = from_bitmask(masked)
         if grid is None or "weight_scale" not in stored:
@@ -48,7 +49,8 @@ class Committed:
     ) -> tuple[Tensor, Tensor, dict[tuple[str, int], Rounding]]:
         """A batch's matrices, and the rounding of the input of each matrix and expert."""
         roundings = {}
-        up, down = torch.empty_like(batch.up), torch.empty_like(batch.down)
+        up = torch.empty_like(batch.up)
+        down = torch.empty_like(batch.down)
         for leaf, stack in zip(layout.spec.leaves, (up, down), strict=True):
             for expert, matrix in zip(batch.experts, stack, strict=True):
                 for piece in layout.pieces(leaf, expert):

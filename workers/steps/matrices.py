@@ -40,25 +40,26 @@ class Stack:
 
 
 class Matrices:
-    def __init__(self, model: LocalModel, block: BlockPlan, usual: SolverSettings) -> None:
-        self._block, self._usual = block, usual
-        self._projections = {projection.name: projection for projection in block.projections}
+    def __init__(self, model: LocalModel, plan: BlockPlan, usual: SolverSettings) -> None:
+        self._plan = plan
+        self._usual = usual
+        self._projections = {projection.name: projection for projection in plan.projections}
         self._layer_scales: dict[str, Tensor] = {}
-        self.smoother = Smoother(model, block)
+        self.smoother = Smoother(model, plan)
 
     def settings(self, name: str) -> SolverSettings:
-        return self._block.solvers.get(name, self._usual)
+        return self._plan.solvers.get(name, self._usual)
 
     def coarse_rounding(self) -> Rounding | None:
         """The rounding of every projection's input, if it is known already and loses much."""
         found = {self.settings(name).inputs for name in self._projections}
-        inputs = found.pop() if len(found) == 1 and not self._block.folds else None
+        inputs = found.pop() if len(found) == 1 and not self._plan.folds else None
         coarse = inputs is not None and inputs.dynamic and inputs.grid.bits < 8
         return Rounding(inputs) if inputs and coarse and not inputs.is_observed else None
 
     def inside(self, experts: str) -> SmoothingSettings | None:
         """How each of a module's experts is smoothed between its own matrices, if it is."""
-        return self._block.smoothing if experts in self._block.smoothed_experts else None
+        return self._plan.smoothing if experts in self._plan.smoothed_experts else None
 
     def expert_needs(self, experts: str) -> Needs:
         """Always Hessians, whose diagonals also serve Wanda and the scale search."""
@@ -67,25 +68,30 @@ class Matrices:
         return own if inputs is None else own | inputs.needs
 
     def alike(self, names: Iterable[str]) -> list[list[Projection]]:
-        """The projections among `names`, in the groups that can be stacked."""
-        groups = defaultdict(list)
+        """The projections among `names`, in the stacks that can be stacked."""
+        stacks = defaultdict(list)
         for each in (self._projections[name] for name in names if name in self._projections):
             factors = id(self.smoother.columns.get(each.name))
-            groups[self.settings(each.name), each.dtype, each.shape[1], factors].append(each)
-        return list(groups.values())
+            stacks[self.settings(each.name), each.dtype, each.shape[1], factors].append(each)
+        return list(stacks.values())
 
-    def stack(self, group: list[Projection], ranges: Ranges | None) -> Stack:
+    def stack(self, projections: list[Projection], ranges: Ranges | None) -> Stack:
         """`ranges` are those of the smoothed input."""
-        settings, dtype = self.settings(group[0].name), group[0].dtype
-        weight = torch.cat([self.smoother.weight(projection.name) for projection in group])
+        settings = self.settings(projections[0].name)
+        dtype = projections[0].dtype
+        weight = torch.cat([self.smoother.weight(projection.name) for projection in projections])
         squares = ranges.squares if ranges is not None and ranges.tokens else None
-        spanning, grid = None, settings.grid
-        if grid is not None and (grid.tile_rows is None or grid.scale_format == "e4m3"):
-            scales = [self._layer_scale(p, settings, squares).expand(1, p.shape[0]) for p in group]
+        spanning = None
+        if (grid := settings.grid) is not None and (
+            grid.tile_rows is None or grid.scale_format == "e4m3"
+        ):
+            scales = [
+                self._layer_scale(p, settings, squares).expand(1, p.shape[0]) for p in projections
+            ]
             spanning = torch.cat(scales, 1)
-        given = decide(weight, _slices(group), settings, dtype, squares, spanning)
+        given = decide(weight, _slices(projections), settings, dtype, squares, spanning)
         rounding = settings.inputs.observed(ranges, dtype) if settings.inputs else None
-        return Stack(group, settings, weight, given, rounding)
+        return Stack(projections, settings, weight, given, rounding)
 
     def _layer_scale(
         self, one: Projection, settings: SolverSettings, squares: Tensor | None
@@ -93,7 +99,7 @@ class Matrices:
         """vLLM keeps one scale for a fused layer, whether or not its parts are solved together."""
         if one.layer not in self._layer_scales:
             assert settings.grid is not None
-            members = [p.name for p in self._block.projections if p.layer == one.layer]
+            members = [p.name for p in self._plan.projections if p.layer == one.layer]
             weight = torch.cat([self.smoother.weight(name) for name in members])
             importance = settings.importance(squares, weight)
             scales = spanning_scales(weight, importance, settings.grid, one.dtype)
@@ -101,5 +107,7 @@ class Matrices:
         return self._layer_scales[one.layer]
 
 
-def _slices(group: list[Projection]) -> list[slice]:
-    return [slice(*pair) for pair in pairwise(accumulate((p.shape[0] for p in group), initial=0))]
+def _slices(projections: list[Projection]) -> list[slice]:
+    return [
+        slice(*pair) for pair in pairwise(accumulate((p.shape[0] for p in projections), initial=0))
+    ]

@@ -31,10 +31,11 @@ Factors = dict[int, Tensor]  # for each column of a fold's readers, by the fold'
 
 
 class Smoother:
-    def __init__(self, model: LocalModel, block: BlockPlan) -> None:
-        self._model, self._block = model, block
-        self._projections = {projection.name: projection for projection in block.projections}
-        self._banks = {bank.spec.name: bank for bank in model.banks[block.index]}
+    def __init__(self, model: LocalModel, plan: BlockPlan) -> None:
+        self._model = model
+        self._plan = plan
+        self._projections = {projection.name: projection for projection in plan.projections}
+        self._banks = {bank.spec.name: bank for bank in model.banks[plan.index]}
         self.use({})
 
     def use(self, factors: Factors) -> None:
@@ -42,12 +43,12 @@ class Smoother:
         self.columns: dict[str, Tensor] = {}  # each reader's weight is multiplied by these
         self.rows: dict[str, Tensor] = {}  # each source's output is divided by these
         for at, each in factors.items():
-            fold = self._block.folds[at]
+            fold = self._plan.folds[at]
             self.columns |= dict.fromkeys(fold.readers, each)
             self.rows[fold.source] = self._by_row(fold, each)
 
     def choose(self, fold: Fold, ranges: Ranges, hessian: Callable[[], Tensor | None]) -> Tensor:
-        settings = self._block.smoothing
+        settings = self._plan.smoothing
         assert settings is not None
         readers = [each for name in fold.readers for each in self._matrices(name)]
         treated = [each for each in readers if each[1] is not None] or readers
@@ -76,11 +77,11 @@ class Smoother:
             self.use(some)
             for got, wanted in zip(self._results(make_call()), expected, strict=True):
                 added = wanted - hidden if wanted.shape == hidden.shape else wanted
-                finite, epsilon = wanted.isfinite(), torch.finfo(wanted.dtype).eps
-                gap, change, size = (
-                    t[finite].float().norm() for t in (got - wanted, added, wanted)
-                )
-                if not gap <= _TOLERANCE[self._model.spec.dtype] * change + epsilon * size:
+                finite = wanted.isfinite()
+                gap = (got - wanted)[finite].float().norm()
+                allowed = _TOLERANCE[self._model.spec.dtype] * added[finite].float().norm()
+                noise = torch.finfo(wanted.dtype).eps * wanted[finite].float().norm()
+                if not gap <= allowed + noise:
                     return False
             return True
 
@@ -91,7 +92,7 @@ class Smoother:
             if holds(kept | {at: each}):
                 kept[at] = each
             else:
-                source = self._block.folds[at].source
+                source = self._plan.folds[at].source
                 _log.warning(f"{source} is not smoothed, as that would change its block's output")
         return kept
 
@@ -121,7 +122,7 @@ class Smoother:
         ]
 
     def _copied(self) -> dict[str, Tensor]:
-        names = self.copied_names([self._block.folds[at] for at in self.factors])
+        names = self.copied_names([self._plan.folds[at] for at in self.factors])
         stored = {name: self._read(name) for name in names}
         return {name: self._folded(name, each).to(each.dtype) for name, each in stored.items()}
 
@@ -133,7 +134,7 @@ class Smoother:
             return value
         if value.ndim == 2:
             return value / rows[:, None]
-        offsets = (fold.offset for fold in self._block.folds if fold.source == module)
+        offsets = (fold.offset for fold in self._plan.folds if fold.source == module)
         offset = (next(offsets) or 0.0) if leaf == "weight" else 0.0
         return (value.float() + offset) / rows - offset
 
@@ -146,15 +147,15 @@ class Smoother:
         return self._model.layout.read(name).to(self._model.device)
 
     def _matrices(self, name: str) -> Iterator[tuple[Tensor, Grid | None]]:
-        solver = self._block.solvers.get(name)
+        solver = self._plan.solvers.get(name)
         grid = None if solver is None else solver.grid
         if name not in self._banks:
             yield self._model.module.get_parameter(f"{name}.weight"), grid
             return
-        layout, spec = self._banks[name].layout, self._banks[name].spec
+        spec = self._banks[name].spec
         for expert in range(0, spec.count, -(-spec.count // _SAMPLED_EXPERTS)):
             matrix = torch.empty(1, *spec.shape(spec.up))
-            layout.read_into(spec.up, range(expert, expert + 1), matrix)
+            self._banks[name].layout.read_into(spec.up, range(expert, expert + 1), matrix)
             yield matrix[0].to(self._model.device), grid
 
     def _results(self, call: BlockCall) -> list[Tensor]:
@@ -164,7 +165,7 @@ class Smoother:
             for name, bank in self._banks.items()
         }
         with swapped({get(n): t for n, t in self.parameters().items()}), overridden(experts):
-            return block_results(self._model.blocks[self._block.index], call)
+            return block_results(self._model.blocks[self._plan.index], call)
 
 
 def _unrouted(

@@ -32,9 +32,8 @@ class SmoothingStep(Step):
     def restore(self, committed: Committed) -> None:
         block = self.block
         for name in block.smoother.copied_names(list(block.plan.folds)):
-            block.changes.set_parameter(
-                name, committed.tensor(str(block.model.layout.key_of(name)))
-            )
+            key = str(block.model.layout.key_of(name))
+            block.changes.set_parameter(name, committed.tensor(key))
 
     def _choose(self, observed: Observed) -> Factors:
         """The folds are dealt round the group."""

@@ -10,7 +10,7 @@ from workers.compress.correction import Drift
 from workers.compress.hessian import Hessian
 from workers.compress.inputs import Rounding
 from workers.compress.products import add_product, weighted
-from workers.compress.ranges import Needs
+from workers.compress.ranges import Needs, Ranges
 
 
 class Statistics:
@@ -25,7 +25,7 @@ class Statistics:
         """With a `rounding`, the Hessian is of the rounded input, and the ranges are not."""
         self.columns = columns
         self.hessian = Hessian(columns, device) if needs.hessian else None
-        self.ranges = needs.make_ranges(columns, device)
+        self.ranges = Ranges.empty(columns, device, needs.histogram) if needs.ranges else None
         self.drift = drift
         self.tokens = 0
         self.borrowed_tokens = 0.0

@@ -31,15 +31,13 @@ from workers.storage.checkpoint import Checkpoint
 class BlockWriter:
     """Writes matrices as they are solved, so that a block of any size variants through."""
 
-    def __init__(
-        self, task: Task, block: BlockPlan, context: WorkerContext, part: str = ""
-    ) -> None:
+    def __init__(self, task: Task, plan: BlockPlan, context: WorkerContext, part: str = "") -> None:
         self._task = task
-        self._block = block
+        self._plan = plan
         self._context = context
         self._timeline = context.timeline
-        self._shards = context.uploader.writer(f"model-{block.index + 1:05d}{part}")
-        self._result = BlockResult(block.index)
+        self._shards = context.uploader.writer(f"model-{plan.index + 1:05d}{part}")
+        self._result = BlockResult(plan.index)
 
     def add(
         self,
@@ -52,17 +50,18 @@ class BlockWriter:
         source: Tensor | None = None,
     ) -> None:
         """`rounding` is that of the matrix's input, and `source` the weight it was solved from."""
-        quantized, task, settings = solution.quantized, self._task, settings or self._task.solver
+        task = self._task
+        settings = settings or task.solver
         record = _record(stem, self._result.index, solution, tokens, settings)
         if source is not None and existing_mask(source) is not None:
             record = replace(record, source_sparsity=zero_share(source))
         masked = task.sparse_format is not None and (bool(settings.pruning) or not task.prunes)
         if masked or settings.pruning or record.source_sparsity:
-            dense = quantized.dense()
+            dense = solution.quantized.dense()
             structure = "2:4" if is_two_of_four(dense) else "unstructured"
             record = replace(record, sparsity=zero_share(dense), structure=structure)
         with self._timeline.phase("write"):
-            stored = _stored(quantized, settings, rounding, task.storage)
+            stored = _stored(solution.quantized, settings, rounding, task.storage)
             if masked and task.sparse_format is not None:
                 if task.sparse_format == "sparse-24-bitmask" and record.structure != "2:4":
                     raise InputError(f"{stem} is not 2:4 sparse, as sparse-24-bitmask needs")
@@ -78,20 +77,20 @@ class BlockWriter:
         expert: int,
         solution: Solution,
         tokens: int,
-        settings: SolverSettings | None = None,
-        rounding: Rounding | None = None,
-        source: Tensor | None = None,
+        settings: SolverSettings,
+        rounding: Rounding | None,
+        source: Tensor,
     ) -> None:
         bias = layout.read_bias(leaf, expert)
         for piece in layout.pieces(leaf, expert):
-            own = None if source is None else source[piece.rows]
+            own = source[piece.rows]
             self.add(piece.stem, solution.rows(piece.rows), tokens, expert, settings, rounding, own)
             if bias is not None:
                 self.copy(f"{piece.stem}.bias", bias[piece.rows])
 
     def copy_rest(self, checkpoint: Checkpoint, changed: dict[str, Tensor]) -> None:
         """The block's other tensors: those that are `changed` or new, and else the source's."""
-        for key in dict.fromkeys([*self._block.copied, *changed]):
+        for key in dict.fromkeys([*self._plan.copied, *changed]):
             self.copy(key, changed[key] if key in changed else checkpoint.read(key))
 
     def copy(self, key: str, tensor: Tensor) -> None:
@@ -128,11 +127,12 @@ def _stored(
 def _record(
     stem: str, block: int, solution: Solution, tokens: int, settings: SolverSettings
 ) -> ModuleRecord:
-    solved, unobserved = solution.damping is not None, None
+    solved = solution.damping is not None
     cause = (NO_SIGNAL if solution.idle else NO_FACTORS) if tokens else NO_TOKENS
     pruning = settings.pruning.method if settings.pruning else None
     if settings.is_sparsegpt and not solved:
         pruning = "magnitude"
+    unobserved = None
     if not tokens and not solved and settings.inputs and settings.inputs.is_observed:
         unobserved = "the activations' scale is a guess"
     elif not tokens and not solved and pruning == "wanda":

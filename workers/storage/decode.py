@@ -12,7 +12,7 @@ from compressed_tensors.utils.match import match_name
 from torch import Tensor
 
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
-from workers.compress.packing import grid_of, unpack
+from workers.compress.packing import WEIGHT_PARTS, grid_of, unpack
 from workers.errors import InputError, some
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.encoded import Encoded, Part
@@ -21,7 +21,7 @@ from workers.storage.headers import StoredTensor
 T = TypeVar("T")
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_WEIGHT_PARTS = ("packed", "scale", "shape", "zero_point", "global_scale", "g_idx")
+_WEIGHT_PARTS = (*WEIGHT_PARTS, "weight_g_idx")
 # These describe activations under the source's scheme, which the export does not keep.
 _STALE = tuple(
     f".{base}_{part}"
@@ -33,7 +33,7 @@ _STALE = tuple(
 @dataclass(frozen=True)
 class DecodedTensor(TensorInfo):
     parts: tuple[StoredTensor, ...]
-    encode: Callable[[range | None], Encoded]  # for all of it, or a run of its first dimension
+    encode: Callable[[range | None], Encoded]  # for all of it, or a range of its first dimension
 
     def read(self, rows: range | None = None) -> Tensor:
         return encoded(self, rows).read().contiguous()
@@ -128,7 +128,8 @@ def _without_bitmasks(
         parts = {s: left.pop(f"{stem}.{s}") for s in BITMASK_PARTS if f"{stem}.{s}" in left}
         if "compressed" not in parts or "shape" not in parts or parts["shape"].numel != 2:
             raise InputError(f"{stem} has a bitmask, but not the values and shape that go with it")
-        values, name = parts["compressed"], f"{stem.removesuffix('.weight')}.weight"
+        values = parts["compressed"]
+        name = f"{stem.removesuffix('.weight')}.weight"
         shape = tuple(parts["shape"].read().flatten().tolist())
         left[name] = _Bitmasked(
             shape, values.dtype, name, values.file, None, parts=tuple(parts.values())
@@ -212,12 +213,9 @@ def _mxfp4_weights(stored: dict[str, StoredTensor], dtype: torch.dtype) -> dict[
         if len(blocks.shape) != 4 or blocks.shape[:-1] != scales.shape:
             raise InputError(f"{name} {blocks.shape} does not fit its scales {scales.shape}")
         experts, rows, groups, pairs = blocks.shape
-        decoded[stem] = DecodedTensor(
-            (experts, groups * pairs * 2, rows),
-            dtype,
-            (blocks, scales),
-            partial(_encode_mxfp4, blocks, scales),
-        )
+        shape = (experts, groups * pairs * 2, rows)
+        encode = partial(_encode_mxfp4, blocks, scales)
+        decoded[stem] = DecodedTensor(shape, dtype, (blocks, scales), encode)
     return decoded
 
 
@@ -260,8 +258,7 @@ def _compressed_weights(
         if not name.endswith(".weight_scale"):
             continue
         stem = name.removesuffix(".weight_scale")
-        suffixes = ["weight", *(f"weight_{part}" for part in _WEIGHT_PARTS)]
-        parts = {s: stored[f"{stem}.{s}"] for s in suffixes if f"{stem}.{s}" in stored}
+        parts = {s: stored[f"{stem}.{s}"] for s in _WEIGHT_PARTS if f"{stem}.{s}" in stored}
         scheme = index.find(stem) or (schemes[0] if schemes and alike else None)
         decoded[f"{stem}.weight"] = _compressed(stem, parts, scheme, config.format, dtype)
     return decoded

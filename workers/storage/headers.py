@@ -6,7 +6,7 @@ import struct
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -117,17 +117,19 @@ def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTens
     if header_bytes > min(length - 8, _MAX_HEADER):
         raise InputError(f"{path} is cut off or is not a safetensors file")
     text = store.read(path, 8, header_bytes)
-    tensors, end = {}, 8 + header_bytes
+    tensors = {}
+    end = 8 + header_bytes
     try:
         for name, entry in json.loads(text).items():
             if name == "__metadata__":
                 continue
             first, last = (8 + header_bytes + offset for offset in entry["data_offsets"])
-            shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
-            tensor = StoredTensor(shape, dtype, name, path, first, store)
+            shape = tuple(entry["shape"])
+            tensor = StoredTensor(shape, _DTYPES[entry["dtype"]], name, path, first, store)
             if last - first != tensor.nbytes:
                 raise ValueError(f"the size of {name} does not match its shape")
-            tensors[name], end = tensor, max(end, last)
+            tensors[name] = tensor
+            end = max(end, last)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} has a header that cannot be read: {error!r}") from None
     if length < end:
@@ -142,9 +144,7 @@ def _read_shards(index: Path, store: ReadOnlyStore) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     names = sorted(set(listed.values()))
     with ThreadPoolExecutor(1 if store is DISK else _REQUESTS) as pool:
-        headers = list(
-            pool.map(partial(read_header, store=store), map(index.parent.joinpath, names))
-        )
+        headers = list(pool.map(lambda name: read_header(index.parent / name, store), names))
     for file, found in zip(names, headers, strict=True):
         tensors |= {name: each for name, each in found.items() if listed.get(name, file) == file}
     if absent := [name for name in listed if name not in tensors]:

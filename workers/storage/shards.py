@@ -13,9 +13,7 @@ from torch import Tensor
 
 from workers.errors import RunError
 from workers.runtime.copies import Copier
-from workers.storage.durable import checksum, publish, sync
-
-__all__ = ["SHARD_BYTES", "Shard", "ShardWriter", "checksum", "publish", "sync"]
+from workers.storage.durable import checksum, publish
 
 SHARD_BYTES = 512 << 20
 
@@ -27,27 +25,20 @@ class Shard:
     sha256: str
 
 
+@dataclass(eq=False)
 class ShardWriter:
     """Collects tensors and writes them as `STEM.safetensors`, `STEM-1.safetensors` and so on.
 
     With a `thread`, a full shard is saved, synced and hashed there while the next one fills.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        stem: str,
-        limit: int = SHARD_BYTES,
-        on_written: Callable[[Shard], None] | None = None,
-        copier: Copier | None = None,
-        thread: Executor | None = None,
-    ) -> None:
-        self._folder = folder
-        self._stem = stem
-        self._limit = limit
-        self._on_written = on_written
-        self._copier = copier
-        self._thread = thread
+    folder: Path
+    stem: str
+    on_written: Callable[[Shard], None] | None = None
+    copier: Copier | None = None
+    thread: Executor | None = None
+
+    def __post_init__(self) -> None:
         self._landed: Any = None  # the event after which all that is waiting is on the host
         self._waiting: dict[str, Tensor] = {}
         self._waiting_bytes = 0
@@ -55,11 +46,12 @@ class ShardWriter:
         self._written.set_result([])
 
     def add(self, name: str, tensor: Tensor) -> None:
-        if self._waiting_bytes + tensor.nbytes > self._limit:
+        if self._waiting_bytes + tensor.nbytes > SHARD_BYTES:
             self._flush()
-        if self._copier is not None and self._copier.streams.is_on_device(tensor):
-            transfer = self._copier.to_host([tensor])
-            (tensor,), self._landed = transfer.tensors, transfer.event
+        if self.copier is not None and self.copier.streams.is_on_device(tensor):
+            transfer = self.copier.to_host([tensor])
+            (tensor,) = transfer.tensors
+            self._landed = transfer.event
         else:
             tensor = _on_its_own(tensor)
         self._waiting[name] = tensor
@@ -78,30 +70,30 @@ class ShardWriter:
         save = partial(self._save, self._written.result(), self._waiting, self._landed)
         self._waiting = {}
         self._waiting_bytes = 0
-        if self._thread is None:
+        if self.thread is None:
             self._written = Future()
             self._written.set_result(save())
         else:
-            self._written = self._thread.submit(save)
+            self._written = self.thread.submit(save)
 
     def _save(self, earlier: list[Shard], tensors: dict[str, Tensor], landed: Any) -> list[Shard]:
-        if self._copier is not None:
-            self._copier.settle(landed)
+        if self.copier is not None:
+            self.copier.settle(landed)
         part = f"-{len(earlier)}" if earlier else ""
-        path = self._folder / f"{self._stem}{part}.safetensors"
+        path = self.folder / f"{self.stem}{part}.safetensors"
         draft = path.with_name(f"{path.name}.tmp")
         try:
             save_file(tensors, draft, metadata={"format": "pt"})
             # safetensors makes its files private; a server may run as another user.
-            draft.chmod(self._folder.stat().st_mode & 0o666)
+            draft.chmod(self.folder.stat().st_mode & 0o666)
             publish(draft, path)
         except (OSError, SafetensorError) as error:
             draft.unlink(missing_ok=True)
             raise RunError(f"cannot write {path}: {error}") from error
         tensors.clear()
         shard = Shard(path.name, path.stat().st_size, checksum(path))
-        if self._on_written is not None:
-            self._on_written(shard)
+        if self.on_written is not None:
+            self.on_written(shard)
         return [*earlier, shard]
 
 

@@ -62,8 +62,10 @@ class HubStore(ReadOnlyStore):
         return None if size is None else Stamp(size, 0, 0)  # a commit's files have one version
 
     def read_into(self, path: Path, offset: int, out: memoryview) -> int:
-        if path.exists() or not len(out):
-            return DISK.read_into(path, offset, out) if len(out) else 0
+        if not len(out):
+            return 0
+        if path.exists():
+            return DISK.read_into(path, offset, out)
         data = self._repo.read(self._name(path), offset, len(out))
         out[: len(data)] = data
         return len(data)
@@ -130,7 +132,8 @@ class SourceReader(ReadOnlyStore):
         return self._routes[path]
 
     def _local(self, path: Path) -> _Route | None:
-        ours, theirs = stamp_of(path), self.listing.stamps[path]
+        ours = stamp_of(path)
+        theirs = self.listing.stamps[path]
         if ours is None or (ours != theirs and self.listing.repo is not None):
             return None  # the Hub's client knows its own cache
         if ours == theirs or (
@@ -159,11 +162,10 @@ class SourceReader(ReadOnlyStore):
             self.is_downloading = False
 
     def _from_driver(self, path: Path) -> _Route:
-        stamp, repo = self.listing.stamps[path], self.listing.repo
-        if stamp is None and repo is not None:
-            path, stamp = self._driver_store(path).client.call(
-                FileService.download, repo, self._name(path)
-            )
+        stamp = self.listing.stamps[path]
+        if stamp is None and self.listing.repo is not None:
+            client = self._driver_store(path).client
+            path, stamp = client.call(FileService.download, self.listing.repo, self._name(path))
         return _Route("driver", path, stamp)
 
     def _driver_store(self, path: Path) -> DriverStore:

@@ -32,9 +32,7 @@ class ShardUploader:
     def writer(self, stem: str) -> ShardWriter:
         folder = self._inbox if self.is_direct else self._scratch
         upload = None if self._client is None else partial(self._upload, self._client)
-        return ShardWriter(
-            folder, stem, on_written=upload, copier=self._copier, thread=self._thread
-        )
+        return ShardWriter(folder, stem, upload, self._copier, self._thread)
 
     def after_writing(self, call: Callable[[], Result]) -> Future[Result]:
         """Make this call once the shards that are on their way have been written."""

@@ -47,14 +47,16 @@ def round_panel(
 ) -> None:
     """A program takes some rows of one matrix through the panel, which stays in registers."""
     matrix = tl.program_id(1).to(tl.int64)
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, PANEL)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, PANEL)
     real = row < rows
     first = matrix * columns * rows + row
     tile = first[None, :] + column[:, None] * rows
     inside = real[None, :] & (column < columns)[:, None]
     aims = tl.load(target + tile, inside, 0.0)
     for j in range(columns):
-        at, error_at = first + j * rows, matrix * error_stride + j * rows + row
+        at = first + j * rows
+        error_at = matrix * error_stride + j * rows + row
         aim = tl.sum(tl.where(column[:, None] == j, aims, 0.0), 0)
         size = tl.load(scale + at, real, 1.0)
         offset = tl.load(zero + at, real, 0.0) if ZERO else 0.0
@@ -93,10 +95,8 @@ def score(
     """A program scores every candidate for some rows of one group, reading each weight once."""
     tiles = tl.cdiv(rows, ROWS)
     group = (tl.program_id(0) // tiles).to(tl.int64)
-    row, candidate = (
-        (tl.program_id(0) % tiles) * ROWS + tl.arange(0, ROWS),
-        tl.arange(0, CANDIDATES),
-    )
+    row = (tl.program_id(0) % tiles) * ROWS + tl.arange(0, ROWS)
+    candidate = tl.arange(0, CANDIDATES)
     real = row < rows
     tile = (candidate[:, None].to(tl.int64) * groups + group) * rows + row[None, :]
     inside = (candidate < candidates)[:, None] & real[None, :]

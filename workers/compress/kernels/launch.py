@@ -9,7 +9,8 @@ from torch import Tensor
 from workers.compress.grid import FLOATS, Grid
 from workers.compress.kernels import code
 
-PANEL_ROWS, SCORE_ROWS = 32, 64
+PANEL_ROWS = 32
+SCORE_ROWS = 64
 OPTIONS = {"enable_fp_fusion": True}  # its default differs between versions of Triton
 
 

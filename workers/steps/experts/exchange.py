@@ -36,12 +36,13 @@ class ExpertExchange:
         group = self._group
         outgoing: list[Tokens | None] = [None] * group.size
         rows_by_rank = []
-        for rank in group.ranks if tokens is not None else ():
-            assert tokens is not None
-            rows, part = tokens.for_experts(group.share_of(self._bank.spec.count, rank))
-            rows_by_rank.append(rows)
-            outgoing[rank] = part if len(rows) else None
-        count = 0 if tokens is None else len(next(iter(tokens.columns.values())))
+        count = 0
+        if tokens is not None:
+            count = len(next(iter(tokens.columns.values())))
+            for rank in group.ranks:
+                rows, part = tokens.for_experts(group.share_of(self._bank.spec.count, rank))
+                rows_by_rank.append(rows)
+                outgoing[rank] = part if len(rows) else None
         self._sent.append((count, rows_by_rank))
         arrived = group.all_to_all(outgoing)
         self._received.append([None if each is None else self.tokens.add(each) for each in arrived])
@@ -58,23 +59,23 @@ class ExpertExchange:
         math = self._bank.math
         up_leaf, down_leaf = self._bank.spec.leaves
         for at, expert in enumerate(batch.experts):
-            for piece in self.tokens.pieces(variant, expert):
+            for chunk in self.tokens.chunks(variant, expert):
                 if roundings:
-                    x = roundings[up_leaf, expert](self.tokens.read(variant, piece))
+                    x = roundings[up_leaf, expert](self.tokens.read(variant, chunk))
                     inner = roundings[down_leaf, expert](math.inner(expert, x, up[at]))
                 else:
-                    inner = self.inner(variant, expert, piece, up[at])
-                self.tokens.add_outputs(variant, piece, math.outer(expert, inner, down[at]))
+                    inner = self.inner(variant, expert, chunk, up[at])
+                self.tokens.add_outputs(variant, chunk, math.outer(expert, inner, down[at]))
 
     def inner(
-        self, variant: Variant, expert: int, piece: TokenChunk, up: Tensor, again: bool = False
+        self, variant: Variant, expert: int, chunk: TokenChunk, up: Tensor, again: bool = False
     ) -> Tensor:
         """The input of an expert's down projection. With `again`, it is kept for the next call."""
 
         def compute() -> Tensor:
-            return self._bank.math.inner(expert, self.tokens.read(variant, piece), up)
+            return self._bank.math.inner(expert, self.tokens.read(variant, chunk), up)
 
-        return self.tokens.cached("inner", piece, compute, again)
+        return self.tokens.cached("inner", chunk, compute, again)
 
     def outputs(self, variants: list[Variant]) -> Iterator[dict[Variant, Tensor]]:
         """The rounds again. Each gives the outputs for the rows that were sent in it."""

@@ -97,10 +97,10 @@ class ExpertSolver:
     def _observe_up(self, expert: int) -> Statistics:
         statistics = self._statistics(self._spec.up, Needs(hessian=True), self._corrects)
         with self._block.phase("statistics"):
-            for piece in self._tokens.pieces(self._variant, expert):
-                x = _divided(self._tokens.read(self._variant, piece, again=True), self._divisor)
-                original = self._original(piece, again=True) if self._corrects else None
-                statistics.add(x, _weights(piece), original)
+            for chunk in self._tokens.chunks(self._variant, expert):
+                x = _divided(self._tokens.read(self._variant, chunk, again=True), self._divisor)
+                original = self._original(chunk, again=True) if self._corrects else None
+                statistics.add(x, _weights(chunk), original)
         statistics.borrow(self._mean, BORROWED_PER_COLUMN * self._spec.hidden)
         statistics.ranges = self._ranges  # a layer's experts share one input scale
         return statistics
@@ -111,36 +111,36 @@ class ExpertSolver:
         """With `unrounded`, the original model's inputs are gathered beside the others."""
         statistics = self._statistics("down_proj", self._needs, unrounded is not None)
         with self._block.phase("statistics"):
-            for piece, inner in self._inner_pieces(expert, up, final):
+            for chunk, inner in self._inner_chunks(expert, up, final):
                 original = residual = None
                 if unrounded is not None:
-                    original = self._bank.math.inner(expert, self._original(piece), unrounded)
+                    original = self._bank.math.inner(expert, self._original(chunk), unrounded)
                     if DRIFT in self._tokens.columns:
-                        drift = self._tokens.read(DRIFT, piece)
-                        residual = drift * piece.weights.to(drift.dtype)
-                statistics.add(inner, _weights(piece), original, residual)
+                        drift = self._tokens.read(DRIFT, chunk)
+                        residual = drift * chunk.weights.to(drift.dtype)
+                statistics.add(inner, _weights(chunk), original, residual)
         self._borrow_inner(statistics, expert, up)
         return statistics
 
-    def _inner_pieces(
+    def _inner_chunks(
         self, expert: int, up: Tensor, final: bool
     ) -> Iterator[tuple[TokenChunk, Tensor]]:
         """`up` is `final` unless the expert has yet to be smoothed inside."""
-        pieces = self._tokens.pieces(self._variant, expert)
-        if pieces and self._inners is not None and expert in self._inners:
+        chunks = self._tokens.chunks(self._variant, expert)
+        if chunks and self._inners is not None and expert in self._inners:
             kept = torch.cat(self._inners.pop(expert))
-            yield from zip(pieces, kept.split(TOKENS_AT_ONCE), strict=True)
+            yield from zip(chunks, kept.split(TOKENS_AT_ONCE), strict=True)
         elif final and self._block.in_order and self._settings.inputs is None:
-            for piece in pieces:  # the expert's output needs the very same product
-                yield piece, self._exchange.inner(self._variant, expert, piece, up, again=True)
+            for chunk in chunks:  # the expert's output needs the very same product
+                yield chunk, self._exchange.inner(self._variant, expert, chunk, up, again=True)
         else:
             again = self._block.in_order or not final
-            for piece in pieces:
-                x = _divided(self._tokens.read(self._variant, piece, again), self._divisor)
-                yield piece, self._bank.math.inner(expert, x, up)
+            for chunk in chunks:
+                x = _divided(self._tokens.read(self._variant, chunk, again), self._divisor)
+                yield chunk, self._bank.math.inner(expert, x, up)
 
-    def _original(self, piece: TokenChunk, again: bool = False) -> Tensor:
-        return _divided(self._tokens.read("original", piece, again), self._columns)
+    def _original(self, chunk: TokenChunk, again: bool = False) -> Tensor:
+        return _divided(self._tokens.read("original", chunk, again), self._columns)
 
     def _borrow_inner(self, statistics: Statistics, expert: int, up: Tensor) -> None:
         """An expert's inner channels are its own, so it borrows tokens there, not statistics."""
@@ -191,12 +191,8 @@ class ExpertSolver:
             squares = [each.diagonal() for each in statistics]
             require_finite_activations(torch.stack(squares), name, block.task.model.dtype)
             given = batched(
-                [
-                    decide(
-                        weight, rows, settings, layout.dtype, None if self._mean is None else own
-                    )
-                    for weight, own in zip(weights, squares, strict=True)
-                ]
+                decide(weight, rows, settings, layout.dtype, None if self._mean is None else own)
+                for weight, own in zip(weights, squares, strict=True)
             )
             solutions = solve_matrices(
                 block.task, name, weights, statistics, settings, layout.dtype, given
@@ -216,9 +212,9 @@ class ExpertSolver:
         return torch.stack([each.quantized.dense().to(self._bank.dtype) for each in solutions])
 
 
-def _weights(piece: TokenChunk) -> Tensor:
-    weights = piece.weights.float()
-    return weights if piece.importance is None else weights * piece.importance
+def _weights(chunk: TokenChunk) -> Tensor:
+    weights = chunk.weights.float()
+    return weights if chunk.importance is None else weights * chunk.importance
 
 
 def _divided(x: Tensor, by: Tensor | None) -> Tensor:

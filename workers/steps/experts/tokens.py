@@ -7,6 +7,7 @@ are gathered by them when it runs.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -40,7 +41,7 @@ class Tokens:
         parts = local.split(list(map(len, chosen.values())))
         return rows, Tokens(
             {name: column[rows] for name, column in self.columns.items()},
-            {s: replace(chosen[s], rows=part) for s, part in zip(chosen, parts, strict=True)},
+            {v: replace(chosen[v], rows=part) for v, part in zip(chosen, parts, strict=True)},
             None if self.importance is None else self.importance[rows],
         )
 
@@ -62,7 +63,7 @@ class RoutedTokens:
         self._device = context.device
         self._table = RowTable(context.activations, context.budget.page)
         self._arrived: dict[Variant, list[tuple[int, Routing, Tensor | None]]] = defaultdict(list)
-        self._pieces: dict[Variant, dict[int, list[TokenChunk]]] = {}
+        self._chunks: dict[Variant, dict[int, list[TokenChunk]]] = {}
         self._cache: dict[tuple[str, TokenChunk], Tensor] = {}
         self._cache_room = 0
 
@@ -79,27 +80,26 @@ class RoutedTokens:
         """Once all tokens have been added."""
         self._table.close_page()
         for variant in list(self._arrived):
-            self._pieces[variant] = self._cut(self._arrived.pop(variant))
+            self._chunks[variant] = self._cut(self._arrived.pop(variant))
 
-    def pieces(self, variant: Variant, expert: int) -> list[TokenChunk]:
-        return self._pieces.get(variant, {}).get(expert, [])
+    def chunks(self, variant: Variant, expert: int) -> list[TokenChunk]:
+        return self._chunks.get(variant, {}).get(expert, [])
 
-    def read(self, column: str, piece: TokenChunk, again: bool = False) -> Tensor:
-        """A piece's rows, which stay on the device while there is room if they are read `again`."""
-        return self.cached(
-            column, piece, lambda: self._table.gather(column, piece.index, piece.spans), again
-        )
+    def read(self, column: str, chunk: TokenChunk, again: bool = False) -> Tensor:
+        """A chunk's rows, which stay on the device while there is room if they are read `again`."""
+        gather = partial(self._table.gather, column, chunk.index, chunk.spans)
+        return self.cached(column, chunk, gather, again)
 
     def cached(
-        self, name: str, piece: TokenChunk, compute: Callable[[], Tensor], again: bool
+        self, name: str, chunk: TokenChunk, compute: Callable[[], Tensor], again: bool
     ) -> Tensor:
-        value = self._cache.pop((name, piece), None)
+        value = self._cache.pop((name, chunk), None)
         if value is None:
             value = compute()
         else:
             self._cache_room += value.nbytes
         if again and value.nbytes <= self._cache_room:
-            self._cache[name, piece] = value
+            self._cache[name, chunk] = value
             self._cache_room -= value.nbytes
         return value
 
@@ -108,31 +108,30 @@ class RoutedTokens:
         self._cache_room = room
 
     def open_outputs(self) -> None:
-        for variant in self._pieces:
+        for variant in self._chunks:
             width = self._bank.spec.hidden
             self._table.add_zeros(_outputs(variant), width, self._bank.dtype, self._device)
 
-    def add_outputs(self, variant: Variant, piece: TokenChunk, outputs: Tensor) -> None:
-        values = (outputs * piece.weights).to(self._bank.dtype)
-        self._table.add(_outputs(variant), piece.index, piece.spans, values)
+    def add_outputs(self, variant: Variant, chunk: TokenChunk, outputs: Tensor) -> None:
+        values = (outputs * chunk.weights).to(self._bank.dtype)
+        self._table.add(_outputs(variant), chunk.index, chunk.spans, values)
 
     def take_outputs(self, span: Span) -> dict[Variant, Tensor]:
         """For the rows of one `add`. They must be taken in the order in which they came."""
-        return {variant: self._table.take(_outputs(variant), span) for variant in self._pieces}
+        return {variant: self._table.take(_outputs(variant), span) for variant in self._chunks}
 
     def discard_inputs(self) -> None:
         self.clear_cache(0)
         self._table.discard(*self.columns)
-        self._pieces = {variant: {} for variant in self._pieces}
+        self._chunks = {variant: {} for variant in self._chunks}
 
     def _cut(
         self, arrived: list[tuple[int, Routing, Tensor | None]]
     ) -> dict[int, list[TokenChunk]]:
         """Each expert's tokens, in the order in which they came."""
         pages = len(self._table.page_rows)
-        keys, order = torch.cat([r.experts * pages + page for page, r, _ in arrived]).sort(
-            stable=True
-        )
+        keys = torch.cat([routing.experts * pages + page for page, routing, _ in arrived])
+        keys, order = keys.sort(stable=True)
         index = RowIndex(torch.cat([routing.rows for _, routing, _ in arrived])[order])
         weights = torch.cat([routing.weights for _, routing, _ in arrived])[order, None]
         known = [each for _, _, each in arrived if each is not None]
@@ -140,7 +139,7 @@ class RoutedTokens:
         owned = self._bank.owned
         marks = torch.arange(owned.start * pages, owned.stop * pages + 1, device=keys.device)
         bounds = torch.searchsorted(keys, marks).tolist()
-        pieces = defaultdict(list)
+        chunks = defaultdict(list)
         for at, expert in enumerate(owned):
             edges = bounds[at * pages : (at + 1) * pages + 1]
             for start in range(edges[0], edges[-1], TOKENS_AT_ONCE):
@@ -151,8 +150,8 @@ class RoutedTokens:
                 ]
                 spans = [span for span in spans if span.stop > span.start]
                 own = None if importance is None else importance[start:stop]
-                pieces[expert].append(TokenChunk(index, spans, weights[start:stop], own))
-        return pieces
+                chunks[expert].append(TokenChunk(index, spans, weights[start:stop], own))
+        return chunks
 
 
 def without_padding(routing: Routing, mask: Tensor | None) -> Routing:
