@@ -1,7 +1,9 @@
-"""What the solver adds to classic GPTQ: shrinkage, the move against drift, and unbiased scales.
+"""What the solver adds to classic GPTQ: Hessian shrinkage, drift correction and unbiased scales.
 
-With the original input `X̃`, the compressed model's `X`, and `R` the drift of the variant that the
-output is added to, the weight moves along `G H⁻¹` with `G = (W (X̃ - X)ᵀ + Rᵀ) X`.
+Drift is how far the compressed model's activations already are from the original's. Let `X̃` be a
+layer's original input, `X` its compressed one, and `R` the drift of the residual stream that its
+output is added to. Before rounding, the weight takes a least-squares step toward the original
+output: along `G H⁻¹`, with `G = (W (X̃ - X)ᵀ + Rᵀ) X`.
 
 Shapes: B matrices, m rows, n columns.
 """
@@ -14,20 +16,20 @@ from torch import Tensor
 from workers.compress.gptq import Factors
 from workers.compress.products import add_product, as_factor
 
-STRENGTH = 0.9  # the share of the least-squares move that is made
+STRENGTH = 0.9  # the fraction of the least-squares step that is taken
 _SHRINKAGE = 0.7
 _MOST_GAIN = 1.1
-_LONGEST_MOVE = 0.2  # of a row's norm
+_LONGEST_MOVE = 0.2  # the step's limit, as a fraction of a row's norm
 
 
 @dataclass(frozen=True)
 class Correction:
-    tokens: list[float]  # behind each Hessian
+    tokens: list[float]  # how many were summed into each Hessian
     gradient_Bmn: Tensor | None = None  # G, where the compressed model's activations are known
 
 
 class Drift:
-    """The running sum behind `G`. It is not symmetric, so it is gathered on its smaller side."""
+    """The running sum for `G`: `[m, n]` if `by_outputs`, else `[n, n]` from the inputs alone."""
 
     def __init__(self, rows: int, columns: int, by_outputs: bool, device: torch.device) -> None:
         self.by_outputs = by_outputs
@@ -51,21 +53,21 @@ class Drift:
 def shrink(h_Bnn: Tensor, tokens: list[float]) -> None:
     """Raise each diagonal in place, by about the sampling noise in the correlations.
 
-    Both GPTQ and the move would otherwise lean on directions that the sample happens to lack.
+    Otherwise GPTQ and the correction would overfit to directions that the sample happens to lack.
     """
     noise = (h_Bnn.shape[1] / h_Bnn.new_tensor(tokens).clamp(min=1)).sqrt()
     h_Bnn.diagonal(dim1=1, dim2=2).mul_(1 + _SHRINKAGE * noise[:, None])
 
 
 def moved(w_Bnm: Tensor, gradient_Bmn: Tensor, factors: Factors) -> Tensor:
-    """The transposed weight after the move, from the factorization that GPTQ needs anyway."""
+    """The transposed weight after the correction step. It reuses GPTQ's factorization of `H`."""
     each = torch.arange(len(w_Bnm), device=w_Bnm.device)[:, None]
     unit = factors.unit_Bnn
     step = gradient_Bmn.mT[each, factors.order_Bn]
     step = torch.linalg.solve_triangular(unit, step, upper=True, unitriangular=True)
     step /= factors.pivots_Bn[..., None]
     step = torch.linalg.solve_triangular(unit.mT, step, upper=False, unitriangular=True)
-    # A weak branch could cancel the variant's drift only by becoming another matrix altogether.
+    # Limit the step: a layer with small outputs would have to change entirely to cancel the drift.
     room = _LONGEST_MOVE * w_Bnm.square().sum(1, True).sqrt() / step.square().sum(1, True).sqrt()
     share = room.nan_to_num_(0).clamp_(max=STRENGTH)
     return w_Bnm.addcmul(step[each, factors.order_Bn.argsort(dim=1)], share)
@@ -74,9 +76,9 @@ def moved(w_Bnm: Tensor, gradient_Bmn: Tensor, factors: Factors) -> Tensor:
 def unbiased(
     w_Bnm: Tensor, q_Bnm: Tensor, h_Bnn: Tensor, loss_Bm: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gain for each row's scales that undoes clipping's pull toward zero; the loss and `wᵀHw`.
+    """Each row's scale gain that undoes clipping's bias toward zero, its new loss, and `wᵀHw`.
 
-    That pull is small in one matrix, but it has the same sign in all, so it adds up.
+    The bias is small in one matrix, but it has the same sign in all, so it adds up.
     """
     product = h_Bnn @ w_Bnm
     energy = (product * w_Bnm).sum(1)
@@ -88,7 +90,7 @@ def unbiased(
 
 
 def plain_gain(w_Bnm: Tensor, q_Bnm: Tensor, importance_Bn: Tensor) -> Tensor:
-    """The same gain where only the Hessian's diagonal is known."""
+    """The gain of `unbiased`, where only the Hessian's diagonal is known."""
     product = w_Bnm * importance_Bn[..., None]
     gain = (product * w_Bnm).sum(1) / product.mul_(q_Bnm).sum(1)
     return gain.nan_to_num_(1).clamp_(1 / _MOST_GAIN, _MOST_GAIN)

@@ -26,13 +26,13 @@ class Factors:
     unit_Bnn: Tensor  # U
     pivots_Bn: Tensor  # D
     added_B: Tensor  # what damping added to the diagonal
-    damping: list[float | None]  # as a share of the mean diagonal; None where every step failed
+    damping: list[float | None]  # as a fraction of the mean diagonal; None where every step failed
 
 
 def factorize(h_Bnn: Tensor, damping: float, reorder: bool = True) -> Factors:
     """Factor each Hessian, raising its damping in steps until that works.
 
-    Where no step works `U` is the identity, which makes the solver round plainly.
+    Where no step works `U` is the identity, which makes the solver round to nearest.
     """
     diagonal = h_Bnn.diagonal(dim1=1, dim2=2)
     keys = diagonal if reorder else torch.zeros_like(diagonal)

@@ -49,7 +49,7 @@ class Grid:
 
     @property
     def has_free_scales(self) -> bool:
-        """Whether a row's scales can be moved by a little, and alone."""
+        """Whether a row's scales can be multiplied by any gain without affecting other rows."""
         return self.tile_rows == 1 and self.scale_format == "float"
 
     def snap(self, steps: Tensor, zero: Tensor | None, out: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def nearest_float(values: Tensor, bits: int, out: Tensor | None = None) -> Tenso
 
 
 def power_below(values: Tensor) -> Tensor:
-    """The largest power of two that is at most each float32 value's size."""
+    """The largest power of two that is at most each float32 value's magnitude."""
     return (values.view(torch.int32) & _EXPONENT).view(torch.float32)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from workers.compress.cpu_products import by_onednn
 from workers.compress.products import add_product, as_factor
 
-# A float32 sum drifts with the number of its terms, so after this many it is set aside.
+# A float32 sum drifts with the number of its terms, so a new partial sum starts after this many.
 TERMS = 1024
 
 

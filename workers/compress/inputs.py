@@ -1,4 +1,4 @@
-"""Activations on a grid: their static scales, and their rounding as a server does it."""
+"""Quantized activations: their static scales, and rounding them as an inference server does."""
 
 from dataclasses import dataclass, field
 
@@ -31,7 +31,7 @@ class InputGrid:
         return Needs(ranges=observed, histogram=observed and self.observer != "minmax")
 
     def observed(self, ranges: Ranges | None, dtype: torch.dtype, heads: int = 1) -> "Rounding":
-        """With static scales from `ranges`, one for each run of channels. Without tokens, 1."""
+        """The rounding with static scales from `ranges`, one for each head. Without tokens, 1."""
         grid = self.grid
         if not self.is_observed:
             return Rounding(self)
@@ -53,7 +53,7 @@ class InputGrid:
 
 @dataclass(frozen=True)
 class Rounding:
-    """Rounds activations. `static` holds what an export stores, by the end of its name."""
+    """Rounds activations. `static` holds what an export stores, by name suffix."""
 
     inputs: InputGrid
     static: dict[str, Tensor] = field(default_factory=dict)

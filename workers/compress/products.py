@@ -19,7 +19,7 @@ def as_factor(x: Tensor) -> Tensor:
 
 
 def weighted(x: Tensor, weights: Tensor) -> Tensor:
-    """For tensor cores it is bfloat16, which unlike float16 a weight cannot make overflow."""
+    """`x * weights`. For tensor cores it is bfloat16, since float16 could overflow."""
     product = x * weights
     return product.bfloat16() if on_tensor_cores(x) else product
 

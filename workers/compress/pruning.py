@@ -20,15 +20,15 @@ _MOST_ROUNDED_ZEROS = 0.45  # a coarse grid rounds up to this share to zero with
 class Pruning:
     method: Literal["sparsegpt", "wanda", "magnitude"]
     sparsity: float
-    pattern: tuple[int, int] | None = None  # so many zeros in each run of so many columns
+    pattern: tuple[int, int] | None = None  # (N, M): N zeros in every M columns
     damping: float | None = None  # None: the solver's
 
 
 def mask_of(weight_mn: Tensor, pruning: Pruning, squares_n: Tensor | None) -> Tensor:
-    """The weights to keep, by their size or, as in Wanda, by that times their input's norm."""
+    """The weights to keep, by their magnitude or, as in Wanda, by that times their input's norm."""
     scores = weight_mn.float().abs()
     if pruning.method != "magnitude" and squares_n is not None:
-        # Among channels that were never active, the weights' own sizes decide.
+        # Among channels that were never active, the weights' magnitudes decide.
         scores *= squares_n.clamp(min=1e-12 * float(squares_n.mean()) + 1e-30).sqrt()
     if pruning.pattern is not None:
         zeros, run = pruning.pattern
@@ -77,12 +77,12 @@ def sweep(
 
 
 def existing_mask(weight_mn: Tensor) -> Tensor | None:
-    """Where a matrix is not zero, if it has been pruned. An earlier rounding's zeros are free."""
+    """Where a matrix is not zero, if it was pruned. Zeros from earlier rounding may change."""
     share = zero_share(weight_mn)
     if share < _FEWEST_ZEROS:
         return None
     if share < _MOST_ROUNDED_ZEROS:
-        # Neighbours that share a coarse grid repeat a few sizes; those of a pruned matrix do not.
+        # Neighbours on a coarse grid repeat a few magnitudes; those of a pruned matrix do not.
         runs = weight_mn[:256, : weight_mn.shape[1] // 16 * 16].float().abs().reshape(-1, 16)
         if (runs.sort().values.diff(prepend=runs[:, :1] * 0) > 0).sum() < 0.75 * (runs > 0).sum():
             return None

@@ -1,4 +1,4 @@
-"""The sizes of an input's channels, which observers, smoothing and Wanda read.
+"""The magnitudes of an input's channels, which observers, smoothing and Wanda read.
 
 They are kept for each channel, so they still hold after smoothing has rescaled the channels. They
 are sums and extremes, so those of several workers can be merged.
@@ -27,7 +27,7 @@ class Ranges:
     sizes: Tensor  # Σ|x|
     squares: Tensor  # Σx²
     counts: Tensor | None = None  # [channels, bins] of |x|
-    divisor: Tensor | None = None  # of each channel since it was counted
+    divisor: Tensor | None = None  # what each channel was divided by after `counts` was taken
     tokens: int = 0
 
     @staticmethod

@@ -15,7 +15,7 @@ from workers.compress.grid import Grid, nearest_float, power_below
 
 # Elements scored at a time: on a CPU, few enough to stay in a core's own cache.
 _CHUNK = {"cpu": 40_000, "cuda": 1 << 26}
-# Where the largest group's E4M3 scale is put. The rest of the range is for the search and the move.
+# The largest group's E4M3 scale. It is below 448 to leave room for the search and the correction.
 _LARGEST_LOCAL = 256.0
 
 

@@ -1,4 +1,4 @@
-"""Factors that move size from an input's channels into the weights that read them.
+"""SmoothQuant's and AWQ's per-channel factors, which move outliers from inputs into weights.
 
 The input is divided by them and the weights' columns are multiplied, which changes no product.
 Where several channels come from one row of the layer before, as under grouped-query attention,
@@ -27,7 +27,7 @@ class SmoothingSettings:
     method: Literal["smoothquant", "awq"]
     strength: float = 0.5  # SmoothQuant's alpha
     steps: int = 20  # exponents that AWQ tries
-    duo_scaling: bool | Literal["both"] = "both"  # whether AWQ divides by the weights' sizes
+    duo_scaling: bool | Literal["both"] = "both"  # whether AWQ divides by the weights' magnitudes
 
     @property
     def needs(self) -> Needs:
@@ -88,13 +88,13 @@ def _awq(
 
 
 def _within_groups(weight_mn: Tensor, grid: Grid) -> Tensor:
-    """Each weight's size as a share of the largest in its group."""
+    """Each weight's magnitude over the largest in its group."""
     sizes = weight_mn.abs().unflatten(1, (-1, grid.group_size or weight_mn.shape[1]))
     return (sizes / sizes.amax(-1, keepdim=True).clamp(min=1e-30)).flatten(1)
 
 
 def _pooled(values_n: Tensor, shared_n: Tensor, how: str = "mean") -> Tensor:
-    """On the host, since CUDA would add up a slot's values in any order."""
+    """Reduce over channels that share a row. On the host, as CUDA would sum in any order."""
     shared_n = shared_n.cpu()
     slots = torch.zeros(int(shared_n.max()) + 1, dtype=values_n.dtype)
     slots.scatter_reduce_(0, shared_n, values_n.cpu(), how, include_self=False)
@@ -102,7 +102,7 @@ def _pooled(values_n: Tensor, shared_n: Tensor, how: str = "mean") -> Tensor:
 
 
 def _centred(factors_n: Tensor) -> Tensor:
-    """Around 1, which is also what a channel gets that is never active or never read."""
+    """Normalize to a median of 1. A channel that is never active or never read gets 1."""
     usable = factors_n.isfinite() & (factors_n > 0)
     middle = factors_n.where(usable, torch.nan).nanmedian()
     return (factors_n / middle).where(usable, 1).clamp_(1 / _WIDEST, _WIDEST)

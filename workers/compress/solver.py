@@ -1,4 +1,4 @@
-"""From weights and statistics to compressed matrices: zeros, scales, then GPTQ or plain rounding.
+"""From weights and statistics to compressed matrices: masks, scales, then GPTQ or plain rounding.
 
 Shapes: B matrices, m rows, n columns, G groups.
 """
@@ -23,7 +23,7 @@ Search = Literal["none", "mse", "weighted"]
 
 @dataclass(frozen=True, kw_only=True)
 class SolverSettings:
-    """All that is done to one matrix."""
+    """How one matrix is pruned and quantized."""
 
     grid: Grid | None  # None: it is only pruned
     damping: float = 0.01
@@ -59,7 +59,7 @@ class SolverSettings:
         return own if self.inputs is None else own | self.inputs.needs
 
     def importance(self, squares: Tensor | None, like: Tensor) -> Tensor | None:
-        """What each column of the matrices `like` weighs in the scale search, if there is one."""
+        """Each column's weight in the scale search, if there is one. `like` gives the shape."""
         if self.search == "none":
             return None
         if self.search == "mse" or squares is None:
@@ -69,7 +69,7 @@ class SolverSettings:
 
 @dataclass(frozen=True)
 class Given:
-    """What is decided for whole matrices, before their rows are dealt out to be solved."""
+    """What is decided for whole matrices, before their rows are split among ranks."""
 
     spanning_BGm: Tensor | None = None  # from `spanning_scales`
     keep_Bmn: Tensor | None = None  # false where a weight must be zero
@@ -91,7 +91,7 @@ class Solution:
     loss: Tensor  # [m]
     energy: Tensor  # [m]
     damping: float | None  # None: no Hessian was factored
-    correction: float | None = None  # the strength of the move against drift, if one was made
+    correction: float | None = None  # the strength of the drift correction, if there was one
     idle: bool = False  # every input was zero, so there was nothing to solve for
 
     def rows(self, rows: slice) -> "Solution":
@@ -121,7 +121,7 @@ def round_to_nearest(weight_mn: Tensor, grid: Grid, dtype: torch.dtype) -> Solut
 def solve_plainly(
     weight_mn: Tensor, settings: SolverSettings, dtype: torch.dtype, given: Given | None = None
 ) -> Solution:
-    """Without a Hessian: no weight makes up for another. The error is that of the weights."""
+    """Round to nearest, with no Hessian and so no error feedback. The error is the weights'."""
     weight = weight_mn.float()
     given = given or Given()
     keep = None if given.keep_Bmn is None else given.keep_Bmn[0]
@@ -129,7 +129,7 @@ def solve_plainly(
         chosen = mask_of(weight, settings.pruning, None)
         keep = chosen if keep is None else chosen & keep
     kept = weight if keep is None else weight.masked_fill(~keep, 0)
-    if settings.needs.hessian:  # there was none to be had, so nothing is known of the inputs
+    if settings.needs.hessian:  # a fallback: nothing is known of the inputs
         settings = replace(settings, search="none")
     (quantized,) = _rounded_plainly(kept.T[None], settings, dtype, given)
     loss = (quantized.dense() - weight).square().sum(1)

@@ -1,4 +1,4 @@
-"""What must be decided on whole matrices: their zeros, and the scales that rows share.
+"""What must be decided on whole matrices: their pruning masks, and the scales that rows share.
 
 Shapes: m rows, n columns.
 """
@@ -21,7 +21,10 @@ def decide(
     squares_n: Tensor | None,
     spanning: Tensor | None = None,
 ) -> Given:
-    """For the matrices at these rows, which are one fused layer unless `spanning` is given."""
+    """The masks and shared scales of the matrices stacked at the rows `pieces`.
+
+    They are taken to be one fused layer, unless `spanning` already gives their scales.
+    """
     keep = None
     grid = settings.grid
     for rows in pieces:

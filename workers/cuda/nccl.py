@@ -12,7 +12,7 @@ from workers.cuda.nccl_settings import configure
 
 
 class Nccl:
-    """A `comm.direct.Link`. `host` is this worker's address, and decides where NCCL listens."""
+    """A `workers.comm.direct.Link`. NCCL listens on the interface of `host`, this worker's."""
 
     def __init__(
         self,

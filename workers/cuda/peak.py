@@ -1,4 +1,4 @@
-"""What a call takes of a GPU's memory."""
+"""Measuring the peak GPU memory of a call."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Activations between their uses, each tensor in the highest tier that has room for it."""
+"""The store for activations between uses: on the device while there is room, then host or disk."""
 
 import enum
 import threading
@@ -48,7 +48,7 @@ class ActivationStore:
         self._held: Counter[Tier] = Counter()
         self._entries: dict[Hashable, _Entry] = {}
         self._users: Counter[TensorSlot] = Counter()
-        # The tensors that callers hold of each slot, with their versions, and the way back.
+        # From a tensor that a caller holds to its slot and version; `_copies` is the reverse.
         self._origins = WeakIdKeyDictionary()
         self._copies: dict[TensorSlot, weakref.ref[Tensor]] = {}
         self._changed = threading.Condition()
@@ -61,7 +61,7 @@ class ActivationStore:
         priority: Priority = Priority.NORMAL,
         replacing: Hashable = None,
     ) -> None:
-        """The value under `replacing` goes first, so that this one can take its room."""
+        """The value under `replacing` is discarded first, so that this one can take its room."""
         parts = value if isinstance(value, Serialized) else taken_apart(value)
         with self._changed:
             kept = [self._slot_of(tensor) for tensor in parts.tensors]
@@ -88,7 +88,7 @@ class ActivationStore:
         return key in self._entries
 
     def prefetch(self, keys: Iterable[Hashable]) -> None:
-        """Start bringing those of these values that there are."""
+        """Start copying these values to the device. Absent keys are skipped."""
         for entry in filter(None, map(self._entries.get, keys)):
             for slot in entry.slots:
                 self.tiers.prefetch(slot)
@@ -106,7 +106,7 @@ class ActivationStore:
         return self._entries[key].value(self.tiers.read)
 
     def slot(self, key: Hashable) -> TensorSlot:
-        """Of a value that is one tensor."""
+        """The slot of a value that is a single tensor."""
         (slot,) = self._entries[key].slots
         return slot
 
@@ -183,7 +183,7 @@ class ActivationStore:
         return False
 
     def _clear_device(self, nbytes: int) -> None:
-        """Move other values down, if that makes room for so many bytes."""
+        """Offload values that are not `HOT`, if that frees `nbytes` on the device."""
         if self._room("device") >= nbytes:
             return
         others = (entry for entry in self._entries.values() if entry.priority is not Priority.HOT)

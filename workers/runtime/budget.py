@@ -57,7 +57,7 @@ class Budget:
 
     @property
     def page(self) -> int:
-        """Of a table of tokens. A page is put together on the device."""
+        """The size of a `RowTable`'s page, which is assembled on the device."""
         return min(self.device // 128, _LARGEST_PAGE)
 
     def experts_at_once(self, shapes: Iterable[tuple[int, int]], device: torch.device) -> int:

@@ -37,7 +37,7 @@ class Copier:
     ) -> Transfer:
         """Start copying host tensors, which must not change until the event.
 
-        `into` must be memory from `Lanes.empty`, which only the `in` stream is using.
+        `into` must be memory from `CudaStreams.empty`, which only the `in` stream is using.
         """
         streams = self.streams
         copies = [streams.empty(each) for each in sources] if into is None else list(into)
@@ -49,7 +49,7 @@ class Copier:
         return Transfer(copies, event)
 
     def use(self, transfer: Transfer, purpose: str) -> list[Tensor]:
-        """What `to_device` brought, for the compute that is queued from now on."""
+        """Make the compute stream wait for a `to_device`, and return its tensors."""
         self.streams.wait("compute", transfer.event, purpose)
         for tensor in transfer.tensors:
             self.streams.keep(tensor, "compute")
@@ -71,7 +71,7 @@ class Copier:
         return Transfer(copies, event)
 
     def pinned(self, tensor: Tensor) -> Tensor:
-        """A copy from pageable memory would hold up its caller, and the stream."""
+        """The tensor in pinned memory: a copy from pageable memory would block its caller."""
         if self.streams.is_pinned(tensor):
             return tensor
         return self.buffer(TensorInfo.of(tensor)).copy_(tensor)
@@ -83,7 +83,7 @@ class Copier:
             self._let_go()
 
     def hold(self, event: Any, memory: object) -> None:
-        """Memory that a stream has yet to touch must not go back to its pool."""
+        """Keep `memory` alive until the event, so that its pool cannot reuse it too early."""
         with self._lock:
             self._in_flight.append((event, memory))
         self._let_go()

@@ -60,7 +60,7 @@ def require_gpu(host: str) -> None:
 
 
 def hide_unusable_gpus() -> None:
-    """For a process of its own that was given no GPU: one that does not work is not its concern."""
+    """For a worker process that was given no GPU, so that a broken one does not stop it."""
     import torch
 
     if torch.cuda.device_count() and not torch.cuda.is_available():

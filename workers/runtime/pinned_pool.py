@@ -35,7 +35,7 @@ class HostPool:
     A buffer lies in one slab, since CUDA cannot copy across two registered ranges. Pinning is
     slow, so an idle slab stays until its room is wanted for another slab, or until `trim`.
 
-    A small buffer can keep a large slab from the next large one. Where a budget matters more than
+    One small buffer can make a large slab useless to a large one. Where a budget matters more than
     the cost of new slabs, a `frugal` pool gives each buffer a slab of about its own size.
 
     A buffer comes back when its last view is gone. That may be on any thread, and inside this

@@ -1,4 +1,4 @@
-"""Any value as plain bytes and the tensors in it, to be sent or spilled without copies."""
+"""Any value as a pickle and the tensors in it, so that those are sent or stored without copies."""
 
 import io
 import pickle
@@ -32,7 +32,7 @@ class Serialized:
 
     @staticmethod
     def blank(header: bytes, device: torch.device | str = "cpu") -> "Serialized":
-        """Room for the value that has this header; its `buffers` are still to be filled."""
+        """Allocate the value that has this header. The caller then fills its `buffers`."""
         structure, infos = pickle.loads(header)
         return Serialized(
             structure, [torch.empty(i.shape, dtype=i.dtype, device=device) for i in infos]
@@ -53,7 +53,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class TensorsApart:
-    """Mixed into a pickler, this leaves tensors out of the stream."""
+    """Mixed into a pickler, this collects tensors in `seen` and pickles only their indices."""
 
     seen: dict[int, tuple[int, Tensor]]
 
@@ -73,7 +73,7 @@ def serialize(value: Any, pickler_class: Any = _Pickler) -> Serialized:
 
 
 def taken_apart(value: Any, pickler_class: Any = _Pickler) -> Serialized:
-    """The same, with the very tensors that the value has."""
+    """Like `serialize`, but the tensors are the value's own, on whatever device they are."""
     structure = io.BytesIO()
     pickler = pickler_class(structure, protocol=pickle.HIGHEST_PROTOCOL)
     pickler.seen = {}

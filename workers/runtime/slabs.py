@@ -23,7 +23,7 @@ SLAB_BYTES = 256 << 20
 def as_tensor(raw: np.ndarray, info: TensorInfo) -> Tensor:
     """A tensor over `raw` that keeps it alive.
 
-    Its storage is its own, so safetensors and transformers do not take slab-mates for ties.
+    Its storage is its own, so safetensors and transformers do not take neighbours as tied.
     """
     if not info.numel:
         return torch.empty(info.shape, dtype=info.dtype)
@@ -111,7 +111,7 @@ class Arena:
         return Region(slab, offset, as_tensor(raw, info))
 
     def _wanted(self, nbytes: int) -> int:
-        """Pinned room is dear, so a slab ends where a tensor does: a known one, or its like."""
+        """The next slab's size. Pinned memory is scarce, so it fits a whole number of tensors."""
         ends = takewhile(lambda end: end <= SLAB_BYTES, accumulate(map(aligned, self.upcoming)))
         guess = min(max(self.used_bytes // 4, 1 << 20), SLAB_BYTES)
         return max(ends, default=0) if self.upcoming else guess // nbytes * nbytes

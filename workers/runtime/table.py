@@ -1,6 +1,6 @@
-"""Rows of tokens in pages of the activation store, read and added to by index where they lie.
+"""A table of token rows, paged through the activation store, with gather and scatter-add.
 
-Only the rows that are asked for cross the bus, and no sorted copy of the table is ever made.
+Only the rows that are asked for are copied to the device, and the table is never sorted.
 """
 
 import itertools
@@ -111,7 +111,7 @@ class RowTable:
         self._finish_additions(leaving=len(spans))
 
     def take(self, column: str, span: Span) -> Tensor:
-        """A run of rows, on the device. Runs are taken in order, and a page goes with its first."""
+        """A run of rows, on the device. Runs are taken in order, and free their page."""
         self._finish_additions()
         if column not in self._open or self._open[column][0] != span.page:
             self._open[column] = (span.page, self._store.take(self._key(column, span.page)))

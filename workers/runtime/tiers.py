@@ -18,7 +18,7 @@ from workers.runtime.slabs import as_bytes, compact
 from workers.runtime.tensor_info import TensorInfo
 
 Tier = Literal["device", "host", "disk"]
-_IN_FLIGHT = 8  # tensors on their way down; each keeps its memory above until it has landed
+_IN_FLIGHT = 8  # tensors being offloaded; each holds its source's memory until the copy ends
 
 
 @dataclass(eq=False)
@@ -93,7 +93,7 @@ class Tiers:
         return tensor
 
     def in_place(self, slot: TensorSlot) -> Tensor:
-        """The kept tensor itself, to read or change some rows of. On disk it is a mapping."""
+        """The stored tensor itself, to read or change some rows. On disk it is memory-mapped."""
         if slot.tensor is not None:
             self._await(slot.landed)
             return slot.tensor

@@ -65,7 +65,7 @@ class Timeline:
 
 
 def coarsened(spans: list[Span], most: int, window: float = _FINEST) -> tuple[list[Span], float]:
-    """At most so many spans, whose times count from 0, and the window that it took."""
+    """Merge spans (timed from 0) down to `most`. Returns them, and the window that it took."""
     while len(spans) > most:
         spans = _gathered(spans, window)
         if len(spans) <= most or window > spans[-1][2]:

@@ -21,7 +21,7 @@ from workers.steps.writer import BlockWriter
 
 @dataclass(eq=False, repr=False)
 class BlockState:
-    """The block is onloaded, and is never changed itself.
+    """The block's weights are on the device, and stay as they are: steps record `changes`.
 
     If its steps go `in_order`, each observes the block with the changes of those before it.
     Otherwise all observe the original, and nothing runs the result.

@@ -1,4 +1,4 @@
-"""How the compressed model's block differs from the original's, so far."""
+"""A block's compressed weights and input roundings so far, swapped in for a forward."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager

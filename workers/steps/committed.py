@@ -1,4 +1,4 @@
-"""A committed block's tensors, read back to carry activations past it."""
+"""A committed block's tensors, read back from its shards so that a resumed run can replay it."""
 
 from pathlib import Path
 

@@ -51,7 +51,7 @@ class Matrices:
         return self._plan.solvers.get(name, self._usual)
 
     def coarse_rounding(self) -> Rounding | None:
-        """The rounding of every projection's input, if it is known already and loses much."""
+        """The input rounding that all projections share, if it is dynamic and under 8 bits."""
         found = {self.settings(name).inputs for name in self._projections}
         inputs = found.pop() if len(found) == 1 and not self._plan.folds else None
         coarse = inputs is not None and inputs.dynamic and inputs.grid.bits < 8
@@ -68,7 +68,7 @@ class Matrices:
         return own if inputs is None else own | inputs.needs
 
     def alike(self, names: Iterable[str]) -> list[list[Projection]]:
-        """The projections among `names`, in the stacks that can be stacked."""
+        """The projections among `names`, in lists that can each be stacked."""
         stacks = defaultdict(list)
         for each in (self._projections[name] for name in names if name in self._projections):
             factors = id(self.smoother.columns.get(each.name))

@@ -1,4 +1,4 @@
-"""Gathering what some steps must observe, from hooks on whole forwards of a block."""
+"""Collecting the input statistics that steps ask for, with hooks on a block's forwards."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ def same_tensor(a: Tensor, b: Tensor) -> bool:
 class Observer:
     """With `share`, modules that are given the same tensor share the statistics of the first.
 
-    Workers with other data might then share otherwise, so it is only for a group of one.
+    Ranks with different data might disagree on which do, so it is only for a group of one.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Observer:
         share: bool = False,
         rounding: Rounding | None = None,
     ) -> None:
-        """With a `rounding`, Hessians are of the rounded inputs, and drifts say what it lost."""
+        """With a `rounding`, Hessians are of the rounded inputs, and drifts hold its error."""
         wanted = [pair for step in steps for pair in step.inputs.items()]
         self._block = block
         self._steps = steps

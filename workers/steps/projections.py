@@ -14,7 +14,7 @@ from workers.steps.step import Step
 
 
 class ProjectionsStep(Step):
-    """Those that had one input and have the same settings are solved as one matrix."""
+    """Projections with the same input and settings are stacked and solved as one matrix."""
 
     def __init__(self, block: BlockState, projections: Sequence[Projection]) -> None:
         super().__init__(block)

@@ -1,6 +1,7 @@
 """Smoothing one block: its factors, the tensors that they change, and the check of the result.
 
-The block itself is never changed. Statistics and weights are rescaled where they are used, so the
+A fold divides the output of one module, its source, and multiplies the columns of its readers. The
+block itself is never changed. Statistics and weights are rescaled where they are used, so the
 original model's activations stay exact, and a committed block needs nothing but its shards.
 """
 
@@ -22,7 +23,7 @@ from workers.model.replay import BlockCall, overridden
 from workers.model.targets import BlockPlan, Fold
 
 _SAMPLED_EXPERTS = 4
-# How far the block's output may move, as a share of what the block adds to its input. Folded
+# How far the block's output may move, as a fraction of what the block adds to its input. Folded
 # tensors are rounded to the type that they are stored in, and half precision adds its own noise.
 _TOLERANCE = {torch.float32: 0.02, torch.float16: 0.04, torch.bfloat16: 0.08}
 _log = logging.getLogger("shardline.worker")
@@ -171,6 +172,6 @@ class Smoother:
 def _unrouted(
     spec: ExpertsSpec, columns: Tensor | None, x: Tensor, *args: Any, **kw: Any
 ) -> Tensor:
-    """Stands for experts with their columns multiplied. A routing that tips over counts little."""
+    """Stands in for smoothed experts, so that a flipped routing choice barely moves the check."""
     x = x if columns is None else (x * columns).to(x.dtype)
     return x + 0.01 * stand_in(spec, x, *args, **kw)

@@ -1,4 +1,4 @@
-"""SmoothQuant and AWQ: choosing the factors of a block's folds."""
+"""The SmoothQuant and AWQ step: choosing the factors that are folded into a block's weights."""
 
 from workers.compress.ranges import Needs
 from workers.steps.committed import Committed
@@ -36,7 +36,7 @@ class SmoothingStep(Step):
             block.changes.set_parameter(name, committed.tensor(key))
 
     def _choose(self, observed: Observed) -> Factors:
-        """The folds are dealt round the group."""
+        """The factors of this rank's folds. Folds are assigned to ranks round-robin."""
         block = self.block
         group = block.group
         mine = []

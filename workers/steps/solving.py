@@ -17,7 +17,7 @@ from workers.steps.finite import require_finite_activations
 from workers.steps.matrices import Stack
 from workers.steps.statistics import Statistics
 
-# Each solver factors the Hessian for itself, so a share of fewer rows would not repay that.
+# Each solver factors the Hessian for itself, which is not worth it for fewer rows than this.
 MIN_ROWS = 192
 
 
@@ -56,7 +56,7 @@ def solve_matrices(
 
 
 class GroupSolver:
-    """Every member calls `solve` with the same shapes, so all agree on who solves which rows."""
+    """Every rank calls `solve` with the same shapes, so all agree on who solves which rows."""
 
     def __init__(self, group: Group, task: Task) -> None:
         self._group = group
@@ -64,7 +64,7 @@ class GroupSolver:
         self._load = [0] * group.size
 
     def solve(self, stack: Stack, statistics: Statistics) -> Solution:
-        """The whole solution, on every member. The statistics' ranges have been gathered."""
+        """The whole solution, on every rank. The statistics' ranges have been gathered."""
         group = self._group
         grid = stack.settings.grid
         solvers = self._deal_rows(*stack.weight.shape)

@@ -44,8 +44,8 @@ class Statistics:
     ) -> None:
         """Add the tokens `x [tokens, columns]`, each counting by its weight in `[tokens, 1]`.
 
-        `partner` is the original model's input or the wanted output, as the drift is gathered.
-        `residual` is what the output should make up for besides.
+        `partner` is the original model's input or the wanted output if `drift.by_outputs`.
+        `residual` is the residual stream's drift, which the output should also cancel.
         """
 
         def counted(rows: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class Statistics:
         return total
 
     def gather_ranges(self, group: Group) -> None:
-        """Give every member the whole group's count of tokens, and its ranges."""
+        """All-reduce the token count and the ranges over the group."""
         (self.tokens, self.ranges), *others = group.all_gather((self.tokens, self.ranges))
         for tokens, ranges in others:
             self.tokens += tokens
@@ -89,7 +89,7 @@ class Statistics:
                 self.ranges += ranges
 
     def reduce(self, group: Group, solvers: dict[int, slice]) -> None:
-        """Sum the rest onto these ranks, each of which solves its rows of the weight."""
+        """Reduce the Hessian and drift onto `solvers`, which maps a rank to the rows it solves."""
         if self.hessian is not None:
             group.reduce(self.hessian.packed, list(solvers))
         if self.drift is not None and self.drift.by_outputs:
@@ -99,14 +99,14 @@ class Statistics:
             group.reduce(self.drift.total, list(solvers))
 
     def divided(self, by: Tensor | None) -> "Statistics":
-        """Those of `x / by`. They share their sums with these."""
+        """The statistics of `x / by`, as a view that shares this one's sums."""
         divided = copy.copy(self)
         divided._divisor = by
         divided.ranges = self.ranges and self.ranges.divided(by)
         return divided
 
     def borrow(self, per_token: Tensor | None, tokens: float) -> None:
-        """Count so many more tokens of a mean Hessian, at the mean weight of these."""
+        """Add `tokens` tokens' worth of the mean Hessian `per_token`, at the mean token weight."""
         self.borrowed_tokens = tokens
         if per_token is not None:
             mass = float(self._mass)
@@ -136,7 +136,7 @@ class Statistics:
         return diagonal
 
     def gradient(self, weight: Tensor, matrix: Tensor, rows: slice) -> Tensor | None:
-        """Along which these rows of the weight make up for the drift, if that was gathered."""
+        """The correction's `G` for these rows of the weight, or None if no drift was collected."""
         if self.drift is None:
             return None
         gradient = self.drift.gradient(weight, matrix, rows)

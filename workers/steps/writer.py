@@ -29,7 +29,7 @@ from workers.storage.checkpoint import Checkpoint
 
 
 class BlockWriter:
-    """Writes matrices as they are solved, so that a block of any size variants through."""
+    """Writes each matrix as it is solved, so that a whole block's results are never held."""
 
     def __init__(self, task: Task, plan: BlockPlan, context: WorkerContext, part: str = "") -> None:
         self._task = task

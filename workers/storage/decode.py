@@ -50,7 +50,7 @@ def encoded(tensor: StoredTensor | DecodedTensor, rows: range | None = None) -> 
 class _Bitmasked(StoredTensor):
     """A weight in a sparse format, seen as it would be stored without one.
 
-    The host expands it, since it must count the marks to check them against the values.
+    It is expanded on the host, which must count the mask's bits to check them against the values.
     """
 
     parts: tuple[StoredTensor, ...] = ()

@@ -1,4 +1,4 @@
-"""Knowing a file again, and making sure that it is on disk."""
+"""File versions, checksums, and renames that survive a power cut."""
 
 import hashlib
 import os

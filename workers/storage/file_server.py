@@ -1,7 +1,7 @@
 """The driver's file server, through which workers read and write the files of its node.
 
 It runs on the driver's own threads, so it sees what the driver sees and ends with it. Heartbeats
-use the same link.
+use the same server.
 """
 
 import os

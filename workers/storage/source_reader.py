@@ -1,4 +1,4 @@
-"""A checkpoint as the driver found it, and a worker's nearest way to each of its files."""
+"""Reading the source checkpoint on a worker, which may not share the driver's disk."""
 
 import logging
 import tempfile
@@ -84,7 +84,7 @@ class _Route:
 class SourceReader(ReadOnlyStore):
     """Each file comes from a local copy that matches, else the Hub, else the driver's node.
 
-    The way is chosen when a file is first read, so a worker fetches only the shards that it needs.
+    The route is chosen when a file is first read, so a worker fetches only the shards it needs.
     """
 
     def __init__(self, listing: Listing, file_client: FileClient | None, scratch: Path) -> None:

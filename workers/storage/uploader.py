@@ -16,7 +16,10 @@ from workers.storage.store import DISK, Pieces
 
 
 class ShardUploader:
-    """`inbox` has a random name, so a worker that finds it shares the driver's disk."""
+    """Writes into `inbox`, a folder on the driver's node: directly, or through the file server.
+
+    Its name is random, so a worker that finds it shares the driver's disk.
+    """
 
     def __init__(
         self, inbox: Path, scratch: Path, client: FileClient | None, copier: Copier | None = None

@@ -30,7 +30,7 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def do_without() -> None:
-    """compressed-tensors has kernels too, and calls them wherever Triton is merely installed."""
+    """Turn off compressed-tensors' own kernels, which it calls wherever Triton is installed."""
     from compressed_tensors.utils import impl_backend
 
     impl_backend.ENFORCE_EAGER = True  # as its CT_ENFORCE_EAGER does

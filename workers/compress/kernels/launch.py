@@ -1,4 +1,4 @@
-"""The kernels under the arguments of their references, `gptq._round_panel` and `scales._score`."""
+"""Kernel launchers, with the signatures of `gptq._round_panel` and `scales._score`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Experts spread over a group: tokens go to them, and their outputs come back."""
+"""Expert parallelism: an all-to-all sends tokens to their experts, and another returns outputs."""
 
 from collections.abc import Iterator, Mapping
 
@@ -27,12 +27,12 @@ class ExpertExchange:
         self._group = group
         self._bank = bank
         self._device = context.device
-        # For each round, by rank: where what it sent was put, and which rows it was sent.
+        # For each round, by rank: where its tokens were stored, and which rows were sent to it.
         self._received: list[list[Span | None]] = []
         self._sent: list[tuple[int, list[Tensor]]] = []
 
     def send(self, tokens: Tokens | None) -> None:
-        """One round."""
+        """One round: an all-to-all of this rank's tokens, if it has any."""
         group = self._group
         outgoing: list[Tokens | None] = [None] * group.size
         rows_by_rank = []
@@ -78,7 +78,7 @@ class ExpertExchange:
         return self.tokens.cached("inner", chunk, compute, again)
 
     def outputs(self, variants: list[Variant]) -> Iterator[dict[Variant, Tensor]]:
-        """The rounds again. Each gives the outputs for the rows that were sent in it."""
+        """The reverse all-to-all of each round: the outputs for the rows that were sent in it."""
         self.tokens.discard_inputs()
         for received, (count, rows_by_rank) in zip(self._received, self._sent, strict=True):
             outgoing = [{} if span is None else self.tokens.take_outputs(span) for span in received]

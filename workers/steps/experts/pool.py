@@ -1,4 +1,4 @@
-"""What an expert with few tokens of its own borrows from its whole layer."""
+"""Statistics of a whole expert layer, from which an expert with few tokens borrows."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from workers.comm.group import Group
 from workers.compress.ranges import Needs
 from workers.steps.statistics import Statistics
 
-SAMPLE_TOKENS = 1024  # of the layer's, kept to run through thinly fed experts
+SAMPLE_TOKENS = 1024  # of the layer's input, to run through experts that get few tokens
 
 
 class Pool:
@@ -27,7 +27,7 @@ class Pool:
             self._stride *= 2
 
     def gather(self, group: Group) -> None:
-        """Give every member the whole group's."""
+        """Give every rank the whole group's statistics and sample."""
         self.statistics.gather_ranges(group)
         self.statistics.reduce(group, dict.fromkeys(group.ranks, slice(None)))
         step = max(1, len(self.sample) * group.size // (2 * SAMPLE_TOKENS))

@@ -31,10 +31,11 @@ _log = logging.getLogger("shardline.worker")
 
 
 class ExpertSolver:
-    """A token counts by how much of the expert's output is used.
+    """Each token is weighted by the router's weight for the expert.
 
-    In order, the down projection's statistics are gathered after the matrix before it is rounded.
-    Otherwise they are the original model's, and `inners` may hold its inputs from the forward.
+    If the block is `in_order`, the down projection's statistics are collected after the up
+    projection is rounded. Otherwise they are the original model's, and `inners` may hold its
+    inputs.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class ExpertSolver:
         self._mean = layer.matrix() / layer.tokens if layer.tokens else None
 
     def solve(self, batch: ExpertBatch) -> tuple[Tensor, Tensor]:
-        """Solve and write a batch. In order, return its rounded matrices."""
+        """Solve and write a batch. Returns its matrices, rounded if the block is `in_order`."""
         spec = self._spec
         require_finite_weight(batch.up, f"{spec.name}.{spec.up}")
         require_finite_weight(batch.down, f"{spec.name}.down_proj")
@@ -108,7 +109,7 @@ class ExpertSolver:
     def _observe_down(
         self, expert: int, up: Tensor, unrounded: Tensor | None, final: bool
     ) -> Statistics:
-        """With `unrounded`, the original model's inputs are gathered beside the others."""
+        """With `unrounded`, the original model's inputs are collected too, for the drift."""
         statistics = self._statistics("down_proj", self._needs, unrounded is not None)
         with self._block.phase("statistics"):
             for chunk, inner in self._inner_chunks(expert, up, final):
@@ -125,7 +126,7 @@ class ExpertSolver:
     def _inner_chunks(
         self, expert: int, up: Tensor, final: bool
     ) -> Iterator[tuple[TokenChunk, Tensor]]:
-        """`up` is `final` unless the expert has yet to be smoothed inside."""
+        """The down projection's inputs. `final` is false if smoothing will still change `up`."""
         chunks = self._tokens.chunks(self._variant, expert)
         if chunks and self._inners is not None and expert in self._inners:
             kept = torch.cat(self._inners.pop(expert))
@@ -157,7 +158,7 @@ class ExpertSolver:
     def _smoothed(
         self, settings: SmoothingSettings, batch: ExpertBatch, up: Tensor, down: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each expert's matrices, with size moved from its inner channels to the second."""
+        """Each expert's matrices, smoothed between its up and down projections."""
         computed = up.to(batch.up.dtype)
         up = up.to(torch.float32, copy=True)
         down = down.to(torch.float32, copy=True)

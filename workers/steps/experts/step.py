@@ -22,10 +22,10 @@ Compress = Callable[[ExpertBatch], tuple[Tensor, Tensor, Roundings]]
 
 
 class ExpertsStep(Step):
-    """It keeps the module's inputs and routing, and gathers a batch's statistics as it is solved.
+    """Stores the module's inputs and routing, and computes statistics as each batch is solved.
 
-    In order, the experts also run, in both models, and `exchange` then has their outputs. That is
-    all that happens to experts which the plan leaves as they are.
+    If the block is `in_order`, the experts also run in both variants, and `exchange` then has their
+    outputs. Experts that the plan does not compress are only run.
     """
 
     sees_whole_forward = True
@@ -82,7 +82,7 @@ class ExpertsStep(Step):
         self._pass_through(read if self.is_compressed else _unchanged)
 
     def _pass_through(self, compress: Compress) -> None:
-        """The last time that the block's experts are loaded."""
+        """Load each batch of experts for the last time, compress it and, if `in_order`, run it."""
         in_order = self.block.in_order
         tokens = self.exchange.tokens
         room = self.block.context.budget.expert_tokens - self._inner_bytes

@@ -1,6 +1,6 @@
-"""The tokens that have come for a worker's experts, kept in place of a Hessian for each.
+"""The tokens routed to a worker's experts, stored instead of a Hessian for each expert.
 
-Each token is kept once. The routing's indices are sorted by expert once, and an expert's tokens
+Each token is stored once. The routing's indices are sorted by expert once, and an expert's tokens
 are gathered by them when it runs.
 """
 
@@ -48,7 +48,7 @@ class Tokens:
 
 @dataclass(frozen=True, eq=False)
 class TokenChunk:
-    """Up to one product's worth of an expert's tokens."""
+    """Up to `TOKENS_AT_ONCE` of one expert's tokens."""
 
     index: RowIndex
     spans: list[Span]
@@ -77,7 +77,7 @@ class RoutedTokens:
         return span
 
     def sort(self) -> None:
-        """Once all tokens have been added."""
+        """Split the tokens into each expert's chunks. Call it once all have been added."""
         self._table.close_page()
         for variant in list(self._arrived):
             self._chunks[variant] = self._cut(self._arrived.pop(variant))
@@ -117,7 +117,7 @@ class RoutedTokens:
         self._table.add(_outputs(variant), chunk.index, chunk.spans, values)
 
     def take_outputs(self, span: Span) -> dict[Variant, Tensor]:
-        """For the rows of one `add`. They must be taken in the order in which they came."""
+        """The outputs for the rows of one `add`. Spans must be taken in the order of adding."""
         return {variant: self._table.take(_outputs(variant), span) for variant in self._chunks}
 
     def discard_inputs(self) -> None:
