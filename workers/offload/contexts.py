@@ -72,7 +72,7 @@ def disable_hf_hook(module: nn.Module) -> Iterator[None]:
 def without_hooks(
     dispatch: Dispatch, hooks: list[OffloadHook], device: torch.device
 ) -> Iterator[None]:
-    """Make these modules plain on `device`, and take in whatever was done to them afterwards."""
+    """Make these modules plain on `device`. On exit, their changes and new children are stored."""
     dispatch.hold(hooks, device, unit=hooks[0])
     try:
         with ExitStack() as stack:
@@ -88,8 +88,7 @@ def without_hooks(
                 if hook_of(child) is None:
                     dispatch.attach(child, f"{hook.name}.{name}", parent=hook)
         dispatch.release(hooks, thorough=True)
-        in_use = {each for root in dispatch.roots for each in root.modules()}
-        dispatch.remove([hook for hook in hooks if hook.module not in in_use])
+        dispatch.remove_unused(hooks)
 
 
 @contextmanager
@@ -109,10 +108,9 @@ def _without_foreign_hook(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def _moved(module: nn.Module, device: torch.device, buffers: bool = False) -> Iterator[None]:
     """Move a module's own tensors for a while. The objects stay the same, and so do ties."""
-    tensors = [
-        *module.parameters(recurse=False),
-        *(module.buffers(recurse=False) if buffers else ()),
-    ]
+    tensors: list[torch.Tensor] = list(module.parameters(recurse=False))
+    if buffers:
+        tensors += module.buffers(recurse=False)
     homes = [(tensor, tensor.device) for tensor in tensors if tensor.device != device]
     try:
         for tensor, _ in homes:

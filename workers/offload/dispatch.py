@@ -3,58 +3,54 @@
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workers.offload.hooks import OffloadHook, Weight, detached_hook_of, hook_of
+from workers.offload.hooks import OffloadHook, Weight, detached_hooks, hook_of
 from workers.offload.keeper import kept_onloaded
 from workers.offload.prefetch import Prefetcher
 from workers.offload.weights_map import Tier, WeightsMap, WeightSource
 from workers.runtime.slabs import as_bytes
 from workers.runtime.tensor_info import TensorInfo
 
-_LOOK_AHEAD = 8  # small or resident units passed on the way to the next block
+_LOOK_AHEAD = 8  # how many small or resident units prefetch may pass to reach the next block
 
 
 @dataclass
 class _Call:
-    """What one running forward holds, and the inner hooks that it has lifted."""
+    """One running forward: the hooks that it holds, and the inner ones that it has unwrapped."""
 
     held: list[OffloadHook]
-    unwrapped: list[OffloadHook] = field(default_factory=list)
+    unwrapped: list[OffloadHook]
 
 
+@dataclass(eq=False, repr=False)
 class Dispatch:
     """The hooks of one or more models, over one weights map and one budget.
 
-    A weight is onloaded for as long as any module that has it is held. `transit_budget` bounds
-    what is onloaded or on its way, and `staging_budget` the part of that which came from disk: a
-    prefetch that would pass either is not started. With `predict`, the order in which modules ran
-    before drives prefetch; without it, the caller does.
+    Weights load by the unit: a whole block, or one module outside the blocks. `hold` and `release`
+    count references, and a weight stays onloaded while any module that has it is held. A prefetch
+    that would exceed either budget is not started.
     """
 
-    def __init__(
-        self,
-        weights: WeightsMap,
-        device: torch.device,
-        transit_budget: int | None = None,
-        staging_budget: int | None = None,
-        predict: bool = True,
-    ) -> None:
-        self.weights, self.device, self.transit_budget = weights, device, transit_budget
-        self.staging_budget = staging_budget
-        self.prefetcher = Prefetcher(weights, device)
+    weights: WeightsMap
+    device: torch.device
+    transit_budget: int | None = None  # bytes that are onloaded or on their way
+    staging_budget: int | None = None  # the part of those that came from disk
+    predict: bool = True  # prefetch in the last forward's order; else the caller prefetches
+
+    def __post_init__(self) -> None:
+        self.prefetcher = Prefetcher(self.weights, self.device)
         self._onloaded: dict[str, int] = {}  # bytes by key
         self.peak_bytes = 0
         self.roots: list[nn.Module] = []
         self.successors: dict[OffloadHook, OffloadHook] = {}
-        self._predict = predict
         self._first: OffloadHook | None = None
         self._latest: OffloadHook | None = None
-        self._known = WeakIdKeyDictionary()  # a parameter, in any of its forms -> its weight
+        self._known = WeakIdKeyDictionary()  # a parameter, live or placeholder -> its weight
         self._serial = itertools.count()
         self._calls: list[_Call] = []
 
@@ -75,12 +71,14 @@ class Dispatch:
         if parent is None:
             self.roots.append(module)
         elif parent.in_block:
-            roots, inside = set(), set(module.modules())
+            roots = set()
+            inside = set(module.modules())
         for path, each in module.named_modules(prefix=name.removeprefix(".")):
-            if hook_of(each) or detached_hook_of(each):
+            if hook_of(each) or each in detached_hooks:
                 continue
             hook = OffloadHook(self, each, path)
-            hook.is_block, hook.is_root = each in roots, each is module and parent is None
+            hook.is_root = each is module and parent is None
+            hook.is_block = each in roots
             hook.in_block = each in inside
             hook.attach()
             if not hook.in_block:
@@ -100,14 +98,19 @@ class Dispatch:
                 name, weight = next(iter(hook.weights.items()))
                 value = hook.weights_map[name]
                 parameter = _parameter(value.clone() if copy else value, weight.parameter)
-                leaving = [(owner, as_) for owner, as_ in weight.owners if owner in going]
-                for owner, as_ in leaving:
-                    self._unbind(owner, as_)
-                    owner.parameters[as_] = parameter
+                leaving = [(owner, alias) for owner, alias in weight.owners if owner in going]
+                for owner, alias in leaving:
+                    self._unbind(owner, alias)
+                    owner.parameters[alias] = parameter
             for buffer_name, buffer in hook.module._buffers.items():
                 if buffer is not None and not buffer.is_meta:
                     hook.module._buffers[buffer_name] = buffer.cpu()
             hook.retire()
+
+    def remove_unused(self, hooks: list[OffloadHook]) -> None:
+        """Remove those of these hooks whose modules are no longer in any dispatched model."""
+        in_use = {each for root in self.roots for each in root.modules()}
+        self.remove([hook for hook in hooks if hook.module not in in_use])
 
     def adopt(
         self,
@@ -130,7 +133,7 @@ class Dispatch:
         if hook.holds and found:
             self._onload(None, [hook], self.device)
         for weight in found.values():
-            weight.show()
+            weight.install()
 
     def update(self, weight: Weight, value: Tensor, tier: Tier | None = None) -> None:
         """Give a weight a new value, onloaded or not."""
@@ -140,7 +143,7 @@ class Dispatch:
                 weight.live.data.copy_(value.detach())
             else:
                 weight.live.data = value.detach().to(weight.live.device, copy=True)
-            weight.mark = _mark(weight.live)
+            weight.stamp = _stamp(weight.live)
 
     def valueless(self, hook: OffloadHook) -> list[tuple[str, nn.Module, str]]:
         """Name, owner and leaf of each meta parameter in children that were added with no hook.
@@ -192,7 +195,8 @@ class Dispatch:
         self.prefetcher.drop(weight.key)
         self._onloaded.pop(weight.key, None)
         del self.weights[weight.key]
-        weight.live, weight.deleted = None, True
+        weight.live = None
+        weight.deleted = True
 
     def _store(self, weight: Weight, value: Tensor, tier: Tier | None = None) -> None:
         self.prefetcher.drop(weight.key)
@@ -245,15 +249,15 @@ class Dispatch:
     def offloaded_keys(self, module: nn.Module) -> list[str]:
         return [weight.key for weight in _offloaded(self.hooks_under(module))]
 
-    def prefetch(self, module: nn.Module, force: bool = False) -> bool:
+    def prefetch(self, module: nn.Module) -> bool:
         """Start loading all of a module's weights. False if the budget has no room."""
-        return self._prefetch(hook_of(module), self.hooks_under(module), force)
+        return self._prefetch(hook_of(module), self.hooks_under(module))
 
-    def _prefetch(self, unit: Hashable, hooks: list[OffloadHook], force: bool = False) -> bool:
+    def _prefetch(self, unit: Hashable, hooks: list[OffloadHook]) -> bool:
         keys = [weight.key for weight in _offloaded(hooks)]
         if not keys or self.prefetcher.is_in_place(keys, self.device) or unit in self.prefetcher:
             return True
-        if not force and not self._has_room(keys):
+        if not self._has_room(keys):
             return False
         self.prefetcher.start(unit, keys)
         self._note_peak()
@@ -274,18 +278,19 @@ class Dispatch:
         if not absent:
             return
         keys = [weight.key for weight in absent]
-        if self._predict and unit not in self.prefetcher and not self._has_room(keys):
-            self.prefetcher.drop()  # a wrong guess gives way
+        if self.predict and unit not in self.prefetcher and not self._has_room(keys):
+            self.prefetcher.drop()  # mispredicted prefetches hold the room that this unit needs
         tensors = self.prefetcher.take(unit, keys, device)
         with torch.inference_mode(False):  # inference tensors have no version to watch
             for weight in absent:
                 value = tensors[weight.key].to(weight.placeholder.dtype).data
                 self._set_live(weight, _parameter(value, weight.placeholder))
-                weight.show()
+                weight.install()
         self._note_peak()
 
     def _set_live(self, weight: Weight, parameter: nn.Parameter) -> None:
-        weight.live, weight.mark = parameter, _mark(parameter)
+        weight.live = parameter
+        weight.stamp = _stamp(parameter)
         self._known[parameter] = weight
         self._onloaded[weight.key] = parameter.nbytes
 
@@ -293,12 +298,12 @@ class Dispatch:
         live = weight.live
         if live is None or any(owner.holds for owner, _ in weight.owners):
             return
-        if _mark(live) != weight.mark or (thorough and not self._is_stored(weight.key, live)):
+        if _stamp(live) != weight.stamp or (thorough and not self._is_stored(weight.key, live)):
             self._store(weight, live)
         weight.placeholder.requires_grad_(live.requires_grad)
         del self._onloaded[weight.key]
         weight.live = None
-        weight.show()
+        weight.install()
 
     def _is_stored(self, key: str, live: Tensor) -> bool:
         stored = self.weights.on_host([key])[key]
@@ -308,12 +313,8 @@ class Dispatch:
         return same_memory or torch.equal(as_bytes(stored), as_bytes(live.cpu()))
 
     def _note_peak(self) -> None:
-        self.peak_bytes = max(self.peak_bytes, self.occupied_bytes)
-
-    @property
-    def occupied_bytes(self) -> int:
-        """Weights that are on the device or on their way there."""
-        return sum(self._onloaded.values()) + sum(self.prefetcher.pending.values())
+        occupied = sum(self._onloaded.values()) + sum(self.prefetcher.pending.values())
+        self.peak_bytes = max(self.peak_bytes, occupied)
 
     # Forwards
 
@@ -327,9 +328,9 @@ class Dispatch:
                     "dispatched, so it has no value; add modules such as adapters before "
                     "offloaded_dispatch, or inside disable_hf_hook"
                 )
-        loads = self._predict and bool(hook.is_block or _offloaded(hooks))
+        loads = self.predict and bool(hook.is_block or _offloaded(hooks))
         self.hold(hooks, unit=hook)
-        # With the inner hooks lifted, torch.compile sees the same plain block every time.
+        # With the inner hooks unwrapped, torch.compile sees the same plain block every time.
         self._calls.append(_Call(hooks, [inner for inner in hooks[1:] if inner.unwrap()]))
         if loads:
             self._look_ahead(hook)
@@ -352,7 +353,7 @@ class Dispatch:
         return self.hooks_under(hook.module) if hook.is_block else [hook]
 
     def _look_ahead(self, hook: OffloadHook) -> None:
-        """Learn that `hook` followed the last unit, and load what followed it before."""
+        """Record that `hook` follows the last unit, and prefetch what followed `hook` last time."""
         if self._first is None:
             self._first = hook
         elif self._latest is not None and hook not in (self._first, self._latest):
@@ -379,5 +380,5 @@ def _parameter(value: Tensor, like: nn.Parameter) -> nn.Parameter:
     return parameter
 
 
-def _mark(tensor: Tensor) -> tuple[int, int]:
+def _stamp(tensor: Tensor) -> tuple[int, int]:
     return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()

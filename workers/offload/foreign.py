@@ -1,4 +1,4 @@
-"""Modules that accelerate itself has offloaded, as `device_map="auto"` does."""
+"""Support for "foreign" modules: those that accelerate offloaded, as `device_map="auto"` does."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from workers.offload.hooks import OffloadHook
 
-_held: WeakSet[Any] = WeakSet()  # hooks whose offloading is paused
+paused: WeakSet[Any] = WeakSet()  # foreign hooks that leave their modules onloaded for now
 
 
 def align_hook(module: nn.Module) -> Any:
@@ -29,7 +29,7 @@ def foreign_hook(module: nn.Module) -> Any:
     hook = align_hook(module)
     if hook is None or isinstance(hook, OffloadHook):
         return None
-    return hook if hook.offload or hook in _held else None
+    return hook if hook.offload or hook in paused else None
 
 
 def stored_value(module: nn.Module, name: str, default: Tensor | None = None) -> Tensor:
@@ -49,7 +49,7 @@ def is_on_disk(weights_map: Mapping[str, Tensor], key: str) -> bool:
 def store(
     weights_map: Mapping[str, Tensor], key: str, value: Tensor, device: torch.device | str | None
 ) -> None:
-    """Set an item of one of accelerate's maps. Tied names share a tensor, so it is kept."""
+    """Set an item of one of accelerate's maps: in place if possible, as tied names share it."""
     inner, key = _unprefixed(weights_map, key)
     if str(device) == "disk":
         raise ValueError(
@@ -86,58 +86,52 @@ def discard(weights_map: Mapping[str, Tensor], key: str) -> None:
         raise TypeError(f"cannot delete from a weights map of type {type(inner).__name__}")
 
 
-class Held:
-    """Keeps one of accelerate's modules onloaded, and writes its changes back on release."""
-
-    def __init__(self, module: nn.Module, hook: Any) -> None:
-        self._module, self._hook = module, hook
-        hook.offload = False  # so that its forwards neither reload nor offload
-        _held.add(hook)
-
-    def release(self) -> None:
-        hook = self._hook
-        hook.offload = True
-        _held.discard(hook)
-        for name, value in self._module.named_parameters(recurse=hook.place_submodules):
-            try:
-                stored = hook.weights_map[name]
-            except KeyError:
-                stored = None
-            hook.original_devices.setdefault(name, torch.device("cpu"))
-            if stored is None or not torch.equal(stored.to(value), value):
-                store(hook.weights_map, name, value, None)
-        hook.post_forward(self._module, None)
+def _pause(hook: Any) -> None:
+    hook.offload = False  # so that its forwards neither reload nor offload
+    paused.add(hook)
 
 
-def is_held(hook: Any) -> bool:
-    return hook in _held
+def _resume(module: nn.Module, hook: Any) -> None:
+    """Write back what changed while the hook was paused, and offload the module."""
+    hook.offload = True
+    paused.discard(hook)
+    for name, value in module.named_parameters(recurse=hook.place_submodules):
+        try:
+            stored = hook.weights_map[name]
+        except KeyError:
+            stored = None
+        hook.original_devices.setdefault(name, torch.device("cpu"))
+        if stored is None or not torch.equal(stored.to(value), value):
+            store(hook.weights_map, name, value, None)
+    hook.post_forward(module, None)
 
 
 @contextmanager
 def onloaded(module: nn.Module, hook: Any) -> Iterator[None]:
-    if is_held(hook):
+    if hook in paused:
         yield
         return
     hook.pre_forward(module)
-    held = Held(module, hook)
+    _pause(hook)
     try:
         yield
     finally:
-        held.release()
+        _resume(module, hook)
 
 
 @contextmanager
 def keeping_onloaded() -> Iterator[None]:
-    """Hold each of accelerate's modules that runs.
+    """Keep every foreign module that runs onloaded until the end.
 
     There is no list of such modules, so their hook class is overridden for as long as this lasts.
     """
     original = AlignDevicesHook.post_forward
-    held: list[Held] = []
+    held: list[tuple[nn.Module, Any]] = []
 
     def post_forward(hook: Any, module: nn.Module, output: Any) -> Any:
         if hook.offload:
-            held.append(Held(module, hook))
+            _pause(hook)
+            held.append((module, hook))
         return original(hook, module, output)
 
     AlignDevicesHook.post_forward = post_forward
@@ -145,11 +139,12 @@ def keeping_onloaded() -> Iterator[None]:
         yield
     finally:
         AlignDevicesHook.post_forward = original
-        for each in held:
-            each.release()
+        for module, hook in held:
+            _resume(module, hook)
 
 
 def _unprefixed(weights_map: Any, key: str) -> tuple[Any, str]:
     while isinstance(weights_map, PrefixedDataset):
-        weights_map, key = weights_map.dataset, weights_map.prefix + key
+        key = weights_map.prefix + key
+        weights_map = weights_map.dataset
     return weights_map, key

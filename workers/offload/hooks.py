@@ -1,4 +1,4 @@
-"""The accelerate hook on each dispatched module, and the weights that it stands for."""
+"""The hook on each dispatched module, which tells the `Dispatch` when its weights are needed."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -21,15 +21,15 @@ class Weight:
     key: str
     placeholder: nn.Parameter  # on the meta device; what modules hold while it is offloaded
     owners: list[tuple["OffloadHook", str]] = field(default_factory=list)
-    live: nn.Parameter | None = None
-    mark: tuple[int, int] = (0, 0)  # the live tensor's version and address when it was stored
+    live: nn.Parameter | None = None  # on the execution device, while it is onloaded
+    stamp: tuple[int, int] = (0, 0)  # `live`'s version and address when it last matched the map
     deleted: bool = False
 
     @property
     def parameter(self) -> nn.Parameter:
         return self.placeholder if self.live is None else self.live
 
-    def show(self) -> None:
+    def install(self) -> None:
         for hook, name in self.owners:
             hook.parameters[name] = self.parameter
 
@@ -44,15 +44,17 @@ class OffloadHook(AlignDevicesHook):
     def __init__(self, dispatch: "Dispatch", module: nn.Module, name: str) -> None:
         super().__init__(execution_device=dispatch.device)
         self.original_devices: dict[str, torch.device] = {}
-        self.dispatch, self.module, self.name = dispatch, module, name
+        self.dispatch = dispatch
+        self.module = module
+        self.name = name
         self.weights: dict[str, Weight] = {}
-        self.holds = 0
+        self.holds = 0  # the module's weights stay onloaded while this is above zero
         self.is_block = False
         self.in_block = False
         self.is_root = False
         self._own_forward: Callable[..., Any] | None = None
         self._wrapper: Callable[..., Any] | None = None
-        self._covered: list[str] = []
+        self._entry_points: list[str] = []
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
 
     @property
@@ -71,10 +73,11 @@ class OffloadHook(AlignDevicesHook):
                 self.dispatch.update(self.weights[name], value)
 
     def attach(self) -> None:
-        _detached.pop(self.module, None)
+        detached_hooks.pop(self.module, None)
         # vars(), because a module wrapped by torch.compile passes attributes on to the inner one.
         state = vars(self.module)
-        state["_hf_hook"], state["_old_forward"] = self, self.module.forward
+        state["_hf_hook"] = self
+        state["_old_forward"] = self.module.forward
         # While it was detached, the module may have been given another forward.
         self._own_forward = state.get("forward")
         self._wrapper = self._loading(self.module.forward)
@@ -85,7 +88,7 @@ class OffloadHook(AlignDevicesHook):
         self.wrap()
 
     def detach(self) -> None:
-        _detached[self.module] = self
+        detached_hooks[self.module] = self
         self.unwrap()
         for handle in self._handles:
             handle.remove()
@@ -95,20 +98,19 @@ class OffloadHook(AlignDevicesHook):
     def retire(self) -> None:
         """Detach for good."""
         self.detach()
-        del _detached[self.module]
+        del detached_hooks[self.module]
         self.load_on_access(False)
-        for method in self._covered:
+        for method in self._entry_points:
             vars(self.module).pop(method, None)
 
-    def cover(self, method: str) -> None:
+    def add_entry_point(self, method: str) -> None:
         """Have another method of the module load weights as its forward does."""
         vars(self.module)[method] = self._loading(getattr(self.module, method))
-        self._covered.append(method)
+        self._entry_points.append(method)
 
     def _loading(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.update_wrapper(
-            functools.partial(_run_outside_graphs, self, method), method
-        )
+        wrapper = functools.partial(_run_outside_graphs, self, method)
+        return functools.update_wrapper(wrapper, method)
 
     def wrap(self) -> None:
         vars(self.module)["forward"] = self._wrapper
@@ -144,12 +146,8 @@ class OffloadHook(AlignDevicesHook):
         raise TypeError("a dispatched module cannot be copied or pickled: call remove_dispatch")
 
 
-_detached: dict[nn.Module, OffloadHook] = {}
-
-
-def detached_hook_of(module: nn.Module) -> OffloadHook | None:
-    """The hook that a module will get back when `disable_hf_hook` ends."""
-    return _detached.get(module)
+# The hook that each module will get back when `disable_hf_hook` ends.
+detached_hooks: dict[nn.Module, OffloadHook] = {}
 
 
 def hook_of(module: nn.Module) -> OffloadHook | None:
@@ -157,11 +155,11 @@ def hook_of(module: nn.Module) -> OffloadHook | None:
     return hook if isinstance(hook, OffloadHook) else None
 
 
+@dataclass(eq=False)
 class ModuleWeights(MutableMapping[str, Tensor]):
     """One module's part of the weights map, under the module's own names."""
 
-    def __init__(self, hook: OffloadHook) -> None:
-        self.hook = hook
+    hook: OffloadHook
 
     def __getitem__(self, name: str) -> Tensor:
         weight = self.hook.weights[name]
@@ -213,15 +211,14 @@ def _run(hook: OffloadHook, forward: Callable[..., Any], /, *args: Any, **kwargs
 
 
 def _before(hook: OffloadHook, args: Any, kwargs: Any) -> tuple[torch.device | None, Any, Any]:
-    device, origin = hook.execution_device, None
+    device = hook.execution_device
+    origin = None  # where the inputs came from, and so where the output goes
     if device.type != "cpu":
         origin = find_device([args, kwargs]) if hook.is_root else None
         # Mappings are passed as they are, since blocks may share state through them.
         shared = [key for key, value in kwargs.items() if isinstance(value, MutableMapping)]
-        args, kwargs = (
-            send_to_device(args, device),
-            send_to_device(kwargs, device, skip_keys=shared),
-        )
+        args = send_to_device(args, device)
+        kwargs = send_to_device(kwargs, device, skip_keys=shared)
     hook.pre_forward(hook.module)
     return (None if origin == device else origin), args, kwargs
 

@@ -1,7 +1,7 @@
 """Keeping modules onloaded past the end of their forwards."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from workers.offload.hooks import OffloadHook
@@ -9,7 +9,7 @@ from workers.offload.hooks import OffloadHook
 kept_onloaded: ContextVar[dict[OffloadHook, None] | None] = ContextVar("kept", default=None)
 
 
-class Keeper:
+class Keeper(AbstractContextManager["Keeper"]):
     """Modules that finish while it is `active` stay onloaded until it is closed."""
 
     def __init__(self, thorough: bool = False) -> None:
@@ -23,9 +23,6 @@ class Keeper:
             yield
         finally:
             kept_onloaded.reset(token)
-
-    def __enter__(self) -> "Keeper":
-        return self
 
     def __exit__(self, *_: object) -> None:
         for hook in self._kept:

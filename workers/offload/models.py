@@ -1,7 +1,7 @@
 """Dispatching whole models, and undoing it."""
 
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from workers.offload.dispatch import Dispatch
 from workers.offload.foreign import foreign_hook, stored_value
 from workers.offload.hooks import OffloadHook, hook_of
 from workers.offload.placement import Unit, choose_resident, transit_bytes
-from workers.offload.stacks import find_stacks
+from workers.offload.stacks import block_names
 from workers.offload.weights_map import Tier, WeightsMap
 from workers.runtime import copies
 from workers.runtime.pinning import aligned
@@ -41,12 +41,13 @@ def offloaded_dispatch(
     tier, and what passes `host_memory` goes to disk. `entry_points` are the methods, besides
     `forward`, that read parameters without calling their module. An earlier dispatch is replaced.
     """
-    device, tier = as_device(execution_device), as_tier(offload_device)
+    device = as_device(execution_device)
+    tier = as_tier(offload_device)
     on_device = None if device_memory is None else parse_size(device_memory)
     on_host = None if host_memory is None else parse_size(host_memory)
     pin_cap = None if pinned_memory is None else parse_size(pinned_memory)
     roots = _roots(module)
-    # Everything that can be refused is, before an earlier dispatch is touched.
+    # All checks come first, so that a refusal leaves an earlier dispatch intact.
     limit = min((each for each in (on_device, on_host) if each is not None), default=None)
     blocks = [block for root in roots.values() for block in _blocks(root, limit)]
     units = _units(roots, blocks)
@@ -91,7 +92,16 @@ def offloaded_dispatch(
     except BaseException:  # a full disk, say: the weights moved so far come back
         _lift_hooks(roots.values(), copy=False)
         raise
-    _start(dispatch, roots, blocks, resident, tuple(entry_points))
+
+    hooks = {hook.name: hook for root in roots.values() for hook in dispatch.hooks_under(root)}
+    for unit in resident:
+        hook = hooks[unit.name]
+        dispatch.hold(dispatch.hooks_under(hook.module) if unit.is_block else [hook])
+    # Until a forward has shown their order, blocks are prefetched in the order of their definition.
+    dispatch.successors = dict(pairwise(filter(None, map(hook_of, blocks))))
+    for hook, name in product(hooks.values(), entry_points):
+        if callable(getattr(type(hook.module), name, None)):
+            hook.add_entry_point(name)
     return module
 
 
@@ -155,15 +165,16 @@ def _roots(models: Any) -> dict[str, nn.Module]:
 def _blocks(module: nn.Module, limit: int | None) -> list[nn.Module]:
     """The blocks of every stack. One that the budget cannot hold is taken apart."""
     blocks = []
-    for names in find_stacks(module).values():
-        for block in map(module.get_submodule, names):
-            too_large = limit is not None and _nbytes(block.parameters()) > limit
-            blocks += _blocks(block, limit) if too_large else [block]
+    for block in map(module.get_submodule, block_names(module)):
+        too_large = limit is not None and _nbytes(block.parameters()) > limit
+        blocks += _blocks(block, limit) if too_large else [block]
     return blocks
 
 
 def _units(roots: dict[str, nn.Module], blocks: list[nn.Module]) -> list[Unit]:
-    units, seen, whole = [], set(), set(blocks)
+    units = []
+    seen = set()
+    whole = set(blocks)
     for root_name, root in roots.items():
         for name, module in root.named_modules(prefix=root_name):
             named = module.named_parameters(name, recurse=module in whole)
@@ -205,7 +216,7 @@ def _lift_hooks(roots: Iterable[nn.Module], copy: bool) -> None:
 
 
 def _lift_foreign_hooks(root: nn.Module) -> None:
-    """accelerate restores only what was real when its hook came, and forgets ties."""
+    """Restore the values by hand: accelerate skips those that began as meta, and breaks ties."""
     restored: dict[int, nn.Parameter] = {}
     for module in root.modules():
         if "_hf_hook" not in vars(module) or hook_of(module) is not None:
@@ -223,23 +234,3 @@ def _lift_foreign_hooks(root: nn.Module) -> None:
             module.get_submodule(parent)._parameters[leaf] = parameter
     if vars(root).pop("hf_device_map", None) is not None and hasattr(root, "tie_weights"):
         root.tie_weights()  # type: ignore[operator]
-
-
-def _start(
-    dispatch: Dispatch,
-    roots: dict[str, nn.Module],
-    blocks: list[nn.Module],
-    resident: list[Unit],
-    entry_points: tuple[str, ...],
-) -> None:
-    """Onload what stays, guess the order of the first forward, and cover other entry points."""
-    hooks = {hook.name: hook for root in roots.values() for hook in dispatch.hooks_under(root)}
-    for unit in resident:
-        hook = hooks[unit.name]
-        dispatch.hold(dispatch.hooks_under(hook.module) if unit.is_block else [hook])
-    in_order = list(filter(None, map(hook_of, blocks)))
-    dispatch.successors = dict(pairwise(in_order))
-    for hook in hooks.values():
-        for name in entry_points:
-            if callable(getattr(type(hook.module), name, None)):
-                hook.cover(name)

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from workers.offload import foreign
 from workers.offload.foreign import align_hook, foreign_hook
-from workers.offload.hooks import ModuleWeights, detached_hook_of, hook_of
+from workers.offload.hooks import ModuleWeights, detached_hooks, hook_of
 from workers.offload.models import as_tier, remove_dispatch
-from workers.offload.stacks import find_stacks
+from workers.offload.stacks import block_names
 from workers.offload.weights_map import WeightsMap
 
 OffloadDevice = torch.device | str | None
@@ -64,12 +64,12 @@ def register_offload_parameter(
             hook.dispatch.adopt(hook)
             if tier is not None:
                 hook.dispatch.update(hook.weights[name], hook.weights_map[name], tier)
-        elif (hook := detached_hook_of(module)) is not None and parameter.is_meta:
+        elif (hook := detached_hooks.get(module)) is not None and parameter.is_meta:
             hook.dispatch.adopt(hook)  # it is tied to a weight that is still offloaded
         elif (theirs := foreign_hook(module)) is not None:
             foreign.store(theirs.weights_map, name, parameter, offload_device)
             theirs.original_devices[name] = torch.device("cpu")
-            if not foreign.is_held(theirs):
+            if theirs not in foreign.paused:
                 empty = torch.empty_like(parameter, device="meta")
                 module._parameters[name] = nn.Parameter(empty, parameter.requires_grad)
     except BaseException:
@@ -138,9 +138,8 @@ def register_offload_module(base: nn.Module, name: str, module: nn.Module) -> No
         if len(hooked) > len(hook.dispatch.hooks_under(module)):
             remove_dispatch(module)
         if replaced is not None and replaced is not module:
-            _let_go(base, replaced)
-        stacks = find_stacks(module).values()
-        blocks = [module.get_submodule(block) for names in stacks for block in names]
+            hook.dispatch.remove_unused(hook.dispatch.hooks_under(replaced))
+        blocks = map(module.get_submodule, block_names(module))
         hook.dispatch.attach(module, f"{hook.name}.{name}", blocks, parent=hook)
     elif (theirs := foreign_hook(base)) is not None:
         for each in module.modules():
@@ -153,7 +152,8 @@ def delete_offload_module(base: nn.Module, name: str) -> None:
     """Delete a submodule and its stored values. A caller who kept it has a plain module."""
     module = base.get_submodule(name)
     delattr(base, name)
-    _let_go(base, module)
+    if (hook := hook_of(base)) is not None:
+        hook.dispatch.remove_unused(hook.dispatch.hooks_under(module))
 
 
 def offload_to_weights_map(
@@ -174,11 +174,3 @@ def offload_to_weights_map(
 
 def delete_from_weights_map(weights_map: Mapping[str, Tensor], key: str) -> None:
     foreign.discard(weights_map, key)
-
-
-def _let_go(base: nn.Module, module: nn.Module) -> None:
-    """Take a module that `base` no longer has out of the dispatch, unless it is used elsewhere."""
-    if (hook := hook_of(base)) is not None:
-        in_use = {each for root in hook.dispatch.roots for each in root.modules()}
-        hooks = hook.dispatch.hooks_under(module)
-        hook.dispatch.remove([each for each in hooks if each.module not in in_use])

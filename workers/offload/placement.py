@@ -1,4 +1,4 @@
-"""Which units stay in a tier, given its budget."""
+"""Choosing which weights stay in device or host memory, given its budget."""
 
 from dataclasses import dataclass
 

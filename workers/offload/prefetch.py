@@ -24,7 +24,8 @@ class Prefetcher:
     """Loads run one at a time, in the order they were asked for."""
 
     def __init__(self, weights: WeightsMap, device: torch.device) -> None:
-        self._weights, self._device = weights, device
+        self._weights = weights
+        self._device = device
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
         self._loads: dict[Hashable, _Load] = {}
         self._last_copy: object = None
@@ -40,7 +41,7 @@ class Prefetcher:
         return unit in self._loads
 
     def is_in_place(self, keys: Sequence[str], device: torch.device) -> bool:
-        """Whether the weights can be used where they lie."""
+        """Whether the weights can be used straight from host memory, with no copy."""
         copied = device == self._device and self._weights.copier is not None
         return device.type == "cpu" and not copied and {*map(self._weights.tier, keys)} <= {"cpu"}
 
@@ -83,7 +84,7 @@ class Prefetcher:
         copier = self._weights.copier
         if device != self._device or copier is None:
             return {key: each.to(device) for key, each in self._weights.on_host(keys).items()}, None
-        copier.settle(self._last_copy)  # which gives its staging buffers back, for this one
+        copier.settle(self._last_copy)  # so that this load can reuse its staging buffers
         transfer = self._weights.to_device(keys)
         self._last_copy = transfer.event
         return dict(zip(keys, transfer.tensors, strict=True)), transfer

@@ -1,4 +1,4 @@
-"""Finding the repeated stacks of blocks in any module."""
+"""Finding any module's stacks: the containers of repeated blocks, such as decoder layers."""
 
 from collections import Counter
 
@@ -16,6 +16,10 @@ def find_stacks(model: nn.Module, prefix: str = "") -> dict[str, list[str]]:
     for name, child in members.items():
         stacks |= find_stacks(child, f"{prefix}{name}.")
     return stacks
+
+
+def block_names(model: nn.Module) -> list[str]:
+    return [name for names in find_stacks(model).values() for name in names]
 
 
 def _is_stack(container: nn.Module, members: list[nn.Module]) -> bool:

@@ -1,4 +1,4 @@
-"""Weights from their source to a device, crossing the bus as they are stored."""
+"""Reading weights from their source. A device is sent the stored bytes, and decodes them itself."""
 
 from typing import Protocol, runtime_checkable
 
@@ -15,11 +15,11 @@ class EncodedSource(Protocol):
     """A source that can give its stored bytes, and so leave the decoding to a device."""
 
     def fills(self, key: str, out: Tensor) -> list[Fill]:
-        """Views of `out` that cover it, each with what goes there. This reads nothing."""
+        """Views that cover `out`, each with the stored bytes that go there. This reads nothing."""
 
 
 def upload(copier: Copier, source: EncodedSource, key: str, info: TensorInfo) -> Transfer:
-    """Start on one weight, a matrix at a time, so that each is read while the last one crosses."""
+    """Start copying one weight, a matrix at a time, so that reading overlaps with copying."""
     out = copier.streams.empty(torch.empty(info.shape, dtype=info.dtype, device="meta"))
     for view, encoded in source.fills(key, out):
         _fill(copier, view, encoded)
@@ -27,7 +27,7 @@ def upload(copier: Copier, source: EncodedSource, key: str, info: TensorInfo) ->
 
 
 def read_onto(copier: Copier | None, source: EncodedSource, key: str, info: TensorInfo) -> Tensor:
-    """A weight for the compute that is queued from now on: on the copier's device, or the host."""
+    """A weight that kernels queued from now on may use: on the copier's device, or the host."""
     if copier is not None:
         return copier.use(upload(copier, source, key, info), "weights")[0]
     out = torch.empty(info.shape, dtype=info.dtype)
@@ -38,7 +38,7 @@ def read_onto(copier: Copier | None, source: EncodedSource, key: str, info: Tens
 
 def _fill(copier: Copier, view: Tensor, encoded: Encoded) -> None:
     if not encoded.parts or encoded.nbytes > view.nbytes or encoded.is_stored_as(view):
-        # A type that is wider than the one wanted is narrowed first, as less then crosses.
+        # Decode on the host if the device cannot, or if that leaves no more bytes to copy.
         staged = copier.buffer(TensorInfo.of(view))
         encoded.read_into(staged)
         copier.to_device([staged], into=[view])

@@ -9,7 +9,7 @@ from torch import Tensor
 from workers.offload.upload import EncodedSource, upload
 from workers.runtime.copies import Copier, Transfer
 from workers.runtime.pinned_pool import HostPool
-from workers.runtime.pinning import Pinner, aligned
+from workers.runtime.pinning import aligned
 from workers.runtime.slabs import DiskArena, HostArena, Region
 from workers.runtime.tensor_info import TensorInfo
 
@@ -17,7 +17,7 @@ Tier = Literal["cpu", "disk"]
 
 
 class WeightSource(Protocol):
-    """Weights that already lie somewhere, such as in a checkpoint. It is never written to."""
+    """Weights that are already stored somewhere, such as in a checkpoint. It is only read."""
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
         """Write each named weight into the host tensor given for it."""
@@ -30,16 +30,17 @@ class WeightsMap(MutableMapping[str, Tensor]):
         self,
         host_budget: int | None = None,
         folder: Path | None = None,
-        pinner: Pinner | None = None,
         copier: Copier | None = None,
     ) -> None:
-        """With a `copier`, weights go to its device and come back beside the compute there."""
-        self.copier, pinner = copier, pinner or (copier.pinner if copier else None)
+        """With a `copier`, copies to and from its device overlap with the compute there."""
+        self.copier = copier
+        pinner = copier.pinner if copier else None
         # The events after which a weight's host memory has been read, or written.
         self._read: dict[str, Any] = {}
         self._written: dict[str, Any] = {}
         self.host_budget = host_budget
-        self.host, self.disk = HostArena(pinner), DiskArena(folder)
+        self.host = HostArena(pinner)
+        self.disk = DiskArena(folder)
         self.staging = HostPool(pinner) if copier is None else copier.pool
         self._regions: dict[str, Region] = {}
         self._linked: dict[str, tuple[WeightSource, TensorInfo]] = {}
@@ -48,9 +49,6 @@ class WeightsMap(MutableMapping[str, Tensor]):
         """Say that `source` has this weight, without reading it."""
         self._regions.pop(key, None)
         self._linked[key] = (source, info)
-
-    def is_linked(self, key: str) -> bool:
-        return key in self._linked
 
     def info(self, key: str) -> TensorInfo:
         if key in self._linked:
@@ -66,7 +64,8 @@ class WeightsMap(MutableMapping[str, Tensor]):
 
         The caller may change its tensor as soon as this returns.
         """
-        info, region = TensorInfo.of(value), self._regions.get(key)
+        info = TensorInfo.of(value)
+        region = self._regions.get(key)
         if (
             region is None
             or TensorInfo.of(region.view) != info
@@ -87,22 +86,21 @@ class WeightsMap(MutableMapping[str, Tensor]):
         if not absent:
             return found
         found |= zip(absent, self.staging.stage([self.info(key) for key in absent]), strict=True)
-        by_source: dict[WeightSource, dict[str, Tensor]] = {}
         for key in absent:
             if key in self._linked:
-                by_source.setdefault(self._linked[key][0], {})[key] = found[key]
+                self._linked[key][0].fill({key: found[key]})
             else:
                 self._regions[key].read_into(found[key])
-        for source, tensors in by_source.items():
-            source.fill(tensors)
         return found
 
     def to_device(self, keys: Sequence[str]) -> Transfer:
-        """Start on these weights. Those that a source has encoded are decoded on the device."""
+        """Start copying these weights. Those of an `EncodedSource` are decoded on the device."""
         copier = self.copier
         assert copier is not None
         tensors = {}
-        for key in filter(self.is_linked, keys):
+        for key in keys:
+            if key not in self._linked:
+                continue
             source, info = self._linked[key]
             if isinstance(source, EncodedSource):
                 tensors[key] = upload(copier, source, key, info).tensors[0]
