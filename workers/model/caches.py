@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from compressed_tensors.quantization.lifecycle.initialize import is_cached_attention_module
@@ -37,14 +38,14 @@ def through_cache(attention: nn.Module, see: See) -> RemovableHandle:
     return attention.register_forward_pre_hook(hook, with_kwargs=True)
 
 
+@dataclass(eq=False)
 class _Cache:
-    """It keeps nothing."""
+    """The part of transformers' cache interface that attention calls. It stores nothing."""
 
-    def __init__(self, see: See) -> None:
-        self._see = see
+    see: See
 
     def get_seq_length(self, *_: Any, **__: Any) -> int:
         return 0
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self._see("k", keys), self._see("v", values)
+        return self.see("k", keys), self.see("v", values)

@@ -1,4 +1,4 @@
-"""Experts as batches that load one at a time, so that memory does not follow their number."""
+"""Running experts in batches that load one at a time, so that memory does not grow with them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -47,6 +47,7 @@ class ExpertBank:
 
     @contextmanager
     def resident(self) -> Iterator[None]:
+        """Keep all batches onloaded."""
         self._lookahead.expect(self.batches, first=True)
         with ExitStack() as stack:
             stack.callback(self._resident.clear)
@@ -58,7 +59,7 @@ class ExpertBank:
     def onloaded(self, last: bool = False) -> Iterator[ExpertBatch]:
         """Each batch in turn, while the next are on their way.
 
-        If it is the `last` time, resident batches make room as they are passed.
+        On the `last` pass, each resident batch is offloaded as soon as it has been used.
         """
         if not self._resident:
             self._lookahead.expect(self.batches, first=True)
@@ -81,6 +82,7 @@ class ExpertBank:
             self.on_call(x, routing)
         total = torch.zeros_like(x)
         for batch in self.onloaded():
-            up, down = change(batch.up), change(batch.down)
+            up = change(batch.up)
+            down = change(batch.down)
             self.math.add_outputs(total, x, routing, batch.experts, up, down, self.on_inner)
         return total.view((*args, *kwargs.values())[0].shape)

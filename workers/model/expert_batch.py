@@ -1,4 +1,4 @@
-"""A run of experts that loads as one unit."""
+"""Consecutive experts that load as one unit."""
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,12 @@ from workers.storage.encoded import Fill
 
 
 class ExpertBatch(nn.Module):
-    """A run of experts, each matrix as [out, in]. It is its own source in the weights map."""
+    """`up` and `down` are `[experts, out, in]`. The batch is also their `WeightSource`."""
 
     def __init__(self, layout: ExpertLayout, experts: range, dtype: torch.dtype) -> None:
         super().__init__()
-        self.experts, self._layout = experts, layout
+        self.experts = experts
+        self._layout = layout
         shapes = [(len(experts), *layout.spec.shape(leaf)) for leaf in layout.spec.leaves]
         self.up, self.down = (
             nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False) for shape in shapes
@@ -35,10 +36,9 @@ class ExpertBatch(nn.Module):
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
         for key, out in tensors.items():
-            self._layout.read_into(self._leaf(key), self.experts, out)
+            for view, encoded in self.fills(key, out):
+                encoded.read_into(view)
 
     def fills(self, key: str, out: Tensor) -> list[Fill]:
-        return self._layout.fills(self._leaf(key), self.experts, out)
-
-    def _leaf(self, key: str) -> str:
-        return "down_proj" if key.rpartition(".")[2] == "down" else self._layout.spec.up
+        leaf = "down_proj" if key.rpartition(".")[2] == "down" else self._layout.spec.up
+        return self._layout.fills(leaf, self.experts, out)

@@ -1,4 +1,4 @@
-"""How a module's experts lie in the checkpoint, and what they are called in an export."""
+"""How a module's experts are stored in the checkpoint, and what they are called in an export."""
 
 from dataclasses import dataclass
 
@@ -21,10 +21,11 @@ class Piece:
 
 
 class ExpertLayout:
-    """Reads any run of experts without the others, as `[experts, out, in]`."""
+    """Reads any range of experts without the others, as `[experts, out, in]`."""
 
     def __init__(self, spec: ExpertsSpec, layout: Layout) -> None:
-        self.spec, self._layout = spec, layout
+        self.spec = spec
+        self._layout = layout
         self._origins = {leaf: layout.origins[f"{spec.name}.{leaf}"] for leaf in spec.leaves}
         self._flipped = {leaf: self._is_flipped(leaf) for leaf in spec.leaves}
 
@@ -75,9 +76,9 @@ class ExpertLayout:
 
     def read_bias(self, leaf: str, expert: int) -> Tensor | None:
         key = self._layout.key_of(f"{self.spec.name}.{leaf}_bias")
-        return (
-            None if key is None else self._layout.checkpoint.read(key, range(expert, expert + 1))[0]
-        )
+        if key is None:
+            return None
+        return self._layout.checkpoint.read(key, range(expert, expert + 1))[0]
 
     def pieces(self, leaf: str, expert: int) -> list[Piece]:
         origin = self._origins[leaf]
@@ -95,25 +96,26 @@ class ExpertLayout:
 
     def _is_flipped(self, leaf: str) -> bool:
         """Whether the checkpoint has the matrices as [in, out]. Refuses what it cannot tell."""
-        spec, origin = self.spec, self._origins[leaf]
-        name, tensors = f"{spec.name}.{leaf}", self._layout.checkpoint.tensors
+        spec = self.spec
+        origin = self._origins[leaf]
+        name = f"{spec.name}.{leaf}"
+        tensors = self._layout.checkpoint.tensors
         if (parts := origin.per_expert) is not None:
             rows, columns = self._layout.shapes[name][1:]
             shapes = {tensors[key].shape for keys in parts for key in keys}
-            if {len(keys) for keys in parts} != {spec.count} or shapes != {
-                (rows // len(parts), columns)
-            }:
+            counts = {len(keys) for keys in parts}
+            if counts != {spec.count} or shapes != {(rows // len(parts), columns)}:
                 raise InputError(f"the checkpoint's matrices for {name} do not match its config")
             return spec.transposed
-        stored, swapped = tensors[origin.keys[0]].shape, False
+        stored = tensors[origin.keys[0]].shape
+        flipped = spec.transposed
         for step in origin.operations:
             if type(step).__name__ != "Transpose" or {step.dim0, step.dim1} != {1, 2}:
                 raise InputError(
                     f"{name} is converted by {type(step).__name__} as it loads, so its experts "
                     "cannot be read one by one"
                 )
-            swapped ^= not (step.check_dims and stored == self._layout.shapes[name])
-        flipped = spec.transposed != swapped
+            flipped ^= not (step.check_dims and stored == self._layout.shapes[name])
         if stored != (spec.count, *spec.shape(leaf)[:: -1 if flipped else 1]):
             raise InputError(f"{origin.keys[0]} has shape {stored}, which its config does not give")
         return flipped

@@ -41,7 +41,7 @@ class ExpertsSpec:
 
     @property
     def expert_parameters(self) -> int:
-        """Of one expert."""
+        """The number of weights in one expert."""
         return (self.up_rows + self.width) * self.hidden
 
     def batch_size(self, budget: Budget, device: torch.device) -> int:
@@ -69,7 +69,7 @@ class Routing:
         return Routing(self.rows[which], self.experts[which], self.weights[which])
 
     def spans(self, experts: range) -> Iterator[tuple[int, slice]]:
-        """The run of pairs of each of these experts that has any."""
+        """Each of these experts that is routed to, with the slice of its pairs."""
         marks = torch.arange(experts.start, experts.stop + 1, device=self.experts.device)
         bounds = torch.searchsorted(self.experts, marks).tolist()
         for expert, start, stop in zip(experts, bounds, bounds[1:], strict=False):
@@ -82,7 +82,8 @@ def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
     for name, module in block.named_modules(prefix=prefix):
         own = dict(module._parameters.items())
         up = "gate_up_proj" if "gate_up_proj" in own else "up_proj"
-        first, down = own.get(up), own.get("down_proj")
+        first = own.get(up)
+        down = own.get("down_proj")
         if first is None or down is None or first.ndim != 3 or len(first) != len(down):
             continue
         if "gate_proj" in own:  # a third stack, which no loader reads quantized
@@ -122,7 +123,8 @@ class ExpertMath:
     """One expert at a time, with its matrices passed in and all else taken from the module."""
 
     def __init__(self, spec: ExpertsSpec, module: Any) -> None:
-        self._spec, self._module = spec, module
+        self._spec = spec
+        self._module = module
         self.is_normed = getattr(module, "has_post_expert_norm", False)
 
     def bias(self, leaf: str) -> Tensor | None:
@@ -164,7 +166,8 @@ class ExpertMath:
     ) -> None:
         """Add to `total` what these experts give, `up` and `down` being their stacked matrices."""
         for expert, span in routing.spans(experts):
-            rows, at = routing.rows[span], expert - experts.start
+            rows = routing.rows[span]
+            at = expert - experts.start
             inner = self.inner(expert, x[rows], up[at])
             if see is not None:
                 see(expert, inner, routing.select(span))
@@ -175,9 +178,8 @@ class ExpertMath:
 def stand_in(spec: ExpertsSpec, *args: Any, **kwargs: Any) -> Tensor:
     """A cheap function of an experts module's input and routing, for probing what surrounds it."""
     x, routing = routing_of(spec, args, kwargs)
-    mixed = (
-        torch.sin(x[routing.rows].roll(1, 1) + routing.experts[:, None]) * routing.weights[:, None]
-    )
+    outputs = torch.sin(x[routing.rows].roll(1, 1) + routing.experts[:, None])
+    mixed = outputs * routing.weights[:, None]
     # CUDA's `index_add_` would add a token's pairs in any order, so each gets a place of its own.
     rows, order = routing.rows.sort(stable=True)
     places = torch.arange(len(rows), device=x.device) - torch.searchsorted(rows, rows)
@@ -188,8 +190,9 @@ def stand_in(spec: ExpertsSpec, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def folds_inside(spec: ExpertsSpec, module: nn.Module) -> bool:
-    """Whether an expert's inner channels follow its value rows, on values large enough to clip."""
-    small, generator = replace(spec, width=8), torch.Generator().manual_seed(0)
+    """Whether scaling value rows only scales the inner channels, even on inputs that may clip."""
+    small = replace(spec, width=8)
+    generator = torch.Generator().manual_seed(0)
     math = ExpertMath(small, module)
     up, x = (torch.randn(rows, 8, generator=generator) for rows in (small.up_rows, 64))
     return math.bias(spec.up) is None and math.folds(0, 10 * x, up, torch.linspace(0.25, 4, 8))
@@ -203,7 +206,7 @@ def check_math(spec: ExpertsSpec, module: nn.Module) -> None:
     pair.num_experts = 2
     # Where the module allows it, the check is on a slice of each expert's width.
     width = min(spec.width, 64) if spec.routed else spec.width
-    small = ExpertsSpec(**{**vars(spec), "count": 2, "width": width})
+    small = replace(spec, count=2, width=width)
     stacks = [
         torch.randn(2, *small.shape(leaf), generator=generator) / small.shape(leaf)[1] ** 0.5
         for leaf in spec.leaves

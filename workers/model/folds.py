@@ -1,7 +1,7 @@
-"""Which norm or projection feeds which layers, found by rescaling its output and watching.
+"""Finding folds: which norm or projection can absorb channel scales for the layers that read it.
 
-A fold is kept only if undoing the factors at its readers gives the block's output again, so no
-family needs a table, and a norm that also feeds the residual stream is never touched.
+Each candidate's output is rescaled, and it is kept only if undoing that at its readers restores the
+block's output. So no family needs a table, and a norm that feeds the residual stream is left alone.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +25,9 @@ _CLOSE = 1e-4
 def find_folds(twin: nn.Module, traits: ModelTraits) -> list[list[Fold]]:
     """Each block's folds, on the twin that `observe` has made."""
     replay = Replay(twin, traits.blocks, torch.device("cpu"))
-    activations, known, found = traits.activations_of(probe_input(twin)), {}, []
+    activations = traits.activations_of(probe_input(twin))
+    known = {}  # blocks of one kind have the same folds
+    found = []
     with running(twin):
         for name, block in zip(traits.blocks, replay.blocks, strict=True):
             call = replay.call(activations)
@@ -34,9 +36,8 @@ def find_folds(twin: nn.Module, traits: ModelTraits) -> list[list[Fold]]:
             kind = (type(block), shapes, len(tree_leaves(call.shared())))
             if kind not in known:
                 by_token = {n.removeprefix(f"{name}.") for n in traits.by_token}
-                known[kind] = list(
-                    _Search(block, partial(replay.call, activations), by_token).folds()
-                )
+                search = _Search(block, partial(replay.call, activations), by_token)
+                known[kind] = list(search.folds())
             found.append([_within(name, fold) for fold in known[kind]])
             activations = replay.advance(activations, call, output)
     return found
@@ -69,10 +70,13 @@ class _Trial:
 
 
 class _Search:
+    """Tries each norm and projection of one block as the source of a fold."""
+
     def __init__(
         self, block: nn.Module, make_call: Callable[[], BlockCall], by_token: set[str]
     ) -> None:
-        self._block, self._make_call, self._by_token = block, make_call, by_token
+        self._run = lambda: block_results(block, make_call())
+        self._by_token = by_token
         self._modules = {name: module for name, module in block.named_modules() if name}
         self._widths = {spec.name: spec.hidden for spec in find_experts(block, "")}
         for name, module in self._modules.items():
@@ -81,7 +85,7 @@ class _Search:
                 self._widths[name] = weight.shape[1]
         self._inputs: dict[str, list[Tensor]] = {}
         with self._before(self._note):
-            self._expected = block_results(block, make_call())
+            self._expected = self._run()
 
     def folds(self) -> Iterator[Fold]:
         taken: set[str] = set()
@@ -107,34 +111,28 @@ class _Search:
 
     def _fold(self, name: str, module: nn.Module, factors: Tensor) -> Fold | None:
         if isinstance(module, nn.Linear):
-            hook = module.register_forward_hook(lambda _, args, output: output * factors)
-            with hook:
-                trial = self._try(factors)
-            return self._as_fold(name, trial, None)
+            with module.register_forward_hook(lambda _, args, output: output * factors):
+                return self._try(name, factors, None)
         for offset in (0.0, 1.0):
-            with _multiplied(module, factors, offset):
-                if (fold := self._as_fold(name, self._try(factors), offset)) is not None:
+            with swapped(_scaled_norm(module, factors, offset)):
+                if (fold := self._try(name, factors, offset)) is not None:
                     return fold
         return None
 
-    def _as_fold(self, name: str, trial: _Trial | None, offset: float | None) -> Fold | None:
-        if trial is None or trial.rows is None:
-            return None
-        watched = next((each for each in trial.readers if each in self._by_token), None)
-        if watched is None:
-            return None
-        return Fold(name, tuple(trial.rows.tolist()), trial.readers, watched, offset)
-
-    def _try(self, factors: Tensor) -> _Trial | None:
+    def _try(self, source: str, factors: Tensor, offset: float | None) -> Fold | None:
+        """Run the block, whose `source` has been scaled, with the factors undone at each reader."""
         trial = _Trial(factors)
         left = {name: list(inputs) for name, inputs in self._inputs.items()}
         try:
             with self._before(partial(self._undo, trial, left)):
-                results = block_results(self._block, self._make_call())
+                results = self._run()
         except (_Changed, RuntimeError, TypeError):  # the last two: its output is no plain tensor
             return None
         same = len(results) == len(self._expected) and all(map(_close, results, self._expected))
-        return trial if same else None
+        watched = next((each for each in trial.readers if each in self._by_token), None)
+        if not same or trial.rows is None or watched is None:
+            return None
+        return Fold(source, tuple(trial.rows.tolist()), trial.readers, watched, offset)
 
     def _note(self, name: str, x: Tensor) -> Tensor:
         self._inputs.setdefault(name, []).append(cloned(x))
@@ -157,7 +155,8 @@ class _Search:
         agrees = trial.rows is None or torch.equal(trial.rows, rows)
         if not agrees or (chosen == 1).any() or not _close(x / chosen, before):
             raise _Changed
-        trial.rows, trial.readers = rows, tuple(dict.fromkeys((*trial.readers, name)))
+        trial.rows = rows
+        trial.readers = tuple(dict.fromkeys((*trial.readers, name)))
         return before.clone()
 
     @contextmanager
@@ -178,13 +177,12 @@ class _Changed(Exception):
     """A layer's input changed by more than a factor for each channel."""
 
 
-@contextmanager
-def _multiplied(norm: Any, factors: Tensor, offset: float) -> Iterator[None]:
+def _scaled_norm(norm: Any, factors: Tensor, offset: float) -> dict[Any, Tensor]:
     bias = norm._parameters.get("bias")
     new = {norm.weight: (norm.weight + offset) * factors - offset}
-    new |= {bias: bias * factors} if bias is not None and bias.shape == factors.shape else {}
-    with swapped(new):
-        yield
+    if bias is not None and bias.shape == factors.shape:
+        new[bias] = bias * factors
+    return new
 
 
 @contextmanager

@@ -45,7 +45,7 @@ def _by_device(kernel: Callable[..., Any], reference: Callable[..., Any]) -> Cal
         first = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
         if not first.is_cpu:
             return kernel(*args, **kwargs)
-        # Models pass on all their keywords, and leave it to the binding to drop the foreign ones.
+        # Models pass on all their keywords, and leave it to the binding to drop the unknown ones.
         return reference(*args, **{key: each for key, each in kwargs.items() if key in taken})
 
     return call

@@ -31,7 +31,8 @@ def input_schemes(checkpoint: Checkpoint) -> list[tuple[list[str], QuantizationA
 
 
 def round_inputs(model: nn.Module, layout: Layout) -> None:
-    schemes, stored = TargetIndex(input_schemes(layout.checkpoint)), layout.checkpoint.stored
+    schemes = TargetIndex(input_schemes(layout.checkpoint))
+    stored = layout.checkpoint.stored
 
     def static(stem: str, *bases: str) -> dict[str, Tensor]:
         names = [f"{b}_{part}" for b in bases for part in ("scale", "zero_point", "global_scale")]

@@ -23,7 +23,7 @@ from workers.storage.decode import DecodedTensor
 from workers.storage.encoded import Encoded, Fill
 from workers.storage.headers import StoredTensor
 
-_BAND_BYTES = 64 << 20  # of a plain tensor at once, so that an embedding needs little staging
+_BAND_BYTES = 64 << 20  # a larger tensor is read in bands of rows, to keep staging buffers small
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Origin:
 
 
 class Layout:
-    """Serves as the source of a weights map, under the model's names."""
+    """A checkpoint as a `WeightSource`, under the model's names."""
 
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

@@ -23,7 +23,7 @@ from workers.model.twin import ModelTraits
 from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import hook_of
 from workers.offload.keeper import Keeper
-from workers.offload.stacks import find_stacks
+from workers.offload.stacks import block_names
 from workers.offload.upload import read_onto
 from workers.offload.weights_map import WeightsMap
 from workers.runtime.budget import Budget
@@ -45,10 +45,10 @@ class ModelSpec:
 
 
 class LocalModel:
-    """With `experts_of`, fused experts are taken out of their blocks and run in batches.
+    """Loads blocks on demand, and at most `prefetch_depth` blocks or expert batches ahead.
 
-    It says which of a module's experts, given their number, are this worker's. At most
-    `prefetch_depth` blocks and batches of experts are loaded ahead.
+    `experts_of` maps a module's number of experts to those that this worker owns. Unless it is
+    None, fused experts are taken out of their blocks and run in batches.
     """
 
     def __init__(
@@ -63,11 +63,13 @@ class LocalModel:
         checkpoint: Checkpoint | None = None,
         prefetch_depth: int | None = None,
     ) -> None:
-        self.spec, self.device, self._budget = spec, device, budget
+        self.spec = spec
+        self.device = device
+        self._budget = budget
         self.checkpoint = checkpoint or Checkpoint(spec.folder, spec.decoded)
         self.module = build_skeleton(self.checkpoint, spec.dtype, spec.trust_remote_code)
         self.layout = Layout(self.module, self.checkpoint)
-        if device.type == "cpu" and experts_of is not None:  # else the blocks are a caller's to use
+        if device.type == "cpu" and experts_of is not None:  # else user code gets the blocks
             speed_up_linears(self.module)
         self.names = spec.traits.blocks
         self.replay = Replay(self.module, self.names, device)
@@ -82,26 +84,22 @@ class LocalModel:
         for name, buffer in self.module.named_buffers(remove_duplicate=False):
             if name in self.layout.origins:
                 buffer.data = self.layout.read(name).to(buffer.dtype)
-        towers = [
-            self.module.get_submodule(name)
-            for names in find_stacks(self.module).values()
-            for name in names
-            if name not in self.names and self.module.get_submodule(name)._modules
-        ]
+        others = [name for name in block_names(self.module) if name not in self.names]
+        towers = [block for block in map(self.module.get_submodule, others) if block._modules]
         self.dispatch.attach(self.module, "", [*self.blocks, *towers], self.layout)
 
     def expert_batches(self, index: int) -> list[ExpertBatch]:
         return [batch for bank in self.banks[index] for batch in bank.batches]
 
     def prefetch(self, index: int) -> None:
-        """Start on a block and its experts. What has no room yet follows when it has."""
+        """Queue a block and its experts, to be loaded as soon as the budget has room."""
         self.lookahead.expect([self.blocks[index], *self.expert_batches(index)])
 
     @contextmanager
     def onloaded(
         self, index: int, upcoming: int | None = None, with_experts: bool = True
     ) -> Iterator[nn.Module]:
-        """Have one block on the device, with its experts if they fit, and start on another."""
+        """Have one block on the device, with its experts if they fit, and prefetch `upcoming`."""
         banks = self.banks[index]
         forwards: dict[nn.Module, Callable[..., Any]] = {b.module: b.forward for b in banks}
         with ExitStack() as stack:
@@ -115,7 +113,7 @@ class LocalModel:
                 if upcoming is not None:
                     self.prefetch(upcoming)
             elif upcoming is not None and 4 * dense <= self._budget.device_weights:
-                self.lookahead.expect([self.blocks[upcoming]])  # the rest is for passing experts
+                self.lookahead.expect([self.blocks[upcoming]])  # expert batches need the rest
             yield self.blocks[index]
 
     @contextmanager
@@ -139,13 +137,12 @@ class LocalModel:
 
     def exact_weight(self, projection: Projection) -> Tensor:
         """An onloaded weight, read again if the compute type has rounded the source's."""
-        weight = self.module.get_parameter(f"{projection.name}.weight")
+        name = f"{projection.name}.weight"
+        weight = self.module.get_parameter(name)
         if weight.dtype in (torch.float32, projection.dtype):
             return weight
         info = TensorInfo(projection.shape, projection.dtype)
-        return read_onto(
-            self.dispatch.weights.copier, self.layout, f"{projection.name}.weight", info
-        )
+        return read_onto(self.dispatch.weights.copier, self.layout, name, info)
 
     def _take_experts(
         self, block: nn.Module, name: str, experts_of: Callable[[int], range]

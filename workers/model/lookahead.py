@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from itertools import islice
 
 from torch import nn
@@ -10,14 +11,14 @@ from workers.offload.dispatch import Dispatch
 from workers.runtime.timeline import Timeline
 
 
+@dataclass(eq=False)
 class Lookahead:
-    """As many as the budget has room for are on their way, up to `depth`."""
+    """A queue of modules. As many as the budget has room for are prefetched, up to `depth`."""
 
-    def __init__(self, dispatch: Dispatch, timeline: Timeline, depth: int | None = None) -> None:
-        self._dispatch = dispatch
-        self._timeline = timeline
-        self._depth = depth
-        self._queue: dict[nn.Module, None] = {}
+    dispatch: Dispatch
+    timeline: Timeline
+    depth: int | None = None
+    _queue: dict[nn.Module, None] = field(default_factory=dict, init=False)
 
     def expect(self, modules: Iterable[nn.Module], first: bool = False) -> None:
         added = dict.fromkeys(modules)
@@ -29,13 +30,13 @@ class Lookahead:
         """Have a module on the device. The room that it leaves goes to the next ones."""
         self._queue.pop(module, None)
         with ExitStack() as stack:
-            with self._timeline.phase("load"):
-                stack.enter_context(self._dispatch.holding(module))
+            with self.timeline.phase("load"):
+                stack.enter_context(self.dispatch.holding(module))
             self._fill()
             yield
         self._fill()
 
     def _fill(self) -> None:
-        for module in islice(self._queue, self._depth):
-            if not self._dispatch.prefetch(module):
+        for module in islice(self._queue, self.depth):
+            if not self.dispatch.prefetch(module):
                 break

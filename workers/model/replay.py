@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from workers.errors import RunError
 
 
 class Keep(enum.IntEnum):
-    """How much of the past a model's forward still looks at. Most need the least."""
+    """Which earlier outputs a model's forward reads again. Most need only the last block's."""
 
     LAST_OUTPUT = 0
     ENTRY_OUTPUTS = 1  # also what the embedding and the towers gave
@@ -56,9 +56,10 @@ class BlockCall:
     """The arguments of one call of a block. It unpacks as `args, kwargs`."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
         named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        # The arguments through which blocks can hand state to later ones, as the parent made them.
+        # Blocks can pass state to later ones in mapping arguments; `_fresh` is how those began.
         self._mappings = {key: each for key, each in named if isinstance(each, MutableMapping)}
         self._fresh = {key: dict(mapping) for key, mapping in self._mappings.items()}
 
@@ -135,17 +136,21 @@ def outside_modules(model: nn.Module, blocks: list[str], prefix: str = "") -> di
 
 
 class Replay:
+    """Steps through a model: `call` and `advance` for each block in turn, then `finish`."""
+
     def __init__(self, model: nn.Module, blocks: list[str], device: torch.device) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
         self.blocks = [model.get_submodule(name) for name in blocks]
         self._outside = outside_modules(model, blocks)
         self._fixed = without_cache(model)
         # Any mask keeps attention off the flash kernel. Set this only for rows that are padded on
-        # the right, and a model whose `Behaviour.needs_mask` is false.
+        # the right, and a model whose `ModelTraits.needs_mask` is false.
         self.omits_mask = False
 
     def call(self, activations: Activations) -> BlockCall:
-        """The arguments of the next block. The first call also fills `carry.entry`."""
+        """The arguments of the next block. The first call also fills `activations.entry`."""
+        index = len(activations.outputs)
         calls: list[BlockCall] = []
 
         def catch(*args: Any, **kwargs: Any) -> None:
@@ -153,23 +158,19 @@ class Replay:
             raise Stop
 
         try:
-            self._forward(activations, {self.blocks[len(activations.outputs)]: catch}, {})
+            self._forward(activations, {self.blocks[index]: catch}, {})
         except Stop:
             return calls[0].restore(activations.shared)
-        raise RunError(
-            f"the model's forward did not call block {len(activations.outputs)} on this input"
-        )
+        raise RunError(f"the model's forward did not call block {index} on this input")
 
     def advance(self, activations: Activations, call: BlockCall, output: Any) -> Activations:
         """The state after the block gave `output` for `call`."""
         earlier = activations.outputs
         if earlier and activations.keep < Keep.ALL_OUTPUTS:
             earlier = (*earlier[:-1], _with_placeholders(earlier[-1]))
-        entry = (
-            activations.entry
-            if activations.keep >= Keep.ENTRY_OUTPUTS
-            else _with_placeholders(activations.entry)
-        )
+        entry = activations.entry
+        if activations.keep < Keep.ENTRY_OUTPUTS:
+            entry = _with_placeholders(entry)
         added = {key: activations.shared.get(key, {}) | new for key, new in call.shared().items()}
         shared = activations.shared | added
         return replace(activations, outputs=(*earlier, output), entry=entry, shared=shared)
@@ -184,15 +185,10 @@ class Replay:
         forwards: dict[nn.Module, Callable[..., Any]],
         more: dict[str, Any],
     ) -> Any:
-        blanks: dict[Placeholder, Tensor] = {}
-
-        def blank(placeholders: Placeholder) -> Tensor:
-            if placeholders not in blanks:
-                fill = torch.nan if placeholders.dtype.is_floating_point else 0
-                blanks[placeholders] = torch.full(
-                    placeholders.shape, fill, dtype=placeholders.dtype, device=self._device
-                )
-            return blanks[placeholders]
+        @cache
+        def blank(like: Placeholder) -> Tensor:
+            fill = torch.nan if like.dtype.is_floating_point else 0
+            return torch.full(like.shape, fill, dtype=like.dtype, device=self._device)
 
         def again(value: Any) -> Any:  # a copy, since the model may change it in place
             if isinstance(value, Placeholder):
@@ -232,12 +228,9 @@ def _without_users_hooks(blocks: list[nn.Module]) -> Iterator[None]:
 
     transformers' own hooks stay, as they collect the hidden states.
     """
-    tables: list[dict[int, Any]] = [
-        table
-        for each in blocks
-        for table in (each._forward_pre_hooks, each._forward_hooks)
-        if table
-    ]
+    tables: list[dict[int, Any]] = []
+    for block in blocks:
+        tables += filter(None, (block._forward_pre_hooks, block._forward_hooks))
     before = [dict(table) for table in tables]
     for table in tables:
         for key, hook in list(table.items()):
@@ -253,6 +246,4 @@ def _without_users_hooks(blocks: list[nn.Module]) -> Iterator[None]:
 
 
 def _with_placeholders(value: Any) -> Any:
-    return tree_map_only(
-        Tensor, lambda tensor: Placeholder(tuple(tensor.shape), tensor.dtype), value
-    )
+    return tree_map_only(Tensor, lambda x: Placeholder(tuple(x.shape), x.dtype), value)

@@ -32,9 +32,10 @@ def restack(
     made = {}
     for parent in [found[1] for key in tensors if (found := _FIRST_PIECE.fullmatch(key))]:
         spec = by_name.get(model_name(f"{parent}.down_proj").rpartition(".")[0])
-        for leaf in spec.leaves if spec else ():
+        if spec is None:
+            continue
+        for leaf in spec.leaves:
             for kind, ending in (("weight", ""), ("bias", "_bias")):
-                assert spec is not None
                 if (stack := _take(tensors, spec, parent, leaf, kind)) is not None:
                     tensors[f"{parent}.{leaf}{ending}"] = stack
                     made[f"{spec.name}.{leaf}{ending}"] = f"{parent}.{leaf}{ending}"

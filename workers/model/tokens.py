@@ -1,4 +1,4 @@
-"""Which rows of a tensor inside a block are which tokens."""
+"""Matching the rows of a tensor inside a block to tokens, so that padding can be left out."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Watching a model's behaviour on a twin that costs almost nothing to run.
+"""Finding a model's `ModelTraits` by running a twin: a copy that costs almost nothing to run.
 
 The twin has the model's own config, depth and code. Its weights are random and take no memory,
 and its large products are cut short, so it runs in moments at any size.
@@ -30,9 +30,13 @@ from workers.model.replay import (
 from workers.model.tokens import is_by_token
 from workers.offload.stacks import find_stacks
 
-_BATCH, _LENGTH, _SHORT = 2, 13, 7
+_BATCH = 2
+_LENGTH = 13
+_SHORT = 7  # real tokens in the probe's padded row
 _RANK = 32  # rows of a large weight that the twin multiplies by
 _SAME = 1e-4  # relative; two attention kernels differ by less in float32
+# What a forward may raise when it meets a placeholder in place of an output that it needs.
+_REPLAY_ERRORS = (RunError, RuntimeError, ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Mode
 
 @contextmanager
 def running(twin: nn.Module) -> Iterator[None]:
-    """Within this the twin can be run: its experts are stood in for, and its products cut short."""
+    """Make the twin cheap to run: `stand_in` replaces its experts, and large matmuls are cut."""
     stand_ins: dict[nn.Module, Callable[..., Any]] = {
         twin.get_submodule(spec.name): partial(stand_in, spec) for spec in find_experts(twin, "")
     }
@@ -124,6 +128,8 @@ def _randomize(model: nn.Module) -> None:
 
 
 class _ShortProducts(TorchFunctionMode):
+    """Multiplies by only `_RANK` rows of a large weight, and repeats the result to full width."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -140,16 +146,15 @@ def probe_input(model: Any) -> dict[str, Tensor]:
     settings = {**vars(config.get_text_config()), **vars(config)}
     special = {v for k, v in settings.items() if "token" in k and isinstance(v, int)}
     usable = torch.tensor([i for i in range(min(vocabulary, 256)) if i not in special])
-    picks = torch.randint(
-        len(usable), (_BATCH, _LENGTH), generator=torch.Generator().manual_seed(0)
-    )
+    generator = torch.Generator().manual_seed(0)
+    picks = torch.randint(len(usable), (_BATCH, _LENGTH), generator=generator)
     mask = torch.ones(_BATCH, _LENGTH, dtype=torch.long)
     mask[1, _SHORT:] = 0
     return {"input_ids": usable[picks], "attention_mask": mask}
 
 
 def _run(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-    with _same_chance():
+    with _seeded():
         return _main_output(model(**inputs, **without_cache(model)))
 
 
@@ -158,7 +163,7 @@ def _main_output(output: Any) -> Tensor:
 
 
 @contextmanager
-def _same_chance() -> Iterator[None]:
+def _seeded() -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield
@@ -213,21 +218,13 @@ def _least_to_keep(
     for keep in Keep:
         activations = Activations(cloned(inputs), keep)
         try:
-            with _same_chance():
+            with _seeded():
                 for block in replay.blocks:
                     call = replay.call(activations)
-                    activations = replay.advance(
-                        activations, call, block(*call.args, **call.kwargs)
-                    )
+                    output = block(*call.args, **call.kwargs)
+                    activations = replay.advance(activations, call, output)
                 output = _main_output(replay.finish(activations))
-        except (
-            RunError,
-            RuntimeError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except _REPLAY_ERRORS as error:
             problem = repr(error)
             continue
         if output.shape == expected.shape and torch.allclose(output, expected, 1e-5, 1e-6):
@@ -255,7 +252,7 @@ def _needs_mask(model: Any, text: dict[str, Tensor]) -> bool:
     try:
         masked = _run(model, {"input_ids": ids, "attention_mask": mask})
         bare = _run(model, {"input_ids": ids})
-    except Exception:  # whatever the model's own code raises for the lack of it
+    except Exception:  # whatever the model's own code raises when it has no mask
         return True
     if masked.shape[:2] != mask.shape or bare.shape != masked.shape:
         return True
