@@ -51,7 +51,7 @@ class Matrices:
         return self._plan.solvers.get(name, self._usual)
 
     def coarse_rounding(self) -> Rounding | None:
-        """The input rounding that all projections share, if it is dynamic and under 8 bits."""
+        """The input rounding of all projections, if it is under 8 bits and needs no calibration."""
         found = {self.settings(name).inputs for name in self._projections}
         inputs = found.pop() if len(found) == 1 and not self._plan.folds else None
         coarse = inputs is not None and inputs.dynamic and inputs.grid.bits < 8
@@ -82,9 +82,8 @@ class Matrices:
         weight = torch.cat([self.smoother.weight(projection.name) for projection in projections])
         squares = ranges.squares if ranges is not None and ranges.tokens else None
         spanning = None
-        if (grid := settings.grid) is not None and (
-            grid.tile_rows is None or grid.scale_format == "e4m3"
-        ):
+        grid = settings.grid
+        if grid is not None and (grid.tile_rows is None or grid.scale_format == "e4m3"):
             scales = [
                 self._layer_scale(p, settings, squares).expand(1, p.shape[0]) for p in projections
             ]
@@ -108,6 +107,5 @@ class Matrices:
 
 
 def _slices(projections: list[Projection]) -> list[slice]:
-    return [
-        slice(*pair) for pair in pairwise(accumulate((p.shape[0] for p in projections), initial=0))
-    ]
+    bounds = accumulate((each.shape[0] for each in projections), initial=0)
+    return [slice(*pair) for pair in pairwise(bounds)]
