@@ -25,12 +25,14 @@ def manifest_of(layout: Layout, state: dict[str, Tensor], touched: set[str]) -> 
     names: dict[str, list[str]] = {}
     deleted: set[str] = set()
     for name in sorted(touched):
-        origin, group = layout.origins.get(name), layout.made_with(name)
+        origin = layout.origins.get(name)
+        group = layout.made_with(name)
         if not any(each in state for each in group):
             deleted.update(origin.keys if origin else ())
             continue
         for key, value in as_stored(layout, {n: state.get(n) for n in group}).items():
-            held[key], names[key] = TensorInfo.of(value), group
+            held[key] = TensorInfo.of(value)
+            names[key] = group
     return Manifest(held, frozenset(deleted - held.keys()), names)
 
 
@@ -58,7 +60,8 @@ def stored_name(layout: Layout, name: str) -> str:
     parent = name
     while parent := parent.rpartition(".")[0]:
         for relative in (each for each in layout.origins if each.startswith(f"{parent}.")):
-            key, ending = layout.key_of(relative), relative.removeprefix(parent)
+            key = layout.key_of(relative)
+            ending = relative.removeprefix(parent)
             if key is not None and key.endswith(ending):
                 return key.removesuffix(ending) + name.removeprefix(parent)
     return name

@@ -1,4 +1,4 @@
-"""Modules that a user has given a compressed-tensors scheme and scales, as they are stored."""
+"""Packing for saving the modules that a user has given a compressed-tensors scheme and scales."""
 
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors.format import infer_module_format

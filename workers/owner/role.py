@@ -3,7 +3,7 @@
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,14 +21,14 @@ from workers.model.replay import BlockCall, Keep
 from workers.offload.contexts import without_hooks
 from workers.owner.changes import Manifest, as_stored, manifest_of, stored_name
 from workers.owner.compressed import compress, scheme_to_store
-from workers.owner.transaction import undone_on_error
+from workers.owner.transaction import Transaction
 from workers.runtime.call import Call, Result
 from workers.storage.shards import Shard
 
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception as a value: it leaves the worker sound, and need not survive pickling."""
+    """An exception returned as a value, so the worker lives on and it need not be picklable."""
 
     kind: type[Exception]
     message: str
@@ -39,7 +39,8 @@ class Batches(Sequence[BlockCall]):
     """A block's calls, made one at a time from activations that may lie on disk."""
 
     def __init__(self, count: int, make: Callable[[int], BlockCall]) -> None:
-        self._numbers, self._make = range(count), make
+        self._numbers = range(count)
+        self._make = make
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -95,11 +96,20 @@ class Owner:
     # Changes
 
     def edit(self, index: int, fn: Callable[..., Any], tag: str | None, count: int) -> Any:
-        """Call `fn` on the plain, onloaded block, with its `count` calls if there is a stream."""
+        """Call `fn` on the plain, onloaded block; with a `tag`, also on its `count` batches."""
         model = self._model
-        block, prefix = model.blocks[index], f"{model.names[index]}."
-        with self._opened(index), undone_on_error(block, prefix) as before, ExitStack() as stack:
-            more = [] if tag is None else [self._batches(stack, tag, index, count)]
+        block = model.blocks[index]
+        prefix = f"{model.names[index]}."
+        with ExitStack() as stack:
+            hooks = model.dispatch.hooks_under(block)
+            stack.enter_context(without_hooks(model.dispatch, hooks, model.device))
+            if (upcoming := self._upcoming(index)) is not None:
+                model.prefetch(upcoming)
+            before = stack.enter_context(Transaction(block, prefix))
+            more = []
+            if tag is not None:
+                call_for = stack.enter_context(model.trunk())
+                more.append(Batches(count, lambda n: call_for(self._ring.peek(tag, index, n))))
             result = fn(block, index, *more)
             if isinstance(result, nn.Module):
                 if result not in set(block.modules()):
@@ -116,7 +126,8 @@ class Owner:
         return dict(self._manifests)
 
     def read(self, index: int, key: str) -> Tensor:
-        manifest, model = self._manifests[index], self._model
+        manifest = self._manifests[index]
+        model = self._model
         if key not in manifest.held:
             return model.checkpoint.read(key)
         values = {name: model.value(name) for name in manifest.names[key]}
@@ -130,12 +141,14 @@ class Owner:
         given: dict[str, Tensor],
         layout: str | None,
     ) -> tuple[list[Shard], dict[str, QuantizationScheme]]:
-        """Write the tensors in `dtypes`, the `given` in place of the block's own.
+        """Write the tensors named in `dtypes`. Those in `given` replace the block's own.
 
         Returns the shards, and the scheme of each module that was stored with one.
         """
-        model, left = self._model, dict(dtypes)
-        writer, schemes = self._context.uploader.writer(f"model-{index + 1:05d}"), {}
+        model = self._model
+        left = dict(dtypes)
+        writer = self._context.uploader.writer(f"model-{index + 1:05d}")
+        schemes = {}
 
         def take(key: str) -> Tensor:
             return (given[key] if key in given else self.read(index, key)).to(left.pop(key))
@@ -158,16 +171,3 @@ class Owner:
     def _upcoming(self, index: int) -> int | None:
         following = index + self._size
         return following if following < len(self._model.blocks) else None
-
-    @contextmanager
-    def _opened(self, index: int) -> Iterator[None]:
-        model = self._model
-        hooks = model.dispatch.hooks_under(model.blocks[index])
-        with without_hooks(model.dispatch, hooks, model.device):
-            if (upcoming := self._upcoming(index)) is not None:
-                model.prefetch(upcoming)
-            yield
-
-    def _batches(self, stack: ExitStack, tag: str, index: int, count: int) -> Batches:
-        call_for = stack.enter_context(self._model.trunk())
-        return Batches(count, lambda number: call_for(self._ring.peek(tag, index, number)))

@@ -1,8 +1,7 @@
 """Undoing whatever a user's function did to a block, if it fails."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +10,8 @@ from workers.runtime.slabs import as_bytes
 from workers.runtime.tensor_info import TensorInfo
 
 
-class Snapshot:
-    """A plain module's attributes, hooks, children and values. The values are kept on the host."""
+class Transaction(AbstractContextManager["Transaction"]):
+    """Copies a plain module's attributes, hooks, children and values; an error restores them."""
 
     def __init__(self, module: nn.Module, prefix: str) -> None:
         self._attributes = [(each, dict(vars(each))) for each in module.modules()]
@@ -38,7 +37,9 @@ class Snapshot:
         changed = {name for name in kept if not _same(state[name], self._state[name])}
         return changed | (state.keys() ^ self._state.keys())
 
-    def restore(self) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            return
         for module, attributes in self._attributes:
             vars(module).clear()
             vars(module).update(attributes)
@@ -47,16 +48,6 @@ class Snapshot:
             container.update(contents)
         for tensor, (data, value) in self._values.items():
             tensor.data = data.copy_(value)
-
-
-@contextmanager
-def undone_on_error(module: nn.Module, prefix: str) -> Iterator[Snapshot]:
-    snapshot = Snapshot(module, prefix)
-    try:
-        yield snapshot
-    except BaseException:
-        snapshot.restore()
-        raise
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
