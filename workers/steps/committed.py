@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
-from workers.compress.grid import Grid
 from workers.compress.inputs import Rounding
 from workers.compress.packing import WEIGHT_PARTS, unpack
 from workers.compress.solver import SolverSettings
@@ -18,25 +17,20 @@ from workers.storage.store import ReadOnlyStore
 
 
 class Committed:
-    def __init__(
-        self, folder: Path, shards: list[Shard], grid: Grid | None, store: ReadOnlyStore
-    ) -> None:
-        """`grid` is that of the matrices for which no settings are given."""
-        self._usual = SolverSettings(grid=grid)
+    def __init__(self, folder: Path, shards: list[Shard], store: ReadOnlyStore) -> None:
         headers = (read_header(folder / shard.file, store) for shard in shards)
         self._tensors = {name: tensor for header in headers for name, tensor in header.items()}
 
     def tensor(self, key: str) -> Tensor:
         return self._tensors[key].read()
 
-    def weight(self, stem: str, settings: SolverSettings | None = None) -> Tensor:
+    def weight(self, stem: str, settings: SolverSettings) -> Tensor:
         stored = self._parts(f"{stem}.", WEIGHT_PARTS)
-        grid = (settings or self._usual).grid
         if masked := self._parts(f"{stem}.", BITMASK_PARTS):
             stored["weight"] = from_bitmask(masked)
-        if grid is None or "weight_scale" not in stored:
+        if settings.grid is None or "weight_scale" not in stored:
             return stored["weight"]
-        return unpack(stored, grid).dense()
+        return unpack(stored, settings.grid).dense()
 
     def rounding(self, stem: str, settings: SolverSettings) -> Rounding | None:
         static = self._parts(f"{stem}.input_", ("scale", "zero_point", "global_scale"))
@@ -45,7 +39,7 @@ class Committed:
         return Rounding(settings.inputs, static) if settings.inputs else None
 
     def experts(
-        self, layout: ExpertLayout, batch: ExpertBatch, settings: SolverSettings | None = None
+        self, layout: ExpertLayout, batch: ExpertBatch, settings: SolverSettings
     ) -> tuple[Tensor, Tensor, dict[tuple[str, int], Rounding]]:
         """A batch's matrices, and the rounding of the input of each matrix and expert."""
         roundings = {}
@@ -55,7 +49,7 @@ class Committed:
             for expert, matrix in zip(batch.experts, stack, strict=True):
                 for piece in layout.pieces(leaf, expert):
                     matrix[piece.rows] = self.weight(piece.stem, settings)
-                    if (rounding := self.rounding(piece.stem, settings or self._usual)) is not None:
+                    if (rounding := self.rounding(piece.stem, settings)) is not None:
                         roundings[leaf, expert] = rounding
         return up, down, roundings
 

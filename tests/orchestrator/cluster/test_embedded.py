@@ -69,7 +69,9 @@ class Command:
         return found
 
     def actors(self):
-        return [p for p in self.seen if p.is_running() and p.cmdline()[0].startswith("ray::WorkerActor")]
+        return [
+            p for p in self.seen if p.is_running() and p.cmdline()[0].startswith("ray::WorkerActor")
+        ]
 
 
 def is_loopback(address):

@@ -30,7 +30,7 @@ from workers.storage.shards import ShardWriter
 CPU, LIKE, SLOW, FAST = torch.device("cpu"), torch.empty(64), 0.03, 0.0
 WAITS = {"wait": LateStreams, "block": LateStreams, "keep": LateStreams}
 WAITS |= {"settle": Copier, "hold": Copier, "use": Copier, "_await": Tiers}
-FILES = "checkpoint/shards offload/copies offload/prefetch offload/weights_map"
+FILES = "storage/shards runtime/copies offload/prefetch offload/weights_map"
 FILES += " offload/upload runtime/tiers runtime/table"
 
 
@@ -183,7 +183,7 @@ def waits():
                 yield pytest.param(node.attr, path, node.lineno, id=f"{path.name}:{node.lineno}")
 
 
-def test_values_are_right_whichever_lane_is_late(tmp_path):
+def test_values_are_right_whichever_stream_is_late(tmp_path):
     assert [scene for scene, right in outcomes(tmp_path) if not right] == []
     assert len(list(waits())) >= 16
 

@@ -113,8 +113,7 @@ class SequentialPass(CalibrationPass):
                 )
                 committed = None
                 if shards is not None:
-                    store = context.uploader.store
-                    committed = Committed(self._task.folder, shards, self._task.solver.grid, store)
+                    committed = Committed(self._task.folder, shards, context.uploader.store)
                 calibration = BlockCalibration(block, pair, self._rounds, committed)
                 yield from calibration.run(self._preparing_steps(block), stages)
                 saving = block.finish() if committed is None else None
