@@ -38,7 +38,8 @@ def write_exports(work: Path) -> None:
     from scripts.readback import decode
     from scripts.tiny import save_tiny, token_rows
 
-    source, rows = save_tiny("llama", work / "source", layers=2), token_rows([64] * 8)
+    source = save_tiny("llama", work / "source", layers=2)
+    rows = token_rows([64] * 8)
     for layout, sparsity in FORMATS.items():
         for scheme in SCHEMES:
             job = {"scheme": scheme, "sparsity": sparsity, "ignore": "*.o_proj", "quiet": True}
@@ -69,7 +70,8 @@ def read_exports(work: Path) -> bool:
                     model.get_parameter(key).requires_grad_(False).data = value
             compressor.decompress_model(model)
         finite = bool(model(torch.arange(3, 20)[None]).logits.isfinite().all())
-        state, wanted = model.state_dict(), load_file(expected)
+        state = model.state_dict()
+        wanted = load_file(expected)
         wrong = [key for key, value in wanted.items() if not torch.equal(state[key], value)]
         right.append(finite and not wrong)
         verdict = f"all {len(wanted)} tensors equal" if right[-1] else f"WRONG: {wrong[:3]}"

@@ -30,7 +30,7 @@ from scripts.testbed.warm import Forks
 
 ROOT = Path(__file__).parents[1]
 HANG_S = 5
-# Who passes through which phase, and how often at the least.
+# Which process enters each phase, and the least number of times that it does.
 PHASES = {
     ("driver", "plan"): 1,
     ("driver", "start"): 1,
@@ -78,7 +78,8 @@ class Fault:
 def seeded(seed: int) -> Iterator[Fault]:
     """Each round of 13 has every phase, and 6 rounds have every blow in every phase."""
     draw = random.Random(seed)
-    phases, blows = draw.sample(list(PHASES), len(PHASES)), draw.sample(BLOWS, len(BLOWS))
+    phases = draw.sample(list(PHASES), len(PHASES))
+    blows = draw.sample(BLOWS, len(BLOWS))
     for count, (role, phase) in enumerate(itertools.cycle(phases)):
         victim, blow = blows[count % len(blows)]
         if count >= len(phases) * len(blows):
@@ -87,10 +88,8 @@ def seeded(seed: int) -> Iterator[Fault]:
                 ("worker", "solve") if (role, blow) == ("driver", "stall") else (role, phase)
             )
         entry = draw.randint(1, PHASES[role, phase])
-        schedule, family = (
-            draw.choice(["pipeline", "sequential"]),
-            draw.choice(["llama", "mixtral"]),
-        )
+        schedule = draw.choice(["pipeline", "sequential"])
+        family = draw.choice(["llama", "mixtral"])
         yield Fault(victim, blow, role, phase, entry, schedule, family)
 
 
@@ -99,7 +98,9 @@ class Trial:
         from scripts.tiny import save_tiny, token_rows  # each fork imports this file again
 
         self._forks = forks
-        self._nodes, self._work, self._serial = nodes, work, itertools.count()
+        self._nodes = nodes
+        self._work = work
+        self._serial = itertools.count()
         for name, rows in (("rows", token_rows([64] * 16)), ("judge", token_rows([64] * 32, 1))):
             (work / f"{name}.jsonl").write_text("".join(f'{{"input_ids": {r}}}\n' for r in rows))
         self._model = cache(lambda family: save_tiny(family, work / family, layers=8))
@@ -136,7 +137,7 @@ class Trial:
             if not driver.is_alive():
                 return False
             time.sleep(0.02)
-        if fault.blow == "stall":  # it stays in the trap, with its heart beating
+        if fault.blow == "stall":  # it stays in the trap, still sending heartbeats
             return True
         caught = psutil.Process(int(fired.name.removeprefix("fired-")))
         if fault.victim == "driver":
@@ -210,7 +211,8 @@ def _report(out: Path) -> dict[str, Any]:
 
 
 def _compare(fault: Fault, report: dict[str, Any], expected: dict[str, Any]) -> tuple[bool, str]:
-    workers, restarts = len(report["workers"]), len(report["restarts"])
+    workers = len(report["workers"])
+    restarts = len(report["restarts"])
     facts = f"{restarts} restarts, {workers} workers, {report['replayed_blocks']} blocks replayed"
     if bool(restarts) != (fault.victim != "driver"):
         return False, f"the run took the fault wrongly: {facts} {report['restarts']}"
@@ -248,7 +250,8 @@ def main() -> None:
                 started = time.monotonic()
                 right, how = trial.judge(fault)
                 lost += not right
-                verdict, seconds = "right" if right else "WRONG", time.monotonic() - started
+                verdict = "right" if right else "WRONG"
+                seconds = time.monotonic() - started
                 print(f"{fault} | {verdict} | {how} | {seconds:.0f} s", flush=True)
     print(f"{len(faults) - lost} of {len(faults)} runs right")
     sys.exit(bool(lost))

@@ -30,7 +30,8 @@ from workers.context import WAYS
 from workers.errors import size
 from workers.runtime.timeline import Timeline
 
-DENSE, EXPERTS = "Llama-3-8B", "Qwen3-30B-A3B"
+DENSE = "Llama-3-8B"
+EXPERTS = "Qwen3-30B-A3B"
 PARTS = ("kernels", "agreement", "rates", "speed", "forward")
 AIMS = {"pipeline": 3.0, "sequential": 1.5}  # times the baseline's speed
 _TINY = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "num_attention_heads": 4}
@@ -40,7 +41,10 @@ _VOCABULARY = 8192
 
 class Check:
     def __init__(self, device: torch.device, tiny: bool, work: Path) -> None:
-        self.device, self.tiny, self.work, self.wrong = device, tiny, work, 0
+        self.device = device
+        self.tiny = tiny
+        self.work = work
+        self.wrong = 0
         self.group, self.length, self.rows = (32, 32, 8) if tiny else (128, 2048, 512)
         self._serial = itertools.count()
 
@@ -57,10 +61,12 @@ class Check:
                 self.judge(codes < 0.002 and gap < 1e-4, said)
 
     def agreement(self) -> None:
-        """Rounding is chaotic, so codes differ; the errors of right solutions do not."""
+        """Compares errors, not codes: float noise flips codes even between correct runs."""
         for name, schedule in itertools.product((DENSE, EXPERTS), AIMS):
-            source, ids = self.model(name, 1), self.ids(4, self.length // 2)
-            original, sides = read_tensors(source), []
+            source = self.model(name, 1)
+            ids = self.ids(4, self.length // 2)
+            original = read_tensors(source)
+            sides = []
             for device in (torch.device("cpu"), self.device):
                 out, report = self.run(source, ids, device, schedule=schedule)
                 far = [distance(w, original[key]) for key, w in decode(out).items()]
@@ -124,7 +130,8 @@ class Check:
 
     def forward(self) -> None:
         found = rates.forwards(self.model(DENSE, 4), self.ids(4, self.length), self.device)
-        gap, pinned = found.pop("gap"), found.pop("pinned", None)
+        gap = found.pop("gap")
+        pinned = found.pop("pinned", None)
         times = ", ".join(f"{way} {seconds * 1000:.1f} ms" for way, seconds in found.items())
         self.judge(gap < 1e-3, f"a forward: {times}; logits differ by {gap:.1e}")
         if pinned is not None:
@@ -153,7 +160,8 @@ class Check:
         **more: Any,
     ) -> tuple[Path, dict[str, Any]]:
         """With `waiting`, a phase ends when the device has done its work, not when it is queued."""
-        charge, out = Timeline._charge, self.work / f"out-{next(self._serial)}"
+        charge = Timeline._charge
+        out = self.work / f"out-{next(self._serial)}"
 
         def charge_when_done(timeline: Timeline) -> None:
             torch.cuda.current_stream(device).synchronize()
@@ -176,8 +184,9 @@ class Check:
         print("right:" if right else "WRONG:", text, flush=True)
 
     def aim(self, met: bool, text: str, aim: str) -> None:
-        applies = self.device.type == "cuda" and not self.tiny
-        print(f"  {text}" + f" (aim: {aim}; {'met' if met else 'MISSED'})" * applies, flush=True)
+        if self.device.type == "cuda" and not self.tiny:
+            text += f" (aim: {aim}; {'met' if met else 'MISSED'})"
+        print(f"  {text}", flush=True)
 
 
 def main() -> None:
@@ -187,7 +196,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="small shapes, to try the script")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    args, started = parser.parse_args(), time.perf_counter()
+    args = parser.parse_args()
+    started = time.perf_counter()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU; --device cpu --tiny runs without one")
     device = torch.device("cuda:0" if args.device == "cuda" else "cpu")

@@ -61,7 +61,8 @@ def decode(folder: Path) -> dict[str, Tensor]:
 
 
 def _matrix(parts: dict[str, Tensor], args: dict[str, Any]) -> Tensor:
-    scale, bits = parts["weight_scale"], args["num_bits"]
+    scale = parts["weight_scale"]
+    bits = args["num_bits"]
     scale = torch.exp2(scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
     scale = torch.atleast_2d(scale / parts.get("weight_global_scale", 1))
     if "weight_shape" in parts:
@@ -85,7 +86,8 @@ def distance(a: Tensor, b: Tensor) -> float:
 
 def in_source_layout(export: Path, source: Path) -> dict[str, Tensor]:
     """The decoded export under the source's names. Every tensor must be near the source's."""
-    decoded, original = decode(export), read_tensors(source)
+    decoded = decode(export)
+    original = read_tensors(source)
     experts = {key: decoded.pop(key) for key in list(decoded) if key not in original}
     for key in [key for key in original if key not in decoded]:
         decoded[key] = _restack(key, original[key], experts)

@@ -49,7 +49,8 @@ def save_shaped(
     config = transformers.AutoConfig.for_model(**settings)
     with init_empty_weights(), torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    config.architectures, config.dtype = [type(model).__name__], dtype
+    config.architectures = [type(model).__name__]
+    config.dtype = dtype
     config.save_pretrained(folder)
     shards: list[dict[str, torch.Size]] = []
     room = 0
@@ -100,7 +101,8 @@ def _random(shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
 
 
 def _write_header(path: Path, shapes: dict[str, torch.Size]) -> None:
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, shape in shapes.items():
         offsets = [end, end := end + 2 * shape.numel()]
         header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": offsets}

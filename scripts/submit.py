@@ -40,7 +40,8 @@ def main(arguments: list[str]) -> int:
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     if arguments and arguments[0] not in COMMANDS:
         arguments = ["quantize", *arguments]
-    code, environment = find_code(), dict(os.environ)
+    code = find_code()
+    environment = dict(os.environ)
     if str(code) not in sys.path:
         paths = [str(code), environment.get("PYTHONPATH", "")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -24,8 +24,11 @@ from orchestrator import InputError, ShardedModel, quantize
 from scripts.readback import WrongExport, check_export, distance, load, logits
 from scripts.tiny import save_tiny, token_rows
 
-RIGHT, DECODED = "right in stock transformers", "right by independent decode"
-REFUSED, UNBUILT, WRONG = "refused", "no tiny config", "WRONG"
+RIGHT = "right in stock transformers"
+DECODED = "right by independent decode"
+REFUSED = "refused"
+UNBUILT = "no tiny config"
+WRONG = "WRONG"
 
 
 def try_family(family: str) -> tuple[str, str]:

@@ -21,22 +21,26 @@ class Judge:
 
     @torch.no_grad()
     def __init__(self, original: Path, text: Path, samples: int, length: int) -> None:
-        tokenizer, model = AutoTokenizer.from_pretrained(original), in_float32(original)
+        tokenizer = AutoTokenizer.from_pretrained(original)
+        model = in_float32(original)
         with text.open(encoding="utf-8") as lines:
             rows = [json.loads(line)["text"] for line in itertools.islice(lines, samples)]
         encode = partial(tokenizer, truncation=True, max_length=length, return_tensors="pt")
         self._rows = [encode(row).input_ids for row in rows]
-        self._wanted = [_chances(model, ids) for ids in self._rows]
+        self._wanted = [_log_probs(model, ids) for ids in self._rows]
 
     @torch.no_grad()
     def kl(self, export: Path) -> float:
-        model, total = in_float32(export), 0.0
+        model = in_float32(export)
+        total = 0.0
         for ids, wanted in zip(self._rows, self._wanted, strict=True):
-            total += float(F.kl_div(_chances(model, ids), wanted, reduction="sum", log_target=True))
+            total += float(
+                F.kl_div(_log_probs(model, ids), wanted, reduction="sum", log_target=True)
+            )
         return total / sum(map(len, self._wanted))
 
 
-def _chances(model: Any, ids: torch.Tensor) -> torch.Tensor:
+def _log_probs(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return model(ids, use_cache=False).logits[0, :-1].log_softmax(-1)
 
 
@@ -50,7 +54,8 @@ def name_experts_as_mixtral(export: Path) -> None:
     """transformers would leave the experts of the peer's Mixtral export random."""
     if json.loads((export / "config.json").read_text())["model_type"] != "mixtral":
         return
-    file, tensors = export / "model.safetensors", {}
+    file = export / "model.safetensors"
+    tensors = {}
     for key, tensor in load_file(file).items():
         for old, new in _MIXTRAL_NAMES.items():
             key = key.replace(old, new)

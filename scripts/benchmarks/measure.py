@@ -40,7 +40,8 @@ def seconds_of(command: Sequence[object], log: Path) -> float:
 
 def peak_memory_of(command: Sequence[object], log: Path) -> int:
     """The most that all its processes held at once. A page that they share counts once."""
-    process, peak = _start(command, log), 0
+    process = _start(command, log)
+    peak = 0
     while process.poll() is None:
         with suppress(psutil.Error):
             parent = psutil.Process(process.pid)

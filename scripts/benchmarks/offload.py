@@ -23,7 +23,8 @@ from scripts.readback import load
 from workers.offload import offloaded_dispatch
 from workers.offload.hooks import hook_of
 
-TOKENS, ROUNDS = 512, 7
+TOKENS = 512
+ROUNDS = 7
 KINDS = ("resident", "offloaded_dispatch", "accelerate.disk_offload")
 
 
@@ -31,7 +32,8 @@ class Contestant:
     """One way to hold the model, in a process of its own."""
 
     def __init__(self, kind: str, source: Path, folder: Path) -> None:
-        self.model, self.folder = load(source), folder
+        self.model = load(source)
+        self.folder = folder
         self.budget = sum(parameter.nbytes for parameter in self.model.parameters()) // 4
         if kind == "offloaded_dispatch":
             offloaded_dispatch(
@@ -46,14 +48,17 @@ class Contestant:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        process, sizes, done = psutil.Process(), [0], threading.Event()
+        process = psutil.Process()
+        sizes = [0]
+        done = threading.Event()
 
         def watch() -> None:
             while not done.wait(0.05):
                 sizes.append(process.memory_info().rss)
 
         threading.Thread(target=watch).start()
-        read, started = process.io_counters().read_bytes, time.perf_counter()
+        read = process.io_counters().read_bytes
+        started = time.perf_counter()
         self.model(torch.arange(TOKENS)[None] + 100, use_cache=False)
         seconds = time.perf_counter() - started
         done.set()

@@ -32,7 +32,8 @@ def main() -> None:
             for line in itertools.islice(lines, args.samples)
         ]
     scheme = preset_name_to_scheme("W4A16", ["Linear"])
-    scheme.weights.group_size, scheme.weights.observer = args.group_size, "imatrix_mse"
+    scheme.weights.group_size = args.group_size
+    scheme.weights.observer = "imatrix_mse"
     usual = GPTQModifier(config_groups={"weights": scheme}, ignore=["lm_head", r"re:.*\.gate$"])
     if not torch.accelerator.is_available():  # its AWQ pins memory, which fails without one
         IntermediatesCache.pin_memory = lambda *_, **__: None

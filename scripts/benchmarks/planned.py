@@ -43,18 +43,18 @@ JOBS = {
 def main() -> None:
     print("Model | Schedule | Worker: planned, measured, ratio | All processes: the same | Seconds")
     for name in sys.argv[1:] or [each for each in JOBS if each != "large"]:
-        (settings, count, length), method = JOBS[name], _METHODS.get(name, "gptq")
+        settings, count, length = JOBS[name]
+        method = _METHODS.get(name, "gptq")
         with tempfile.TemporaryDirectory() as folder:
             work = Path(folder)
-            model, data, out = (
-                save_shaped(work / name, **settings),
-                work / "rows.jsonl",
-                work / "out",
-            )
+            model = save_shaped(work / name, **settings)
+            data = work / "rows.jsonl"
+            out = work / "out"
             data.write_text(
                 "".join(f'{{"input_ids": {r}}}\n' for r in token_rows([length] * count))
             )
-            for schedule in ["pipeline"] + ["sequential"] * (name not in ("large", "plain")):
+            schedules = ["pipeline"] if name in ("large", "plain") else ["pipeline", "sequential"]
+            for schedule in schedules:
                 plan = plan_job(model, data, workers=2, schedule=schedule, method=method)
                 flags = ("--data", data, "--workers", 2, "--schedule", schedule, "--method", method)
                 together = peak_memory_of(shardline(model, out, *flags), work / "log")

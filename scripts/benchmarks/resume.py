@@ -38,7 +38,8 @@ def main() -> None:
     )
     for schedule in ("pipeline", "sequential"):
         with tempfile.TemporaryDirectory() as folder:
-            first, second = Path(folder) / "whole", Path(folder) / "killed"
+            first = Path(folder) / "whole"
+            second = Path(folder) / "killed"
             options = (*flags, "--schedule", schedule)
             whole, report = timed(shardline(model, first, *options), first)
             blocks = len({module["block"] for module in report["modules"]})

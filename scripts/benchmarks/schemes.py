@@ -38,7 +38,8 @@ def peer_recipe(row: str, group_size: int, observer: str) -> dict[str, Any]:
     recipe, before = ROWS[row]
     rounding = {"ignore": ["lm_head"], "scheme": recipe["scheme"]}
     if row in _GROUPED:
-        bits, symmetric = int(recipe["scheme"][1]), "ASYM" not in recipe["scheme"]
+        bits = int(recipe["scheme"][1])
+        symmetric = "ASYM" not in recipe["scheme"]
         weights = {"num_bits": bits, "symmetric": symmetric, "group_size": group_size}
         rounding["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": weights}}
         del rounding["scheme"]

@@ -24,14 +24,16 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
 
-    model, (low, high) = locate(args.model), args.bits
+    model = locate(args.model)
+    low, high = args.bits
     judge = Judge(model, args.test, args.test_samples, args.seq_len)
     names = ("data", "samples", "seq_len", "group_size", "workers", "schedule")
     job = {name: getattr(args, name) for name in names} | {"scheme": f"W{low}A16"}
     print("| Run | Bits a weight | Seconds | KL |\n" + "|---" * 4 + "|", flush=True)
 
     def run(label: str, **recipe: Any) -> float:
-        out, started = args.work / label.split()[0], time.perf_counter()
+        out = args.work / label.split()[0]
+        started = time.perf_counter()
         quantize(model, out, no_shuffle=True, overwrite=True, quiet=True, **job, **recipe)
         seconds = time.perf_counter() - started
         bits = json.loads((out / "shardline-report.json").read_text())["bits_per_weight"]

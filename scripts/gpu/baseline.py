@@ -38,7 +38,7 @@ def has_peer() -> bool:
 
 
 def peer_seconds(source: Path, ids: Tensor, rows: int, group: int, device: torch.device) -> float:
-    """Its whole calibration, without loading or saving."""
+    """Times llm-compressor's whole calibration, without loading or saving."""
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
@@ -65,7 +65,8 @@ def stand_in_seconds(
     """For the first block, whose weights and inputs are on the device already."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype).model.to(device)
-    block, inputs = model.layers[0], model.embed_tokens(ids.to(device)).split(rows)
+    block = model.layers[0]
+    inputs = model.embed_tokens(ids.to(device)).split(rows)
     rotary = model.rotary_emb(inputs[0], torch.arange(ids.shape[1], device=device)[None])
     linears = [each for each in block.modules() if isinstance(each, nn.Linear)]
     hessians = {each: torch.zeros(2 * [each.in_features], device=device) for each in linears}

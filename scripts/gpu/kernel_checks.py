@@ -38,7 +38,8 @@ def compare(device: torch.device, rows: int = 40) -> Iterator[tuple[str, float, 
         tried = torch.linspace(1.1, 0.7, 5, device=device)
         candidates = scales._candidates(*scales._extremes(grouped), grid, torch.float32, tried)
         scale, zero = (each if each is None else each[1].view(2, -1, rows) for each in candidates)
-        keep, results = chance > 0 if "int3" in name else None, []
+        keep = chance > 0 if "int3" in name else None
+        results = []
         for module in (None, spy := mock.Mock(wraps=launch)):
             with mock.patch.object(kernels, "for_device", lambda _, chosen=module: chosen):
                 codes, _ = gptq.round_columns(w, factors, scale, zero, grid, keep)  # type: ignore[arg-type]

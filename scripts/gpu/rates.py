@@ -20,7 +20,8 @@ def copy_rates(device: torch.device, nbytes: int) -> Iterator[tuple[str, float, 
     if (copier := copier_for(device)) is None:
         return
     bare = torch.zeros(nbytes, dtype=torch.uint8).pin_memory()
-    ours, there = copier.pinned(torch.zeros(nbytes, dtype=torch.uint8)), bare.to(device)
+    ours = copier.pinned(torch.zeros(nbytes, dtype=torch.uint8))
+    there = bare.to(device)
     ways = {
         "to the device": (partial(copier.to_device, [ours]), partial(there.copy_, bare, True)),
         "to the host": (partial(copier.to_host, [there], [ours]), partial(bare.copy_, there, True)),
@@ -33,7 +34,8 @@ def copy_rates(device: torch.device, nbytes: int) -> Iterator[tuple[str, float, 
 def product_rates(device: torch.device, tokens: int, width: int) -> tuple[float, float, float]:
     """Operations a second of a Hessian's triangle and of one large product, and the sum's error."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    x, hessian = torch.randn(tokens, width, device=device).to(dtype), Hessian(width, device)
+    x = torch.randn(tokens, width, device=device).to(dtype)
+    hessian = Hessian(width, device)
     calls = (partial(hessian.add, x), partial(torch.mm, x.T, x))
     ours, bare = (min(seconds_of(call, device, 64) for _ in range(2)) for call in calls)
     exact = (x[:, :256].double().T @ x[:, :256].double()) * (hessian.tokens // tokens)
@@ -44,13 +46,15 @@ def product_rates(device: torch.device, tokens: int, width: int) -> tuple[float,
 @torch.no_grad()
 def forwards(source: Path, ids: torch.Tensor, device: torch.device) -> dict[str, float]:
     """Seconds of each way to run the model, the gap in our logits, and our pinned share."""
-    dtype, ids = torch.bfloat16 if device.type == "cuda" else torch.float32, ids.to(device)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    ids = ids.to(device)
     ways = {
         "resident": lambda model: model.to(device),
         "offloaded_dispatch": lambda model: offloaded_dispatch(model, device),
         "cpu_offload": lambda model: cpu_offload(model, device),
     }
-    found, logits = {}, {}
+    found = {}
+    logits = {}
     for way, place in ways.items():
         model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
         asked = sum(each.nbytes for each in model.parameters())

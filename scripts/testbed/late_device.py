@@ -47,7 +47,9 @@ class LateStreams(CudaStreams):
     """A stream with no delay runs in the caller, as torch's own operations do here."""
 
     def __init__(self, delays: dict[StreamName, float]) -> None:
-        self.device, self.pinner, self._delays = torch.device("cpu"), Registry(), delays
+        self.device = torch.device("cpu")
+        self.pinner = Registry()
+        self._delays = delays
         self._threads = {stream: ThreadPoolExecutor(1) for stream in delays}
         self._owned: dict[
             int, tuple[np.ndarray, set[StreamName]]
@@ -57,7 +59,7 @@ class LateStreams(CudaStreams):
         self.copies: dict[StreamName, int] = defaultdict(int)
 
     def queue(self, stream: StreamName, work: Callable[..., Any], *tensors: Tensor) -> Event:
-        """As a kernel is launched."""
+        """Queue the work and return at once, as a kernel launch does."""
         aliases = list(map(self._alias, tensors))
 
         def late() -> Any:

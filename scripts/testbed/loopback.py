@@ -46,7 +46,8 @@ class Nodes:
         self.second = self.add()
 
     def wait_until_idle(self, timeout: float = 120) -> None:
-        deadline, state = time.monotonic() + timeout, self.cluster.global_state
+        deadline = time.monotonic() + timeout
+        state = self.cluster.global_state
         while True:
             alive = [node["NodeID"] for node in state.node_table() if node["Alive"]]
             free = state.available_resources_per_node()

@@ -27,7 +27,8 @@ class Forks:
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(_PRELOADED)
         self.stand_ins: dict[int, int] = {}  # by the process whose place each has taken
-        self._listener, self._lock = Listener(str(address)), threading.Lock()
+        self._listener = Listener(str(address))
+        self._lock = threading.Lock()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def start(self, words: list[str], environment: dict[str, str], log: Path | None) -> BaseProcess:

@@ -23,9 +23,11 @@ def environment() -> dict[str, str]:
     """The variables under which Python has the device."""
     if reason := unavailable():
         raise RuntimeError(f"there can be no pretend GPU: {reason}")
-    torch, source = distribution("torch"), HERE / "device.cpp"
+    torch = distribution("torch")
+    source = HERE / "device.cpp"
     digest = hashlib.sha256(torch.version.encode() + source.read_bytes()).hexdigest()[:12]
-    library, home = ROOT / f"build/pretend-gpu-{digest}.so", torch.locate_file("torch")
+    library = ROOT / f"build/pretend-gpu-{digest}.so"
+    home = torch.locate_file("torch")
     library.parent.mkdir(exist_ok=True)
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():

@@ -13,13 +13,15 @@ from torch import Tensor
 
 from scripts.testbed.pretend_gpu import atomics
 
-NAME, MEMORY = "pretend GPU", 8 << 30
+NAME = "pretend GPU"
+MEMORY = 8 << 30
 _pinned: dict[int, int] = {}  # bytes by address
 
 
 def install(library: str) -> None:
     ctypes.CDLL(library)
-    counters, stream = torch.ops.pretend_gpu, _Stream()
+    counters = torch.ops.pretend_gpu
+    stream = _Stream()
     bfloat16 = os.environ.get("PRETEND_GPU_BFLOAT16") != "0"
     answers = {
         "is_available": True,
@@ -96,7 +98,8 @@ class _Nccl:
     def __init__(self, store: dist.Store, rank: int, size: int, given: Any) -> None:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device("127.0.0.1")], given._timeout
+        options._devices = [gloo.create_device("127.0.0.1")]
+        options._timeout = given._timeout
         self._group = gloo(store, rank, size, options)
 
     def eager_connect_single_device(self, _: torch.device) -> None:

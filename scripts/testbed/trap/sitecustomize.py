@@ -15,7 +15,9 @@ from typing import Any
 
 from workers.runtime.timeline import Timeline
 
-_FOLDER, _ENTRIES, _PHASE = Path(os.environ["TRAP_FOLDER"]), Counter[str](), Timeline.phase
+_FOLDER = Path(os.environ["TRAP_FOLDER"])
+_ENTRIES = Counter[str]()
+_PHASE = Timeline.phase
 
 
 def _trapped(self: Timeline, name: str) -> Any:
