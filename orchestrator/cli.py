@@ -131,16 +131,12 @@ def plan(
         raise InputError("; and ".join(result["problems"]))
 
 
-def _with_options_of_quantize(command: Any) -> Any:
-    both = inspect.signature(quantize).parameters | inspect.signature(command).parameters  # type: ignore[operator]
-    named = [
-        each.replace(kind=each.KEYWORD_ONLY) for name, each in both.items() if name != "options"
-    ]
-    command.__signature__ = inspect.Signature(named)
-    return command
-
-
-app.command()(_with_options_of_quantize(plan))
+# typer reads a command's options from its signature, and `plan` takes all of `quantize`'s too.
+_options = {**inspect.signature(quantize).parameters, **inspect.signature(plan).parameters}
+plan.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [each.replace(kind=each.KEYWORD_ONLY) for name, each in _options.items() if name != "options"]
+)
+app.command()(plan)
 
 
 @app.command("eval")
@@ -237,7 +233,7 @@ def main() -> None:
         print("interrupted; the same command resumes", file=sys.stderr)
         sys.exit(1)
     finally:
-        # Or the interpreter spends a second collecting torch's objects as it exits. Triton would
-        # report its own as leaked.
+        # Freezing saves a second of collecting torch's objects at exit. It is skipped with Triton,
+        # which would report its frozen objects as leaked.
         if "triton" not in sys.modules:
             gc.freeze()

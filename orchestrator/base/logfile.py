@@ -1,4 +1,4 @@
-"""A run's log: lines with their time, which outlive the process that wrote them."""
+"""A run's log file of timestamped lines, written so that it survives a killed process."""
 
 import os
 from contextlib import suppress
@@ -20,7 +20,7 @@ class LogFile:
         self._unwritten = b""
 
     def append(self, text: str) -> str | None:
-        """Gives the cause if the text could not be written. It then goes with the next."""
+        """Returns the cause if the write fails. The text is then retried with the next one."""
         self._unwritten += text.encode(errors="backslashreplace")
         try:
             if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:

@@ -1,5 +1,6 @@
 """What the user sees on standard error: a bar on a terminal, and plain lines elsewhere."""
 
+import math
 import sys
 import threading
 import time
@@ -69,7 +70,7 @@ class Progress:
 
     @contextmanager
     def log_to(self, path: Path) -> Iterator[None]:
-        """Append to a file all that has been said and will be, and the error that ends it."""
+        """Log past and future messages to `path`, and any error that ends the context."""
         with self._lock:
             self._log = log = LogFile(Path(path))
             self._flush()
@@ -91,8 +92,9 @@ class Progress:
     def _flush(self) -> None:
         if self._log is None:
             return
-        lines, self._unlogged = self._unlogged, []
-        if (cause := self._log.append("".join(lines))) and not self._log_failed:
+        text = "".join(self._unlogged)
+        self._unlogged.clear()
+        if (cause := self._log.append(text)) and not self._log_failed:
             self._log_failed = True
             self.show(f"warning: cannot write the log {self._log.path}: {cause}")
 
@@ -101,7 +103,8 @@ class Progress:
         self, verb: str, total: int, done: int = 0, at_once: int = 1
     ) -> Iterator[Callable[[], None]]:
         """Yields what to call for each finished block. `at_once` blocks finish together."""
-        started, count = time.perf_counter(), 0
+        started = time.perf_counter()
+        count = 0
         columns = (TextColumn(verb), BarColumn(), TextColumn("{task.description}"))
         drawn = self._console.is_terminal and not self._console.is_dumb_terminal
         with Bars(*columns, console=self._console, disable=not drawn) as bars:
@@ -111,7 +114,8 @@ class Progress:
                 nonlocal count
                 count += 1
                 elapsed = time.perf_counter() - started
-                rounds, all_rounds = -(-count // at_once), -(-(total - done) // at_once)
+                rounds = math.ceil(count / at_once)
+                all_rounds = math.ceil((total - done) / at_once)
                 left = duration(elapsed / rounds * (all_rounds - rounds))
                 status = (
                     f"block {done + count}/{total}, {duration(elapsed)} gone, about {left} left"

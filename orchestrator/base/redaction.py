@@ -1,4 +1,4 @@
-"""Text made fit for a terminal, a log or a report that others will read."""
+"""Removing secrets and control characters from text that is printed, logged or reported."""
 
 import os
 import re

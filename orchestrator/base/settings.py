@@ -19,7 +19,7 @@ def _dtype_name(value: Any) -> str | None:
 
 
 def _address(value: Any) -> str | None:
-    """`local` is Ray's word for a cluster of one's own."""
+    """None means that the job starts its own cluster, which Ray calls `local`."""
     address = str(value or "").strip()
     return None if address in ("", "local") else address
 
@@ -89,7 +89,7 @@ class Sampling(Settings):
 
 
 class Watched(Resources):
-    """Only Shardline's own code runs on the workers, so a long silence is a hang."""
+    """Resources with the watchdog on by default: with no user code, a long silence is a hang."""
 
     hang_timeout: Annotated[Seconds, Field(ge=3)] | None = 120
 

@@ -17,9 +17,10 @@ Message = tuple[bytes, list[Any]]
 
 
 class WorkerActor:
-    def __init__(self, address: str, file_client: FileServerAddress, rank: int) -> None:
+    def __init__(self, host: str, server: FileServerAddress, rank: int) -> None:
         keep_freed_memory()
-        self._address, self._file_client = address, FileClient(file_client)
+        self._host = host
+        self._file_client = FileClient(server)
         self._worker: Any = None
         Heartbeat(self._file_client, rank, self._is_advancing)
 
@@ -29,15 +30,15 @@ class WorkerActor:
             import_heavy(own_process=True)
         except ImportError as error:
             raise InputError(
-                f"the node {self._address} lacks a library: {error}; see `shardline doctor`"
+                f"the node {self._host} lacks a library: {error}; see `shardline doctor`"
             ) from None
         from workers.worker import Worker
 
         if ray.get_runtime_context().get_assigned_resources().get("GPU"):
-            require_gpu(self._address)
+            require_gpu(self._host)
         else:
             hide_unusable_gpus()
-        self._worker = Worker(self._address, self._file_client)
+        self._worker = Worker(self._host, self._file_client)
 
     def call(self, message: Message) -> Message:
         try:
@@ -55,7 +56,7 @@ class WorkerActor:
 
 
 def pack(value: Any) -> Message:
-    """Ray would copy each tensor's whole storage, and cannot carry FP8; plain bytes it can."""
+    """Serialize to plain bytes: Ray would copy a view's whole storage, and cannot send FP8."""
     from workers.runtime.serializing import TensorsApart, serialize
 
     class Pickler(TensorsApart, cloudpickle.Pickler):

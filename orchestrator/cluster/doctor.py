@@ -8,7 +8,7 @@ from orchestrator.cluster.checkup import Checkup, versions
 from workers.errors import size
 from workers.storage.file_server import FileServer
 
-_SLOW_SHARE = 0.25  # of the middle node's speed
+_SLOW_SHARE = 0.25  # of the median link speed
 
 
 def doctor(**options: Any) -> dict[str, Any]:
@@ -29,15 +29,17 @@ def doctor(**options: Any) -> dict[str, Any]:
 def problems_of(nodes: list[dict[str, Any]], drivers: dict[str, str | None]) -> list[str]:
     found = []
     for node in nodes:
-        said = list(node["errors"])
+        problems = list(node["errors"])
         for name, theirs in node.get("versions", {}).items():
             if _release(name, theirs) != _release(name, drivers[name]):
-                said.append(f"{name} is {theirs or 'missing'}, and the driver has {drivers[name]}")
+                problems.append(
+                    f"{name} is {theirs or 'missing'}, and the driver has {drivers[name]}"
+                )
         if node.get("ray_gpus") and node.get("devices") == ["cpu"]:
-            said.append(f"Ray counts {node['ray_gpus']} GPUs, and torch sees none")
+            problems.append(f"Ray counts {node['ray_gpus']} GPUs, and torch sees none")
         if node.get("idle_gpus"):
-            said.append(f"torch cannot use its GPUs: {node['idle_gpus']}")
-        found += [f"{_name(node)}: {each}" for each in said]
+            problems.append(f"torch cannot use its GPUs: {node['idle_gpus']}")
+        found += [f"{_name(node)}: {each}" for each in problems]
     return found
 
 

@@ -79,7 +79,7 @@ def _short_temporary_folder() -> str:
 
 @contextmanager
 def sigterm_restored() -> Iterator[None]:
-    """Ray replaces the handler and leaves its own."""
+    """Restore the SIGTERM handler, which Ray replaces and does not put back."""
     before = signal.getsignal(signal.SIGTERM)
     try:
         yield

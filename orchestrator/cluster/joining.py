@@ -42,7 +42,7 @@ def joined_ray(address: str) -> Iterator[None]:
 
 
 def _reach(address: str) -> tuple[str, int, str]:
-    """The cluster's host and port, and this node's address on the way there."""
+    """The cluster's host and port, and the local address from which this node reaches it."""
     if address == "auto":
         try:
             address = find_cluster()

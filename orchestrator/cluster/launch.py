@@ -14,7 +14,7 @@ from workers.runtime.memory import usable_cores
 def open_pool(
     resources: Resources, say: Callable[[str], None] | None = None
 ) -> Iterator[WorkerPool]:
-    """Workers that are still importing while the caller plans. They end with the context."""
+    """Yield the pool at once, so that the caller can plan while workers import. Close it after."""
     # The driver's own GPUs, sound or not, mean nothing to a cluster that the job is sent to.
     counts_gpus = resources.address is None and machine_has_gpus()
     size = resources.workers or (counts_gpus and usable_gpus()) or 1

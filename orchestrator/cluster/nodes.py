@@ -23,9 +23,11 @@ from orchestrator.cluster.placement import (
 from orchestrator.cluster.ray_compat import free_resources, largest_size
 from workers.errors import InputError
 
-WAIT_S, AUTOSCALING_WAIT_S = 20, 1800
+WAIT_S = 20
+AUTOSCALING_WAIT_S = 1800
 _SETTLE_S = 15  # for Ray to take back what ended actors held
-_POLL_S, _REMIND_S = 0.2, 15
+_POLL_S = 0.2
+_REMIND_S = 15
 
 
 def list_nodes() -> list[Node]:
@@ -60,13 +62,14 @@ def request_for(workers: int | None, threads: int | None) -> ResourceRequest:
 def wait_for_room(
     request: ResourceRequest, deadline: float | None, say: Callable[[str], None]
 ) -> Placement:
-    started, reminded = time.monotonic(), -float("inf")
+    started = time.monotonic()
+    reminded = -float("inf")
     with ExitStack() as stack:
         demand = _demand(replace(request, workers=count_of(list_nodes(), request)))
         stack.callback(remove_placement_group, demand)
         while True:
             if demand is not None and demand.wait(1):
-                stack.close()  # the room is there: give it back, to take it in our own order
+                stack.close()  # free the reservation: `place_workers` chooses the nodes
                 demand = None
             time.sleep(_POLL_S)
             nodes = list_nodes()
@@ -74,7 +77,8 @@ def wait_for_room(
             request = replace(request, gpus=request.gpus or any(node.all_gpus for node in nodes))
             if (placement := place_workers(nodes, request)) is not None:
                 return placement
-            growing, waited = _can_grow(nodes, request), time.monotonic() - started
+            growing = _can_grow(nodes, request)
+            waited = time.monotonic() - started
             limit = (AUTOSCALING_WAIT_S if growing else WAIT_S) if deadline is None else deadline
             if waited > limit:
                 raise InputError(
@@ -95,10 +99,8 @@ def what_is_left(request: ResourceRequest, timeout: float) -> tuple[list[Node], 
     while True:
         nodes = [node for node in list_nodes() if node.id in alive]
         emptied = [replace(node, cpus=node.all_cpus, gpus=node.all_gpus) for node in nodes]
-        most, free = (
-            min(count_of(nodes, request), capacity(emptied, request)),
-            capacity(nodes, request),
-        )
+        most = min(count_of(nodes, request), capacity(emptied, request))
+        free = capacity(nodes, request)
         if free >= most or time.monotonic() > deadline:
             return nodes, replace(request, workers=max(1, min(most, free)))
         time.sleep(_POLL_S)
@@ -120,13 +122,14 @@ def _answering(nodes: list[Node], timeout: float) -> list[Node]:
 
 
 def _demand(request: ResourceRequest) -> Any:
-    """A pending group is what an autoscaler acts on, and it ends with this job."""
+    """A placement group, which makes an autoscaler add nodes and ends with this job."""
     bundle = {"CPU": request.threads or 1} | ({"GPU": 1} if request.gpus else {})
     return placement_group([bundle] * (request.workers or 1), strategy="PACK")
 
 
 def _can_grow(nodes: list[Node], request: ResourceRequest) -> bool:
-    most, count = largest_size(), request.workers or 1
+    most = largest_size()
+    count = request.workers or 1
     if request.gpus:
         return most.get("GPU", 0) >= max(count, sum(node.all_gpus for node in nodes) + 1)
     now = sum(node.all_cpus for node in nodes)

@@ -25,7 +25,7 @@ class ResourceRequest:
 
 @dataclass(frozen=True)
 class Placement:
-    nodes: list[Node]  # by rank; the ranks of a node are in one run
+    nodes: list[Node]  # by rank; a node's ranks are consecutive
     threads: int
     gpus: bool = False
 
@@ -36,7 +36,7 @@ def place_workers(nodes: list[Node], request: ResourceRequest) -> Placement | No
     most = max((node.cpus for node in nodes), default=0)
     for threads in [request.threads] if request.threads else range(max(most, 1), 0, -1):
         rooms = {node: room(node, request.gpus, threads) for node in nodes}
-        # GPUs go on as few nodes as can be, so more cores must not draw them apart.
+        # GPU workers go on as few nodes as possible, even if spreading gave each more threads.
         by = {node: node.gpus for node in nodes} if request.gpus else rooms
         order = sorted(nodes, key=lambda n: (-min(by[n], count), not n.is_drivers, n.host, n.id))
         slots = [node for node in order for _ in range(rooms[node])][:count]
@@ -59,12 +59,15 @@ def room(node: Node, gpus: bool, threads: int) -> int:
 
 
 def shortage(nodes: list[Node], request: ResourceRequest) -> str:
-    count, threads = count_of(nodes, request), request.threads or 1
-    needs = [f"{count} GPUs"] * request.gpus + [f"{count * threads} CPUs"]
-    has = [f"{sum(n.gpus for n in nodes)} of {sum(n.all_gpus for n in nodes)} GPUs"] * request.gpus
-    has.append(f"{sum(n.cpus for n in nodes)} of {sum(n.all_cpus for n in nodes)} CPUs")
+    count = count_of(nodes, request)
+    threads = request.threads or 1
+    needs = f"{count * threads} CPUs"
+    has = f"{sum(n.cpus for n in nodes)} of {sum(n.all_cpus for n in nodes)} CPUs"
+    if request.gpus:
+        needs = f"{count} GPUs and {needs}"
+        has = f"{sum(n.gpus for n in nodes)} of {sum(n.all_gpus for n in nodes)} GPUs and {has}"
     return (
-        f"{count} workers need {' and '.join(needs)} ({threads} each, on one node), and the "
-        f"cluster's {len(nodes)} nodes have {' and '.join(has)} free: room for "
+        f"{count} workers need {needs} ({threads} each, on one node), and the "
+        f"cluster's {len(nodes)} nodes have {has} free: room for "
         f"{capacity(nodes, request)}"
     )

@@ -1,7 +1,8 @@
-"""A checkup on every node of a cluster."""
+"""Running `Checkup` on every node of a Ray cluster, for `shardline doctor`."""
 
+from collections.abc import Callable
 from contextlib import closing
-from typing import Any
+from typing import Any, Concatenate
 
 import ray
 
@@ -9,7 +10,9 @@ from orchestrator.base.settings import Resources
 from orchestrator.cluster import nodes
 from orchestrator.cluster.checkup import Checkup
 from orchestrator.cluster.ray_pool import on_ray
+from orchestrator.cluster.remote import Ticket
 from workers.errors import RunError
+from workers.runtime.call import Args, Result
 from workers.storage.file_server import FileServer
 
 _ANSWER_S = 120
@@ -25,41 +28,55 @@ def examine_cluster(resources: Resources) -> list[dict[str, Any]]:
         actors = [actor.options(scheduling_strategy=nodes.on_node(n)).remote(n.host) for n in found]
         try:
             reports: list[dict[str, Any]] = [{"host": node.host, "errors": []} for node in found]
-            tickets = [each.examine.remote(resources.scratch_dir) for each in actors]
-            ray.wait(tickets, num_returns=len(tickets), timeout=timeout)
+            tickets = [_submit(each, Checkup.examine, resources.scratch_dir) for each in actors]
+            ray.wait([each.handle for each in tickets], num_returns=len(tickets), timeout=timeout)
             for node, report, ticket in zip(found, reports, tickets, strict=True):
                 report |= _answer(ticket, report, "it", 0) or {}
                 report |= {"node": node.id[:8], "ray_gpus": node.all_gpus}
-            sound = [(a, r) for a, r in zip(actors, reports, strict=True) if not r["errors"]]
-            _measure_links(sound, timeout)
+            healthy = [(a, r) for a, r in zip(actors, reports, strict=True) if not r["errors"]]
+            _measure_links(healthy, timeout)
             return reports
         finally:
             for each in actors:
                 ray.kill(each)
 
 
-def _measure_links(sound: list[tuple[Any, dict[str, Any]]], timeout: float) -> None:
+def _measure_links(healthy: list[tuple[Any, dict[str, Any]]], timeout: float) -> None:
     with closing(FileServer(ray.util.get_node_ip_address())) as server:
-        for actor, report in sound:
-            ticket = actor.from_driver.remote(server.address)
+        for actor, report in healthy:
+            ticket = _submit(actor, Checkup.from_driver, server.address)
             speed = _answer(ticket, report, "its link to the driver", timeout)
             report["from_driver_bytes_per_s"] = speed
-    if len(sound) < 2:
+    if len(healthy) < 2:
         return
-    first, its = sound[0]
-    if (rendezvous := _answer(first.open_rendezvous.remote(), its, "its store", timeout)) is None:
+    first, report = healthy[0]
+    rendezvous = _answer(_submit(first, Checkup.open_rendezvous), report, "its store", timeout)
+    if rendezvous is None:
         return
     tickets = [
-        a.from_neighbour.remote(at, len(sound), rendezvous) for at, (a, _) in enumerate(sound)
+        _submit(actor, Checkup.from_neighbour, rank, len(healthy), rendezvous)
+        for rank, (actor, _) in enumerate(healthy)
     ]
-    ray.wait(tickets, num_returns=len(tickets), timeout=timeout)
-    for ticket, (_, report) in zip(tickets, sound, strict=True):
+    ray.wait([each.handle for each in tickets], num_returns=len(tickets), timeout=timeout)
+    for ticket, (_, report) in zip(tickets, healthy, strict=True):
         report["from_neighbour_bytes_per_s"] = _answer(ticket, report, "its link to the others", 0)
 
 
-def _answer(ticket: Any, report: dict[str, Any], what: str, timeout: float) -> Any:
+def _submit(
+    actor: Any,
+    method: Callable[Concatenate[Checkup, Args], Result],
+    *args: Args.args,
+    **kwargs: Args.kwargs,
+) -> Ticket[Result]:
+    return Ticket(getattr(actor, method.__name__).remote(*args, **kwargs))
+
+
+def _answer(
+    ticket: Ticket[Result], report: dict[str, Any], what: str, timeout: float
+) -> Result | None:
+    """A failure is added to the node's `report`, and gives None."""
     try:
-        return ray.get(ticket, timeout=max(timeout, 0.1))
+        return ray.get(ticket.handle, timeout=max(timeout, 0.1))
     except ray.exceptions.GetTimeoutError:
         report["errors"].append(f"{what} does not answer")
     except (ray.exceptions.RayError, RunError) as error:

@@ -1,4 +1,4 @@
-"""Workers as Ray actors."""
+"""A `WorkerPool` of Ray actors: placing, calling, watching and restarting them."""
 
 import sys
 import time
@@ -29,19 +29,20 @@ if TYPE_CHECKING:
     from workers.worker import Worker
 
 _START_S = 600
-_GOODBYE_S = 5
+_CLOSE_S = 5
 _PROBE_S = 30
-_CAUSE_S = 2  # a broken link is noticed before the death that broke it
+_CAUSE_S = 2  # to wait for the death behind a broken link, which is noticed first
 
 
 class RayPool(WorkerPool):
-    """On a cluster that it was sent to, each worker reserves its cores and waits for them.
+    """With an `address`, each worker reserves its cores, and waits until they are free.
 
-    On the job's own, or the one that the caller started, workers share whatever cores there are.
+    On the job's own cluster, or one that the caller started, workers share the cores.
     """
 
     def __init__(self, resources: Resources, say: Callable[[str], None]) -> None:
-        self._resources, self._say = resources, say
+        self._resources = resources
+        self._say = say
         self._request = nodes.request_for(resources.workers, resources.threads)
         self._reserves = resources.address is not None
         self._timeout = resources.hang_timeout
@@ -56,7 +57,7 @@ class RayPool(WorkerPool):
         if not self.actors:
             self._launch(nodes.wait_for_room(self._request, self._resources.wait, self._say))
         deadline = time.monotonic() + _START_S
-        while self._loading & self._pending():
+        while self._loading.keys() & self._pending():
             self._arrivals(watched=len(self._watchdog) == self.size)
             if time.monotonic() > deadline:
                 raise WorkerLost(f"some of the {self.size} workers did not start in {_START_S} s")
@@ -77,7 +78,7 @@ class RayPool(WorkerPool):
                     yield waiting.pop(handle), unpack(result)
 
     def restart(self) -> None:
-        self._dismiss()
+        self._kill_actors()
         left, request = nodes.what_is_left(self._request, min(self._timeout or _PROBE_S, _PROBE_S))
         if (placement := self._place(left, request.workers)) is None:
             try:
@@ -106,30 +107,35 @@ class RayPool(WorkerPool):
             from workers.worker import Worker
 
             with suppress(ray.exceptions.RayError):  # idle workers remove their own scratch files
-                goodbyes = [self.submit(rank, Worker.close).handle for rank in range(self.size)]
-                ray.wait(goodbyes, num_returns=self.size, timeout=_GOODBYE_S)
-        self._dismiss()
+                closing = [self.submit(rank, Worker.close).handle for rank in range(self.size)]
+                ray.wait(closing, num_returns=self.size, timeout=_CLOSE_S)
+        self._kill_actors()
 
     def _place(self, found: list[nodes.Node], most: int | None = None) -> Placement | None:
         if self._reserves:
             return place_workers(
                 found, replace(self._request, workers=most or self._request.workers)
             )
-        count, gpus = self._request.workers or 1, sum(node.all_gpus for node in found)
+        count = self._request.workers or 1
+        gpus = sum(node.all_gpus for node in found)
         if 0 < gpus < count and most is None:
             raise InputError(f"{count} workers need a GPU each, and there are {gpus}")
         count = min(count, gpus or count)
         cores = sum(node.all_cpus for node in found)
-        crowding = count if gpus or not cores else -(-count // cores)
+        workers_per_core = count if gpus or not cores else -(-count // cores)
         shared = [
-            replace(node, cpus=(node.all_cpus if cores else 1) * crowding, gpus=node.all_gpus)
+            replace(
+                node, cpus=(node.all_cpus if cores else 1) * workers_per_core, gpus=node.all_gpus
+            )
             for node in found
         ]
         return place_workers(shared, replace(self._request, workers=count, threads=None))
 
     def _launch(self, placement: Placement) -> None:
-        self._placement, self.size, self.broken = placement, len(placement.nodes), False
-        if self._reserves:  # later pools keep to this one's shape, and so to its results
+        self._placement = placement
+        self.size = len(placement.nodes)
+        self.broken = False
+        if self._reserves:  # a restart keeps these threads and devices, so results do not change
             workers = self._request.workers or self.size
             self._request = replace(
                 self._request, workers=workers, threads=placement.threads, gpus=placement.gpus
@@ -137,7 +143,7 @@ class RayPool(WorkerPool):
         self._watchdog = Watchdog(self._timeout)
         self._server = FileServer(ray.util.get_node_ip_address(), self._watchdog.beat)
         actor = ray.remote(
-            num_cpus=placement.threads * self._reserves,
+            num_cpus=placement.threads if self._reserves else 0,
             num_gpus=int(placement.gpus),
             max_restarts=0,
         )(WorkerActor)
@@ -150,26 +156,32 @@ class RayPool(WorkerPool):
         self._queues = [deque([each.load.remote()]) for each in self.actors]
         self._loading = self._pending()
 
-    def _dismiss(self) -> None:
+    def _kill_actors(self) -> None:
         for actor in self.actors:
             ray.kill(actor)
         if self._server is not None:
             self._server.close()
-        self.actors, self._queues = [], []
+        self.actors = []
+        self._queues = []
 
-    def _pending(self) -> set[Any]:
-        return {queue[0] for queue in self._queues if queue}
+    def _pending(self) -> dict[Any, int]:
+        """Each busy worker's oldest call, with its rank."""
+        return {queue[0]: rank for rank, queue in enumerate(self._queues) if queue}
 
     def _arrivals(self, watched: bool = True) -> list[tuple[Any, Any]]:
-        """Every worker's oldest call is watched, as others may be blocked on its success."""
-        oldest = {queue[0]: rank for rank, queue in enumerate(self._queues) if queue}
+        """Poll for results. All workers are polled, as one's failure can block the others."""
+        oldest = self._pending()
         ready, _ = ray.wait(list(oldest), timeout=0.5)
         if ready or (self._server and self._server.is_working) or not watched:
             self._watchdog.progress()
         try:
             if ready:
                 return [(ticket, self._take(oldest[ticket])) for ticket in ready]
-            self._require_signs_of_life(oldest.values())
+            if (verdict := self._watchdog.verdict(oldest.values())) is not None:
+                rank, symptom = verdict
+                self._timeout = 2 * (self._timeout or 0)  # in case it was only a slow disk
+                who = "the workers hang" if rank is None else f"{self._name(rank)} hangs"
+                raise WorkerDied(f"{who}: {symptom}")
         except RunError as error:
             self.broken = True
             raise self._cause(error) from None
@@ -191,16 +203,9 @@ class RayPool(WorkerPool):
             cause = " ".join(str(error).strip().splitlines()[-1].split()[:60])
             raise WorkerDied(f"{self._name(rank)} died: {cause}") from None
 
-    def _require_signs_of_life(self, busy: Any) -> None:
-        if (verdict := self._watchdog.verdict(busy)) is not None:
-            rank, sign = verdict
-            self._timeout = 2 * (self._timeout or 0)  # in case it was only a slow disk
-            who = "the workers hang" if rank is None else f"{self._name(rank)} hangs"
-            raise WorkerDied(f"{who}: {sign}")
-
     def _cause(self, error: RunError) -> RunError:
         if type(error) is WorkerLost:
-            oldest = {queue[0]: rank for rank, queue in enumerate(self._queues) if queue}
+            oldest = self._pending()
             for ticket in ray.wait(list(oldest), num_returns=len(oldest), timeout=_CAUSE_S)[0]:
                 try:
                     self._take(oldest[ticket])
@@ -213,7 +218,7 @@ class RayPool(WorkerPool):
 
 
 class WorkerDied(WorkerLost):
-    """The loss itself, as against the broken links that follow from it."""
+    """A worker died or hangs. A plain `WorkerLost` may be just a broken link to that worker."""
 
 
 @contextmanager

@@ -7,14 +7,15 @@ _LONGEST_STEP_S = 2.0
 
 
 class Watchdog:
-    """A worker hangs if its heartbeat stops; the pool does if none with a call is advancing.
+    """A worker hangs if its heartbeat stops. The pool hangs if no busy worker makes progress.
 
-    Only time in which the driver was looking counts, so a driver that was paused accuses no one.
+    Each poll counts for at most `_LONGEST_STEP_S`, so a paused driver does not report a hang.
     """
 
     def __init__(self, limit: float | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self.limit, self._clock = limit, clock
-        self._looked = clock()
+        self.limit = limit
+        self._clock = clock
+        self._polled_at = clock()
         self._silent: dict[int, float] = {}
         self._advanced: set[int] = set()
         self._stalled = 0.0
@@ -32,10 +33,12 @@ class Watchdog:
         self._stalled = 0.0
 
     def verdict(self, busy: Collection[int]) -> tuple[int | None, str] | None:
-        """The worker that hangs, if one can be named, and how that shows."""
+        """None if all is well. Else the rank that hangs, if it is known, and the symptom."""
         now = self._clock()
-        step, self._looked = min(now - self._looked, _LONGEST_STEP_S), now
-        advanced, self._advanced = self._advanced, set()
+        step = min(now - self._polled_at, _LONGEST_STEP_S)
+        self._polled_at = now
+        advanced = self._advanced
+        self._advanced = set()
         self._stalled = 0.0 if advanced.intersection(busy) else self._stalled + step
         for rank in list(self._silent):
             self._silent[rank] += step

@@ -92,7 +92,8 @@ def _write_index(weights: GlobalWeightsMap, folder: Path) -> None:
 
 def _copy_side_files(model_info: ModelInfo, folder: Path) -> list[str]:
     """Copy all else as real files, and return the other copies of the weights that were not."""
-    source, left = model_info.folder, []
+    source = model_info.folder
+    left = []
     shards = {tensor.file for tensor in model_info.checkpoint.stored.values()}
     for parent, folders, files in os.walk(source, followlinks=True):
         here = Path(parent)
@@ -113,13 +114,10 @@ def _copy_side_files(model_info: ModelInfo, folder: Path) -> list[str]:
 
 def _is_side_folder(path: Path, export: Path) -> bool:
     """Not hidden, not a link back up, and not another model or run kept inside the source."""
-    if path.name.startswith((".", "__pycache__")) or path.parent.resolve().is_relative_to(
-        path.resolve()
-    ):
+    is_link_up = path.parent.resolve().is_relative_to(path.resolve())
+    if path.name.startswith((".", "__pycache__", "checkpoint-")) or is_link_up:
         return False
-    is_run = (
-        (path / STATE).exists() or (path / REPORT).exists() or path.name.startswith("checkpoint-")
-    )
+    is_run = (path / STATE).exists() or (path / REPORT).exists()
     return not is_run and path.resolve() != export.with_suffix("")
 
 
@@ -149,7 +147,7 @@ def _write_config(
         )
         ModelCompressor(quantization_config=quantization).update_config(str(folder))
         sync(folder / "config.json")
-    if sparsity:  # the library no longer writes this
+    if sparsity:  # compressed-tensors does not write `sparsity_config`
         config = read_json(folder / "config.json")
         written = config.setdefault("quantization_config", {"quant_method": "compressed-tensors"})
         written["sparsity_config"] = sparsity
@@ -160,16 +158,17 @@ def _dense_names(
     model_info: ModelInfo, weights: GlobalWeightsMap, quantized: set[str]
 ) -> list[str]:
     """Every dense projection: by module name for transformers, and by stored name for vLLM."""
-    names, tables = [], set()
+    names = []
+    embeddings = set()
     for name, module in model_info.model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.Linear) and name not in quantized:
             names.append(name)
         elif isinstance(module, nn.Embedding):
-            tables.add(model_info.layout.key_of(f"{name}.weight"))
+            embeddings.add(model_info.layout.key_of(f"{name}.weight"))
     for key in sorted(weights):
         stem, _, suffix = key.rpartition(".")
         rank = len(weights.info(key).shape)
-        is_matrix = rank == 2 and suffix in ("weight", "bitmask") and key not in tables
+        is_matrix = rank == 2 and suffix in ("weight", "bitmask") and key not in embeddings
         if is_matrix and f"{stem}.weight_scale" not in weights:
             names.append(stem)
         elif rank == 3 and ("experts" in stem or stem.endswith("put_linear")):

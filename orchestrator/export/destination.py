@@ -15,21 +15,24 @@ from workers.storage.durable import publish, sync
 from workers.storage.store import DISK
 
 STATE = ".shardline"
-REPORT, PAGE, LOG = "shardline-report.json", "shardline-report.html", "shardline.log"
+REPORT = "shardline-report.json"
+PAGE = "shardline-report.html"
+LOG = "shardline.log"
 
 
 class Destination:
     def __init__(self, out: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
         """Refuse a folder that must not or cannot be written. Nothing is created yet."""
-        self.out, self._overwrite = out.resolve(), overwrite
+        self.out = out.resolve()
+        self._overwrite = overwrite
         self.partial = self.out.with_name(f"{self.out.name or 'out'}.partial")
         self.state = self.partial / STATE
         self.journal = self.state / "journal.jsonl"
         self.activations = self.state / "activations"
         self.log = self.partial / LOG
-        # These have random names, so that a node can tell whether it shares this disk.
-        self._passing = self.state / "scratch"
-        self.scratch = self._passing / uuid.uuid4().hex
+        # Folders in here have random names, so a node that sees one must share this disk.
+        self._temporary = self.state / "scratch"
+        self.scratch = self._temporary / uuid.uuid4().hex
         self._inbox: Path | None = None
         for path in inputs:
             for folder in (self.out, self.partial):
@@ -49,7 +52,7 @@ class Destination:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other runs out. A folder with no work to resume and no failure's log is removed."""
+        """Lock the folder. On exit, remove it unless it holds a journal or a failure's log."""
         try:
             self.state.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.state / "lock").acquire(blocking=False)
@@ -58,7 +61,7 @@ class Destination:
         except OSError as error:
             raise InputError(f"cannot create {self.partial}: {error.strerror}") from None
         with lock:
-            shutil.rmtree(self._passing, ignore_errors=True)
+            shutil.rmtree(self._temporary, ignore_errors=True)
             refused = False
             try:
                 self.scratch.mkdir(parents=True)
@@ -68,14 +71,15 @@ class Destination:
                 raise
             finally:
                 kept = self.journal.exists() or (self.log.exists() and not refused)
-                shutil.rmtree(self._passing if kept else self.partial, True)
+                shutil.rmtree(self._temporary if kept else self.partial, ignore_errors=True)
 
     def still_needed(self, nbytes: int) -> int:
-        """Of an export of this size."""
+        """The bytes that an export of `nbytes` has yet to write."""
         return nbytes - sum(each.stat().st_size for each in self.partial.glob("*.safetensors"))
 
     def require_space(self, nbytes: int) -> None:
-        needed, free = self.still_needed(nbytes), shutil.disk_usage(self._existing).free
+        needed = self.still_needed(nbytes)
+        free = shutil.disk_usage(self._existing).free
         if needed > free and self.activations.exists():  # they can be computed again
             self.drop_activations()
             free = shutil.disk_usage(self._existing).free
@@ -89,11 +93,10 @@ class Destination:
         shutil.rmtree(self.activations, ignore_errors=True)
 
     def open_inbox(self) -> Path:
-        """A new folder for workers to write in. The old one goes, so that a worker that was given
-        up for lost and then wakes can change nothing."""
+        """Replace the folder that workers write to, so a stale worker's writes are lost."""
         if self._inbox is not None:
             shutil.rmtree(self._inbox, ignore_errors=True)
-        self._inbox = self._passing / uuid.uuid4().hex
+        self._inbox = self._temporary / uuid.uuid4().hex
         self._inbox.mkdir()
         return self._inbox
 
@@ -122,7 +125,7 @@ class Destination:
             self._refuse_if_taken()
         except InputError as error:
             raise RunError(f"{error}. The finished export is in {self.partial}") from None
-        for folder in (self.activations, self._passing):  # they hold the calibration data
+        for folder in (self.activations, self._temporary):  # they hold the calibration data
             shutil.rmtree(folder, ignore_errors=True)
         old = None
         if self.out.exists() and not _is_empty(self.out):

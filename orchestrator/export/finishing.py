@@ -1,4 +1,4 @@
-"""From a run's committed blocks to a whole export."""
+"""Turning a run's committed blocks into a complete export."""
 
 from itertools import cycle
 from pathlib import Path
@@ -21,7 +21,7 @@ from workers.worker import Worker
 def round_head(
     pool: WorkerPool, plan: Plan, task: Task, destination: Destination
 ) -> dict[int, BlockResult]:
-    """As one more block, if the recipe takes the head."""
+    """Quantize the output head, if the recipe targets it, and return it as one more block."""
     if plan.head is None:
         return {}
     role = pool.assign(HeadPass, rank=0)(task)
@@ -72,7 +72,7 @@ def write_export(
 
 
 def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:
-    """Over the modules that have this figure."""
+    """Sparsity figures over the modules whose record has `field`."""
     modules = [module for module in modules if getattr(module, field) is not None]
     if not modules:
         return None

@@ -58,7 +58,7 @@ def _verify(folder: Path, checksums: Checksums) -> dict[str, Any]:
 
     settings = take_quantization_config(read_json(folder / "config.json")) or {}
     quantized = {}
-    if settings or report.get("saved_by") != "ShardedModel":  # whose user may add any tensor
+    if settings or report.get("saved_by") != "ShardedModel":  # its user may add any tensor
         if not settings and (scales := [name for name in stored if name.endswith(".weight_scale")]):
             raise InputError(f"the config has no quantization_config to explain {some(scales, 2)}")
         tensors = Checkpoint(folder).tensors

@@ -30,7 +30,8 @@ class GlobalWeightsMap(Mapping[str, Tensor]):
     """
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> None:
-        self.checkpoint, self.dtype = checkpoint, dtype
+        self.checkpoint = checkpoint
+        self.dtype = dtype
         self.places: dict[str, Place] = dict(checkpoint.tensors)
         self.shards: list[Shard] = []
 

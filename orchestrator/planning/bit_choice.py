@@ -45,7 +45,7 @@ class BitChoice:
             [sum(member.nbytes(grid) for member in each) for grid in grids]
             for each in by_layer.values()
         ]
-        weights = sum(m * n for member in plan.quantized for m, n in member.matrices.values())
+        weights = sum(member.numel for member in plan.quantized)
         fixed = sum(m.nbytes(m.treatment.solver.grid) for m in plan.quantized if not m.is_free)
         self._budget = recipe.target_bits * weights / 8 - fixed
         least = sum(sizes[0] for sizes in self._sizes)
@@ -56,8 +56,8 @@ class BitChoice:
             )
 
     def choose(self, errors: dict[int, list[float]], kls: list[float]) -> dict[str, dict[str, Any]]:
-        """From each layer's squared error on every grid, and its KL on the probed one."""
-        # The KL follows the weights' squared error, which gives it on the other grids.
+        """Pick each layer's bits from its squared error on every grid and its KL on one."""
+        # KL is about proportional to the squared error, so one measured grid predicts the rest.
         losses = [
             [kl * error / (errors[at][layer.probed] or 1) for error in errors[at]]
             for at, (layer, kl) in enumerate(zip(self.layers, kls, strict=True))

@@ -37,7 +37,7 @@ def make_plan(
     bits: Mapping[str, int] | None = None,
 ) -> Plan:
     """Refuses what cannot be stored or served. `bits` are `target_bits`' choices, by layer."""
-    targets = Targets(model_info, recipe.ignore, recipe)
+    targets = Targets(model_info, recipe)
     members = _members(model_info, recipe, targets, bits or {})
     refuse_split_layers(members)
     refuse_ragged(members)
@@ -75,7 +75,7 @@ def make_plan(
         head=targets.head,
         storage=storage,
         scheme=_most_common(quantized),
-        schemes=[] if storage == "plain" else _declared(quantized, compress),
+        schemes=[] if storage == "plain" else _config_groups(quantized, compress),
         open_target=recipe.target_bits if bits is None else None,
         notices=notices,
     )
@@ -168,8 +168,8 @@ def _most_common(quantized: list[Member]) -> QuantizationScheme | None:
     return max((m.treatment.scheme for m in quantized), key=lambda s: counts[id(s)], default=None)
 
 
-def _declared(quantized: list[Member], compress: bool) -> list[QuantizationScheme]:
-    """One group for each scheme. With several, each names its modules, so no order can matter."""
+def _config_groups(quantized: list[Member], compress: bool) -> list[QuantizationScheme]:
+    """The `config_groups`. With several schemes each lists its modules, so order is irrelevant."""
     found: list[tuple[QuantizationScheme, list[str]]] = []
     for member in quantized:
         names = next((names for scheme, names in found if scheme == member.treatment.scheme), None)
@@ -181,7 +181,7 @@ def _declared(quantized: list[Member], compress: bool) -> list[QuantizationSchem
             parents = (member.name, next(iter(member.matrices)).rsplit(".", 2)[0])
             tails = (re.sub(r"^.*?(?=\.\d+\.)", "", parent) for parent in parents)
             names += [rf"re:.*{re.escape(tail)}(\.\d+\.\w+)?$" for tail in tails]
-    # To vLLM the head is no `Linear`.
+    # vLLM does not count the head as a `Linear`, so it must be named.
     usual = ["Linear", *(member.name for member in quantized if member.block == _HEAD)]
     # transformers takes the first group with a pattern for experts as that of all experts.
     found.sort(key=lambda pair: not any(name.startswith("re:") for name in pair[1]))

@@ -1,7 +1,10 @@
-"""Which of a model's folds a recipe smooths."""
+"""Choosing what to smooth.
+
+A fold divides one layer's output channels by factors, and multiplies its readers' columns by them.
+"""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.schemes import smoothing_of
@@ -19,15 +22,15 @@ def with_folds(
 ) -> list[BlockPlan]:
     if (settings := smoothing_of(recipe)) is None:
         return blocks
-    choice = _Choice(model_info, recipe, steps, any(block.solvers for block in blocks))
+    allowed = _FoldFilter(model_info, recipe, steps, any(block.solvers for block in blocks))
     found = find_folds(model_info.model, model_info.traits)
-    choice.refuse_idle_patterns([fold for folds in found for fold in folds], blocks)
+    allowed.refuse_unmatched_patterns([fold for folds in found for fold in folds], blocks)
     smoothed = [
         replace(
             block,
             smoothing=settings,
-            folds=tuple(fold for fold in folds if choice.wants(fold, block)),
-            smoothed_experts=tuple(choice.experts(block)),
+            folds=tuple(fold for fold in folds if allowed.wants(fold, block)),
+            smoothed_experts=tuple(allowed.experts(block)),
         )
         for block, folds in zip(blocks, found, strict=True)
     ]
@@ -39,45 +42,39 @@ def with_folds(
     return smoothed
 
 
-class _Choice:
-    def __init__(
-        self, model_info: ModelInfo, recipe: Recipe, steps: list[StepPlan], compresses: bool
-    ) -> None:
-        self._model_info = model_info
-        self._layout = model_info.layout
-        self._steps = steps
-        self._compresses = compresses
-        self._mappings = recipe.smoothing_mappings
-        self._ignore = recipe.smoothing_ignore or ()
-        self._needs_grid = recipe.smoothing_method == "awq"
-        self._shared = {name for names in model_info.layout.ties for name in names}
+@dataclass
+class _FoldFilter:
+    model_info: ModelInfo
+    recipe: Recipe
+    steps: list[StepPlan]
+    compresses: bool  # whether any matrix is quantized or pruned
 
     def wants(self, fold: Fold, block: BlockPlan) -> bool:
-        helps = any(self._is_helped(name, block) for name in fold.readers)
+        helps = any(self._benefits(name, block) for name in fold.readers)
         changed = (fold.source, *fold.readers)
         return (
             helps
-            and not any(step.depends_on(fold.source) for step in self._steps)
+            and not any(step.depends_on(fold.source) for step in self.steps)
             and all(self._can_change(name, block) for name in changed)
             and self._is_asked(fold.source, fold.readers)
         )
 
     def experts(self, block: BlockPlan) -> Iterator[str]:
         for spec in block.experts:
-            module = self._model_info.model.get_submodule(spec.name)
+            module = self.model_info.model.get_submodule(spec.name)
             asked = self._is_asked(f"{spec.name}.0.up_proj", (f"{spec.name}.0.down_proj",))
-            if asked and self._is_helped(spec.name, block) and folds_inside(spec, module):
+            if asked and self._benefits(spec.name, block) and folds_inside(spec, module):
                 yield spec.name
 
-    def refuse_idle_patterns(self, folds: list[Fold], blocks: list[BlockPlan]) -> None:
-        names = [name for name, _ in self._model_info.model.named_modules() if name]
+    def refuse_unmatched_patterns(self, folds: list[Fold], blocks: list[BlockPlan]) -> None:
+        names = [name for name, _ in self.model_info.model.named_modules() if name]
         inner = [f"{spec.name}.0" for block in blocks for spec in block.experts]
         pairs = [(fold.source, fold.readers) for fold in folds]
         pairs += [(f"{name}.up_proj", (f"{name}.down_proj",)) for name in inner]
-        for pattern in self._ignore:
+        for pattern in self.recipe.smoothing_ignore or ():
             if not self._match([pattern], *names, *(n for s, r in pairs for n in (s, *r))):
                 raise InputError(f"the smoothing_ignore pattern {pattern!r} matches no module")
-        for mapping in self._mappings or ():
+        for mapping in self.recipe.smoothing_mappings or ():
             fed = [n for source, into in pairs if self._match(mapping.source, source) for n in into]
             if not fed:
                 known = dict.fromkeys(source.rpartition(".")[2] for source, _ in pairs)
@@ -92,25 +89,27 @@ class _Choice:
                     f"it feeds {some(fed, 3)}"
                 )
 
-    def _is_helped(self, name: str, block: BlockPlan) -> bool:
+    def _benefits(self, name: str, block: BlockPlan) -> bool:
         solver = block.solvers.get(name)
-        if self._needs_grid:
+        if self.recipe.smoothing_method == "awq":
             return solver is not None and solver.grid is not None
-        return solver is not None or not self._compresses
+        return solver is not None or not self.compresses
 
     def _is_asked(self, source: str, readers: tuple[str, ...]) -> bool:
-        mapped = not self._mappings or any(self._match(m.source, source) for m in self._mappings)
-        return mapped and not self._match(self._ignore, source, *readers)
+        mappings = self.recipe.smoothing_mappings
+        mapped = not mappings or any(self._match(each.source, source) for each in mappings)
+        return mapped and not self._match(self.recipe.smoothing_ignore or (), source, *readers)
 
     def _can_change(self, name: str, block: BlockPlan) -> bool:
         """Whether the export writes this module's tensors for this block alone."""
-        if f"{name}.weight" not in self._layout.shapes:
+        layout = self.model_info.layout
+        if f"{name}.weight" not in layout.shapes:
             return name in block.solvers  # experts, whose matrices only the solver rewrites
-        own = [n for n in (f"{name}.weight", f"{name}.bias") if n in self._layout.shapes]
-        return all(self._layout.key_of(each) and each not in self._shared for each in own)
+        own = [n for n in (f"{name}.weight", f"{name}.bias") if n in layout.shapes]
+        return all(layout.key_of(each) and not any(each in t for t in layout.ties) for each in own)
 
     def _match(self, patterns: tuple[str, ...] | list[str], *names: str) -> bool:
-        keys = (self._layout.key_of(f"{name}.weight") for name in names)
+        keys = (self.model_info.layout.key_of(f"{name}.weight") for name in names)
         every = [*names, *(key.removesuffix(".weight") for key in keys if key)]
         every += [_as_mixtral(name) for name in names if ".0." in name]
         return any(matches(pattern, name) for pattern in patterns for name in every)

@@ -90,7 +90,7 @@ class ModelSource:
 
 
 def find(model: str | Path, revision: str | None = None) -> ModelSource:
-    """Of a Hub model only the small files are downloaded, unless its weights are pickled."""
+    """Resolve a folder or Hub name. Only small files are fetched, unless weights are pickled."""
     path = Path(model).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -143,7 +143,7 @@ def _repo_at(name: str, folder: Path) -> HubRepo:
 
 
 def _listing_is_refused(name: str, revision: str | None) -> bool:
-    """`snapshot_download` does not tell: it then returns whatever part of the model is cached."""
+    """Asked directly, as `snapshot_download` hides a refusal by returning what is cached."""
     from huggingface_hub import HfApi, errors
 
     api = HfApi()
@@ -152,13 +152,13 @@ def _listing_is_refused(name: str, revision: str | None) -> bool:
         next(iter(api.list_repo_tree(name, revision=commit, recursive=True)), None)
     except errors.HfHubHTTPError:
         return True
-    except Exception:  # no answer, in the HTTP library's own terms; the download deals with that
-        return False
+    except Exception:  # unreachable, whatever the HTTP library raises; the download reports it
+        pass
     return False
 
 
 def _serves_config(name: str, revision: str | None) -> bool:
-    """False if it is only in the cache. Otherwise the answer tells why there is no such model."""
+    """Whether the Hub serves config.json; False if only the cache has it. Else it raises."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     try:
@@ -195,6 +195,7 @@ def _download(name: str, revision: str | None, skipped: list[str]) -> tuple[Path
 
 @contextmanager
 def _explained(name: str, revision: str | None) -> Iterator[None]:
+    """Turn the Hub's errors into an `InputError` that says what to change."""
     from huggingface_hub import errors, get_token
 
     try:

@@ -1,4 +1,4 @@
-"""What the driver knows of a model, from its headers, its config and its twin."""
+"""What the driver knows of a model without loading weights: its headers, config and traits."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +26,9 @@ class ModelInfo:
 
     def __init__(self, folder: Path, trust_remote_code: bool, repo: HubRepo | None = None) -> None:
         """With `repo`, the headers of weights that the folder lacks are read from the Hub."""
-        self.folder, self.trust_remote_code, self.repo = folder, trust_remote_code, repo
+        self.folder = folder
+        self.trust_remote_code = trust_remote_code
+        self.repo = repo
         has_config = (folder / "config.json").exists()
         self.checkpoint = Checkpoint(
             folder, stored=_headers(folder, repo) if repo and has_config else None
@@ -70,7 +72,7 @@ class ModelInfo:
         return min(length, most) if isinstance(most, int) and most > 0 else length
 
     def keys_of(self, block: str) -> list[str]:
-        """The checkpoint's tensors that belong to a block. A shared one belongs to its leader."""
+        """The checkpoint keys of a block. A tied tensor counts only for its first name."""
         leaders = {name: names[0] for names in self.layout.ties for name in names[1:]}
         origins = self.layout.origins
         keys = (
@@ -82,7 +84,7 @@ class ModelInfo:
         return list(dict.fromkeys(keys))
 
     def tied_copies(self) -> list[str]:
-        """Tensors that repeat one they are tied to. If they differ, transformers unties them."""
+        """Stored duplicates of tied tensors. One that differs is kept: transformers unties it."""
         copies = []
         for names in self.layout.ties:
             leader, *others = dict.fromkeys(self.layout.key_of(name) for name in names)
@@ -90,7 +92,8 @@ class ModelInfo:
         return copies
 
     def _equal(self, first: str, second: str) -> bool:
-        a, b = self.checkpoint.tensors[first], self.checkpoint.tensors[second]
+        a = self.checkpoint.tensors[first]
+        b = self.checkpoint.tensors[second]
         if a.shape != b.shape or not a.shape:
             return False
         rows = range(a.shape[0])

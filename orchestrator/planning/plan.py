@@ -24,7 +24,7 @@ class Member:
     """A projection or a module of experts, with what is done to it."""
 
     name: str
-    layer: str  # the name of the first member that it is served with
+    layer: str  # the first of the members that vLLM fuses with this one
     block: int
     matrices: dict[str, tuple[int, int]]  # by their names in the export
     dtype: torch.dtype
@@ -32,9 +32,13 @@ class Member:
     is_free: bool  # `target_bits` may choose its bits
     experts: ExpertLayout | None = None
 
+    @property
+    def numel(self) -> int:
+        return sum(rows * columns for rows, columns in self.matrices.values())
+
     def nbytes(self, grid: Grid | None) -> float:
         if grid is None:
-            return sum(m * n for m, n in self.matrices.values()) * self.dtype.itemsize
+            return self.numel * self.dtype.itemsize
         return sum(stored_bytes(shape, grid, self.dtype) for shape in self.matrices.values())
 
 
@@ -47,9 +51,9 @@ class Plan:
     steps: list[StepPlan]  # that come before smoothing and rounding
     head: Projection | None  # if it is quantized; it is then the last member
     storage: Storage
-    scheme: QuantizationScheme | None  # of most matrices
-    schemes: list[QuantizationScheme]  # as the config has them
-    open_target: float | None  # `target_bits`, until they have been chosen
+    scheme: QuantizationScheme | None  # the most common one
+    schemes: list[QuantizationScheme]  # the export's `config_groups`
+    open_target: float | None  # `target_bits`, until each layer's bits are chosen
     transformers_problem: str | None = None  # why stock transformers cannot load the export
     notices: list[str]
 
@@ -68,7 +72,7 @@ class Plan:
 
     @cached_property
     def matrices(self) -> dict[str, tuple[int, int]]:
-        """All that are compressed, by their names in the export."""
+        """The shape of every compressed matrix, by its name in the export."""
         return {name: shape for each in self.members for name, shape in each.matrices.items()}
 
     @property
@@ -100,8 +104,8 @@ class Plan:
 
     @property
     def average_bits(self) -> float | None:
-        """For each quantized weight, its scales and zero points included."""
-        weights = sum(m * n for member in self.quantized for m, n in member.matrices.values())
+        """Bits per quantized weight, scales and zero points included."""
+        weights = sum(member.numel for member in self.quantized)
         nbytes = sum(member.nbytes(member.treatment.solver.grid) for member in self.quantized)
         return 8 * nbytes / weights if weights else None
 
@@ -124,7 +128,7 @@ class Plan:
         for member in self.members:
             grid = member.treatment.solver.grid
             if self.storage == "packed" and self.open_target and grid is not None:
-                total += sum(m * n for m, n in member.matrices.values()) * self.open_target / 8
+                total += member.numel * self.open_target / 8
             elif self.storage == "packed":
                 total += member.nbytes(grid)
             elif grid is not None:

@@ -1,4 +1,4 @@
-"""Where stock transformers would misread a right export, found before the run."""
+"""Predicting, before the run, whether stock transformers would misread a correct export."""
 
 import copy
 from contextlib import suppress
@@ -90,12 +90,12 @@ def _initializes_weights(model: Any, block: BlockPlan) -> bool:
     parents = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path))[::-1])
     owner = next(each for each in parents if isinstance(each, PreTrainedModel))
     original = model.get_submodule(block.name)
-    # A plain copy would give each of the twin's weights its whole size in memory.
+    # A plain deepcopy would allocate each of the skeleton's weights at its full size.
     placeholders = {id(p): nn.Parameter(p.to("meta"), False) for p in original.parameters()}
-    twin = copy.deepcopy(original, placeholders).to("meta")
+    stripped = copy.deepcopy(original, placeholders).to("meta")
     for projection in block.projections:
-        del twin.get_submodule(projection.name.removeprefix(f"{block.name}.")).weight
-    for module in twin.modules():
+        del stripped.get_submodule(projection.name.removeprefix(f"{block.name}.")).weight
+    for module in stripped.modules():
         with suppress(RuntimeError):  # an operation that needs values, which says nothing here
             try:
                 owner._init_weights(module)

@@ -1,4 +1,4 @@
-"""What a recipe may ask of a model, but no format can store."""
+"""Refusing plans that no checkpoint format can store."""
 
 from collections import defaultdict
 

@@ -16,7 +16,6 @@ from torch import nn
 from orchestrator.recipe import Group, Recipe
 from orchestrator.recipe.schema import DENSE
 from workers.compress.grid import Grid
-from workers.compress.inputs import InputGrid
 from workers.compress.packing import format_of, grid_of, input_grid_of
 from workers.compress.pruning import Pruning
 from workers.compress.smoothing import SmoothingSettings
@@ -40,7 +39,9 @@ def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | 
     if group is None or not group.quantizes:
         return Treatment(None, SolverSettings(grid=None, damping=recipe.damping, pruning=pruning))
     scheme = _scheme(group, bits)
-    grid, gptq, inputs = grid_of(scheme), group.method == "gptq", scheme.input_activations
+    grid = grid_of(scheme)
+    gptq = group.method == "gptq"
+    inputs = scheme.input_activations
     solver = SolverSettings(
         grid=grid,
         damping=group.damping or recipe.damping,
@@ -56,9 +57,9 @@ def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | 
 
 
 def pruning_of(recipe: Recipe) -> Pruning | None:
-    method, sparsity, damping = recipe.pruning_method, recipe.sparsity, recipe.pruning_damping
-    if method is None or sparsity is None:
+    if (method := recipe.pruning_method) is None or (sparsity := recipe.sparsity) is None:
         return None
+    damping = recipe.pruning_damping
     if not isinstance(sparsity, str):
         return Pruning(method=method, sparsity=sparsity, damping=damping)
     zeros, run = map(int, sparsity.split(":"))
@@ -77,7 +78,9 @@ def smoothing_of(recipe: Recipe) -> SmoothingSettings | None:
 
 
 def serving_notices(settings: SolverSettings) -> list[str]:
-    grid, inputs, found = settings.grid, settings.inputs, []
+    grid = settings.grid
+    inputs = settings.inputs
+    found = []
     if grid is None:
         return []
     if grid.kind == "int" and grid.group_size not in (None, *_SERVED_GROUP_SIZES):
@@ -105,7 +108,8 @@ def _scheme(group: Group, bits: int | None) -> QuantizationScheme:
     if (size := group.group_size) is not None and name == "FP8_BLOCK":
         if size < 0:
             raise InputError("FP8_BLOCK has square blocks; one scale per row is FP8_DYNAMIC")
-        weights["block_structure"], inputs = [size, size], {**inputs, "group_size": size}
+        weights["block_structure"] = [size, size]
+        inputs = {**inputs, "group_size": size}
     elif (size or weights.get("group_size")) == -1:
         weights |= {"strategy": "channel", "group_size": None}
     elif size is not None:
@@ -129,13 +133,12 @@ def _scheme(group: Group, bits: int | None) -> QuantizationScheme:
 
 
 def _refuse_unknown(args: QuantizationArgs, side: str) -> None:
-    """The library describes more than any server reads."""
+    """compressed-tensors accepts more combinations than any inference engine reads."""
     grid = input_grid_of(args).grid
     if args.observer_kwargs or args.actorder or args.observer not in (None, "static_minmax"):
         raise InputError(f"{side}: set observer, scale_search or reorder beside it, not inside it")
-    if problem := _grid_problem(args, grid) or (
-        _weight_problem(args, grid) if side == "weights" else _input_problem(input_grid_of(args))
-    ):
+    side_problem = _weight_problem if side == "weights" else _input_problem
+    if problem := _grid_problem(args, grid) or side_problem(args, grid):
         raise InputError(f"{side}: {problem}")
 
 
@@ -153,9 +156,9 @@ def _grid_problem(args: QuantizationArgs, grid: Grid) -> str | None:
         return f"scale_dtype: {args.scale_dtype} is not supported"
     if not grid.symmetric and str(args.zp_dtype) != "torch.int8":
         return f"zp_dtype: {args.zp_dtype} is not supported"
-    return (
-        "strategy: attn_head is for the key-value cache" if args.strategy == "attn_head" else None
-    )
+    if args.strategy == "attn_head":
+        return "strategy: attn_head is for the key-value cache"
+    return None
 
 
 def _weight_problem(args: QuantizationArgs, grid: Grid) -> str | None:
@@ -166,7 +169,7 @@ def _weight_problem(args: QuantizationArgs, grid: Grid) -> str | None:
     return None
 
 
-def _input_problem(inputs: InputGrid) -> str | None:
-    if not inputs.dynamic and inputs.grid.tile_rows is not None:
+def _input_problem(args: QuantizationArgs, grid: Grid) -> str | None:
+    if not input_grid_of(args).dynamic and grid.tile_rows is not None:
         return "static scales are supported only with strategy: tensor"
     return None

@@ -8,7 +8,7 @@ from workers.compress.solver import SolverSettings
 from workers.errors import InputError
 
 _LARGEST = 64
-# vLLM splits these by their inputs, and so through their groups; it splits others by their outputs.
+# vLLM's row-parallel layers: it splits their input columns, which can cut through a group.
 _SPLIT_BY_INPUT = frozenset(
     "o_proj out_proj down_proj dense dense_4h_to_h fc2 fc_out c_proj w2 wo output_linear".split()  # noqa: SIM905
 )
@@ -31,7 +31,7 @@ def require_servable(plan: Plan, size: int | None) -> None:
 def _obstacles(plan: Plan) -> Callable[[int], str | None]:
     config = plan.model_info.model.config.get_text_config()
     heads, kv_heads = (getattr(config, f"num_{n}_heads", None) for n in ("attention", "key_value"))
-    widths: dict[tuple[int, int], str] = {}  # what is split, and in units of what
+    widths: dict[tuple[int, int], str] = {}  # (split width, group size): a matrix that has them
     for member in plan.members:
         tile_rows, tile_columns = _tile(member.treatment.solver)
         for name, (rows, columns) in member.matrices.items():

@@ -1,4 +1,4 @@
-"""The steps that a recipe adds before smoothing and rounding. A new one gets its line here."""
+"""The steps that run on a block before smoothing and rounding. Add a new one here."""
 
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.recipe import Recipe

@@ -29,7 +29,8 @@ FUSED = (
 )
 _FUSED_LEAVES = {leaf for group in FUSED for leaf in group}
 # A narrower matrix is a gate or a mixing table: nothing to save, and much to lose.
-_MIN_ROWS, _MIN_COLUMNS = 8, 16
+_MIN_ROWS = 8
+_MIN_COLUMNS = 16
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -40,7 +41,7 @@ def matches(pattern: str, name: str) -> bool:
 
 
 class Choice(NamedTuple):
-    group: int | None  # among the recipe's precisions; None: it is not quantized
+    group: int | None  # index into `Recipe.precisions`; None: it is not quantized
     pruned: bool
 
 
@@ -48,14 +49,14 @@ _UNTOUCHED = Choice(None, False)
 
 
 class Targets:
-    """Without a `recipe`, all that is not ignored is quantized alike."""
+    """Matches a recipe's patterns against a model, and refuses those that match nothing."""
 
-    def __init__(
-        self, model_info: ModelInfo, ignore: Iterable[str], recipe: Recipe | None = None
-    ) -> None:
-        self._model_info, self._layout = model_info, model_info.layout
-        self._patterns, self._recipe = list(ignore), recipe or Recipe()
-        self._groups = self._recipe.precisions
+    def __init__(self, model_info: ModelInfo, recipe: Recipe) -> None:
+        self._model_info = model_info
+        self._layout = model_info.layout
+        self._recipe = recipe
+        self._groups = recipe.precisions
+        self._compresses = recipe.sparsity or any(group.quantizes for group in self._groups)
         self._matched: set[str] = set()
         self._shared = {name for names in model_info.layout.ties for name in names}
         self.shared_projections: list[str] = []
@@ -63,15 +64,14 @@ class Targets:
         self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
         self.blocks = [self._block(i, name) for i, name in enumerate(model_info.traits.blocks)]
         self.head = self._head()
-        self._refuse_idle_patterns()
-        compresses = self._recipe.sparsity or any(group.quantizes for group in self._groups)
-        if compresses and not self.choices:
+        self._refuse_unmatched_patterns()
+        if self._compresses and not self.choices:
             raise InputError("nothing is left to quantize: the blocks have no other Linear layer")
 
     def _block(self, index: int, name: str) -> BlockPlan:
         block = self._model_info.model.get_submodule(name)
         specs = find_experts(block, name)
-        if self._recipe.sparsity or any(group.quantizes for group in self._groups):
+        if self._compresses:
             self._refuse_unknown_forms(block, name, specs)
         routers = _routers(block, name, specs)
         linears = {n: m for n, m in block.named_modules(prefix=name) if isinstance(m, nn.Linear)}
@@ -79,7 +79,7 @@ class Targets:
         _refuse_split_groups({n: self.choices.get(n, _UNTOUCHED).group is not None for n in chosen})
         projections = _with_fused([each for each in chosen.values() if each is not None])
         layouts = [ExpertLayout(spec, self._layout) for spec in specs]
-        experts = [layout for layout in layouts if self._wants(layout)]
+        experts = [layout for layout in layouts if self._choose_experts(layout)]
         self.dense_experts += [layout for layout in layouts if layout not in experts]
         replaced = dict.fromkeys(f"{projection.stem}.weight" for projection in projections)
         replaced |= dict.fromkeys(key for layout in experts for key in layout.keys)
@@ -107,35 +107,37 @@ class Targets:
         return Projection(name, stem, (rows, columns), self._layout.checkpoint.tensors[key].dtype)
 
     def _head(self) -> Projection | None:
-        """It is quantized only by a group that spells out its name."""
-        model, layout = self._model_info.model, self._layout
+        """The output head, which is quantized only if a group names it explicitly."""
+        model = self._model_info.model
         module = model.get_output_embeddings()
         if not isinstance(module, nn.Linear):
             return None
         name = next(path for path, each in model.named_modules() if each is module)
-        key, embedding = layout.key_of(f"{name}.weight"), model.get_input_embeddings()
+        key = self._layout.key_of(f"{name}.weight")
+        embedding = model.get_input_embeddings()
         table = next(path for path, each in model.named_modules() if each is embedding)
-        borrowed = key is None or key == layout.key_of(f"{table}.weight")
-        stem = name if borrowed else str(key).removesuffix(".weight")
+        tied = key is None or key == self._layout.key_of(f"{table}.weight")
+        stem = name if tied else str(key).removesuffix(".weight")
         for at, group in enumerate(self._groups[:-1]):
             spelled = [each for each in group.targets if name.rpartition(".")[2] in each]
             if not self._covers(spelled, set(), (name, stem)):
                 continue
-            ignored = self._covers((*self._patterns, *group.ignore), set(), (name, stem))
+            ignored = self._covers((*self._recipe.ignore, *group.ignore), set(), (name, stem))
             if ignored or not group.quantizes:
                 return None
-            if key is None or (borrowed and key == f"{stem}.weight"):
+            if key is None or (tied and key == f"{stem}.weight"):
                 raise InputError(f"{name} cannot be untied: the embedding is stored under its name")
             self.choices[name] = Choice(at, False)
-            rows, columns = module.weight.shape
-            return Projection(name, stem, (rows, columns), layout.checkpoint.tensors[key].dtype)
+            dtype = self._layout.checkpoint.tensors[key].dtype
+            return Projection(name, stem, (module.weight.shape[0], module.weight.shape[1]), dtype)
         return None
 
-    def _wants(self, layout: ExpertLayout) -> bool:
-        spec, recipe = layout.spec, self._recipe
+    def _choose_experts(self, layout: ExpertLayout) -> bool:
+        spec = layout.spec
+        recipe = self._recipe
         classes = self._classes(spec.name) | {"Linear"}
         patterned = (
-            self._patterns or recipe.groups or recipe.pruning_targets or recipe.pruning_ignore
+            recipe.ignore or recipe.groups or recipe.pruning_targets or recipe.pruning_ignore
         )
         choices = {
             piece.stem: self._choose(
@@ -161,22 +163,22 @@ class Targets:
         return choice != _UNTOUCHED
 
     def _choose(self, classes: set[str], *names: str) -> Choice:
-        recipe, groups = self._recipe, self._groups
+        recipe = self._recipe
 
         def covered(patterns: Iterable[str], among: Iterable[str] = names) -> bool:
             return self._covers(patterns, classes, among)
 
-        ignored = covered(self._patterns)
-        named = [covered(group.targets) and not covered(group.ignore) for group in groups[:-1]]
+        ignored = covered(recipe.ignore)
+        named = [covered(each.targets) and not covered(each.ignore) for each in self._groups[:-1]]
         at = [*named, True].index(True)
-        quantized = not ignored and groups[at].quantizes
+        quantized = not ignored and self._groups[at].quantizes
         # A pattern for what to prune may name whole blocks, and end there.
         parents = [names[0].rsplit(".", up)[0] for up in range(1, names[0].count(".") + 1)]
         pruned = recipe.pruning_targets is None or covered(
             recipe.pruning_targets, (*names, *parents)
         )
         spared = ignored if recipe.pruning_ignore is None else covered(recipe.pruning_ignore)
-        # A matrix that is only stored in a sparse format goes the way of a pruned one.
+        # An already sparse matrix that only changes format is handled as a pruned one.
         sparse = bool(recipe.sparsity or (recipe.sparse_format and not quantized))
         return Choice(at if quantized else None, sparse and pruned and not spared)
 
@@ -193,7 +195,7 @@ class Targets:
         return bool(found)
 
     def _ignores(self, name: str) -> bool:
-        return self._covers(self._patterns, self._classes(name), [name])
+        return self._covers(self._recipe.ignore, self._classes(name), [name])
 
     def _refuse_unknown_forms(self, block: nn.Module, name: str, specs: list[ExpertsSpec]) -> None:
         known = {spec.name for spec in specs}
@@ -204,32 +206,27 @@ class Targets:
                     "such layers wrongly once they are quantized"
                 )
             stacked = any(p.ndim > 1 for p in module.parameters(recurse=False))
-            if stacked and path not in known and not isinstance(module, nn.Linear):
-                kind = f"{type(module).__name__} {path}".lower()
-                if (
-                    "expert" in kind
-                    and not re.search("rout|gat(e|ing)", kind)
-                    and not self._ignores(path)
-                ):
-                    raise InputError(
-                        f"{path} keeps its experts in a form of its own, which no loader reads "
-                        "quantized; --ignore it to quantize the rest"
-                    )
+            if not stacked or path in known or isinstance(module, nn.Linear):
+                continue
+            kind = f"{type(module).__name__} {path}".lower()
+            is_experts = "expert" in kind and not re.search("rout|gat(e|ing)", kind)
+            if is_experts and not self._ignores(path):
+                raise InputError(
+                    f"{path} keeps its experts in a form of its own, which no loader reads "
+                    "quantized; --ignore it to quantize the rest"
+                )
 
-    def _refuse_idle_patterns(self) -> None:
-        recipe, groups = self._recipe, self._groups[:-1]
-        ignored = [*self._patterns, *(recipe.pruning_ignore or ())]
-        ignored += [pattern for group in groups for pattern in group.ignore]
-        targeted = [
-            *(p for group in groups for p in group.targets),
-            *(recipe.pruning_targets or ()),
-        ]
-        idle = [pattern for pattern in ignored + targeted if pattern not in self._matched]
-        if not idle:
+    def _refuse_unmatched_patterns(self) -> None:
+        ignored = [*self._recipe.ignore, *(self._recipe.pruning_ignore or ())]
+        ignored += [pattern for group in self._groups[:-1] for pattern in group.ignore]
+        targeted = [pattern for group in self._groups[:-1] for pattern in group.targets]
+        targeted += self._recipe.pruning_targets or ()
+        unmatched = [pattern for pattern in ignored + targeted if pattern not in self._matched]
+        if not unmatched:
             return
         modules = {name: each for name, each in self._model_info.model.named_modules() if name}
         names = [*modules, *(key.rpartition(".")[0] for key in self._model_info.checkpoint.tensors)]
-        for pattern in idle:
+        for pattern in unmatched:
             found = [name for name in names if matches(pattern, name)]
             found += [name for name, each in modules.items() if type(each).__name__ == pattern]
             if found and pattern in targeted and pattern not in ignored:
@@ -260,7 +257,7 @@ def _with_fused(projections: list[Projection]) -> tuple[Projection, ...]:
 
 
 def _routers(block: nn.Module, prefix: str, specs: list[ExpertsSpec]) -> set[str]:
-    """The Linear layers that choose experts: beside them, and with one output for each."""
+    """The MoE routers: Linear siblings of the experts, with one output per expert."""
     counts = {spec.name: spec.count for spec in specs}
     for name, module in block.named_modules(prefix=prefix):
         if isinstance(module, nn.ModuleList | nn.ModuleDict) and name.endswith("experts"):

@@ -1,4 +1,4 @@
-"""The recipes that made a source, which an export's own recipe is added to."""
+"""Recipe history: an export's recipe lists, under `earlier`, those that made its source."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,9 @@ def with_history(recipe: Recipe, source: Path) -> Recipe:
     An export's recipe may be run on a model that has not had its earlier steps. Pruning and
     smoothing are then done again in this run.
     """
-    history, values, notes = _history(source), recipe.model_dump(), recipe.notes
+    history = _history(source)
+    values = recipe.model_dump()
+    notes = recipe.notes
     for entry in recipe.earlier or ():
         if entry in history:
             continue
@@ -46,7 +48,7 @@ def _history(source: Path) -> list[Any]:
 
 
 def _repeatable(entry: Any, now: Recipe) -> dict[str, Any] | None:
-    """The settings of an earlier run that only pruned or smoothed, if this one has room."""
+    """The settings of an earlier run that only pruned or smoothed, unless `now` conflicts."""
     try:
         then = load_recipe(entry, {}) if isinstance(entry, dict) else None
     except InputError:

@@ -1,4 +1,4 @@
-"""llm-compressor's recipes as Shardline's. What has no counterpart is refused by name."""
+"""Translating llm-compressor's recipes into Shardline's. Unsupported settings are refused."""
 
 import re
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def is_staged(written: dict[str, Any]) -> bool:
 
 
 def from_stages(written: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """The settings of the same recipe, and what the user should know of the difference."""
+    """The equivalent settings, and warnings about where the behaviour differs."""
     translation = _Translation()
     for modifier in _modifiers(written):
         translation.add(modifier)
@@ -47,7 +47,8 @@ class _Fields:
     def __init__(self, name: str, values: Any) -> None:
         if not isinstance(values, dict | None):
             raise InputError(f"{name} must hold settings, not {values!r:.40}")
-        self.name, self.written = name, values or {}
+        self.name = name
+        self.written = values or {}
         self.left = with_plain_keys(self.written)
 
     def take(self, key: str, default: Any = None) -> Any:
@@ -90,7 +91,7 @@ class _Translation:
     def __init__(self) -> None:
         self.notes: list[str] = []
         self._values: dict[str, Any] = {}
-        self._groups: list[dict[str, Any]] = []  # one for each target, the strongest first
+        self._groups: list[dict[str, Any]] = []  # one per target, by falling precedence
         self._ignored: list[list[Any]] = []
 
     def add(self, modifier: _Fields) -> None:
@@ -117,16 +118,21 @@ class _Translation:
             self._pruning(modifier)
 
     def settings(self) -> dict[str, Any]:
-        values, groups = {"scheme": "none", **self._values}, self._groups
+        values = {"scheme": "none", **self._values}
+        groups = self._groups
         if self._ignored and all(each == self._ignored[0] for each in self._ignored):
             values["ignore"] = self._ignored[0]
             groups = [{**group, "ignore": None} for group in groups]
-        rest = next((group for group in groups if group["targets"] == ["Linear"]), None)
-        if rest is not None and not rest["ignore"]:
+        catch_all = next((group for group in groups if group["targets"] == ["Linear"]), None)
+        if catch_all is not None and not catch_all["ignore"]:
             values.pop("scheme")
-            groups = [_apart_from(rest, group) for group in groups[: groups.index(rest)]]
-            values |= {k: v for k, v in rest.items() if k not in ("targets", "ignore")}
-        if rest is not None and not any("head" in str(p) for each in self._ignored for p in each):
+            groups = [
+                _with_own_defaults(catch_all, group) for group in groups[: groups.index(catch_all)]
+            ]
+            values |= {k: v for k, v in catch_all.items() if k not in ("targets", "ignore")}
+        if catch_all is not None and not any(
+            "head" in str(p) for each in self._ignored for p in each
+        ):
             self.notes.append("the head stays dense, though the recipe does not ignore it")
         merged: list[dict[str, Any]] = []
         for group in groups:
@@ -142,18 +148,18 @@ class _Translation:
         self._values[step] = value
 
     def _smoothing(self, modifier: _Fields) -> None:
-        awq, values = modifier.name == "AWQModifier", self._values
+        awq = modifier.name == "AWQModifier"
         self._set_once(modifier, "smoothing", "awq" if awq else "smoothquant")
         if mappings := modifier.take("mappings"):
-            values["smoothing_mappings"] = [_mapping(modifier, each) for each in _list(mappings)]
+            self._values["smoothing_mappings"] = [_mapping(modifier, m) for m in _list(mappings)]
         if not awq:
             modifier.allow("algorithm", "smoothquant")
-            values["smoothing_strength"] = modifier.take("smoothing_strength")
-            values["smoothing_ignore"] = modifier.take("ignore") or None
+            self._values["smoothing_strength"] = modifier.take("smoothing_strength")
+            self._values["smoothing_ignore"] = modifier.take("ignore") or None
             return
-        values["smoothing_steps"] = modifier.take("n_grid")
-        values["duo_scaling"] = modifier.take("duo_scaling")
-        if {"scheme", "config_groups"} & modifier.left.keys():  # it once quantized as well
+        self._values["smoothing_steps"] = modifier.take("n_grid")
+        self._values["duo_scaling"] = modifier.take("duo_scaling")
+        if {"scheme", "config_groups"} & modifier.left.keys():  # older recipes quantize here too
             self._quantization(modifier, "rtn")
 
     def _pruning(self, modifier: _Fields) -> None:
@@ -209,11 +215,11 @@ class _Translation:
             for target in _list(targets)
         }
         if by_target:
-            # Where several match, its order is names, then patterns by their text, then classes.
+            # llm-compressor's precedence: names, then patterns alphabetically, then classes.
             order = sorted(by_target, key=lambda t: (t[:1].isupper(), t.startswith("re:"), t))
             self._groups[:0] = [by_target[target] for target in order]
             self._ignored.append(common["ignore"])
-        elif method == "gptq" and self._groups:  # it once took the scheme of the modifier before
+        elif method == "gptq" and self._groups:  # older recipes reuse the previous scheme
             self._groups = [
                 {**group, **common, "ignore": group["ignore"]} for group in self._groups
             ]
@@ -221,7 +227,8 @@ class _Translation:
             raise InputError(f"{modifier.name} has no scheme, config_groups or kv_cache_scheme")
 
     def _schemes(self, modifier: _Fields) -> Iterator[tuple[Any, dict[str, Any]]]:
-        targets, scheme = modifier.take("targets", "Linear"), modifier.take("scheme")
+        targets = modifier.take("targets", "Linear")
+        scheme = modifier.take("scheme")
         groups = _Fields("config_groups", modifier.take("config_groups")).written
         if scheme is not None and groups:
             modifier.refuse("scheme beside config_groups")
@@ -244,7 +251,7 @@ class _Translation:
                 yield own, found
 
     def _arguments(self, args: _Fields, side: str) -> dict[str, Any]:
-        """The rest are compressed-tensors' own, and it checks them when the plan is made."""
+        """Translate the observer. compressed-tensors checks the other arguments at planning."""
         args.allow("observer_kwargs", {}, why="Shardline's observers have no settings")
         _check_order(args)
         observer = args.take("observer")
@@ -280,11 +287,11 @@ class _Translation:
         self._values |= {"kv_cache": kind, "kv_observer": observer}
 
 
-def _apart_from(rest: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
-    """A group would inherit what the rest sets, so it states its own defaults."""
+def _with_own_defaults(catch_all: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
+    """Spell out a group's defaults, or it would inherit the catch-all group's settings."""
     search = "weighted" if group["method"] == "gptq" else "none"
     defaults = {"scale_search": search, "observer": "minmax", "reorder": True, "damping": 0.01}
-    unset = [key for key in defaults if rest.get(key) is not None and group.get(key) is None]
+    unset = [key for key in defaults if catch_all.get(key) is not None and group.get(key) is None]
     return group | {key: defaults[key] for key in unset}
 
 
@@ -297,7 +304,7 @@ def _mapping(modifier: _Fields, written: Any) -> dict[str, Any]:
         return {"into": written[0], "source": written[1]}
     fields = _Fields(f"{modifier.name}, mappings", written)
     mapping = {"source": fields.take("smooth_layer"), "into": fields.take("balance_layers")}
-    fields.take("activation_hook_target")  # where to watch is found from the block
+    fields.take("activation_hook_target")  # Shardline finds this by itself
     fields.finish()
     return mapping
 

@@ -1,4 +1,4 @@
-"""A recipe from a file, a ready one's name or a mapping, with flags laid over it."""
+"""Loading a recipe from a file, a ready recipe's name or a mapping, with flags as overrides."""
 
 from collections.abc import Mapping
 from importlib.resources import files
@@ -11,7 +11,7 @@ from orchestrator.recipe.llm_compressor import from_stages, is_staged
 from orchestrator.recipe.schema import Precision, Recipe
 from workers.errors import InputError
 
-# What a flag for the first replaces, as it belonged to the recipe's own choice.
+# A flag that changes one of these keys also drops the settings that went with the old value.
 _GOES_WITH = {
     "scheme": ("weights", "input_activations", "format"),
     "method": ("scale_search",),
@@ -26,7 +26,7 @@ def ready_recipes() -> dict[str, Traversable]:
 
 
 def load_recipe(source: Any, overrides: dict[str, Any]) -> Recipe:
-    """The recipe in a file or a mapping, with flags laid over it. `ignore` is added to."""
+    """`overrides` replace the recipe's settings, except `ignore`, which is extended."""
     where = f"{source}: " if isinstance(source, str | Path) else ""
     written = _written(source)
     try:
@@ -50,7 +50,8 @@ def _written(source: Any) -> dict[str, Any]:
         return dict(source)
     if not isinstance(source, str | Path):
         raise InputError(f"a recipe is a file, a name or a mapping, not {type(source).__name__}")
-    path, ready = Path(source).expanduser(), ready_recipes()
+    path = Path(source).expanduser()
+    ready = ready_recipes()
     if path.is_file() or len(path.parts) > 1:
         return read_recipe_file(path)
     name = path.name.lower().removesuffix(".yaml").replace("_", "-")

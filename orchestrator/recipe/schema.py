@@ -21,7 +21,7 @@ from workers.errors import InputError
 
 DENSE = "NONE"
 _INTEGER = re.compile(r"W([2-8])A(16|8|4)(_ASYM)?|W4AFP8|INT8")
-# Their formats fix what shares a scale.
+# Schemes whose format fixes which weights share a scale, so they take no group size.
 _FIXED = (
     *("FP8", "FP8_DYNAMIC", "NVFP4", "NVFP4A16"),
     *("MXFP4", "MXFP4A16", "MXFP4XFP8", "MXFP8", "MXFP8A16"),
@@ -32,7 +32,8 @@ _ALIASES = {"FP8_STATIC": "FP8", "UNQUANTIZED": DENSE, "DENSE": DENSE}
 
 def _scheme(value: Any) -> str:
     name = str(value).strip().upper().replace("-", "_")
-    name, integer = _ALIASES.get(name, name), _INTEGER.fullmatch(name)
+    name = _ALIASES.get(name, name)
+    integer = _INTEGER.fullmatch(name)
     fits = integer and (not integer[1] or int(integer[1]) <= int(integer[2]))
     if fits or name in (*_FIXED, "FP8_BLOCK", DENSE):
         return name
@@ -42,7 +43,7 @@ def _scheme(value: Any) -> str:
     )
 
 
-def _compiling(patterns: tuple[str, ...]) -> tuple[str, ...]:
+def _valid_patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
     for pattern in patterns:
         try:
             re.compile(pattern[3:] if pattern.startswith("re:") else "")
@@ -74,14 +75,14 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-def _each(kind: Callable[[], type[Settings]]) -> BeforeValidator:
+def _each(kind: type[Settings]) -> BeforeValidator:
     """Entries are parsed one by one, so that a message can say which is wrong, and how."""
 
     def parse(values: Any) -> Any:
         if not isinstance(values, list | tuple):
             return values
         return [
-            kind().parse(with_plain_keys(each), f"entry {at}: ") if isinstance(each, dict) else each
+            kind.parse(with_plain_keys(each), f"entry {at}: ") if isinstance(each, dict) else each
             for at, each in enumerate(values, 1)
         ]
 
@@ -89,8 +90,9 @@ def _each(kind: Callable[[], type[Settings]]) -> BeforeValidator:
 
 
 Scheme = Annotated[str, BeforeValidator(_scheme)]
-Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed), AfterValidator(_compiling)]
-Word, WordOrOff = BeforeValidator(_word), BeforeValidator(_word_or_off)
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed), AfterValidator(_valid_patterns)]
+Word = BeforeValidator(_word)
+WordOrOff = BeforeValidator(_word_or_off)
 Method = Annotated[Literal["gptq", "rtn", "awq"], Word]
 Observer = Annotated[Literal["minmax", "percentile", "mse"] | None, Word]
 Damping = Annotated[float, Field(gt=0, le=1)]
@@ -128,7 +130,7 @@ class Precision(Settings):
         return self.input_activations.get("dynamic") is not True
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.group_size is not None and self.group_size < 1 and self.group_size != -1:
             raise ValueError("group_size must be positive, or -1 for one scale per row")
         if self.input_activations is not None and not self.quantizes:
@@ -180,7 +182,7 @@ class Group(Precision):
 
 
 class Mapping(Settings):
-    """A norm or projection to smooth, and some of the layers that it must be found to feed."""
+    """A norm or projection to smooth (`source`), and layers that it must feed (`into`)."""
 
     source: Annotated[Patterns, Field(min_length=1)]
     into: Patterns = ()
@@ -194,7 +196,7 @@ class Recipe(Precision):
     negative_scales: bool = False
     max_fallbacks: Annotated[float, Field(ge=0, lt=1)] = 0.05
 
-    groups: Annotated[tuple[Group, ...] | None, _each(lambda: Group)] = None
+    groups: Annotated[tuple[Group, ...] | None, _each(Group)] = None
     target_bits: Annotated[float | None, Field(ge=2, le=16)] = None
     bit_choices: Annotated[
         tuple[Annotated[int, Field(ge=2, le=8)], ...] | None,
@@ -208,7 +210,7 @@ class Recipe(Precision):
     smoothing_strength: Annotated[float | None, Field(ge=0, le=1)] = None
     smoothing_steps: Annotated[int | None, Field(ge=2, le=1000)] = None
     duo_scaling: bool | Literal["both"] | None = None
-    smoothing_mappings: Annotated[tuple[Mapping, ...] | None, _each(lambda: Mapping)] = None
+    smoothing_mappings: Annotated[tuple[Mapping, ...] | None, _each(Mapping)] = None
     smoothing_ignore: Patterns | None = None
 
     pruning: Annotated[Literal["sparsegpt", "wanda", "magnitude"] | None, Word] = None
@@ -225,7 +227,7 @@ class Recipe(Precision):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What the user should know of how the recipe was read."""
+        """Warnings about how the recipe was interpreted."""
         return self._notes
 
     def noting(self, notes: tuple[str, ...]) -> Self:
@@ -235,7 +237,7 @@ class Recipe(Precision):
 
     @property
     def precisions(self) -> list[Group]:
-        """The groups with all that they inherit, and last the rest of the matrices as one."""
+        """The groups with inherited settings filled in, then a catch-all for other matrices."""
         shared = ("method", "damping", "observer", "scale_search", "reorder")
         own = {name: getattr(self, name) for name in Group.model_fields if name != "targets"}
         groups = [*(self.groups or ()), Group.model_construct(**own, targets=("*",))]
@@ -260,7 +262,7 @@ class Recipe(Precision):
 
     @property
     def calibrator(self) -> str | None:
-        """The first step for which each block must be run on the calibration data."""
+        """The name of the first step that needs calibration data, if there is one."""
         quantized = [each for each in self.precisions if each.quantizes]
         users = {
             "GPTQ": any(each.method == "gptq" for each in quantized),

@@ -92,16 +92,14 @@ def timeline(workers: list[Entry], width: int) -> dict[str, Any] | None:
         return None
     origin = min(start for _, start, _ in spans)
     length = max(max(end for _, _, end in spans) - origin, 1e-3)
-    streams = []
+    rows = []
     for worker in workers:
         own = worker.get("spans") or []
         own = [(phase, start - origin, end - origin) for phase, start, end in own]
         own, _ = coarsened(own, _MOST_SPANS // len(workers), length / width)
         scaled = ((phase, start / length, end / length) for phase, start, end in own)
-        streams.append(
-            _paths((phase, left * width, right * width) for phase, left, right in scaled)
-        )
-    return {"lanes": streams, **_time_axis(length)}
+        rows.append(_paths((phase, left * width, right * width) for phase, left, right in scaled))
+    return {"lanes": rows, **_time_axis(length)}
 
 
 def _time_axis(length: float) -> dict[str, Any]:

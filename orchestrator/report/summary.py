@@ -14,7 +14,7 @@ from orchestrator.report.serving_command import serving_command
 from workers.errors import RunError, size, some
 from workers.protocol import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
 
-STARVED_SHARE = 0.25  # tokens per column below which an expert is mostly calibrated on others'
+STARVED_SHARE = 0.25  # tokens per column below which an expert mostly uses its block's statistics
 
 
 def require_few_fallbacks(modules: list[ModuleRecord], total: int, allowed: float) -> None:
@@ -83,16 +83,17 @@ def warnings_about(modules: list[ModuleRecord], damping: float) -> list[str]:
             f"the source is sparse, and its zeros are kept: {sparse['zeros']:.1%} of the weights "
             f"of {sparse['matrices']} matrices"
         )
-    blind = defaultdict(list)
+    unobserved = defaultdict(list)
     for module in modules:
         if module.unobserved:
-            blind[module.unobserved].append(module.name)
-    return found + [f"{what}, as {NO_TOKENS}: {some(names)}" for what, names in blind.items()]
+            unobserved[module.unobserved].append(module.name)
+    return found + [f"{what}, as {NO_TOKENS}: {some(names)}" for what, names in unobserved.items()]
 
 
 def closing_summary(report: dict[str, Any], out: str | Path) -> str:
     """What a finished run made, and what to do with it."""
-    before, after = report["source_bytes"], report["output_bytes"]
+    before = report["source_bytes"]
+    after = report["output_bytes"]
     rows = []
     if figures := report.get("evaluation"):
         rows.append(("loss", describe_loss(figures)))

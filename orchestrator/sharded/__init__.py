@@ -1,1 +1,1 @@
-"""`ShardedModel`: the machinery of the command, for a user's own algorithms."""
+"""`ShardedModel`: a model spread over workers, for running a user's own algorithms."""

@@ -1,4 +1,4 @@
-"""An exception on a block's owner, as the caller gets it."""
+"""Re-raising on the driver an exception from the worker that owns a block."""
 
 from workers.errors import RunError
 from workers.owner.role import Failure

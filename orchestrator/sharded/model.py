@@ -1,4 +1,4 @@
-"""A model whose blocks live on workers."""
+"""`ShardedModel`: the public handle on a model whose blocks live on workers."""
 
 import itertools
 import logging
@@ -46,9 +46,8 @@ class ShardedModel:
     def from_pretrained(cls, model: str | Path, **options: Any) -> Self:
         """Keywords are as the flags for workers, budgets and `dtype`, by default the source's."""
         resources = Resources.parse(flags_as_settings(options))
-        model_info = ModelInfo(
-            locate(model, resources.revision), resources.trust_remote_code
-        ).check()
+        folder = locate(model, resources.revision)
+        model_info = ModelInfo(folder, resources.trust_remote_code).check()
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
             pool = stack.enter_context(open_pool(resources))
@@ -76,7 +75,7 @@ class ShardedModel:
         if asked := [name for name in _UNSUPPORTED if inputs.get(name, False) is not False]:
             raise InputError(f"a sharded forward cannot give {' or '.join(asked)}")
         count = len(self.block_names)
-        with self._fed([inputs]) as tag:
+        with self._feeding([inputs]) as tag:
             for index in range(count):
                 self._owners.ask_one(index, Call(Owner.run, tag, index, 1))
             return self._owners.ask_one(count, Call(Owner.output, tag))
@@ -105,14 +104,15 @@ class ShardedModel:
         Each batch unpacks as `args, kwargs` for the block: what the blocks before it give as `fn`
         left them. None is padded. Keywords are as the flags that choose rows.
         """
-        owners, sampling = self._owners, Sampling.parse(flags_as_settings(options))
+        owners = self._owners
+        sampling = Sampling.parse(flags_as_settings(options))
         samples = owners.model_info.encode(select_rows(data, sampling), sampling.seq_len)
         for notice in samples.notices:
             log.warning(notice)
         tokens = sampling.batch_tokens or default_batch_tokens(owners.pool.device)
         batches = micro_batches(samples, tokens, pad=False)
         results = []
-        with owners.pool.shipping(fn), self._fed(batches) as tag:
+        with owners.pool.shipping(fn), self._feeding(batches) as tag:
             for index in range(len(self.block_names)):
                 if index:
                     owners.ask_one(index - 1, Call(Owner.run, tag, index - 1, len(batches)))
@@ -137,7 +137,8 @@ class ShardedModel:
                 f"{'free' if max_memory is None else 'allowed'}; read weights_map one tensor at a "
                 "time, or call save_pretrained, which streams"
             )
-        state, layout = dict(weights), self._owners.model_info.layout
+        state = dict(weights)
+        layout = self._owners.model_info.layout
         for names in layout.ties:
             key = layout.key_of(names[0])
             if key in state:
@@ -161,14 +162,15 @@ class ShardedModel:
         """
         if not save_compressed and quantization_format not in (None, "dense"):
             raise InputError(f"save_compressed=False cannot write {quantization_format}")
-        layout = quantization_format if save_compressed else "dense"
+        format_name = quantization_format if save_compressed else "dense"
         out = Path(save_directory).expanduser().absolute()
-        save(self._owners, out, layout, state_dict or {}, overwrite)
+        save(self._owners, out, format_name, state_dict or {}, overwrite)
 
     @contextmanager
-    def _fed(self, batches: list[dict[str, Any]]) -> Iterator[str]:
-        """Each has a name of its own, so that what a failed one left is never picked up."""
-        owners, tag = self._owners, f"forward {next(self._serial)}"
+    def _feeding(self, batches: list[dict[str, Any]]) -> Iterator[str]:
+        """Send batches to the first block under a unique tag, so no stale activations are used."""
+        owners = self._owners
+        tag = f"forward {next(self._serial)}"
         try:
             for number, inputs in enumerate(batches):
                 owners.ask_one(0, Call(Owner.feed, tag, number, inputs))

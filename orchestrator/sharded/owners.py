@@ -22,7 +22,9 @@ class Owners(Mapping[str, Tensor]):
     """As a mapping, it is the model's current weights under the checkpoint's names."""
 
     def __init__(self, pool: WorkerPool, model_info: ModelInfo, dtype: torch.dtype | None) -> None:
-        self.pool, self.model_info, self._dtype = pool, model_info, dtype
+        self.pool = pool
+        self.model_info = model_info
+        self._dtype = dtype
         self.blocks = model_info.traits.blocks
         self.manifests: dict[int, Manifest] = {}
         self._weights: GlobalWeightsMap | None = None
@@ -34,7 +36,7 @@ class Owners(Mapping[str, Tensor]):
 
     @contextmanager
     def alive(self) -> Iterator[None]:
-        """Once an owner is lost, nothing may answer with the source's weights in its place."""
+        """Fail once an owner is lost: the source's weights must not stand in for its changes."""
         if self._ended is not None:
             raise RunError(self._ended)
         try:
@@ -65,9 +67,9 @@ class Owners(Mapping[str, Tensor]):
             self._role.call_all(Owner.forget, tag)
 
     def rounds(self) -> Iterator[range]:
-        """The blocks, one for each owner at a time."""
-        indices, step = range(len(self.blocks)), self.pool.size
-        return (indices[start : start + step] for start in indices[::step])
+        """Block indices in batches of one block per worker."""
+        indices = range(len(self.blocks))
+        return (indices[start : start + self.pool.size] for start in indices[:: self.pool.size])
 
     def expect_changes(self) -> None:
         self._weights = None

@@ -22,7 +22,7 @@ from workers.worker import Worker
 
 
 def save(
-    owners: Owners, out: Path, layout: str | None, state: Mapping[str, Tensor], overwrite: bool
+    owners: Owners, out: Path, format_name: str | None, state: Mapping[str, Tensor], overwrite: bool
 ) -> None:
     model_info = owners.model_info
     destination = Destination(out, overwrite, [model_info.folder])
@@ -36,9 +36,11 @@ def save(
     with destination.claimed(), owners.alive():
         folder = destination.partial
         destination.clear(keep=set())
-        destination.require_space(weights.nbytes if layout == "dense" else _least_bytes(weights))
+        # A weight that has scales may shrink when it is compressed, so it is not counted.
+        fixed = [key for key in weights if format_name == "dense" or f"{key}_scale" not in weights]
+        destination.require_space(sum(weights.info(key).nbytes for key in fixed))
         owners.pool.call_all(Worker.open_uploader, destination.open_inbox())
-        schemes = _write_blocks(owners, weights, given, destination, layout)
+        schemes = _write_blocks(owners, weights, given, destination, format_name)
         writer = ShardWriter(folder, "model-given")
         for key, value in given.items():
             if isinstance(weights.places.get(key), OnWorker):
@@ -52,17 +54,12 @@ def save(
         destination.publish()
 
 
-def _least_bytes(weights: GlobalWeightsMap) -> int:
-    """What has scales may shrink; the rest cannot."""
-    return sum(weights.info(key).nbytes for key in weights if f"{key}_scale" not in weights)
-
-
 def _write_blocks(
     owners: Owners,
     weights: GlobalWeightsMap,
     given: dict[str, Tensor],
     destination: Destination,
-    layout: str | None,
+    format_name: str | None,
 ) -> dict[str, QuantizationScheme]:
     schemes: dict[str, QuantizationScheme] = {}
     for indices in owners.rounds():
@@ -77,7 +74,7 @@ def _write_blocks(
             own = {key: each for key, each in given.items() if key.rpartition(".")[0] in modules}
             dtypes = {key: weights.info(key).dtype for key in (*keys, *own) if key in weights}
             weights.drop(dtypes)
-            calls[index] = Call(Owner.write, index, dtypes, own, layout)
+            calls[index] = Call(Owner.write, index, dtypes, own, format_name)
         for shards, found in owners.ask(calls).values():
             assemble.take_shards(destination, weights, shards)
             schemes |= found
