@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-_SPACED_NUMBERS = re.compile(r"\[?[\d\s,]*+\]?")
+_SPACED_NUMBERS = re.compile(r"\[?(?:\d{1,18}\b|[\s,])*+\]?")
 _LONGEST_LITERAL = 4 << 20  # Python's parser needs a hundred times a text's size in memory
 
 
@@ -34,16 +34,14 @@ def parse_cell(value: Any) -> Any:
 def parse_ids(value: Any) -> Any:
     """As `parse_cell`, and also `1 2 3` or `[1 2 3]`."""
     if isinstance(value, str) and value.strip() and _SPACED_NUMBERS.fullmatch(value.strip()):
-        found = re.findall(r"\d+", value)
-        return [int(each) for each in found] if all(len(each) < 19 for each in found) else value
+        return [int(each) for each in re.findall(r"\d+", value)]
     return parse_cell(value)
 
 
 def is_missing(value: Any) -> bool:
     """None, or what pandas puts in its place."""
-    if isinstance(value, float):
-        return value != value
-    return value is None or type(value).__name__ == "NAType"
+    is_nan = isinstance(value, float) and value != value
+    return is_nan or value is None or type(value).__name__ == "NAType"
 
 
 def without_nulls(value: Any, is_row: bool = True) -> Any:

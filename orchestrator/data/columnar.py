@@ -4,29 +4,28 @@ import functools
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from orchestrator.data.cells import without_nulls
 from orchestrator.data.forms import useful_columns
-from orchestrator.data.records import Piece, Record, Request
+from orchestrator.data.records import Piece, Record
 from orchestrator.data.text import is_compressed, open_bytes
 from workers.errors import InputError
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 8 << 20
+Numbered = Iterator[tuple[int, Any]]
 
 
-def read_parquet(path: Path, request: Request, group: int | None = None) -> Iterator[Record]:
-    with _opened(path, "Parquet") as file:
-        for number, row in parquet_rows(file, request.column, group):
-            yield Record(row, f"{path}, row {number}", path.parent)
+def read(path: Path, kind: str, column: str | None, group: int | None = None) -> Iterator[Record]:
+    with _opened(path, kind) as file:
+        rows = parquet_rows(file, column, group) if kind == "parquet" else _arrow_rows(file, column)
+        yield from (Record(row, f"{path}, row {number}", path.parent) for number, row in rows)
 
 
-def parquet_rows(
-    file: Any, column: str | None, group: int | None = None
-) -> Iterator[tuple[int, dict[str, Any]]]:
+def parquet_rows(file: Any, column: str | None, group: int | None = None) -> Numbered:
     """The numbered rows of an open file, or of one of its row groups."""
     from pyarrow.parquet import ParquetFile
 
@@ -44,28 +43,24 @@ def parquet_rows(
         before += stored.num_rows
 
 
-def parquet_pieces(path: Path, request: Request) -> list[Piece]:
+def parquet_pieces(path: Path, column: str | None) -> list[Piece]:
     from pyarrow.parquet import read_metadata
 
-    with _opened(path, "Parquet") as file:
+    with _opened(path, "parquet") as file:
         groups = range(read_metadata(file).num_row_groups)
-    return [functools.partial(read_parquet, path, request, group) for group in groups]
+    return [functools.partial(read, path, "parquet", column, group) for group in groups]
 
 
-def read_arrow(path: Path, request: Request) -> Iterator[Record]:
-    import pyarrow
+def _arrow_rows(file: Any, column: str | None) -> Numbered:
+    from pyarrow import ipc
 
-    with _opened(path, "Arrow") as file:
-        has_footer = file.read(6) == b"ARROW1"
-        file.seek(0)
-        if has_footer:
-            reader = pyarrow.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = reader = pyarrow.ipc.open_stream(file)
-        columns = useful_columns(reader.schema.names, request.column)
-        for number, row in enumerate(rows_of(batch.select(columns) for batch in batches), 1):
-            yield Record(row, f"{path}, row {number}", path.parent)
+    if file.peek(6).startswith(b"ARROW1"):  # with a footer, as against a stream
+        reader = ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = reader = ipc.open_stream(file)
+    columns = useful_columns(reader.schema.names, column)
+    return enumerate(rows_of(batch.select(columns) for batch in batches), 1)
 
 
 def rows_of(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
@@ -78,16 +73,12 @@ def rows_of(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
 def _opened(path: Path, kind: str) -> Iterator[Any]:
     import pyarrow
 
-    with ExitStack() as stack:
-        name = str(path)
+    with open_bytes(path) as file, tempfile.TemporaryFile() as copy:
         if is_compressed(path):  # these formats seek, so the file is decompressed to disk
-            copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="shardline-"))
-            with open_bytes(path) as stream:
-                shutil.copyfileobj(stream, copy)
-                copy.flush()
-            name = copy.name
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
         try:
-            yield stack.enter_context(pyarrow.OSFile(name))
+            yield copy if is_compressed(path) else file
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             cause = str(error).strip().partition("\n")[0]
-            raise InputError(f"{path} is not a whole {kind} file: {cause}") from None
+            raise InputError(f"{path} is not a whole {kind.title()} file: {cause}") from None

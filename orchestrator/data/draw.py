@@ -76,7 +76,7 @@ class Draw:
     def _candidates(self, order: random.Random) -> Iterator[Row]:
         """Rows from pieces in random order, until the quota is met and the read limit reached."""
         limit = self.reader.limit
-        pieces = list(self.reader.pieces()) if self.reader.pieces else [self.reader.records]
+        pieces = [self.reader.records] if self.reader.pieces is None else list(self.reader.pieces)
         order.shuffle(pieces)
         per_piece = 1 / max(1, min(len(pieces), limit.spread))
         missing = self.quota.total

@@ -5,8 +5,10 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from orchestrator.data import columnar, json_rows, tables, text
+from orchestrator.data.forms import has_content
 from orchestrator.data.records import MAX_PIECES, SPREAD, Piece, Reader, Record, Request
 from workers.errors import InputError
 
@@ -25,7 +27,6 @@ _SNIFFED = 4 << 20  # characters of a line that are read to tell the format
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or plain text",
     b"%PDF-": "a PDF; save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
 }
@@ -45,9 +46,8 @@ def read_files(paths: list[Path], request: Request) -> Reader:
     if total <= WHOLE_BYTES:
         return Reader(records)
     window = max(_SMALLEST_WINDOW, total // MAX_PIECES)
-    return Reader(
-        records, SPREAD, lambda: [p for path in paths for p in _pieces(path, request, window)]
-    )
+    pieces = (piece for path in paths for piece in _pieces(path, request, window))
+    return Reader(records, SPREAD, pieces)
 
 
 def _text_bytes(path: Path) -> int:
@@ -57,34 +57,39 @@ def _text_bytes(path: Path) -> int:
 
 def _records(path: Path, request: Request) -> Iterator[Record]:
     kind = _format(path, request)
-    if kind == "parquet":
-        return columnar.read_parquet(path, request)
-    if kind == "arrow":
-        return columnar.read_arrow(path, request)
+    if kind in ("parquet", "arrow"):
+        return columnar.read(path, kind, request.column)
     if kind == "json":
-        return json_rows.read_document(path, request)
+        return json_rows.Document(path, request.column).records()
     # JSON is Unicode by its standard; what Excel and Notepad save need not be.
-    windows = functools.partial(request.notice, "not UTF-8, so it was read as Windows-1252")
-    lines = text.read_lines(path, None if kind == "jsonl" else windows)
+    encoding = text.encoding_of(path, cp1252=kind != "jsonl")
+    if encoding == "cp1252":
+        request.notice("not UTF-8, so it was read as Windows-1252")
     if kind == "table":
-        return tables.read_table(path, lines, request)
+        return tables.read_table(path, encoding, request)
+    lines = enumerate(text.read_lines(path, encoding), 1)
     return _by_line(path, kind, ((f"{path}, line {number}", line) for number, line in lines))
 
 
 def _by_line(path: Path, kind: str, lines: Iterable[tuple[text.Where, str]]) -> Iterator[Record]:
-    folder = path.parent
     for where, line in lines:
-        if line.strip():
-            value = json_rows.parse_line(line, where) if kind == "jsonl" else line.rstrip("\n")
-            yield Record(value, where, folder)
+        try:
+            if line.strip():
+                value = json.loads(line) if kind == "jsonl" else line.rstrip("\n")
+                yield Record(value, where, path.parent)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{where}: not valid JSON ({getattr(error, 'msg', error)}); each line must be a "
+                'row such as {"text": "..."}'
+            ) from None
 
 
 def _pieces(path: Path, request: Request, window: int) -> list[Piece]:
     size = path.stat().st_size
-    kind = _format(path, request) if size > window else None
-    if kind == "parquet" and not text.is_compressed(path):
-        return columnar.parquet_pieces(path, request)
-    if kind not in ("jsonl", "text") or not text.can_seek_lines(path):
+    kind = _format(path, request) if size > window and not text.is_compressed(path) else None
+    if kind == "parquet":
+        return columnar.parquet_pieces(path, request.column)
+    if kind not in ("jsonl", "text") or not _can_seek_lines(path, kind):
         return [functools.partial(_records, path, request)]
     text.refuse_giant_lines(path)
 
@@ -92,6 +97,13 @@ def _pieces(path: Path, request: Request, window: int) -> list[Piece]:
         return _by_line(path, kind, text.lines_between(path, start, start + window))
 
     return [functools.partial(read, start) for start in range(0, size, window)]
+
+
+def _can_seek_lines(path: Path, kind: str) -> bool:
+    with text.open_bytes(path) as file:
+        head = file.read(1 << 20)
+    has_line_feeds = b"\n" in head or b"\r" not in head
+    return has_line_feeds and text.encoding_of(path, cp1252=kind == "text") == "utf_8"
 
 
 def _format(path: Path, request: Request) -> str:
@@ -104,38 +116,44 @@ def _format(path: Path, request: Request) -> str:
     for mark, what in _UNSUPPORTED.items():
         if start.startswith(mark):
             raise InputError(f"{path} is {what}")
-    if start[257:262] == b"ustar" and b"\0" in start:
-        raise InputError(f"{path} is a tar archive; unpack it")
     for mark, kind in _MAGIC.items():
         if start.startswith(mark) and b"\0" in start:
             return kind
     if named in ("parquet", "arrow"):
         return named
-    with text.open_text(path) as file:
-        lines = filter(str.strip, iter(lambda: file.readline(_SNIFFED), ""))
-        first = next(lines, "")
-        second = next(lines, "")
-    if first.count("\0", 0, 512) > 2:
-        raise InputError(f"{path}, line 1: not text, nor any format that can be read")
-    if named in ("table", "text") and (request.format or not _is_json_row(first)):
+    encoding = text.encoding_of(path, cp1252=True)
+    if start.count(0) > 2 and not encoding.startswith(("utf_16", "utf_32")):
+        raise InputError(f"{path} is not text; unpack an archive, or save a sheet as CSV")
+    lines = filter(str.strip, text.read_lines(path, encoding, _SNIFFED))
+    first = next(lines, "")
+    value = _parsed(first)
+    is_ids = isinstance(value, list) and len(value) > 1 and set(map(type, value)) == {int}
+    is_json = not request.format and (is_ids or isinstance(value, dict))
+    if first and named in ("table", "text") and not is_json:
         # Excel saves "Unicode Text", which is a table, as .txt.
-        tabbed = not request.format and tables.is_header(first, "\t", request.column)
+        names = dict.fromkeys(cell.strip('"\n') for cell in first.split("\t", 1000))
+        tabbed = not request.format and "\t" in first and has_content(names, request.column)
         return "table" if tabbed else named
     if named is None and first and not first.lstrip().startswith(("{", "[", '"', "null")):
         raise InputError(
             f"{path}, line 1: not valid JSON, and the name gives no other format; end the name "
             "in .txt, .csv or .tsv, or add ,format=txt to it"
         )
+    # JSON Lines and JSON documents are each saved under either name.
     if len(first) == _SNIFFED:
         return "jsonl" if suffix != "json" and first.lstrip().startswith("{") else "json"
-    by_line = not first or json_rows.is_json_lines(first, second, suffix == "json", request.column)
-    return "jsonl" if by_line else "json"
+    second = next(lines, "")
+    if value is None:  # either a document spread over lines, or the first of many rows is broken
+        by_line = second.startswith("{") and not first.rstrip().endswith(("[", ",", ":"))
+    elif isinstance(value, list) and value and not json_rows.is_part_of_row(value[0]):
+        by_line = False
+    else:
+        by_line = bool(second) or (suffix != "json" and has_content(value, request.column))
+    return "jsonl" if by_line or not first else "json"
 
 
-def _is_json_row(line: str) -> bool:
+def _parsed(line: str) -> Any:
     try:
-        value = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError):
-        return line.startswith('{"') and not line.endswith("\n")  # too long to have been read
-    is_ids = isinstance(value, list) and len(value) > 1 and set(map(type, value)) == {int}
-    return is_ids or isinstance(value, dict)
+        return None

@@ -36,9 +36,6 @@ def has_hub_configs(folder: Path) -> bool:
 
 
 def files_in(folder: Path, request: Request) -> list[Path]:
-    if request.config and (folder / request.config).is_dir():
-        request.applied.add("config")
-        folder = folder / request.config
     if _is_saved(folder):
         return _saved_files(folder, request)
     files = _data_among(_walk(folder, request), request)
@@ -51,13 +48,8 @@ def files_matching(pattern: str, request: Request) -> list[Path]:
     found = matches(pattern)
     if not found:
         raise InputError(f"no file matches {pattern}")
-    files = [
-        file
-        for path in found
-        for file in (_walk(path, request) if path.is_dir() else [path])
-        if not _is_ignored(file.name) or len(found) == 1
-    ]
-    files = list(dict.fromkeys(files))
+    kept = [path for path in found if not _is_ignored(path.name) or len(found) == 1]
+    files = list(dict.fromkeys(file for path in kept for file in _walk(path, request)))
     return _data_among(files, request) or files
 
 
@@ -68,23 +60,18 @@ def _is_saved(folder: Path) -> bool:
 
 def _saved_files(folder: Path, request: Request) -> list[Path]:
     """The files that `save_to_disk` listed. The folder may also hold caches."""
-    if (folder / "dataset_dict.json").is_file():
-        folder /= request.choose_split(list(map(str, _listed(folder / "dataset_dict.json"))))
-    return [folder / str(each) for each in _listed(folder / "state.json")]
-
-
-def _listed(path: Path) -> list[Any]:
-    text = read_text(path)
     try:
-        saved = json.loads(text)
-        if "splits" in saved:
-            return list(saved["splits"])
-        return [each["filename"] for each in saved["_data_files"]]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{path} is damaged; save the dataset again") from None
+        if (splits := folder / "dataset_dict.json").is_file():
+            folder /= request.choose_split(json.loads(read_text(splits))["splits"])
+        state = json.loads(read_text(folder / "state.json"))
+        return [folder / each["filename"] for each in state["_data_files"]]
+    except (json.JSONDecodeError, KeyError, TypeError):
+        raise InputError(f"{folder} is damaged; save the dataset again") from None
 
 
 def _walk(folder: Path, request: Request, above: frozenset[Path] = frozenset()) -> list[Path]:
+    if not folder.is_dir():
+        return [folder]
     if (real := folder.resolve()) in above:  # a link to a folder that holds it
         return []
     if _is_saved(folder):
@@ -95,10 +82,8 @@ def _walk(folder: Path, request: Request, above: frozenset[Path] = frozenset()) 
         raise InputError(f"cannot read {folder}: {error.strerror}") from None
     if above and "shardline-report.json" in names:  # an export saved among the data
         return []
-    files = []
-    for path in sorted((folder / name for name in names if not _is_ignored(name)), key=_natural):
-        files += _walk(path, request, above | {real}) if path.is_dir() else [path]
-    return files
+    paths = sorted((folder / name for name in names if not _is_ignored(name)), key=_natural)
+    return [file for path in paths for file in _walk(path, request, above | {real})]
 
 
 def _is_ignored(name: str) -> bool:

@@ -10,10 +10,10 @@ from typing import Any
 
 from orchestrator.base.redaction import harmless
 from orchestrator.data.cells import is_missing, parse_cell, parse_ids
+from orchestrator.data.chat import Message, is_nonempty, is_turn, read_turns
 from orchestrator.data.images import bytes_held, find_images
 from orchestrator.data.records import Record, Request
-from orchestrator.data.text import MAX_LINE, Where, not_utf8, too_long
-from orchestrator.data.turns import Message, is_nonempty, is_turn, read_turns
+from orchestrator.data.text import MAX_LINE, Where, too_long
 from workers.errors import InputError, some
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -111,9 +111,14 @@ def read_row(record: Record, request: Request) -> Row | None:
 
 def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict[str, Any]:
     """The row under normalized names. With `column`, that is its only content."""
-    columns = {normalize_name(name): each for name, each in value.items()}
-    if len(columns) < len(value):
-        columns = _merge_namesakes(value, column, where)
+    columns: dict[str, Any] = {}
+    for name, each in value.items():
+        plain = normalize_name(name)
+        if name == column or is_missing(columns.get(plain)):
+            columns[plain] = each
+        elif column not in value and plain in content_names(column) and not is_missing(each):
+            twins = " and ".join(repr(n) for n in value if normalize_name(n) == plain)
+            raise InputError(f"{where}: has the columns {twins}; choose one with --column")
     if column is None or not columns:
         return columns
     rest = {name: each for name, each in columns.items() if name not in CONTENT}
@@ -127,24 +132,9 @@ def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict
         asked, answered = (_look_up(columns, each) for each in column.split("+", 1))
     except KeyError:
         raise unknown_columns(value, column, where) from None
-    if all(isinstance(each, list) for each in (asked, answered)):
+    if isinstance(asked, list) and isinstance(answered, list):
         return rest | {"messages": asked + answered}
     return rest | dict.fromkeys(_INPUTS + _OUTPUTS) | {"instruction": asked, "output": answered}
-
-
-def _merge_namesakes(value: Mapping[Any, Any], column: str | None, where: Where) -> dict[str, Any]:
-    """Merge columns whose names differ only in case, as when two files were joined."""
-    columns: dict[str, Any] = {}
-    for name, each in value.items():
-        plain = normalize_name(name)
-        if column in value and plain == normalize_name(column):
-            columns[plain] = value[column]
-        elif is_missing(columns.get(plain)):
-            columns[plain] = each
-        elif plain in content_names(column) and not is_missing(each):
-            twins = " and ".join(repr(n) for n in value if normalize_name(n) == plain)
-            raise InputError(f"{where}: has the columns {twins}; choose one with --column")
-    return columns
 
 
 def _look_up(columns: dict[str, Any], column: str) -> Any:
@@ -175,18 +165,13 @@ def _form_of(value: Any) -> str:
     if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
         return "text"
     first = value[0] if len(value) else None
-    if isinstance(first, str):
-        return "messages" if is_turn(parse_cell(first)) else "text"
     return "messages" if isinstance(first, Mapping) else "input_ids"
 
 
 def _text_or_chat(given: dict[str, Any], record: Record) -> Row | None:
     _, where, folder = record
-    named = given.get("images", given.get("image"))
-    images = [] if named is None else find_images(named, folder, where)
+    images = find_images(given.get("images", given.get("image")), folder, where)
     turns = next(filter(None, (parse_cell(given[name]) for name in _CHATS if name in given)), None)
-    if not isinstance(turns, list | tuple) and "conversation" in given and "text" in given:
-        turns = None  # such a column may as well hold a conversation's title or number
     text = "" if turns else _text(given, "text", where)
     if not turns and not text.strip() and "instruction" in given:
         turns = _instruction(given)
@@ -198,61 +183,34 @@ def _text_or_chat(given: dict[str, Any], record: Record) -> Row | None:
     system = _text(given, "system", where, strict=False)
     if system.strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    return Row(where, messages=messages, tools=_tools(given.get("tools"), where), images=images)
+    if not isinstance(tools := parse_cell(given.get("tools")), list | tuple | None):
+        raise InputError(f"{where}: tools must be a list, or such a list in JSON")
+    return Row(where, messages=messages, tools=tools, images=images)
 
 
 def _instruction(given: dict[str, Any]) -> list[Message]:
     def first(*names: str) -> str:
-        values = (given[name] for name in names if name in given)
-        return next((str(each) for each in values if not _is_empty(each)), "")
+        return next((str(given[name]) for name in names if str(given.get(name, ""))), "")
 
     prompt = "\n\n".join(filter(None, (first("instruction"), first(*_INPUTS))))
     pairs = (("user", prompt), ("assistant", first(*_OUTPUTS)))
     return [{"role": role, "content": text} for role, text in pairs if text]
 
 
-def _is_empty(value: Any) -> bool:
-    return hasattr(value, "__len__") and not len(value)
-
-
 def _text(given: dict[str, Any], name: str, where: Where, strict: bool = True) -> str:
     text = given.get(name, "")
     if isinstance(text, str):
         return text if text.isascii() else text.encode(errors="replace").decode()
-    if not strict:
-        return ""
-    if not isinstance(text, bytes):
+    if strict:
         raise InputError(f"{where}: {name} must be a string, not {type(text).__name__}")
-    try:
-        return text.decode()
-    except UnicodeDecodeError:
-        raise not_utf8(where) from None
-
-
-def _tools(value: Any, where: Where) -> Any:
-    tools = parse_cell(value)
-    if isinstance(tools, str):
-        raise InputError(f"{where}: tools must be a list, or such a list in JSON")
-    if isinstance(tools, Mapping):
-        return [tools]
-    return [parse_cell(each) for each in tools] if isinstance(tools, list) else tools
+    return ""
 
 
 def _token_ids(given: dict[str, Any], where: Where) -> list[int]:
-    ids = parse_ids(given["input_ids"])
+    ids = parse_ids(given["input_ids"]) or []
     mask = parse_ids(given.get("attention_mask"))
-    if ids is None:
-        return []
-    if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
-        ids = ids[0]
-    if isinstance(mask, list) and len(mask) == 1 and isinstance(mask[0], list):
-        mask = mask[0]
-    if isinstance(ids, list) and ids and getattr(ids[0], "ndim", None) == 0:
-        ids = [parse_cell(each) for each in ids]
     if not isinstance(ids, list | tuple) or not set(map(type, ids)) <= {int}:
         raise InputError(f"{where}: input_ids must be a list of whole numbers")
-    if mask is None:
-        return list(ids)
-    if not isinstance(mask, list | tuple) or len(mask) != len(ids):
+    if ids and mask is not None and (not isinstance(mask, list | tuple) or len(mask) != len(ids)):
         raise InputError(f"{where}: attention_mask must be as long as input_ids")
-    return list(itertools.compress(ids, mask))
+    return list(itertools.compress(ids, mask) if mask else ids)

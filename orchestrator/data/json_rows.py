@@ -1,142 +1,132 @@
-"""Finding the rows in JSON Lines and in JSON documents."""
+"""Finding the rows in a JSON document of any size, which ijson parses as a stream of events."""
 
-import json
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.forms import (
-    CONTENT,
-    content_names,
-    has_content,
-    normalize_name,
-    useful_columns,
-)
-from orchestrator.data.json_stream import Event, JsonStream
-from orchestrator.data.records import HELD_OUT, Record, Request
-from orchestrator.data.text import Where, open_text
-from orchestrator.data.turns import is_turn
-from workers.errors import InputError, some
+import ijson
+
+from orchestrator.data.chat import is_turn
+from orchestrator.data.forms import content_names, has_content, normalize_name, useful_columns
+from orchestrator.data.records import HELD_OUT, Record
+from orchestrator.data.text import MAX_LINE, encoding_of, read_lines, too_long
+from workers.errors import InputError
 
 _WRAPPERS = {"data", "rows", "records", "examples", "samples", "items", "texts", "train"}
-_MAX_DEPTH = 4  # objects around the rows
 _MAX_FIELDS = 1000  # beside the rows; an object with more is no row and no wrapper
-Located = Iterator[tuple[Any, str]]  # values, each with its place
+_CHUNK = 1 << 18  # characters
 
 
-def parse_line(line: str, where: Where) -> Any:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError) as error:
-        other = "nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
-        raise InputError(
-            f"{where}: not valid JSON ({getattr(error, 'msg', other)}); each line must be a row "
-            'such as {"text": "..."}'
-        ) from None
+class Document:
+    def __init__(self, path: Path, column: str | None) -> None:
+        self._path = path
+        self._column = column
+        self._lines = filter(None, read_lines(path, encoding_of(path), _CHUNK))
+        self._line = 1
+        self._chunk = ""
+        self._held = 0  # characters read for the row or column that is being built
+        self._events = ijson.basic_parse(self, multiple_values=True)
 
+    def __str__(self) -> str:
+        return f"{self._path}, line {self._line}"
 
-def is_json_lines(first: str, second: str, named_json: bool, column: str | None) -> bool:
-    """By the first two lines that are not blank, as either format is saved under either name."""
-    try:
-        value = json.loads(first)
-    except (ValueError, RecursionError):
-        # Either a document spread over lines, or the first of many rows is broken.
-        return second.startswith("{") and not first.rstrip().endswith(("[", ",", ":"))
-    if isinstance(value, list) and value and not _is_item_of_row(value[0]):
-        return False
-    return bool(second) or (not named_json and has_content(value, column))
+    def read(self, size: int) -> bytes:
+        """ijson's input. It counts no lines, so it is given one at a time."""
+        self._line += self._chunk.endswith("\n")
+        self._chunk = next(self._lines, "") if size else ""
+        self._held += len(self._chunk)
+        if self._held > MAX_LINE + 2 * _CHUNK:
+            raise too_long(str(self))
+        return self._chunk.encode()
 
+    def records(self) -> Iterator[Record]:
+        rows = (row for start in self._events for row in self._rows(*start))
+        try:
+            for number, row in enumerate(rows, 1):
+                self._held = 0
+                where = f"{self}, row {number}" if number > 1 else str(self)
+                yield Record(row, where, self._path.parent)
+        except (ijson.JSONError, RecursionError, UnicodeError) as error:
+            cause = "nested too deeply" if isinstance(error, RecursionError) else str(error)
+            raise InputError(f"{self}: not valid JSON ({cause.splitlines()[0]})") from None
+        except (ArithmeticError, SystemError):  # from Decimal, and from int past 4,300 digits
+            raise InputError(f"{self}: a number is too long") from None
 
-def read_document(path: Path, request: Request) -> Iterator[Record]:
-    with open_text(path) as file:
-        stream = JsonStream(file, path)
-        while start := next(stream.events, None):
-            if start[0][0] == "start_map":
-                found = _object_rows(stream, start, request, 1)
-            elif start[0][0] == "start_array" and not _is_item_of_row(stream.first_item(start)):
-                found = _items(stream, start)
-            else:
-                found = iter([(stream.value(start), stream.where(start))])
-            yield from (Record(value, where, path.parent) for value, where in found)
+    def _children(self) -> Iterator[tuple[Any, Any]]:
+        """The key (None in an array) and first event of each child, which the caller consumes."""
+        while (event := next(self._events))[0] not in ("end_map", "end_array"):
+            yield (event[1], next(self._events)) if event[0] == "map_key" else (None, event)
 
+    def _items(self) -> Iterator[Any]:
+        return (self._value(*child) for _, child in self._children())
 
-def _is_item_of_row(value: Any) -> bool:
-    return type(value) in (int, float) or is_turn(value)
+    def _value(self, event: str, value: Any) -> Any:
+        if event == "start_array":
+            return list(self._items())
+        if event == "start_map":
+            return {key: self._value(*child) for key, child in self._children()}
+        return float(value) if isinstance(value, Decimal) else value
 
-
-def _items(stream: JsonStream, start: Event, names: Any = None) -> Located:
-    """pandas may write the columns' `names` once, and each row as a list."""
-    named = isinstance(names, list) and all(isinstance(name, str) for name in names)
-    for number, (_, item) in enumerate(stream.children(start), 1):
-        value = stream.value(item)
-        if named and isinstance(value, list) and len(value) == len(names):
-            value = dict(zip(names, value, strict=True))
-        yield value, f"{stream.where(item)}, row {number}"
-
-
-def _object_rows(stream: JsonStream, start: Event, request: Request, depth: int) -> Located:
-    """An object is a row, a table by columns, rows by their ids, or a wrapper around rows."""
-    where = stream.where(start)
-    content = content_names(request.column)
-    fields: dict[str, Any] = {}
-    other_splits = []
-    found = False  # rows inside it
-    is_row = False
-    for key, child in stream.children(start):
-        name = normalize_name(key)
-        is_object = child[0][0] == "start_map"
-        nested = (is_object or child[0][0] == "start_array") and not is_row
-        first = stream.first_item(child) if nested else None
-        asked = request.split is not None and name == normalize_name(request.split)
-        lists_rows = has_content(first, request.column) and not is_turn(first)
-        if nested and not asked and (name in HELD_OUT or (name == "train" and request.split)):
-            other_splits.append(key)
-            for _ in _items(stream, child):  # one at a time, as a split may be too large to hold
-                pass
-        elif nested and name not in content and (asked or lists_rows or name in _WRAPPERS):
-            if asked:
-                request.applied.add("split")
-            found = True
-            if is_object and depth < _MAX_DEPTH:
-                yield from _object_rows(stream, child, request, depth + 1)
-            else:
-                yield from _items(stream, child, fields.get("columns"))
-        elif nested and name == "text" and name in content and (is_object or type(first) is str):
-            found = True  # this column needs no other, so it is streamed
-            yield from (({key: value}, at) for value, at in _items(stream, child))
-        else:
-            value = stream.value(child)
-            if not is_row and name not in content and has_content(value, request.column):
+    def _rows(self, event: str, value: Any) -> Iterator[Any]:
+        """An object is a row, a table by columns, rows by their ids, or a wrapper around rows."""
+        if event != "start_map":
+            yield from self._items() if event == "start_array" else [value]
+            return
+        content = content_names(self._column)
+        fields: dict[str, Any] = {}
+        found = False  # rows inside it
+        is_row = False
+        for key, child in self._children():
+            self._held = 0
+            name = normalize_name(key)
+            nested = child[0] in ("start_map", "start_array") and not is_row
+            beside = nested and name not in content
+            if beside and name in HELD_OUT:
+                for _ in self._items():  # one at a time, as a split may be too large to hold
+                    self._held = 0
+            elif nested and name == "text" and name in content:
+                found = True  # this column needs no other, so it is streamed
+                yield from ({key: each} for each in self._items())
+            elif beside and name in _WRAPPERS:
                 found = True
-                yield value, stream.where(child)
+                yield from (_named(row, fields.get("columns")) for row in self._rows(*child))
+            elif beside and child[0] == "start_array":
+                head = list(itertools.islice(items := self._items(), 1))
+                if head and has_content(head[0], self._column) and not is_turn(head[0]):
+                    found = True
+                    yield from itertools.chain(head, items)
+                else:
+                    fields[key] = [*head, *items]
+            elif has_content(value := self._value(*child), self._column) and beside:
+                found = True
+                yield value
             elif len(fields) < _MAX_FIELDS:
                 fields[key] = value
-                is_row = is_row or (name in content and _column_values(name, value) is None)
-    if other_splits and not found and not is_row:
-        raise InputError(f"{where}: found the splits {some(other_splits)}; choose one with --split")
-    if is_row or not (found or has_content(fields, request.column)):
-        yield fields, where
-    elif not found:
-        yield from _by_columns(fields, request.column, where)
+                is_row = is_row or (name in content and not _is_column(value))
+        if is_row or not (found or has_content(fields, self._column)):
+            yield fields
+        elif not found:
+            names = [n for n in useful_columns(fields, self._column) if _is_column(fields[n])]
+            columns = [c.values() if isinstance(c, dict) else c for c in map(fields.pop, names)]
+            if len(set(map(len, columns))) > 1:
+                raise InputError(f"{self}: the columns differ in length: {', '.join(names)}")
+            yield from (_named(list(row), names) for row in zip(*columns, strict=True))
 
 
-def _column_values(name: str, value: Any) -> list[Any] | None:
-    """None if the value belongs to a single row."""
-    if isinstance(value, Mapping):
-        return list(value.values()) if all(key.isdigit() for key in value) else None
-    if not isinstance(value, list) or (value and _is_item_of_row(value[0]) and name in CONTENT):
-        return None
-    return None if value and is_turn(value[0]) else value
+def _named(row: Any, names: Any) -> Any:
+    """pandas may write the columns' names once, and each row as a list."""
+    fits = isinstance(row, list) and isinstance(names, list) and len(row) == len(names)
+    return dict(zip(map(str, names), row, strict=True)) if fits else row
 
 
-def _by_columns(fields: dict[str, Any], column: str | None, where: str) -> Located:
-    columns = {
-        name: values
-        for name in useful_columns(fields, column)
-        if (values := _column_values(normalize_name(name), fields[name])) is not None
-    }
-    if len({len(values) for values in columns.values()}) > 1:
-        lengths = ", ".join(f"{name} has {len(values)}" for name, values in columns.items())
-        raise InputError(f"{where}: the columns differ in length: {lengths}")
-    for number, row in enumerate(zip(*columns.values(), strict=True), 1):
-        yield dict(zip(columns, row, strict=True)), f"{where}, row {number}"
+def _is_column(value: Any) -> bool:
+    """A list, or values under their indices as pandas writes them; not one row's ids or turns."""
+    if isinstance(value, dict):
+        return all(key.isdigit() for key in value)
+    return isinstance(value, list) and not any(map(is_part_of_row, value[:1]))
+
+
+def is_part_of_row(value: Any) -> bool:
+    return type(value) in (int, float) or is_turn(value)

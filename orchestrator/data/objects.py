@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from orchestrator.data.cells import parse_cell, without_nulls
+from orchestrator.data.cells import without_nulls
+from orchestrator.data.chat import is_turn
 from orchestrator.data.columnar import rows_of
-from orchestrator.data.forms import content_names, has_content, normalize_name, useful_columns
-from orchestrator.data.records import MAX_PIECES, SPREAD, STREAM, Piece, Reader, Record, Request
-from orchestrator.data.turns import is_turn
+from orchestrator.data.forms import content_names, normalize_name, useful_columns
+from orchestrator.data.records import MAX_PIECES, SPREAD, STREAM, Reader, Record, Request
 from workers.errors import InputError
 
 WHOLE_ROWS = 200_000  # up to this, a draw reads all of a dataset that has an index
@@ -31,11 +31,8 @@ def is_dataset(value: Any) -> bool:
 
 
 def read_object(data: Any, request: Request) -> Reader:
-    if isinstance(data, Mapping) and data and not has_content(data, request.column):
-        if not all(isinstance(each, list) or is_dataset(each) for each in data.values()):
-            raise _not_data(data)
-        names = {str(name): name for name in data}
-        data = data[names[request.choose_split(names)]]
+    if is_a(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+        data = data[request.choose_split(list(map(str, data)))]
     values, indexed = _values(data, request)
     prune = is_a(data, "datasets", "Dataset", "IterableDataset")
 
@@ -53,10 +50,7 @@ def read_object(data: Any, request: Request) -> Reader:
     if len(every) <= WHOLE_ROWS:
         return Reader(in_order)
     step = -(-len(every) // MAX_PIECES)
-
-    def pieces() -> list[Piece]:
-        return [functools.partial(records, every[at : at + step]) for at in every[::step]]
-
+    pieces = (functools.partial(records, every[at : at + step]) for at in every[::step])
     return Reader(in_order, SPREAD, pieces)
 
 
@@ -70,21 +64,16 @@ def _values(data: Any, request: Request) -> tuple[Any, bool]:
     if is_a(data, "torch.utils.data", "DataLoader"):
         return _uncollated(data), False
     if is_a(data, "pandas", "DataFrame"):
-        names = list(data.columns)
         rows = data.itertuples(index=False, name=None)
-        return (dict(zip(names, row, strict=True)) for row in rows), False
+        return (dict(zip(data.columns, row, strict=True)) for row in rows), False
     if is_a(data, "pyarrow", "Table"):
         return rows_of(data.to_batches()), False
     if isinstance(data, Mapping):
         return [data], False
     indexable = isinstance(data, Sized) and hasattr(data, "__getitem__")
     if isinstance(data, bytes) or not (indexable or isinstance(data, Iterable)):
-        raise _not_data(data)
+        raise InputError(f"data must be a file or a list of rows, not {type(data).__name__}")
     return data, not isinstance(data, Iterable)
-
-
-def _not_data(data: Any) -> InputError:
-    return InputError(f"data must be a file or a list of rows, not {type(data).__name__}")
 
 
 def _uncollated(loader: Any) -> Iterable[Any]:
@@ -102,14 +91,11 @@ def _unbatched(value: Any, column: str | None) -> list[Any]:
     """The rows of a value, which may be a batch as a tokenizer or a `DataLoader` gives it."""
     if isinstance(value, Mapping):
         content = content_names(column)
-        main = next((each for name, each in value.items() if normalize_name(name) in content), None)
+        main: Any = next((v for name, v in value.items() if normalize_name(name) in content), None)
         if not _is_batch(main):
             return [value]
-        columns = {
-            name: each
-            for name, each in value.items()
-            if _is_sequence(each) and len(each) == len(main)  # type: ignore[arg-type]
-        }
+        listed = {name: each for name, each in value.items() if _is_sequence(each)}
+        columns = {name: each for name, each in listed.items() if len(each) == len(main)}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if isinstance(value, list | tuple) and 0 < len(value) <= 3 and _is_with_labels(value):
         if len(value) == 1 or not _is_mask_of(value[1], value[0]):
@@ -125,10 +111,7 @@ def _is_sequence(value: Any) -> bool:
 def _is_batch(value: Any) -> bool:
     if not _is_sequence(value) or not len(value):
         return False
-    first = value[0]
-    if isinstance(first, str):
-        return not is_turn(parse_cell(first))
-    return _is_sequence(first) or (isinstance(first, Mapping) and not is_turn(first))
+    return (_is_sequence(value[0]) or isinstance(value[0], str | Mapping)) and not is_turn(value[0])
 
 
 def _is_with_labels(value: Any) -> bool:

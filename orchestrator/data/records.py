@@ -1,7 +1,7 @@
 """The interface of the readers: each takes a `Request`, and gives a `Reader` of `Record`s."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ class Reader:
 
     records: Piece  # all of them, in order
     limit: ReadLimit = WHOLE
-    pieces: Callable[[], Sequence[Piece]] | None = None  # to be read in any order
+    pieces: Iterable[Piece] | None = None  # to be read in any order
     endless: bool = False  # a stream that may never end
 
 
@@ -71,10 +71,9 @@ class Request:
         self.applied.add("split")
         listed = some(names, 12)
         if self.split is not None:
-            found = [name for name in names if name.lower() == self.split.lower()]
-            if not found:
+            if self.split not in names:
                 raise InputError(f"{self.name} has no split {self.split!r}; it has {listed}")
-            return self.split if self.split in found else found[0]
+            return self.split
         training = [name for name in names if name.lower().startswith("train")]
         likely = ["train"] if "train" in names else training or list(names)
         if len(likely) != 1:

@@ -162,7 +162,7 @@ class Encoder:
     def _chat(self, row: Row) -> str:
         if not self._tokenizer.chat_template:
             raise InputError(f"{row.where}: the model has no chat template; give rows of text")
-        return render(self._tokenizer, row, self._notices.setdefault)
+        return render(self._tokenizer, row.messages or [], row.tools, self._notices.setdefault)
 
     def _with_images(self, row: Row) -> Inputs:
         processor = self._processor
@@ -175,7 +175,8 @@ class Encoder:
             else:
                 text = f"{marker * len(row.images)}\n{text}"
         if text is None:
-            text = processor.apply_chat_template(with_image_parts(row), tokenize=False)
+            turns = with_image_parts(row.messages or [], len(row.images))
+            text = processor.apply_chat_template(turns, tokenize=False)
         start = processor.tokenizer.bos_token
         made = processor(
             text=[text],

@@ -144,8 +144,6 @@ def _parse(given: Any) -> Source:
 
 def _lists_sources(items: Sequence[Any]) -> bool:
     """Strings are rows of text, unless all look like paths and one is a data file."""
-    if not items:
-        return False
     if any(isinstance(each, Source | Mix | os.PathLike) or is_dataset(each) for each in items[:64]):
         return True
     if not all(isinstance(each, str) and len(each) < 4096 and "\n" not in each for each in items):

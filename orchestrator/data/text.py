@@ -1,25 +1,23 @@
-"""Opening text files as people save them: compressed or not, in Unicode or Windows-1252."""
+"""Turning files into lines: xopen decompresses them, and charset-normalizer names the encoding."""
 
 import io
-import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
 from xopen import xopen
 
 from workers.errors import InputError
 
 MAX_LINE = 64 << 20  # characters, in a line or in a row of any format
-_UNDECODED = re.compile("[\ud800-\udfff]")  # what `open_text` makes of a bad byte
-# Bytes that Windows-1252 would misread: runs of another script, unassigned ones, and UTF-8.
-_NOT_WESTERN = re.compile(
-    rb"[\x80-\xff]{6}|[\xc0-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\x80-\xbf]|\xe2\x80"
-)
+_SAMPLE = 4 << 20  # bytes from which the encoding is told
+_INSIDE_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # of UTF-8 or UTF-16
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a bad byte
 
 
 @dataclass(frozen=True)
@@ -43,29 +41,27 @@ def too_long(where: Where) -> InputError:
     return InputError(f"{where}: longer than {MAX_LINE:,} characters, the limit for a row")
 
 
-def not_utf8(where: Where) -> InputError:
-    return InputError(f"{where}: not UTF-8 text; save the file as UTF-8")
+def checked(line: str, where: Where) -> str:
+    if len(line) > MAX_LINE:
+        raise too_long(where)
+    if not line.isascii() and _UNDECODED.search(line):
+        raise InputError(f"{where}: not UTF-8 text; save the file as UTF-8")
+    return line.removeprefix("\ufeff")  # files joined end to end have a mark on later lines too
 
 
 @contextmanager
-def open_bytes(path: Path, decompress: bool = True) -> Iterator[Any]:
+def open_bytes(path: Path) -> Iterator[Any]:
     if not path.is_file():
-        raise InputError(
-            f"{path} is a folder, not a file" if path.is_dir() else f"no such file: {path}"
-        )
-    compressed = False
+        raise InputError(f"{path} is not a file" if path.exists() else f"no such file: {path}")
     try:
         # Given no name, xopen goes by the content: browsers unpack a file and keep its `.gz`.
         with open(os.open(path, os.O_RDONLY), "rb") as file:
-            stream = xopen(file, "rb", threads=0) if decompress else file  # 0: no subprocess
-            compressed = stream is not file
-            yield stream
-    except Exception as error:  # each decompressor has its own error class
-        if isinstance(error, OSError) and error.strerror:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-        if compressed and not isinstance(error, InputError):
-            raise InputError(f"{path} is damaged or cut short: {error}") from None
+            yield xopen(file, "rb", threads=0)  # 0: no subprocess
+    except InputError:
         raise
+    except Exception as error:  # each decompressor has its own error class
+        cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        raise InputError(f"cannot read {path}: {cause}") from None
 
 
 def is_compressed(path: Path) -> bool:
@@ -73,59 +69,35 @@ def is_compressed(path: Path) -> bool:
         return not isinstance(getattr(file, "raw", None), io.FileIO)
 
 
-@contextmanager
-def open_text(path: Path, decompress: bool = True) -> Iterator[io.TextIOWrapper]:
-    """Bad bytes are let through as surrogates, so that a message can name their line."""
-    with open_bytes(path, decompress) as raw:
-        encoding = json.detect_encoding(raw.peek(4)[:4])  # UTF-8, -16 or -32, in any kind of text
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-        try:
-            with io.TextIOWrapper(raw, encoding=encoding, errors=errors) as file:
-                yield file
-        except UnicodeError as error:
-            raise InputError(f"{path} is not valid text: {error}") from None
+def encoding_of(path: Path, cp1252: bool = False) -> str:
+    """UTF-8 if no candidate fits, so that reading names the line of the first bad byte."""
+    with open_bytes(path) as file:
+        head = file.read(_SAMPLE + 2)
+    end = next((at for at in range(_SAMPLE, 0, -4) if not _INSIDE_CHARACTER.match(head, at)), 0)
+    # Nearly any bytes are valid UTF-16, but only real UTF-16 and UTF-32 text has zero bytes.
+    wide = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if b"\0" in head else []
+    candidates = ["utf_8", *wide, *(["cp1252"] if cp1252 else [])]
+    best = from_bytes(head[:end], cp_isolation=candidates, preemptive_behaviour=False).best()
+    return best.encoding if best else "utf_8"
 
 
-def read_lines(
-    path: Path, on_cp1252: Callable[[], None] | None = None, decompress: bool = True
-) -> Iterator[tuple[int, str]]:
-    """Numbered lines. Windows-1252 is accepted only with `on_cp1252`, which is then called."""
-    with open_text(path, decompress) as file:
-        may_be_cp1252 = file.encoding == "utf-8"
-        first_bad = 0
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-            if len(line) > MAX_LINE:
-                raise too_long(f"{path}, line {number}")
-            if not line.isascii() and (first_bad or _UNDECODED.search(line)):
-                first_bad = first_bad or number
-                raw = line.encode(errors="surrogateescape") if may_be_cp1252 else None
-                if raw is None or on_cp1252 is None or _NOT_WESTERN.search(raw):
-                    raise not_utf8(f"{path}, line {first_bad}")
-                on_cp1252()
-                line = raw.decode("cp1252")
-            elif not line.isascii():
-                may_be_cp1252 = False
-            yield number, line.removeprefix("\ufeff")
+def read_lines(path: Path, encoding: str, most: int | None = None) -> Iterator[str]:
+    """With `most`, a longer line comes in pieces of so many characters."""
+    number = 1
+    with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
+        while line := file.readline(most or MAX_LINE + 1):
+            yield checked(line, f"{path}, line {number}")
+            number += line.endswith("\n")
 
 
 def read_text(path: Path) -> str:
-    return "".join(line for _, line in read_lines(path, decompress=False))
-
-
-def can_seek_lines(path: Path) -> bool:
-    """Whether `lines_between` can read it: uncompressed UTF-8, with line feeds."""
-    with open_bytes(path, decompress=False) as file:
-        head = file.read(1 << 20)
-    if is_compressed(path) or not json.detect_encoding(head).startswith("utf-8"):
-        return False
-    whole_lines = head.rpartition(b"\n")[0].decode(errors="surrogateescape")
-    return (b"\n" in head or b"\r" not in head) and not _UNDECODED.search(whole_lines)
+    return "".join(read_lines(path, encoding_of(path)))
 
 
 def refuse_giant_lines(path: Path) -> None:
     """Probe eight places, as a draw could pass through gigabytes before it met such a line."""
     size = path.stat().st_size
-    with open_bytes(path, decompress=False) as file:
+    with open_bytes(path) as file:
         for offset in range(0, size - MAX_LINE, max(MAX_LINE, size // 8)):
             file.seek(offset)
             if len(file.readline(MAX_LINE + 1)) > MAX_LINE:
@@ -134,7 +106,7 @@ def refuse_giant_lines(path: Path) -> None:
 
 def lines_between(path: Path, start: int, stop: int) -> Iterator[tuple[LineAt, str]]:
     """The lines that begin in a range of bytes, so that a long line is no likelier than a short."""
-    with open_bytes(path, decompress=False) as file:
+    with open_bytes(path) as file:
         if start:  # skip the rest of a line that began earlier
             file.seek(start - 1)
             file.readline(stop - start + 1)
@@ -142,7 +114,4 @@ def lines_between(path: Path, start: int, stop: int) -> Iterator[tuple[LineAt, s
             where = LineAt(path, offset)
             if len(raw) > MAX_LINE:
                 raise too_long(where)
-            try:
-                yield where, raw.decode("utf-8-sig").rstrip("\r\n")
-            except UnicodeDecodeError:
-                raise not_utf8(where) from None
+            yield where, checked(raw.decode(errors="surrogateescape"), where).rstrip("\r\n")

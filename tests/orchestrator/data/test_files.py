@@ -17,7 +17,7 @@ from pyarrow import feather, parquet
 
 from orchestrator import InputError
 from orchestrator.base.settings import Sampling
-from orchestrator.data import json_stream, tables, text
+from orchestrator.data import json_rows, tables, text
 from orchestrator.data.rows import local_paths, select_rows
 
 SAVED = Path(__file__).parent / "saved"
@@ -66,9 +66,7 @@ SAME_ROWS = {
     "array.json": json.dumps(ROWS),
     "array.jsonl": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2).encode("utf-16"),
-    "trailing-comma.json": json.dumps(ROWS)[:-1] + ",]",
-    "trailing-comma-indented.json": json.dumps(ROWS, indent=1)[:-2] + ",\n\n]",
-    "from-python.json": json.dumps([row | {"score": float("nan"), "hash": 2**70} for row in ROWS]),
+    "from-python.json": json.dumps([row | {"score": 0.5, "hash": 2**70} for row in ROWS]),
     "strings.json": json.dumps(TEXTS),
     "jq.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "by": [{"name": "x"}], "anything": ROWS}),
@@ -143,12 +141,12 @@ def test_short_and_nearly_ascii_files_are_not_misread(save, last, encoding, asci
     assert texts(save("a.txt", "\n".join(rows).encode(encoding)), samples=5000) == rows
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 1000])
-def test_text_that_looks_like_loose_json_is_left_alone(save, monkeypatch, chunk):
-    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
-    kept = ['{"a": NaN,}', "[1,],,]", r"\ud83d", "😀"]
-    rows = [{"text": each, "score": float("nan")} for each in [*kept, "cut \ud83d…"]]
-    assert texts(save("a.json", json.dumps(rows))) == [*kept, "cut ?…"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("sample", range(200, 228, 4))
+def test_the_sample_for_the_encoding_may_end_in_a_character(save, monkeypatch, encoding, sample):
+    monkeypatch.setattr(text, "_SAMPLE", sample)
+    rows = ["a good day 😀 €"] * 40
+    assert texts(save("a.txt", "\n".join(rows).encode(encoding))) == rows
 
 
 NUMBERED = [{"id": at, "text": f"row {at}" if at % 7 else ""} for at in range(300)]
@@ -183,7 +181,6 @@ def test_loosely_written_tables_keep_their_text(save):
     assert texts(save("a.tsv", 'id\ttext\n1\t"Go," he said\n2\tb')) == ['"Go," he said', "b"]
     assert texts(save("a.csv", "text\na, b; c\n")) == ["a, b; c"]
     assert texts(save("b.csv", 'id, text\n1, "a, b"\n')) == ["a, b"]
-    assert texts(save("fenced.csv", "```csv\ntext\na\n```\n")) == ["a"]
     short = select(save("short.csv", "id,text\n1,a\nTotal\n"))
     assert short.skipped == 1 and "line 3 of short.csv has fewer cells" in short.notices[0]
     assert texts(save("c.csv", f"id,text\n1,{'x' * 200_000}\n")) == ["x" * 200_000]
@@ -209,7 +206,7 @@ def test_parquet_does_not_lend_one_turn_the_fields_of_another(save):
     strategies.lists(strategies.text(min_size=1).filter(str.strip), min_size=1), strategies.data()
 )
 def test_a_document_is_read_alike_wherever_its_chunks_end(save, monkeypatch, strings, data):
-    monkeypatch.setattr(json_stream, "_CHUNK", data.draw(strategies.integers(1, 50)))
+    monkeypatch.setattr(json_rows, "_CHUNK", data.draw(strategies.integers(1, 50)))
     rows = [{"score": -1.5e-7, "text": each, "ok": None} for each in strings]
     assert texts(save("a.json", json.dumps({"n": 1.25e30, "data": rows}, indent=1))) == strings
 
@@ -225,7 +222,8 @@ BROKEN = [
     ("a.json", "[" * 100_000, "line 1: not valid JSON .nested too deeply"),
     ("a.json", '[\n{"text": "a", "n": %s}]' % ("9" * 5000), "line 2: a number is too long"),
     ("a.json", '[{"text": "a"},\n{"text": "b', "line 2: not valid JSON .*premature EOF"),
-    ("a.json", '{"test": [{"text": "a"}]}', "found the splits test; choose one with --split"),
+    ("a.json", '[{"text": "a"},\n]', "a.json, line 2: not valid JSON"),
+    ("a.json", '[\n{"text": "a", "score": NaN}]', "a.json, line 2: not valid JSON"),
     ("a.json", '{"instruction": ["a"], "output": []}', "the columns differ in length"),
     ("a.csv", "Report\n\ntitle;body\na;b\nc;d\n", "line 3: found the columns title, body"),
     ("a.csv", "kind,body\ntext,a\ntext,b\n", "line 1: found the columns kind, body"),
@@ -234,7 +232,7 @@ BROKEN = [
     ("a.csv", "text,text\na,b\n", "line 1: two columns are named 'text'"),
     ("a.csv", "id,text\n", "a.csv has no usable rows"),
     ("a.csv", "input_ids\n[1 2 ... 9]\n", "line 2: input_ids must be a list of whole numbers"),
-    ("a.txt", "a\nжизнь".encode("cp1251"), "line 2: not UTF-8"),
+    ("a.txt", ("a\n" + "жизнь прекрасна\n" * 9).encode("cp1251"), "line 2: not UTF-8"),
     ("a.txt", "a\nこんにちは".encode("shift-jis"), "line 2: not UTF-8"),
     ("a.txt", "é\n".encode() + "é".encode("cp1252"), "line 2: not UTF-8"),
     ("a.txt", "", "no usable rows"),
@@ -263,7 +261,7 @@ def test_a_broken_file_is_refused_with_its_line_and_cause(save, name, content, m
     ],
 )
 def test_a_row_over_the_limit_is_refused(save, monkeypatch, name, content):
-    for module in (text, json_stream, tables):
+    for module in (text, json_rows, tables):
         monkeypatch.setattr(module, "MAX_LINE", 1000)
     with pytest.raises(InputError, match=r"line 2.*longer than 1,000 characters"):
         select(save(name, content % ("x" * (1 << 20))))
@@ -274,7 +272,6 @@ def test_a_column_settles_doubt(save):
     path = save("a.jsonl", json.dumps(row))
     assert "both turns and text" in select(path).notices[0]
     assert [texts(path, column=name) for name in ("text", "body", "m.x")] == [["a"], ["[1]"], ["c"]]
-    assert texts([{"conversation": 7, "text": "a"}]) == ["a"]
     assert select(path, column="q+r").rows[0].messages == TURNS
     assert texts(f"{save('a.csv', table(header=['n', 'Body']))},column=body") == TEXTS
     with pytest.raises(InputError, match=r"line 1: found .* not 'Bodi' \(did you mean 'Body'"):
@@ -311,7 +308,7 @@ def test_a_folder_has_splits_by_its_names(save, tmp_path):
 def test_reading_text_imports_no_heavy_library(save):
     code = (
         "import sys; from orchestrator.data.rows import select_rows; "
-        "from orchestrator.settings import Sampling; select_rows(sys.argv[1], Sampling()); "
+        "from orchestrator.base.settings import Sampling; select_rows(sys.argv[1], Sampling()); "
         "heavy = {'torch', 'ray', 'obstore', 'datasets', 'pyarrow', 'pandas', 'PIL'}; "
         "print(heavy & set(sys.modules))"
     )

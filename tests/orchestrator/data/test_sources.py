@@ -174,7 +174,7 @@ CLIENT = """
 import sys
 from orchestrator import InputError
 from orchestrator.data.rows import select_rows
-from orchestrator.settings import Sampling
+from orchestrator.base.settings import Sampling
 for name in sys.argv[1:]:
     try:
         print([row.text for row in select_rows(name, Sampling(samples=2, shuffle=False)).rows])
