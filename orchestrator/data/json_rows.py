@@ -1,6 +1,7 @@
 """Finding the rows in a JSON document of any size, which ijson parses as a stream of events."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -17,6 +18,9 @@ from workers.errors import InputError
 _WRAPPERS = {"data", "rows", "records", "examples", "samples", "items", "texts", "train"}
 _MAX_FIELDS = 1000  # beside the rows; an object with more is no row and no wrapper
 _CHUNK = 1 << 18  # characters
+# `json.dump` writes a frame's empty cell as NaN, which ijson refuses.
+_NAN_FIELD = re.compile(r'":(?<![\\\s:,\[]":) ?NaN')  # after a quote that ends a key
+_INSIDE_NAN_FIELD = re.compile(r'([\\ :,\[]|"[: Na]*)\Z')  # where a chunk must not end
 
 
 class Document:
@@ -35,11 +39,15 @@ class Document:
     def read(self, size: int) -> bytes:
         """ijson's input. It counts no lines, so it is given one at a time."""
         self._line += self._chunk.endswith("\n")
-        self._chunk = next(self._lines, "") if size else ""
-        self._held += len(self._chunk)
-        if self._held > MAX_LINE + 2 * _CHUNK:
-            raise too_long(str(self))
-        return self._chunk.encode()
+        self._chunk = ""
+        for piece in self._lines if size else ():
+            self._chunk += piece
+            self._held += len(piece)
+            if self._held > MAX_LINE + 2 * _CHUNK:
+                raise too_long(str(self))
+            if not _INSIDE_NAN_FIELD.search(self._chunk[-7:]):
+                break
+        return _NAN_FIELD.sub('":null', self._chunk).encode()
 
     def records(self) -> Iterator[Record]:
         rows = (row for start in self._events for row in self._rows(*start))
@@ -108,7 +116,8 @@ class Document:
         if is_row or not (found or has_content(fields, self._column)):
             yield fields
         elif not found:
-            names = [n for n in useful_columns(fields, self._column) if _is_column(fields[n])]
+            useful = useful_columns(fields, self._column)
+            names = [name for name in useful if isinstance(fields[name], list | dict)]
             columns = [c.values() if isinstance(c, dict) else c for c in map(fields.pop, names)]
             if len(set(map(len, columns))) > 1:
                 raise InputError(f"{self}: the columns differ in length: {', '.join(names)}")

@@ -66,7 +66,7 @@ SAME_ROWS = {
     "array.json": json.dumps(ROWS),
     "array.jsonl": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2).encode("utf-16"),
-    "from-python.json": json.dumps([row | {"score": 0.5, "hash": 2**70} for row in ROWS]),
+    "from-python.json": json.dumps([row | {"score": float("nan"), "hash": 2**70} for row in ROWS]),
     "strings.json": json.dumps(TEXTS),
     "jq.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "by": [{"name": "x"}], "anything": ROWS}),
@@ -149,6 +149,14 @@ def test_the_sample_for_the_encoding_may_end_in_a_character(save, monkeypatch, e
     assert texts(save("a.txt", "\n".join(rows).encode(encoding))) == rows
 
 
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+def test_text_that_looks_like_loose_json_is_left_alone(save, monkeypatch, chunk):
+    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+    kept = ['{"a": NaN,}', "[1,],,]", r"\ud83d", "😀", ": NaN"]
+    rows = [{"text": each, "score": float("nan")} for each in kept]
+    assert texts(save("a.json", json.dumps(rows))) == kept
+
+
 NUMBERED = [{"id": at, "text": f"row {at}" if at % 7 else ""} for at in range(300)]
 NUMBERED_FILES = {
     "a.jsonl": "\n\n".join(map(json.dumps, NUMBERED)),
@@ -189,6 +197,8 @@ def test_loosely_written_tables_keep_their_text(save):
 def test_json_by_columns_keeps_each_row_together(save):
     columns = {"input_ids": [[1, 2], [3, 4]], "attention_mask": [[1, 1], [1, 0]]}
     assert [row.ids for row in select(save("a.json", json.dumps(columns))).rows] == [[1, 2], [3]]
+    sums = save("sums.json", json.dumps({"instruction": ["1+1"], "output": [2]}))
+    assert select(sums).rows[0].messages[1]["content"] == "2"
     for name, value in {"row.json": {"messages": TURNS}, "chats.json": [TURNS]}.items():
         assert [row.messages for row in select(save(name, json.dumps(value))).rows] == [TURNS]
 
@@ -223,7 +233,7 @@ BROKEN = [
     ("a.json", '[\n{"text": "a", "n": %s}]' % ("9" * 5000), "line 2: a number is too long"),
     ("a.json", '[{"text": "a"},\n{"text": "b', "line 2: not valid JSON .*premature EOF"),
     ("a.json", '[{"text": "a"},\n]', "a.json, line 2: not valid JSON"),
-    ("a.json", '[\n{"text": "a", "score": NaN}]', "a.json, line 2: not valid JSON"),
+    ("a.json", '[\n{"text": "a", "scores": [NaN]}]', "a.json, line 2: not valid JSON"),
     ("a.json", '{"instruction": ["a"], "output": []}', "the columns differ in length"),
     ("a.csv", "Report\n\ntitle;body\na;b\nc;d\n", "line 3: found the columns title, body"),
     ("a.csv", "kind,body\ntext,a\ntext,b\n", "line 1: found the columns kind, body"),
