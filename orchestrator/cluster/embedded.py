@@ -40,7 +40,9 @@ def on_loopback() -> Iterator[str]:
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT, PYTHONPATH=path))
         stack.enter_context(loopback_only())
-        folder = tempfile.mkdtemp(prefix="ray-", dir=_short_temporary_folder())
+        # Ray puts sockets below this folder, and a socket's path has at most 107 bytes.
+        parent = tempfile.gettempdir()
+        folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= 24 else "/tmp")
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(sigterm_restored())
         stack.callback(_stop, folder)
@@ -69,12 +71,6 @@ def embedded_ray(cpus: int) -> Iterator[None]:
             except Exception as error:
                 raise RunError(f"Ray did not start: {error}") from error
         yield
-
-
-def _short_temporary_folder() -> str:
-    """Ray puts sockets below it, and a socket's path has at most 107 bytes."""
-    usual = tempfile.gettempdir()
-    return usual if len(usual) <= 24 else "/tmp"
 
 
 @contextmanager

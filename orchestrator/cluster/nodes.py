@@ -128,9 +128,9 @@ def _demand(request: ResourceRequest) -> Any:
 
 
 def _can_grow(nodes: list[Node], request: ResourceRequest) -> bool:
-    most = largest_size()
+    """Whether an autoscaler may add nodes, and enough of them for the request."""
     count = request.workers or 1
     if request.gpus:
-        return most.get("GPU", 0) >= max(count, sum(node.all_gpus for node in nodes) + 1)
+        return largest_size().get("GPU", 0) >= max(count, sum(n.all_gpus for n in nodes) + 1)
     now = sum(node.all_cpus for node in nodes)
-    return most.get("CPU", 0) >= max(count * (request.threads or 1), now + 1)
+    return largest_size().get("CPU", 0) >= max(count * (request.threads or 1), now + 1)

@@ -122,11 +122,9 @@ class RayPool(WorkerPool):
             raise InputError(f"{count} workers need a GPU each, and there are {gpus}")
         count = min(count, gpus or count)
         cores = sum(node.all_cpus for node in found)
-        workers_per_core = count if gpus or not cores else -(-count // cores)
+        overcommit = count if gpus or not cores else -(-count // cores)
         shared = [
-            replace(
-                node, cpus=(node.all_cpus if cores else 1) * workers_per_core, gpus=node.all_gpus
-            )
+            replace(node, cpus=(node.all_cpus if cores else 1) * overcommit, gpus=node.all_gpus)
             for node in found
         ]
         return place_workers(shared, replace(self._request, workers=count, threads=None))

@@ -102,13 +102,12 @@ def _copy_side_files(model_info: ModelInfo, folder: Path) -> list[str]:
             name = path.relative_to(source).as_posix()
             if path in shards or name in _REWRITTEN or name.endswith(".bin.index.json"):
                 continue
-            if is_other_weights(name) or (here == source and path.suffix == ".safetensors"):
+            stray_shard = here == source and path.suffix == ".safetensors"
+            if is_other_weights(name) or stray_shard or not path.is_file():
                 left.append(name)
-            elif path.is_file():
+            else:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 sync(Path(shutil.copyfile(path, folder / name)))
-            else:
-                left.append(name)
     return sorted(left)
 
 

@@ -38,10 +38,9 @@ def write_export(
     destination: Destination,
 ) -> tuple[GlobalWeightsMap, list[str]]:
     """The export's tensors, and the source's files that were left out."""
-    model_info = plan.model_info
     folder = destination.partial
-    weights = GlobalWeightsMap(model_info.checkpoint)
-    weights.drop(model_info.tied_copies())
+    weights = GlobalWeightsMap(plan.model_info.checkpoint)
+    weights.drop(plan.model_info.tied_copies())
     for block in plan.blocks:
         weights.drop(block.replaced)
     if plan.head is not None:
@@ -54,7 +53,7 @@ def write_export(
     modules = [module for result in blocks.values() for module in result.modules]
     left = assemble.complete(
         pool,
-        model_info,
+        plan.model_info,
         weights,
         destination,
         plan.schemes,

@@ -88,7 +88,6 @@ def make_plan(
 
 
 def _notices(plan: Plan, targets: Targets) -> list[str]:
-    members = plan.members
     notices = []
     if plan.head is not None:
         untied = ", and is untied from the embedding, which stays dense" if plan.unties_head else ""
@@ -102,9 +101,9 @@ def _notices(plan: Plan, targets: Targets) -> list[str]:
         notices.append(
             f"this export is for readers like vLLM; transformers must not load it: {problem}"
         )
-    elif any(m.experts and _has_input_scales(m.treatment.solver) for m in members):
+    elif any(m.experts and _has_input_scales(m.treatment.solver) for m in plan.members):
         notices.append("transformers drops the experts' input scales, and does not round those")
-    notices += dict.fromkeys(n for m in members for n in serving_notices(m.treatment.solver))
+    notices += dict.fromkeys(n for m in plan.members for n in serving_notices(m.treatment.solver))
     if targets.shared_projections:
         notices.append(
             f"weights shared between layers stay dense: {some(targets.shared_projections)}"

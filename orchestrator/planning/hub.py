@@ -98,13 +98,11 @@ def find(model: str | Path, revision: str | None = None) -> ModelSource:
         return ModelSource(path.absolute())
     if path.exists():
         raise InputError(f"{path} is a file; give the folder that holds config.json")
-    looks_like_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model)
-    if not looks_like_name:
+    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise InputError(f"no such model folder: {path}")
-    name = str(model)
-    with _explained(name, revision):
-        unlisted = _listing_is_refused(name, revision) and _serves_config(name, revision)
-        source = _find_unlisted(name, revision) if unlisted else _find_listed(name, revision)
+    with _explained(model, revision):
+        unlisted = _listing_is_refused(model, revision) and _serves_config(model, revision)
+        source = _find_unlisted(model, revision) if unlisted else _find_listed(model, revision)
     if not source._has_safetensors():
         source.download()
     return source

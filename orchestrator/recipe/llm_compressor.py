@@ -194,10 +194,8 @@ class _Translation:
         common: dict[str, Any] = {"method": method, "ignore": _list(modifier.take("ignore", []))}
         if method == "gptq":
             common["damping"] = modifier.take("dampening_frac")
-            if (
-                modifier.written.get("actorder", "") is None
-                or modifier.left.get("actorder") is False
-            ):
+            explicit_null = modifier.written.get("actorder", "") is None
+            if explicit_null or modifier.left.get("actorder") is False:
                 common["reorder"] = False
             _check_order(modifier)
         named = _Fields(f"{modifier.name}, observer", modifier.take("observer"))
@@ -258,11 +256,9 @@ class _Translation:
         if side == "weights":
             search = args.choose("observer", observer, _WEIGHT_OBSERVERS)
             return {side: args.left, "scale_search": search}
-        static = args.left.get("dynamic") is not True
-        return {
-            side: args.left,
-            "observer": self._input_observer(args, observer if static else None),
-        }
+        if args.left.get("dynamic") is True:
+            observer = None
+        return {side: args.left, "observer": self._input_observer(args, observer)}
 
     def _input_observer(self, fields: _Fields, name: Any) -> str | None:
         if str(name).lower() in ("minmax", "memoryless_minmax"):

@@ -101,8 +101,7 @@ def closing_summary(report: dict[str, Any], out: str | Path) -> str:
         rows.append(("warnings", f"{count}, listed in the report"))
     rows.append(("report", str(Path(out) / "shardline-report.html")))
     command = serving_command(report, str(out))
-    masked = (report.get("recipe") or {}).get("sparse_format")
-    if masked:
+    if masked := (report.get("recipe") or {}).get("sparse_format"):
         rows.append(("serve", f"only with compressed-tensors up to 0.14, which reads {masked}"))
     else:
         rows.append(("serve", command or "no tensor-parallel size fits these weights"))

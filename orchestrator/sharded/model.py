@@ -169,13 +169,12 @@ class ShardedModel:
     @contextmanager
     def _feeding(self, batches: list[dict[str, Any]]) -> Iterator[str]:
         """Send batches to the first block under a unique tag, so no stale activations are used."""
-        owners = self._owners
         tag = f"forward {next(self._serial)}"
         try:
             for number, inputs in enumerate(batches):
-                owners.ask_one(0, Call(Owner.feed, tag, number, inputs))
-            owners.ask({index: Call(Owner.prefetch, index) for index in next(owners.rounds())})
+                self._owners.ask_one(0, Call(Owner.feed, tag, number, inputs))
+            self._owners.ask({at: Call(Owner.prefetch, at) for at in next(self._owners.rounds())})
             yield tag
         finally:
             with suppress(RunError):  # a lost worker is reported by the call that needed it
-                owners.forget(tag)
+                self._owners.forget(tag)
