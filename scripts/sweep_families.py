@@ -67,6 +67,14 @@ def _try_model(source: Path, expected: torch.Tensor) -> tuple[str, str]:
     return DECODED, next(n for n in report["notices"] if "transformers" in n).partition(": ")[2]
 
 
+_CAVEAT = """\
+Each family was checked as a tiny random `AutoModelForCausalLM`, on token ids alone. **Only the
+decoder was checked**, with no encoder's output, for `bart`, `bigbird_pegasus`, `blenderbot`,
+`blenderbot-small`, `marian`, `mbart`, `mvp`, `pegasus`, `plbart`, `prophetnet`, `trocr` and
+`whisper`. Whole encoder-decoder models are refused. `bert`, `roberta` and their kin were built with
+`is_decoder` set, and multimodal families saw no image or audio."""
+
+
 def table(outcomes: dict[str, tuple[str, str]]) -> str:
     by_outcome: dict[str, list[str]] = defaultdict(list)
     for family, (outcome, _) in outcomes.items():
@@ -84,6 +92,8 @@ def table(outcomes: dict[str, tuple[str, str]]) -> str:
         f"{len(by_outcome[RIGHT])} in stock transformers and {len(by_outcome[DECODED])} by an "
         f"independent decode. {len(by_outcome[REFUSED])} are refused, and "
         f"{len(by_outcome[WRONG])} are wrong.",
+        "",
+        _CAVEAT,
     ]
     for outcome in (RIGHT, DECODED, REFUSED, WRONG, UNBUILT):
         families = by_outcome[outcome]

@@ -209,6 +209,9 @@ def _text(given: dict[str, Any], name: str, where: Where, strict: bool = True) -
 def _token_ids(given: dict[str, Any], where: Where) -> list[int]:
     ids = parse_ids(given["input_ids"]) or []
     mask = parse_ids(given.get("attention_mask"))
+    if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):  # a batch of one
+        ids = ids[0]
+        mask = mask[0] if isinstance(mask, list) and len(mask) == 1 else mask
     if not isinstance(ids, list | tuple) or not set(map(type, ids)) <= {int}:
         raise InputError(f"{where}: input_ids must be a list of whole numbers")
     if ids and mask is not None and (not isinstance(mask, list | tuple) or len(mask) != len(ids)):

@@ -16,6 +16,7 @@ from workers.errors import InputError
 
 MAX_LINE = 64 << 20  # characters, in a line or in a row of any format
 _SAMPLE = 4 << 20  # bytes from which the encoding is told
+_MOST_MESS = 1.1  # the library's default refuses Finnish, and 2 takes Cyrillic for Western text
 _INSIDE_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # of UTF-8 or UTF-16
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a bad byte
 
@@ -77,7 +78,9 @@ def encoding_of(path: Path, cp1252: bool = False) -> str:
     # Nearly any bytes are valid UTF-16, but only real UTF-16 and UTF-32 text has zero bytes.
     wide = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if b"\0" in head else []
     candidates = ["utf_8", *wide, *(["cp1252"] if cp1252 else [])]
-    best = from_bytes(head[:end], cp_isolation=candidates, preemptive_behaviour=False).best()
+    best = from_bytes(
+        head[:end], threshold=_MOST_MESS, cp_isolation=candidates, preemptive_behaviour=False
+    ).best()
     return best.encoding if best else "utf_8"
 
 

@@ -17,7 +17,7 @@ FORMATS = ("jsonl", "txt", "json", "csv", "jsonl.gz", "parquet")
 _CHOOSE = """
 import re, sys, time
 from orchestrator.data.rows import select_rows
-from orchestrator.settings import Sampling
+from orchestrator.base.settings import Sampling
 started = time.perf_counter()
 rows = select_rows(sys.argv[1], Sampling(shuffle=sys.argv[2] == "True")).rows
 seconds = time.perf_counter() - started

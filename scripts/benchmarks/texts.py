@@ -1,6 +1,6 @@
 """Build the three texts of docs/benchmarks.md, as JSONL with a `text` column.
 
-    python -m scripts.benchmarks.texts OUT [--wikitext wiki.valid.raw wiki.test.raw]
+    python -m scripts.benchmarks.texts OUT [--wikitext wiki.valid.tokens wiki.test.tokens]
 
 validation.jsonl and test.jsonl hold the articles of WikiText-2, one a row. other.jsonl holds topics
 of Python's reference manual, whose wording depends on the Python version that runs this.
@@ -34,7 +34,7 @@ def download(split: str) -> str:
     """A split as the text of its raw file. The Hub has a row per line, empty for a blank one."""
     from datasets import load_dataset
 
-    lines = load_dataset("Salesforce/wikitext", "wikitext-2-raw-v1", split=split)["text"]
+    lines = load_dataset("Salesforce/wikitext", "wikitext-2-v1", split=split)["text"]
     return "".join(line or " \n" for line in lines)
 
 
@@ -54,7 +54,7 @@ def main(argv: list[str] | None = None) -> None:
         type=Path,
         nargs=2,
         metavar=("VALID", "TEST"),
-        help="local raw files, in place of the Hub's dataset",
+        help="local files, in place of the Hub's dataset",
     )
     args = parser.parse_args(argv)
 

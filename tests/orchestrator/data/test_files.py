@@ -129,6 +129,7 @@ def test_files_saved_by_windows_programs_give_the_clean_rows(path):
     [
         ("£5 ½ ±3 °C", "cp1252"),
         ("ação é não", "cp1252"),
+        ("Hyvää päivää, tänään sää on kaunis ja järvellä näkyy jäätä.", "cp1252"),
         ("ação é não", "utf-8"),
         ("ação é não", "utf-16-le"),
         ("日本語", "utf-8"),
@@ -324,3 +325,8 @@ def test_reading_text_imports_no_heavy_library(save):
     )
     command = [sys.executable, "-c", code, save("a.csv", table())]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[3]) == b"set()\n"
+
+
+def test_ids_may_be_saved_as_a_tokenizers_batch_of_one(save):
+    path = save("a.jsonl", '{"input_ids": [[4, 5, 6]], "attention_mask": [[1, 1, 0]]}\n' * 2)
+    assert [row.ids for row in select_rows(path, Sampling()).rows] == [[4, 5], [4, 5]]
