@@ -14,7 +14,7 @@ from orchestrator.page import render_page
 from orchestrator.recipe import load_recipe
 from scripts.readback import check_export
 
-RELEASED = Path(__file__).parent.parent / "released"
+RELEASED = Path(__file__).parents[2] / "released"
 JOBS = json.loads((RELEASED / "runs/jobs.json").read_text())
 REPORT = json.loads((RELEASED / "export/shardline-report.json").read_text())
 

@@ -14,7 +14,7 @@ from orchestrator.run import fingerprint
 from orchestrator.run.fingerprint import Fix
 from workers.model.replay import Replay
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 OPTIONS = {"group_size": 32, "threads": 1, "quiet": True, "no_shuffle": True, "batch_tokens": 256}
 
 

@@ -10,7 +10,7 @@ from orchestrator import quantize
 from scripts.readback import load
 from workers.compress import correction
 
-SAMPLE = Path(__file__).parents[2] / "configs/sample.jsonl"
+SAMPLE = Path(__file__).parents[3] / "configs/sample.jsonl"
 
 
 def test_the_correction_lowers_kl_on_held_out_text(real_model, tmp_path, monkeypatch):
