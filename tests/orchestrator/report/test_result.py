@@ -50,7 +50,7 @@ def test_the_log_holds_what_was_said_but_no_row_and_no_secret(tmp_path, monkeypa
 def test_the_log_survives_a_kill_and_no_escape_code_reaches_a_pipe(tmp_path, python):
     code = """
 import os, sys
-from orchestrator.progress import Progress
+from orchestrator.base.progress import Progress
 progress = Progress(False)
 with progress.log_to(sys.argv[1]), progress.blocks("quantized", 2) as advance:
     progress.say("a \\x1b[2J name")
