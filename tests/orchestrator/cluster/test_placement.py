@@ -104,7 +104,7 @@ def verdicts(seconds, beats, step=1):
     return None
 
 
-def test_the_watch_tells_slow_from_frozen_from_stalled():
+def test_the_watchdog_tells_slow_from_frozen_from_stalled():
     assert verdicts(100, {0: True, 1: False}) is None
     assert verdicts(12, {0: False}) == (1, "no heartbeat for 10 s")
     assert verdicts(12, {0: False, 1: False}) == (None, "none has advanced for 10 s")

@@ -169,7 +169,7 @@ def test_a_fix_for_other_jobs_costs_nothing(resume, monkeypatch):
     assert (report["resumed_blocks"], report["replayed_blocks"]) == (2, 0)
 
 
-def test_a_model_that_carries_other_objects_runs_without_snapshots(tiny, run, monkeypatch):
+def test_a_model_whose_blocks_share_other_objects_runs_without_snapshots(tiny, run, monkeypatch):
     advance = Replay.advance
 
     def with_a_set(*args):
