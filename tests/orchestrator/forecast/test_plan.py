@@ -1,13 +1,16 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from orchestrator import InputError, doctor, plan_job
 from orchestrator.cli import app
+from scripts.tiny import token_rows
 from workers.passes.sequential.role import SequentialPass
 from workers.runtime.device import NodeFacts
+from workers.runtime.tiers import Tiers
 from workers.storage.headers import StoredTensor
 
 WIDE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
@@ -23,7 +26,8 @@ def test_the_plan_agrees_with_the_run(cluster, run, tiny, rows, monkeypatch, fam
     assert plan["output_bytes"] == pytest.approx(report["output_bytes"], rel=0.02)
     assert (plan["tokens"], plan["serve_tp"]) == (report["data"]["tokens"], report["serve_tp"])
     sent = sum(worker["sent_bytes"] for worker in report["workers"])
-    assert plan["network_bytes"] == pytest.approx(sent, rel=0.5)
+    # A mixture's plan is about a third short, so that bound is only rough.
+    assert plan["network_bytes"] == pytest.approx(sent, rel=0.15 if family == "llama" else 0.5)
     assert plan["blocks_per_worker"] == [2, 2] and not plan["problems"]
 
 
@@ -50,15 +54,40 @@ def test_a_described_cluster(tiny):
         plan_job(tiny(), gpu="h1000")
 
 
-@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
-def test_more_workers_help_up_to_the_stated_number(tiny, schedule):
-    def planned(workers):
-        options = {"samples": 20_000, "threads": 1, "group_size": 32, "schedule": schedule}
-        return plan_job(tiny(layers=12), workers=workers, nodes=1, **options)
+@pytest.fixture
+def spill_sizes(monkeypatch):
+    """The bytes of all spill files after each new one. The report has only the sum of writes."""
+    sizes, store = [], Tiers.store
 
-    useful = planned(1)["useful_workers"]
-    one, enough, many = (planned(count)["seconds"] for count in (1, useful, 4 * useful))
-    assert one > 3 * enough and many > enough / 1.1
+    def store_and_measure(tiers, slot, tensor):
+        store(tiers, slot, tensor)
+        if slot.tier == "disk":
+            slot.written.result()
+            sizes.append(sum(path.stat().st_size for path in slot.path.parent.glob("spill-*")))
+
+    monkeypatch.setattr(Tiers, "store", store_and_measure)
+    return sizes
+
+
+@pytest.mark.parametrize("host_memory", [None, "600KB"])
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_planned_activations_are_those_held_spilled_and_saved(
+    run, tiny, spill_sizes, family, schedule, host_memory
+):
+    source, rows = tiny(family), token_rows([64] * 48)
+    options = {"schedule": schedule, "host_memory": host_memory, "workers": 1, "threads": 1}
+    options |= {"batch_tokens": 256, "group_size": 32}
+    plan = plan_job(source, rows, **options)
+    out, report = run(source, data=rows, max_blocks=2, **options)
+    (worker,) = report["workers"]
+    on_disk = max(spill_sizes, default=0)
+    snapshot = Path(f"{out}.partial").glob(".shardline/activations/activations-2-*")
+    saved = sum(path.stat().st_size for path in snapshot)
+    assert plan["host_activation_bytes"] == pytest.approx(worker["peak_activation_bytes"], rel=0.1)
+    assert plan["disk_activation_bytes"] == pytest.approx(on_disk, rel=0.2)
+    assert bool(worker["spilled_bytes"]) == bool(host_memory) and worker["spilled_bytes"] >= on_disk
+    assert plan["snapshot_bytes"] == pytest.approx(saved, rel=0.1)
 
 
 @pytest.mark.parametrize(
