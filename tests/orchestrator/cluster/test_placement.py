@@ -15,7 +15,7 @@ HEAD = node("head", 4, is_drivers=True)
 
 
 @pytest.mark.parametrize(
-    ("nodes", "wish", "seats", "threads"),
+    ("nodes", "asked", "slots", "threads"),
     [
         ([HEAD, node("b", 32, 2), node("a", 16, 2)], (None, None, True), "a a b b", 8),
         ([HEAD, node("a", 16, 4), node("b", 16, 4)], (4, None, True), "a a a a", 4),
@@ -25,9 +25,9 @@ HEAD = node("head", 4, is_drivers=True)
         ([node("a", 4), HEAD], (None, None, False), "head", 4),
     ],
 )
-def test_neighbours_share_a_node(nodes, request, slots, threads):
+def test_neighbours_share_a_node(nodes, asked, slots, threads):
     placement = place_workers(
-        nodes, ResourceRequest(workers=request[0], threads=request[1], gpus=request[2])
+        nodes, ResourceRequest(workers=asked[0], threads=asked[1], gpus=asked[2])
     )
     assert (" ".join(each.id for each in placement.nodes), placement.threads) == (slots, threads)
 
@@ -44,13 +44,13 @@ import sys, threading, time
 import ray
 from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
 from orchestrator.cluster import nodes
-from orchestrator.cluster.actors import on_ray
+from orchestrator.cluster.ray_pool import on_ray
 from orchestrator import InputError
 from scripts.testbed.loopback import two_nodes
 
 with two_nodes() as bed, on_ray(bed.address, 0):
     try:
-        nodes.wait_for_room(nodes.wish_for(3, None), 0, print)
+        nodes.wait_for_room(nodes.request_for(3, None), 0, print)
     except InputError as error:
         print("refused:", error)
     # What an autoscaler reports of itself. It adds a node once the job says that it waits.
@@ -62,7 +62,7 @@ with two_nodes() as bed, on_ray(bed.address, 0):
         print(message, [each["state"] for each in ray.util.placement_group_table().values()])
         bed.add(num_cpus=2, num_gpus=2)
 
-    layout = nodes.wait_for_room(nodes.wish_for(2, None), None, grow)
+    layout = nodes.wait_for_room(nodes.request_for(2, None), None, grow)
     print("placed:", [each.all_gpus for each in layout.nodes])
 """
 
