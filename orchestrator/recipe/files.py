@@ -52,7 +52,8 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[int, tuple[int, int]] = {}  # by node: its values, and its height
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event, before = self.peek_event(), self._values
+        event = self.peek_event()
+        before = self._values
         self._depth += 1
         self._check(self._depth, event)
         node: Any = super().compose_node(parent, index)
