@@ -245,7 +245,7 @@ BROKEN = [
     ("a.csv", "input_ids\n[1 2 ... 9]\n", "line 2: input_ids must be a list of whole numbers"),
     ("a.txt", ("a\n" + "жизнь прекрасна\n" * 9).encode("cp1251"), "line 2: not UTF-8"),
     ("a.txt", "a\nこんにちは".encode("shift-jis"), "line 2: not UTF-8"),
-    ("a.txt", "é\n".encode() + "é".encode("cp1252"), "line 2: not UTF-8"),
+    ("a.txt", "日本語です。\n".encode() + "é".encode("cp1252"), "line 2: not UTF-8"),
     ("a.txt", "", "no usable rows"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "damaged or cut short"),
     ("a.jsonl.zst", SAME_ROWS["a.jsonl.zst"][:12] + b"\xff" * 99, "damaged or cut short"),
