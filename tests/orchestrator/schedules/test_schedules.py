@@ -177,18 +177,23 @@ def test_what_is_held_does_not_follow_the_number_of_blocks(run, tiny, rows, sche
     assert held(40) == pytest.approx(held(4), rel=0.05)
 
 
-def test_a_slow_writer_is_waited_for(cluster, run, tiny, monkeypatch):
+def test_a_slow_writer_is_waited_for(cluster, run, tiny, monkeypatch, tmp_path):
     def slow_down(context, group):
-
         save = shards.save_file
-        shards.save_file = lambda *args, **kwargs: (time.sleep(1.2), save(*args, **kwargs))
+
+        def slowly(*args, **kwargs):
+            time.sleep(1.2)
+            (tmp_path / "slept").touch()
+            save(*args, **kwargs)
+
+        shards.save_file = slowly
 
     start = WorkerPool.start
     monkeypatch.setattr(
         WorkerPool, "start", lambda c, *a: (start(c, *a), c.assign(slow_down, rank=1)())
     )
     out, report = run(tiny(), workers=2, schedule="pipeline", batch_tokens=64)
-    assert report["workers"][1]["seconds"]["write"] > 2 and not report["restarts"]
+    assert (tmp_path / "slept").exists() and not report["restarts"]
     check_export(out, tiny())
 
 

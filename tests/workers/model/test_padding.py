@@ -135,8 +135,10 @@ def test_latent_attention_is_corrected_and_its_padding_counts_for_nothing(
         return gradient(drift, weight, *args)
 
     def batches(filler, samples, tokens, pad):
-        pads.append(pad)
         made = micro_batches(samples, tokens, pad)
+        if not pad:  # asked only to look for an earlier run's snapshots
+            return made
+        pads.append(pad)
         for each in made:
             each["input_ids"].masked_fill_(each["attention_mask"] == 0, filler)
         assert not all(each["attention_mask"].all() for each in made)
