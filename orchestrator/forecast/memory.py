@@ -39,6 +39,7 @@ class Memory:
     scratch: int
     activations: Tiered  # these are parts of the figures above
     device_room: int  # what the weights and the solver leave for activations
+    device_spare: int  # the same, also on a CPU, where activations do not use it
     least_weights: int  # that have to be on the device together
     least_device: int  # with one row and one expert at a time, and nothing prefetched
     largest_block: str
@@ -56,7 +57,8 @@ def worker_memory(costs: CostModel, forward: int = 0) -> Memory:
     least = {block: _least_weights(workload, block) for block in blocks}
     least_device = max(least[b] + _working(costs, b, Budget(0, 0), row) for b in blocks)
     device = weights + embedding + int(_SLACK * working)
-    room = 0 if costs.hardware.is_cpu else max(budget.device - device, 0)
+    spare = max(budget.device - device, 0)
+    room = 0 if costs.hardware.is_cpu else spare
     activations = _activations(costs, blocks, room)
     device += activations.device
     # One shard is saved while the next one fills.
@@ -83,6 +85,7 @@ def worker_memory(costs: CostModel, forward: int = 0) -> Memory:
         scratch=activations.disk + results,
         activations=activations,
         device_room=room,
+        device_spare=spare,
         least_weights=least[largest],
         least_device=least_device,
         largest_block=largest.name,

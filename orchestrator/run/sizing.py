@@ -92,7 +92,7 @@ class Sizing:
         if self._token_bytes and not chosen:
             costs = self._costs(1)
             each = _HEADROOM * costs.workload.variants * self._token_bytes
-            fitting = max(int(worker_memory(costs).device_room / each), 1)
+            fitting = max(int(worker_memory(costs).device_spare / each), 1)
             # A power of two, so that a little more or less free memory does not change it.
             tokens = min(1 << (fitting.bit_length() - 1), MOST_TOKENS)
         self.batch_tokens = tokens

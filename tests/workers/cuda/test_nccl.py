@@ -123,8 +123,8 @@ def nccl():
         ("send", 1, "send"),
         ("receive", 1, "recv"),
         ("broadcast", 1, "broadcast"),
-        ("add_up", 0, "reduce"),
-        ("add_up", None, "allreduce"),
+        ("reduce", 0, "reduce"),
+        ("reduce", None, "allreduce"),
     ],
 )
 def test_a_transfer_follows_compute_and_never_holds_it_up(calls, method, peer, operation):
