@@ -81,6 +81,7 @@ def quantize(
         list[str] | None, Option(metavar="PATTERN", help="Keep these dense; repeatable.")
     ] = None,
     schedule: Annotated[Text, Option(help="sequential (default, least loss) or pipeline.")] = None,
+    segments: Annotated[Number, Option(help="Runs of blocks that are calibrated at once.")] = None,
     samples: Annotated[Number, Option(help="Rows to calibrate on. [default: 512]")] = None,
     seq_len: SeqLen = None,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Take the first rows.")] = False,

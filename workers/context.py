@@ -115,6 +115,8 @@ class WorkerContext:
         self.activations.clear()
         self.keep_on_device(0)
         self.tally_models()
+        for reader in self.source_readers.values():
+            reader.release()
         while self._models:
             self._models.pop().dispatch.prefetcher.drop()
 

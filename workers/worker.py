@@ -7,17 +7,15 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from workers.comm.channel import TIMEOUT, Channel, join_store, open_store
+from workers.comm.channel import Channel, join_store, open_store
 from workers.comm.group import Group
 from workers.compress import kernels
 from workers.context import WorkerContext
-from workers.cuda.nccl import Nccl
 from workers.runtime import copies
 from workers.runtime.budget import Budget
 from workers.runtime.call import Call, Result
@@ -175,14 +173,8 @@ class Worker:
     def _connect(self, settings: WorkerSettings) -> Channel:
         if self._store is None and settings.rendezvous is not None:
             self._store = join_store(*settings.rendezvous)
-        rank = settings.rank
-        channel = Channel(rank, settings.size, self._store, self.host, "main")
-        if settings.size > 1 and self.device.type == "cuda":
-            nccl = partial(Nccl, self._store, rank, settings.size, self.device, TIMEOUT, self.host)
-            if obstacle := channel.use_link(nccl):
-                log.warning(
-                    "tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle
-                )
+        channel = Channel(settings.rank, settings.size, self._store, self.host, "main")
+        channel.link_gpus(self.device)
         return channel
 
 

@@ -101,7 +101,7 @@ class Progress:
     @contextmanager
     def blocks(
         self, verb: str, total: int, done: int = 0, at_once: int = 1
-    ) -> Iterator[Callable[[], None]]:
+    ) -> Iterator[Callable[..., None]]:
         """Yields what to call for each finished block. `at_once` blocks finish together."""
         started = time.perf_counter()
         count = 0
@@ -110,7 +110,7 @@ class Progress:
         with Bars(*columns, console=self._console, disable=not drawn) as bars:
             bar = bars.add_task(f"block {done}/{total}", total=total, completed=done)
 
-            def advance() -> None:
+            def advance(detail: str = "") -> None:
                 nonlocal count
                 count += 1
                 elapsed = time.perf_counter() - started
@@ -120,8 +120,8 @@ class Progress:
                 status = (
                     f"block {done + count}/{total}, {duration(elapsed)} gone, about {left} left"
                 )
-                bars.update(bar, advance=1, description=status)
-                (self._record if drawn else self.say)(f"{verb} {status}")
+                bars.update(bar, advance=1, description=status + detail)
+                (self._record if drawn else self.say)(f"{verb} {status}{detail}")
 
             yield advance
 

@@ -106,6 +106,7 @@ class JobOptions(Watched, Sampling):
 
     data: Any = None
     schedule: Literal["sequential", "pipeline"] = "sequential"
+    segments: Count | None = None
     eval_data: Any = None
     eval_samples: Count = 16
     max_blocks: Count | None = None

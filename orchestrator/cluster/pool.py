@@ -42,6 +42,11 @@ class WorkerPool(Remote["Worker"]):
     def restart(self) -> None:
         """End the workers, and launch new ones on what is left. They have yet to be started."""
 
+    @property
+    def nodes(self) -> list[str]:
+        """By rank."""
+        return [slot.node for slot in self.slots()]
+
     @contextmanager
     def shipping(self, function: Any) -> Iterator[None]:
         """A user's function goes with its module's code, which workers may be unable to import."""

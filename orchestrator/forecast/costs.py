@@ -65,18 +65,24 @@ class CostModel(ABC):
         """Between all of two or more workers."""
 
     @abstractmethod
-    def block_seconds(self, workers: int, link: float) -> float:
-        """For all blocks. `link` is in bytes a second, and is infinite for one worker."""
+    def block_seconds(self, workers: int) -> float:
+        """For all blocks, on nodes like the hardware's."""
+
+    def blocks_per_worker(self) -> list[int]:
+        blocks = len(self.workload.blocks)
+        return [len(range(rank, blocks, self.workers)) for rank in range(self.workers)]
+
+    def link_among(self, workers: int) -> float:
+        """Bytes a second between two of so many workers."""
+        link = self._rates.local_bytes if workers > 1 else float("inf")
+        return min(link, self.hardware.link) if workers > self.hardware.per_node else link
 
     def seconds(self, workers: int) -> float:
         workload = self.workload
-        link = self._rates.local_bytes if workers > 1 else float("inf")
-        if workers > self.hardware.per_node:
-            link = min(link, self.hardware.link)
         written = sum(block.output_bytes for block in workload.blocks) + workload.rest_bytes
         export = (workload.rest_bytes + written) / DISK_BYTES_PER_S  # copying, and reading all back
         start = _START_ALONE_S if workers == 1 else _START_ON_RAY_S
-        return start + self.block_seconds(workers, link) + export
+        return start + self.block_seconds(workers) + export
 
     def useful_workers(self) -> int:
         """The fewest that come within a tenth of the best time that any number would."""

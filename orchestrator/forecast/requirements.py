@@ -19,9 +19,8 @@ class Requirements:
         costs = self._costs
         memory = self._memory
         workers = costs.workers
-        blocks = len(self._workload.blocks)
         return {
-            "blocks_per_worker": [len(range(rank, blocks, workers)) for rank in range(workers)],
+            "blocks_per_worker": costs.blocks_per_worker(),
             "device_bytes": memory.device,
             "device_budget_bytes": self._hardware.budget.device,
             "host_bytes": memory.host,

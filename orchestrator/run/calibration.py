@@ -9,7 +9,8 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.samples import Inputs
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.run.snapshots import Snapshots, snapshot_layout
-from orchestrator.schedules.schedule import BlockRange, Snapshot
+from orchestrator.schedules.schedule import BlockRange, RemainingWork, Snapshot
+from orchestrator.schedules.segments import segments_of
 from workers.errors import size
 from workers.passes.snapshots.saver import Pace
 from workers.protocol import BlockResult, Task
@@ -29,33 +30,43 @@ class Calibration:
         prepared = self._prepared
         schedule = prepared.schedule
         snapshots, pace = self._open_snapshots(task, batches)
+        cuts = schedule.cuts
+        ranges = []
+        for start, grouped in groupby(wanted, lambda block: snapshots.start_for(block, cuts)):
+            indices = list(grouped)
+            pauses = indices[-1] == wanted[-1] < prepared.unfinished[-1]
+            saves_end = pauses and pace is not None and indices[-1] + 1 not in cuts
+            ranges.append(BlockRange(start, indices, saves_end))
+        if batches:
+            self.replayed += sum(each.end - each.start - len(each.wanted) for each in ranges)
+        work = RemainingWork(
+            ranges=ranges,
+            committed=dict(prepared.journal.blocks),
+            snapshots=dict(snapshots.by_block),
+            folder=snapshots.folder,
+            pace=pace,
+        )
         counts = (len(prepared.plan.blocks), len(prepared.journal.blocks))
-        at_once = schedule.blocks_at_once(self._pool.size)
+        at_once = round(len(wanted) / schedule.rounds(wanted, self._pool.nodes))
         with prepared.progress.blocks("quantized", *counts, at_once) as advance:
-            for start, indices in [(at, list(g)) for at, g in groupby(wanted, snapshots.start_for)]:
-                pauses = indices[-1] == wanted[-1] < prepared.unfinished[-1]
-                blocks = BlockRange(
-                    start=start,
-                    wanted=indices,
-                    committed=dict(prepared.journal.blocks),
-                    folder=snapshots.folder,
-                    inputs=snapshots.by_block.get(start),
-                    pace=pace,
-                    saves_end=pauses and pace is not None,
-                )
-                if batches:
-                    self.replayed += blocks.end - start - len(indices)
-                for result in schedule.run(self._pool, prepared.plan, task, batches, blocks):
-                    if isinstance(result, Snapshot):
-                        snapshots.add(result)
-                        continue
-                    yield result
-                    for shard in result.shards:
-                        prepared.destination.adopt(shard.file)
-                    prepared.journal.commit(result)
-                    snapshots.prune(prepared.unfinished)
-                    advance()
-        snapshots.prune(prepared.unfinished)
+            for result in schedule.run(self._pool, prepared.plan, task, batches, work):
+                if isinstance(result, Snapshot):
+                    snapshots.add(result)
+                    continue
+                yield result
+                for shard in result.shards:
+                    prepared.destination.adopt(shard.file)
+                prepared.journal.commit(result)
+                snapshots.prune(prepared.unfinished, cuts)
+                advance(self._by_segment())
+        snapshots.prune(prepared.unfinished, cuts)
+
+    def _by_segment(self) -> str:
+        prepared = self._prepared
+        segments = segments_of(prepared.schedule.cuts, len(prepared.plan.blocks))
+        done = prepared.journal.blocks.keys()
+        counts = " ".join(f"{len(done & each)}/{len(each)}" for each in segments)
+        return f"; by segment {counts}" if len(segments) > 1 else ""
 
     def _open_snapshots(self, task: Task, batches: list[Inputs]) -> tuple[Snapshots, Pace | None]:
         """Those of an earlier run, and the pace of new ones; None if none are to be taken."""
@@ -73,10 +84,12 @@ class Calibration:
         nbytes = tokens * width * task.model.dtype.itemsize * prepared.schedule.variants(plan)
         spare = shutil.disk_usage(destination.partial).free
         spare -= destination.still_needed(plan.output_bytes)
-        if spare < nbytes * (1 if snapshots.by_block else 2):
+        # Each segment keeps its latest snapshot until the next is whole.
+        copies = 2 * len(prepared.schedule.cuts)
+        if spare < nbytes * max(copies - len(snapshots.by_block), 1):
             prepared.progress.notice(
-                f"the output's disk has no room for two copies of the activations ({size(nbytes)} "
-                "each), so a resumed run would compute them again"
+                f"the output's disk has no room for {copies} copies of the activations "
+                f"({size(nbytes)} each), so a resumed run would compute them again"
             )
             return snapshots, None
         return snapshots, Pace(time.perf_counter() - self._started, nbytes / _WRITE_BYTES_PER_S)

@@ -47,7 +47,9 @@ def dry_run(
         batches = [(min(each, job.samples - at), length) for at in range(0, job.samples, each)]
     half = torch.float16 if model_info.checkpoint.dtype == torch.float16 else torch.bfloat16
     dtype = getattr(torch, job.dtype) if job.dtype else torch.float32 if hardware.is_cpu else half
-    schedule = schedule_for(job.schedule, recipe)
+    nodes = len({place.node for place in hardware.places})
+    rows_alone = [(1, length) for count, length in batches for _ in range(count)]
+    schedule = schedule_for(job, plan).segmented(plan, rows_alone, nodes, job.segments)
     costs = schedule.costs(plan, dtype, batches, hardware)
     requirements = Requirements(costs)
     problems += requirements.problems()
@@ -65,7 +67,8 @@ def dry_run(
         "batch_tokens": tokens,
         "device": hardware.device,
         "workers": len(hardware.places),
-        "nodes": len({place.node for place in hardware.places}),
+        "nodes": nodes,
+        "cuts": list(schedule.cuts),
         "source_bytes": plan.source_bytes,
         "output_bytes": plan.output_bytes,
         "serve_tp": serving_sizes(plan),
@@ -82,6 +85,7 @@ def describe(plan: dict[str, Any]) -> str:
         "model": "{model}: {matrices} matrices in {blocks} blocks",
         "workers": "{workers} x {device} on {nodes} node(s), each owning {owned} blocks",
         "calibration": "{tokens:,} tokens in {dtype}, {batch_tokens:,} at a time, by {schedule}",
+        "segments": "{segments}, starting at block {starts}",
         "device memory": "{device_bytes} per worker, with a budget of {device_budget_bytes}",
         "host memory": "{host_bytes} per worker; {node_bytes} in all on the driver's node",
         "activations": "of those, {device_activation_bytes} on the device and "
@@ -93,6 +97,7 @@ def describe(plan: dict[str, Any]) -> str:
         "time": "about {time} (estimated); workers past {useful_workers} would not help",
     }
     words = {"owned": owned, "time": duration(plan["seconds"])}
+    words |= {"segments": str(len(plan["cuts"])), "starts": ", ".join(map(str, plan["cuts"]))}
     words["sizes"] = ", ".join(map(str, plan["serve_tp"]))
     lines = [f"{name:<15}{text.format(**plan | shown | words)}" for name, text in rows.items()]
     return "\n".join(lines + [f"warning: {notice}" for notice in plan["notices"]])

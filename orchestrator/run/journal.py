@@ -16,7 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, StrictInt, ValidationError
 
 from orchestrator.run.fingerprint import Fingerprint, Fix
 from workers.errors import InputError, RunError
@@ -44,6 +44,7 @@ class _Notes(BaseModel):
     contents: str = ""
     conditions: dict[str, Any] = {}
     precisions: dict[str, dict[str, Any]] = {}
+    cuts: list[StrictInt] = [0]
 
 
 class _Line(BaseModel):
@@ -121,6 +122,9 @@ class Journal:
         self.outdated_by = fingerprint.fixes_since(header.fixes)
         if self.outdated_by:
             return
+        cuts = notes.get("cuts", [0])
+        if cuts[:1] != [0] or cuts != sorted({*cuts} & {*range(len(fingerprint.plan.blocks))}):
+            raise _CannotResume(f"whose journal is damaged (the cuts {cuts} do not fit the model)")
         self.notes = notes
         self._header = lines.pop(1) | self._header
         with ThreadPoolExecutor(4) as pool:

@@ -53,7 +53,7 @@ def prepare(
     model_info = ModelInfo(source.folder, job.trust_remote_code, source.repo)
     model_info.check(model_info.encoder.small_examples(used) if used else [])
     plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
-    schedule = schedule_for(job.schedule, recipe)
+    schedule = schedule_for(job, plan)
     samples = model_info.encode(used, job.seq_len) if used else None
     judged = model_info.encode(eval_rows, job.seq_len) if eval_rows else None
     comparison = Comparison(model_info, judged) if judged else None

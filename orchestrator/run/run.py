@@ -2,6 +2,7 @@
 
 import json
 import time
+from bisect import bisect
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from orchestrator.planning.building import make_plan
 from orchestrator.report import summary
 from orchestrator.report.page import render_page
 from orchestrator.run.calibration import Calibration
+from orchestrator.run.cuts import cut_into_segments
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.run.recovery import Restarts
 from orchestrator.run.sizing import Sizing
@@ -88,11 +90,12 @@ class Run:
         pool.start(self._job, self._destination.scratch)
         dtype = pool.compute_dtype(self._job, plan.model_info.checkpoint.dtype)
         self._progress.notice(*pool.notices)
+        cut_into_segments(self._prepared, pool.nodes)
         self._task = self._sizing.fit(plan.task(dtype, self._destination.partial))
         self._note_conditions()
         self._destination.clear(keep=self._journal.files)
         self._reach_output = pool.call_all(Worker.open_uploader, self._destination.open_inbox())
-        nodes = len({slot.node for slot in pool.slots()})
+        nodes = len(set(pool.nodes))
         self._progress.say(f"workers: {pool.size} x {pool.device} on {nodes} node(s)")
 
     def _note_conditions(self) -> None:
@@ -170,8 +173,9 @@ class Run:
     def _pause(self) -> dict[str, Any]:
         done = len(self._wanted)
         left = len(self._prepared.unfinished)
-        at_once = self._prepared.schedule.blocks_at_once(self._pool.size)
-        projected = self._timeline.seconds["calibrate"] / -(-done // at_once) * -(-left // at_once)
+        rounds = partial(self._prepared.schedule.rounds, nodes=self._pool.nodes)
+        each = self._timeline.seconds["calibrate"] / rounds(self._wanted)
+        projected = each * rounds(self._prepared.unfinished)
         self._progress.say(
             f"stopped after {done} blocks; the other {left} would take about "
             f"{duration(projected)}. Run the command without --max-blocks to go on"
@@ -186,9 +190,11 @@ class Run:
     def _report(self, status: str) -> dict[str, Any]:
         prepared = self._prepared
         workers = self._pool.call_all(Worker.summary)
+        cuts = prepared.schedule.cuts
         places = zip(workers, self._pool.slots(), self._reach_output, strict=True)
         for worker, slot, direct in places:
             worker |= {"node": slot.node[:8] or "driver", "reaches_output": direct}
+            worker["segments"] = sorted({bisect(cuts, each["block"]) for each in worker["traffic"]})
             self._progress.notice(*(f"worker {worker['rank']}: {n}" for n in worker.pop("notices")))
         seconds = {**self._timeline.seconds, "total": time.perf_counter() - self._started}
         report = {
@@ -198,6 +204,7 @@ class Run:
             "versions": library_versions(),
             "trust_remote_code": self._job.trust_remote_code,
             "schedule": prepared.schedule.name,
+            "cuts": cuts,
             "dtype": str(self._task.model.dtype).removeprefix("torch."),
             "batch_tokens": self._sizing.batch_tokens,
             "data": prepared.samples and prepared.samples.counts(),

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 
 from orchestrator.data.samples import Inputs
@@ -56,9 +56,9 @@ class Snapshots:
         if not self.by_block:
             destination.drop_activations()
 
-    def start_for(self, block: int) -> int:
-        """The last block up to this one whose inputs are known."""
-        return max((at for at in self.by_block if at <= block), default=0)
+    def start_for(self, block: int, cuts: Sequence[int]) -> int:
+        """The last block up to this one whose inputs are saved, or that begins a segment."""
+        return max(at for at in (*cuts, *self.by_block) if at <= block)
 
     def add(self, snapshot: Snapshot) -> None:
         block, parts = snapshot
@@ -72,10 +72,13 @@ class Snapshots:
         self.by_block[block] = files
         self._record()
 
-    def prune(self, left: Collection[int]) -> None:
-        """Remove those before the one from which the first unfinished block would start."""
-        needed = self.start_for(min(left)) if left else float("inf")
-        stale = [self.by_block.pop(at) for at in list(self.by_block) if at < needed]
+    def prune(self, left: Collection[int], cuts: Sequence[int]) -> None:
+        """Remove those from which no unfinished block would start."""
+        needed = {self.start_for(block, cuts) for block in left}
+        # A segment with no saved inputs gets them by a forward from the nearest cut that has some.
+        known = [at for at in cuts if at == 0 or at in self.by_block]
+        needed |= {max(at for at in known if at <= cut) for cut in needed.intersection(cuts)}
+        stale = [self.by_block.pop(at) for at in list(self.by_block) if at not in needed]
         if stale:
             self._record()
         for saved in (each for files in stale for each in files.values()):

@@ -1,17 +1,19 @@
 """`pipeline`: each block is solved by its owner alone, on the original model's activations."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.cluster.remote import Ticket
+from orchestrator.cluster.remote import Remote, Ticket
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.costs import TRIANGLE, CostModel
-from orchestrator.forecast.hardware import DISK_BYTES_PER_S
-from orchestrator.forecast.workload import BlockWorkload
+from orchestrator.forecast.hardware import DISK_BYTES_PER_S, Hardware
+from orchestrator.forecast.workload import BlockWorkload, workload_of
 from orchestrator.planning.plan import Plan
 from orchestrator.schedules.ring import turns
-from orchestrator.schedules.schedule import BlockRange, Schedule, Snapshot
+from orchestrator.schedules.schedule import BlockRange, RemainingWork, Schedule, Shapes, Snapshot
 from workers.model.experts import ExpertsSpec
 from workers.passes.pipeline import PipelinePass
 from workers.protocol import BlockResult, Task
@@ -48,7 +50,8 @@ class PipelineCosts(CostModel):
     def network_bytes(self) -> int:
         return (len(self.workload.blocks) - 1) * self.workload.hidden_state_bytes
 
-    def block_seconds(self, workers: int, link: float) -> float:
+    def block_seconds(self, workers: int) -> float:
+        link = self.link_among(workers)
         workload = self.workload
         batches = max(len(workload.batches), 1)
         free = [0.0] * workers
@@ -67,37 +70,53 @@ class PipelineCosts(CostModel):
 
 class Pipeline(Schedule):
     name = "pipeline"
-    cost_model = PipelineCosts
 
     def variants(self, plan: Plan) -> int:
         return 1
 
-    def blocks_at_once(self, workers: int) -> int:
-        return workers
+    def rounds(self, blocks: Sequence[int], nodes: Sequence[str]) -> int:
+        return -(-len(blocks) // len(nodes))
+
+    def costs(
+        self, plan: Plan, dtype: torch.dtype, shapes: Shapes, hardware: Hardware
+    ) -> CostModel:
+        return PipelineCosts(workload_of(plan, self.variants(plan), dtype, shapes), hardware)
 
     def run(
-        self, pool: WorkerPool, plan: Plan, task: Task, batches: list[Inputs], blocks: BlockRange
+        self, pool: WorkerPool, plan: Plan, task: Task, batches: list[Inputs], work: RemainingWork
     ) -> Iterator[BlockResult | Snapshot]:
-        role = pool.assign(PipelinePass)(task, plan.steps, len(batches))
-        first = blocks.start % pool.size
-        blocks.begin(role, {first: dict(enumerate(batches))})
+        for blocks in work.ranges:
+            role = pool.assign(PipelinePass)(task, plan.steps, len(batches))
+            work.enable_snapshots(role)
+            for number, inputs in enumerate(batches):
+                work.load(role, blocks.start % pool.size, blocks.start, number, inputs)
+            yield from self._run_range(role, plan, blocks, bool(batches), work.pace is not None)
+
+    def _run_range(
+        self,
+        role: Remote[PipelinePass],
+        plan: Plan,
+        blocks: BlockRange,
+        has_data: bool,
+        saves: bool,
+    ) -> Iterator[BlockResult | Snapshot]:
         # A committed block is still run, for its outputs, when there is data to take past it.
-        indices = range(blocks.start, blocks.end) if batches else blocks.wanted
+        indices = range(blocks.start, blocks.end) if has_data else blocks.wanted
         tickets: dict[Ticket[Any], int | None] = {}  # a snapshot's is labelled with its block
-        for rank, index, upcoming in turns(indices, pool.size):
+        for rank, index, upcoming in turns(indices, role.size):
             # One worker takes all snapshots, as the whole ring waits for each.
-            if blocks.saves_before(index) and rank == first:
+            if saves and index > blocks.start and rank == blocks.start % role.size:
                 tickets[role.submit(rank, PipelinePass.save, index, always=False)] = index
             block = plan.blocks[index]
             last = blocks.drops_outputs(index)
             wanted = index in blocks.wanted
             tickets[role.submit(rank, PipelinePass.run_block, block, upcoming, last, wanted)] = None
             role.submit(rank, PipelinePass.resume)
-        for rank in range(pool.size):
+        for rank in range(role.size):
             tickets[role.submit(rank, PipelinePass.collect)] = None
         if blocks.saves_end:
             end = blocks.end
-            tickets[role.submit(end % pool.size, PipelinePass.save, end, always=True)] = end
+            tickets[role.submit(end % role.size, PipelinePass.save, end, always=True)] = end
         for saved_block, result in role.as_completed(tickets):
             if saved_block is not None:
                 yield Snapshot(saved_block, [result])

@@ -1,10 +1,12 @@
 """Tensors between workers, through torch.distributed, in pieces of bounded size."""
 
+import logging
 import socket
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from workers.comm.direct import Link, Turns, give_up, in_common_order, probe
+from workers.cuda.nccl import Nccl
 from workers.errors import WorkerLost, first_line, is_out_of_memory
 from workers.runtime.serializing import Serialized, taken_apart
 
@@ -24,6 +27,7 @@ _HOST = torch.device("cpu")
 _RENDEZVOUS = timedelta(minutes=5)
 # A worker may wait for as long as another's block takes. The driver checks that all are alive.
 TIMEOUT = timedelta(days=7)
+log = logging.getLogger("shardline.worker")
 
 
 @contextmanager
@@ -71,6 +75,9 @@ class Channel:
         self.rank = rank
         self.size = size
         self.moved: Counter[str] = Counter()  # bytes, as "sent", "to_device" and "to_host"
+        self._store = store
+        self._host = host
+        self._name = name
         self._group: Any = None
         self._link: Link | None = None
         self._turns = Turns(rank)
@@ -85,6 +92,23 @@ class Channel:
     @property
     def is_direct(self) -> bool:
         return self._link is not None
+
+    def split(self, ranks: list[int], name: str) -> "Channel":
+        """A channel among these workers, each of which must call this. It counts into `moved`."""
+        name = f"{self._name}/{name}"
+        part = Channel(ranks.index(self.rank), len(ranks), self._store, self._host, name)
+        part.moved = self.moved
+        return part
+
+    def link_gpus(self, device: torch.device) -> None:
+        """Use NCCL if this is a GPU and that works, and else say so."""
+        if self.size == 1 or device.type != "cuda":
+            return
+        assert self._store is not None
+        store = dist.PrefixStore(self._name, self._store)
+        nccl = partial(Nccl, store, self.rank, self.size, device, TIMEOUT, self._host)
+        if obstacle := self.use_link(nccl):
+            log.warning("tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle)
 
     def use_link(self, make: Callable[[], Link]) -> str | None:
         """Send large tensors by this link if it works for every worker; else say why not."""

@@ -22,10 +22,27 @@ class Group:
         self.ranks = list(range(self.size))
         self._device = device
         self._timeline = timeline
+        self._channels: dict[str, Channel] = {}
 
     def alone(self) -> "Group":
         """This worker by itself."""
         return Group(Channel(0, 1, None, "", "alone"), self._device, self._timeline)
+
+    def subgroup(self, ranks: list[int]) -> "Group":
+        """Some members, among them this one. Each of them must call this."""
+        if len(ranks) == self.size:
+            return self
+        name = "-".join(map(str, ranks))
+        if name not in self._channels:
+            self._channels[name] = self.channel.split(ranks, name)
+            self._channels[name].link_gpus(self._device)
+        return Group(self._channels[name], self._device, self._timeline)
+
+    def side_channel(self) -> Channel:
+        """Among all members, by gloo, for transfers that run beside the collectives."""
+        if "side" not in self._channels:
+            self._channels["side"] = self.channel.split(self.ranks, "side")
+        return self._channels["side"]
 
     def share_of(self, count: int, rank: int | None = None) -> range:
         """A member's even part of so many things."""

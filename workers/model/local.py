@@ -24,13 +24,14 @@ from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import hook_of
 from workers.offload.keeper import Keeper
 from workers.offload.stacks import block_names
-from workers.offload.upload import read_onto
+from workers.offload.upload import EncodedSource, read_onto
 from workers.offload.weights_map import WeightsMap
 from workers.runtime.budget import Budget
 from workers.runtime.copies import Copier
 from workers.runtime.tensor_info import TensorInfo
 from workers.runtime.timeline import Timeline
 from workers.storage.checkpoint import Checkpoint
+from workers.storage.encoded import Part
 from workers.storage.source_reader import Listing
 
 
@@ -90,6 +91,18 @@ class LocalModel:
 
     def expert_batches(self, index: int) -> list[ExpertBatch]:
         return [batch for bank in self.banks[index] for batch in bank.batches]
+
+    def stored_parts(self, index: int, dense: bool) -> list[Part]:
+        """What is read to load this worker's experts of a block, and if `dense` the rest of it."""
+        sources: dict[nn.Module, EncodedSource] = {self.blocks[index]: self.layout} if dense else {}
+        sources |= {batch: batch for batch in self.expert_batches(index)}
+        parts = []
+        for module, source in sources.items():
+            for key in self.dispatch.offloaded_keys(module):
+                info = self.dispatch.weights.info(key)
+                out = torch.empty(info.shape, dtype=info.dtype, device="meta")
+                parts += [part for _, encoded in source.fills(key, out) for part in encoded.parts]
+        return parts
 
     def prefetch(self, index: int) -> None:
         """Queue a block and its experts, to be loaded as soon as the budget has room."""

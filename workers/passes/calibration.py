@@ -39,7 +39,7 @@ class CalibrationPass(ABC):
         """Take a micro-batch's tokens, to start from the first block."""
 
     @abstractmethod
-    def restore(self, number: int, folder: Path, saved: Saved) -> None:
+    def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
         """Take a micro-batch's activations from a snapshot."""
 
     @abstractmethod
@@ -56,7 +56,9 @@ class CalibrationPass(ABC):
             pass
 
     def collect(self) -> BlockResult | None:
-        return self._result(self._saving)
+        saving = self._saving
+        self._saving = None
+        return self._result(saving)
 
     def _preparing_steps(self, block: BlockState) -> list[Step]:
         """The steps that come before any of the block's weights is rounded, in their order."""

@@ -52,7 +52,7 @@ class PipelinePass(CalibrationPass):
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         self._ring.feed(_TAG, number, self._task.model.traits.activations_of(inputs))
 
-    def restore(self, number: int, folder: Path, saved: Saved) -> None:
+    def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
         self._ring.feed(_TAG, number, load(self._context, folder, saved))
 
     def save(self, block: int, always: bool) -> dict[int, Saved] | None:

@@ -51,6 +51,11 @@ class StoredTensor(TensorInfo):
     def info_of(self, rows: range | None) -> TensorInfo:
         return TensorInfo(self.shape if rows is None else (len(rows), *self.shape[1:]), self.dtype)
 
+    def offset_of(self, rows: range | None) -> int | None:
+        if self.offset is None or rows is None:
+            return self.offset
+        return self.offset + rows.start * (self.nbytes // self.shape[0])
+
     def read(self, rows: range | None = None) -> Tensor:
         """The tensor, or a run of its first dimension."""
         tensor = torch.empty(self.info_of(rows).shape, dtype=self.dtype)
@@ -62,14 +67,13 @@ class StoredTensor(TensorInfo):
 
         Files are read rather than mapped, so that a process holds only what it asked for.
         """
-        if self.offset is None:
+        if (offset := self.offset_of(rows)) is None:
             whole = self._whole()
             part = whole if rows is None else whole[rows.start : rows.stop]
             out.view(part.shape).copy_(part.detach())
             return
-        skipped = 0 if rows is None else rows.start * (self.nbytes // self.shape[0])
         data = out.view(-1).view(torch.uint8).numpy().data
-        if self.store.read_into(self.file, self.offset + skipped, data) != out.nbytes:
+        if self.store.read_into(self.file, offset, data) != out.nbytes:
             raise RunError(f"{self.file} ends inside {self.name}: it changed during the run")
 
     def _whole(self) -> Tensor:

@@ -4,7 +4,10 @@ import logging
 import tempfile
 import threading
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -13,9 +16,11 @@ from workers.errors import RunError
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.driver_store import DriverStore
 from workers.storage.durable import Stamp, checksum, stamp_of
+from workers.storage.encoded import Part
 from workers.storage.file_server import PIECE_BYTES, FileClient, FileService
 from workers.storage.headers import INDEX, StoredTensor
 from workers.storage.hub import HubRepo
+from workers.storage.range_cache import RangeCache
 from workers.storage.store import DISK, ReadOnlyStore
 
 log = logging.getLogger("shardline.worker")
@@ -95,6 +100,7 @@ class SourceReader(ReadOnlyStore):
         self.is_downloading = False
         self._routes: dict[Path, _Route] = {}
         self._hub_answers = True
+        self._cache: RangeCache | None = None
         self._lock = threading.Lock()
         self._folder = self._code_folder()
 
@@ -107,10 +113,22 @@ class SourceReader(ReadOnlyStore):
 
     def read_into(self, path: Path, offset: int, out: memoryview) -> int:
         route = self._route(path)
-        self.read_bytes[route.kind] += len(out)
-        if route.kind != "driver":
-            return DISK.read_into(route.path, offset, out)
-        return self._driver_store(path).read_into(route.path, offset, out, route.stamp)
+        fetch = partial(self._fetch, route, offset)
+        cache = self._cache
+        if cache is None or route.kind != "driver":
+            return fetch(out)
+        return cache.read_into((path, offset, len(out)), out.cast("B"), fetch)
+
+    def read_ahead(self, parts: list[Part]) -> None:
+        """Start fetching these, in order. Until `release`, nothing is fetched twice."""
+        self._cache = RangeCache(self._scratch)
+        arguments = (self._cache, parts)
+        threading.Thread(target=self._read_ahead, args=arguments, daemon=True).start()
+
+    def release(self) -> None:
+        if self._cache is not None:
+            self._cache.close()
+        self._cache = None
 
     def local_copy(self, path: Path) -> Path:
         route = self._route(path)
@@ -124,7 +142,28 @@ class SourceReader(ReadOnlyStore):
         self._routes[path] = _Route("local", copy)
         return copy
 
+    def _fetch(self, route: _Route, offset: int, out: memoryview) -> int:
+        self.read_bytes[route.kind] += len(out)
+        if route.kind != "driver":
+            return DISK.read_into(route.path, offset, out)
+        return self._driver_store(route.path).read_into(route.path, offset, out, route.stamp)
+
+    def _read_ahead(self, cache: RangeCache, parts: list[Part]) -> None:
+        with suppress(RunError, OSError):  # the read that needs the bytes raises it again
+            for part in takewhile(lambda _: cache.has_room, parts):
+                path = part.tensor.file
+                offset = part.tensor.offset_of(part.rows)
+                route = self._route(path)  # for the Hub, this is the download
+                if offset is None:
+                    continue
+                if route.kind != "driver":
+                    DISK.warm(route.path, offset, part.info.nbytes)
+                elif (path, offset, part.info.nbytes) not in cache:
+                    self.read_into(path, offset, memoryview(bytearray(part.info.nbytes)))
+
     def _route(self, path: Path) -> _Route:
+        if path in self._routes:  # without the lock, which a download of another file may hold
+            return self._routes[path]
         with self._lock:
             if path not in self._routes:
                 found = self._local(path) or self._from_hub(path) or self._from_driver(path)

@@ -13,6 +13,7 @@ from pathlib import Path
 from workers.storage.durable import Stamp, publish
 
 Pieces = Iterable[bytes | memoryview]
+_WARMED_BYTES = 8 << 20
 
 
 class ReadOnlyStore(ABC):
@@ -75,6 +76,12 @@ class DiskStore(Store):
             self.commit(draft, path, replaces, durable)
         finally:
             self.delete(draft)
+
+    def warm(self, path: Path, offset: int, length: int) -> None:
+        """Bring a range into the page cache."""
+        piece = memoryview(bytearray(min(length, _WARMED_BYTES)))
+        for start in range(offset, offset + length, _WARMED_BYTES):
+            self.read_into(path, start, piece[: offset + length - start])
 
     def commit(self, draft: Path, path: Path, replaces: Stamp | None, durable: bool) -> None:
         """The last step of `put`."""

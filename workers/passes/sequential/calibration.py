@@ -46,6 +46,14 @@ class BlockCalibration:
             self._pair.mark_solved(stage)
             yield
 
+    def forward(self, stages: list[Stage]) -> Pauses:
+        """For a block that is left as it is: run only its experts, which other workers hold."""
+        last = max((at for at, stage in enumerate(stages) if stage.kind == "experts"), default=-1)
+        for stage in stages[: last + 1]:
+            if stage.kind == "experts":
+                yield from self._experts(stage)
+            self._pair.mark_solved(stage)
+
     def _unpaired(self, steps: Sequence[Step], experts: Callable[..., Any]) -> Pauses:
         """Steps that observe the compressed model alone. `experts` stands for those not yet run."""
         observer = Observer(self._block, steps)

@@ -1,0 +1,52 @@
+"""Segments: where the chain of blocks is cut, which workers form a group, and who takes what.
+
+This is arithmetic only. A segment is known by its first block, its cut.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, groupby, pairwise
+
+_BLOCKS_EACH = 7  # in a segment of so many, the correction loses nothing
+_FEWEST_BLOCKS = 3
+
+
+def default_count(blocks: int, nodes: int, corrects: bool) -> int:
+    if nodes == 1 or not corrects:
+        return 1
+    return blocks // (_BLOCKS_EACH * nodes) * nodes or max(1, min(nodes, blocks // _FEWEST_BLOCKS))
+
+
+def balanced(costs: Sequence[float], count: int) -> list[range]:
+    """`count` runs of consecutive places, none empty, with the least sum of squared costs."""
+    sums = [0.0, *accumulate(costs)]
+    # For each number of places, the best runs so far: their score and their bounds.
+    best = {0: (0.0, [0])}
+    for runs in range(1, count + 1):
+        best = {
+            end: min(
+                (score + (sums[end] - sums[start]) ** 2, [*bounds, end])
+                for start, (score, bounds) in best.items()
+                if start < end
+            )
+            for end in range(runs, len(costs) - (count - runs) + 1)
+        }
+    return [range(*pair) for pair in pairwise(best[len(costs)][1])]
+
+
+def segments_of(cuts: Sequence[int], blocks: int) -> list[range]:
+    return [range(*pair) for pair in pairwise([*cuts, blocks])]
+
+
+def form_groups(nodes: Sequence[str], segments: int) -> list[list[int]]:
+    """The ranks of each group, given each rank's node. On several nodes, none is divided."""
+    ranks = range(len(nodes))
+    units = [list(each) for _, each in groupby(ranks, nodes.__getitem__)]
+    if len(units) == 1:
+        units = [[rank] for rank in ranks]
+    runs = balanced([len(unit) for unit in units], min(segments, len(units)))
+    return [[rank for at in run for rank in units[at]] for run in runs]
+
+
+def deal_segments(costs: Sequence[float], groups: int) -> list[range]:
+    """Neighbours go to one group, so that their boundary does not cross the network."""
+    return balanced(costs, min(groups, len(costs)))
