@@ -88,7 +88,7 @@ def seeded(seed: int) -> Iterator[Fault]:
                 ("worker", "solve") if (role, blow) == ("driver", "stall") else (role, phase)
             )
         entry = draw.randint(1, PHASES[role, phase])
-        schedule = draw.choice(["pipeline", "sequential"])
+        schedule = draw.choice(["pipeline", "sequential", "segments"])
         family = draw.choice(["llama", "mixtral"])
         yield Fault(victim, blow, role, phase, entry, schedule, family)
 
@@ -174,11 +174,13 @@ class Trial:
             "eval-samples": 32,
             "group-size": 32,
             "batch-tokens": 256,
-            "schedule": schedule,
+            **({"segments": 3} if schedule == "segments" else {"schedule": schedule}),
             "address": self._nodes.address,
             "workers": 2,
             "hang-timeout": HANG_S,
         }
+        if schedule == "sequential":
+            flags["segments"] = 1
         words = [str(ROOT / "orchestrator/__main__.py"), "quantize", str(self._model(family))]
         words += [f"--{name}={value}" for name, value in flags.items()]
         return self._forks.start(words, dict(os.environ), out.with_suffix(".log"))

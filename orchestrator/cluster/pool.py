@@ -94,7 +94,8 @@ class WorkerPool(Remote["Worker"]):
 
         def make(*args: Args.args, **kwargs: Args.kwargs) -> Remote[Role]:
             ranks = range(self.size) if rank is None else [rank]
-            self.gather([self.submit(each, Worker.assign, role, args, kwargs) for each in ranks])
+            call = Call(Worker.assign, role, args, kwargs)
+            self.gather([self.send(each, call) for each in ranks])
             return _RemoteRole(self)
 
         return make

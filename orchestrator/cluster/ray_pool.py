@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import ray
 from ray import cloudpickle
 
 from orchestrator.base.settings import Resources
 from orchestrator.cluster import nodes
-from orchestrator.cluster.actor import WorkerActor, pack, unpack
+from orchestrator.cluster.actor import Message, WorkerActor, pack, unpack
 from orchestrator.cluster.embedded import embedded_ray
 from orchestrator.cluster.imports import importing_in_background
 from orchestrator.cluster.joining import joined_ray
@@ -49,6 +50,7 @@ class RayPool(WorkerPool):
         self.actors: list[Any] = []
         self._queues: list[deque[Any]] = []
         self._server: FileServer | None = None
+        self._packed: WeakKeyDictionary[Call[Any, Any], Message] = WeakKeyDictionary()
         self.broken = False
         if (placement := self._place(nodes.list_nodes())) is not None:
             self._launch(placement)
@@ -65,7 +67,9 @@ class RayPool(WorkerPool):
         return [WorkerSlot(node.id, node.host, threads) for node in self._placement.nodes]
 
     def send(self, rank: int, call: Call["Worker", Result]) -> Ticket[Result]:
-        self._queues[rank].append(self.actors[rank].call.remote(pack(call)))
+        if call not in self._packed:  # a large model's listing takes a second to pack
+            self._packed[call] = pack(call)
+        self._queues[rank].append(self.actors[rank].call.remote(self._packed[call]))
         return Ticket(self._queues[rank][-1])
 
     def as_completed(

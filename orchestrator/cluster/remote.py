@@ -65,4 +65,5 @@ class Remote(ABC, Generic[Role]):
         **kwargs: Args.kwargs,
     ) -> list[Result]:
         """Every worker's result, by rank."""
-        return self.gather([self.submit(r, method, *args, **kwargs) for r in range(self.size)])
+        call = Call(method, *args, **kwargs)
+        return self.gather([self.send(rank, call) for rank in range(self.size)])

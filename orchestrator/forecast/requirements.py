@@ -33,6 +33,7 @@ class Requirements:
             "snapshot_bytes": self._workload.hidden_state_bytes * self._workload.variants,
             "network_bytes": costs.network_bytes() if workers > 1 else 0,
             "seconds": round(costs.seconds(workers), 1),
+            "block_seconds": round(costs.block_seconds(workers), 1),
             "useful_workers": costs.useful_workers(),
         }
 

@@ -40,6 +40,7 @@ class Calibration:
         if batches:
             self.replayed += sum(each.end - each.start - len(each.wanted) for each in ranges)
         work = RemainingWork(
+            run=prepared.destination.scratch.name,
             ranges=ranges,
             committed=dict(prepared.journal.blocks),
             snapshots=dict(snapshots.by_block),

@@ -35,21 +35,24 @@ def dry_run(
     model_info = ModelInfo(source.folder, job.trust_remote_code, source.repo).check()
     recipe = with_history(recipe, source.folder)
     plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
-    tokens = job.batch_tokens or default_batch_tokens(hardware.device)
-    batches = []
-    if recipe.needs_data and rows is not None:
-        samples = model_info.encode(rows, job.seq_len)
-        batches = shapes_of(micro_batches(samples, tokens, plan.pads))
+    samples = model_info.encode(rows, job.seq_len) if rows and recipe.needs_data else None
+    length = model_info.longest(job.seq_len)
+    row_shapes = [(1, length)] * job.samples if recipe.needs_data else []
+    if samples is not None:
+        row_shapes = shapes_of(micro_batches(samples, 1, pad=False))
         notices += samples.notices
-    elif recipe.needs_data:
-        length = model_info.longest(job.seq_len)
+    nodes = [place.node for place in hardware.places]
+    schedule = schedule_for(job, plan).segmented(plan, row_shapes, len(set(nodes)), job.segments)
+    total = sum(length for _, length in row_shapes)
+    usual = default_batch_tokens(hardware.device)
+    tokens = job.batch_tokens or schedule.batch_tokens(usual, total, nodes)
+    if samples is not None:
+        batches = shapes_of(micro_batches(samples, tokens, plan.pads))
+    else:
         each = max(1, tokens // length)
-        batches = [(min(each, job.samples - at), length) for at in range(0, job.samples, each)]
+        batches = [(min(each, job.samples - at), length) for at in range(0, len(row_shapes), each)]
     half = torch.float16 if model_info.checkpoint.dtype == torch.float16 else torch.bfloat16
     dtype = getattr(torch, job.dtype) if job.dtype else torch.float32 if hardware.is_cpu else half
-    nodes = len({place.node for place in hardware.places})
-    rows_alone = [(1, length) for count, length in batches for _ in range(count)]
-    schedule = schedule_for(job, plan).segmented(plan, rows_alone, nodes, job.segments)
     costs = schedule.costs(plan, dtype, batches, hardware)
     requirements = Requirements(costs)
     problems += requirements.problems()
@@ -67,7 +70,7 @@ def dry_run(
         "batch_tokens": tokens,
         "device": hardware.device,
         "workers": len(hardware.places),
-        "nodes": nodes,
+        "nodes": len(set(nodes)),
         "cuts": list(schedule.cuts),
         "source_bytes": plan.source_bytes,
         "output_bytes": plan.output_bytes,

@@ -95,6 +95,8 @@ class Sizing:
             fitting = max(int(worker_memory(costs).device_spare / each), 1)
             # A power of two, so that a little more or less free memory does not change it.
             tokens = min(1 << (fitting.bit_length() - 1), MOST_TOKENS)
+        if not chosen and (samples := self._prepared.samples):
+            tokens = self._prepared.schedule.batch_tokens(tokens, samples.tokens, self._pool.nodes)
         self.batch_tokens = tokens
 
     def _measure(self) -> float:

@@ -49,6 +49,7 @@ class BlockRange:
 class RemainingWork:
     """What an attempt is to do, and what earlier ones left for it."""
 
+    run: str  # a random name, the same for all of a run's attempts
     ranges: list[BlockRange]
     committed: Mapping[int, BlockResult]
     snapshots: Mapping[int, SnapshotFiles]  # by the block whose inputs they are
@@ -92,6 +93,10 @@ class Schedule(ABC):
     def groups(self, nodes: Sequence[str]) -> list[list[int]]:
         """The ranks that work together, given each rank's node."""
         return [list(range(len(nodes)))]
+
+    def batch_tokens(self, fitting: int, tokens: int, nodes: Sequence[str]) -> int:
+        """The micro-batch for so many calibration `tokens`, if memory has room for `fitting`."""
+        return fitting
 
     @abstractmethod
     def variants(self, plan: Plan) -> int:

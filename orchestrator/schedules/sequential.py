@@ -48,6 +48,11 @@ class Sequential(Schedule):
     def groups(self, nodes: Sequence[str]) -> list[list[int]]:
         return form_groups(nodes, len(self.cuts))
 
+    def batch_tokens(self, fitting: int, tokens: int, nodes: Sequence[str]) -> int:
+        """Small enough that every member of a group has some samples."""
+        members = max(map(len, self.groups(nodes)))
+        return fitting if members == 1 else max(1, min(fitting, tokens // members))
+
     def variants(self, plan: Plan) -> int:
         return 2 if plan.corrects else 1
 
@@ -77,7 +82,7 @@ class Sequential(Schedule):
         for at, share in enumerate(shares):
             own = segments[share.start : share.stop]
             for rank in groups[at] if len(self.cuts) > 1 else ():
-                role.submit(rank, SequentialPass.read_ahead, _blocks_read(own))
+                role.submit(rank, SequentialPass.read_ahead, _blocks_read(own), work.run)
             calls[at].submit(own, senders=holders[at], receivers=holders[at + 2])
             tickets |= calls[at].tickets
         arrived: dict[tuple[type, int], dict[int, Any]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""Two machines made of namespaces, with a cable between them and no route anywhere else."""
+"""Machines made of namespaces, on one switch and with no route anywhere else."""
 
 import os
 import secrets
@@ -87,26 +87,42 @@ class Machine:
         size = ("--object-store-memory", 100 << 20)
         self.require("bash", "-c", quietly, "-", "ray", "start", *common, *size, *flags)
 
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that its interface has received and sent."""
+        lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()
+        counts = next(line.partition(":")[2].split() for line in lines if "eth0:" in line)
+        return int(counts[0]), int(counts[8])
+
+    def throttle(self, bytes_per_s: int) -> None:
+        """Limit what it sends."""
+        limit = f"tc qdisc replace dev eth0 root tbf rate {bytes_per_s}bps burst 256k latency 1s"
+        self.require(*limit.split())
+
     def close(self) -> None:
         self._outer.kill()
         self._outer.wait()
 
 
 @contextmanager
-def two_machines(hidden: list[Path]) -> Iterator[tuple[Machine, Machine]]:
-    """The second sees empty folders in place of `hidden`."""
+def machines(count: int, hidden: list[Path]) -> Iterator[list[Machine]]:
+    """All but the first see empty folders in place of `hidden`. The switch is in the first."""
     token = secrets.token_hex(32)
+    hosts = {f"node{at}": f"10.99.0.{at}" for at in range(1, count + 1)}
+    names = "".join(f"{address} {name}\n" for name, address in hosts.items())
     with ExitStack() as stack:
-        first = stack.enter_context(closing(Machine("first", "10.99.0.1", token, [])))
-        second = stack.enter_context(closing(Machine("second", "10.99.0.2", token, hidden)))
-        cable = f"ip link add eth0 type veth peer name eth0 netns {second.pid}".split()
-        subprocess.run(["nsenter", "--target", str(first.pid), "--net", *cable], check=True)
-        names = "127.0.0.1 localhost\n10.99.0.1 first\n10.99.0.2 second\n"
-        for machine in (first, second):
+        made: list[Machine] = []
+        for name, address in hosts.items():
+            machine = Machine(name, address, token, hidden if made else [])
+            made.append(stack.enter_context(closing(machine)))
+        first, *others = made
+        first.require(*"ip link add eth0 type bridge".split())  # noqa: SIM905
+        for at, other in enumerate(others):
+            cable = f"ip link add port{at} type veth peer name eth0 netns {other.pid}".split()
+            subprocess.run(["nsenter", "--target", str(first.pid), "--net", *cable], check=True)
+            first.require("ip", "link", "set", f"port{at}", "master", "eth0", "up")
+        for machine in made:
             machine.require("ip", "address", "add", f"{machine.address}/24", "dev", "eth0")
             machine.require("ip", "link", "set", "eth0", "up")
-            # The cable goes when either machine does, and the other must keep its address.
-            machine.require("ip", "address", "add", f"{machine.address}/32", "dev", "lo")
             script = 'printf "$0" >/run/hosts && mount --bind /run/hosts /etc/hosts'
-            machine.require("bash", "-c", script, names)
-        yield first, second
+            machine.require("bash", "-c", script, f"127.0.0.1 localhost\n{names}")
+        yield made

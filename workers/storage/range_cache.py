@@ -1,33 +1,45 @@
-"""Ranges of remote files, kept on this node's disk so that none is fetched twice."""
+"""Ranges of remote files, kept on this node's disk so that none is fetched twice in a run."""
 
+import fcntl
+import hashlib
 import logging
 import os
-import tempfile
+import shutil
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+from workers.storage.store import DISK
+
+_PREFIX = "shardline-weights-"
 log = logging.getLogger("shardline.worker")
 
 
 class RangeCache:
-    """A weight is always read by the same ranges, so a range is found only by its exact key."""
+    """A weight is always read by the same ranges, so a range is found only by its exact key.
 
-    def __init__(self, scratch: Path) -> None:
-        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-        self._places: dict[Hashable, int] = {}
-        self._is_full = False
+    The node's workers share it, and it outlives them, since a failure restarts them all. Each holds
+    a shared lock, so the last to close removes it, and a later run removes one that nobody holds.
+    """
+
+    def __init__(self, parent: Path, run: str) -> None:
+        node = f"{_PREFIX}{os.uname().nodename}-"  # another node's locks may not be seen here
+        self._folder = parent / f"{node}{run}"
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        self._lock = os.open(self._folder, os.O_RDONLY)
+        with suppress(OSError):  # with no locks on this file system, nothing is ever swept
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        for folder in parent.glob(f"{node}*"):
+            _remove_if_unused(folder)
+        self.has_room = True
         # One fetch at a time: a reader that wants the range being fetched then finds it here.
         self._fetching = threading.Lock()
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._places
+    def __contains__(self, key: object) -> bool:
+        return self._path(key).exists()
 
-    @property
-    def has_room(self) -> bool:
-        return not self._is_full
-
-    def read_into(self, key: Hashable, out: memoryview, fetch: Callable[[memoryview], int]) -> int:
+    def read_into(self, key: object, out: memoryview, fetch: Callable[[memoryview], int]) -> int:
         if key not in self:
             with self._fetching:
                 if key not in self:
@@ -35,29 +47,34 @@ class RangeCache:
                     if length == len(out) and self.has_room:
                         self._add(key, out)
                     return length
-        done = 0
-        while done < len(out):  # one call reads at most 2 GiB
-            done += os.preadv(self._file.fileno(), [out[done:]], self._places[key] + done)
-        return done
+        return DISK.read_into(self._path(key), 0, out)
 
     def close(self) -> None:
         with self._fetching:
-            self._is_full = True
-            self._places.clear()
-            self._file.truncate(0)
+            self.has_room = False
+            os.close(self._lock)
+            _remove_if_unused(self._folder)
 
-    def _add(self, key: Hashable, data: memoryview) -> None:
-        descriptor = self._file.fileno()
-        place = os.fstat(descriptor).st_size
+    def _add(self, key: object, data: memoryview) -> None:
         try:
-            done = 0
-            while done < len(data):
-                done += os.pwrite(descriptor, data[done:], place + done)
+            DISK.put(self._path(key), [data])
+        except FileExistsError:  # a neighbour was faster
+            return
         except OSError as error:
             log.warning(
-                "some weights are fetched again, as scratch has no room: %s", error.strerror
+                "weights are fetched again, as scratch cannot keep them: %s", error.strerror
             )
-            self._is_full = True
-            os.ftruncate(descriptor, place)
-        else:
-            self._places[key] = place
+            self.has_room = False
+
+    def _path(self, key: object) -> Path:
+        return self._folder / hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+def _remove_if_unused(folder: Path) -> None:
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+        finally:
+            os.close(descriptor)

@@ -119,9 +119,9 @@ class SourceReader(ReadOnlyStore):
             return fetch(out)
         return cache.read_into((path, offset, len(out)), out.cast("B"), fetch)
 
-    def read_ahead(self, parts: list[Part]) -> None:
+    def read_ahead(self, parts: list[Part], run: str) -> None:
         """Start fetching these, in order. Until `release`, nothing is fetched twice."""
-        self._cache = RangeCache(self._scratch)
+        self._cache = RangeCache(self._scratch.parent, run)
         arguments = (self._cache, parts)
         threading.Thread(target=self._read_ahead, args=arguments, daemon=True).start()
 

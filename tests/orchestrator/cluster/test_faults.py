@@ -8,6 +8,7 @@ FEW = (
     "worker freeze worker statistics 30 sequential llama",
     "driver kill worker write 25 sequential llama",
     "worker kill driver export 1 sequential llama",
+    "node kill worker solve 4 segments mixtral",
 )
 
 

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from scripts.readback import check_export
-from scripts.testbed.machines import ROOT, two_machines, unavailable
+from scripts.testbed import machines as testbed
+from scripts.testbed.machines import ROOT, unavailable
 
 ADDRESS = "10.99.0.1:6379"
 SMALL = ("--group-size", 32, "--no-shuffle", "--batch-tokens", 128, "--workers", 2)
@@ -25,7 +26,7 @@ def private(tiny, rows_file, tmp_path_factory):
 def machines(private):
     if reason := unavailable():
         pytest.skip(reason)
-    with two_machines(hidden=[private]) as (first, second):
+    with testbed.machines(2, hidden=[private]) as (first, second):
         first.start_ray("--head", "--port", 6379, "--disable-usage-stats")
         second.start_ray("--address", ADDRESS)
         assert second.require("ls", "-A", private) == ""

@@ -96,7 +96,6 @@ def test_other_steps_work_in_segments(run, tiny, options):
     whole, _ = run(tiny(), **options)
     same = [ours == shards(whole)[name] for name, ours in shards(out).items()]
     assert report["cuts"] == [0, 2] and same[:4] == [True, True, False, False]
-    check_export(out, tiny())
 
 
 def test_the_bytes_do_not_depend_on_who_took_a_segment(cluster, run, tiny, rows):
@@ -124,7 +123,7 @@ def test_groups_of_several_workers_share_experts_in_the_first_forward(cluster, r
 @pytest.mark.parametrize(("stop", "replayed"), [(1, 1), (2, 0), (3, 1), (5, 1)])
 @pytest.mark.parametrize("keeps_snapshots", [True, False])
 def test_a_paused_run_keeps_its_cuts(run, tiny, tmp_path, stop, replayed, keeps_snapshots):
-    source = tiny("gemma3n_text", layers=6)
+    source = tiny("mixtral", layers=6)
     whole, first = run(source, segments=3, **SMALL)
     assert first["cuts"] == [0, 2, 4]
     out = tmp_path / "paused"

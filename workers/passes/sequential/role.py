@@ -67,7 +67,7 @@ class SequentialPass(CalibrationPass):
             probe = task.model.traits.activations_of(probe_input(self._model.module))
             self._inputs.put(0, PROBE, probe)
 
-    def read_ahead(self, blocks: list[int]) -> None:
+    def read_ahead(self, blocks: list[int], run: str) -> None:
         """Start fetching this worker's share of these blocks, which it will load several times."""
         group = self._group
         parts = [
@@ -76,7 +76,7 @@ class SequentialPass(CalibrationPass):
             for part in self._model.stored_parts(index, dense=index % group.size == group.rank)
         ]
         assert self._task.model.listing is not None
-        self._context.source_reader(self._task.model.listing).read_ahead(parts)
+        self._context.source_reader(self._task.model.listing).read_ahead(parts, run)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         self._inputs.put(0, number, {"original": self._task.model.traits.activations_of(inputs)})
