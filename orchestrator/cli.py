@@ -118,13 +118,16 @@ def plan(
     gpu: Annotated[Text, Option(help="Describe a cluster of these, such as h100.")] = None,
     nodes: Annotated[Number, Option(help="Of that cluster. [default: 8 workers each]")] = None,
     link: Annotated[Text, Option(metavar="SIZE", help="Per second between nodes.")] = None,
+    disk: Annotated[Text, Option(metavar="SIZE", help="Per second, of a node's disk.")] = None,
+    download: Annotated[Text, Option(metavar="SIZE", help="Per second, to a node.")] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """What quantizing MODEL would need, from its headers alone."""
     from orchestrator.api import plan_job
 
-    result = plan_job(out=out, gpu=gpu, nodes=nodes, link=link, **_with_one_source(options))
+    rates: dict[str, Any] = {"link": link, "disk": disk, "download": download}
+    result = plan_job(out=out, gpu=gpu, nodes=nodes, **rates, **_with_one_source(options))
     from orchestrator.run.dry_run import describe
 
     _show(result, as_json, describe(result))

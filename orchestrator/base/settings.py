@@ -127,6 +127,8 @@ class PlanRequest(JobOptions):
     gpu: Annotated[str, BeforeValidator(lambda name: str(name).lower())] | None = None
     nodes: Count | None = None
     link: Size | None = None
+    disk: Size | None = None
+    download: Size | None = None
 
 
 def flags_as_settings(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,21 +1,42 @@
 """What the forecast asks of a schedule: the memory and time that follow from its order of work."""
 
+import math
 from abc import ABC, abstractmethod
 from functools import cache, partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
-from orchestrator.forecast.hardware import DISK_BYTES_PER_S, Hardware, rates_of
+from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.timing import block_cost
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from workers.model.experts import ExpertsSpec
 
 TRIANGLE = 0.56  # of a Hessian is stored
-_START_ALONE_S = 6.0
-_START_ON_RAY_S = 12.0
-_NEAR_BEST = 1.1
-_MOST_WORKERS = 1024
+
+
+class Tiering(NamedTuple):
+    """Where activations lie, as shares."""
+
+    off_device: float  # of those that must be kept
+    on_disk: float  # of the same
+    products_on_host: float  # of those that could be computed again
+
+
+class Moves(NamedTuple):
+    """For each token of a block, the elements that are fetched from their tier or put there."""
+
+    reads: float
+    writes: float
+    products: float  # both ways
+
+
+class Traffic(NamedTuple):
+    """Bytes of all workers."""
+
+    bus: float
+    read: float
+    written: float
 
 
 class CostModel(ABC):
@@ -29,8 +50,7 @@ class CostModel(ABC):
         self.hardware = hardware
         self.workers = len(hardware.places)
         self.device = torch.device("cpu" if hardware.is_cpu else "cuda")
-        self._rates = rates_of(hardware.device, hardware.threads)
-        self._cost = cache(partial(block_cost, workload, rates=self._rates))
+        self._cost = cache(partial(block_cost, workload, rates=hardware.rates))
 
     @abstractmethod
     def share(self, count: int) -> int:
@@ -65,27 +85,43 @@ class CostModel(ABC):
         """Between all of two or more workers."""
 
     @abstractmethod
-    def block_seconds(self, workers: int) -> float:
-        """For all blocks, on nodes like the hardware's."""
+    def activation_moves(self, block: BlockWorkload) -> Moves:
+        """Each costs a copy only where the tensor is not on the device."""
+
+    @abstractmethod
+    def block_seconds(self, tiering: Tiering) -> float:
+        """For all blocks."""
+
+    def weight_loads(self, block: BlockWorkload) -> int:
+        """How often a block's weights cross the bus while it is calibrated."""
+        return 1
+
+    def extra_traffic(self) -> Traffic:
+        """Beside that of calibrating each block."""
+        return Traffic(0, 0, 0)
+
+    def cautions(self) -> list[str]:
+        return []
 
     def blocks_per_worker(self) -> list[int]:
         blocks = len(self.workload.blocks)
         return [len(range(rank, blocks, self.workers)) for rank in range(self.workers)]
 
+    def traffic(self, block: BlockWorkload, tiering: Tiering) -> Traffic:
+        moves = self.activation_moves(block)
+        each = self.workload.tokens * self.workload.itemsize
+        activations = tiering.off_device * (moves.reads + moves.writes)
+        activations += tiering.products_on_host * moves.products
+        # A source in a wider type than the compute's is narrowed on the host.
+        narrowed = (block.dense + block.expert_parameters) * self.workload.itemsize
+        weights = min(block.source_bytes, narrowed) * self.weight_loads(block)
+        return Traffic(
+            bus=weights + block.output_bytes + each * activations,
+            read=block.source_bytes + each * tiering.on_disk * moves.reads,
+            written=block.output_bytes + each * tiering.on_disk * moves.writes,
+        )
+
     def link_among(self, workers: int) -> float:
         """Bytes a second between two of so many workers."""
-        link = self._rates.local_bytes if workers > 1 else float("inf")
-        return min(link, self.hardware.link) if workers > self.hardware.per_node else link
-
-    def seconds(self, workers: int) -> float:
-        workload = self.workload
-        written = sum(block.output_bytes for block in workload.blocks) + workload.rest_bytes
-        export = (workload.rest_bytes + written) / DISK_BYTES_PER_S  # copying, and reading all back
-        start = _START_ALONE_S if workers == 1 else _START_ON_RAY_S
-        return start + self.block_seconds(workers) + export
-
-    def useful_workers(self) -> int:
-        """The fewest that come within a tenth of the best time that any number would."""
-        counts = sorted({round(1.2**step) for step in range(39)} | {2**n for n in range(11)})
-        times = {count: self.seconds(count) for count in counts if count <= _MOST_WORKERS}
-        return min(count for count in times if times[count] <= _NEAR_BEST * min(times.values()))
+        local = self.hardware.rates.local_bytes if workers > 1 else math.inf
+        return min(local, self.hardware.link) if workers > self.hardware.per_node else local

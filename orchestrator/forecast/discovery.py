@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -13,7 +14,6 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.forecast.hardware import (
     GIB,
     GPUS,
-    LINK_BYTES_PER_S,
     Hardware,
     WorkerHardware,
     gpu_like,
@@ -41,7 +41,7 @@ def of_pool(pool: WorkerPool) -> Hardware:
         )
         for slot, budget, facts in zip(pool.slots(), pool.budgets, pool.facts, strict=True)
     ]
-    return Hardware(device=pool.device, threads=pool.facts[0].threads, places=places)
+    return Hardware.of(pool.device, pool.facts[0].threads, places)
 
 
 def asked_about(job: PlanRequest) -> tuple[Hardware, list[str]]:
@@ -71,8 +71,10 @@ def implied_gpu(job: PlanRequest) -> str | None:
 def _hardware(
     job: PlanRequest, device: str, threads: int, places: list[WorkerHardware]
 ) -> Hardware:
-    link = job.link or LINK_BYTES_PER_S
-    return Hardware(device=device, threads=job.threads or threads, places=places, link=link)
+    hardware = Hardware.of(device, job.threads or threads, places)
+    given = {"link": job.link, "disk": job.disk, "download": job.download}
+    rates: dict[str, Any] = {name: rate for name, rate in given.items() if rate is not None}
+    return replace(hardware, **rates)
 
 
 def _budget(job: PlanRequest, gpu: int | None, share: int) -> Budget:

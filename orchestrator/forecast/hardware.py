@@ -1,7 +1,9 @@
 """The workers that a forecast is for, and the rates that it assumes of them."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from workers.errors import InputError
@@ -9,7 +11,8 @@ from workers.runtime.budget import Budget
 
 GIB = 1 << 30
 LINK_BYTES_PER_S = 3e9  # between nodes, unless told: 25 Gbit/s
-DISK_BYTES_PER_S = 1e9
+DISK_BYTES_PER_S = 1e9  # of a node, unless told, as is the next
+DOWNLOAD_BYTES_PER_S = 5e8
 
 
 class Rates(NamedTuple):
@@ -24,8 +27,9 @@ class Rates(NamedTuple):
 
 class Gpu(NamedTuple):
     memory: int
-    tensor_tflops: float  # dense bfloat16, from the maker's data sheet, as is the next
+    tensor_tflops: float  # dense bfloat16, from the maker's data sheet, as are the next
     float32_tflops: float
+    bus_gigabytes: float = 32  # a second and each way: PCIe 4 by 16
 
     @property
     def rates(self) -> Rates:
@@ -37,18 +41,12 @@ GPUS = {
     "a10": Gpu(22 * GIB, 125, 31),
     "a100-40": Gpu(39 * GIB, 312, 19.5),
     "a100": Gpu(79 * GIB, 312, 19.5),
-    "b200": Gpu(178 * GIB, 2250, 75),
-    "h100": Gpu(79 * GIB, 989, 67),
-    "h200": Gpu(139 * GIB, 989, 67),
+    "b200": Gpu(178 * GIB, 2250, 75, 64),
+    "h100": Gpu(79 * GIB, 989, 67, 64),
+    "h200": Gpu(139 * GIB, 989, 67, 64),
     "l4": Gpu(22 * GIB, 121, 30),
     "l40s": Gpu(44 * GIB, 362, 91),
 }
-
-
-def rates_of(device: str, threads: int) -> Rates:
-    if device == "cpu":  # measured on one AVX2 core
-        return Rates(6.5e10 * threads, 5e10 * threads, 2.5e7 * threads, 4e4, 1.5e9)
-    return GPUS[gpu_like(device)].rates
 
 
 def gpu_like(device: str) -> str:
@@ -77,19 +75,41 @@ class WorkerHardware:
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     device: str
-    threads: int
     places: list[WorkerHardware]
+    rates: Rates
+    # In bytes a second. A node's workers share all but the bus.
+    bus: float
     link: float = LINK_BYTES_PER_S
+    disk: float = DISK_BYTES_PER_S
+    download: float = math.inf  # infinite if the model is on the nodes' disks
+
+    @staticmethod
+    def of(device: str, threads: int, places: list[WorkerHardware]) -> "Hardware":
+        if device == "cpu":  # measured on one AVX2 core
+            rates = Rates(6.5e10 * threads, 5e10 * threads, 2.5e7 * threads, 4e4, 1.5e9)
+            return Hardware(device=device, places=places, rates=rates, bus=math.inf)
+        gpu = GPUS[gpu_like(device)]
+        return Hardware(device=device, places=places, rates=gpu.rates, bus=gpu.bus_gigabytes * 5e8)
+
+    def resized(self, workers: int) -> "Hardware":
+        """With so many workers, on nodes like these."""
+        size = self.per_node
+        like = replace(self.places[0], budget=self.budget)
+        return replace(self, places=[replace(like, node=str(at // size)) for at in range(workers)])
+
+    @property
+    def nodes(self) -> int:
+        return len({place.node for place in self.places})
 
     @property
     def is_cpu(self) -> bool:
         return self.device == "cpu"
 
-    @property
+    @cached_property
     def per_node(self) -> int:
         return max(Counter(place.node for place in self.places).values())
 
-    @property
+    @cached_property
     def budget(self) -> Budget:
         """The least that any worker has."""
         budgets = [place.budget for place in self.places]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.forecast.costs import TRIANGLE, CostModel
+from orchestrator.forecast.costs import TRIANGLE, CostModel, Tiering
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from workers.compress.hessian import TERMS
 from workers.compress.products import TOKENS_AT_ONCE
@@ -38,6 +38,7 @@ class Memory:
     growth: int  # the part of `host` that a worker takes after it has started
     scratch: int
     activations: Tiered  # these are parts of the figures above
+    tiering: Tiering
     device_room: int  # what the weights and the solver leave for activations
     device_spare: int  # the same, also on a CPU, where activations do not use it
     least_weights: int  # that have to be on the device together
@@ -59,7 +60,7 @@ def worker_memory(costs: CostModel, forward: int = 0) -> Memory:
     device = weights + embedding + int(_SLACK * working)
     spare = max(budget.device - device, 0)
     room = 0 if costs.hardware.is_cpu else spare
-    activations = _activations(costs, blocks, room)
+    activations, tiering = _activations(costs, blocks, room)
     device += activations.device
     # One shard is saved while the next one fills.
     results = 2 * min(SHARD_BYTES, max(block.output_bytes for block in blocks))
@@ -84,6 +85,7 @@ def worker_memory(costs: CostModel, forward: int = 0) -> Memory:
         growth=int(host) - process,
         scratch=activations.disk + results,
         activations=activations,
+        tiering=tiering,
         device_room=room,
         device_spare=spare,
         least_weights=least[largest],
@@ -98,7 +100,9 @@ def node_memory(costs: CostModel, memory: Memory) -> int:
     return driver + _RAY + costs.hardware.per_node * (memory.host - _SHARED)
 
 
-def _activations(costs: CostModel, blocks: Collection[BlockWorkload], room: int) -> Tiered:
+def _activations(
+    costs: CostModel, blocks: Collection[BlockWorkload], room: int
+) -> tuple[Tiered, Tiering]:
     """What can be computed again takes the memory that is left, and never goes to disk."""
     workload = costs.workload
     tokens = min(workload.tokens, costs.share(len(workload.batches)) * workload.batch_tokens)
@@ -107,7 +111,10 @@ def _activations(costs: CostModel, blocks: Collection[BlockWorkload], room: int)
     wanted = max(needed[b] + per_element * costs.recomputable_elements(b) for b in blocks)
     device = min(wanted, room)
     host = min(wanted - device, costs.hardware.budget.host_activations)
-    return Tiered(device, host, max(max(needed.values()) - device - host, 0))
+    kept = max(*needed.values(), 1)
+    disk = max(max(needed.values()) - device - host, 0)
+    products = max(device + host - max(kept, device), 0) / max(wanted - kept, 1)
+    return Tiered(device, host, disk), Tiering(max(1 - device / kept, 0), disk / kept, products)
 
 
 def _least_weights(workload: Workload, block: BlockWorkload) -> int:

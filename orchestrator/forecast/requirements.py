@@ -18,7 +18,6 @@ class Requirements:
     def figures(self, on_ray: bool) -> dict[str, Any]:
         costs = self._costs
         memory = self._memory
-        workers = costs.workers
         return {
             "blocks_per_worker": costs.blocks_per_worker(),
             "device_bytes": memory.device,
@@ -31,10 +30,6 @@ class Requirements:
             "host_activation_bytes": memory.activations.host,
             "disk_activation_bytes": memory.activations.disk,
             "snapshot_bytes": self._workload.hidden_state_bytes * self._workload.variants,
-            "network_bytes": costs.network_bytes() if workers > 1 else 0,
-            "seconds": round(costs.seconds(workers), 1),
-            "block_seconds": round(costs.block_seconds(workers), 1),
-            "useful_workers": costs.useful_workers(),
         }
 
     def problems(self) -> list[str]:
@@ -78,8 +73,9 @@ class Requirements:
         need = self._memory.least_device
         budget = self._hardware.budget.device
         if need <= budget:
-            return []
+            return self._costs.cautions()
         return [
+            *self._costs.cautions(),
             f"with its statistics, a block needs about {size(need)} on the device, which is more "
-            f"than the budget of {size(budget)}"
+            f"than the budget of {size(budget)}",
         ]

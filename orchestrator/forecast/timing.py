@@ -16,18 +16,21 @@ class BlockCost:
     serial: float  # what a solver needs however few rows it has
     stages: list[tuple[float, int]]  # the rest, and among how many it can be shared
     experts: float
+    preparing: float  # decoding the source, and trying factors to smooth by
     statistics_bytes: int
 
     def solving(self, workers: int, experts: int) -> float:
         shared = sum(seconds / min(workers, most) for seconds, most in self.stages)
-        return self.serial + shared + self.experts / min(workers, max(experts, 1))
+        experts_seconds = self.experts / min(workers, max(experts, 1))
+        return self.serial + shared + experts_seconds + self.preparing / workers
 
 
 def block_cost(workload: Workload, block: BlockWorkload, rates: Rates) -> BlockCost:
     tokens = workload.tokens
     drifts = workload.variants - 1
     attention = sum(rows * length * length for rows, length in workload.batches) * workload.hidden
-    active = block.dense + sum(spec.expert_parameters * workload.top_k for spec in block.experts)
+    active = block.active_parameters(workload.top_k)
+    parameters = block.dense + block.expert_parameters
 
     def sums(rows: int, columns: int) -> float:
         return columns * (columns + 2 * drifts * min(rows, columns))
@@ -43,7 +46,11 @@ def block_cost(workload: Workload, block: BlockWorkload, rates: Rates) -> BlockC
     matrices = [(spec, spec.shape(leaf)) for spec in block.experts for leaf in spec.leaves]
     gathered = sum(sums(*stage) for stage in block.stages)
     gathered += sum(sums(*shape) * workload.top_k for _, shape in matrices)
+    weighed = sum(m * n * n for m, n in block.stages) / rates.solver  # a trial's error, by Hessians
+    trial = parameters / rates.searched / 4 + 2 * weighed
+    decoding = parameters / rates.searched / 4 if workload.decodes else 0
     return BlockCost(
+        preparing=decoding + workload.smoothing_trials * trial,
         forward=(2 * active * tokens + 2 * attention) / rates.products,
         statistics=gathered * tokens / rates.products,
         serial=sum(serial(columns) for _, columns in block.stages),

@@ -10,6 +10,7 @@ from torch import nn
 from orchestrator.data.samples import Inputs
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.targets import FUSED
+from workers.compress.smoothing import SmoothingSettings
 from workers.model.experts import ExpertsSpec, find_experts
 from workers.model.replay import outside_modules
 from workers.model.targets import BlockPlan
@@ -24,8 +25,12 @@ class BlockWorkload:
     stages: tuple[tuple[int, int], ...]  # the rows and columns that are solved together
     experts: tuple[ExpertsSpec, ...]
     widest: int  # output of a Linear layer
-    source_bytes: int
+    source_bytes: int  # as stored
     output_bytes: int
+
+    def active_parameters(self, top_k: int) -> int:
+        """That one token meets."""
+        return self.dense + sum(spec.expert_parameters * top_k for spec in self.experts)
 
     @property
     def expert_parameters(self) -> int:
@@ -41,10 +46,13 @@ class Workload:
     largest_copied: int  # bytes of a tensor outside the blocks
     rest_bytes: int  # of all those tensors
     tensors: int
-    source_itemsize: int
     itemsize: int  # of the compute type
     variants: int  # 2 where the original model's activations are kept as well
     batches: list[tuple[int, int]]  # rows and length of each micro-batch
+    decodes: bool  # whether the source is quantized
+    smoothing_trials: int  # how often a block's weights are rounded to choose factors
+    probed_tokens: int = 0  # for `target_bits`, as tokens through the whole model
+    eval_tokens: int = 0
     gathers_hessians: bool = True
     factors_hessians: bool = True  # AWQ only multiplies by them
 
@@ -76,13 +84,15 @@ def workload_of(
     in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
     rest = [tensor.nbytes for key, tensor in tensors.items() if key not in in_blocks]
     shrink = max(plan.output_bytes - sum(rest), 0) / max(sum(own), 1)
+    stored = plan.source_bytes / (sum(own) + sum(rest))
+    module = model_info.model.get_submodule
     blocks = [
-        _block(model_info.model.get_submodule(block.name), block, nbytes, int(nbytes * shrink))
+        _block(module(block.name), block, int(nbytes * stored), int(nbytes * shrink))
         for block, nbytes in zip(plan.blocks, own, strict=True)
     ]
     outside = outside_modules(model_info.model, model_info.traits.blocks).values()
     tables = [m for each in outside for m in each.modules() if isinstance(m, nn.Embedding)]
-    smoothings = (block.smoothing for block in plan.blocks if block.smoothing is not None)
+    smoothings = [block.smoothing for block in plan.blocks if block.smoothing is not None]
     counts = (getattr(config, name, None) for name in _TOP_K)
     return Workload(
         blocks=blocks,
@@ -92,13 +102,18 @@ def workload_of(
         largest_copied=max(rest, default=0),
         rest_bytes=sum(rest),
         tensors=len(tensors),
-        source_itemsize=model_info.checkpoint.dtype.itemsize,
+        decodes=stored < 1,
+        smoothing_trials=max(map(_trials, smoothings), default=0),
         itemsize=dtype.itemsize,
         variants=variants,
         batches=batches,
         gathers_hessians=plan.uses_hessians or any(each.needs.hessian for each in smoothings),
         factors_hessians=plan.uses_hessians,
     )
+
+
+def _trials(smoothing: SmoothingSettings) -> int:
+    return smoothing.steps if smoothing.method == "awq" else 1
 
 
 def _block(module: nn.Module, block: BlockPlan, source: int, output: int) -> BlockWorkload:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from orchestrator.data.batches import micro_batches
 from orchestrator.forecast.workload import shapes_of
 from orchestrator.run.preparation import PreparedJob
@@ -19,7 +21,8 @@ def cut_into_segments(prepared: PreparedJob, nodes: Sequence[str]) -> None:
         prepared.schedule = Sequential(tuple(journal.notes["cuts"]))
     elif not journal.blocks:  # else the run began before there were segments, and stays one
         rows = shapes_of(micro_batches(prepared.samples, 1, pad=False))
-        prepared.schedule = Sequential().segmented(prepared.plan, rows, len(set(nodes)), asked)
+        workload = prepared.schedule.workload(prepared.plan, torch.bfloat16, rows)
+        prepared.schedule = Sequential().segmented(workload, len(set(nodes)), asked)
         journal.note(cuts=list(prepared.schedule.cuts))
     cuts = prepared.schedule.cuts
     if asked not in (None, len(cuts)):

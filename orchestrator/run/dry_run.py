@@ -1,5 +1,7 @@
 """`plan`: the checks that `quantize` makes, and the figures behind them, with no run."""
 
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,23 @@ from orchestrator.base.progress import duration
 from orchestrator.base.settings import PlanRequest
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.rows import Selection
+from orchestrator.data.samples import Samples
+from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.discovery import asked_about, free_disk, implied_gpu
+from orchestrator.forecast.estimate import Estimate, best_change, bottleneck, useful_workers
+from orchestrator.forecast.hardware import DOWNLOAD_BYTES_PER_S, Hardware
 from orchestrator.forecast.requirements import Requirements
 from orchestrator.forecast.workload import shapes_of
 from orchestrator.planning.building import make_plan
 from orchestrator.planning.hub import find
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.plan import Plan
 from orchestrator.planning.serving import serving_sizes
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import with_history
 from orchestrator.schedules.registry import schedule_for
+from orchestrator.schedules.schedule import Schedule
+from orchestrator.schedules.sensitivity import probed_tokens
 from workers.errors import size
 
 
@@ -36,24 +45,39 @@ def dry_run(
     recipe = with_history(recipe, source.folder)
     plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
     samples = model_info.encode(rows, job.seq_len) if rows and recipe.needs_data else None
-    length = model_info.longest(job.seq_len)
-    row_shapes = [(1, length)] * job.samples if recipe.needs_data else []
-    if samples is not None:
-        row_shapes = shapes_of(micro_batches(samples, 1, pad=False))
-        notices += samples.notices
-    nodes = [place.node for place in hardware.places]
-    schedule = schedule_for(job, plan).segmented(plan, row_shapes, len(set(nodes)), job.segments)
-    total = sum(length for _, length in row_shapes)
-    usual = default_batch_tokens(hardware.device)
-    tokens = job.batch_tokens or schedule.batch_tokens(usual, total, nodes)
-    if samples is not None:
-        batches = shapes_of(micro_batches(samples, tokens, plan.pads))
-    else:
-        each = max(1, tokens // length)
-        batches = [(min(each, job.samples - at), length) for at in range(0, len(row_shapes), each)]
+    notices += samples.notices if samples else ()
+    shards = {tensor.file for tensor in model_info.checkpoint.stored.values()}
+    if job.download is None and source.repo and (job.gpu or not all(map(Path.exists, shards))):
+        hardware = replace(hardware, download=DOWNLOAD_BYTES_PER_S)
     half = torch.float16 if model_info.checkpoint.dtype == torch.float16 else torch.bfloat16
     dtype = getattr(torch, job.dtype) if job.dtype else torch.float32 if hardware.is_cpu else half
-    costs = schedule.costs(plan, dtype, batches, hardware)
+    unsegmented = schedule_for(job, plan)
+    workload = replace(
+        unsegmented.workload(plan, dtype, _shapes(job, plan, samples, 1)),
+        probed_tokens=probed_tokens(plan) if plan.open_target else 0,
+        eval_tokens=0
+        if job.eval_data is None
+        else job.eval_samples * model_info.longest(job.seq_len),
+    )
+
+    @cache
+    def schedule_on(nodes: int) -> Schedule:
+        return unsegmented.segmented(workload, nodes, job.segments)
+
+    def batch_tokens(on: Hardware) -> int:
+        nodes = [place.node for place in on.places]
+        usual = default_batch_tokens(on.device)
+        return job.batch_tokens or schedule_on(on.nodes).batch_tokens(usual, workload.tokens, nodes)
+
+    def costs_on(on: Hardware) -> CostModel:
+        batches = shapes(batch_tokens(on)) if recipe.calibrator else []
+        return schedule_on(on.nodes).costs(replace(workload, batches=batches), on)
+
+    shapes = cache(partial(_shapes, job, plan, samples))
+    schedule = schedule_on(hardware.nodes)
+    costs = costs_on(hardware)
+    estimate = Estimate(costs)
+    change, changed_seconds = best_change(costs_on, hardware)
     requirements = Requirements(costs)
     problems += requirements.problems()
     if job.out is not None and (free := free_disk(job.out)) < plan.output_bytes:
@@ -67,18 +91,37 @@ def dry_run(
         "schedule": schedule.name,
         "dtype": str(dtype).removeprefix("torch."),
         "tokens": costs.workload.tokens,
-        "batch_tokens": tokens,
+        "batch_tokens": batch_tokens(hardware),
         "device": hardware.device,
         "workers": len(hardware.places),
-        "nodes": len(set(nodes)),
+        "nodes": hardware.nodes,
         "cuts": list(schedule.cuts),
         "source_bytes": plan.source_bytes,
         "output_bytes": plan.output_bytes,
         "serve_tp": serving_sizes(plan),
         **requirements.figures(on_ray=costs.workers > 1 or job.address is not None),
+        **estimate.traffic(),
+        "seconds": round(estimate.seconds(), 1),
+        "phase_seconds": {name: round(each, 1) for name, each in estimate.phases().items()},
+        "bound_by": bottleneck(costs_on, hardware),
+        "best_change": change,
+        "best_change_seconds": round(changed_seconds, 1),
+        "useful_workers": useful_workers(costs_on, hardware),
         "notices": notices + plan.notices + ([] if problems else requirements.cautions()),
         "problems": problems,
     }
+
+
+def _shapes(
+    job: PlanRequest, plan: Plan, samples: Samples | None, tokens: int
+) -> list[tuple[int, int]]:
+    """Of micro-batches of so many tokens. With no data given, all rows are taken to be full."""
+    if samples is not None:
+        return shapes_of(micro_batches(samples, tokens, plan.pads))
+    length = plan.model_info.longest(job.seq_len)
+    each = max(1, tokens // length)
+    starts = range(0, job.samples if plan.recipe.needs_data else 0, each)
+    return [(min(each, job.samples - at), length) for at in starts]
 
 
 def describe(plan: dict[str, Any]) -> str:
@@ -94,13 +137,16 @@ def describe(plan: dict[str, Any]) -> str:
         "activations": "of those, {device_activation_bytes} on the device and "
         "{host_activation_bytes} on the host; {disk_activation_bytes} spill to disk",
         "disk": "{scratch_bytes} of scratch per worker; {snapshot_bytes} per snapshot",
+        "traffic": "{bus_bytes} over the bus; {disk_read_bytes} read, {disk_write_bytes} written",
         "network": "{network_bytes} between workers; with no shared disk, source and output too",
         "output": "{output_bytes}, from {source_bytes}",
         "serves at": "tensor-parallel size {sizes}",
         "time": "about {time} (estimated); workers past {useful_workers} would not help",
+        "bound by": "{bound_by}. With {best_change} it would take about {changed}",
     }
     words = {"owned": owned, "time": duration(plan["seconds"])}
     words |= {"segments": str(len(plan["cuts"])), "starts": ", ".join(map(str, plan["cuts"]))}
+    words["changed"] = duration(plan["best_change_seconds"])
     words["sizes"] = ", ".join(map(str, plan["serve_tp"]))
     lines = [f"{name:<15}{text.format(**plan | shown | words)}" for name, text in rows.items()]
     return "\n".join(lines + [f"warning: {notice}" for notice in plan["notices"]])

@@ -110,6 +110,6 @@ class Sizing:
 
     def _costs(self, tokens: int) -> CostModel:
         shapes = shapes_of(self.batches(tokens))
-        plan = self._prepared.plan
-        dtype = self._task.model.dtype
-        return self._prepared.schedule.costs(plan, dtype, shapes, of_pool(self._pool))
+        schedule = self._prepared.schedule
+        workload = schedule.workload(self._prepared.plan, self._task.model.dtype, shapes)
+        return schedule.costs(workload, of_pool(self._pool))

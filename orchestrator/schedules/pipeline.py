@@ -1,19 +1,18 @@
 """`pipeline`: each block is solved by its owner alone, on the original model's activations."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-import torch
 
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.cluster.remote import Remote, Ticket
 from orchestrator.data.samples import Inputs
-from orchestrator.forecast.costs import TRIANGLE, CostModel
-from orchestrator.forecast.hardware import DISK_BYTES_PER_S, Hardware
-from orchestrator.forecast.workload import BlockWorkload, workload_of
+from orchestrator.forecast.costs import TRIANGLE, CostModel, Moves, Tiering
+from orchestrator.forecast.hardware import Hardware
+from orchestrator.forecast.workload import BlockWorkload, Workload
 from orchestrator.planning.plan import Plan
 from orchestrator.schedules.ring import turns
-from orchestrator.schedules.schedule import BlockRange, RemainingWork, Schedule, Shapes, Snapshot
+from orchestrator.schedules.schedule import BlockRange, RemainingWork, Schedule, Snapshot
 from workers.model.experts import ExpertsSpec
 from workers.passes.pipeline import PipelinePass
 from workers.protocol import BlockResult, Task
@@ -50,22 +49,42 @@ class PipelineCosts(CostModel):
     def network_bytes(self) -> int:
         return (len(self.workload.blocks) - 1) * self.workload.hidden_state_bytes
 
-    def block_seconds(self, workers: int) -> float:
-        link = self.link_among(workers)
+    def activation_moves(self, block: BlockWorkload) -> Moves:
+        """Experts in batches take a forward more, and read their tokens to run and to be solved."""
+        hidden = self.workload.hidden
+        if not block.experts:
+            return Moves(hidden, hidden, 0)
+        top_k = self.workload.top_k
+        if self.weight_loads(block) == 1:
+            return Moves((1 + top_k) * hidden, 2 * hidden, 0)
+        return Moves((4 + 3 * top_k) * hidden, (4 + top_k) * hidden, 0)
+
+    def weight_loads(self, block: BlockWorkload) -> int:
+        return 2 if self.hidden_states(block) > 2 and self.workload.batches else 1
+
+    def block_seconds(self, tiering: Tiering) -> float:
         workload = self.workload
+        hardware = self.hardware
         batches = max(len(workload.batches), 1)
-        free = [0.0] * workers
+        sending = workload.hidden_state_bytes / self.link_among(self.workers)
+        free = [0.0] * self.workers
+        disks: dict[str, float] = defaultdict(float)  # when each node's has done all so far
+        loaded: dict[str, float] = defaultdict(float)
         first = last = 0.0  # when the first and the last micro-batch leave the block before
         for index, block in enumerate(workload.blocks):
+            rank = index % self.workers
+            node = hardware.places[rank].node
             cost = self._cost(block)
-            observing = cost.forward + cost.statistics + workload.hidden_state_bytes / link
-            loaded = block.source_bytes / DISK_BYTES_PER_S * (index // workers + 1)
-            start = max(free[index % workers], first, loaded)
-            first = start + observing / batches
+            traffic = self.traffic(block, tiering)
+            observing = max(cost.forward + cost.statistics + sending, traffic.bus / hardware.bus)
+            loaded[node] += block.source_bytes / min(hardware.disk, hardware.download)
+            disks[node] += (traffic.read + traffic.written) / hardware.disk
+            start = max(free[rank], first, loaded[node])
+            # Experts in batches let no micro-batch go on until all have been through them.
+            first = start + observing / (batches if self.weight_loads(block) == 1 else 2)
             last = max(start + observing, last + observing / batches)
-            writing = block.output_bytes / DISK_BYTES_PER_S
-            free[index % workers] = last + cost.solving(1, 1) + writing
-        return max(free)
+            free[rank] = last + cost.solving(1, 1)
+        return max(*free, *disks.values())
 
 
 class Pipeline(Schedule):
@@ -77,10 +96,8 @@ class Pipeline(Schedule):
     def rounds(self, blocks: Sequence[int], nodes: Sequence[str]) -> int:
         return -(-len(blocks) // len(nodes))
 
-    def costs(
-        self, plan: Plan, dtype: torch.dtype, shapes: Shapes, hardware: Hardware
-    ) -> CostModel:
-        return PipelineCosts(workload_of(plan, self.variants(plan), dtype, shapes), hardware)
+    def costs(self, workload: Workload, hardware: Hardware) -> CostModel:
+        return PipelineCosts(workload, hardware)
 
     def run(
         self, pool: WorkerPool, plan: Plan, task: Task, batches: list[Inputs], work: RemainingWork

@@ -13,13 +13,13 @@ from orchestrator.cluster.remote import Remote
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.hardware import Hardware
+from orchestrator.forecast.workload import Workload, workload_of
 from orchestrator.planning.plan import Plan
 from workers.passes.calibration import CalibrationPass
 from workers.passes.snapshots.saver import Pace, Saved
 from workers.protocol import BlockResult, Task
 
 SnapshotFiles = dict[int, Saved]  # by the number of the micro-batch
-Shapes = list[tuple[int, int]]  # the rows and length of each micro-batch
 
 
 class Snapshot(NamedTuple):
@@ -86,7 +86,7 @@ class Schedule(ABC):
     extra_snapshot_files: ClassVar[tuple[int, ...]] = ()  # beside those of the micro-batches
     cuts: tuple[int, ...] = (0,)  # the first block of each segment
 
-    def segmented(self, plan: Plan, shapes: Shapes, nodes: int, count: int | None) -> "Schedule":
+    def segmented(self, workload: Workload, nodes: int, count: int | None) -> "Schedule":
         """This schedule with `count` segments, or as many as suit so many nodes."""
         return self
 
@@ -113,7 +113,9 @@ class Schedule(ABC):
         """Yield each wanted block's result, and each snapshot, once it is written."""
 
     @abstractmethod
-    def costs(
-        self, plan: Plan, dtype: torch.dtype, shapes: Shapes, hardware: Hardware
-    ) -> CostModel:
+    def costs(self, workload: Workload, hardware: Hardware) -> CostModel:
         """Its memory and time."""
+
+    def workload(self, plan: Plan, dtype: torch.dtype, shapes: list[tuple[int, int]]) -> Workload:
+        """`shapes` are the rows and length of each micro-batch."""
+        return workload_of(plan, self.variants(plan), dtype, shapes)

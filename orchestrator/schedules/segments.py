@@ -18,6 +18,10 @@ def default_count(blocks: int, nodes: int, corrects: bool) -> int:
 
 def balanced(costs: Sequence[float], count: int) -> list[range]:
     """`count` runs of consecutive places, none empty, with the least sum of squared costs."""
+    if len(set(costs)) == 1:
+        return [
+            range(len(costs) * at // count, len(costs) * (at + 1) // count) for at in range(count)
+        ]
     sums = [0.0, *accumulate(costs)]
     # For each number of places, the best runs so far: their score and their bounds.
     best = {0: (0.0, [0])}

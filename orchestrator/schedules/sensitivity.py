@@ -29,6 +29,13 @@ def measure_bits(
     return choice.choose({at: errors for block in found for at, errors in block.items()}, kls)
 
 
+def probed_tokens(plan: Plan) -> int:
+    """As tokens through the whole model: each layer's copy goes on from its own block."""
+    blocks = len(plan.blocks)
+    forwards = 1 + sum(1 - layer.block / blocks for layer in BitChoice(plan).layers)
+    return int(_ROWS * _LENGTH * forwards)
+
+
 def _few_tokens(samples: Samples) -> Inputs:
     """One micro-batch of the longest rows' starts. A row with an image cannot be cut."""
     rows = [inputs["input_ids"][0] for inputs in samples.inputs if set(inputs) == {"input_ids"}]

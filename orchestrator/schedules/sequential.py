@@ -5,17 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.cluster.remote import Ticket
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.hardware import GPUS, Hardware
 from orchestrator.forecast.timing import block_cost
-from orchestrator.forecast.workload import workload_of
+from orchestrator.forecast.workload import Workload
 from orchestrator.planning.plan import Plan
-from orchestrator.schedules.schedule import RemainingWork, Schedule, Shapes, Snapshot
+from orchestrator.schedules.schedule import RemainingWork, Schedule, Snapshot
 from orchestrator.schedules.segment_calls import Answer, GroupCalls, SegmentWork
 from orchestrator.schedules.segments import (
     balanced,
@@ -37,10 +35,9 @@ class Sequential(Schedule):
     extra_snapshot_files = (PROBE,)
     cuts: tuple[int, ...] = (0,)
 
-    def segmented(self, plan: Plan, shapes: Shapes, nodes: int, count: int | None) -> Schedule:
+    def segmented(self, workload: Workload, nodes: int, count: int | None) -> Schedule:
         """The cuts follow fixed rates, so that they are the same on any hardware."""
-        count = count or default_count(len(plan.blocks), nodes, plan.corrects)
-        workload = workload_of(plan, self.variants(plan), torch.bfloat16, shapes)
+        count = count or default_count(len(workload.blocks), nodes, workload.variants > 1)
         costs = (block_cost(workload, block, GPUS["h100"].rates) for block in workload.blocks)
         seconds = [2 * each.forward + each.statistics + each.solving(1, 1) for each in costs]
         return Sequential(tuple(each.start for each in balanced(seconds, count)))
@@ -62,10 +59,7 @@ class Sequential(Schedule):
         shares = deal_segments(counts, len(self.groups(nodes)))
         return max(sum(counts[at] for at in share) for share in shares)
 
-    def costs(
-        self, plan: Plan, dtype: torch.dtype, shapes: Shapes, hardware: Hardware
-    ) -> CostModel:
-        workload = workload_of(plan, self.variants(plan), dtype, shapes)
+    def costs(self, workload: Workload, hardware: Hardware) -> CostModel:
         return SequentialCosts(workload, hardware, self.cuts)
 
     def run(

@@ -1,13 +1,15 @@
 """The memory and time of `sequential`."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
-from orchestrator.forecast.costs import TRIANGLE, CostModel
-from orchestrator.forecast.hardware import DISK_BYTES_PER_S, Hardware
+from orchestrator.forecast.costs import TRIANGLE, CostModel, Moves, Tiering, Traffic
+from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from orchestrator.schedules.segment_calls import CHUNKS
-from orchestrator.schedules.segments import deal_segments, default_count, form_groups, segments_of
+from orchestrator.schedules.segments import deal_segments, form_groups, segments_of
+from workers.errors import size
 from workers.model.experts import ExpertsSpec
 from workers.passes.sequential.role import PREFETCH_DEPTH
 
@@ -80,28 +82,67 @@ class SequentialCosts(CostModel):
                 total += self._routed_bytes(block, share.workers, 1)
         return int(total)
 
-    def block_seconds(self, workers: int) -> float:
-        """For another number of workers than the hardware has, with the default segments."""
-        shares = self._shares
-        if workers != self.workers:
-            nodes = [str(rank // self.hardware.per_node) for rank in range(workers)]
-            blocks = len(self.workload.blocks)
-            count = default_count(blocks, len(set(nodes)), self.workload.variants > 1)
-            shares = self._deal(nodes, [blocks * at // count for at in range(count)])
-        sending = self.workload.hidden_state_bytes / self.link_among(workers) / CHUNKS
+    def activation_moves(self, block: BlockWorkload) -> Moves:
+        """Each stage reads the block's inputs, and an expert reads and adds to its tokens."""
+        hidden = self.workload.hidden
+        variants = self.workload.variants
+        reads = variants * (len(block.stages) + len(block.experts)) + 1
+        writes = variants
+        if block.experts:
+            pairs = variants * self.workload.top_k
+            reads += 2 * pairs + 4 * variants
+            writes += pairs + 4 * variants
+        widest = max((columns for _, columns in block.stages), default=0)
+        products = (2 + 3 * variants) * hidden + (0 if block.experts else 2 * widest)
+        return Moves(reads * hidden, writes * hidden, products)
+
+    def extra_traffic(self) -> Traffic:
+        """The first forward loads its blocks for each chunk, and saves each boundary."""
+        boundaries = sum(len(self._forwarded(share)) for share in self._shares)
+        bus = boundaries * self.workload.hidden_state_bytes
+        read = 0
+        for share in self._shares:
+            loads = self._chunks(share) * self._forwarded_bytes(share)
+            bus += loads
+            read += 0 if self._fits_host(share) else loads
+        return Traffic(bus, read, boundaries * self.workload.hidden_state_bytes)
+
+    def cautions(self) -> list[str]:
+        unfit = [self._forwarded_bytes(each) for each in self._shares if not self._fits_host(each)]
+        if not unfit:
+            return []
+        return [
+            f"a group's segments ({size(max(unfit))}) do not fit its host memory, so the first "
+            f"forward reads them from its disk {CHUNKS} times more; more nodes would avoid that"
+        ]
+
+    def block_seconds(self, tiering: Tiering) -> float:
+        hardware = self.hardware
+        boundary = self.workload.hidden_state_bytes
+        sending = boundary / self.link_among(self.workers) / CHUNKS
         arrivals = [0.0] * CHUNKS  # of each chunk of the first forward, at the present group
         ends = []
-        for share in shares:
-            forwarded = self._forwarded(share)
-            forward = sum(self._forward_seconds(b, share) for b in self._blocks(forwarded))
-            now = sum(self._loading(block, share) for block in self._blocks(forwarded))
+        for share in self._shares:
+            # A node's workers share its disk. Each node downloads the files that it has a part in.
+            disk = hardware.disk * share.workers / hardware.per_node
+            reading = min(disk, hardware.download * min(share.workers / hardware.per_node, 1))
+            blocks = self._blocks(share.segments)
+            loaded = list(accumulate(block.source_bytes / reading for block in blocks))
+            forwarded = self._blocks(self._forwarded(share))
+            forward = sum(self._forward_seconds(block, share) for block in forwarded)
+            again = 0 if self._fits_host(share) else self._forwarded_bytes(share) / disk
+            each = max(forward / CHUNKS, again)
+            now = max(loaded[len(forwarded) - 1] - each, 0) if forwarded else 0.0
             for chunk in range(CHUNKS):
-                now = max(now, arrivals[chunk]) + forward / CHUNKS
+                now = max(now, arrivals[chunk]) + each
                 arrivals[chunk] = now + sending
-            now += len(forwarded) * self.workload.hidden_state_bytes / DISK_BYTES_PER_S
-            for block in self._blocks(share.segments):  # the next block loads meanwhile
-                now += max(self._calibration_seconds(block, share), self._loading(block, share))
-            ends.append(now)
+            on_disk = len(self._forwarded(share)) * boundary / disk + CHUNKS * again
+            for block, ready in zip(blocks, loaded, strict=True):
+                traffic = self.traffic(block, tiering)
+                copying = traffic.bus / share.workers / hardware.bus
+                now = max(now, ready) + max(self._calibration_seconds(block, share), copying)
+                on_disk += (traffic.read + traffic.written) / disk
+            ends.append(max(now, on_disk))
         return max(ends)
 
     def _deal(self, nodes: list[str], cuts: Sequence[int]) -> list[_Share]:
@@ -125,24 +166,28 @@ class SequentialCosts(CostModel):
     def _chunks(self, share: _Share) -> int:
         return min(CHUNKS, self._rounds(share))
 
-    def _loading(self, block: BlockWorkload, share: _Share) -> float:
-        dense = block.dense * self.workload.source_itemsize
-        return (dense + (block.source_bytes - dense) / share.workers) / DISK_BYTES_PER_S
+    def _forwarded_bytes(self, share: _Share) -> int:
+        return sum(block.source_bytes for block in self._blocks(self._forwarded(share)))
+
+    def _fits_host(self, share: _Share) -> bool:
+        """In the page cache, which is taken to have as much room as the host budget."""
+        return self._forwarded_bytes(share) <= share.workers * self.hardware.budget.host
 
     def _forward_seconds(self, block: BlockWorkload, share: _Share) -> float:
         sent = self._routed_bytes(block, share.workers, 1) / share.workers
         sent += self._chunks(share) * block.dense * self.workload.itemsize
         computing = self._cost(block).forward * self._rounds(share) / len(self.workload.batches)
-        return computing + sent / self.link_among(share.workers)
+        copying = self._chunks(share) * block.source_bytes / share.workers / self.hardware.bus
+        return max(computing + sent / self.link_among(share.workers), copying)
 
     def _calibration_seconds(self, block: BlockWorkload, share: _Share) -> float:
         workload = self.workload
         cost = self._cost(block)
         sent: float = 2 * cost.statistics_bytes + block.dense * workload.itemsize
         sent += self._routed_bytes(block, share.workers, workload.variants) / share.workers
-        observing = (
-            (2 * cost.forward + cost.statistics) * self._rounds(share) / len(workload.batches)
-        )
+        forwards = workload.variants + 1 if workload.smoothing_trials else workload.variants
+        part = self._rounds(share) / len(workload.batches)
+        observing = (forwards * cost.forward + cost.statistics) * part
         solving = cost.solving(share.workers, sum(spec.count for spec in block.experts))
         return observing + solving + sent / self.link_among(share.workers)
 

@@ -84,7 +84,8 @@ def throttled() -> None:
             moved = sum(nodes[1].traffic()) - before
             options = {"workers": 2, "nodes": 2, "threads": 1, "link": LINK_BYTES_PER_S}
             plan = plan_job(work / "model", work / "rows.jsonl", segments=segments, **options)
-            seconds = (report_of(work, segments)["seconds"]["calibrate"], plan["block_seconds"])
+            phases = (report_of(work, segments)["seconds"], plan["phase_seconds"])
+            seconds = [each["calibrate"] for each in phases]
             figures = (*seconds, moved / MIB, plan["network_bytes"] / MIB)
             print(segments, *(f"{figure:.1f}" for figure in figures), sep=" | ", flush=True)
 

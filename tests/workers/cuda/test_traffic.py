@@ -7,6 +7,7 @@ so the report's own counts are checked too.
 import threading
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -127,3 +128,40 @@ def test_activations_leave_the_device_when_it_runs_out_of_memory(job, monkeypatc
     report = job(DENSE, device_memory="6MiB")[2]
     assert "of activations stay on the device" in " ".join(report["notices"])
     assert (report["batch_tokens"], report["shards"]) == (128, expected["shards"])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "options"),
+    [
+        ("qwen2", {"intermediate_size": 160}, ROOMY),
+        ("qwen2", {"intermediate_size": 160}, {"device_memory": "1MiB", "host_memory": 1}),
+        ("gemma2", {}, {"device_memory": "1MiB", "correction": False}),
+        ("qwen2", {"intermediate_size": 160}, {"device_memory": "1MiB", "schedule": "pipeline"}),
+        ("qwen2", {"intermediate_size": 160}, {**ROOMY, "segments": 3}),
+        ("olmoe", {"num_experts": 12, "num_experts_per_tok": 4}, {"device_memory": "2MiB"}),
+    ],
+    ids=["fits", "spilled", "uncorrected", "pipeline", "segments", "experts"],
+)
+def test_the_plan_counts_what_torch_copies_and_the_system_writes(
+    run, tiny, monkeypatch, family, settings, options
+):
+    moved = Counter()
+    thread_run = threading.Thread.run
+
+    def counted(thread):
+        with Copies(moved):
+            thread_run(thread)
+
+    source = tiny(family, layers=6, dtype=torch.bfloat16, **settings)
+    options = {"workers": 1, "batch_tokens": 256, "group_size": 32, **options}
+    plan = plan_job(source, ROWS, **options)
+    monkeypatch.setattr(snapshots, "TIME_SHARE", 0)
+    monkeypatch.setattr(threading.Thread, "run", counted)
+    before = psutil.Process().io_counters().write_chars
+    with Copies(moved):
+        out, _ = run(source, data=ROWS, **options)
+    written = psutil.Process().io_counters().write_chars - before
+    written -= sum(path.stat().st_size for path in out.iterdir() if path.suffix != ".safetensors")
+    ratios = [plan["bus_bytes"] / moved.total(), plan["disk_write_bytes"] / written]
+    print(family, options, ratios, moved, written)
+    assert ratios == pytest.approx([1, 1], rel=0.25)

@@ -1,0 +1,104 @@
+"""A whole job's time and traffic, what bounds it, and the change that would help most."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from orchestrator.forecast.costs import CostModel
+from orchestrator.forecast.hardware import Hardware, Rates
+from orchestrator.forecast.memory import worker_memory
+from workers.runtime.budget import Budget
+
+_START_ALONE_S = 6.0
+_START_ON_RAY_S = 12.0
+_NEAR_BEST = 1.1
+_MOST_WORKERS = 1024
+CostsOn = Callable[[Hardware], CostModel]
+
+
+class Estimate:
+    def __init__(self, costs: CostModel) -> None:
+        self._costs = costs
+        self._workload = costs.workload
+        self._tiering = worker_memory(costs).tiering
+
+    def phases(self) -> dict[str, float]:
+        """Seconds, under the names that a report's phases have."""
+        costs = self._costs
+        workload = self._workload
+        disks = costs.hardware.disk * costs.hardware.nodes
+        source = sum(block.source_bytes for block in workload.blocks) + workload.rest_bytes
+        written = sum(block.output_bytes for block in workload.blocks) + workload.rest_bytes
+        # Both passes go round the ring, with the workers all at work and each block loaded once.
+        token = sum(2 * block.active_parameters(workload.top_k) for block in workload.blocks)
+        per_token = token / costs.hardware.rates.products / costs.workers
+        measure = max(workload.probed_tokens * per_token, source / disks)
+        evaluate = max(2 * workload.eval_tokens * per_token, (source + written) / disks)
+        return {
+            "start": _START_ALONE_S if costs.workers == 1 else _START_ON_RAY_S,
+            "measure": measure if workload.probed_tokens else 0.0,
+            "calibrate": costs.block_seconds(self._tiering),
+            "export": 2 * workload.rest_bytes / disks,
+            "verify": written / disks,
+            "evaluate": evaluate if workload.eval_tokens else 0.0,
+        }
+
+    def seconds(self) -> float:
+        return sum(self.phases().values())
+
+    def traffic(self) -> dict[str, int]:
+        """Of all workers, without the snapshots that are taken as time allows."""
+        costs = self._costs
+        rest = self._workload.rest_bytes
+        blocks = [costs.traffic(block, self._tiering) for block in self._workload.blocks]
+        bus, read, written = map(sum, zip(costs.extra_traffic(), *blocks, strict=True))
+        read_back = sum(block.output_bytes for block in self._workload.blocks) + rest
+        return {
+            "bus_bytes": 0 if costs.hardware.is_cpu else int(bus),
+            "disk_read_bytes": int(read + rest + read_back),
+            "disk_write_bytes": int(written + rest),
+            "network_bytes": costs.network_bytes() if costs.workers > 1 else 0,
+        }
+
+
+def bottleneck(costs_on: CostsOn, hardware: Hardware) -> str:
+    """The resource that would save the most time if it were twice as fast."""
+    rates = Rates(*(2 * rate for rate in hardware.rates))
+    options = {
+        "compute": replace(hardware, rates=rates._replace(local_bytes=hardware.rates.local_bytes)),
+        "the links inside a node": replace(
+            hardware, rates=hardware.rates._replace(local_bytes=rates.local_bytes)
+        ),
+        "the bus": replace(hardware, bus=2 * hardware.bus),
+        **_faster_node(hardware),
+    }
+    return min(options, key=lambda name: Estimate(costs_on(options[name])).seconds())
+
+
+def best_change(costs_on: CostsOn, hardware: Hardware) -> tuple[str, float]:
+    """Of the changes that cost no accuracy, and the seconds that the job would then take."""
+    budget = Budget(hardware.budget.device, 2 * hardware.budget.host)
+    roomier = replace(hardware, places=[replace(each, budget=budget) for each in hardware.places])
+    options = {
+        "twice the workers": hardware.resized(2 * len(hardware.places)),
+        "twice the host memory": roomier,
+        **{f"{name} twice as fast": each for name, each in _faster_node(hardware).items()},
+    }
+    seconds = {name: Estimate(costs_on(each)).seconds() for name, each in options.items()}
+    return min(seconds.items(), key=lambda pair: pair[1])
+
+
+def useful_workers(costs_on: CostsOn, hardware: Hardware) -> int:
+    """The fewest that come within a tenth of the best time that any number would."""
+    size = hardware.per_node
+    counts = {round(1.2**step) for step in range(39)} | {2**n for n in range(11)}
+    whole_nodes = {min(count, count // size * size or count, _MOST_WORKERS) for count in counts}
+    times = {n: Estimate(costs_on(hardware.resized(n))).seconds() for n in whole_nodes}
+    return min(count for count in times if times[count] <= _NEAR_BEST * min(times.values()))
+
+
+def _faster_node(hardware: Hardware) -> dict[str, Hardware]:
+    return {
+        "the disk": replace(hardware, disk=2 * hardware.disk),
+        "the download": replace(hardware, download=2 * hardware.download),
+        "the link between nodes": replace(hardware, link=2 * hardware.link),
+    }
