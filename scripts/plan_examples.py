@@ -6,28 +6,41 @@ python -m scripts.plan_examples
 import sys
 import tempfile
 import time
-from itertools import product
 from pathlib import Path
+from typing import Any
 
 from orchestrator import plan_job
 from orchestrator.base.progress import duration
 from scripts.shaped import SHAPES, save_shaped
 from workers.errors import size
 
-_SIZES = ("device", "host", "scratch", "network")
+_SIZES = ("device", "host", "network")
+# With a quarter of a disk each, four nodes stand for those whose files all pass through the driver.
+_JOBS: list[tuple[str, dict[str, Any]]] = [
+    ("`sequential`", {"workers": 8}),
+    ("`sequential`", {"workers": 32}),
+    ("`sequential`", {"workers": 128}),
+    ("the same, one segment", {"workers": 32, "segments": 1}),
+    ("the same, through the driver", {"workers": 32, "disk": "250MB"}),
+    ("`pipeline`", {"workers": 8, "schedule": "pipeline"}),
+    ("`pipeline`", {"workers": 32, "schedule": "pipeline"}),
+]
 
 
 def main() -> None:
-    print("| Model | Schedule | GPUs | Device | Host | Scratch | Network | Time | Useful GPUs |")
+    print(
+        "| Model | Schedule | GPUs | Device | Host | Network | Calibration | Command | Bound by |"
+    )
     print("|---" * 9 + "|")
     for name in ("Llama-3-70B", "DeepSeek-V3"):
         with tempfile.TemporaryDirectory() as folder:
             model = save_shaped(Path(folder), placeholders=True, **SHAPES[name])
-            for schedule, gpus in product(("sequential", "pipeline"), (8, 32, 128)):
+            for label, options in _JOBS:
                 started = time.perf_counter()
-                plan = plan_job(model, gpu="h100", workers=gpus, schedule=schedule)
-                cells = [name, f"`{schedule}`", gpus, *(size(plan[f"{k}_bytes"]) for k in _SIZES)]
-                cells += [duration(plan["seconds"]), plan["useful_workers"], *plan["problems"]]
+                plan = plan_job(model, gpu="h100", **options)
+                cells = [name, label, plan["workers"], *(size(plan[f"{k}_bytes"]) for k in _SIZES)]
+                cells += map(duration, (plan["phase_seconds"]["calibrate"], plan["seconds"]))
+                cells += [plan["bound_by"], *plan["problems"]]
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
         print(
             f"{name}: {size(plan['source_bytes'])} to {size(plan['output_bytes'])}, serving at "

@@ -51,6 +51,7 @@ class Estimate:
         rest = self._workload.rest_bytes
         blocks = [costs.traffic(block, self._tiering) for block in self._workload.blocks]
         bus, read, written = map(sum, zip(costs.extra_traffic(), *blocks, strict=True))
+        bus += self._workload.embedding * self._workload.itemsize
         read_back = sum(block.output_bytes for block in self._workload.blocks) + rest
         return {
             "bus_bytes": 0 if costs.hardware.is_cpu else int(bus),

@@ -12,6 +12,7 @@ from orchestrator.schedules.segments import deal_segments, form_groups, segments
 from workers.errors import size
 from workers.model.experts import ExpertsSpec
 from workers.passes.sequential.role import PREFETCH_DEPTH
+from workers.steps.experts.pool import SAMPLE_TOKENS
 
 
 class _Share(NamedTuple):
@@ -77,6 +78,7 @@ class SequentialCosts(CostModel):
                 total += self._routed_bytes(block, share.workers, workload.variants)
                 if share.workers > 1:
                     total += self._cost(block).statistics_bytes * share.workers
+                    total += len(block.experts) * self._pooled_bytes(share.workers)
             for block in self._blocks(self._forwarded(share)):
                 total += self._chunks(share) * block.dense * workload.itemsize * (share.workers - 1)
                 total += self._routed_bytes(block, share.workers, 1)
@@ -190,6 +192,12 @@ class SequentialCosts(CostModel):
         observing = (forwards * cost.forward + cost.statistics) * part
         solving = cost.solving(share.workers, sum(spec.count for spec in block.experts))
         return observing + solving + sent / self.link_among(share.workers)
+
+    def _pooled_bytes(self, workers: int) -> float:
+        """Every member gets the statistics of an expert layer's inputs, and a sample of them."""
+        hidden = self.workload.hidden
+        sample = min(self.workload.tokens, 2 * SAMPLE_TOKENS) * hidden * self.workload.itemsize
+        return sample * (workers - 1) + TRIANGLE * 4 * hidden * hidden * workers
 
     def _states_at_experts(self, workers: int, variants: int) -> float:
         """Each variant's input and output and their drift, on each worker that a token reaches."""

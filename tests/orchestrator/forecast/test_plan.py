@@ -26,8 +26,7 @@ def test_the_plan_agrees_with_the_run(cluster, run, tiny, rows, monkeypatch, fam
     assert plan["output_bytes"] == pytest.approx(report["output_bytes"], rel=0.02)
     assert (plan["tokens"], plan["serve_tp"]) == (report["data"]["tokens"], report["serve_tp"])
     sent = sum(worker["sent_bytes"] for worker in report["workers"])
-    # A mixture's plan is about a third short, so that bound is only rough.
-    assert plan["network_bytes"] == pytest.approx(sent, rel=0.15 if family == "llama" else 0.5)
+    assert plan["network_bytes"] == pytest.approx(sent, rel=0.15 if family == "llama" else 0.25)
     assert plan["blocks_per_worker"] == [2, 2] and not plan["problems"]
 
 
@@ -126,3 +125,31 @@ def test_doctor_on_this_machine(tmp_path):
     (tmp_path / "file").touch()
     outcome = CliRunner().invoke(app, ["doctor", "--scratch-dir", str(tmp_path / "file/below")])
     assert outcome.exit_code == 1 and "is not writable" in outcome.stdout
+
+
+@pytest.mark.parametrize(
+    ("slow", "bound"),
+    [
+        ({"disk": "1KB"}, "the disk"),
+        ({"download": "1KB"}, "the download"),
+        ({"link": "1KB", "segments": 1}, "the link between nodes"),
+    ],
+)
+def test_the_plan_names_the_resource_that_is_made_slow(tiny, slow, bound):
+    plan = plan_job(tiny(), gpu="h100", nodes=2, group_size=32, **slow)
+    assert plan["bound_by"] == bound
+    assert plan["best_change_seconds"] < 0.6 * plan["seconds"]
+
+
+@pytest.mark.parametrize(
+    ("option", "phase"),
+    [
+        ({"target_bits": 5}, "measure"),
+        ({"eval_data": "later.jsonl"}, "evaluate"),
+        ({"smoothing": "awq"}, "calibrate"),
+    ],
+)
+def test_each_further_step_costs_time(tiny, option, phase):
+    source = tiny(layers=2, intermediate_size=2048, **WIDE)
+    plain, more = (plan_job(source, samples=8, threads=1, **each) for each in ({}, option))
+    assert more["phase_seconds"][phase] > plain["phase_seconds"][phase]

@@ -78,8 +78,7 @@ def test_the_mixture_has_workers_without_rows_and_still_counts_every_token(outco
     assert [(len(each), sum(each)) for each in counts] == [(8, 2 * tokens)] * 4  # two to a token
 
 
-# Not the mixture: its plan is a third short of what five workers send.
-@pytest.mark.parametrize("name", ["pipeline", "dense"])
+@pytest.mark.parametrize("name", ["pipeline", "dense", "mixture"])
 def test_the_planned_network_bytes_are_those_sent(outcome, name):
     job = outcome(name)
     sent = sum(worker["sent_bytes"] for worker in job.report["workers"])

@@ -133,11 +133,11 @@ def test_activations_leave_the_device_when_it_runs_out_of_memory(job, monkeypatc
 @pytest.mark.parametrize(
     ("family", "settings", "options"),
     [
-        ("qwen2", {"intermediate_size": 160}, ROOMY),
+        ("qwen2", {"intermediate_size": 1024}, ROOMY),
         ("qwen2", {"intermediate_size": 160}, {"device_memory": "1MiB", "host_memory": 1}),
         ("gemma2", {}, {"device_memory": "1MiB", "correction": False}),
         ("qwen2", {"intermediate_size": 160}, {"device_memory": "1MiB", "schedule": "pipeline"}),
-        ("qwen2", {"intermediate_size": 160}, {**ROOMY, "segments": 3}),
+        ("qwen2", {"intermediate_size": 512}, {**ROOMY, "segments": 3}),
         ("olmoe", {"num_experts": 12, "num_experts_per_tok": 4}, {"device_memory": "2MiB"}),
     ],
     ids=["fits", "spilled", "uncorrected", "pipeline", "segments", "experts"],
@@ -163,5 +163,5 @@ def test_the_plan_counts_what_torch_copies_and_the_system_writes(
     written = psutil.Process().io_counters().write_chars - before
     written -= sum(path.stat().st_size for path in out.iterdir() if path.suffix != ".safetensors")
     ratios = [plan["bus_bytes"] / moved.total(), plan["disk_write_bytes"] / written]
-    print(family, options, ratios, moved, written)
+    print("planned over counted, bus and disk:", ratios)
     assert ratios == pytest.approx([1, 1], rel=0.25)
