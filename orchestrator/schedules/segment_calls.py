@@ -1,7 +1,6 @@
 """The calls that take one group of workers through its segments under `sequential`."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from workers.runtime.call import Call
 # The first forward passes rows on in so many parts, so that the groups overlap. Each part loads
 # the weights again. It is fixed, as experts' products would round differently for another number.
 CHUNKS = 4
+_FORWARD_SHARE = 0.2  # of a block's calibration
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,18 @@ class SegmentWork:
     blocks: range
     ranges: list[BlockRange]  # to calibrate
     forwards: bool  # whether the next segment needs the original model's activations from it
+
+    @property
+    def blocks_read(self) -> list[int]:
+        if self.forwards:
+            return list(self.blocks)
+        return sorted({index for each in self.ranges for index in range(each.start, each.end)})
+
+    @property
+    def cost(self) -> float:
+        """In blocks. A forward beside a calibration is left out, as nearly all have one."""
+        calibrated = sum(each.end - each.start for each in self.ranges)
+        return calibrated or _FORWARD_SHARE * len(self.blocks)
 
 
 class Answer(NamedTuple):
@@ -53,77 +65,76 @@ class GroupCalls:
         self.holders |= {number: rank for rank in ranks for number in self._numbers[rank]}
         self.tickets: dict[Ticket[Any], Answer] = {}
 
-    def submit(
-        self, segments: list[SegmentWork], senders: Mapping[int, int], receivers: Mapping[int, int]
-    ) -> None:
-        """Queue all of the group's work. The mappings are its neighbours' `holders`."""
-        first = segments[0].blocks.start
-        has_inputs = {each.blocks.stop for each in segments if each.forwards}
-        if self._work.lacks_inputs(first) and self._needs_cut(segments[0]):
-            has_inputs.add(first)
-            for rank in self._numbers:
-                counts = Counter(senders[n] for n, to in self.holders.items() if to == rank)
-                self._role.submit(rank, SequentialPass.expect, first, counts)
-        forwarded = [each.blocks for each in segments if each.forwards]
-        for blocks in forwarded:
-            if blocks.start not in has_inputs:
-                self._load(blocks.start)
-                has_inputs.add(blocks.start)
-        self._first_forward(forwarded, segments[-1].blocks.stop, receivers)
-        ranges = [each for segment in segments for each in segment.ranges]
-        for block in has_inputs - {each.start for each in ranges}:
-            self._to_all(Call(SequentialPass.discard, block))
-        for each in ranges:
-            if each.start not in has_inputs:
+    def expect(self, senders: list["GroupCalls"]) -> None:
+        """Start receiving one segment's inputs from each of these groups."""
+        for rank in self._numbers:
+            own = [number for number, holder in self.holders.items() if holder == rank]
+            counts = Counter(each.holders[number] for each in senders for number in own)
+            self._role.submit(rank, SequentialPass.expect, counts)
+
+    def read_ahead(self, segments: list[SegmentWork]) -> None:
+        blocks = [index for each in segments for index in each.blocks_read]
+        self._to_all(Call(SequentialPass.read_ahead, blocks, self._work.run))
+
+    def submit(self, segment: SegmentWork, is_given_inputs: bool, receiver: "GroupCalls") -> None:
+        """Queue a segment. If it `forwards`, the result goes to the next segment's `receiver`."""
+        cut = segment.blocks.start
+        starts = [each.start for each in segment.ranges]
+        if not is_given_inputs and (segment.forwards or cut in starts):
+            self._load(cut)
+        if segment.forwards:
+            self._first_forward(segment.blocks, receiver)
+        if cut not in starts:
+            self._to_all(Call(SequentialPass.discard, cut))
+        for each in segment.ranges:
+            if each.start != cut:
                 self._load(each.start)
             self._calibrate(each)
-
-    def _needs_cut(self, segment: SegmentWork) -> bool:
-        return segment.forwards or segment.ranges[0].start == segment.blocks.start
 
     def _load(self, block: int) -> None:
         for number, rank in self.holders.items():
             inputs = None if number == PROBE else self._batches[number]
             self._work.load(self._role, rank, block, number, inputs)
 
-    def _first_forward(self, segments: list[range], end: int, receivers: Mapping[int, int]) -> None:
+    def _first_forward(self, blocks: range, receiver: "GroupCalls") -> None:
         chunks = min(CHUNKS, self._rounds)
+        plans = self._plans[blocks.start : blocks.stop]
         for chunk in range(chunks):
-            rounds = range(self._rounds)[chunk::chunks]
-            for blocks in segments:
-                plans = self._plans[blocks.start : blocks.stop]
-                for rank, share in self._numbers.items():
-                    numbers = share[chunk::chunks]
-                    self._role.submit(rank, SequentialPass.forward, plans, numbers, len(rounds))
-                    if blocks.stop == end:
-                        sent = [PROBE] if chunk == 0 and rank == self.holders[PROBE] else []
-                        where = {number: receivers[number] for number in sent + numbers}
-                        self._role.submit(rank, SequentialPass.send, end, where)
-        for blocks in segments if self._work.pace is not None else ():
-            self._expect(Snapshot, blocks.stop, Call(SequentialPass.save_inputs, blocks.stop))
+            rounds = len(range(chunk, self._rounds, chunks))
+            for rank, share in self._numbers.items():
+                numbers = share[chunk::chunks]
+                self._role.submit(rank, SequentialPass.forward, plans, numbers, rounds)
+                if receiver is not self:
+                    probe = [PROBE] if chunk == 0 and rank == self.holders[PROBE] else []
+                    ranks = {number: receiver.holders[number] for number in probe + numbers}
+                    self._role.submit(rank, SequentialPass.send, blocks.stop, ranks)
+        if self._work.pace is not None:
+            self._await(Snapshot, blocks.stop, Call(SequentialPass.save_inputs, blocks.stop))
+        if receiver is not self:
+            self._to_all(Call(SequentialPass.discard, blocks.stop))
 
     def _calibrate(self, blocks: BlockRange) -> None:
         for rank, numbers in self._numbers.items():
             self._role.submit(rank, SequentialPass.begin, blocks.start, numbers, self._rounds)
         for index in range(blocks.start, blocks.end):
             if self._work.pace is not None and index > blocks.start:
-                self._expect(Snapshot, index, Call(SequentialPass.save, index, always=False))
+                self._await(Snapshot, index, Call(SequentialPass.save, index, always=False))
             shards = None if index in blocks.wanted else self._work.committed[index].shards
             last = blocks.drops_outputs(index)
             call = Call(SequentialPass.run_block, self._plans[index], blocks.end, last, shards)
             if index == blocks.start:
                 self._to_all(call)
             else:  # it answers for the block before
-                self._expect(BlockResult, index - 1, call)
+                self._await(BlockResult, index - 1, call)
             self._to_all(Call(SequentialPass.resume))
-        self._expect(BlockResult, blocks.end - 1, Call(SequentialPass.collect))
+        self._await(BlockResult, blocks.end - 1, Call(SequentialPass.collect))
         if blocks.saves_end:
-            self._expect(Snapshot, blocks.end, Call(SequentialPass.save, blocks.end, always=True))
+            self._await(Snapshot, blocks.end, Call(SequentialPass.save, blocks.end, always=True))
 
     def _to_all(self, call: Call[SequentialPass, Any]) -> list[Ticket[Any]]:
         return [self._role.send(rank, call) for rank in self._numbers]
 
-    def _expect(self, kind: type, block: int, call: Call[SequentialPass, Any]) -> None:
+    def _await(self, kind: type, block: int, call: Call[SequentialPass, Any]) -> None:
         for member, ticket in enumerate(self._to_all(call)):
             self.tickets[ticket] = Answer(kind, block, member, len(self._numbers))
 

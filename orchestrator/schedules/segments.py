@@ -51,6 +51,15 @@ def form_groups(nodes: Sequence[str], segments: int) -> list[list[int]]:
     return [[rank for at in run for rank in units[at]] for run in runs]
 
 
-def deal_segments(costs: Sequence[float], groups: int) -> list[range]:
-    """Neighbours go to one group, so that their boundary does not cross the network."""
-    return balanced(costs, min(groups, len(costs)))
+def deal_segments(costs: Sequence[float], groups: int) -> list[int]:
+    """Each segment's group: in turn, the one with the least work so far.
+
+    Neighbours go to different groups, so a group can start as soon as each node has read one
+    segment, and reads its next while it calibrates that.
+    """
+    loads = [0.0] * groups
+    dealt = []
+    for cost in costs:
+        dealt.append(loads.index(min(loads)))
+        loads[dealt[-1]] += cost
+    return dealt

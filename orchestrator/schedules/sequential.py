@@ -1,12 +1,11 @@
 """`sequential`: a group's workers share the samples, and take each block of a segment together."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.cluster.remote import Ticket
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.hardware import GPUS, Hardware
@@ -14,7 +13,7 @@ from orchestrator.forecast.timing import block_cost
 from orchestrator.forecast.workload import Workload
 from orchestrator.planning.plan import Plan
 from orchestrator.schedules.schedule import RemainingWork, Schedule, Snapshot
-from orchestrator.schedules.segment_calls import Answer, GroupCalls, SegmentWork
+from orchestrator.schedules.segment_calls import GroupCalls, SegmentWork
 from orchestrator.schedules.segments import (
     balanced,
     deal_segments,
@@ -25,8 +24,6 @@ from orchestrator.schedules.segments import (
 from orchestrator.schedules.sequential_costs import SequentialCosts
 from workers.passes.sequential.role import PROBE, SequentialPass
 from workers.protocol import BlockResult, Task
-
-_FORWARD_SHARE = 0.2  # of a block's calibration
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,12 @@ class Sequential(Schedule):
     def rounds(self, blocks: Sequence[int], nodes: Sequence[str]) -> int:
         segments = segments_of(self.cuts, max(*blocks, *self.cuts) + 1)
         counts = [count for each in segments if (count := sum(b in each for b in blocks))]
-        shares = deal_segments(counts, len(self.groups(nodes)))
-        return max(sum(counts[at] for at in share) for share in shares)
+        loads: Counter[int] = Counter()
+        for group, count in zip(
+            deal_segments(counts, len(self.groups(nodes))), counts, strict=True
+        ):
+            loads[group] += count
+        return max(loads.values())
 
     def costs(self, workload: Workload, hardware: Hardware) -> CostModel:
         return SequentialCosts(workload, hardware, self.cuts)
@@ -67,18 +68,11 @@ class Sequential(Schedule):
     ) -> Iterator[BlockResult | Snapshot]:
         groups = self.groups(pool.nodes)
         segments = self._segment_work(len(plan.blocks), work)
-        shares = deal_segments(list(map(_cost, segments)), len(groups))
         role = pool.assign(SequentialPass)(task, plan.steps, groups)
         work.enable_snapshots(role)
         calls = [GroupCalls(role, ranks, plan.blocks, batches, work) for ranks in groups]
-        holders = [{}, *(each.holders for each in calls), {}]
-        tickets: dict[Ticket[Any], Answer] = {}
-        for at, share in enumerate(shares):
-            own = segments[share.start : share.stop]
-            for rank in groups[at] if len(self.cuts) > 1 else ():
-                role.submit(rank, SequentialPass.read_ahead, _blocks_read(own), work.run)
-            calls[at].submit(own, senders=holders[at], receivers=holders[at + 2])
-            tickets |= calls[at].tickets
+        self._submit(calls, segments)
+        tickets = {ticket: answer for each in calls for ticket, answer in each.tickets.items()}
         arrived: dict[tuple[type, int], dict[int, Any]] = defaultdict(dict)
         for (kind, index, member, members), part in role.as_completed(tickets):
             arrived[kind, index][member] = part
@@ -91,6 +85,17 @@ class Sequential(Schedule):
                 written = [shard for each in parts for shard in each.shards]
                 yield BlockResult(index, written, [m for each in parts for m in each.modules])
 
+    def _submit(self, groups: list[GroupCalls], segments: list[SegmentWork]) -> None:
+        """A group takes its segments in order, and waits only for earlier ones: no deadlock."""
+        takers = [groups[at] for at in deal_segments([s.cost for s in segments], len(groups))]
+        sent = [at for at, segment in enumerate(segments) if segment.forwards]
+        for group in groups if len(self.cuts) > 1 else ():
+            group.expect([takers[at] for at in sent if takers[at + 1] is group is not takers[at]])
+            group.read_ahead([s for s, by in zip(segments, takers, strict=True) if by is group])
+        for at, segment in enumerate(segments):
+            receiver = takers[at + 1] if segment.forwards else takers[at]
+            takers[at].submit(segment, at - 1 in sent, receiver)
+
     def _segment_work(self, blocks: int, work: RemainingWork) -> list[SegmentWork]:
         """The segments that have blocks to calibrate, or that a later one needs a forward of."""
         found = []
@@ -102,15 +107,3 @@ class Sequential(Schedule):
             starts_at_cut = forwards or any(each.start == segment.start for each in ranges)
             forwards = starts_at_cut and work.lacks_inputs(segment.start)
         return found[::-1]
-
-
-def _cost(segment: SegmentWork) -> float:
-    forward = _FORWARD_SHARE * len(segment.blocks) if not segment.ranges else 0
-    return forward + sum(each.end - each.start for each in segment.ranges)
-
-
-def _blocks_read(segments: list[SegmentWork]) -> list[int]:
-    """In the order in which they are first needed."""
-    forwarded = [index for each in segments if each.forwards for index in each.blocks]
-    ranges = [range(r.start, r.end) for each in segments for r in each.ranges]
-    return list(dict.fromkeys([*forwarded, *(index for each in ranges for index in each)]))

@@ -1,7 +1,8 @@
 """The memory and time of `sequential`."""
 
+from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from orchestrator.forecast.costs import TRIANGLE, CostModel, Moves, Tiering, Traffic
@@ -15,11 +16,15 @@ from workers.passes.sequential.role import PREFETCH_DEPTH
 from workers.steps.experts.pool import SAMPLE_TOKENS
 
 
-class _Share(NamedTuple):
-    """One group's size and work."""
+class _Segment(NamedTuple):
+    blocks: list[BlockWorkload]
+    group: int
+    workers: int  # of that group
+    forwards: bool  # all but the last do
 
-    workers: int
-    segments: list[range]
+    @property
+    def source_bytes(self) -> int:
+        return sum(block.source_bytes for block in self.blocks)
 
 
 class SequentialCosts(CostModel):
@@ -27,18 +32,30 @@ class SequentialCosts(CostModel):
 
     def __init__(self, workload: Workload, hardware: Hardware, cuts: Sequence[int]) -> None:
         super().__init__(workload, hardware)
-        self._shares = self._deal([place.node for place in hardware.places], cuts)
-        self._smallest = min(share.workers for share in self._shares)
+        self._groups = form_groups([place.node for place in hardware.places], len(cuts))
+        self._ranges = segments_of(cuts, len(workload.blocks))
+        dealt = deal_segments(list(map(len, self._ranges)), len(self._groups))
+        self._segments = [
+            _Segment(
+                workload.blocks[each.start : each.stop],
+                group,
+                len(self._groups[group]),
+                forwards=each.stop < len(workload.blocks),
+            )
+            for each, group in zip(self._ranges, dealt, strict=True)
+        ]
+        self._smallest = min(map(len, self._groups))
 
     def share(self, count: int) -> int:
         return -(-count // self._smallest)
 
     def blocks_per_worker(self) -> list[int]:
-        return [
-            sum(index % share.workers == member for each in share.segments for index in each)
-            for share in self._shares
-            for member in range(share.workers)
-        ]
+        owners = Counter(
+            self._groups[segment.group][index % segment.workers]
+            for segment, indices in zip(self._segments, self._ranges, strict=True)
+            for index in indices
+        )
+        return [owners[rank] for rank in range(self.workers)]
 
     def blocks_onloaded(self) -> int:
         return min(len(self.workload.blocks), 2)
@@ -48,10 +65,10 @@ class SequentialCosts(CostModel):
         return min(self.blocks_onloaded() * self.share(spec.count), (1 + PREFETCH_DEPTH) * batch)
 
     def hidden_states(self, block: BlockWorkload) -> float:
-        """Beside the present block's, a group keeps the inputs of its later segments."""
+        """Beside the present block's, a group may hold the inputs of its next segment."""
         variants = self.workload.variants
         at_experts = self._states_at_experts(self._smallest, variants) if block.experts else 0
-        return variants + at_experts + max(len(share.segments) for share in self._shares) - 1
+        return variants + at_experts + int(len(self._segments) > len(self._groups))
 
     def recomputable_elements(self, block: BlockWorkload) -> int:
         """Attention's output in each variant, and then the compressed variant's widest input."""
@@ -71,17 +88,17 @@ class SequentialCosts(CostModel):
 
     def network_bytes(self) -> int:
         workload = self.workload
-        total = float(workload.hidden_state_bytes * (len(self._shares) - 1))
-        for share in self._shares:
-            for block in self._blocks(share.segments):
-                total += block.dense * (workload.itemsize + 1) * (share.workers - 1)
-                total += self._routed_bytes(block, share.workers, workload.variants)
-                if share.workers > 1:
-                    total += self._cost(block).statistics_bytes * share.workers
-                    total += len(block.experts) * self._pooled_bytes(share.workers)
-            for block in self._blocks(self._forwarded(share)):
-                total += self._chunks(share) * block.dense * workload.itemsize * (share.workers - 1)
-                total += self._routed_bytes(block, share.workers, 1)
+        crossings = sum(one.group != other.group for one, other in pairwise(self._segments))
+        total = float(workload.hidden_state_bytes * crossings)
+        for segment in (each for each in self._segments if each.workers > 1):
+            workers = segment.workers
+            for block in segment.blocks:
+                loads = 1 + self._chunks(segment)
+                total += block.dense * (loads * workload.itemsize + 1) * (workers - 1)
+                total += self._cost(block).statistics_bytes * workers
+                total += len(block.experts) * self._pooled_bytes(workers)
+                total += self._routed_bytes(block, workers, workload.variants)
+                total += self._routed_bytes(block, workers, 1) if segment.forwards else 0
         return int(total)
 
     def activation_moves(self, block: BlockWorkload) -> Moves:
@@ -100,98 +117,82 @@ class SequentialCosts(CostModel):
 
     def extra_traffic(self) -> Traffic:
         """The first forward loads its blocks for each chunk, and saves each boundary."""
-        boundaries = sum(len(self._forwarded(share)) for share in self._shares)
-        bus = boundaries * self.workload.hidden_state_bytes
-        read = 0
-        for share in self._shares:
-            loads = self._chunks(share) * self._forwarded_bytes(share)
-            bus += loads
-            read += 0 if self._fits_host(share) else loads
-        return Traffic(bus, read, boundaries * self.workload.hidden_state_bytes)
+        boundaries = (len(self._segments) - 1) * self.workload.hidden_state_bytes
+        loads = sum(self._chunks(each) * each.source_bytes for each in self._segments)
+        return Traffic(boundaries + loads, sum(map(self._read_again, self._segments)), boundaries)
 
     def cautions(self) -> list[str]:
-        unfit = [self._forwarded_bytes(each) for each in self._shares if not self._fits_host(each)]
+        unfit = [each.source_bytes for each in self._segments if self._read_again(each)]
         if not unfit:
             return []
         return [
-            f"a group's segments ({size(max(unfit))}) do not fit its host memory, so the first "
-            f"forward reads them from its disk {CHUNKS} times more; more nodes would avoid that"
+            f"a segment of {size(max(unfit))} does not fit its group's host memory, so the first "
+            "forward reads it from the disk again for each chunk; more --segments would avoid that"
         ]
 
     def block_seconds(self, tiering: Tiering) -> float:
         hardware = self.hardware
         boundary = self.workload.hidden_state_bytes
         sending = boundary / self.link_among(self.workers) / CHUNKS
-        arrivals = [0.0] * CHUNKS  # of each chunk of the first forward, at the present group
-        ends = []
-        for share in self._shares:
+        arrivals = [0.0] * CHUNKS  # of each chunk of the first forward, at the present segment
+        # For each group: when it is free, when it has read all so far, and its disk's busy time.
+        free = [0.0] * len(self._groups)
+        read = [0.0] * len(self._groups)
+        on_disk = [0.0] * len(self._groups)
+        for segment in self._segments:
+            group = segment.group
             # A node's workers share its disk. Each node downloads the files that it has a part in.
-            disk = hardware.disk * share.workers / hardware.per_node
-            reading = min(disk, hardware.download * min(share.workers / hardware.per_node, 1))
-            blocks = self._blocks(share.segments)
-            loaded = list(accumulate(block.source_bytes / reading for block in blocks))
-            forwarded = self._blocks(self._forwarded(share))
-            forward = sum(self._forward_seconds(block, share) for block in forwarded)
-            again = 0 if self._fits_host(share) else self._forwarded_bytes(share) / disk
-            each = max(forward / CHUNKS, again)
-            now = max(loaded[len(forwarded) - 1] - each, 0) if forwarded else 0.0
-            for chunk in range(CHUNKS):
-                now = max(now, arrivals[chunk]) + each
-                arrivals[chunk] = now + sending
-            on_disk = len(self._forwarded(share)) * boundary / disk + CHUNKS * again
-            for block, ready in zip(blocks, loaded, strict=True):
+            nodes = segment.workers / hardware.per_node
+            disk = hardware.disk * nodes
+            reading = min(disk, hardware.download * min(nodes, 1))
+            seconds = (block.source_bytes / reading for block in segment.blocks)
+            _, *loaded = accumulate(seconds, initial=read[group])
+            read[group] = loaded[-1]
+            now = max(free[group], arrivals[-1])
+            if segment.forwards:
+                forward = sum(self._forward_seconds(block, segment) for block in segment.blocks)
+                each = max(forward, self._read_again(segment) / disk) / CHUNKS
+                now = max(free[group], loaded[-1] - each)
+                for chunk in range(CHUNKS):
+                    now = max(now, arrivals[chunk]) + each
+                    arrivals[chunk] = now + sending
+                on_disk[group] += (boundary + self._read_again(segment)) / disk
+            for block, ready in zip(segment.blocks, loaded, strict=True):
                 traffic = self.traffic(block, tiering)
-                copying = traffic.bus / share.workers / hardware.bus
-                now = max(now, ready) + max(self._calibration_seconds(block, share), copying)
-                on_disk += (traffic.read + traffic.written) / disk
-            ends.append(max(now, on_disk))
-        return max(ends)
+                copying = traffic.bus / segment.workers / hardware.bus
+                now = max(now, ready) + max(self._calibration_seconds(block, segment), copying)
+                on_disk[group] += (traffic.read + traffic.written) / disk
+            free[group] = now
+        return max(*free, *on_disk)
 
-    def _deal(self, nodes: list[str], cuts: Sequence[int]) -> list[_Share]:
-        segments = segments_of(cuts, len(self.workload.blocks))
-        groups = form_groups(nodes, len(cuts))
-        runs = deal_segments(list(map(len, segments)), len(groups))
-        return [
-            _Share(len(ranks), segments[run.start : run.stop])
-            for ranks, run in zip(groups, runs, strict=True)
-        ]
+    def _read_again(self, segment: _Segment) -> int:
+        """What misses the page cache, which is taken to have as much room as the host budget."""
+        fits = segment.source_bytes <= segment.workers * self.hardware.budget.host
+        return 0 if fits else self._chunks(segment) * segment.source_bytes
 
-    def _blocks(self, segments: list[range]) -> list[BlockWorkload]:
-        return [self.workload.blocks[index] for each in segments for index in each]
+    def _rounds(self, segment: _Segment) -> int:
+        return -(-len(self.workload.batches) // segment.workers)
 
-    def _forwarded(self, share: _Share) -> list[range]:
-        return [each for each in share.segments if each.stop < len(self.workload.blocks)]
+    def _chunks(self, segment: _Segment) -> int:
+        return min(CHUNKS, self._rounds(segment)) if segment.forwards else 0
 
-    def _rounds(self, share: _Share) -> int:
-        return -(-len(self.workload.batches) // share.workers)
+    def _forward_seconds(self, block: BlockWorkload, segment: _Segment) -> float:
+        sent = self._routed_bytes(block, segment.workers, 1) / segment.workers
+        sent += self._chunks(segment) * block.dense * self.workload.itemsize
+        computing = self._cost(block).forward * self._rounds(segment) / len(self.workload.batches)
+        copying = self._chunks(segment) * block.source_bytes / segment.workers / self.hardware.bus
+        return max(computing + sent / self.link_among(segment.workers), copying)
 
-    def _chunks(self, share: _Share) -> int:
-        return min(CHUNKS, self._rounds(share))
-
-    def _forwarded_bytes(self, share: _Share) -> int:
-        return sum(block.source_bytes for block in self._blocks(self._forwarded(share)))
-
-    def _fits_host(self, share: _Share) -> bool:
-        """In the page cache, which is taken to have as much room as the host budget."""
-        return self._forwarded_bytes(share) <= share.workers * self.hardware.budget.host
-
-    def _forward_seconds(self, block: BlockWorkload, share: _Share) -> float:
-        sent = self._routed_bytes(block, share.workers, 1) / share.workers
-        sent += self._chunks(share) * block.dense * self.workload.itemsize
-        computing = self._cost(block).forward * self._rounds(share) / len(self.workload.batches)
-        copying = self._chunks(share) * block.source_bytes / share.workers / self.hardware.bus
-        return max(computing + sent / self.link_among(share.workers), copying)
-
-    def _calibration_seconds(self, block: BlockWorkload, share: _Share) -> float:
+    def _calibration_seconds(self, block: BlockWorkload, segment: _Segment) -> float:
         workload = self.workload
         cost = self._cost(block)
         sent: float = 2 * cost.statistics_bytes + block.dense * workload.itemsize
-        sent += self._routed_bytes(block, share.workers, workload.variants) / share.workers
+        sent += self._routed_bytes(block, segment.workers, workload.variants) / segment.workers
         forwards = workload.variants + 1 if workload.smoothing_trials else workload.variants
-        part = self._rounds(share) / len(workload.batches)
+        part = self._rounds(segment) / len(workload.batches)
         observing = (forwards * cost.forward + cost.statistics) * part
-        solving = cost.solving(share.workers, sum(spec.count for spec in block.experts))
-        return observing + solving + sent / self.link_among(share.workers)
+        solving = cost.solving(segment.workers, sum(spec.count for spec in block.experts))
+        return observing + solving + sent / self.link_among(segment.workers)
 
     def _pooled_bytes(self, workers: int) -> float:
         """Every member gets the statistics of an expert layer's inputs, and a sample of them."""

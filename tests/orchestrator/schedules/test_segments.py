@@ -103,12 +103,12 @@ def test_the_bytes_do_not_depend_on_who_took_a_segment(cluster, run, tiny, rows)
     alone, _ = run(source, segments=3, **SMALL)
     out, report = run(source, segments=3, workers=2, **SMALL)
     assert shards(out) == shards(alone)
-    assert [worker["segments"] for worker in report["workers"]] == [[1], [2, 3]]
-    assert "segment 2, 3" in render_page(report)
+    assert [worker["segments"] for worker in report["workers"]] == [[1, 3], [2]]
+    assert "segment 1, 3" in render_page(report)
     assert "by segment 2/2 2/2 2/2" in (out / "shardline.log").read_text()
-    first, second = (worker["sent_bytes"] for worker in report["workers"])
+    sent = sum(worker["sent_bytes"] for worker in report["workers"])
     plan = plan_job(source, rows, segments=3, workers=2, group_size=32, **SMALL)
-    assert second == 0 and first == pytest.approx(plan["network_bytes"], rel=0.25)
+    assert sent == pytest.approx(plan["network_bytes"], rel=0.25)
     assert plan["cuts"] == report["cuts"]
 
 

@@ -45,7 +45,7 @@ class BlockInputs:
         self.finish_sending()  # so that only one chunk is held outside the budgets
         for number, rank in receivers.items():
             parts = taken_apart(self.on_host(block, number))
-            message = (number, parts.structure, parts.tensors)
+            message = (block, number, parts.structure, parts.tensors)
             self._sending.append(self._sender.submit(self._channel.send, message, rank))
 
     def finish_sending(self) -> None:
@@ -53,17 +53,16 @@ class BlockInputs:
             while self._sending:
                 self._sending.pop().result()
 
-    def expect(self, block: int, counts: Mapping[int, int]) -> None:
+    def expect(self, counts: Mapping[int, int]) -> None:
         """Start receiving so many micro-batches from each of these ranks."""
         for rank, count in counts.items():
-            arguments = (block, rank, count)
-            threading.Thread(target=self._receive, args=arguments, daemon=True).start()
+            threading.Thread(target=self._receive, args=(rank, count), daemon=True).start()
 
-    def _receive(self, block: int, sender: int, count: int) -> None:
+    def _receive(self, sender: int, count: int) -> None:
         assert self._channel is not None
         try:
             for _ in range(count):
-                number, structure, tensors = self._channel.receive(sender).deserialize(None)
+                block, number, structure, tensors = self._channel.receive(sender).deserialize(None)
                 self.put(block, number, Serialized(structure, tensors))
         except Exception as error:  # raised again in the thread that waits
             self._store.fail(error)

@@ -84,14 +84,15 @@ class SequentialPass(CalibrationPass):
     def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
         self._inputs.put(block, number, load(self._context, folder, saved))
 
-    def expect(self, block: int, counts: Mapping[int, int]) -> None:
-        """So many of a block's inputs will come from each of these ranks."""
-        self._inputs.expect(block, counts)
+    def expect(self, counts: Mapping[int, int]) -> None:
+        """So many micro-batches will come from each of these ranks, for all of its segments."""
+        self._inputs.expect(counts)
 
     def forward(self, plans: list[BlockPlan], numbers: list[int], rounds: int) -> None:
         """Take some micro-batches through a segment of the original model."""
         start = plans[0].index
         end = plans[-1].index + 1
+        self._end_range()
         has_probe = self._group.rank == 0 and start not in self._stages
         if has_probe:
             self._set_probe(self._inputs.get(start, PROBE))
@@ -125,9 +126,7 @@ class SequentialPass(CalibrationPass):
 
     def begin(self, block: int, numbers: list[int], rounds: int) -> None:
         """Start a range of blocks, once their inputs are there."""
-        for number in self._numbers:
-            for variant in self._variants:
-                self._store.discard(activations_key(variant, number))
+        self._end_range()
         self._numbers = numbers
         self._rounds = rounds
         if self._group.rank == 0:
@@ -177,6 +176,12 @@ class SequentialPass(CalibrationPass):
             saving = block.finish() if committed is None else None
             pair.finish()
         return saving
+
+    def _end_range(self) -> None:
+        for number in self._numbers:
+            for variant in self._variants:
+                self._store.discard(activations_key(variant, number))
+        self._numbers = []
 
     def _forward_block(self, plan: BlockPlan, end: int, numbers: list[int], rounds: int) -> None:
         unchanged = BlockPlan(plan.index, plan.name, (), (), (), ())
