@@ -3,7 +3,8 @@
     python -m scripts.benchmarks.speed MODEL --data rows.jsonl --test held-out.jsonl --work DIR
 
 A run is `peer`, `peer-routed` (experts see only their own tokens), or a schedule and a number of
-one-thread workers, as in `pipeline-2`. The peer uses every core. Ratios are to the first run.
+one-thread workers, as in `pipeline-2`. `segments-2` is `sequential` with a segment for each worker.
+The peer uses every core. Ratios are to the first run.
 """
 
 import argparse
@@ -37,7 +38,8 @@ def command_for(run: str, model: Path, out: Path, args: argparse.Namespace) -> l
     if tool == "peer":
         start = [peer_python(args.peer_env), "-P", Path(__file__).with_name("peer.py")]
         return [*start, model, "--out", out, *job, *(["--routed-only"] if variant else [])]
-    pool = ["--schedule", tool, "--workers", variant, "--threads", 1]
+    order = ["--segments", variant] if tool == "segments" else ["--schedule", tool]
+    pool = [*order, "--workers", variant, "--threads", 1]
     return shardline(model, out, *job, "--no-shuffle", *pool)
 
 
