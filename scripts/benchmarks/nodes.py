@@ -28,12 +28,14 @@ _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 512
 
 
 @contextmanager
-def cluster(count: int, blocks: int, hide_model: bool) -> Iterator[tuple[list[Machine], Path]]:
+def cluster(
+    count: int, blocks: int, length: int, hide_model: bool
+) -> Iterator[tuple[list[Machine], Path]]:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         (work / "out").mkdir()
         save_shaped(work / "model", num_hidden_layers=blocks, **_SHAPE)
-        rows = token_rows([128] * 8)
+        rows = token_rows([length] * 8)
         (work / "rows.jsonl").write_text("".join(f'{{"input_ids": {row}}}\n' for row in rows))
         with machines(count, [work] if hide_model else []) as nodes:
             nodes[0].start_ray("--head", "--port", 6379, "--disable-usage-stats")
@@ -54,7 +56,7 @@ def report_of(work: Path, segments: int) -> dict[str, Any]:
 
 def loss() -> None:
     blocks = 16
-    with cluster(4, blocks, hide_model=True) as (nodes, work):
+    with cluster(4, blocks, 32, hide_model=True) as (nodes, work):
         driver = nodes[0].start(*command(work, 4, 4))
         while len(list(work.glob("out/4.partial/model-*"))) < 6 and driver.poll() is None:
             time.sleep(0.05)
@@ -72,7 +74,7 @@ def loss() -> None:
 
 
 def throttled() -> None:
-    with cluster(2, 6, hide_model=False) as (nodes, work):
+    with cluster(2, 6, 128, hide_model=False) as (nodes, work):
         for node in nodes:
             node.throttle(LINK_BYTES_PER_S)
         print("Segments | Seconds calibrating | Planned | MiB on the link | Planned")
