@@ -85,8 +85,9 @@ class Calibration:
         nbytes = tokens * width * task.model.dtype.itemsize * prepared.schedule.variants(plan)
         spare = shutil.disk_usage(destination.partial).free
         spare -= destination.still_needed(plan.output_bytes)
-        # Each segment keeps its latest snapshot until the next is whole.
-        copies = 2 * len(prepared.schedule.cuts)
+        # A group keeps its latest snapshot until the next is whole, and a cut has one variant.
+        schedule = prepared.schedule
+        copies = 2 * len(schedule.groups(self._pool.nodes)) + len(schedule.cuts) // 2
         if spare < nbytes * max(copies - len(snapshots.by_block), 1):
             prepared.progress.notice(
                 f"the output's disk has no room for {copies} copies of the activations "
