@@ -6,7 +6,7 @@ This is arithmetic only. A segment is known by its first block, its cut.
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
 
-_BLOCKS_EACH = 7  # in a segment of so many, the correction loses nothing
+_BLOCKS_EACH = 7  # the correction gains little from further back
 _FEWEST_BLOCKS = 3
 
 
