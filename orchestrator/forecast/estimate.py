@@ -76,7 +76,7 @@ def bottleneck(costs_on: CostsOn, hardware: Hardware) -> str:
 
 
 def best_change(costs_on: CostsOn, hardware: Hardware) -> tuple[str, float]:
-    """Of the changes that cost no accuracy, and the seconds that the job would then take."""
+    """Of the changes to the hardware, and the seconds that the job would then take."""
     budget = Budget(hardware.budget.device, 2 * hardware.budget.host)
     roomier = replace(hardware, places=[replace(each, budget=budget) for each in hardware.places])
     options = {

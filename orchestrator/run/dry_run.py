@@ -51,9 +51,10 @@ def dry_run(
         hardware = replace(hardware, download=DOWNLOAD_BYTES_PER_S)
     half = torch.float16 if model_info.checkpoint.dtype == torch.float16 else torch.bfloat16
     dtype = getattr(torch, job.dtype) if job.dtype else torch.float32 if hardware.is_cpu else half
+    shapes = cache(partial(_shapes, job, plan, samples))
     unsegmented = schedule_for(job, plan)
     workload = replace(
-        unsegmented.workload(plan, dtype, _shapes(job, plan, samples, 1)),
+        unsegmented.workload(plan, dtype, shapes(1)),
         probed_tokens=probed_tokens(plan) if plan.open_target else 0,
         eval_tokens=0
         if job.eval_data is None
@@ -73,7 +74,6 @@ def dry_run(
         batches = shapes(batch_tokens(on)) if recipe.calibrator else []
         return schedule_on(on.nodes).costs(replace(workload, batches=batches), on)
 
-    shapes = cache(partial(_shapes, job, plan, samples))
     schedule = schedule_on(hardware.nodes)
     costs = costs_on(hardware)
     estimate = Estimate(costs)

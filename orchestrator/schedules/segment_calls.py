@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from orchestrator.cluster.remote import Remote, Ticket
 from orchestrator.data.samples import Inputs
 from orchestrator.schedules.schedule import BlockRange, RemainingWork, Snapshot
+from orchestrator.schedules.segments import to_least_loaded
 from workers.model.targets import BlockPlan
 from workers.passes.sequential.role import PROBE, SequentialPass
 from workers.protocol import BlockResult
@@ -142,10 +143,9 @@ class GroupCalls:
 def deal(batches: list[Inputs], size: int) -> list[list[int]]:
     """Each micro-batch, largest first, goes to the worker with the fewest tokens so far."""
     shares: list[list[int]] = [[] for _ in range(size)]
-    loads = [0] * size
     sizes = [inputs["input_ids"].numel() for inputs in batches]
-    for number in sorted(range(len(batches)), key=lambda at: -sizes[at]):
-        rank = loads.index(min(loads))
+    order = sorted(range(len(batches)), key=lambda at: -sizes[at])
+    ranks = to_least_loaded([sizes[number] for number in order], size)
+    for number, rank in zip(order, ranks, strict=True):
         shares[rank].append(number)
-        loads[rank] += sizes[number]
     return shares

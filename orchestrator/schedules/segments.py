@@ -51,13 +51,13 @@ def form_groups(nodes: Sequence[str], segments: int) -> list[list[int]]:
     return [[rank for at in run for rank in units[at]] for run in runs]
 
 
-def deal_segments(costs: Sequence[float], groups: int) -> list[int]:
-    """Each segment's group: in turn, the one with the least work so far.
+def to_least_loaded(costs: Sequence[float], takers: int) -> list[int]:
+    """Who takes each piece of work: in turn, the one with the least so far.
 
-    Neighbours go to different groups, so a group can start as soon as each node has read one
-    segment, and reads its next while it calibrates that.
+    Neighbouring segments then go to different groups, so a group can start as soon as each node
+    has read one segment, and reads its next while it calibrates that.
     """
-    loads = [0.0] * groups
+    loads = [0.0] * takers
     dealt = []
     for cost in costs:
         dealt.append(loads.index(min(loads)))

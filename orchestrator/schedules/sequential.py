@@ -16,10 +16,10 @@ from orchestrator.schedules.schedule import RemainingWork, Schedule, Snapshot
 from orchestrator.schedules.segment_calls import GroupCalls, SegmentWork
 from orchestrator.schedules.segments import (
     balanced,
-    deal_segments,
     default_count,
     form_groups,
     segments_of,
+    to_least_loaded,
 )
 from orchestrator.schedules.sequential_costs import SequentialCosts
 from workers.passes.sequential.role import PROBE, SequentialPass
@@ -55,7 +55,7 @@ class Sequential(Schedule):
         counts = [count for each in segments if (count := sum(b in each for b in blocks))]
         loads: Counter[int] = Counter()
         for group, count in zip(
-            deal_segments(counts, len(self.groups(nodes))), counts, strict=True
+            to_least_loaded(counts, len(self.groups(nodes))), counts, strict=True
         ):
             loads[group] += count
         return max(loads.values())
@@ -87,7 +87,7 @@ class Sequential(Schedule):
 
     def _submit(self, groups: list[GroupCalls], segments: list[SegmentWork]) -> None:
         """A group takes its segments in order, and waits only for earlier ones: no deadlock."""
-        takers = [groups[at] for at in deal_segments([s.cost for s in segments], len(groups))]
+        takers = [groups[at] for at in to_least_loaded([s.cost for s in segments], len(groups))]
         sent = [at for at, segment in enumerate(segments) if segment.forwards]
         for group in groups if len(self.cuts) > 1 else ():
             group.expect([takers[at] for at in sent if takers[at + 1] is group is not takers[at]])

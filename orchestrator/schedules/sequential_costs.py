@@ -9,7 +9,7 @@ from orchestrator.forecast.costs import TRIANGLE, CostModel, Moves, Tiering, Tra
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from orchestrator.schedules.segment_calls import CHUNKS
-from orchestrator.schedules.segments import deal_segments, form_groups, segments_of
+from orchestrator.schedules.segments import form_groups, segments_of, to_least_loaded
 from workers.errors import size
 from workers.model.experts import ExpertsSpec
 from workers.passes.sequential.role import PREFETCH_DEPTH
@@ -34,7 +34,7 @@ class SequentialCosts(CostModel):
         super().__init__(workload, hardware)
         self._groups = form_groups([place.node for place in hardware.places], len(cuts))
         self._ranges = segments_of(cuts, len(workload.blocks))
-        dealt = deal_segments(list(map(len, self._ranges)), len(self._groups))
+        dealt = to_least_loaded(list(map(len, self._ranges)), len(self._groups))
         self._segments = [
             _Segment(
                 workload.blocks[each.start : each.stop],
