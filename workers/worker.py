@@ -25,6 +25,7 @@ from workers.runtime.memory import usable_cores
 from workers.runtime.precision import full_precision
 from workers.runtime.scratch import Scratch
 from workers.runtime.timeline import Timeline
+from workers.steps.copying import copy_tensors
 from workers.storage.durable import checksum
 from workers.storage.file_server import FileClient
 from workers.storage.shards import Shard
@@ -145,11 +146,7 @@ class Worker:
     ) -> list[Shard]:
         """Write these tensors of a checkpoint, each in the type given for it."""
         with self.timeline.phase("write"):
-            checkpoint = self.context.source_reader(source).checkpoint()
-            writer = self.context.uploader.writer(stem)
-            for key, dtype in dtypes.items():
-                writer.add(key, checkpoint.read(key).to(dtype))
-            return writer.finish()
+            return copy_tensors(self.context, source, dtypes, stem)
 
     def checksum(self, path: Path) -> str:
         with self.timeline.phase("verify"):

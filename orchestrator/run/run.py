@@ -3,23 +3,18 @@
 import json
 import time
 from bisect import bisect
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from orchestrator.base.progress import describe_loss, duration
+from orchestrator.base.progress import duration
 from orchestrator.base.redaction import redact
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.export import finishing
-from orchestrator.export.assemble import write_json, write_text
-from orchestrator.export.destination import PAGE, REPORT
-from orchestrator.export.verify import verify
 from orchestrator.planning.bit_choice import describe_choice
 from orchestrator.planning.building import make_plan
 from orchestrator.report import summary
-from orchestrator.report.page import render_page
 from orchestrator.run.calibration import Calibration
 from orchestrator.run.cuts import cut_into_segments
+from orchestrator.run.exporting import Exporter
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.run.recovery import Restarts
 from orchestrator.run.sizing import Sizing
@@ -145,29 +140,13 @@ class Run:
         self._progress.notice(*summary.warnings_about(self._modules, plan.recipe.largest_damping))
 
     def _export(self) -> dict[str, Any]:
-        pool = self._pool
-        plan = self._prepared.plan
-        folder = self._destination.partial
-        with self._timeline.phase("export"):
-            self._head = finishing.round_head(pool, plan, self._task, self._destination)
-            blocks = self._journal.blocks | self._head
-            weights, left = finishing.write_export(pool, plan, blocks, self._destination)
-        if left:
-            self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
-        extra: dict[str, Any] = {"output_bytes": weights.nbytes}
-        extra["shards"] = [asdict(shard) for shard in weights.shards]
-        with self._timeline.phase("verify"):
-            write_json(folder / REPORT, extra)
-            verify(folder, partial(finishing.checksums_by_workers, pool, self._reach_output))
-        if (comparison := self._prepared.comparison) is not None:
-            with self._timeline.phase("evaluate"):
-                export = comparison.admit(folder)
-                sizes = (self._task.model.dtype, self._sizing.batch_tokens)
-                extra["evaluation"] = comparison.run(pool, export, *sizes, self._progress)
-            self._progress.say(describe_loss(extra["evaluation"]))
+        exporter = Exporter(self._prepared, self._pool, self._timeline, self._task)
+        self._head = exporter.round_head()
+        extra = exporter.assemble(self._journal.blocks | self._head)
+        exporter.verify(extra, self._reach_output)
+        extra |= exporter.evaluate(self._sizing.batch_tokens)
         report = self._report("complete") | extra
-        write_json(folder / REPORT, report)
-        write_text(folder / PAGE, render_page(report))
+        exporter.write_report(report)
         return report
 
     def _pause(self) -> dict[str, Any]:

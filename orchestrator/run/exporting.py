@@ -1,0 +1,64 @@
+"""The end of a run: its committed blocks become an export, which is checked and reported on."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from orchestrator.base.progress import describe_loss
+from orchestrator.cluster.pool import WorkerPool
+from orchestrator.export import finishing
+from orchestrator.export.assemble import write_json, write_text
+from orchestrator.export.destination import PAGE, REPORT
+from orchestrator.export.verify import verify
+from orchestrator.report.page import render_page
+from orchestrator.run.preparation import PreparedJob
+from workers.errors import some
+from workers.protocol import BlockResult, Task
+from workers.runtime.timeline import Timeline
+
+
+class Exporter:
+    def __init__(
+        self, prepared: PreparedJob, pool: WorkerPool, timeline: Timeline, task: Task
+    ) -> None:
+        self._prepared = prepared
+        self._pool = pool
+        self._timeline = timeline
+        self._task = task
+        self._destination = prepared.destination
+        self._folder = prepared.destination.partial
+        self._progress = prepared.progress
+
+    def round_head(self) -> dict[int, BlockResult]:
+        plan = self._prepared.plan
+        with self._timeline.phase("export"):
+            return finishing.round_head(self._pool, plan, self._task, self._destination)
+
+    def assemble(self, blocks: dict[int, BlockResult]) -> dict[str, Any]:
+        """Returns the report's entries on the export's files."""
+        plan = self._prepared.plan
+        with self._timeline.phase("export"):
+            weights, left = finishing.write_export(self._pool, plan, blocks, self._destination)
+        if left:
+            self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
+        return {"output_bytes": weights.nbytes, "shards": list(map(asdict, weights.shards))}
+
+    def verify(self, files: dict[str, Any], reach_output: list[bool]) -> None:
+        with self._timeline.phase("verify"):
+            write_json(self._folder / REPORT, files)
+            verify(self._folder, partial(finishing.checksums_by_workers, self._pool, reach_output))
+
+    def evaluate(self, batch_tokens: int) -> dict[str, Any]:
+        """Returns the report's entry on the loss, if the job has `--eval-data`."""
+        if (comparison := self._prepared.comparison) is None:
+            return {}
+        with self._timeline.phase("evaluate"):
+            export = comparison.admit(self._folder)
+            dtype = self._task.model.dtype
+            loss = comparison.run(self._pool, export, dtype, batch_tokens, self._progress)
+        self._progress.say(describe_loss(loss))
+        return {"evaluation": loss}
+
+    def write_report(self, report: dict[str, Any]) -> None:
+        write_json(self._folder / REPORT, report)
+        write_text(self._folder / PAGE, render_page(report))
