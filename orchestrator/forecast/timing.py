@@ -1,10 +1,19 @@
 """What one block costs one worker: its operations over the hardware's rates."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from orchestrator.forecast.hardware import Rates
 from orchestrator.forecast.workload import BlockWorkload, Workload
-from workers.steps.solving import MIN_ROWS
+from workers.compress.cholesky import PANEL
+from workers.steps.solving import MIN_ROWS, is_factored_by_panels
+
+
+class StageCost(NamedTuple):
+    rows: int
+    columns: int
+    factoring: float
+    by_rows: float
 
 
 @dataclass(frozen=True)
@@ -14,15 +23,23 @@ class BlockCost:
     forward: float
     statistics: float
     serial: float  # what a solver needs however few rows it has
-    stages: list[tuple[float, int]]  # the rest, and among how many it can be shared
+    stages: list[StageCost]
     experts: float
     preparing: float  # decoding the source, and trying factors to smooth by
     statistics_bytes: int
 
-    def solving(self, workers: int, experts: int) -> float:
-        shared = sum(seconds / min(workers, most) for seconds, most in self.stages)
-        experts_seconds = self.experts / min(workers, max(experts, 1))
-        return self.serial + shared + experts_seconds + self.preparing / workers
+    def solving(self, workers: int, experts: int, on_one_node: bool = True) -> float:
+        seconds = self.serial + self.preparing / workers
+        for stage in self.stages:
+            seconds += stage.by_rows / min(workers, max(1, stage.rows // MIN_ROWS))
+            shared = on_one_node and is_factored_by_panels(stage.rows, stage.columns, workers)
+            seconds += stage.factoring / (min(workers, stage.columns // PANEL) if shared else 1)
+        return seconds + self.experts / min(workers, max(experts, 1))
+
+    def factor_bytes(self, workers: int) -> int:
+        """The triangles that each worker of a node gets, where they share the factorization."""
+        shared = (s for s in self.stages if is_factored_by_panels(s.rows, s.columns, workers))
+        return sum(2 * each.columns * (each.columns + PANEL) for each in shared if each.factoring)
 
 
 def block_cost(workload: Workload, block: BlockWorkload, rates: Rates) -> BlockCost:
@@ -35,8 +52,11 @@ def block_cost(workload: Workload, block: BlockWorkload, rates: Rates) -> BlockC
     def sums(rows: int, columns: int) -> float:
         return columns * (columns + 2 * drifts * min(rows, columns))
 
+    def factoring(columns: int) -> float:
+        return columns**3 / 3 / rates.solver if tokens else 0
+
     def serial(columns: int, together: int = 1) -> float:
-        return columns**3 / 3 / rates.solver + columns / rates.columns / together if tokens else 0
+        return columns / rates.columns / together if tokens else 0
 
     def by_rows(rows: int, columns: int) -> float:
         if not tokens:
@@ -54,7 +74,9 @@ def block_cost(workload: Workload, block: BlockWorkload, rates: Rates) -> BlockC
         forward=(2 * active * tokens + 2 * attention) / rates.products,
         statistics=gathered * tokens / rates.products,
         serial=sum(serial(columns) for _, columns in block.stages),
-        stages=[(by_rows(m, n), max(1, m // MIN_ROWS)) for m, n in block.stages],
-        experts=sum(spec.count * (serial(n, 8) + by_rows(m, n)) for spec, (m, n) in matrices),
+        stages=[StageCost(m, n, factoring(n), by_rows(m, n)) for m, n in block.stages],
+        experts=sum(
+            spec.count * (factoring(n) + serial(n, 8) + by_rows(m, n)) for spec, (m, n) in matrices
+        ),
         statistics_bytes=sum(int(2 * sums(*stage)) for stage in block.stages),
     )

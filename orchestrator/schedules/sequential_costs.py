@@ -96,6 +96,7 @@ class SequentialCosts(CostModel):
                 loads = 1 + self._chunks(segment)
                 total += block.dense * (loads * workload.itemsize + 1) * (workers - 1)
                 total += self._cost(block).statistics_bytes * workers
+                total += self._factor_bytes(block, workers) * (workers - 1)
                 total += len(block.experts) * self._pooled_bytes(workers)
                 total += self._routed_bytes(block, workers, workload.variants)
                 total += self._routed_bytes(block, workers, 1) if segment.forwards else 0
@@ -188,11 +189,16 @@ class SequentialCosts(CostModel):
         cost = self._cost(block)
         sent: float = 2 * cost.statistics_bytes + block.dense * workload.itemsize
         sent += self._routed_bytes(block, segment.workers, workload.variants) / segment.workers
+        sent += self._factor_bytes(block, segment.workers)
         forwards = workload.variants + 1 if workload.smoothing_trials else workload.variants
         part = self._rounds(segment) / len(workload.batches)
         observing = (forwards * cost.forward + cost.statistics) * part
-        solving = cost.solving(segment.workers, sum(spec.count for spec in block.experts))
+        experts = sum(spec.count for spec in block.experts)
+        solving = cost.solving(segment.workers, experts, segment.workers <= self.hardware.per_node)
         return observing + solving + sent / self.link_among(segment.workers)
+
+    def _factor_bytes(self, block: BlockWorkload, workers: int) -> int:
+        return self._cost(block).factor_bytes(workers) if workers <= self.hardware.per_node else 0
 
     def _pooled_bytes(self, workers: int) -> float:
         """Every member gets the statistics of an expert layer's inputs, and a sample of them."""

@@ -76,7 +76,7 @@ class Channel:
         self.size = size
         self.moved: Counter[str] = Counter()  # bytes, as "sent", "to_device" and "to_host"
         self._store = store
-        self._host = host
+        self.host = host
         self._name = name
         self._group: Any = None
         self._link: Link | None = None
@@ -96,7 +96,7 @@ class Channel:
     def split(self, ranks: list[int], name: str) -> "Channel":
         """A channel among these workers, each of which must call this. It counts into `moved`."""
         name = f"{self._name}/{name}"
-        part = Channel(ranks.index(self.rank), len(ranks), self._store, self._host, name)
+        part = Channel(ranks.index(self.rank), len(ranks), self._store, self.host, name)
         part.moved = self.moved
         return part
 
@@ -106,7 +106,7 @@ class Channel:
             return
         assert self._store is not None
         store = dist.PrefixStore(self._name, self._store)
-        nccl = partial(Nccl, store, self.rank, self.size, device, TIMEOUT, self._host)
+        nccl = partial(Nccl, store, self.rank, self.size, device, TIMEOUT, self.host)
         if obstacle := self.use_link(nccl):
             log.warning("tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle)
 

@@ -1,6 +1,7 @@
 """Some of the workers, and the collectives among them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -43,6 +44,12 @@ class Group:
         if "side" not in self._channels:
             self._channels["side"] = self.channel.split(self.ranks, "side")
         return self._channels["side"]
+
+    @cached_property
+    def is_close(self) -> bool:
+        """Whether all are on one node, and no tensor between them has to cross the bus."""
+        hosts = set(self.all_gather(self.channel.host))
+        return len(hosts) == 1 and (self.channel.is_direct or self._device.type == "cpu")
 
     def share_of(self, count: int, rank: int | None = None) -> range:
         """A member's even part of so many things."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from workers.compress import kernels
+from workers.compress.cholesky import Cholesky, whole
 from workers.compress.grid import Grid
 
 DAMPING_STEPS = (1, 10, 100)
@@ -29,7 +30,9 @@ class Factors:
     damping: list[float | None]  # as a fraction of the mean diagonal; None where every step failed
 
 
-def factorize(h_Bnn: Tensor, damping: float, reorder: bool = True) -> Factors:
+def factorize(
+    h_Bnn: Tensor, damping: float, reorder: bool = True, cholesky: Cholesky = whole
+) -> Factors:
     """Factor each Hessian, raising its damping in steps until that works.
 
     Where no step works `U` is the identity, which makes the solver round to nearest.
@@ -48,9 +51,9 @@ def factorize(h_Bnn: Tensor, damping: float, reorder: bool = True) -> Factors:
             extra = damping * step * diagonal[index].mean()
             damped = h.index_select(0, reverse).gather(1, reverse.expand_as(h))
             damped.diagonal().add_(extra)
-            lower, info = torch.linalg.cholesky_ex(damped)
+            lower = cholesky(damped)
             root = lower.diagonal().flip(0)
-            if not info and root.isfinite().all():
+            if root.isfinite().all():
                 torch.div(lower.flip(0, 1), root, out=unit[index])
                 pivots[index] = root.square()
                 added[index] = extra

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from workers.compress.cholesky import Cholesky, whole
 from workers.compress.correction import STRENGTH, Correction, moved, plain_gain, shrink, unbiased
 from workers.compress.gptq import Factors, factorize, round_columns
 from workers.compress.grid import Grid, Quantized, nearest_float
@@ -143,6 +144,7 @@ def solve(
     dtype: torch.dtype,
     correction: Correction | None = None,
     given: Given | None = None,
+    cholesky: Cholesky = whole,
 ) -> list[Solution]:
     """GPTQ, SparseGPT or both, with scales stored as `dtype`. The error is that of the outputs.
 
@@ -153,7 +155,7 @@ def solve(
         shrink(hessian_Bnn, correction.tokens)
     for_pruning = ((settings.pruning and settings.pruning.damping) or settings.damping, False)
     for_rounding = (settings.damping, settings.reorder) if settings.is_gptq else for_pruning
-    factors = factorize(hessian_Bnn, *for_rounding)
+    factors = factorize(hessian_Bnn, *for_rounding, cholesky)
     w_Bnm = weight_Bmn.mT.to(torch.float32).contiguous()
     strength = None
     if correction is not None and correction.gradient_Bmn is not None:
@@ -162,7 +164,9 @@ def solve(
     dense_Bnm = w_Bnm
     keep_Bnm = None if given.keep_Bmn is None else given.keep_Bmn.mT
     if settings.is_sparsegpt or keep_Bnm is not None:
-        in_order = factors if for_rounding == for_pruning else factorize(hessian_Bnn, *for_pruning)
+        in_order = factors
+        if for_rounding != for_pruning:
+            in_order = factorize(hessian_Bnn, *for_pruning, cholesky)
         pruning = settings.pruning if settings.is_sparsegpt else None
         w_Bnm, keep_Bnm = sweep(w_Bnm, in_order, pruning, keep_Bnm)
         del in_order

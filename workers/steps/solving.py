@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workers.comm.group import Group
+from workers.compress.cholesky import PANEL, ByPanels, Cholesky, whole
 from workers.compress.correction import Correction
 from workers.compress.grid import Grid, Quantized
 from workers.compress.packing import pack, unpack
@@ -17,8 +18,13 @@ from workers.steps.finite import require_finite_activations
 from workers.steps.matrices import Stack
 from workers.steps.statistics import Statistics
 
-# Each solver factors the Hessian for itself, which is not worth it for fewer rows than this.
+# Each solver needs the whole Hessian and its factor, which is not worth it for fewer rows.
 MIN_ROWS = 192
+
+
+def is_factored_by_panels(rows: int, columns: int, workers: int) -> bool:
+    """Whether a group can share the factorization: all of it solves, and there are a few panels."""
+    return 1 < workers <= rows // MIN_ROWS and columns > 2 * PANEL
 
 
 def solve_matrices(
@@ -30,6 +36,7 @@ def solve_matrices(
     dtype: torch.dtype,
     given: Given,
     rows: slice = slice(None),
+    cholesky: Cholesky = whole,
 ) -> list[Solution]:
     """Matrices of one shape, each on its own statistics. They are these `rows` of the whole."""
     if not settings.needs.hessian or not all(each.has_hessian for each in statistics):
@@ -52,7 +59,7 @@ def solve_matrices(
             require_finite_activations(gradient_Bmn, name, task.model.dtype)
         tokens = [each.tokens + each.borrowed_tokens for each in statistics]
         correction = Correction(tokens, gradient_Bmn)
-    return solve(weights_Bmn, hessians_Bnn, settings, dtype, correction, given)
+    return solve(weights_Bmn, hessians_Bnn, settings, dtype, correction, given, cholesky)
 
 
 class GroupSolver:
@@ -83,6 +90,7 @@ class GroupSolver:
                 stack.dtype,
                 given.part(rows=rows),
                 rows,
+                self._cholesky(*stack.weight.shape),
             )
             if group.size == 1:
                 return mine
@@ -94,6 +102,14 @@ class GroupSolver:
         return Solution.stack_rows(
             [Solution(quantized=_unpacked(stored, grid), **rest) for stored, rest in parts]
         )
+
+    def _cholesky(self, rows: int, columns: int) -> Cholesky:
+        group = self._group
+        if not is_factored_by_panels(rows, columns, group.size):
+            return whole
+        if group.is_close:
+            return ByPanels(group.rank, group.size, group.broadcast)
+        return ByPanels()  # a network is slower to send the factor than a GPU is to compute it
 
     def _deal_rows(self, rows: int, columns: int) -> dict[int, slice]:
         """Rows by rank, given to the workers that have solved least so far."""
