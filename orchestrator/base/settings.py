@@ -84,6 +84,7 @@ class Sampling(Settings):
     batch_tokens: Count | None = None
     column: str | None = None
     pack: bool = False
+    assistant_only: bool = False
     data_config: str | None = None
     split: str | None = None
 

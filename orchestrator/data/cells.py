@@ -38,6 +38,13 @@ def parse_ids(value: Any) -> Any:
     return parse_cell(value)
 
 
+def as_text(value: Any) -> str:
+    """A string as it is, and anything else in JSON: a model never meets Python's way to print."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def is_missing(value: Any) -> bool:
     """None, or what pandas puts in its place."""
     is_nan = isinstance(value, float) and value != value

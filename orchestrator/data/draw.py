@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.base.settings import Sampling
+from orchestrator.data.chat.turns import shortened
 from orchestrator.data.forms import Row, read_row
 from orchestrator.data.records import Piece, Reader, Request
 from workers.errors import InputError
@@ -43,7 +44,13 @@ class Quota:
         if row.text is not None and len(row.text) > kept and not row.images:
             return replace(row, text=row.text[:kept])
         if row.ids is not None and len(row.ids) > kept // 16:
-            return replace(row, ids=row.ids[: kept // 16])
+            fits = row.mask and len(row.mask) == len(row.ids)
+            mask = row.mask and row.mask[: kept // 16 if fits else 0]
+            return replace(row, ids=row.ids[: kept // 16], mask=mask)
+        if row.messages is not None and replace(row, images=[]).size > kept:
+            # Each image needs its place in a turn.
+            turns = shortened(row.messages, kept, keeps_turns=bool(row.images))
+            return replace(row, messages=turns, revised=True)
         return row
 
 

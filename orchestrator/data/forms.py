@@ -5,13 +5,14 @@ import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.base.redaction import harmless
-from orchestrator.data.cells import is_missing, parse_cell, parse_ids
-from orchestrator.data.chat import Message, is_nonempty, is_turn, read_turns
+from orchestrator.data.cells import as_text, is_missing, parse_cell, parse_ids
+from orchestrator.data.chat.turns import Message, is_nonempty, is_turn, read_turns
 from orchestrator.data.images import bytes_held, find_images
+from orchestrator.data.masks import MASKS, read_mask
 from orchestrator.data.records import Record, Request
 from orchestrator.data.text import MAX_LINE, Where, too_long
 from workers.errors import InputError, some
@@ -20,7 +21,8 @@ _CHATS = ("messages", "conversations", "conversation")
 CONTENT = ("input_ids", *_CHATS, "text", "instruction")  # of those that a row has, the first counts
 _INPUTS = ("input", "context")
 _OUTPUTS = ("output", "response")
-_AUXILIARY = ("attention_mask", "image", "images", "tools", "system", *_INPUTS, *_OUTPUTS)
+_OF_CHATS = ("tools", "functions", "system", "history", "function_call", *_INPUTS, *_OUTPUTS)
+_AUXILIARY = ("attention_mask", "image", "images", *MASKS, *_OF_CHATS)
 _NAMES_IDS = re.compile(r"(?:^|_)(?:ids|tokens)$")
 
 
@@ -35,6 +37,8 @@ class Row:
     tools: Any = None
     images: list[Any] = field(default_factory=list)
     source: int = 0  # its source's place in a mix
+    mask: bytes | None = None  # the row's own, nonzero at the tokens that count
+    revised: bool = False  # whether the first release read it otherwise
 
     @property
     def size(self) -> int:
@@ -96,10 +100,11 @@ def read_row(record: Record, request: Request) -> Row | None:
     else:
         columns = {_form_of(value): value}
     given = {name: each for name, each in columns.items() if not is_missing(each)}
-    if "input_ids" in given and (ids := _token_ids(given, where)):
-        row: Row | None = Row(where, ids=ids)
-    else:
-        row = _text_or_chat(given, record)
+    row = _token_ids(given, where) if "input_ids" in given else None
+    if row is None:
+        row = _text_or_chat(given, record, request)
+        if row is not None and (mask := read_mask(given, None)) is not None:
+            row = replace(row, mask=mask)
     if row is None and columns and columns.keys().isdisjoint(CONTENT):
         raise unknown_columns(value, None, where)
     if row is not None and row.size > MAX_LINE and not row.images:
@@ -168,13 +173,16 @@ def _form_of(value: Any) -> str:
     return "messages" if isinstance(first, Mapping) else "input_ids"
 
 
-def _text_or_chat(given: dict[str, Any], record: Record) -> Row | None:
+def _text_or_chat(given: dict[str, Any], record: Record, request: Request) -> Row | None:
     _, where, folder = record
     images = find_images(given.get("images", given.get("image")), folder, where)
     turns = next(filter(None, (parse_cell(given[name]) for name in _CHATS if name in given)), None)
     text = "" if turns else _text(given, "text", where)
+    revised = "functions" in given
     if not turns and not text.strip() and "instruction" in given:
-        turns = _instruction(given)
+        turns = _history(given, request) + _instruction(given)
+        plain = all(isinstance(given.get(n, ""), str) for n in ("instruction", *_INPUTS, *_OUTPUTS))
+        revised = revised or not plain or "history" in given or "function_call" in given
     if not turns:
         return Row(where, text=text, images=images) if text.strip() or images else None
     messages = read_turns(turns, images, folder, where)
@@ -185,16 +193,42 @@ def _text_or_chat(given: dict[str, Any], record: Record) -> Row | None:
         messages.insert(0, {"role": "system", "content": system})
     if not isinstance(tools := parse_cell(given.get("tools")), list | tuple | None):
         raise InputError(f"{where}: tools must be a list, or such a list in JSON")
-    return Row(where, messages=messages, tools=tools, images=images)
+    if not tools and isinstance(functions := parse_cell(given.get("functions")), list):
+        tools = [{"type": "function", "function": parse_cell(each)} for each in functions]
+    tools = tools and [parse_cell(each) for each in tools]
+    return Row(where, messages=messages, tools=tools, images=images, revised=revised)
+
+
+def _history(given: dict[str, Any], request: Request) -> list[Message]:
+    """The turns before an instruction: pairs of a question and its answer, or turns."""
+    history = parse_cell(given.get("history")) or []
+    turns = []
+    for each in map(parse_cell, history if isinstance(history, list | tuple) else [None]):
+        if is_turn(each):
+            turns.append(each)
+        elif isinstance(each, list | tuple) and len(each) == 2:
+            turns += [
+                {"role": "user", "content": each[0]},
+                {"role": "assistant", "content": each[1]},
+            ]
+        else:
+            request.notice("a history that is neither turns nor pairs of them is left out")
+    return turns
 
 
 def _instruction(given: dict[str, Any]) -> list[Message]:
     def first(*names: str) -> str:
-        return next((str(given[name]) for name in names if str(given.get(name, ""))), "")
+        values = (given.get(name, "") for name in names)
+        texts = (as_text(each) if isinstance(each, dict | list) else str(each) for each in values)
+        return next(filter(None, texts), "")
 
     prompt = "\n\n".join(filter(None, (first("instruction"), first(*_INPUTS))))
     pairs = (("user", prompt), ("assistant", first(*_OUTPUTS)))
-    return [{"role": role, "content": text} for role, text in pairs if text]
+    turns: list[Message] = [{"role": role, "content": text} for role, text in pairs if text]
+    if isinstance(call := parse_cell(given.get("function_call")), dict | list) and call:
+        answer = turns.pop() if first(*_OUTPUTS) else {"role": "assistant", "content": ""}
+        turns.append(answer | {"function_call": call})
+    return turns
 
 
 def _text(given: dict[str, Any], name: str, where: Where, strict: bool = True) -> str:
@@ -206,7 +240,7 @@ def _text(given: dict[str, Any], name: str, where: Where, strict: bool = True) -
     return ""
 
 
-def _token_ids(given: dict[str, Any], where: Where) -> list[int]:
+def _token_ids(given: dict[str, Any], where: Where) -> Row | None:
     ids = parse_ids(given["input_ids"]) or []
     mask = parse_ids(given.get("attention_mask"))
     if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):  # a batch of one
@@ -216,4 +250,8 @@ def _token_ids(given: dict[str, Any], where: Where) -> list[int]:
         raise InputError(f"{where}: input_ids must be a list of whole numbers")
     if ids and mask is not None and (not isinstance(mask, list | tuple) or len(mask) != len(ids)):
         raise InputError(f"{where}: attention_mask must be as long as input_ids")
-    return list(itertools.compress(ids, mask) if mask else ids)
+    counted = read_mask(given, len(ids))
+    if counted and mask:  # one of another length is left empty, and refused only if it is used
+        counted = bytes(itertools.compress(counted, mask)) if len(counted) == len(ids) else b""
+    ids = list(itertools.compress(ids, mask) if mask else ids)
+    return Row(where, ids=ids, mask=counted) if ids else None

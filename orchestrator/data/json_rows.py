@@ -9,7 +9,7 @@ from typing import Any
 
 import ijson
 
-from orchestrator.data.chat import is_turn
+from orchestrator.data.chat.turns import is_turn
 from orchestrator.data.forms import content_names, has_content, normalize_name, useful_columns
 from orchestrator.data.records import HELD_OUT, Record
 from orchestrator.data.text import MAX_LINE, encoding_of, read_lines, too_long

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from orchestrator.data.cells import without_nulls
-from orchestrator.data.chat import is_turn
+from orchestrator.data.chat.turns import is_turn
 from orchestrator.data.columnar import rows_of
 from orchestrator.data.forms import content_names, normalize_name, useful_columns
 from orchestrator.data.records import MAX_PIECES, SPREAD, STREAM, Reader, Record, Request
@@ -98,9 +98,14 @@ def _unbatched(value: Any, column: str | None) -> list[Any]:
         columns = {name: each for name, each in listed.items() if len(each) == len(main)}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if isinstance(value, list | tuple) and 0 < len(value) <= 3 and _is_with_labels(value):
-        if len(value) == 1 or not _is_mask_of(value[1], value[0]):
-            return _unbatched(value[0], column)
-        return _unbatched({"input_ids": value[0], "attention_mask": value[1]}, None)
+        ids, *others = value
+        columns = {}
+        for each in (each for each in others if _is_shaped_as(each, ids)):
+            is_mask = each is others[0] and bool(((each == 0) | (each == 1)).all())
+            columns["attention_mask" if is_mask else "labels"] = each
+        return (
+            _unbatched({"input_ids": ids, **columns}, None) if columns else _unbatched(ids, column)
+        )
     return list(value) if _is_batch(value) else [value]
 
 
@@ -122,6 +127,5 @@ def _is_with_labels(value: Any) -> bool:
     return dimensions > 1 or (dimensions == 1 and isinstance(value, tuple))
 
 
-def _is_mask_of(mask: Any, ids: Any) -> bool:
-    alike = hasattr(ids, "shape") and getattr(mask, "shape", None) == ids.shape
-    return alike and bool(((mask == 0) | (mask == 1)).all())
+def _is_shaped_as(value: Any, ids: Any) -> bool:
+    return hasattr(ids, "shape") and getattr(value, "shape", None) == ids.shape

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.base.settings import Sampling
+from orchestrator.base.settings import Evaluation, Sampling
 from orchestrator.data.draw import Draw, Quota
 from orchestrator.data.forms import Row
 from orchestrator.data.records import Request
@@ -23,6 +23,9 @@ class Selection:
     pack_into: int | None = None  # how many full rows to make of these
     sources: int = 1
     notices: tuple[str, ...] = ()
+    name: str = "the data"  # for notices
+    asked: int | None = None  # rows to calibrate on; an evaluation makes do with any number
+    masked: bool = False  # whether only the answers' tokens count, or those that a mask marks
 
 
 def select_rows(source: Any, sampling: Sampling) -> Selection:
@@ -59,6 +62,9 @@ def select_rows(source: Any, sampling: Sampling) -> Selection:
         pack_into=sampling.samples if sampling.pack else None,
         sources=len(sources),
         notices=tuple(notice for request in requests for notice in request.notices),
+        name=requests[0].name if len(requests) == 1 else "the data",
+        asked=None if isinstance(sampling, Evaluation) else sampling.samples,
+        masked=sampling.assistant_only,
     )
 
 

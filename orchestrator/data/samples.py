@@ -1,27 +1,38 @@
-"""Encoding the chosen rows as the model's inputs: token ids, and tensors for their images."""
+"""From the chosen rows to samples: encoded, cut or packed, with a count of all that is left out."""
 
 import hashlib
-from dataclasses import dataclass, replace
-from functools import cached_property
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from orchestrator.base.redaction import harmless
-from orchestrator.data.chat import render, with_image_parts
+from orchestrator.data.chat.template import Rejected
+from orchestrator.data.encoder import Encoded, Inputs, RowEncoder
 from orchestrator.data.images import open_image
 from orchestrator.data.rows import Row, Selection
 from workers.errors import InputError
+from workers.model.tokens import COUNTED
 from workers.runtime.slabs import as_bytes
 
-Inputs = dict[str, Tensor]
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
-_SPARE_TOKENS = 256
+__all__ = ["Encoder", "Inputs", "Samples"]
+
 _PREVIEW_HEAD = 300  # characters
 _PREVIEW_TAIL = 100
+_MOST_REPEATS = 0.1  # the share of rows that may repeat others with no warning
+_REJECTED = "the chat template rejects the conversation, so the row is skipped"
+_UNCOUNTED = "no token counts for --assistant-only within --seq-len, so the row is skipped"
+_IMAGE_CUT = "an image ends past --seq-len, so the row is skipped"
+_UNMARKED = "there are neither turns nor a mask for --assistant-only, so all tokens count"
+_MASK_UNUSED = (
+    "a loss_mask, assistant_masks, completion_mask or labels is not used, and all tokens count; "
+    "see --assistant-only"
+)
 
 
 @dataclass(frozen=True)
@@ -31,87 +42,105 @@ class Samples:
     skipped: int
     packed_from: int | None = None  # rows of the data
     per_source: tuple[int, ...] = ()
-    notices: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()  # they go into the report, so they hold no text of the data
+    masks: list[Tensor] | None = None  # for `assistant_only`: true at each row's tokens that count
+    rejection: str | None = None  # the first, which may quote its row
+    revised: bool = False  # whether the first release may have given other tokens
 
     @property
     def tokens(self) -> int:
         return sum(each["input_ids"].numel() for each in self.inputs)
 
+    def with_masks(self) -> list[Inputs]:
+        if self.masks is None:
+            return self.inputs
+        return [row | {COUNTED: mask} for row, mask in zip(self.inputs, self.masks, strict=True)]
+
     def counts(self) -> dict[str, Any]:
         rows = len(self.inputs)
-        counts = {"rows": rows, "tokens": self.tokens, "cut": self.cut, "skipped": self.skipped}
-        packing = {} if self.packed_from is None else {"packed_from": self.packed_from}
-        mix = {"rows_per_source": list(self.per_source)} if len(self.per_source) > 1 else {}
-        return {**counts, **packing, **mix}
+        counts: dict[str, Any] = {"rows": rows, "tokens": self.tokens}
+        counts |= {"cut": self.cut, "skipped": self.skipped}
+        if self.masks is not None:
+            counts["counted_tokens"] = sum(int(mask.sum()) for mask in self.masks)
+        if self.packed_from is not None:
+            counts["packed_from"] = self.packed_from
+        if len(self.per_source) > 1:
+            counts["rows_per_source"] = list(self.per_source)
+        return counts
+
+    def summary(self) -> str:
+        counted = (
+            "" if self.masks is None else f", of which {self.counts()['counted_tokens']} count"
+        )
+        left_out = f"{self.cut} cut, {self.skipped} skipped"
+        return f"data: {len(self.inputs)} rows, {self.tokens} tokens{counted}; {left_out}"
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for inputs in self.inputs:
-            for name, tensor in sorted(inputs.items()):
-                digest.update(f"{name}{tuple(tensor.shape)}".encode())
-                digest.update(as_bytes(tensor).numpy().data)
-        return digest.hexdigest()
+        return _digest(self.with_masks())
+
+
+@dataclass
+class _Tally:
+    """What became of the rows so far."""
+
+    used: list[int]  # by source
+    seen: int = 0
+    cut: int = 0
+    revised: bool = False
+    rejection: str | None = None
+    remarks: Counter[str] = field(default_factory=Counter)
 
 
 class Encoder:
-    """The tokenizer and the processor are loaded only if some row needs them."""
-
     def __init__(self, folder: Path, config: Any, trust_remote_code: bool) -> None:
-        self._folder = folder
-        self._config = config
-        self._trust = trust_remote_code
-        self._notices: dict[str, None] = {}
+        self._rows = RowEncoder(folder, config, trust_remote_code)
 
     def encode(self, selection: Selection, length: int) -> Samples:
         """Cut each row to `length` tokens. With packing, rows are first joined to fill it."""
-        encoded: list[Inputs] = []
-        pending: list[int] = []  # the packed row that is being filled
-        cut = 0
-        skipped = selection.skipped
-        used = [0] * selection.sources
-        self._notices = dict.fromkeys(selection.notices)
-        for row in selection.rows:
-            if selection.pack_into and len(encoded) >= selection.pack_into:
-                break
-            inputs = self._encode(row, length)
-            ids = inputs["input_ids"]
-            # An image cannot be cut, as its features would no longer match its tokens.
-            if not ids.numel() or (row.images and self._image_tokens(ids[:, length:]).any()):
-                skipped += 1
-                continue
-            used[row.source] += 1
-            if selection.pack_into and not row.images:
-                pending += ids[0].tolist()
-                cut += len(pending) > length
-                separator = self._separator(pending, row)
-                pending += separator
-                if len(pending) >= length:
-                    encoded.append({"input_ids": torch.tensor([pending[:length]])})
-                    pending = []
-                continue
-            cut += ids.shape[1] > length
-            encoded.append(
-                {k: v[:, :length].clone() if v.shape == ids.shape else v for k, v in inputs.items()}
-            )
-        if pending and len(encoded) < (selection.pack_into or 0):
-            encoded.append({"input_ids": torch.tensor([pending[: len(pending) - len(separator)]])})
-        if not encoded:
+        tally = _Tally([0] * selection.sources)
+        usable = self._usable(selection, length, tally)
+        if selection.pack_into:
+            made = list(itertools.islice(self._packed(usable, length, tally), selection.pack_into))
+        else:
+            made = [_cut(encoded, length, tally) for _, encoded in usable]
+        notices = [f"in {n} of {tally.seen} rows, {remark}" for remark, n in tally.remarks.items()]
+        if 2 * tally.remarks[_REJECTED] > tally.seen:
+            count = f"{tally.remarks[_REJECTED]} of {tally.seen} rows are rejected"
+            raise InputError(f"{tally.rejection} ({count})")
+        if not made:
+            raise InputError(f"no row is usable: {'; '.join(notices) or 'none has any tokens'}")
+        if tally.remarks[_UNMARKED] == tally.seen:
             raise InputError(
-                f"no row is usable: each has no tokens, or an image that ends past {length} tokens"
+                "--assistant-only needs conversations, or rows with a loss_mask, assistant_masks "
+                "or labels; this data has neither"
             )
-        packed_from = sum(used) if selection.pack_into else None
-        return Samples(encoded, cut, skipped, packed_from, tuple(used), tuple(self._notices))
+        inputs = [each.inputs for each in made]
+        notices += _too_little(inputs, selection.asked, length)
+        return Samples(
+            inputs,
+            tally.cut,
+            skipped=selection.skipped + tally.seen - sum(tally.used),
+            packed_from=sum(tally.used) if selection.pack_into else None,
+            per_source=tuple(tally.used),
+            notices=(*selection.notices, *(f"{selection.name}: {each}" for each in notices)),
+            masks=[torch.tensor([_mask(each)]) for each in made] if selection.masked else None,
+            rejection=tally.rejection,
+            revised=tally.revised,
+        )
 
     def preview(self, samples: Samples) -> str:
-        """The first row as the model sees it, special tokens included, on one short line."""
+        """The first row as the model sees it, on one short line. It is for standard error alone."""
         ids = samples.inputs[0]["input_ids"][0].tolist()
-        try:
-            text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        except (InputError, KeyError, IndexError):  # rows of ids need no tokenizer that knows them
-            text = " ".join(map(str, ids))
+        counted = [False] * len(ids) if samples.masks is None else samples.masks[0][0].tolist()
+        text = ""
+        for counts, run in itertools.groupby(zip(ids, counted, strict=True), lambda each: each[1]):
+            piece = self._decode([token for token, _ in run])
+            text += f"«{piece}»" if counts else piece
         if len(text) > _PREVIEW_HEAD + _PREVIEW_TAIL:
             text = f"{text[:_PREVIEW_HEAD]} [...] {text[-_PREVIEW_TAIL:]}"
-        return f"first row ({len(ids)} tokens): {harmless(text)}"
+        marked = f", of which the {sum(counted)} in «» count" if any(counted) else ""
+        rejection = f"\nskipped {samples.rejection}" if samples.rejection else ""
+        return f"first row ({len(ids)} tokens{marked}): {harmless(text)}{rejection}"
 
     def small_examples(self, selection: Selection) -> list[Inputs]:
         """A short input with an image, if the data has any, for the check of replay."""
@@ -119,93 +148,100 @@ class Encoder:
         if row is None:
             return []
         image = open_image(row.images[0], row.where).resize((64, 64))
-        return [self._encode(Row(row.where, text="a picture", images=[image]))]
-
-    def _encode(self, row: Row, length: int = 0) -> Inputs:
         try:
+            return [self._rows.encode(Row(row.where, "a picture", images=[image]), 0, False).inputs]
+        except Rejected as error:
+            raise InputError(f"{row.where}: {error}") from error
+
+    def _usable(
+        self, selection: Selection, length: int, tally: _Tally
+    ) -> Iterator[tuple[Row, Encoded]]:
+        for row in selection.rows:
+            tally.seen += 1
+            try:
+                encoded = self._rows.encode(row, length, selection.masked)
+            except Rejected as error:
+                tally.remarks[_REJECTED] += 1
+                tally.rejection = tally.rejection or harmless(f"{row.where}: {str(error)[:300]}")
+                continue
+            tally.revised |= row.revised or encoded.revised
+            tally.remarks.update(encoded.remarks)
+            if selection.masked and encoded.mask is None:
+                tally.remarks[_UNMARKED] += 1
+            elif not selection.masked and row.mask is not None and set(row.mask) != {1}:
+                tally.remarks[_MASK_UNUSED] += 1
+            # An image cannot be cut, as its features would no longer match its tokens.
+            if row.images and self._rows.has_image_tokens(encoded.ids[length:]):
+                tally.remarks[_IMAGE_CUT] += 1
+            elif encoded.mask and not any(encoded.mask[:length]):
+                tally.remarks[_UNCOUNTED] += 1
+            elif encoded.inputs["input_ids"].numel():
+                tally.used[row.source] += 1
+                yield row, encoded
+
+    def _packed(
+        self, usable: Iterator[tuple[Row, Encoded]], length: int, tally: _Tally
+    ) -> Iterator[Encoded]:
+        ids: list[int] = []  # of the packed row that is being filled
+        mask: list[bool] = []
+        end = 0  # of the last row in it, before its separator
+        for row, encoded in usable:
             if row.images:
-                return self._with_images(row)
-            if row.messages is not None:
-                # The template writes the special tokens, so the tokenizer must not add its own.
-                ids = self._tokenize(self._chat(row), length, special=False)
-            else:
-                ids = row.ids or self._tokenize(row.text or "", length, special=True)
-        except InputError:
-            raise
-        except Exception as error:  # templates and processors raise what they like
-            raise InputError(f"{row.where}: cannot be encoded: {error}") from error
-        vocabulary = getattr(self._config.get_text_config(), "vocab_size", None)
-        if ids and vocabulary and not 0 <= min(ids) <= max(ids) < vocabulary:
-            raise InputError(f"{row.where}: token ids must be from 0 to {vocabulary - 1}")
-        return {"input_ids": torch.tensor([ids], dtype=torch.long)}
+                yield _cut(encoded, length, tally)
+                continue
+            ids += encoded.ids
+            mask += _mask(encoded)
+            end = len(ids)
+            tally.cut += end > length
+            ids += self._rows.separator(ids[-1], row)
+            mask += mask[-1:] * (len(ids) - end)
+            if len(ids) >= length:
+                yield Encoded({"input_ids": torch.tensor([ids[:length]])}, mask[:length])
+                ids = []
+                mask = []
+        if ids:
+            yield Encoded({"input_ids": torch.tensor([ids[:end]])}, mask[:end])
 
-    def _tokenize(self, text: str, length: int, special: bool) -> list[int]:
-        """Of a long text, tokenize only so much that the rest cannot change the first `length`."""
-        enough = 2 * length + _SPARE_TOKENS
-        taken = 8 * enough
-        while True:
-            ids = self._tokenizer(text[:taken], add_special_tokens=special, verbose=False)
-            if taken >= len(text) or len(ids["input_ids"]) >= enough:
-                return ids["input_ids"]
-            taken *= 4
-
-    def _separator(self, ids: list[int], row: Row) -> list[int]:
-        """The end-of-text token after a packed row, unless it has one. Templates write theirs."""
-        if row.messages is not None:
-            return []
-        end = getattr(self._config.get_text_config(), "eos_token_id", None)
-        if row.text is not None and self._tokenizer.eos_token_id is not None:
-            end = self._tokenizer.eos_token_id
-        ends = [] if end is None else [end] if isinstance(end, int) else list(end)
-        return [] if ids[-1] in ends else ends[:1]
-
-    def _chat(self, row: Row) -> str:
-        if not self._tokenizer.chat_template:
-            raise InputError(f"{row.where}: the model has no chat template; give rows of text")
-        return render(self._tokenizer, row.messages or [], row.tools, self._notices.setdefault)
-
-    def _with_images(self, row: Row) -> Inputs:
-        processor = self._processor
-        marker = str(getattr(processor, "boi_token", None) or getattr(processor, "image_token", ""))
-        text = row.text
-        if text is not None and not (marker and marker in text):
-            if processor.chat_template:
-                row = replace(row, messages=[{"role": "user", "content": text}])
-                text = None
-            else:
-                text = f"{marker * len(row.images)}\n{text}"
-        if text is None:
-            turns = with_image_parts(row.messages or [], len(row.images))
-            text = processor.apply_chat_template(turns, tokenize=False)
-        start = processor.tokenizer.bos_token
-        made = processor(
-            text=[text],
-            images=[[open_image(image, row.where) for image in row.images]],
-            add_special_tokens=not (start and text.startswith(start)),
-            return_tensors="pt",
-        )
-        return {name: value for name, value in made.items() if isinstance(value, Tensor)}
-
-    def _image_tokens(self, ids: Tensor) -> Tensor:
-        token = getattr(self._config, "image_token_id", None)
-        return torch.ones_like(ids, dtype=torch.bool) if token is None else ids == token
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        # Without its files transformers makes an empty tokenizer, and says nothing.
-        if not any(any(self._folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-            raise InputError(f"{self._folder} has no tokenizer; add one, or give rows of input_ids")
-        return self._load(transformers.AutoTokenizer, "tokenizer")
-
-    @cached_property
-    def _processor(self) -> Any:
-        processor = self._load(transformers.AutoProcessor, "processor")
-        if not hasattr(processor, "image_processor"):
-            raise InputError(f"the data has images, but {self._folder} has no image processor")
-        return processor
-
-    def _load(self, auto_class: Any, what: str) -> Any:
+    def _decode(self, ids: list[int]) -> str:
         try:
-            return auto_class.from_pretrained(self._folder, trust_remote_code=self._trust)
-        except Exception as error:
-            raise InputError(f"cannot load the {what} of {self._folder}: {error}") from error
+            return self._rows.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        except (InputError, KeyError, IndexError):  # rows of ids need no tokenizer that knows them
+            return " ".join(map(str, ids))
+
+
+def _mask(encoded: Encoded) -> list[bool]:
+    return encoded.mask or [True] * encoded.inputs["input_ids"].numel()
+
+
+def _cut(encoded: Encoded, length: int, tally: _Tally) -> Encoded:
+    shape = encoded.inputs["input_ids"].shape
+    tally.cut += shape[1] > length
+    inputs = {
+        k: v[:, :length].clone() if v.shape == shape else v for k, v in encoded.inputs.items()
+    }
+    return Encoded(inputs, encoded.mask and encoded.mask[:length])
+
+
+def _too_little(inputs: list[Inputs], asked: int | None, length: int) -> list[str]:
+    """Too few different tokens leave the Hessians short of rank, which nothing later shows."""
+    if asked is None:
+        return []
+    notices = []
+    if len(inputs) < asked:
+        notices.append(f"it gives only {len(inputs)} rows of the {asked} that --samples asks for")
+    repeats = len(inputs) - len({_digest([each]) for each in inputs})
+    if repeats > _MOST_REPEATS * len(inputs):
+        notices.append(
+            f"{repeats} of {len(inputs)} rows are identical to an earlier one in their first "
+            f"{length} tokens, so they add nothing"
+        )
+    return notices
+
+
+def _digest(rows: list[Inputs]) -> str:
+    digest = hashlib.sha256()
+    for inputs in rows:
+        for name, tensor in sorted(inputs.items()):
+            digest.update(f"{name}{tuple(tensor.shape)}".encode())
+            digest.update(as_bytes(tensor).numpy().data)
+    return digest.hexdigest()

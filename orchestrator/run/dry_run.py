@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.base.progress import duration
+from orchestrator.base.progress import Progress, duration
 from orchestrator.base.settings import PlanRequest
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.rows import Selection
@@ -19,6 +19,7 @@ from orchestrator.forecast.hardware import DOWNLOAD_BYTES_PER_S, Hardware
 from orchestrator.forecast.requirements import Requirements
 from orchestrator.forecast.workload import shapes_of
 from orchestrator.planning.building import make_plan
+from orchestrator.planning.counting import refuse_unmasked
 from orchestrator.planning.hub import find
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
@@ -45,7 +46,12 @@ def dry_run(
     recipe = with_history(recipe, source.folder)
     plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
     samples = model_info.encode(rows, job.seq_len) if rows and recipe.needs_data else None
-    notices += samples.notices if samples else ()
+    if samples is not None:
+        refuse_unmasked(plan, samples)
+        notices += samples.notices
+        progress = Progress(job.quiet)
+        progress.show(samples.summary())
+        progress.show(model_info.encoder.preview(samples))
     shards = {tensor.file for tensor in model_info.checkpoint.stored.values()}
     if job.download is None and source.repo and (job.gpu or not all(map(Path.exists, shards))):
         hardware = replace(hardware, download=DOWNLOAD_BYTES_PER_S)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from workers.errors import RunError
+from workers.model.tokens import COUNTED, Masks
 
 
 class Keep(enum.IntEnum):
@@ -50,6 +51,11 @@ class Activations:
         """`[batch, tokens]`, true at real tokens; None if all are real."""
         mask = self.inputs.get("attention_mask")
         return None if mask is None or bool(mask.all()) else mask.bool()
+
+    @property
+    def masks(self) -> Masks:
+        real = self.padding_mask
+        return Masks(real, self.inputs.get(COUNTED, real))
 
 
 class BlockCall:
@@ -215,7 +221,7 @@ class Replay:
                 forwards[module] = partial(recorded, list(activations.entry[name]), module.forward)
             elif not activations.outputs:
                 forwards[module] = partial(recording, name, module.forward)
-        inputs = activations.inputs
+        inputs = {name: each for name, each in activations.inputs.items() if name != COUNTED}
         if self.omits_mask and set(inputs) == {"input_ids", "attention_mask"}:
             inputs = {"input_ids": inputs["input_ids"]}
         with overridden(forwards), _without_users_hooks(self.blocks):

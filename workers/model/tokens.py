@@ -1,8 +1,19 @@
-"""Matching the rows of a tensor inside a block to tokens, so that padding can be left out."""
+"""Matching the rows of a tensor inside a block to tokens, so that some can be left out."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor
+
+# Among a micro-batch's inputs, so that it travels and is saved with them. No model is given it.
+COUNTED = "counted_tokens"
+
+
+class Masks(NamedTuple):
+    """Each is `[batch, tokens]`, or None for all tokens."""
+
+    real: Tensor | None  # not padding: these are run, as later tokens read them
+    counted: Tensor | None  # those of them that statistics take
 
 
 def is_by_token(x: Tensor, batch: int, length: int) -> bool:
@@ -17,7 +28,7 @@ def is_by_token(x: Tensor, batch: int, length: int) -> bool:
 
 
 def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
-    """The rows of `x`, as `[rows, width]`, without those of padding."""
+    """The rows of `x`, as `[rows, width]`, at the tokens where the mask is true."""
     if mask is not None:
         if not is_by_token(x, *mask.shape):
             raise ValueError(f"{tuple(x.shape)} is not laid out by the tokens {tuple(mask.shape)}")

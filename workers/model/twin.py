@@ -27,7 +27,7 @@ from workers.model.replay import (
     overridden,
     without_cache,
 )
-from workers.model.tokens import is_by_token
+from workers.model.tokens import COUNTED, is_by_token
 from workers.offload.stacks import find_stacks
 
 _BATCH = 2
@@ -49,7 +49,7 @@ class ModelTraits:
     needs_mask: bool  # whether the real tokens of right-padded text change without their mask
 
     def activations_of(self, inputs: dict[str, Any]) -> Activations:
-        seen = set(inputs) <= self.inputs
+        seen = inputs.keys() - {COUNTED} <= self.inputs
         return Activations(inputs, self.keep if seen else max(self.keep, Keep.ENTRY_OUTPUTS))
 
 

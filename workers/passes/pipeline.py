@@ -113,7 +113,7 @@ class PipelinePass(CalibrationPass):
             for number, activations in self._ring.arrivals(_TAG, index, self._batches):
                 call = call_for(activations)
                 answers = self._answers(known, number, self._context.activations.take)
-                with overridden(answers), observer.watching(activations.padding_mask, not last):
+                with overridden(answers), observer.watching(activations.masks, not last):
                     output = block.module(*call.args, **call.kwargs)
                     if not last:
                         advanced = self._model.replay.advance(activations, call, output)

@@ -110,7 +110,7 @@ def test_a_system_prompt_and_a_context_have_their_own_columns(encode):
 def test_tools_calls_and_reasoning_reach_the_template(encode):
     template = (
         "{{ tools[0].function.name }} {% for m in messages %}{{ m.reasoning_content }} "
-        "{{ m.content + ' ' }}{% if 'tool_calls' in m %}"
+        "{{ m.content + ' ' }}{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.name }} "
         "{% for k, v in m.tool_calls[0].function.arguments.items() %}{{ k }} {{ v }} {% endfor %}"
         "{% endif %}{% endfor %}"
     )
@@ -120,11 +120,15 @@ def test_tools_calls_and_reasoning_reach_the_template(encode):
         {"role": "assistant", "content": None, "thinking": "w11", "tool_calls": [call]},
     ]
     row = {"messages": turns, "tools": json.dumps([{"function": {"name": "w10"}}])}
-    samples = encode([row], template)
-    assert (ids_of(samples), samples.notices) == ([[10, 4, 11, 12, 13]], ())
-    plain = encode([row])
+    samples = encode([row], template, samples=1)
+    assert (ids_of(samples), samples.notices) == ([[10, 4, 11, 10, 12, 13]], ())
+    plain = encode([row], samples=1)
     assert ids_of(plain) == [[1, 2, 4, 3]]
-    assert [each.split("place for ")[1][:5] for each in plain.notices] == ["reaso", "tools"]
+    assert [each.split("place for ")[1] for each in plain.notices] == [
+        "tools",
+        "reasoning",
+        "tool calls",
+    ]
 
 
 def test_short_rows_are_packed_into_full_ones(encode):
@@ -159,17 +163,23 @@ def test_a_seed_fixes_the_draw():
     assert draw(1) == draw(1) != draw(2)
 
 
-@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
-def test_rows_with_images_go_through_the_processor_and_the_tower(run, tiny, tmp_path, schedule):
-    source = shutil.copytree(tiny("llava"), tmp_path / "model")
+def save_processor(source, **settings):
     processor = transformers.LlavaProcessor(
         transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32),
         tokenizer(extra_special_tokens={"image_token": "<image>"}),
         patch_size=8,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
+        **settings,
     )
     processor.save_pretrained(source)
+    return processor
+
+
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+def test_rows_with_images_go_through_the_processor_and_the_tower(run, tiny, tmp_path, schedule):
+    source = shutil.copytree(tiny("llava"), tmp_path / "model")
+    processor = save_processor(source)
     torch.manual_seed(0)
     images = [Image.fromarray(torch.randint(256, (40, 40, 3)).byte().numpy()) for _ in range(6)]
     with (tmp_path / "rows.jsonl").open("w") as file:
@@ -189,3 +199,23 @@ def test_rows_with_images_go_through_the_processor_and_the_tower(run, tiny, tmp_
     (expected,) = solve(layer.weight.detach()[None], (x.T @ x)[None], settings, torch.float32)
     (ours,) = (v for k, v in decode(out).items() if "language" in k and ".0.self_attn.q_" in k)
     assert torch.isclose(ours, expected.quantized.dense(), atol=1e-6).float().mean() > 0.95
+
+
+def test_the_answers_of_rows_with_images_count(run, tiny, tmp_path):
+    source = shutil.copytree(tiny("llava", layers=2), tmp_path / "model")
+    template = (
+        "{% for m in messages %}{{ m.role }} {% for p in m.content %}"
+        "{{ '<image>' if p.type == 'image' else p.text }} {% endfor %}{% endfor %}"
+    )
+    save_processor(source, chat_template=template)
+    turns = [{"role": "user", "content": "a w20"}, {"role": "assistant", "content": "b c w21"}]
+    rows = [{"messages": turns, "image": Image.new("RGB", (40, 40), "teal")}, {"messages": turns}]
+    sampling = Sampling(shuffle=False, assistant_only=True)
+    config = transformers.AutoConfig.from_pretrained(source)
+    samples = Encoder(source, config, False).encode(select_rows(rows, sampling), 64)
+    assert [len(row) for row in ids_of(samples)] == [24, 7]
+    for inputs, mask in zip(samples.inputs, samples.masks, strict=True):
+        assert inputs["input_ids"][mask].tolist() == [5, 6, 21]
+    for schedule in ("pipeline", "sequential"):
+        _, report = run(source, data=rows, schedule=schedule, assistant_only=True)
+        assert {module["tokens"] for module in report["modules"]} == {6}

@@ -1,7 +1,5 @@
-"""Conversations: reading turns as datasets store them, and rendering them with a chat template."""
+"""Reading turns as datasets store them."""
 
-import json
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,6 @@ from orchestrator.data.text import Where
 from workers.errors import InputError, some
 
 Message = dict[str, Any]
-Notice = Callable[[str], object]
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -20,7 +17,9 @@ _ROLES = {
     **dict.fromkeys(("observation", "function_response"), "tool"),
     "human": "user",
 }
-_FIELDS = {"role", "content", "from", "value", "tool_calls", *REASONING}
+_BESIDE_CONTENT = ("tool_calls", "function_call", *REASONING)
+_FIELDS = {"role", "content", "from", "value", *_BESIDE_CONTENT}
+_STUB = 100  # characters; no role, id or function's name is longer
 
 
 def is_turn(value: Any) -> bool:
@@ -38,7 +37,7 @@ def read_turns(turns: Any, images: list[Any], folder: Path, where: Where) -> lis
 def is_nonempty(message: Message) -> bool:
     content = message["content"]
     spoken = content.strip() if isinstance(content, str) else content
-    return bool(spoken) or any(message.get(name) for name in ("tool_calls", *REASONING))
+    return bool(spoken) or any(message.get(name) for name in _BESIDE_CONTENT)
 
 
 def _message(turn: Any, images: list[Any], folder: Path, where: Where) -> Message:
@@ -78,26 +77,6 @@ def _part(part: Any, images: list[Any], folder: Path, where: Where) -> Any:
     return {"type": "image"}
 
 
-def render(tokenizer: Any, stored: list[Message], tools: Any, notice: Notice) -> str:
-    """Turns go in as they are stored, and in a simpler form if the template cannot take that."""
-    template = str(tokenizer.chat_template)
-    messages = [_with_reasoning(each, template, notice) for each in stored]
-    if tools and "tools" not in template:
-        notice("the model's chat template has no place for tools, so they are left out")
-
-    def write(turns: list[Message]) -> str:
-        return tokenizer.apply_chat_template(turns, tools=tools, tokenize=False)
-
-    simplified = [_simplified(each) for each in messages]
-    try:
-        text = write(messages)
-    except Exception:  # templates raise what they like
-        return write(simplified)
-    # A template that expects strings may print a list of parts as Python would, without failing.
-    parts = [each["content"] for each in messages if isinstance(each["content"], list)]
-    return write(simplified) if any(each and str(each) in text for each in parts) else text
-
-
 def with_image_parts(stored: list[Message], images: int) -> list[Message]:
     """The turns with content as parts. Images with no place get one in the first user turn."""
     messages = []
@@ -105,39 +84,58 @@ def with_image_parts(stored: list[Message], images: int) -> list[Message]:
         content = message.get("content") or ""
         parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
         messages.append({**message, "content": list(parts)})
-    placed = sum(part.get("type") == "image" for each in messages for part in each["content"])
+    placed = sum(each["content"].count({"type": "image"}) for each in messages)
     first = next((each for each in messages if each["role"] == "user"), messages[0])
     first["content"][:0] = [{"type": "image"}] * (images - placed)
     return messages
 
 
-def _with_reasoning(message: Message, template: str, notice: Notice) -> Message:
-    """Copy a turn's reasoning to the field that this template reads."""
-    reasoning = next((message[name] for name in REASONING if message.get(name)), None)
-    if reasoning is None:
-        return message
-    read = [name for name in REASONING if re.search(rf"""[.'"]{name}\b""", template)]
-    if not read:
-        notice("the model's chat template has no place for reasoning, so it is left out")
-    if any(message.get(name) for name in read):
-        return message
-    return message | dict.fromkeys(read, reasoning)
+def calls_of(turn: Message) -> list[Message]:
+    """Each as `{"type": "function", "function": {"name": ..., "arguments": {...}}}`."""
+    stored = turn.get("tool_calls") or parse_cell(turn.get("function_call")) or []
+    calls = []
+    for call in map(parse_cell, stored if isinstance(stored, list | tuple) else [stored]):
+        call = dict(call) if isinstance(call, Mapping) else {"name": call}
+        if not isinstance(function := parse_cell(call.get("function")), Mapping):
+            function = {k: v for k, v in call.items() if k not in ("id", "type")}
+            call = {k: v for k, v in call.items() if k == "id"}
+        function = dict(function)
+        arguments = (
+            function["arguments"] if "arguments" in function else function.pop("parameters", None)
+        )
+        function["arguments"] = parse_cell(arguments) or {}
+        calls.append(call | {"type": "function", "function": function})
+    return calls
 
 
-def _simplified(message: Message) -> Message:
-    """Text parts as one string, and a call's arguments as an object instead of JSON."""
-    if isinstance(content := message["content"], list):
-        texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        if all(isinstance(text, str) for text in texts):
-            message = message | {"content": "\n".join(map(str, texts))}
-    if isinstance(calls := message.get("tool_calls"), list):
-        message = message | {"tool_calls": [_parsed_call(call) for call in calls]}
-    return message
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy with each string changed, other than the keys."""
+    if isinstance(value, Mapping):
+        return {key: map_strings(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
 
 
-def _parsed_call(call: Any) -> Any:
-    try:
-        function = call["function"]
-        return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
-    except (KeyError, TypeError, ValueError):
-        return call
+def shortened(turns: list[Message], characters: int, keeps_turns: bool) -> list[Message]:
+    """The first so many characters, and stubs of the turns from the user's last one on.
+
+    Those stay because a template may write earlier turns otherwise if they are the last.
+    """
+    left = characters
+
+    def cut(text: str) -> str:
+        nonlocal left
+        text = text[: max(left, _STUB)]
+        left -= len(text)
+        return text
+
+    last = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    kept = []
+    skipping = False
+    for at, turn in enumerate(turns):
+        skipping = at < last and (skipping or (left <= 0 and turn["role"] == "user"))
+        if keeps_turns or not skipping:
+            calls = calls_of(turn)  # parsed first, as JSON cannot be cut
+            kept.append(map_strings(turn | {"tool_calls": calls} if calls else turn, cut))
+    return kept

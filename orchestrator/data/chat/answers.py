@@ -1,0 +1,96 @@
+"""Where the assistant's answers lie in a rendered conversation."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from orchestrator.data.chat.marks import MARK, mark
+from orchestrator.data.chat.template import Rejected, Rendered, Template
+from orchestrator.data.chat.turns import Message
+from orchestrator.data.masks import shared_length
+
+_GENERATION = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_OPEN_TAG = re.compile(r"<[^<>]*\Z")  # what two different tags have in common
+_OTHER = mark(0)
+
+
+def answer_spans(template: Template, rendered: Rendered) -> Iterator[tuple[int, int]]:
+    """Of characters, in order. Each costs two renderings, so take only those that are needed.
+
+    An answer is what `{% generation %}` encloses. Without that, it runs from where any other answer
+    would be written differently to the end of its turn, so it has its reasoning and its calls.
+    """
+    source = template.owner.chat_template
+    if isinstance(source, dict):
+        has_own = rendered.chat.tools is not None and "tool_use" in source
+        source = source["tool_use" if has_own else "default"]
+    if _GENERATION.search(source):
+        tokenizer = getattr(template.owner, "tokenizer", template.owner)
+        _, (spans,) = render_jinja_template(
+            [template.turns_of(rendered.chat)],
+            rendered.chat.tools,
+            chat_template=source,
+            return_assistant_tokens_mask=True,
+            **tokenizer.special_tokens_map,
+        )
+        yield from spans
+        return
+    # Only a mark's first place, as a tool's result may repeat the name in its call.
+    places: dict[str, re.Match[str]] = {}
+    for place in MARK.finditer(rendered.marked_text):
+        places.setdefault(place[0], place)
+    for at, turn in enumerate(rendered.marked_chat.turns):
+        own = set(MARK.findall(str(turn))) if turn["role"] == "assistant" else ()
+        if found := [place for each, place in places.items() if each in own]:
+            start = _start(template, rendered, at, found[0])
+            end = _end(template, rendered, at, found[-1])
+            yield _unmarked(rendered, start), _unmarked(rendered, end)
+
+
+def _start(template: Template, rendered: Rendered, at: int, first: re.Match[str]) -> int:
+    """Compared from the mark before, as turns further back may change with what follows them."""
+    turns = rendered.marked_chat.turns
+    as_parts = isinstance(turns[at]["content"], list)
+    other = {
+        "role": "assistant",
+        "content": [{"type": "text", "text": _OTHER}] if as_parts else _OTHER,
+    }
+    before, found, _ = _written(template, rendered, [*turns[:at], other]).partition(_OTHER)
+    head = rendered.marked_text[: first.start()]
+    if not found:
+        return len(head)
+    gap = MARK.split(head)[-1]
+    header = gap[: shared_length(gap, MARK.split(before)[-1])]
+    return len(head) - len(gap) + len(_OPEN_TAG.sub("", header))
+
+
+def _end(template: Template, rendered: Rendered, at: int, last: re.Match[str]) -> int:
+    """The turn has what follows its last text both here and where the conversation ends with it."""
+    turns = rendered.marked_chat.turns[: at + 1]
+    after = _written(template, rendered, turns).partition(last[0])[2]
+    rest = rendered.marked_text[last.end() :]
+    shared = rest[: shared_length(after, rest)]
+    if _OPEN_TAG.search(shared) and ">" not in shared:  # a last turn ends with another tag
+        return last.end() + rest.find(">") + 1
+    return last.end() + len(_OPEN_TAG.sub("", shared))
+
+
+def _written(template: Template, rendered: Rendered, turns: list[Message]) -> str:
+    """Nothing if the template refuses to end there. The answer then ends with its own text."""
+    with suppress(Rejected):
+        return template.write(replace(rendered.marked_chat, turns=turns))
+    return ""
+
+
+def _unmarked(rendered: Rendered, place: int) -> int:
+    """A place in the marked text, in the real one. They may differ on one side of it."""
+    before = MARK.sub("", rendered.marked_text[:place])
+    if rendered.text.startswith(before):
+        return len(before)
+    after = MARK.sub("", rendered.marked_text[place:])
+    if rendered.text.endswith(after):
+        return len(rendered.text) - len(after)
+    raise Rejected("its answers cannot be found in what the chat template makes of it")

@@ -1,0 +1,144 @@
+"""The one place where a conversation becomes text: all is there, or `remarks` say what is not."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.data.cells import as_text
+from orchestrator.data.chat.forms import MOVES, Chat, Form, forms_of, has_parts, in_form, standard
+from orchestrator.data.chat.marks import MARK, Marked
+from orchestrator.data.chat.turns import REASONING
+
+
+class Rejected(Exception):
+    """The template takes a conversation in no form. The message may quote the conversation."""
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    chat: Chat  # in the form that the template got
+    marked_text: str
+    marked_chat: Chat
+    remarks: list[str]  # for notices, so they hold nothing of the conversation
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """What became of a marked conversation in one form."""
+
+    form: Form
+    chat: Chat
+    text: str
+    printed: list[str]  # kinds of things that came out as Python or JSON shows their containers
+    missing: list[str]
+
+    @property
+    def moves(self) -> list[str]:
+        return [MOVES[rewrite] for rewrite in self.form if rewrite in MOVES]
+
+    @property
+    def lost(self) -> set[str]:
+        return {*self.printed, *self.missing}
+
+    @property
+    def faults(self) -> tuple[int, int, int]:
+        return len(self.printed), len(self.missing), len(self.moves)
+
+
+class Template:
+    def __init__(self, owner: Any) -> None:
+        """`owner` is a tokenizer or a processor."""
+        self.owner = owner
+        self._source = str(owner.chat_template)
+        self._reasoning = [n for n in REASONING if re.search(rf"""[.'"]{n}\b""", self._source)]
+        # By shape, the forms that searches gave, with what each still lost.
+        self._forms: dict[Hashable, list[tuple[Form, set[str]]]] = defaultdict(list)
+
+    def render(self, stored: Chat) -> Rendered:
+        chat = standard(stored, knows_developer="developer" in self._source)
+        trial = self._best(Marked(chat, self._source))
+        chat = in_form(chat, trial.form)
+        remarks = [
+            *(
+                f"text is left out, as the chat template has no place for {k}"
+                for k in trial.missing
+            ),
+            *(f"the chat template itself writes {kind} as Python does" for kind in trial.printed),
+            *(f"{move}, as the chat template has no other place for them" for move in trial.moves),
+        ]
+        return Rendered(self.write(chat), chat, trial.text, trial.chat, [*dict.fromkeys(remarks)])
+
+    def write(self, chat: Chat) -> str:
+        try:
+            turns = self.turns_of(chat)
+            return self.owner.apply_chat_template(turns, tools=chat.tools, tokenize=False)
+        except Exception as error:  # templates raise what they like
+            raise Rejected(f"the chat template rejects it: {error}") from error
+
+    def turns_of(self, chat: Chat) -> list[dict[str, Any]]:
+        """With their reasoning under each name that this template reads."""
+        name = REASONING[0]
+        return [t | dict.fromkeys(self._reasoning, t[name]) if name in t else t for t in chat.turns]
+
+    def _best(self, marked: Marked) -> _Trial:
+        """A search may render hundreds of forms, so its result serves later rows of that shape."""
+        shape = _shape(marked.chat)
+        for form, lost in self._forms[shape]:
+            with suppress(Rejected):
+                if (trial := self._try(marked, form)).lost <= lost:
+                    return trial
+        best = self._search(marked)
+        self._forms[shape].append((best.form, best.lost))
+        return best
+
+    def _search(self, marked: Marked) -> _Trial:
+        errors = []
+        best = None
+        for form in forms_of(marked.chat):
+            try:
+                trial = self._try(marked, form)
+            except Rejected as error:
+                errors.append(MARK.sub("", str(error)))
+                continue
+            if best is None or trial.faults < best.faults:
+                best = trial
+            if not any(best.faults):
+                break
+        if best is None:
+            raise Rejected(errors[0])
+        return best
+
+    def _try(self, marked: Marked, form: Form) -> _Trial:
+        chat = in_form(marked.chat, form)
+        text = self.write(chat)
+        return _Trial(form, chat, text, _printed(chat, text), marked.missing_from(text))
+
+
+def _shape(chat: Chat) -> Hashable:
+    """What decides the best form, but for the number of turns and their text."""
+    turns = frozenset(
+        (before, turn["role"], type(turn["content"]), bool(turn["content"]), frozenset(turn))
+        for before, turn in zip([None, *(t["role"] for t in chat.turns)], chat.turns, strict=False)
+    )
+    return turns, chat.turns[-1]["role"], bool(chat.tools)
+
+
+def _printed(chat: Chat, text: str) -> list[str]:
+    """A template that expects a string prints a list or a mapping without failing."""
+    values = [("tools", t.get("function", t)) for t in chat.tools or () if isinstance(t, dict)]
+    shown = []
+    for turn in chat.turns:
+        if has_parts(turn):
+            shown += [("content", way(part)) for part in turn["content"] for way in (str, as_text)]
+        else:
+            values.append(("content", turn["content"]))
+        for call in turn.get("tool_calls", ()):
+            function = call.get("function", call)
+            values += [("tool calls", function), ("tool calls", function["arguments"])]
+    # Without a quote, as in `[1, 2]`, Python's way is JSON's too.
+    shown += [(k, str(v)) for k, v in values if isinstance(v, dict | list) and "'" in str(v)]
+    return [kind for kind, each in shown if each in text]
