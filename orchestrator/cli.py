@@ -30,6 +30,9 @@ Data = Annotated[
 Column = Annotated[Text, Option(help="The column that holds each row.")]
 DataConfig = Annotated[Text, Option(help="A Hub dataset's config.")]
 Split = Annotated[Text, Option(help="A dataset's split.")]
+AssistantOnly = Annotated[
+    bool, Option("--assistant-only", help="Count only the answers' tokens, or a row's mask's.")
+]
 Revision = Annotated[Text, Option(help="Of a model on the Hub.")]
 Address = Annotated[Text, Option(help="A Ray cluster: auto or HOST:PORT. [default: RAY_ADDRESS]")]
 Wait = Annotated[float | None, Option(metavar="SECONDS", help="For room on the cluster.")]
@@ -58,6 +61,7 @@ def quantize(
     data_config: DataConfig = None,
     split: Split = None,
     pack: Annotated[bool, Option("--pack", help="Join short rows up to --seq-len.")] = False,
+    assistant_only: AssistantOnly = False,
     revision: Revision = None,
     recipe: Annotated[
         Text,
@@ -151,6 +155,7 @@ def evaluate(
     column: Column = None,
     data_config: DataConfig = None,
     split: Split = None,
+    assistant_only: AssistantOnly = False,
     revision: Revision = None,
     samples: Annotated[Number, Option(help="The first rows to use. [default: 16]")] = None,
     seq_len: SeqLen = None,

@@ -47,6 +47,8 @@ def run(rows, tmp_path):
     def call(model, out=None, data=rows, **options):
         out = out or tmp_path / f"out-{len(list(tmp_path.iterdir()))}"
         defaults = {"group_size": 32, "threads": 1, "quiet": True, "no_shuffle": True}
+        if data is rows:
+            defaults["samples"] = len(rows)  # more would give a warning
         if options.get("scheme") == "FP8_DYNAMIC":
             del defaults["group_size"]
         return out, quantize(model, out, data, **defaults | options)

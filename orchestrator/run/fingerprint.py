@@ -33,7 +33,14 @@ class Fix:
 
 
 # Add one where a change alters the tokens or the stored layout, and old blocks are not converted.
-FIXES: list[Fix] = []
+FIXES: list[Fix] = [
+    Fix(
+        name="rows-as-served",
+        summary="chats and rendered text now reach the model as they would when it is served",
+        applies=lambda job: job.samples is not None and job.samples.revised,
+        alters=("data",),
+    ),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,16 +69,21 @@ class Fingerprint:
     def fixes(self) -> list[Fix]:
         return [fix for fix in FIXES if fix.applies(self)]
 
-    def fixes_since(self, recorded: list[str]) -> list[Fix]:
-        """Those that apply to this job, and that a run with the `recorded` ones did not have."""
-        return [fix for fix in self.fixes if fix.name not in recorded]
+    def fixes_since(self, recorded: list[str], before: dict[str, Any]) -> list[Fix]:
+        """Those that a run with the `recorded` ones lacked, unless what they alter is the same."""
+        return [
+            fix
+            for fix in self.fixes
+            if fix.name not in recorded
+            and (not fix.alters or any(before.get(n) != self.record[n] for n in fix.alters))
+        ]
 
     def mismatch(self, before: dict[str, Any], fixes: list[str], contents: str) -> str | None:
         """How a run with this record, these fixes and a model of these `contents` differs."""
         if unknown := set(fixes) - {fix.name for fix in FIXES}:
             return f"from a later version of Shardline, with the fix {some(sorted(unknown))}"
         now = _without_new_defaults(self.recipe, self.record, before)
-        excused = {entry for fix in self.fixes_since(fixes) for entry in fix.alters}
+        excused = {entry for fix in self.fixes_since(fixes, before) for entry in fix.alters}
         # The model is read only if its files' dates differ.
         if before.get("model") != now["model"] and contents and contents == self.model.contents:
             excused.add("model")

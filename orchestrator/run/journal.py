@@ -119,7 +119,7 @@ class Journal:
         contents = notes.get("contents", "")
         if problem := fingerprint.mismatch(header.fingerprint, header.fixes, contents):
             raise _CannotResume(problem)
-        self.outdated_by = fingerprint.fixes_since(header.fixes)
+        self.outdated_by = fingerprint.fixes_since(header.fixes, header.fingerprint)
         if self.outdated_by:
             return
         cuts = notes.get("cuts", [0])

@@ -8,6 +8,7 @@ from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
 from orchestrator.export.destination import Destination
 from orchestrator.planning.building import make_plan
+from orchestrator.planning.counting import refuse_unmasked
 from orchestrator.planning.hub import ModelSource
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
@@ -55,6 +56,8 @@ def prepare(
     plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
     schedule = schedule_for(job, plan)
     samples = model_info.encode(used, job.seq_len) if used else None
+    if samples is not None:
+        refuse_unmasked(plan, samples)
     judged = model_info.encode(eval_rows, job.seq_len) if eval_rows else None
     comparison = Comparison(model_info, judged) if judged else None
     destination.require_space(plan.output_bytes)
@@ -97,8 +100,7 @@ def _announce(prepared: PreparedJob, unused_data: bool) -> None:
         f"{plan.recipe.summary}"
     )
     if prepared.samples is not None:
-        line = "data: {rows} rows, {tokens} tokens; {cut} cut, {skipped} skipped"
-        progress.say(line.format(**prepared.samples.counts()))
+        progress.say(prepared.samples.summary())
         progress.show(plan.model_info.encoder.preview(prepared.samples))
     if unused_data:
         progress.notice("plain rounding does not use the calibration data")

@@ -106,6 +106,8 @@ class ShardedModel:
         """
         owners = self._owners
         sampling = Sampling.parse(flags_as_settings(options))
+        if sampling.assistant_only:
+            raise InputError("assistant_only is for quantize and evaluate; fn sees whole rows")
         samples = owners.model_info.encode(select_rows(data, sampling), sampling.seq_len)
         for notice in samples.notices:
             log.warning(notice)

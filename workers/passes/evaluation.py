@@ -84,9 +84,9 @@ class EvaluationPass(RingPass[None, Scores]):
             yield span, {"logits_to_keep": span}
 
     def _targets(self, activations: Activations, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Which of these positions predict a real text token, and those tokens."""
+        """Which of these positions predict a text token that counts, and those tokens."""
         targets = activations.inputs["input_ids"][:, positions + 1]
-        mask = activations.padding_mask
+        mask = activations.masks.counted
         wanted = torch.ones_like(targets, dtype=torch.bool)
         if mask is not None:
             wanted &= mask[:, positions + 1]

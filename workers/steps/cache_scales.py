@@ -20,6 +20,7 @@ from workers.errors import InputError, RunError
 from workers.model.caches import attention_stems, through_cache
 from workers.model.layout import Layout
 from workers.model.replay import without_cache
+from workers.model.tokens import Masks
 from workers.model.twin import probe_input, running
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
@@ -114,8 +115,9 @@ class CacheScalesStep(Step):
         self._modules = {self._key(name, side): name for name in self._stems for side in _SIDES}
         self._ranges: dict[str, Ranges] = {}
 
-    def watching(self, mask: Tensor | None) -> AbstractContextManager[None]:
-        return self._hooked(partial(self._observe, mask))
+    def watching(self, masks: Masks) -> AbstractContextManager[None]:
+        """Tokens that do not count are cached too, and the answers read them from there."""
+        return self._hooked(partial(self._observe, masks.real))
 
     def apply(self, observed: Observed) -> None:
         group = self.block.group

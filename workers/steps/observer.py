@@ -13,7 +13,7 @@ from workers.compress.correction import Drift
 from workers.compress.inputs import Rounding
 from workers.compress.ranges import Needs
 from workers.model.replay import Stop
-from workers.model.tokens import real_tokens
+from workers.model.tokens import Masks, real_tokens
 from workers.steps.block import BlockState
 from workers.steps.observed import Observed
 from workers.steps.statistics import Statistics
@@ -56,14 +56,14 @@ class Observer:
         self._whole_pass: list[str] | None = None
 
     @contextmanager
-    def watching(self, mask: Tensor | None, needs_output: bool = False) -> Iterator[None]:
+    def watching(self, masks: Masks, needs_output: bool = False) -> Iterator[None]:
         """Observe one forward, which ends as soon as nothing more of it is needed."""
         stop_early = not needs_output and not any(s.sees_whole_forward for s in self._steps)
         with ExitStack() as stack:
             for step in self._steps:
-                stack.enter_context(step.watching(mask))
+                stack.enter_context(step.watching(masks))
             for name, module in self._modules.items():
-                hook = partial(self._see, name, mask, stop_early)
+                hook = partial(self._see, name, masks.counted, stop_early)
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             with suppress(Stop):
                 yield

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from workers.compress.ranges import Needs
+from workers.model.tokens import Masks
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.observed import Observed
@@ -29,8 +28,8 @@ class Step(ABC):
         """The modules whose input must be observed, and which statistics of it."""
         return {}
 
-    def watching(self, mask: Tensor | None) -> AbstractContextManager[None]:
-        """Hooks of its own around one forward. `mask` is true at real tokens, if any is padding."""
+    def watching(self, masks: Masks) -> AbstractContextManager[None]:
+        """Hooks of its own around one forward."""
         return nullcontext()
 
     @abstractmethod

@@ -64,7 +64,7 @@ class BlockCalibration:
         if steps and self._committed is None:
             for batch in self._pair.batches(["compressed"]):
                 call = batch.call("compressed")
-                with overridden(forwards), observer.watching(batch.mask):
+                with overridden(forwards), observer.watching(batch.masks):
                     batch.run("compressed", call)
                 yield
         self._settle(steps, observer.finish())

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from workers.model.replay import Activations, BlockCall, Stop, overridden
+from workers.model.tokens import Masks
 from workers.passes.sequential.stages import Stage, first_tensor
 from workers.runtime.activations import Priority
 from workers.steps.block import BlockState
@@ -136,8 +137,8 @@ class MicroBatch:
                 self._recall(variant, stage)
 
     @cached_property
-    def mask(self) -> Tensor | None:
-        return next(iter(self._activations.values())).padding_mask
+    def masks(self) -> Masks:
+        return next(iter(self._activations.values())).masks
 
     def call(self, variant: Variant) -> BlockCall:
         return self._pair.call_for(self._activations[variant])

@@ -42,20 +42,21 @@ class PairedInput:
         self, batch: MicroBatch, x: Tensor, original_x: Tensor | None, original_y: Tensor | None
     ) -> None:
         """`original_y` is the original model's output, where that has been computed anyway."""
+        mask = batch.masks.counted
         weights = partner = None
         drift = self.statistics.drift
         if drift is not None and original_x is not None and original_x.shape == x.shape:
             residual, gap = batch.residual(self._stage) or (None, None)
             if residual is not None:
-                weights = real_tokens(importance(residual).view(*x.shape[:-1], 1), batch.mask)
+                weights = real_tokens(importance(residual).view(*x.shape[:-1], 1), mask)
             if drift.by_outputs:
                 partner = self._wanted(original_x, original_y, gap)
             else:
                 columns = self._block.smoother.columns.get(self._names[0])
                 partner = original_x if columns is None else original_x / columns
-            partner = real_tokens(partner, batch.mask)
+            partner = real_tokens(partner, mask)
         with self._block.phase("statistics"):
-            self.statistics.add(real_tokens(x, batch.mask), weights, partner)
+            self.statistics.add(real_tokens(x, mask), weights, partner)
 
     def _wanted(self, x: Tensor, y: Tensor | None, gap: Tensor | None) -> Tensor:
         """`W X̃ + R` in the smoothed model's terms.
@@ -85,27 +86,30 @@ def paired_tokens(
     calls = batch.arguments(stage)
     if len(calls) < len(variants):
         raise RunError(f"{spec.name} is not called on every input; use --schedule pipeline")
+    real, counted = batch.masks
     columns: dict[str, Tensor] = {}
     routings = {}
     for variant, call in calls.items():
         columns[variant], routing = routing_of(spec, call.args, call.kwargs)
-        routings[variant] = without_padding(routing, batch.mask)
+        routings[variant] = without_padding(routing, real)
     call = calls["compressed"]
     shape = (*call.args, *call.kwargs.values())[0].shape
     x = columns["compressed"]
+    if counted is not None:  # experts that are not `routed` each get a copy of all tokens
+        counted = None if counted is real else counted.flatten().repeat(len(x) // counted.numel())
     if "original" in columns and not spec.routed:  # a row that was routed elsewhere is all zeros
         original = columns["original"]
         columns["original"] = torch.where(original.any(1, True), original, x)
     pair = batch.residual(stage) if corrects and spec.routed and not bank.math.is_normed else None
     if pair is None or not stage.factor:
-        return Tokens(columns, routings), shape
+        return Tokens(columns, routings, None, counted), shape
     # A token's experts make up its drift together, each by the square of its weight.
     routing = routings["compressed"]
     squares = torch.zeros(len(x), spec.count, device=x.device)
     squares[routing.rows, routing.experts] = routing.weights.float().square()
     drift = pair[1].view(x.shape) / (stage.factor * squares.sum(1, True).clamp(min=1e-12))
     columns[DRIFT] = drift.bfloat16() if on_tensor_cores(x) else drift
-    return Tokens(columns, routings, importance(pair[0]).view(-1)), shape
+    return Tokens(columns, routings, importance(pair[0]).view(-1), counted), shape
 
 
 def importance(residual: Tensor) -> Tensor:

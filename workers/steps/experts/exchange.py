@@ -59,7 +59,7 @@ class ExpertExchange:
         math = self._bank.math
         up_leaf, down_leaf = self._bank.spec.leaves
         for at, expert in enumerate(batch.experts):
-            for chunk in self.tokens.chunks(variant, expert):
+            for chunk in self.tokens.all_chunks(variant, expert):
                 if roundings:
                     x = roundings[up_leaf, expert](self.tokens.read(variant, chunk))
                     inner = roundings[down_leaf, expert](math.inner(expert, x, up[at]))

@@ -9,6 +9,7 @@ from torch import Tensor
 from workers.model.expert_bank import ExpertBank
 from workers.model.expert_batch import ExpertBatch
 from workers.model.experts import Routing
+from workers.model.tokens import Masks
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.experts.exchange import ExpertExchange, Roundings
@@ -42,8 +43,9 @@ class ExpertsStep(Step):
         self._inner_bytes = 0
 
     @contextmanager
-    def watching(self, mask: Tensor | None) -> Iterator[None]:
+    def watching(self, masks: Masks) -> Iterator[None]:
         """Observe a forward of the original model."""
+        mask = masks.counted
 
         def see_input(x: Tensor, routing: Routing) -> None:
             self.send(Tokens({"original": x}, {"original": without_padding(routing, mask)}))
@@ -63,7 +65,9 @@ class ExpertsStep(Step):
         if tokens is not None and observe and self.is_compressed:
             variant: Variant = "compressed" if self.block.in_order else "original"
             with self.block.phase("statistics"):
-                self._pool.add(tokens.columns[variant][tokens.routings[variant].rows.unique()])
+                rows = tokens.routings[variant].rows.unique()
+                counted = rows if tokens.counted is None else rows[tokens.counted[rows]]
+                self._pool.add(tokens.columns[variant][counted])
         self.exchange.send(tokens)
 
     def apply(self, observed: Observed) -> None:

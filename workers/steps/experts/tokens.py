@@ -20,6 +20,7 @@ from workers.model.experts import Routing
 from workers.runtime.table import RowIndex, RowTable, Span
 
 Variant = Literal["compressed", "original"]
+_Kind = tuple[Variant, bool]
 DRIFT = "drift"  # a column: what an expert should add to its output, per unit of its weight
 
 
@@ -30,6 +31,7 @@ class Tokens:
     columns: dict[str, Tensor]  # by variant, and perhaps `DRIFT`
     routings: dict[Variant, Routing]
     importance: Tensor | None = None  # how much an error counts at each row
+    counted: Tensor | None = None  # true at the rows that statistics take; the others are only run
 
     def for_experts(self, experts: range) -> tuple[Tensor, "Tokens"]:
         """The numbers of the rows that these experts need, and just those rows."""
@@ -43,6 +45,7 @@ class Tokens:
             {name: column[rows] for name, column in self.columns.items()},
             {v: replace(chosen[v], rows=part) for v, part in zip(chosen, parts, strict=True)},
             None if self.importance is None else self.importance[rows],
+            None if self.counted is None else self.counted[rows],
         )
 
 
@@ -62,28 +65,38 @@ class RoutedTokens:
         self._bank = bank
         self._device = context.device
         self._table = RowTable(context.activations, context.budget.page)
-        self._arrived: dict[Variant, list[tuple[int, Routing, Tensor | None]]] = defaultdict(list)
-        self._chunks: dict[Variant, dict[int, list[TokenChunk]]] = {}
+        # Both by variant, and by whether the tokens count.
+        self._arrived: dict[_Kind, list[tuple[int, Routing, Tensor | None]]] = defaultdict(list)
+        self._chunks: dict[Variant, dict[bool, dict[int, list[TokenChunk]]]] = defaultdict(dict)
         self._cache: dict[tuple[str, TokenChunk], Tensor] = {}
         self._cache_room = 0
 
     def add(self, tokens: Tokens) -> Span:
         span = self._table.append(tokens.columns)
         self.columns |= tokens.columns.keys()
-        for variant, routing in tokens.routings.items():
-            importance = None if tokens.importance is None else tokens.importance[routing.rows]
-            in_page = replace(routing, rows=routing.rows + span.start)
-            self._arrived[variant].append((span.page, in_page, importance))
+        for variant, whole in tokens.routings.items():
+            parts = {True: whole}
+            if tokens.counted is not None:
+                counted = tokens.counted[whole.rows]
+                parts = {True: whole.select(counted), False: whole.select(~counted)}
+            for counts, routing in parts.items():
+                importance = None if tokens.importance is None else tokens.importance[routing.rows]
+                in_page = replace(routing, rows=routing.rows + span.start)
+                self._arrived[variant, counts].append((span.page, in_page, importance))
         return span
 
     def sort(self) -> None:
         """Split the tokens into each expert's chunks. Call it once all have been added."""
         self._table.close_page()
-        for variant in list(self._arrived):
-            self._chunks[variant] = self._cut(self._arrived.pop(variant))
+        for variant, counts in list(self._arrived):
+            self._chunks[variant][counts] = self._cut(self._arrived.pop((variant, counts)))
 
-    def chunks(self, variant: Variant, expert: int) -> list[TokenChunk]:
-        return self._chunks.get(variant, {}).get(expert, [])
+    def chunks(self, variant: Variant, expert: int, counted: bool = True) -> list[TokenChunk]:
+        return self._chunks.get(variant, {}).get(counted, {}).get(expert, [])
+
+    def all_chunks(self, variant: Variant, expert: int) -> list[TokenChunk]:
+        """Tokens that do not count still need the expert's output."""
+        return self.chunks(variant, expert) + self.chunks(variant, expert, counted=False)
 
     def read(self, column: str, chunk: TokenChunk, again: bool = False) -> Tensor:
         """A chunk's rows, which stay on the device while there is room if they are read `again`."""
