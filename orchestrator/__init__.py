@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 from workers.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from orchestrator.api import evaluate, plan_job, quantize
+    from orchestrator.api import evaluate, plan_job, quantize, verify
     from orchestrator.cluster.doctor import doctor
-    from orchestrator.export.verify import verify
     from orchestrator.sharded.errors import BlockError
     from orchestrator.sharded.model import ShardedModel
 
@@ -31,7 +30,7 @@ _HOMES = {
     "evaluate": "orchestrator.api",
     "plan_job": "orchestrator.api",
     "quantize": "orchestrator.api",
-    "verify": "orchestrator.export.verify",
+    "verify": "orchestrator.api",
 }
 
 

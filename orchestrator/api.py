@@ -6,15 +6,20 @@ Each refuses what it can cheaply, and imports torch only after that: while its w
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from orchestrator.base.addresses import refuse_addresses
 from orchestrator.base.progress import Progress
 from orchestrator.base.settings import Evaluation, Job, JobOptions, PlanRequest, flags_as_settings
 from orchestrator.cluster.launch import open_pool
 from orchestrator.data.rows import local_paths, select_rows
 from orchestrator.export.destination import Destination
+from orchestrator.export.ownership import read_report
 from orchestrator.planning.hub import find, locate
 from orchestrator.recipe import Recipe, load_recipe
+
+if TYPE_CHECKING:
+    from orchestrator.export.verify import Checksums
 
 Options = TypeVar("Options", bound=JobOptions)
 
@@ -25,9 +30,10 @@ def quantize(
     """Quantize a model into the folder `out`, and return the report.
 
     Raises `InputError` if the job is refused, and `RunError` if it fails; calling again resumes.
+    The same job over its finished export checks that, and returns the stored report.
     """
     started = time.perf_counter()
-    job, chosen = _parse_options(Job, recipe, {**options, "out": out, "data": data})
+    job, chosen = _parse_options(Job, model, recipe, {**options, "out": out, "data": data})
     if data is None:
         chosen.refuse_without_data()
     rows = None if data is None else select_rows(data, job)
@@ -37,26 +43,45 @@ def quantize(
     inputs += [
         path for each in (data, job.eval_data) if each is not None for path in local_paths(each)
     ]
-    destination = Destination(job.out, job.overwrite, [path for path in inputs if path.exists()])
-    source = find(model, job.revision)
     progress = Progress(job.quiet)
+    if not job.overwrite and "job" in (finished := read_report(job.out)):
+        from orchestrator.run.preparation import plan_run
+        from orchestrator.run.retry import confirm
+
+        planned = plan_run(job, chosen, find(model, job.revision), rows, eval_rows)
+        return confirm(planned, finished, progress)
+    inputs = [path for path in inputs if path.exists()]
+    destination = Destination(job.out, job.overwrite, inputs, job.scratch_dir, progress.notice)
+    source = find(model, job.revision)
+    destination.set_source(source.folder)
     with destination.claimed(), open_pool(job, progress.say) as pool:
-        from orchestrator.run.preparation import prepare
+        from orchestrator.run.checks import OtherSource
+        from orchestrator.run.preparation import plan_run, prepare
         from orchestrator.run.run import Run
         from workers.runtime.timeline import Timeline
 
         timeline = Timeline()
         timeline.seconds["start"] = time.perf_counter() - started
         with timeline.phase("plan"):
-            prepared = prepare(job, chosen, source, rows, eval_rows, destination, progress)
-        return Run(prepared, pool, timeline, started).execute()
+            planned = plan_run(job, chosen, source, rows, eval_rows)
+            prepared = prepare(planned, destination, progress)
+        try:
+            report = Run(prepared, pool, timeline, started).execute()
+        except OtherSource:
+            if not job.overwrite or planned.fingerprint.source.was_touched:
+                raise
+            # Only now is the unfinished run known to be another job's, as its journal now says.
+            pool.restart()
+            report = Run(prepare(planned, destination, progress), pool, timeline, started).execute()
+    destination.remove_replaced()
+    return report | {"notices": list(progress.notices)}
 
 
 def plan_job(
     model: str | Path, data: Any = None, *, recipe: Any = None, **options: Any
 ) -> dict[str, Any]:
     """What `quantize` would need. `problems` says what cannot fit."""
-    job, chosen = _parse_options(PlanRequest, recipe, {**options, "data": data})
+    job, chosen = _parse_options(PlanRequest, model, recipe, {**options, "data": data})
     rows = None if data is None else select_rows(data, job)
     from orchestrator.run.dry_run import dry_run
 
@@ -67,6 +92,7 @@ def evaluate(
     original: str | Path, checkpoint: str | Path, data: Any, **options: Any
 ) -> dict[str, Any]:
     """Perplexity, KL and top-token agreement of a checkpoint."""
+    refuse_addresses(options | {"model": original, "checkpoint": checkpoint})
     settings = Evaluation.parse(flags_as_settings(options))
     rows = select_rows(data, settings)
     original_folder = locate(original, settings.revision)
@@ -83,15 +109,26 @@ def evaluate(
         comparison = Comparison(model_info, samples)
         candidate = comparison.admit(folder)
         pool.start(settings, Path(scratch))
+        for each in (model_info, candidate):
+            pool.serve(each.listing())
         dtype = pool.compute_dtype(settings, model_info.checkpoint.dtype)
         progress.notice(*samples.notices, *pool.notices)
         return comparison.run(pool, candidate, dtype, settings.batch_tokens, progress)
 
 
+def verify(folder: str | Path, checksums: "Checksums | None" = None) -> dict[str, Any]:
+    """Read an export back. Raises `RunError` if it is damaged."""
+    refuse_addresses({"checkpoint": folder})
+    from orchestrator.export.verify import verify as read_back
+
+    return read_back(folder, checksums)
+
+
 def _parse_options(
-    kind: type[Options], recipe: Any, options: dict[str, Any]
+    kind: type[Options], model: str | Path, recipe: Any, options: dict[str, Any]
 ) -> tuple[Options, Recipe]:
     """Keywords are either the job's settings or laid over its recipe."""
+    refuse_addresses(options | {"model": model})
     settings = flags_as_settings(options)
     overrides = {name: settings.pop(name) for name in Recipe.model_fields if name in settings}
     job = kind.parse(settings, known=tuple(Recipe.model_fields))

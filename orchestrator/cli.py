@@ -102,7 +102,7 @@ def quantize(
     max_blocks: Annotated[Number, Option(help="Stop after this many; a rerun goes on.")] = None,
     no_compress: Annotated[bool, Option("--no-compress", help="Store weights unpacked.")] = False,
     dtype: DType = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace what is in DIR.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace DIR's export.")] = False,
     trust_remote_code: Trust = False,
     quiet: Quiet = False,
 ) -> None:
@@ -181,7 +181,7 @@ def evaluate(
 @app.command()
 def verify(folder: Annotated[str, Argument(metavar="DIR")], as_json: Json = False) -> None:
     """Read an export back: its checksums, index, config and scales."""
-    from orchestrator.export.verify import verify as run
+    from orchestrator.api import verify as run
 
     result = run(folder)
     checked = "checksums match" if result["checksums"] else "no report, so no checksums"

@@ -1,5 +1,7 @@
 """The two kinds of failure that Shardline explains to its user."""
 
+import errno
+import os
 from collections.abc import Iterable
 
 
@@ -29,6 +31,15 @@ class OutOfMemory(RunError):
 
 class SnapshotLost(RunError):
     """Saved activations are damaged, so they have to be computed again."""
+
+
+class SourceChanged(RunError):
+    """A file of the source is no longer the version that the run began with."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    # safetensors and a worker's own messages give the system's words, and no number.
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -16,6 +16,7 @@ from workers.comm.channel import Channel, join_store, open_store
 from workers.comm.group import Group
 from workers.compress import kernels
 from workers.context import WorkerContext
+from workers.errors import RunError, is_disk_full
 from workers.runtime import copies
 from workers.runtime.budget import Budget
 from workers.runtime.call import Call, Result
@@ -26,8 +27,9 @@ from workers.runtime.precision import full_precision
 from workers.runtime.scratch import Scratch
 from workers.runtime.timeline import Timeline
 from workers.steps.copying import copy_tensors
-from workers.storage.durable import checksum
-from workers.storage.file_server import FileClient
+from workers.storage.durable import Stamp, checksum, stamp_of
+from workers.storage.file_server import FileClient, FileService
+from workers.storage.hashing import Hasher
 from workers.storage.shards import Shard
 from workers.storage.source_reader import Listing
 from workers.storage.uploader import ShardUploader
@@ -64,6 +66,7 @@ class Worker:
         self._threads_before = torch.get_num_threads()
         self._notices = _Notices()
         self._started = False
+        self._hasher: Hasher | None = None
 
     def open_rendezvous(self) -> tuple[str, int]:
         self._store, port = open_store(self.host)
@@ -139,7 +142,13 @@ class Worker:
         """Make a call on the role."""
         is_callers = getattr(self._role, "runs_callers_code", False)
         with torch.no_grad(), nullcontext() if is_callers else full_precision():
-            return call.on(self._role)
+            try:
+                return call.on(self._role)
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                path = error.filename or self.context.scratch  # new workers would get no further
+                raise RunError(f"cannot write {path} on {self.host}: {error.strerror}") from None
 
     def copy_tensors(
         self, source: Listing, dtypes: dict[str, torch.dtype], stem: str
@@ -152,6 +161,19 @@ class Worker:
         with self.timeline.phase("verify"):
             return checksum(path)
 
+    def sees(self, stamps: dict[Path, Stamp]) -> set[Path]:
+        """Those of the driver's files that this node has as the very same files."""
+        return {path for path, stamp in stamps.items() if stamp_of(path) == stamp}
+
+    def start_hashing(self, stamps: dict[Path, Stamp]) -> None:
+        """Send the driver each file's checksum, from a thread that runs beside later calls."""
+        client = self._file_client
+        assert client is not None
+        self._hasher = Hasher(stamps, lambda *found: client.call(FileService.hashed, *found))
+
+    def ping(self) -> None:
+        """Answer, to show that this worker lives."""
+
     def summary(self) -> dict[str, Any]:
         """This worker's part of the report."""
         summary = summary_of(self.context, self.group, self.threads)
@@ -162,6 +184,8 @@ class Worker:
         """Leave the process as it was found: it may be the caller's own."""
         torch.set_num_threads(self._threads_before)
         log.removeHandler(self._notices)
+        if self._hasher is not None:
+            self._hasher.stop()
         self._role = None
         if self._started:
             self.context.close()

@@ -3,6 +3,7 @@
 from contextlib import closing
 from typing import Any
 
+from orchestrator.base.addresses import refuse_addresses
 from orchestrator.base.settings import Resources, flags_as_settings
 from orchestrator.cluster.checkup import Checkup, versions
 from workers.errors import size
@@ -13,6 +14,7 @@ _SLOW_SHARE = 0.25  # of the median link speed
 
 def doctor(**options: Any) -> dict[str, Any]:
     """Each node's state, and the `problems` among them. With no address, this machine's."""
+    refuse_addresses(options)
     resources = Resources.parse(flags_as_settings(options))
     if resources.address is not None:
         from orchestrator.cluster.ray_checkup import examine_cluster

@@ -31,4 +31,4 @@ def open_pool(
     try:
         yield alone
     finally:
-        alone.worker.close()
+        alone.close()

@@ -13,15 +13,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple
 
 from orchestrator.base.settings import Resources
+from orchestrator.cluster.checksums import Checksums
 from orchestrator.cluster.remote import Label, Remote, Role, Ticket
 from workers.errors import OutOfMemory, is_out_of_memory
 from workers.runtime.call import Args, Call, Result
+from workers.storage.durable import Stamp
+from workers.storage.job_files import JobFiles
 
 if TYPE_CHECKING:
     import torch
 
     from workers.comm.group import Group
     from workers.context import WorkerContext
+    from workers.storage.source_reader import Listing
     from workers.worker import Worker
 
 
@@ -34,6 +38,10 @@ class WorkerSlot(NamedTuple):
 
 
 class WorkerPool(Remote["Worker"]):
+    def __init__(self) -> None:
+        self.files = JobFiles()
+        self.checksums = Checksums()
+
     @abstractmethod
     def slots(self) -> list[WorkerSlot]:
         """By rank, once all workers are there."""
@@ -80,6 +88,26 @@ class WorkerPool(Remote["Worker"]):
         self.facts = self.call_all(Worker.facts)
         self.device = self.facts[0].device
         self.notices = list(dict.fromkeys(chain(*self.call_all(Worker.take_notices))))
+
+    def serve(self, listing: "Listing") -> None:
+        """Let the workers read this checkpoint through the driver."""
+        self.files.sources.update(listing.stamps)
+        if listing.repo is not None:
+            self.files.on_hub |= {
+                path: (listing.repo, listing.name(path)) for path in listing.stamps
+            }
+
+    def open_output(self, folder: Path, inbox: Path) -> list[bool]:
+        """Let them read `folder` and write to `inbox`. Says which of them reach those directly."""
+        from workers.worker import Worker
+
+        self.files.results = folder
+        self.files.inbox = inbox
+        return self.call_all(Worker.open_uploader, inbox)
+
+    def start_hashing(self, stamps: dict[Path, Stamp]) -> None:
+        """Fill `checksums` with these files', in about this order, while other calls go on."""
+        self.checksums.take_here(stamps, self.checksums.add)
 
     def assign(
         self,
@@ -135,6 +163,7 @@ class InProcessPool(WorkerPool):
     def __init__(self) -> None:
         from workers.worker import Worker
 
+        super().__init__()
         self.worker = Worker()
         self._queue: deque[Ticket[Any]] = deque()
 
@@ -162,8 +191,12 @@ class InProcessPool(WorkerPool):
     def slots(self) -> list[WorkerSlot]:
         return [WorkerSlot("", self.worker.host, None)]
 
+    def close(self) -> None:
+        self.checksums.stop()
+        self.worker.close()
+
     def restart(self) -> None:
         self._queue.clear()
-        self.worker.close()
+        self.close()
         self.worker = type(self.worker)()
         gc.collect()  # the failed call's tensors

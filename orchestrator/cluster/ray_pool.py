@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,7 @@ from orchestrator.cluster.remote import Label, Ticket
 from orchestrator.cluster.watchdog import Watchdog
 from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost
 from workers.runtime.call import Call, Result
+from workers.storage.durable import Stamp
 from workers.storage.file_server import FileServer
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class RayPool(WorkerPool):
     """
 
     def __init__(self, resources: Resources, say: Callable[[str], None]) -> None:
+        super().__init__()
         self._resources = resources
         self._say = say
         self._request = nodes.request_for(resources.workers, resources.threads)
@@ -90,6 +93,20 @@ class RayPool(WorkerPool):
             except InputError as error:
                 raise RunError(f"no worker can be started again: {error}") from None
         self._launch(placement)
+
+    def start_hashing(self, stamps: dict[Path, Stamp]) -> None:
+        """A file that no worker sees is read by the driver, sooner than cross the network."""
+        from workers.worker import Worker
+
+        assert self._server is not None
+        seen = self.call_all(Worker.sees, stamps)
+        shares: list[dict[Path, Stamp]] = [{} for _ in seen]
+        unseen: dict[Path, Stamp] = {}
+        for path, stamp in stamps.items():
+            able = [share for share, paths in zip(shares, seen, strict=True) if path in paths]
+            min(able, key=len, default=unseen)[path] = stamp
+        self.gather([self.submit(r, Worker.start_hashing, each) for r, each in enumerate(shares)])
+        self.checksums.take_here(unseen, self._server.service.hashed)
 
     @contextmanager
     def shipping(self, function: Any) -> Iterator[None]:
@@ -143,7 +160,8 @@ class RayPool(WorkerPool):
                 self._request, workers=workers, threads=placement.threads, gpus=placement.gpus
             )
         self._watchdog = Watchdog(self._timeout)
-        self._server = FileServer(ray.util.get_node_ip_address(), self._watchdog.beat)
+        host = ray.util.get_node_ip_address()
+        self._server = FileServer(host, self._watchdog.beat, self.files, self.checksums.add)
         actor = ray.remote(
             num_cpus=placement.threads if self._reserves else 0,
             num_gpus=int(placement.gpus),
@@ -159,6 +177,7 @@ class RayPool(WorkerPool):
         self._loading = self._pending()
 
     def _kill_actors(self) -> None:
+        self.checksums.stop()
         for actor in self.actors:
             ray.kill(actor)
         if self._server is not None:

@@ -1,101 +1,128 @@
-"""The output folder. Work happens in `OUT.partial`, which takes the name once it is whole."""
+"""The output folder. Work happens in `OUT.partial`, which takes the name once it is whole.
 
+All that is deleted at the output is deleted here, and only if `ownership` says that it is ours.
+"""
+
+import itertools
+import json
+import logging
 import os
 import shutil
-import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from workers.errors import InputError, RunError, size
+from orchestrator.export import obstacles, ownership
+from orchestrator.export.ownership import GENERATED, LOG, PAGE, REPORT, STATE
+from workers.errors import InputError, RunError, is_disk_full, size, some
 from workers.storage.durable import publish, sync
 from workers.storage.store import DISK
 
-STATE = ".shardline"
-REPORT = "shardline-report.json"
-PAGE = "shardline-report.html"
-LOG = "shardline.log"
+__all__ = ["LOG", "PAGE", "REPORT", "STATE", "Destination"]
+log = logging.getLogger("shardline")
 
 
 class Destination:
-    def __init__(self, out: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
+    def __init__(
+        self,
+        out: Path,
+        overwrite: bool,
+        inputs: Iterable[Path],
+        scratch_dir: Path | None = None,
+        notice: Callable[[str], None] = log.warning,
+    ) -> None:
         """Refuse a folder that must not or cannot be written. Nothing is created yet."""
-        self.out = out.resolve()
+        self.out = Path(os.path.realpath(out))
         self._overwrite = overwrite
+        self._notice = notice
         self.partial = self.out.with_name(f"{self.out.name or 'out'}.partial")
         self.state = self.partial / STATE
         self.journal = self.state / "journal.jsonl"
         self.activations = self.state / "activations"
+        self.has_stale_activations = False  # they are another job's, and are yet to be dropped
         self.log = self.partial / LOG
+        self._ledger = self.state / "written.jsonl"  # the names that runs have put in `partial`
+        self._lock = self.state / "lock"
         # Folders in here have random names, so a node that sees one must share this disk.
         self._temporary = self.state / "scratch"
         self.scratch = self._temporary / uuid.uuid4().hex
         self._inbox: Path | None = None
-        for path in inputs:
-            for folder in (self.out, self.partial):
-                if path.resolve().is_relative_to(folder):
-                    raise InputError(f"the output folder {folder} holds the input {path}")
-        if Path.cwd().is_relative_to(self.out) or os.path.ismount(self.out):
-            raise InputError(
-                f"{self.out} is a mount point or holds the working folder, so a finished export "
-                "cannot take its place; give a folder inside it"
-            )
-        self._refuse_if_taken()
-        if self.partial.exists() and not self.state.is_dir() and not _is_empty(self.partial):
-            raise InputError(f"{self.partial} is in the way, and is not an unfinished run")
-        self._existing = next(each for each in self.partial.parents if each.exists())
-        if not self._existing.is_dir() or not os.access(self._existing, os.W_OK | os.X_OK):
-            raise InputError(f"cannot create {self.out}: {self._existing} is not a writable folder")
+        self._source: Path | None = None
+        self._replaced: Path | None = None  # where the earlier `out` goes
+        self._announced: set[str] = set()  # of the files that are kept there
+        self._is_whole = False
+        try:
+            obstacles.refuse_inputs_in([self.out, self.partial], inputs)
+            obstacles.refuse_mounts(self.out, self.partial)
+            self._refuse_scratch(scratch_dir)
+            self._refuse_if_taken()
+            self._refuse_if_in_the_way()
+        except OSError as error:
+            raise InputError(f"cannot use {self.out}: {error}") from None
+
+    def set_source(self, folder: Path) -> None:
+        """The model's folder is an input, and an export's side files are copies of its files."""
+        obstacles.refuse_inputs_in([self.out, self.partial], [folder])
+        self._source = folder
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Lock the folder. On exit, remove it unless it holds a journal or a failure's log."""
-        try:
-            self.state.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.state / "lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"another run is writing to {self.partial}") from None
-        except OSError as error:
-            raise InputError(f"cannot create {self.partial}: {error.strerror}") from None
-        with lock:
-            shutil.rmtree(self._temporary, ignore_errors=True)
-            refused = False
+        """Lock the folder. On exit, empty it unless it holds a journal or a failure's log."""
+        is_new = not self.state.exists()
+        is_refused = False
+        with ExitStack() as stack:
             try:
-                self.scratch.mkdir(parents=True)
+                self.state.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self._lock).acquire(blocking=False))
+            except Timeout:
+                raise InputError(f"another run is writing to {self.partial}") from None
+            except OSError as error:
+                raise self._cannot_create(error) from None
+            try:
+                self._try_folder()
                 yield
             except InputError:
-                refused = True
+                is_refused = True
+                raise
+            except (OSError, RunError) as error:
+                if is_disk_full(error):
+                    raise self._disk_full(error) from None
                 raise
             finally:
-                kept = self.journal.exists() or (self.log.exists() and not refused)
-                shutil.rmtree(self._temporary if kept else self.partial, ignore_errors=True)
+                if not self._is_whole:
+                    self._delete_state(self._temporary)
+                    has_history = not is_new if is_refused else self.log.exists()
+                    if not self.journal.exists() and not has_history:
+                        self._abandon()
 
     def still_needed(self, nbytes: int) -> int:
         """The bytes that an export of `nbytes` has yet to write."""
-        return nbytes - sum(each.stat().st_size for each in self.partial.glob("*.safetensors"))
+        return nbytes - _bytes_of(self.partial.glob("model-*.safetensors"))
+
+    def has_room(self, nbytes: int) -> bool:
+        return nbytes <= shutil.disk_usage(self.partial).free
 
     def require_space(self, nbytes: int) -> None:
+        """Saved activations count as room, as they can be computed again."""
         needed = self.still_needed(nbytes)
-        free = shutil.disk_usage(self._existing).free
-        if needed > free and self.activations.exists():  # they can be computed again
-            self.drop_activations()
-            free = shutil.disk_usage(self._existing).free
+        free = shutil.disk_usage(self.partial).free + _bytes_of(self.activations.glob("*"))
         if needed > free:
             raise InputError(
-                f"the export needs {size(needed)}, and {self._existing} has {size(free)} free; "
-                "free some space, or give --out a folder on a larger disk"
+                f"the export needs {size(needed)}, and {self.partial.parent} has {size(free)} "
+                "free; free some space, or give --out a folder on a larger disk"
             )
 
     def drop_activations(self) -> None:
-        shutil.rmtree(self.activations, ignore_errors=True)
+        self._delete_state(self.activations)
+        self.has_stale_activations = False
 
     def open_inbox(self) -> Path:
         """Replace the folder that workers write to, so a stale worker's writes are lost."""
         if self._inbox is not None:
-            shutil.rmtree(self._inbox, ignore_errors=True)
+            self._delete_state(self._inbox)
         self._inbox = self._temporary / uuid.uuid4().hex
         self._inbox.mkdir()
         return self._inbox
@@ -103,6 +130,10 @@ class Destination:
     def adopt(self, file: str, folder: Path | None = None) -> None:
         """Move a finished file from the inbox to the export, durably, or to another folder."""
         assert self._inbox is not None
+        if folder is None:
+            if os.path.lexists(self.partial / file) and file not in self._written():
+                self._set_aside([file])
+            self.record([file])
         (self._inbox / file).replace((folder or self.partial) / file)
         if folder is None:
             sync(self.partial)
@@ -114,30 +145,152 @@ class Destination:
             if path.match(pattern):
                 DISK.delete(path)
 
+    def record(self, names: Iterable[str]) -> None:
+        """Note that these files in `partial` are ours, before they are written."""
+        with self._ledger.open("a", encoding="utf-8") as file:
+            file.write("\n" + json.dumps(list(names)))  # the line before may be torn
+
     def clear(self, keep: set[str]) -> None:
-        """Remove what an earlier attempt left unfinished."""
-        for path in self.partial.iterdir():
-            if path.name not in keep and path not in (self.state, self.log):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        """Remove what an earlier attempt left unfinished, and set aside what others put there."""
+        own, others = self._sorted_contents()
+        ownership.delete(self.partial, own - keep)
+        self._set_aside(sorted(others - keep))
+        self._ledger.unlink(missing_ok=True)
+        self.record(sorted(keep))
+
+    def begin_export(self, keep: set[str]) -> None:
+        """Call before the config, the side files and the report are written beside these shards."""
+        self.clear(keep)
+        self.record(GENERATED)
+        self.announce_replacement()
+
+    def announce_replacement(self) -> None:
+        """Say what is in `out` that is no export's, and where it will be kept."""
+        if self._overwrite and self.out.is_dir():
+            own = ownership.export_files(self.out, self._source, reads_shards=False)
+            self._announce_kept(ownership.contents(self.out).keys() - own)
 
     def publish(self) -> None:
+        """What was in `out` is moved aside, for `remove_replaced`."""
+        self._is_whole = True
+        for folder in (self.activations, self._temporary):  # they hold the calibration data
+            self._delete_state(folder)
         try:
             self._refuse_if_taken()
-        except InputError as error:
+            with ExitStack() as undo:
+                if self.out.exists() and not _is_empty(self.out):
+                    self._replaced = self._replaced or self._unused_name("old")
+                    undo.callback(self.out.replace(self._replaced).replace, self.out)
+                publish(self.partial, self.out)
+                undo.pop_all()
+        except (InputError, OSError) as error:
             raise RunError(f"{error}. The finished export is in {self.partial}") from None
-        for folder in (self.activations, self._temporary):  # they hold the calibration data
-            shutil.rmtree(folder, ignore_errors=True)
-        old = None
-        if self.out.exists() and not _is_empty(self.out):
-            old = Path(tempfile.mkdtemp(prefix=f"{self.out.name}.replaced-", dir=self.out.parent))
-            self.out.replace(old)
-        publish(self.partial, self.out)
-        shutil.rmtree(self.out / STATE, ignore_errors=True)
-        if old is not None:
-            shutil.rmtree(old)
+        ownership.delete(self.out, filter(ownership.is_state, ownership.contents(self.out)))
+
+    def remove_replaced(self) -> None:
+        """Delete the replaced export. This reads its shards, so let the workers go first."""
+        if self._replaced is None or not self._replaced.exists():
+            return
+        own = ownership.export_files(self._replaced, self._source, reads_shards=True)
+        ownership.delete(self._replaced, own)
+        self._announce_kept(ownership.contents(self._replaced).keys())
+        with suppress(OSError):
+            self._replaced.rmdir()
+
+    def _announce_kept(self, names: Iterable[str]) -> None:
+        if unannounced := sorted(set(names) - self._announced):
+            self._announced.update(unannounced)
+            self._replaced = self._replaced or self._unused_name("old")
+            self._notice(
+                f"{self.out} has files that are not known to be an export's own, which are set "
+                f"aside in {self._replaced} when it is replaced: {some(unannounced)}"
+            )
+
+    def _written(self) -> set[str]:
+        names: set[str] = set()
+        for line in self._ledger.read_bytes().splitlines() if self._ledger.exists() else ():
+            with suppress(ValueError, TypeError):  # a torn line's files are only set aside
+                names.update(json.loads(line))
+        return names
+
+    def _sorted_contents(self) -> tuple[set[str], set[str]]:
+        """Ours and others' in `partial`, less the run's state and its log."""
+        written = self._written()
+        source = self._source if REPORT in written else None  # else no side file was copied
+
+        def is_own(name: str) -> bool:
+            path = self.partial / name
+            if name in written:
+                return path.is_file()
+            return source is not None and ownership.is_copy(path, source / name, may_be_cut=True)
+
+        found = ownership.contents(self.partial)
+        names = {name for name in found if name != LOG and not ownership.is_state(name)}
+        own = {name for name in names if found[name] and is_own(name)}
+        return own, names - own
+
+    def _set_aside(self, names: list[str]) -> None:
+        if not names:
+            return
+        folder = self._unused_name("kept")
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.partial / name).rename(folder / name)
+            ownership.remove_empty_parents(self.partial, name)
+        self._notice(
+            f"{self.partial} had files that are not known to be the run's own, which are set "
+            f"aside in {folder}: {some(names)}"
+        )
+
+    def _unused_name(self, word: str) -> Path:
+        names = (self.out.with_name(f"{self.out.name}.{word}-{n}") for n in itertools.count(1))
+        return next(name for name in names if not os.path.lexists(name))
+
+    def _delete_state(self, folder: Path) -> None:
+        inside = folder.relative_to(self.partial).as_posix()
+        names = [f"{inside}/{name}" for name in ownership.contents(folder)]
+        ownership.delete(self.partial, filter(ownership.is_state, [*names, inside]))
+
+    def _abandon(self) -> None:
+        """Others' files stay, and with them the mark by which the next run knows the folder."""
+        own, others = self._sorted_contents()
+        ownership.delete(self.partial, [*own, LOG])
+        self._ledger.unlink(missing_ok=True)
+        if not others:
+            self._delete_state(self.state)
+            with suppress(OSError):
+                self.partial.rmdir()
+
+    def _try_folder(self) -> None:
+        self._delete_state(self._temporary)
+        try:
+            self.scratch.mkdir(parents=True)
+            obstacles.try_renames(self.out, self.scratch)
+        except OSError as error:
+            raise self._cannot_create(error) from None
+
+    def _cannot_create(self, error: OSError) -> InputError:
+        advice = "; free some space, or give --out a folder on a larger disk"
+        cause = f"cannot create {self.partial}: {error.strerror}"
+        return InputError(cause + advice if is_disk_full(error) else cause)
+
+    def _disk_full(self, error: Exception) -> RunError:
+        cause = str(error)
+        if isinstance(error, OSError):
+            path = error.filename2 or error.filename or self.partial  # a copy names both files
+            cause = f"cannot write {path}: {error.strerror}"
+        return RunError(f"{cause}. Free some space on that disk; the same command then resumes")
+
+    def _refuse_scratch(self, scratch_dir: Path | None) -> None:
+        for folder in (self.out, self.partial):
+            if scratch_dir and Path(os.path.realpath(scratch_dir)).is_relative_to(folder):
+                raise InputError(
+                    f"--scratch-dir {scratch_dir} is in {folder}, which is only for the export; "
+                    "give a folder outside it, or none"
+                )
 
     def _refuse_if_taken(self) -> None:
-        if self.out.exists() and not self.out.is_dir():
+        if os.path.lexists(self.out) and not self.out.is_dir():
             raise InputError(f"{self.out} is a file, not a folder")
         if self.out.exists() and not _is_empty(self.out) and not self._overwrite:
             holds = ", and holds a finished export" if (self.out / REPORT).exists() else ""
@@ -145,6 +298,21 @@ class Destination:
                 f"{self.out} is not empty{holds}; choose another folder, or pass --overwrite"
             )
 
+    def _refuse_if_in_the_way(self) -> None:
+        folders = (self.partial, self.state, self.activations, self._temporary)
+        for path in (*folders, self.journal, self.log, self._ledger, self._lock):
+            if path.is_symlink():
+                raise InputError(f"{path} is in the way: it is a link, which no run has made")
+        if self.partial.exists() and not self.state.is_dir() and not _is_empty(self.partial):
+            raise InputError(f"{self.partial} is in the way, and is not an unfinished run")
+        existing = next(each for each in self.partial.parents if each.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise InputError(f"cannot create {self.out}: {existing} is not a writable folder")
+
 
 def _is_empty(folder: Path) -> bool:
     return folder.is_dir() and next(folder.iterdir(), None) is None
+
+
+def _bytes_of(paths: Iterable[Path]) -> int:
+    return sum(path.lstat().st_size for path in paths)

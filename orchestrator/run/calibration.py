@@ -7,6 +7,7 @@ from itertools import groupby
 
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.samples import Inputs
+from orchestrator.run.checks import Checks
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.run.snapshots import Snapshots, snapshot_layout
 from orchestrator.schedules.schedule import BlockRange, RemainingWork, Snapshot
@@ -19,7 +20,10 @@ _WRITE_BYTES_PER_S = 300e6  # until a snapshot has been timed
 
 
 class Calibration:
-    def __init__(self, prepared: PreparedJob, pool: WorkerPool, started: float) -> None:
+    def __init__(
+        self, prepared: PreparedJob, pool: WorkerPool, checks: Checks, started: float
+    ) -> None:
+        self._checks = checks
         self._prepared = prepared
         self._pool = pool
         self._started = started
@@ -51,10 +55,13 @@ class Calibration:
         at_once = round(len(wanted) / schedule.rounds(wanted, self._pool.nodes))
         with prepared.progress.blocks("quantized", *counts, at_once) as advance:
             for result in schedule.run(self._pool, prepared.plan, task, batches, work):
+                self._checks.poll()
                 if isinstance(result, Snapshot):
+                    prepared.take_folder()
                     snapshots.add(result)
                     continue
                 yield result
+                prepared.take_folder()
                 for shard in result.shards:
                     prepared.destination.adopt(shard.file)
                 prepared.journal.commit(result)

@@ -1,10 +1,6 @@
 """Knowing a job again, so that a run resumes only from blocks that it would have made itself."""
 
-import hashlib
-import json
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,13 +9,10 @@ from pydantic import BaseModel
 
 from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
-from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
 from orchestrator.recipe import Recipe
+from orchestrator.run.source_files import SourceFiles, SourceRecord
 from workers.errors import some
-from workers.storage.durable import checksum, stamp_of
-
-_AT_ONCE_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -40,7 +33,7 @@ FIXES: list[Fix] = []
 class Fingerprint:
     """All that decides what a job's blocks become."""
 
-    model: "ModelPrint"
+    source: SourceFiles
     plan: Plan
     recipe: Recipe
     schedule: str
@@ -51,7 +44,7 @@ class Fingerprint:
     def record(self) -> dict[str, Any]:
         """As the journal keeps it."""
         return {
-            "model": self.model.quick,
+            "model": self.source.quick,
             "data": self.samples and self.samples.digest(),
             "schedule": self.schedule,
             "storage": self.plan.storage,
@@ -66,21 +59,20 @@ class Fingerprint:
         """Those that apply to this job, and that a run with the `recorded` ones did not have."""
         return [fix for fix in self.fixes if fix.name not in recorded]
 
-    def mismatch(self, before: dict[str, Any], fixes: list[str], contents: str) -> str | None:
-        """How a run with this record, these fixes and a model of these `contents` differs."""
+    def mismatch(
+        self, before: dict[str, Any], fixes: list[str], source: SourceRecord
+    ) -> str | None:
+        """How a run with this record, these fixes and this source is known to differ."""
         if unknown := set(fixes) - {fix.name for fix in FIXES}:
             return f"from a later version of Shardline, with the fix {some(sorted(unknown))}"
         now = _without_new_defaults(self.recipe, self.record, before)
         excused = {entry for fix in self.fixes_since(fixes) for entry in fix.alters}
-        # The model is read only if its files' dates differ.
-        if before.get("model") != now["model"] and contents and contents == self.model.contents:
-            excused.add("model")
-        pinned = f" (it began with --{contents})" if contents.startswith("revision") else ""
-        labels = {"model": f"model{pinned}", "data": "data"}
-        differing = [
-            labels.get(name, f"{name} ({before.get(name)}, now {now.get(name)})")
+        model = self.source.difference(source, before.get("model"))
+        differing = [model] if model and "model" not in excused else []
+        differing += [
+            name if name == "data" else f"{name} ({before.get(name)}, now {now.get(name)})"
             for name in now | before
-            if before.get(name) != now.get(name) and name not in excused
+            if before.get(name) != now.get(name) and name not in {*excused, "model"}
         ]
         return f"with a different {' and '.join(differing)}" if differing else None
 
@@ -102,40 +94,3 @@ def _without_new_defaults(settings: Any, now: Any, before: Any) -> Any:
         elif name in now and value == field.get_default(call_default_factory=True):
             del kept[name]
     return kept
-
-
-class ModelPrint:
-    """Knowing a model again: quickly by its files' dates, and surely by their contents."""
-
-    def __init__(self, model_info: ModelInfo) -> None:
-        self._checkpoint = model_info.checkpoint
-        self._repo = model_info.repo
-        self._files = sorted({tensor.file for tensor in model_info.checkpoint.stored.values()})
-
-    @cached_property
-    def quick(self) -> str:
-        stamps = [(path.name, stamp_of(path)) for path in self._files]
-        absent = self._repo and self._repo.revision
-        return self._digest([(name, *s[:2]) if s else (name, absent) for name, s in stamps])
-
-    @cached_property
-    def contents(self) -> str:
-        """This stays the same when the model is copied or downloaded again."""
-        if self._repo is not None:
-            return f"revision {self._repo.revision}"
-        return self._digest([(path.name, checksum(path)) for path in self._files])
-
-    def when_read(self, record: Callable[[str], None]) -> None:
-        """A large model is read on the side, while the run goes on."""
-
-        def read() -> None:
-            with suppress(OSError):  # the workers report it
-                record(self.contents)
-
-        if self._repo or sum(path.stat().st_size for path in self._files) < _AT_ONCE_BYTES:
-            read()
-        else:
-            threading.Thread(target=read, name="fingerprint", daemon=True).start()
-
-    def _digest(self, files: object) -> str:
-        return hashlib.sha256(json.dumps([self._checkpoint.config, files]).encode()).hexdigest()

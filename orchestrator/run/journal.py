@@ -8,20 +8,20 @@ does not know are kept. Anything else that cannot be read is refused, and the fi
 """
 
 import json
-import os
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictInt, ValidationError
 
+from orchestrator.run import source_files
 from orchestrator.run.fingerprint import Fingerprint, Fix
+from orchestrator.run.source_files import SourceRecord
 from workers.errors import InputError, RunError
 from workers.protocol import BlockResult, ModuleRecord
-from workers.storage.durable import checksum, publish
+from workers.storage.durable import Stamp, checksum, publish, stamp_of, sync
 from workers.storage.shards import Shard
 
 FORMAT = 1
@@ -40,11 +40,19 @@ class _Block(BaseModel):
     modules: list[ModuleRecord]
 
 
-class _Notes(BaseModel):
-    contents: str = ""
-    conditions: dict[str, Any] = {}
-    precisions: dict[str, dict[str, Any]] = {}
-    cuts: list[StrictInt] = [0]
+class _Unchecked(BaseModel):
+    """A run went on before the source and the earlier shards had been read."""
+
+    version: str  # of the source that it read
+    trusted: list[int]  # the blocks from before
+    differs: str | None = None  # how that version turned out to differ
+
+
+class _Notes(SourceRecord):
+    unchecked: _Unchecked | None = None
+    conditions: dict[str, Any] = Field(default={})
+    precisions: dict[str, dict[str, Any]] = Field(default={})
+    cuts: list[StrictInt] = Field(default=[0])
 
 
 class _Line(BaseModel):
@@ -55,14 +63,28 @@ class _CannotResume(Exception):
     """Its text follows the words "an unfinished run"."""
 
 
+class UnreadShard(NamedTuple):
+    """An earlier run's shard, of the right size, whose checksum has yet to be compared."""
+
+    block: int
+    stamp: Stamp
+    sha256: str
+
+
 class Journal:
+    """Reading one changes nothing on disk. That waits for `open`, after the last refusal."""
+
     def __init__(self, path: Path, folder: Path, fingerprint: Fingerprint, overwrite: bool) -> None:
-        """Read what an earlier run of this job committed. `overwrite` discards another job's."""
+        """Read what an earlier run of this job committed. `overwrite` passes over another job's."""
         self.notes: dict[str, Any] = {}
         self.blocks: dict[int, BlockResult] = {}
         self.damaged: list[int] = []
+        self.unconfirmed: list[int] = []  # dropped, as what they were made from is in doubt
+        self.unread: dict[str, UnreadShard] = {}  # by file
+        self.doubts_activations = False
         self.outdated_by: list[Fix] = []  # if any, the earlier run's blocks are all done again
-        self._lock = threading.Lock()
+        self.discards: str | None = None  # what the run is that `overwrite` passes over
+        self.earlier_files: set[str] = set()  # all the shards that the file named
         self._path = path
         self._folder = folder
         self._header: Line = {
@@ -70,7 +92,8 @@ class Journal:
             "fingerprint": fingerprint.record,
             "fixes": [fix.name for fix in fingerprint.fixes],
         }
-        self._is_written = False  # an outdated run's file stays until the first commit
+        self._lines: list[Line] = []
+        self._is_written = False
         if not path.exists():
             return
         try:
@@ -81,84 +104,151 @@ class Journal:
                     f"{folder} holds an unfinished run {problem}; run that job again to finish "
                     "it, or pass --overwrite to discard it"
                 ) from None
-            path.unlink()
+            self.discards = str(problem)
 
     @property
     def files(self) -> set[str]:
         return {shard.file for result in self.blocks.values() for shard in result.shards}
 
+    @property
+    def source(self) -> SourceRecord:
+        return SourceRecord.model_validate(self.notes)
+
+    @property
+    def quick(self) -> str:
+        return self._header["fingerprint"]["model"]
+
+    def open(self) -> None:
+        """Make the file say what this object does. There is none until a block is committed."""
+        if self.blocks:
+            self._rewrite()  # nothing may be appended to a torn line
+        else:
+            self._path.unlink(missing_ok=True)
+            self._is_written = False
+
     def commit(self, result: BlockResult) -> None:
-        with self._lock:
-            try:
-                if not self._is_written:
-                    self._rewrite([])
-                self._append(asdict(result))
-            except OSError as error:
-                raise RunError(f"cannot write {self._path}: {error.strerror}") from error
-            self.blocks[result.index] = result
+        if not self._is_written:
+            self._rewrite()
+        line = asdict(result)
+        self._append(line)
+        self._lines.append(line)
+        self.blocks[result.index] = result
 
     def note(self, **notes: Any) -> None:
-        """Keep these with the run. There is no journal until a block is committed."""
-        with self._lock:
-            self.notes |= notes
-            if self._is_written:
-                self._append({"notes": notes})
+        """Keep these with the run."""
+        self.notes |= notes
+        if self._is_written:
+            self._append({"notes": notes})
+
+    def note_changes(self, **notes: Any) -> None:
+        if changes := {name: each for name, each in notes.items() if self.notes.get(name) != each}:
+            self.note(**changes)
+
+    def await_checks(self, version: str, differs: str | None = None) -> None:
+        """Blocks from now on, made from this `version` of the source, count only once confirmed."""
+        before = self.notes.get("unchecked")
+        trusted = before["trusted"] if before else sorted(self.blocks)
+        self.note_changes(unchecked={"version": version, "trusted": trusted, "differs": differs})
+
+    def confirm(self) -> None:
+        self.note_changes(unchecked=None)
+
+    def drop_unconfirmed(self, damaged: Collection[int] = ()) -> bool:
+        """Drop the blocks that await checks, and the `damaged`. Says if checks were awaited."""
+        unchecked = self.notes.get("unchecked")
+        if not unchecked and not damaged:
+            return False
+        trusted = set(unchecked["trusted"] if unchecked else self.blocks) - set(damaged)
+        self.damaged += damaged
+        self.unconfirmed += sorted(self.blocks.keys() - trusted - set(damaged))
+        self.blocks = {index: each for index, each in self.blocks.items() if index in trusted}
+        self.unread = {file: each for file, each in self.unread.items() if each.block in trusted}
+        self._lines = [
+            each for each in self._lines if "index" not in each or each["index"] in trusted
+        ]
+        if unchecked:
+            self.notes["unchecked"] = unchecked | {"trusted": sorted(self.blocks)}
+        if self._is_written:
+            self._rewrite()
+        return True
 
     def _resume(self, fingerprint: Fingerprint) -> None:
         lines = _read_lines(self._path)
+        for line in lines.values():
+            with suppress(ValidationError):
+                self.earlier_files |= {shard.file for shard in _Block.model_validate(line).shards}
         header = _header(lines)
         notes: dict[str, Any] = {}
         for number, line in lines.items():
             _checked(_Line, line, number)
             notes |= line.get("notes", {})
-        results = {
-            number: _result(line, number)
+        results = [
+            _result(line, number)
             for number, line in lines.items()
             if number > 1 and line.keys() & _Block.model_fields.keys()
-        }
-        contents = notes.get("contents", "")
-        if problem := fingerprint.mismatch(header.fingerprint, header.fixes, contents):
+        ]
+        known = _Notes.model_validate(notes)
+        source = fingerprint.source
+        if problem := fingerprint.mismatch(header.fingerprint, header.fixes, known):
             raise _CannotResume(problem)
+        unchecked = known.unchecked
+        if unchecked and unchecked.version == source.version and unchecked.differs:
+            raise _CannotResume(f"with a different {unchecked.differs}")
         self.outdated_by = fingerprint.fixes_since(header.fixes)
         if self.outdated_by:
             return
-        cuts = notes.get("cuts", [0])
+        cuts = known.cuts
         if cuts[:1] != [0] or cuts != sorted({*cuts} & {*range(len(fingerprint.plan.blocks))}):
             raise _CannotResume(f"whose journal is damaged (the cuts {cuts} do not fit the model)")
         self.notes = notes
         self._header = lines.pop(1) | self._header
-        with ThreadPoolExecutor(4) as pool:
-            intact = list(pool.map(self._is_intact, results.values()))
-        for (number, result), is_intact in zip(results.items(), intact, strict=True):
-            if is_intact:
-                self.blocks[result.index] = result
-            else:
-                self.damaged.append(result.index)
-                del lines[number]
-        # Nothing may be appended to a torn line. The notes move into the header.
+        # The notes move into the header.
         kept = ({k: v for k, v in line.items() if k != "notes"} for line in lines.values())
-        self._rewrite([line for line in kept if line])
+        self._lines = [line for line in kept if line]
+        self.blocks = {result.index: result for result in results}
+        damaged = self._check_shards()
+        if damaged or (unchecked and unchecked.version != source.version):
+            self.drop_unconfirmed(damaged)
+            self.doubts_activations = unchecked is not None
+        if self.unread or source.awaited(known):
+            self.await_checks(source.version)
 
-    def _is_intact(self, result: BlockResult) -> bool:
-        return all(
-            (path := self._folder / shard.file).is_file()
-            and path.stat().st_size == shard.nbytes
-            and checksum(path) == shard.sha256
-            for shard in result.shards
-        )
+    def _check_shards(self) -> list[int]:
+        """The blocks that are found damaged at once. What is too much to read now is `unread`."""
+        shards = [(index, each) for index, result in self.blocks.items() for each in result.shards]
+        is_small = sum(shard.nbytes for _, shard in shards) < source_files.AT_ONCE_BYTES
+        damaged = set()
+        for index, shard in shards:
+            path = self._folder / shard.file
+            stamp = stamp_of(path)
+            if stamp is None or stamp.size != shard.nbytes:
+                damaged.add(index)
+            elif not is_small:
+                self.unread[shard.file] = UnreadShard(index, stamp, shard.sha256)
+            elif checksum(path) != shard.sha256:
+                damaged.add(index)
+        return sorted(damaged)
 
     def _append(self, line: Line) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
+        with self._writing(self._path, "a") as file:
             file.write(json.dumps(line) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        sync(self._path)
 
-    def _rewrite(self, entries: list[Line]) -> None:
-        lines = [self._header | {"notes": self.notes}, *entries]
+    def _rewrite(self) -> None:
         draft = self._path.with_suffix(".tmp")
-        draft.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
+        lines = [self._header | {"notes": self.notes}, *self._lines]
+        with self._writing(draft, "w") as file:
+            file.writelines(json.dumps(line) + "\n" for line in lines)
         publish(draft, self._path)
         self._is_written = True
+
+    @contextmanager
+    def _writing(self, path: Path, mode: str) -> Iterator[IO[str]]:
+        try:
+            with path.open(mode, encoding="utf-8") as file:
+                yield file
+        except OSError as error:
+            raise RunError(f"cannot write {self._path}: {error.strerror}") from error
 
 
 def _read_lines(path: Path) -> dict[int, Any]:

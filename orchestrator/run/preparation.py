@@ -13,39 +13,99 @@ from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import with_history
-from orchestrator.run.fingerprint import Fingerprint, ModelPrint
+from orchestrator.run.fingerprint import Fingerprint
 from orchestrator.run.journal import Journal
+from orchestrator.run.source_files import SourceFiles, stamps_in
 from orchestrator.schedules.comparison import Comparison
 from orchestrator.schedules.registry import schedule_for
 from orchestrator.schedules.schedule import Schedule
 
 
 @dataclass(kw_only=True)
-class PreparedJob:
+class PlannedJob:
+    """What is known of a job without looking at its output."""
+
     job: Job
-    name: str  # of the model, as reports give it
+    source: ModelSource
     plan: Plan  # built again once `target_bits` has been measured
     schedule: Schedule
     samples: Samples | None  # None if the recipe uses no data
-    comparison: Comparison | None  # with `--eval-data`
+    judged: Samples | None  # the rows of `--eval-data`
+    comparison: Comparison | None  # on those
+    fingerprint: Fingerprint
+    has_unused_data: bool
+
+    @property
+    def name(self) -> str:
+        """Of the model, as reports give it."""
+        return self.source.name
+
+
+@dataclass(kw_only=True)
+class PreparedJob(PlannedJob):
     destination: Destination
     journal: Journal
     progress: Progress
+    _has_folder: bool = False
 
     @property
     def unfinished(self) -> list[int]:
         return [block.index for block in self.plan.blocks if block.index not in self.journal.blocks]
 
+    def announce_dropped(self) -> None:
+        journal = self.journal
+        if journal.damaged:
+            self.progress.notice(f"damaged shards: blocks {sorted(journal.damaged)} are done again")
+        if journal.unconfirmed:
+            self.progress.notice(
+                f"blocks {sorted(set(journal.unconfirmed))} are done again, as they may have been "
+                "made from a changed source or a damaged shard"
+            )
 
-def prepare(
+    def admit(self) -> None:
+        """The workers can take the job, and are about to. Nothing was discarded before this.
+
+        A worker may still refuse a block, so if there is room another run's blocks stay until this
+        one has a result of its own.
+        """
+        destination = self.destination
+        nbytes = self.plan.output_bytes
+        if self._has_folder:
+            destination.clear(keep=self.journal.files)
+        elif self.journal.blocks or not destination.has_room(nbytes):
+            self.take_folder()
+        if destination.activations.exists() and not destination.has_room(
+            destination.still_needed(nbytes)
+        ):
+            self.progress.notice(
+                "saved activations are computed again, as the export needs their room"
+            )
+            destination.drop_activations()
+
+    def take_folder(self) -> None:
+        """Discard what the run does not resume from. It does so once, before its first write."""
+        if self._has_folder:
+            return
+        self._has_folder = True
+        journal = self.journal
+        destination = self.destination
+        if journal.discards:
+            self.progress.notice(f"--overwrite discarded an unfinished run {journal.discards}")
+        if destination.has_stale_activations:
+            destination.drop_activations()
+        destination.record(journal.earlier_files)  # the first release kept no other list of them
+        journal.open()
+        destination.clear(keep=journal.files)
+
+
+def plan_run(
     job: Job,
     recipe: Recipe,
     source: ModelSource,
     rows: Selection | None,
     eval_rows: Selection | None,
-    destination: Destination,
-    progress: Progress,
-) -> PreparedJob:
+) -> PlannedJob:
+    stamps = stamps_in(source.folder)
     recipe = with_history(recipe, source.folder)
     if rows is None:
         recipe.refuse_without_data()
@@ -57,38 +117,48 @@ def prepare(
     samples = model_info.encode(used, job.seq_len) if used else None
     judged = model_info.encode(eval_rows, job.seq_len) if eval_rows else None
     comparison = Comparison(model_info, judged) if judged else None
-    destination.require_space(plan.output_bytes)
-    # On a cluster, each worker fetches the shards that it needs.
-    shards = {tensor.file.name for tensor in model_info.checkpoint.stored.values()}
-    source.download(skipped=shards if job.address else ())
-    model = ModelPrint(model_info)
+    files = SourceFiles(model_info, stamps)
     fingerprint = Fingerprint(
-        model=model, plan=plan, recipe=recipe, schedule=schedule.name, rows=used, samples=samples
+        source=files, plan=plan, recipe=recipe, schedule=schedule.name, rows=used, samples=samples
     )
-    journal = Journal(destination.journal, destination.partial, fingerprint, job.overwrite)
-    if not journal.blocks:
-        destination.drop_activations()
-    if "contents" not in journal.notes:
-        model.when_read(lambda digest: journal.note(contents=digest))
-    prepared = PreparedJob(
+    return PlannedJob(
         job=job,
-        name=source.name,
+        source=source,
         plan=plan,
         schedule=schedule,
         samples=samples,
+        judged=judged,
         comparison=comparison,
-        destination=destination,
-        journal=journal,
-        progress=progress,
+        fingerprint=fingerprint,
+        has_unused_data=rows is not None and used is None,
     )
-    _announce(prepared, unused_data=rows is not None and used is None)
+
+
+def prepare(planned: PlannedJob, destination: Destination, progress: Progress) -> PreparedJob:
+    job = planned.job
+    source = planned.source
+    files = planned.fingerprint.source
+    destination.require_space(planned.plan.output_bytes)
+    if source.repo is not None:
+        # On a cluster, each worker fetches the shards that it needs.
+        shards = {tensor.file.name for tensor in planned.plan.model_info.checkpoint.stored.values()}
+        source.download(skipped=shards if job.address else ())
+        files.pin()
+    journal = Journal(destination.journal, destination.partial, planned.fingerprint, job.overwrite)
+    destination.has_stale_activations = journal.doubts_activations or not journal.blocks
+    if not files.awaited(journal.source):
+        journal.note(**files.record())
+    prepared = PreparedJob(
+        **vars(planned), destination=destination, journal=journal, progress=progress
+    )
+    _announce(prepared)
     progress.notice(*source.notices)
-    for each in filter(None, (samples, judged)):
+    for each in filter(None, (planned.samples, planned.judged)):
         progress.notice(*each.notices)
     return prepared
 
 
-def _announce(prepared: PreparedJob, unused_data: bool) -> None:
+def _announce(prepared: PreparedJob) -> None:
     plan = prepared.plan
     progress = prepared.progress
     journal = prepared.journal
@@ -100,7 +170,7 @@ def _announce(prepared: PreparedJob, unused_data: bool) -> None:
         line = "data: {rows} rows, {tokens} tokens; {cut} cut, {skipped} skipped"
         progress.say(line.format(**prepared.samples.counts()))
         progress.show(plan.model_info.encoder.preview(prepared.samples))
-    if unused_data:
+    if prepared.has_unused_data:
         progress.notice("plain rounding does not use the calibration data")
     progress.notice(*plan.notices)
     for fix in journal.outdated_by:
@@ -108,7 +178,6 @@ def _announce(prepared: PreparedJob, unused_data: bool) -> None:
             f"the unfinished run's blocks are done again, as they predate the fix {fix.name}: "
             f"{fix.summary}"
         )
-    if journal.damaged:
-        progress.notice(f"damaged shards: blocks {journal.damaged} are done again")
+    prepared.announce_dropped()
     if journal.blocks:
         progress.say(f"resuming: {len(journal.blocks)} blocks are already done")

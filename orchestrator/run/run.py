@@ -3,6 +3,8 @@
 import json
 import time
 from bisect import bisect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,18 +15,31 @@ from orchestrator.planning.bit_choice import describe_choice
 from orchestrator.planning.building import make_plan
 from orchestrator.report import summary
 from orchestrator.run.calibration import Calibration
+from orchestrator.run.checks import Checks, OtherSource, ShardsDamaged
 from orchestrator.run.cuts import cut_into_segments
 from orchestrator.run.exporting import Exporter
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.run.recovery import Restarts
+from orchestrator.run.retry import job_record
 from orchestrator.run.sizing import Sizing
 from orchestrator.schedules.sensitivity import measure_bits
-from workers.errors import OutOfMemory, SnapshotLost, WorkerCrashed, WorkerLost, some
+from workers.errors import (
+    OutOfMemory,
+    RunError,
+    SnapshotLost,
+    SourceChanged,
+    WorkerCrashed,
+    WorkerLost,
+    is_disk_full,
+    some,
+)
 from workers.protocol import BlockResult, ModuleRecord
 from workers.runtime.device import library_versions
 from workers.runtime.memory import peak_rss_bytes
 from workers.runtime.timeline import Timeline
 from workers.worker import Worker
+
+_LINGER_S = 30
 
 
 class Run:
@@ -41,8 +56,9 @@ class Run:
         self._progress = prepared.progress
         self._restarts = Restarts(self._job.max_restarts)
         self._sizing = Sizing(prepared, pool)
-        self._calibration = Calibration(prepared, pool, started)
-        self._resumed = len(self._journal.blocks)
+        self._checks = Checks(prepared, pool)
+        self._calibration = Calibration(prepared, pool, self._checks, started)
+        self._resumed = set(self._journal.blocks)
         self._wanted = prepared.unfinished[: self._job.max_blocks]
         self._head: dict[int, BlockResult] = {}
 
@@ -65,7 +81,7 @@ class Run:
             if self._prepared.plan.open_target is not None:
                 with self._timeline.phase("measure"):
                     self._choose_bits()
-            with self._timeline.phase("calibrate"):
+            with self._timeline.phase("calibrate"), self._suspecting_shards():
                 self._calibrate()
             return self._pause() if self._prepared.unfinished else self._export()
         except OutOfMemory as error:
@@ -73,23 +89,54 @@ class Run:
         except SnapshotLost as error:
             self._progress.notice(f"saved activations are computed again, as {error}")
             self._destination.drop_activations()
+        except ShardsDamaged:
+            self._redo_dropped()
+        except SourceChanged as error:
+            self._checks.accept_touched(error)
+            self._count_restart(error)
+            self._redo_dropped()
         except (WorkerLost, WorkerCrashed) as error:
-            self._restarts.allow(error, len(self._journal.blocks))
-            causes = self._restarts.causes
-            self._progress.notice(f"restart {len(causes)}: {causes[-1]}")
+            self._count_restart(error)
         return None
+
+    @contextmanager
+    def _suspecting_shards(self) -> Iterator[None]:
+        """A shard that is replayed before it has been checked may fail in any way."""
+        try:
+            yield
+        except (WorkerLost, OutOfMemory, SnapshotLost, SourceChanged, ShardsDamaged, OtherSource):
+            raise
+        except Exception as error:
+            if self._calibration.replayed and not is_disk_full(error):
+                self._checks.blame_shards()
+            raise
+
+    def _count_restart(self, error: RunError) -> None:
+        self._restarts.allow(error, len(self._journal.blocks))
+        causes = self._restarts.causes
+        self._progress.notice(f"restart {len(causes)}: {causes[-1]}")
+
+    def _redo_dropped(self) -> None:
+        self._prepared.announce_dropped()
+        dropped = self._resumed - self._journal.blocks.keys()
+        self._resumed -= dropped
+        self._wanted = sorted({*self._wanted, *dropped})
 
     def _start_workers(self) -> None:
         pool = self._pool
         plan = self._prepared.plan
         pool.start(self._job, self._destination.scratch)
+        pool.serve(plan.model_info.listing())
         dtype = pool.compute_dtype(self._job, plan.model_info.checkpoint.dtype)
         self._progress.notice(*pool.notices)
         cut_into_segments(self._prepared, pool.nodes)
         self._task = self._sizing.fit(plan.task(dtype, self._destination.partial))
         self._note_conditions()
-        self._destination.clear(keep=self._journal.files)
-        self._reach_output = pool.call_all(Worker.open_uploader, self._destination.open_inbox())
+        self._prepared.admit()
+        self._destination.announce_replacement()
+        inbox = self._destination.open_inbox()
+        self._reach_output = pool.open_output(self._destination.partial, inbox)
+        self._checks.start()
         nodes = len(set(pool.nodes))
         self._progress.say(f"workers: {pool.size} x {pool.device} on {nodes} node(s)")
 
@@ -140,16 +187,22 @@ class Run:
         self._progress.notice(*summary.warnings_about(self._modules, plan.recipe.largest_damping))
 
     def _export(self) -> dict[str, Any]:
+        with self._timeline.phase("check"):
+            self._checks.finish()
+        self._prepared.take_folder()
+        self._destination.begin_export(keep=self._journal.files)
         exporter = Exporter(self._prepared, self._pool, self._timeline, self._task)
         self._head = exporter.round_head()
         extra = exporter.assemble(self._journal.blocks | self._head)
         exporter.verify(extra, self._reach_output)
         extra |= exporter.evaluate(self._sizing.batch_tokens)
+        self._checks.poll()  # the last of the source has now been read
         report = self._report("complete") | extra
         exporter.write_report(report)
         return report
 
     def _pause(self) -> dict[str, Any]:
+        self._checks.linger(_LINGER_S)
         done = len(self._wanted)
         left = len(self._prepared.unfinished)
         rounds = partial(self._prepared.schedule.rounds, nodes=self._pool.nodes)
@@ -188,12 +241,13 @@ class Run:
             "batch_tokens": self._sizing.batch_tokens,
             "data": prepared.samples and prepared.samples.counts(),
             "notices": self._progress.notices,
-            "resumed_blocks": self._resumed,
+            "resumed_blocks": len(self._resumed),
             "replayed_blocks": self._calibration.replayed,
             "restarts": list(map(redact, self._restarts.causes)),
             "seconds": {phase: round(value, 3) for phase, value in seconds.items()},
             "driver_peak_rss_bytes": peak_rss_bytes(),
             "workers": workers,
+            "job": job_record(prepared),
             "precisions": self._journal.notes.get("precisions"),
             **summary.model_figures(prepared.plan, self._modules),
         }

@@ -28,6 +28,8 @@ def snapshot_layout(task: Task, batches: list[Inputs]) -> str:
 
 def has_snapshots(destination: Destination, task: Task, batches: list[Inputs]) -> bool:
     """Whether an earlier run saved activations of just these micro-batches."""
+    if destination.has_stale_activations:
+        return False
     try:
         stored = json.loads((destination.activations / _INDEX).read_bytes())["layout"]
     except (OSError, ValueError, KeyError, TypeError):  # opening them reports any damage
@@ -46,6 +48,8 @@ class Snapshots:
         self.by_block: dict[int, SnapshotFiles] = {}
         self._index = self.folder / _INDEX
         self.damage: str | None = None  # why those of an earlier run cannot be used
+        if destination.has_stale_activations:
+            return
         try:
             if self._index.exists():
                 self.by_block = self._read_index(set(numbers))

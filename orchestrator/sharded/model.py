@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from orchestrator.base.addresses import refuse_addresses
 from orchestrator.base.settings import Resources, Sampling, flags_as_settings
 from orchestrator.cluster.launch import open_pool
 from orchestrator.data.batches import default_batch_tokens, micro_batches
@@ -45,6 +46,7 @@ class ShardedModel:
     @classmethod
     def from_pretrained(cls, model: str | Path, **options: Any) -> Self:
         """Keywords are as the flags for workers, budgets and `dtype`, by default the source's."""
+        refuse_addresses(options | {"model": model})
         resources = Resources.parse(flags_as_settings(options))
         folder = locate(model, resources.revision)
         model_info = ModelInfo(folder, resources.trust_remote_code).check()
@@ -55,7 +57,7 @@ class ShardedModel:
             for notice in pool.notices:
                 log.warning(notice)
             dtype = getattr(torch, resources.dtype) if resources.dtype else None
-            owners = Owners(pool, model_info, dtype)
+            owners = Owners(pool, model_info, dtype, resources.scratch_dir)
             stack.callback(owners.end)
             return cls(owners, stack.pop_all())
 
@@ -138,6 +140,7 @@ class ShardedModel:
                 "time, or call save_pretrained, which streams"
             )
         state = dict(weights)
+        self._owners.listing.require_unchanged()
         layout = self._owners.model_info.layout
         for names in layout.ties:
             key = layout.key_of(names[0])
@@ -163,6 +166,7 @@ class ShardedModel:
         if not save_compressed and quantization_format not in (None, "dense"):
             raise InputError(f"save_compressed=False cannot write {quantization_format}")
         format_name = quantization_format if save_compressed else "dense"
+        refuse_addresses({"out": save_directory})
         out = Path(save_directory).expanduser().absolute()
         save(self._owners, out, format_name, state_dict or {}, overwrite)
 

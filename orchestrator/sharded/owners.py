@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,19 +17,29 @@ from workers.errors import InputError, RunError, WorkerLost
 from workers.owner.changes import Manifest
 from workers.owner.role import Failure, Owner
 from workers.runtime.call import Call, Result
+from workers.storage.decode import DecodedTensor
 
 
 class Owners(Mapping[str, Tensor]):
     """As a mapping, it is the model's current weights under the checkpoint's names."""
 
-    def __init__(self, pool: WorkerPool, model_info: ModelInfo, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        pool: WorkerPool,
+        model_info: ModelInfo,
+        dtype: torch.dtype | None,
+        scratch_dir: Path | None,
+    ) -> None:
         self.pool = pool
+        self.scratch_dir = scratch_dir
         self.model_info = model_info
         self._dtype = dtype
         self.blocks = model_info.traits.blocks
         self.manifests: dict[int, Manifest] = {}
         self._weights: GlobalWeightsMap | None = None
         self._ended: str | None = None
+        self.listing = model_info.listing()  # the version of the source that the blocks are of
+        pool.serve(self.listing)
         self._role = pool.assign(Owner)(model_info.spec(dtype or model_info.checkpoint.dtype))
 
     def end(self) -> None:
@@ -99,7 +110,13 @@ class Owners(Mapping[str, Tensor]):
         return block_error(failure, index, f"in block {index} ({self.blocks[index]})")
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.weights()[name]
+        tensor = self.weights()[name]
+        place = self.weights().places[name]
+        if not isinstance(place, OnWorker):
+            self.listing.require_unchanged(
+                place.parts if isinstance(place, DecodedTensor) else [place]
+            )
+        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self.weights()

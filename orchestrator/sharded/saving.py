@@ -18,16 +18,17 @@ from workers.owner.changes import as_stored
 from workers.owner.role import Owner
 from workers.runtime.call import Call
 from workers.storage.shards import ShardWriter
-from workers.worker import Worker
 
 
 def save(
     owners: Owners, out: Path, format_name: str | None, state: Mapping[str, Tensor], overwrite: bool
 ) -> None:
     model_info = owners.model_info
-    destination = Destination(out, overwrite, [model_info.folder])
+    destination = Destination(out, overwrite, [], owners.scratch_dir)
+    destination.set_source(model_info.folder)
     if destination.journal.exists():
         raise InputError(f"{destination.partial} holds an unfinished run; choose another folder")
+    owners.listing.require_unchanged()
     owners.weights(fresh=True)
     weights = owners.new_map()
     weights.drop(model_info.tied_copies())
@@ -35,23 +36,26 @@ def save(
     weights.places |= {k: OnWorker(tuple(v.shape), v.dtype, v.cpu) for k, v in given.items()}
     with destination.claimed(), owners.alive():
         folder = destination.partial
-        destination.clear(keep=set())
         # A weight that has scales may shrink when it is compressed, so it is not counted.
         fixed = [key for key in weights if format_name == "dense" or f"{key}_scale" not in weights]
         destination.require_space(sum(weights.info(key).nbytes for key in fixed))
-        owners.pool.call_all(Worker.open_uploader, destination.open_inbox())
+        destination.begin_export(keep=set())
+        inbox = destination.open_inbox()
+        owners.pool.open_output(folder, inbox)
         schemes = _write_blocks(owners, weights, given, destination, format_name)
-        writer = ShardWriter(folder, "model-given")
+        writer = ShardWriter(inbox, "model-given")
         for key, value in given.items():
             if isinstance(weights.places.get(key), OnWorker):
                 writer.add(key, value.clone())
-        weights.commit(folder, writer.finish())
+        assemble.take_shards(destination, weights, writer.finish())
         assemble.complete(owners.pool, model_info, weights, destination, _groups(schemes), schemes)
         report = {"format": 1, "saved_by": "ShardedModel", "output_bytes": weights.nbytes}
         report["shards"] = [asdict(shard) for shard in weights.shards]
         assemble.write_json(folder / assemble.REPORT, report)
         verify(folder)
+        owners.listing.require_unchanged()
         destination.publish()
+    destination.remove_replaced()
 
 
 def _write_blocks(

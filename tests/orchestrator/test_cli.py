@@ -62,6 +62,12 @@ def test_quantize_verify_and_eval(shardline, tiny, rows_file, tmp_path):
         ("model --out model --overwrite", "holds the input"),
         ("model --out taken/notes.jsonl/out", "not a writable folder"),
         ("model --out busy", "another run is writing"),
+        ("model --out s3://bucket/w4", "the output is the address s3://bucket/w4"),
+        ("gs://bucket/model", "the model is the address"),
+        ("model --scratch-dir az://a/b", "--scratch-dir is the address"),
+        ("model --scratch-dir out/tmp", "which is only for the export"),
+        ("model --scratch-dir out.partial/tmp", "which is only for the export"),
+        (f"model --out {'w' * 250}", "File name too long"),
         ("model --sampels 3", "No such option"),
         ("model --samples 0", "samples"),
         ("model --scheme W3A3", "W3A3"),
@@ -105,7 +111,7 @@ def test_overwrite_replaces_the_folder_only_once_the_export_is_whole(run, tiny, 
     run(tiny(), out, overwrite=True, max_blocks=1)
     assert [path.name for path in out.iterdir()] == ["old"]
     run(tiny(), out, overwrite=True)
-    assert list(tmp_path.iterdir()) == [out] and not (out / "old").exists()
+    assert (tmp_path / "out.old-1/old").exists() and not (out / "old").exists()
 
 
 def test_python_refuses_unknown_keywords_and_missing_data(tiny, rows, tmp_path):

@@ -1,27 +1,42 @@
 """File versions, checksums, and renames that survive a power cut."""
 
+import errno
 import hashlib
 import os
 from pathlib import Path
 from typing import NamedTuple
 
+from workers.errors import SourceChanged
+
+# How file systems without fsync answer. Others, such as EIO, mean that data was lost.
+_NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF)
+
 
 class Stamp(NamedTuple):
-    """A file's size and version. Two nodes that see the same stamp are looking at one file."""
+    """A file's size and version. Two nodes that see the same stamp are looking at one file.
+
+    The inode is no part of it, as FUSE mounts give one file different ones.
+    """
 
     size: int
     modified: int
-    inode: int
+    changed: int  # the ctime, which moves also when a copy keeps the size and the date
 
     @staticmethod
     def of(path: Path) -> "Stamp":
         status = path.stat()
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ino)
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def stamp_of(path: Path) -> Stamp | None:
     """None unless this process can read such a file."""
     return Stamp.of(path) if os.path.isfile(path) and os.access(path, os.R_OK) else None
+
+
+def require_unchanged(path: Path, stamp: Stamp | None) -> None:
+    """To be asked after a read, so that it covers the bytes that were read."""
+    if stamp is not None and stamp_of(path) != stamp:
+        raise SourceChanged(f"{path} changed during the run")
 
 
 def checksum(path: Path) -> str:
@@ -40,5 +55,8 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_SYNC:
+            raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         os.close(descriptor)

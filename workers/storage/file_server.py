@@ -4,7 +4,9 @@ It runs on the driver's own threads, so it sees what the driver sees and ends wi
 use the same server.
 """
 
+import io
 import os
+import pickle
 import secrets
 import socket
 import threading
@@ -14,13 +16,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Concatenate
 
 from workers.errors import RunError, WorkerLost
 from workers.runtime.call import Args, Call, Result
-from workers.storage.durable import Stamp, checksum, stamp_of
-from workers.storage.hub import HubRepo
+from workers.storage.durable import Stamp, checksum, require_unchanged, stamp_of
+from workers.storage.hashing import OnChecksum
+from workers.storage.job_files import JobFiles
 from workers.storage.store import DISK
 
 PIECE_BYTES = 8 << 20
@@ -37,74 +40,112 @@ class FileServerAddress:
 class FileService:
     """The requests that a worker can make."""
 
-    def __init__(self, on_heartbeat: Callable[[int, bool], None]) -> None:
+    def __init__(
+        self, on_heartbeat: Callable[[int, bool], None], files: JobFiles, on_checksum: OnChecksum
+    ) -> None:
         self._on_heartbeat = on_heartbeat
-        self._checksums: dict[tuple[Path, Stamp | None], str] = {}
+        self._files = files
+        self._on_checksum = on_checksum
+        self._checksums: dict[tuple[Path, Stamp], str] = {}
         self._hashing = threading.Lock()
 
     def heartbeat(self, rank: int, advancing: bool) -> None:
         self._on_heartbeat(rank, advancing)
 
+    def hashed(self, path: Path, stamp: Stamp, sha256: str | None) -> None:
+        """A checksum that was taken beside the run."""
+        if sha256 is not None:
+            self._checksums[path, stamp] = sha256
+        self._on_checksum(path, stamp, sha256)
+
     def zeros(self, length: int) -> bytes:
         """To test the link."""
-        return bytes(length)
+        return bytes(min(length, PIECE_BYTES))
 
-    def download(self, repo: HubRepo, file: str) -> tuple[Path, Stamp | None]:
-        path = repo.download(file)
-        return path, stamp_of(path)
+    def download(self, path: Path) -> tuple[Path, Stamp | None]:
+        cached = self._files.download(path)
+        return cached, stamp_of(cached)
 
     def stat(self, path: Path) -> Stamp | None:
-        return stamp_of(path)
+        return stamp_of(self._files.readable(path))
 
     def checksum(self, path: Path) -> str:
-        return checksum(path)
+        return checksum(self._files.readable(path))
 
     def source_checksum(self, path: Path, stamp: Stamp) -> str:
         """Every worker asks for the same files, so each is read once."""
-        _require_unchanged(path, stamp)
+        require_unchanged(self._files.readable(path), stamp)
         with self._hashing:
             if (path, stamp) not in self._checksums:
-                self._checksums[path, stamp] = checksum(path)
+                sha256 = checksum(path)
+                require_unchanged(path, stamp)
+                self.hashed(path, stamp, sha256)
         return self._checksums[path, stamp]
 
     def read(self, path: Path, offset: int, length: int, stamp: Stamp | None) -> tuple[bytes, int]:
         """One piece, and its CRC."""
-        _require_unchanged(path, stamp)
-        with path.open("rb") as file:
-            file.seek(offset)
-            data = file.read(min(length, PIECE_BYTES))
+        self._files.readable(path)
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                data = file.read(min(length, PIECE_BYTES))
+        finally:
+            require_unchanged(path, stamp)
         return data, zlib.crc32(data)
 
     def append(self, draft: Path, data: bytes, crc: int) -> bool:
         """False if the piece arrived damaged."""
         if zlib.crc32(data) != crc:
             return False
-        with draft.open("ab") as file:
+        with self._files.writable(draft).open("ab") as file:
             file.write(data)
         return True
 
     def commit(self, draft: Path, path: Path, replaces: Stamp | None, durable: bool) -> None:
-        draft.touch()  # an empty file has no pieces
-        DISK.commit(draft, path, replaces, durable)
+        self._files.writable(draft).open("ab").close()  # an empty file has no pieces
+        DISK.commit(draft, self._files.writable(path), replaces, durable)
 
     def delete(self, path: Path) -> None:
-        DISK.delete(path)
+        DISK.delete(self._files.writable(path))
 
     def list(self, folder: Path) -> list[Path]:
-        return DISK.list(folder)
+        return DISK.list(self._files.readable(folder))
+
+
+class _Request(pickle.Unpickler):
+    """A plain pickle could call anything, and so get round the service's limits."""
+
+    def find_class(self, module: str, name: str) -> type:
+        for allowed in (Call, Stamp, PosixPath):
+            if (allowed.__module__, allowed.__name__) == (module, name):
+                return allowed
+        raise pickle.UnpicklingError(f"a request may not hold a {module}.{name}")
+
+    def call(self) -> Call[FileService, object]:
+        call = self.load()
+        if not isinstance(call, Call) or call.name.startswith("_"):
+            raise pickle.UnpicklingError("it is not a request")
+        return call
 
 
 class FileServer:
-    """Nothing is read from a peer until it has shown that it has the key."""
+    """Nothing is read from a peer until it has shown that it has the key.
+
+    Even then it serves only `files`, by default none.
+    """
 
     def __init__(
-        self, host: str, on_heartbeat: Callable[[int, bool], None] = lambda *_: None
+        self,
+        host: str,
+        on_heartbeat: Callable[[int, bool], None] = lambda *_: None,
+        files: JobFiles | None = None,
+        on_checksum: OnChecksum = lambda *_: None,
     ) -> None:
         family = socket.getaddrinfo(host, 0)[0][0]
         self._listener = socket.create_server((host, 0), family=family, backlog=1024)
         port = self._listener.getsockname()[1]
         self.address = FileServerAddress(host, port, secrets.token_bytes(32))
-        self.service = FileService(on_heartbeat)
+        self.service = FileService(on_heartbeat, files or JobFiles(), on_checksum)
         self._peers: set[socket.socket] = set()
         self._working: set[socket.socket] = set()
         threading.Thread(target=self._accept, name="file server", daemon=True).start()
@@ -128,12 +169,12 @@ class FileServer:
 
     def _serve(self, peer: socket.socket) -> None:
         self._peers.add(peer)
-        gone = suppress(OSError, EOFError, AuthenticationError, AssertionError)
+        gone = suppress(OSError, EOFError, AuthenticationError, AssertionError, pickle.PickleError)
         with gone, peer, _connection(peer) as link:
             deliver_challenge(link, self.address.key)
             answer_challenge(link, self.address.key)
             while True:
-                call = link.recv()
+                call = _Request(io.BytesIO(link.recv_bytes())).call()
                 if call.name != FileService.heartbeat.__name__:
                     self._working.add(peer)
                 try:
@@ -189,8 +230,3 @@ def _connection(raw: socket.socket) -> Connection:
     raw.setblocking(True)
     raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return Connection(os.dup(raw.fileno()))
-
-
-def _require_unchanged(path: Path, stamp: Stamp | None) -> None:
-    if stamp is not None and stamp_of(path) != stamp:
-        raise RunError(f"{path} changed during the run")

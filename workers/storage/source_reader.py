@@ -4,6 +4,7 @@ import logging
 import tempfile
 import threading
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from workers.errors import RunError
+from workers.errors import RunError, SourceChanged
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.driver_store import DriverStore
-from workers.storage.durable import Stamp, checksum, stamp_of
+from workers.storage.durable import Stamp, checksum, require_unchanged, stamp_of
 from workers.storage.encoded import Part
 from workers.storage.file_server import PIECE_BYTES, FileClient, FileService
 from workers.storage.headers import INDEX, StoredTensor
@@ -44,6 +45,14 @@ class Listing:
         code = {path: path.read_bytes() for path in (folder / "config.json", *custom)}
         paths = {*code, *(tensor.file for tensor in stored.values())}
         return Listing(folder, stored, {path: stamp_of(path) for path in paths}, code, repo)
+
+    def name(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def require_unchanged(self, tensors: Iterable[StoredTensor] | None = None) -> None:
+        """All of the files, or those of these tensors."""
+        for path in self.stamps if tensors is None else {tensor.file for tensor in tensors}:
+            require_unchanged(path, self.stamps[path])
 
 
 class HubStore(ReadOnlyStore):
@@ -83,7 +92,7 @@ class HubStore(ReadOnlyStore):
 class _Route:
     kind: str  # "local", "hub" or "driver"
     path: Path
-    stamp: Stamp | None = None
+    stamp: Stamp | None = None  # the one version that may be read
 
 
 class SourceReader(ReadOnlyStore):
@@ -117,7 +126,7 @@ class SourceReader(ReadOnlyStore):
         cache = self._cache
         if cache is None or route.kind != "driver":
             return fetch(out)
-        return cache.read_into((path, offset, len(out)), out.cast("B"), fetch)
+        return cache.read_into((route, offset, len(out)), out.cast("B"), fetch)
 
     def read_ahead(self, parts: list[Part], run: str) -> None:
         """Start fetching these, in order. Until `release`, nothing is fetched twice."""
@@ -133,6 +142,7 @@ class SourceReader(ReadOnlyStore):
     def local_copy(self, path: Path) -> Path:
         route = self._route(path)
         if route.kind != "driver":
+            require_unchanged(route.path, route.stamp)
             return route.path
         copy = Path(tempfile.mkdtemp(dir=self._scratch)) / path.name
         piece = memoryview(bytearray(PIECE_BYTES))
@@ -144,9 +154,12 @@ class SourceReader(ReadOnlyStore):
 
     def _fetch(self, route: _Route, offset: int, out: memoryview) -> int:
         self.read_bytes[route.kind] += len(out)
-        if route.kind != "driver":
+        if route.kind == "driver":
+            return self._driver_store(route.path).read_into(route.path, offset, out, route.stamp)
+        try:
             return DISK.read_into(route.path, offset, out)
-        return self._driver_store(route.path).read_into(route.path, offset, out, route.stamp)
+        finally:
+            require_unchanged(route.path, route.stamp)
 
     def _read_ahead(self, cache: RangeCache, parts: list[Part]) -> None:
         with suppress(RunError, OSError):  # the read that needs the bytes raises it again
@@ -158,7 +171,7 @@ class SourceReader(ReadOnlyStore):
                     continue
                 if route.kind != "driver":
                     DISK.warm(route.path, offset, part.info.nbytes)
-                elif (path, offset, part.info.nbytes) not in cache:
+                elif (route, offset, part.info.nbytes) not in cache:
                     self.read_into(path, offset, memoryview(bytearray(part.info.nbytes)))
 
     def _route(self, path: Path) -> _Route:
@@ -181,7 +194,7 @@ class SourceReader(ReadOnlyStore):
             and self._driver_store(path).client.call(FileService.source_checksum, path, theirs)
             == checksum(path)
         ):
-            return _Route("local", path)
+            return _Route("local", path, ours)
         log.warning("this node's %s differs from the driver's, which is used instead", path.name)
         return None
 
@@ -190,7 +203,8 @@ class SourceReader(ReadOnlyStore):
             return None
         self.is_downloading = True
         try:
-            return _Route("hub", self.listing.repo.download(self._name(path)))
+            cached = self.listing.repo.download(self.listing.name(path))
+            return _Route("hub", cached, stamp_of(cached))
         except RunError as error:
             if self._driver is None:
                 raise
@@ -204,16 +218,13 @@ class SourceReader(ReadOnlyStore):
         stamp = self.listing.stamps[path]
         if stamp is None and self.listing.repo is not None:
             client = self._driver_store(path).client
-            path, stamp = client.call(FileService.download, self.listing.repo, self._name(path))
+            path, stamp = client.call(FileService.download, path)
         return _Route("driver", path, stamp)
 
     def _driver_store(self, path: Path) -> DriverStore:
         if self._driver is None:  # this is the driver's own process
-            raise RunError(f"{path} changed during the run")
+            raise SourceChanged(f"{path} changed during the run")
         return self._driver
-
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self.listing.folder).as_posix()
 
     def _code_folder(self) -> Path:
         listing = self.listing

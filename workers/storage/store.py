@@ -4,10 +4,13 @@ The others are the driver's node (`driver_store`) and the Hub (`source_reader`).
 interface has no rename and no append, so that a bucket can be one too.
 """
 
+import os
 import threading
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from workers.storage.durable import Stamp, publish
@@ -88,6 +91,11 @@ class DiskStore(Store):
         with self._committing:
             if self.stat(path) != replaces:
                 raise FileExistsError(f"{path} was written by someone else")
+            if replaces is not None:
+                with suppress(
+                    OSError
+                ):  # the kernel's own dates are too coarse to tell two puts apart
+                    os.utime(draft, ns=(time.time_ns(),) * 2)
             if durable:
                 publish(draft, path)
             else:

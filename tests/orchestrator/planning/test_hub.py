@@ -15,6 +15,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from orchestrator import InputError, ShardedModel, evaluate, plan_job
+from orchestrator.base.settings import Resources
+from orchestrator.cluster.launch import open_pool
 from orchestrator.planning.hub import find, locate
 from orchestrator.planning.model_info import ModelInfo
 from scripts.readback import distance, logits
@@ -137,7 +139,9 @@ def test_a_worker_fetches_only_its_shards_at_the_pinned_revision(
     if not reaches_hub:
         monkeypatch.setattr(HubRepo, "download", only_on_the_driver)
     key = "model.layers.2.mlp.up_proj.weight"
-    with closing(FileServer("127.0.0.1", lambda *_: None)) as server:
+    with open_pool(Resources(workers=1, address=None)) as pool:
+        pool.serve(listing)
+    with closing(FileServer("127.0.0.1", files=pool.files)) as server:
         files = SourceReader(listing, FileClient(server.address), tmp_path)
         assert torch.equal(files.checkpoint().read(key), tiny_model("llama").state_dict()[key])
     assert shards_fetched(hub) == [("a" * 40, listing.stored[key].file.name)]

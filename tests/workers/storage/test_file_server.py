@@ -1,9 +1,13 @@
 """A node with a disk of its own, played by pointing a listing at other folders."""
 
+import os
 import shutil
 import socket
+import time
 from contextlib import closing
 from dataclasses import replace
+from fractions import Fraction
+from itertools import product
 
 import pytest
 import torch
@@ -12,17 +16,21 @@ from safetensors.torch import load_file
 from workers.errors import RunError, WorkerLost
 from workers.storage import driver_store, file_server, source_reader, uploader
 from workers.storage.checkpoint import Checkpoint
-from workers.storage.durable import checksum, stamp_of
+from workers.storage.durable import checksum, require_unchanged, stamp_of
 from workers.storage.file_server import FileClient, FileServer, FileService
+from workers.storage.job_files import JobFiles
 from workers.storage.source_reader import Listing, SourceReader
 from workers.storage.store import DISK
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(monkeypatch, tmp_path):
     for module in (file_server, driver_store):
         monkeypatch.setattr(module, "PIECE_BYTES", 4096)
-    with closing(FileServer("127.0.0.1")) as server:
+    files = JobFiles(
+        {tmp_path / "model/model.safetensors"}, results=tmp_path / "out", inbox=tmp_path / "inbox"
+    )
+    with closing(FileServer("127.0.0.1", files=files)) as server:
         yield server
 
 
@@ -40,6 +48,9 @@ def node(monkeypatch, tiny, tmp_path):
     expected = {name: each.read() for name, each in listing.stored.items()}
     monkeypatch.setattr(source_reader, "stamp_of", lambda path: stamp_of(there(path)))
     monkeypatch.setattr(source_reader, "checksum", lambda path: checksum(there(path)))
+    monkeypatch.setattr(
+        source_reader, "require_unchanged", lambda path, was: require_unchanged(there(path), was)
+    )
     monkeypatch.setattr(DISK, "read_into", lambda path, *a: read(there(path), *a))
     return listing, own, expected
 
@@ -60,12 +71,56 @@ def test_a_local_copy_is_used_only_if_it_matches(server, node, tmp_path, caplog,
     assert ("differs from the driver's" in caplog.text) == (copy == "other")
 
 
-def test_a_source_that_changes_while_it_is_streamed_stops_the_run(server, node, tmp_path):
-    listing, _, expected = node
-    checkpoint = SourceReader(listing, FileClient(server.address), tmp_path).checkpoint()
-    (listing.folder / "model.safetensors").touch()
-    with pytest.raises(RunError, match="changed during the run"):
-        checkpoint.read(next(iter(expected)))
+@pytest.mark.parametrize("way", ["driver", "local"])
+def test_a_source_that_changes_while_it_is_read_stops_the_run(server, node, tmp_path, way):
+    listing, own, expected = node
+    file = listing.folder / "model.safetensors"
+    if way == "local":
+        file = shutil.copy(file, own / file.name)
+    files = SourceReader(listing, FileClient(server.address), tmp_path)
+    first, second, *_ = expected
+    files.checkpoint().read(first)
+    before = file.stat()
+    time.sleep(0.02)  # a tick of the kernel's clock
+    file.write_bytes(file.read_bytes()[:-4] + b"four")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(RunError, match=r"model\.safetensors changed during the run"):
+        files.checkpoint().read(second)
+    assert set(files.read_bytes) == {way}
+
+
+def test_only_the_jobs_own_files_are_served(server, tmp_path):
+    for name in ("model", "out", "inbox"):
+        (tmp_path / name).mkdir()
+    source, shard, mine = (tmp_path / n for n in ("model/model.safetensors", "out/a", "model/.env"))
+    for path in (source, shard, mine):
+        path.write_bytes(b"kept")
+    (tmp_path / "inbox/link").symlink_to(mine)
+    client = FileClient(server.address)
+    store = driver_store.DriverStore(client)
+    assert store.read(source, 0, 9) == store.read(shard, 0, 9) == b"kept"
+    others = [mine, tmp_path / "out/../model/.env", tmp_path / "inbox/link"]
+    reads = [
+        lambda path: store.read(path, 0, 9),
+        lambda path: store.list(path.parent.parent),
+        lambda path: client.call(FileService.checksum, path),
+        lambda path: client.call(FileService.source_checksum, path, stamp_of(path)),
+        lambda path: client.call(FileService.download, path),
+        store.stat,
+    ]
+    writes = [
+        lambda path: store.put(path, [b"lost"], replaces=stamp_of(path)),
+        lambda path: client.call(FileService.append, path, b"", 0),
+        lambda path: client.call(FileService.commit, path, tmp_path / "inbox/a", None, False),
+        store.delete,
+    ]
+    for request, path in (*product(reads, others), *product(writes, [*others, source, shard])):
+        with pytest.raises(RunError, match="not one of this job's files"):
+            request(path)
+    # Nor is a request more than plain data.
+    with pytest.raises(WorkerLost, match="no link"):
+        client.call(FileService.heartbeat, Fraction(1), True)
+    assert {path.read_bytes() for path in (source, shard, mine)} == {b"kept"}
 
 
 @pytest.mark.parametrize("damaged", [0, 1, 99])

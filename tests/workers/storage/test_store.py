@@ -6,12 +6,13 @@ import pytest
 
 from workers.storage.driver_store import DriverStore
 from workers.storage.file_server import FileClient, FileServer
+from workers.storage.job_files import JobFiles
 from workers.storage.store import DISK
 
 
 @pytest.fixture(params=["disk", "driver"])
-def store(request):
-    with closing(FileServer("127.0.0.1")) as server:
+def store(request, tmp_path):
+    with closing(FileServer("127.0.0.1", files=JobFiles(inbox=tmp_path))) as server:
         yield DISK if request.param == "disk" else DriverStore(FileClient(server.address))
 
 

@@ -1,0 +1,133 @@
+"""Which files in an output folder Shardline wrote. It deletes no others.
+
+A file in doubt is someone else's. So is every link and mount, as Shardline makes none.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from workers.storage.durable import checksum, stamp_of
+
+STATE = ".shardline"
+REPORT = "shardline-report.json"
+PAGE = "shardline-report.html"
+LOG = "shardline.log"
+# Beside the shards, every export has these, which are no copies of the source's.
+GENERATED = ("config.json", "model.safetensors.index.json", "recipe.yaml", PAGE, REPORT)
+_STATE_FILES = re.compile(
+    r"\.shardline(/(lock|journal\.(jsonl|tmp)|written\.jsonl"
+    r"|activations(/(activations-[-\d]+|index\.(tmp|json(\.\w+\.tmp)?)))?"
+    r"|scratch(/[0-9a-f]{32}(/.*)?)?))?",
+    re.DOTALL,
+)
+_PIECE_BYTES = 8 << 20
+
+
+def mount_points() -> set[Path]:
+    """From the mount table, as a bind mount may have the same device as its parent."""
+    return {Path(each.mountpoint) for each in psutil.disk_partitions(all=True)}
+
+
+def contents(folder: Path) -> dict[str, bool]:
+    """The names of all that ends a branch of the folder, and whether Shardline might have made it.
+
+    Links and mounts are not entered.
+    """
+    mounts = mount_points()
+
+    def walk(parent: Path) -> Iterator[tuple[str, bool]]:
+        for path in _children(parent):
+            is_plain = not path.is_symlink() and path not in mounts
+            if is_plain and _children(path):
+                yield from walk(path)
+            else:
+                yield path.relative_to(folder).as_posix(), is_plain
+
+    return dict(walk(folder))
+
+
+def is_state(name: str) -> bool:
+    return _STATE_FILES.fullmatch(name) is not None
+
+
+def delete(folder: Path, names: Iterable[str]) -> None:
+    """Remove these of its `contents`, and the folders in it that are then empty."""
+    for name in names:
+        path = folder / name
+        with suppress(OSError):  # what stays is found again, by whoever needs it gone
+            path.rmdir() if path.is_dir() else path.unlink()
+        remove_empty_parents(folder, name)
+
+
+def remove_empty_parents(folder: Path, name: str) -> None:
+    with suppress(OSError):
+        for parent in Path(name).parents[:-1]:
+            (folder / parent).rmdir()
+
+
+def is_copy(path: Path, original: Path, may_be_cut: bool = False) -> bool:
+    if not path.is_file() or stamp_of(original) is None:
+        return False
+    with path.open("rb") as ours, original.open("rb") as theirs:
+        while piece := ours.read(_PIECE_BYTES):
+            if piece != theirs.read(len(piece)):
+                return False
+        return may_be_cut or not theirs.read(1)
+
+
+def read_report(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder holds an export."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        report = json.loads((folder / REPORT).read_bytes()) if (folder / REPORT).is_file() else {}
+        recorded = [*report["shards"], *report.get("files", ())]
+        if report["format"] == 1 and all(isinstance(each["file"], str) for each in recorded):
+            return report
+    return {}
+
+
+def export_files(folder: Path, source: Path | None, reads_shards: bool) -> set[str]:
+    """Those that its report records, and that are as they were written.
+
+    Unless it `reads_shards`, one of the right size is taken for the export's.
+    """
+    if not (report := read_report(folder)):
+        return set()
+    recorded = {each["file"]: each for each in [*report.get("files", ()), *report["shards"]]}
+    shard_sizes = {each["file"]: each.get("nbytes") for each in report["shards"]}
+    finished = (folder / REPORT).stat().st_mtime_ns
+
+    def is_own(name: str) -> bool:
+        path = folder / name
+        if is_state(name):
+            return True
+        if (stamp := stamp_of(path)) is None or shard_sizes.get(name, stamp.size) != stamp.size:
+            return False
+        if name in (REPORT, PAGE, LOG) or (name in shard_sizes and not reads_shards):
+            return True
+        if sha256 := recorded.get(name, {}).get("sha256"):
+            return checksum(path) == sha256
+        if "files" in report and name not in recorded:
+            return False
+        # The first release recorded only the shards.
+        if name in GENERATED:
+            return stamp.modified <= finished
+        return source is not None and is_copy(path, source / name)
+
+    names = [name for name, is_plain in contents(folder).items() if is_plain]
+    with ThreadPoolExecutor(4) as pool:
+        return {name for name, own in zip(names, pool.map(is_own, names), strict=True) if own}
+
+
+def _children(path: Path) -> list[Path]:
+    try:
+        return [path / name for name in sorted(os.listdir(path))]
+    except OSError:  # a file, or a folder that is gone or may not be read
+        return []

@@ -1,0 +1,75 @@
+"""The same job again over its own finished export, as when a scheduler retries it."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from orchestrator.base.progress import Progress
+from orchestrator.export.verify import verify
+from orchestrator.run.preparation import PlannedJob
+from orchestrator.run.source_files import SourceRecord
+from workers.errors import InputError, RunError
+
+
+class _JobRecord(SourceRecord):
+    fingerprint: dict[str, Any]
+    fixes: list[str]
+    options: dict[str, Any]
+
+
+def job_record(planned: PlannedJob) -> dict[str, Any]:
+    """The report's `job`, by which a retry knows its export."""
+    fingerprint = planned.fingerprint
+    return {
+        "fingerprint": fingerprint.record,
+        "fixes": [fix.name for fix in fingerprint.fixes],
+        "options": _options(planned),
+        **fingerprint.source.record(),
+    }
+
+
+def confirm(planned: PlannedJob, report: dict[str, Any], progress: Progress) -> dict[str, Any]:
+    """Return the stored report if it is this job's, and its export is sound."""
+    out = planned.job.out
+    if problem := _mismatch(planned, report["job"]):
+        raise InputError(
+            f"{out} is not empty, and holds a finished export {problem}; choose another folder, "
+            "or pass --overwrite"
+        )
+    try:
+        verify(out)
+    except RunError as error:
+        raise RunError(
+            f"{out} is this job's, but {error}; pass --overwrite to make it again"
+        ) from None
+    progress.say(f"{out} already holds this job's export, and it is sound")
+    return report
+
+
+def _mismatch(planned: PlannedJob, stored: Any) -> str | None:
+    try:
+        record = _JobRecord.model_validate(stored)
+    except ValidationError:
+        return "whose record of its job cannot be read"
+    fingerprint = planned.fingerprint
+    if fixes := fingerprint.fixes_since(record.fixes):
+        return f"from before the fix {fixes[0].name}: {fixes[0].summary}"
+    if other := [
+        name for name, now in _options(planned).items() if record.options.get(name) != now
+    ]:
+        return f"with a different {' and '.join(other)}"
+    source = fingerprint.source
+    source.trust_untouched(record)
+    if problem := fingerprint.mismatch(record.fingerprint, record.fixes, record):
+        return problem
+    source.read(source.awaited(record))  # only now, as it may be all of the model
+    return fingerprint.mismatch(record.fingerprint, record.fixes, record)
+
+
+def _options(planned: PlannedJob) -> dict[str, Any]:
+    """What a resumed run may change, but a finished export would not honour."""
+    return {
+        "--dtype": planned.job.dtype,
+        "--segments": planned.job.segments,
+        "--eval-data": planned.judged and planned.judged.digest(),
+    }
