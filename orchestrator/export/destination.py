@@ -54,6 +54,7 @@ class Destination:
         self._replaced: Path | None = None  # where the earlier `out` goes
         self._announced: set[str] = set()  # of the files that are kept there
         self._is_whole = False
+        self._claim = ExitStack()
         try:
             obstacles.refuse_inputs_in([self.out, self.partial], inputs)
             obstacles.refuse_mounts(self.out, self.partial)
@@ -73,10 +74,10 @@ class Destination:
         """Lock the folder. On exit, empty it unless it holds a journal or a failure's log."""
         is_new = not self.state.exists()
         is_refused = False
-        with ExitStack() as stack:
+        with self._claim:
             try:
                 self.state.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self._lock).acquire(blocking=False))
+                self._claim.enter_context(FileLock(self._lock).acquire(blocking=False))
             except Timeout:
                 raise InputError(f"another run is writing to {self.partial}") from None
             except OSError as error:
@@ -185,6 +186,7 @@ class Destination:
                 undo.pop_all()
         except (InputError, OSError) as error:
             raise RunError(f"{error}. The finished export is in {self.partial}") from None
+        self._claim.close()
         ownership.delete(self.out, filter(ownership.is_state, ownership.contents(self.out)))
 
     def remove_replaced(self) -> None:
@@ -258,8 +260,8 @@ class Destination:
         self._ledger.unlink(missing_ok=True)
         if not others:
             self._delete_state(self.state)
-            with suppress(OSError):
-                self.partial.rmdir()
+            self._claim.close()  # NFS and FUSE keep a deleted file until it is closed
+            ownership.delete(self.partial.parent, [f"{self.partial.name}/{STATE}"])
 
     def _try_folder(self) -> None:
         self._delete_state(self._temporary)
