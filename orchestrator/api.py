@@ -54,27 +54,24 @@ def quantize(
     destination = Destination(job.out, job.overwrite, inputs, job.scratch_dir, progress.notice)
     source = find(model, job.revision)
     destination.set_source(source.folder)
-    with destination.claimed(), open_pool(job, progress.say) as pool:
-        from orchestrator.run.checks import OtherSource
-        from orchestrator.run.preparation import plan_run, prepare
-        from orchestrator.run.run import Run
-        from workers.runtime.timeline import Timeline
+    with destination.claimed():
+        with open_pool(job, progress.say) as pool:
+            from orchestrator.report.summary import closing_summary
+            from orchestrator.run.preparation import plan_run
+            from orchestrator.run.run import run_job
+            from workers.runtime.timeline import Timeline
 
-        timeline = Timeline()
-        timeline.seconds["start"] = time.perf_counter() - started
-        with timeline.phase("plan"):
-            planned = plan_run(job, chosen, source, rows, eval_rows)
-            prepared = prepare(planned, destination, progress)
-        try:
-            report = Run(prepared, pool, timeline, started).execute()
-        except OtherSource:
-            if not job.overwrite or planned.fingerprint.source.was_touched:
-                raise
-            # Only now is the unfinished run known to be another job's, as its journal now says.
-            pool.restart()
-            report = Run(prepare(planned, destination, progress), pool, timeline, started).execute()
-    destination.remove_replaced()
-    return report | {"notices": list(progress.notices)}
+            timeline = Timeline()
+            timeline.seconds["start"] = time.perf_counter() - started
+            with timeline.phase("plan"):
+                planned = plan_run(job, chosen, source, rows, eval_rows)
+            report = run_job(planned, destination, progress, pool, timeline, started)
+        # The workers have ended, so no GPU waits for this and none has a file open in the folder.
+        if report["status"] == "complete":
+            destination.publish()
+            report["notices"] = list(progress.notices)
+            progress.say(closing_summary(report, job.out))
+    return report
 
 
 def plan_job(

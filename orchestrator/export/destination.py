@@ -172,7 +172,7 @@ class Destination:
             self._announce_kept(ownership.contents(self.out).keys() - own)
 
     def publish(self) -> None:
-        """What was in `out` is moved aside, for `remove_replaced`."""
+        """Give the export its name. This reads the shards of one that it replaces."""
         self._is_whole = True
         for folder in (self.activations, self._temporary):  # they hold the calibration data
             self._delete_state(folder)
@@ -188,9 +188,9 @@ class Destination:
             raise RunError(f"{error}. The finished export is in {self.partial}") from None
         self._claim.close()
         ownership.delete(self.out, filter(ownership.is_state, ownership.contents(self.out)))
+        self._remove_replaced()
 
-    def remove_replaced(self) -> None:
-        """Delete the replaced export. This reads its shards, so let the workers go first."""
+    def _remove_replaced(self) -> None:
         if self._replaced is None or not self._replaced.exists():
             return
         own = ownership.export_files(self._replaced, self._source, reads_shards=True)

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from orchestrator.base.progress import duration
+from orchestrator.base.progress import Progress, duration
 from orchestrator.base.redaction import redact
 from orchestrator.cluster.pool import WorkerPool
+from orchestrator.export.destination import Destination
 from orchestrator.planning.bit_choice import describe_choice
 from orchestrator.planning.building import make_plan
 from orchestrator.report import summary
@@ -18,7 +19,7 @@ from orchestrator.run.calibration import Calibration
 from orchestrator.run.checks import Checks, OtherSource, ShardsDamaged
 from orchestrator.run.cuts import cut_into_segments
 from orchestrator.run.exporting import Exporter
-from orchestrator.run.preparation import PreparedJob
+from orchestrator.run.preparation import PlannedJob, PreparedJob, prepare
 from orchestrator.run.recovery import Restarts
 from orchestrator.run.retry import job_record
 from orchestrator.run.sizing import Sizing
@@ -42,6 +43,29 @@ from workers.worker import Worker
 _LINGER_S = 30
 
 
+def run_job(
+    planned: PlannedJob,
+    destination: Destination,
+    progress: Progress,
+    pool: WorkerPool,
+    timeline: Timeline,
+    started: float,
+) -> dict[str, Any]:
+    def run() -> dict[str, Any]:
+        with timeline.phase("plan"):
+            prepared = prepare(planned, destination, progress)
+        return Run(prepared, pool, timeline, started).execute()
+
+    try:
+        return run()
+    except OtherSource:
+        if not planned.job.overwrite or planned.fingerprint.source.was_touched:
+            raise
+    # Only now is the unfinished run known to be another job's, which its journal has noted.
+    pool.restart()
+    return run()
+
+
 class Run:
     def __init__(
         self, prepared: PreparedJob, pool: WorkerPool, timeline: Timeline, started: float
@@ -63,14 +87,11 @@ class Run:
         self._head: dict[int, BlockResult] = {}
 
     def execute(self) -> dict[str, Any]:
-        """Returns the report."""
+        """Returns the report. A complete export has yet to be published."""
         with self._progress.log_to(self._destination.log):
             while (report := self._attempt()) is None:
                 with self._timeline.phase("start"):
                     self._pool.restart()
-        if report["status"] == "complete":
-            self._destination.publish()
-            self._progress.say(summary.closing_summary(report, self._job.out))
         return report
 
     def _attempt(self) -> dict[str, Any] | None:

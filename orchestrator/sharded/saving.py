@@ -55,7 +55,6 @@ def save(
         verify(folder)
         owners.listing.require_unchanged()
         destination.publish()
-    destination.remove_replaced()
 
 
 def _write_blocks(
