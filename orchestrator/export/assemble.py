@@ -1,7 +1,6 @@
 """Completing an export from the source's files, once its blocks are committed."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,25 +12,14 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationSche
 from torch import nn
 
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.export.destination import LOG, PAGE, REPORT, STATE, Destination
+from orchestrator.export.destination import Destination
 from orchestrator.export.weights_map import GlobalWeightsMap
-from orchestrator.planning.hub import is_other_weights
 from orchestrator.planning.model_info import ModelInfo
+from workers.errors import RunError
 from workers.storage.durable import sync
 from workers.storage.headers import INDEX, StoredTensor, read_json
 from workers.storage.shards import SHARD_BYTES, Shard
 from workers.worker import Worker
-
-# They describe the source's weights, and would mislead a loader of the export's.
-_REWRITTEN = {
-    "config.json",
-    "hf_quant_config.json",
-    "quantize_config.json",
-    INDEX,
-    LOG,
-    PAGE,
-    REPORT,
-}
 
 
 def complete(
@@ -44,7 +32,7 @@ def complete(
     entries: dict[str, Any] | None = None,
     sparsity: dict[str, Any] | None = None,
 ) -> list[str]:
-    """Add all that the blocks' shards lack. Returns the source's files that were left out.
+    """Add all that the blocks' shards lack. Returns the files that it wrote, other than shards.
 
     `entries` are further settings of the `quantization_config`.
     """
@@ -52,7 +40,8 @@ def complete(
     _copy_remaining(pool, model_info, weights, destination)
     _write_index(weights, folder)
     _write_config(model_info, weights, folder, schemes, quantized_modules, entries or {}, sparsity)
-    return _copy_side_files(model_info, folder)
+    _copy_side_files(model_info, folder)
+    return [INDEX, "config.json", *model_info.side_files.copied]
 
 
 def take_shards(destination: Destination, weights: GlobalWeightsMap, shards: list[Shard]) -> None:
@@ -90,34 +79,13 @@ def _write_index(weights: GlobalWeightsMap, folder: Path) -> None:
     write_json(folder / INDEX, {"metadata": {"total_size": weights.nbytes}, "weight_map": files})
 
 
-def _copy_side_files(model_info: ModelInfo, folder: Path) -> list[str]:
-    """Copy all else as real files, and return the other copies of the weights that were not."""
-    source = model_info.folder
-    left = []
-    shards = {tensor.file for tensor in model_info.checkpoint.stored.values()}
-    for parent, folders, files in os.walk(source, followlinks=True):
-        here = Path(parent)
-        folders[:] = [name for name in folders if _is_side_folder(here / name, folder)]
-        for path in (here / name for name in files):
-            name = path.relative_to(source).as_posix()
-            if path in shards or name in _REWRITTEN or name.endswith(".bin.index.json"):
-                continue
-            stray_shard = here == source and path.suffix == ".safetensors"
-            if is_other_weights(name) or stray_shard or not path.is_file():
-                left.append(name)
-            else:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                sync(Path(shutil.copyfile(path, folder / name)))
-    return sorted(left)
-
-
-def _is_side_folder(path: Path, export: Path) -> bool:
-    """Not hidden, not a link back up, and not another model or run kept inside the source."""
-    is_link_up = path.parent.resolve().is_relative_to(path.resolve())
-    if path.name.startswith((".", "__pycache__", "checkpoint-")) or is_link_up:
-        return False
-    is_run = (path / STATE).exists() or (path / REPORT).exists()
-    return not is_run and path.resolve() != export.with_suffix("")
+def _copy_side_files(model_info: ModelInfo, folder: Path) -> None:
+    """As real files, even where the source has links."""
+    for name in model_info.side_files.copied:
+        if not (path := model_info.folder / name).is_file():
+            raise RunError(f"{path} was removed during the run")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        sync(Path(shutil.copyfile(path, folder / name)))
 
 
 def _write_config(

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export import assemble
+from orchestrator.export.contents import describe_contents
 from orchestrator.export.destination import Destination
 from orchestrator.export.weights_map import GlobalWeightsMap
 from orchestrator.planning.plan import Plan
@@ -36,8 +37,8 @@ def write_export(
     plan: Plan,
     blocks: dict[int, BlockResult],
     destination: Destination,
-) -> tuple[GlobalWeightsMap, list[str]]:
-    """The export's tensors, and the source's files that were left out."""
+) -> dict[str, Any]:
+    """Returns the report's entries on what the export holds."""
     folder = destination.partial
     weights = GlobalWeightsMap(plan.model_info.checkpoint)
     weights.drop(plan.model_info.tied_copies())
@@ -51,7 +52,7 @@ def write_export(
     if lost := [s for s in plan.matrices if not any(f"{s}.{form}" in weights for form in forms)]:
         raise RunError(f"no worker wrote {some(lost)}")
     modules = [module for result in blocks.values() for module in result.modules]
-    left = assemble.complete(
+    files = assemble.complete(
         pool,
         plan.model_info,
         weights,
@@ -67,7 +68,7 @@ def write_export(
             each["tie_word_embeddings"] = False
         assemble.write_json(folder / "config.json", config)
     assemble.write_text(folder / RECIPE, plan.recipe.to_yaml())
-    return weights, left
+    return describe_contents(plan.model_info, weights, folder, [*files, RECIPE])
 
 
 def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:

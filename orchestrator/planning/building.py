@@ -13,7 +13,7 @@ from orchestrator.planning.bit_choice import BitChoice
 from orchestrator.planning.folds import with_folds
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Member, Plan
-from orchestrator.planning.readers import joined_on_loading, reading_problem
+from orchestrator.planning.readers import joined_on_loading, planned_export, transformers_problem
 from orchestrator.planning.refusals import refuse_ragged, refuse_split_layers, refuse_unmaskable
 from orchestrator.planning.schemes import Treatment, serving_notices, treatment_of
 from orchestrator.planning.serving import require_servable
@@ -44,9 +44,10 @@ def make_plan(
     experts = [member.experts for member in members if member.experts is not None]
     quantized = [member for member in members if member.treatment.scheme is not None]
     notices = list(recipe.notes)
+    replaced = {key for block in targets.blocks for key in block.replaced}
     storage: Storage = "packed" if compress else "unpacked"
     if not compress and (
-        experts or targets.dense_experts or joined_on_loading(model_info, targets)
+        experts or targets.dense_experts or joined_on_loading(model_info.layout, replaced)
     ):
         storage = "plain"
         notices.append("loaders take no scales beside this model's unpacked weights: it has none")
@@ -83,7 +84,7 @@ def make_plan(
     require_servable(plan, serve_tp)
     if plan.open_target is not None:
         BitChoice(plan)  # it refuses a target that cannot be met
-    plan = replace(plan, transformers_problem=reading_problem(plan, targets))
+    plan = replace(plan, transformers_problem=transformers_problem(planned_export(plan, targets)))
     return replace(plan, notices=notices + _notices(plan, targets))
 
 
@@ -108,7 +109,14 @@ def _notices(plan: Plan, targets: Targets) -> list[str]:
         notices.append(
             f"weights shared between layers stay dense: {some(targets.shared_projections)}"
         )
-    return notices
+    model_info = plan.model_info
+    if unindexed := model_info.unindexed:
+        files = sorted({tensor.file.name for tensor in unindexed.values()})
+        notices.append(
+            f"the source's index omits {some(files)}; these tensors are no copy of others, so they "
+            f"are kept and indexed: {some(unindexed, 3)}"
+        )
+    return notices + model_info.side_files.notices
 
 
 def _members(

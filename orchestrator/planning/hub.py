@@ -5,38 +5,16 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from fnmatch import fnmatch
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from orchestrator.planning.file_kinds import OTHER_WEIGHTS, PICKLED_WEIGHTS, TRAINING_STATE
 from workers.errors import InputError, RunError
 from workers.storage.hub import HubRepo, is_not_found, without_secrets
 
 log = logging.getLogger("shardline")
 
-# Other copies of the weights, which are neither downloaded nor carried into an export.
-OTHER_WEIGHTS = (
-    "*.gguf",
-    "*.h5",
-    "*.mlmodel",
-    "*.msgpack",
-    "*.onnx",
-    "*.onnx_data",
-    "*.ot",
-    "*.tflite",
-    "consolidated*",
-    "coreml/*",
-    "metal/*",
-    "onnx/*",
-    "openvino/*",
-    "original/*",
-    "runs/*",
-)
-PICKLED_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
-
-
-def is_other_weights(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in (*OTHER_WEIGHTS, *PICKLED_WEIGHTS))
+_NEVER_EXPORTED = (*OTHER_WEIGHTS, *TRAINING_STATE)
 
 
 @dataclass(frozen=True)
@@ -47,6 +25,7 @@ class ModelSource:
     repo: HubRepo | None = None
     offline: bool = False  # the Hub could not be reached, so the cache's files are all there is
     unlisted: bool = False  # a mirror would not list the files, so each is asked for by name
+    files: dict[str, int] = field(default_factory=dict)  # the sizes of all that the Hub listed
 
     @property
     def name(self) -> str:
@@ -74,7 +53,7 @@ class ModelSource:
                 fetch_weights(self.repo, set(skipped))
         elif self.repo is not None and not self.offline:
             pickled = PICKLED_WEIGHTS if self._has_safetensors() else ()
-            patterns = [*OTHER_WEIGHTS, *pickled, *map(glob.escape, skipped)]
+            patterns = [*_NEVER_EXPORTED, *pickled, *map(glob.escape, skipped)]
             _download(self.repo.name, self.repo.revision, patterns)
         return self.folder
 
@@ -117,9 +96,22 @@ def locate(model: str | Path, revision: str | None = None) -> Path:
 
 
 def _find_listed(name: str, revision: str | None) -> ModelSource:
-    weights = [*OTHER_WEIGHTS, *PICKLED_WEIGHTS, "*.safetensors"]
+    weights = [*_NEVER_EXPORTED, *PICKLED_WEIGHTS, "*.safetensors"]
     folder, offline = _download(name, revision, weights)
-    return ModelSource(folder, _repo_at(name, folder), offline)
+    repo = _repo_at(name, folder)
+    return ModelSource(folder, repo, offline, files={} if offline else _sizes(repo))
+
+
+def _sizes(repo: HubRepo) -> dict[str, int]:
+    """Empty if the Hub is out of reach, where the cache's files are all there is."""
+    from huggingface_hub import HfApi, hf_api
+
+    try:
+        entries = HfApi().list_repo_tree(repo.name, revision=repo.revision, recursive=True)
+        return {each.path: each.size for each in entries if isinstance(each, hf_api.RepoFile)}
+    except Exception:  # whatever the HTTP library raises
+        log.warning("the Hub did not list %s, so only its cached side files are seen", repo.name)
+        return {}
 
 
 def _find_unlisted(name: str, revision: str | None) -> ModelSource:

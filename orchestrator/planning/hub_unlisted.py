@@ -7,24 +7,13 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from orchestrator.planning.file_kinds import CARD, CONFIGS, OTHER_SETTINGS, TOKENIZER_FILES
 from workers.errors import InputError, some
 from workers.storage.headers import INDEX, read_json
 from workers.storage.hub import HubRepo
 
 _REQUESTS = 8  # files asked for at once
-# Any of these can name the model's own code in an `auto_map`.
-_CONFIGS = """config.json tokenizer_config.json processor_config.json preprocessor_config.json
-    video_preprocessor_config.json""".split()  # noqa: SIM905
-# What transformers' tokenizers read, over all its families.
-_TOKENIZER_FILES = """tokenizer_config.json tokenizer.json special_tokens_map.json added_tokens.json
-    chat_template.jinja vocab.json merges.txt vocab.txt tokenizer.model tiktoken.model tekken.json
-    spiece.model sentencepiece.bpe.model sentencepiece.model spm.model spm_char.model source.spm
-    target.spm target_vocab.json vocab-src.json vocab-tgt.json entity_vocab.json bpe.codes dict.txt
-    word_shape.json word_pronunciation.json prophetnet.tokenizer normalizer.json emoji.json
-    byte_maps.json""".split()  # noqa: SIM905
-_OTHER_FILES = """generation_config.json chat_template.json audio_tokenizer_config.json
-    adapter_config.json hf_quant_config.json quantize_config.json recipe.yaml README.md LICENSE
-    LICENSE.txt LICENSE.md NOTICE""".split()  # noqa: SIM905
+_DOCUMENTS = ("recipe.yaml", CARD, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 # A processor with two tokenizers keeps the second in a folder.
 _TOKENIZER_FOLDERS = ("qformer_tokenizer", "protein_tokenizer")
 _TEMPLATE_FOLDER = "additional_chat_templates"
@@ -32,12 +21,12 @@ _TEMPLATE_FOLDER = "additional_chat_templates"
 
 def fetch_side_files(repo: HubRepo, folder: Path) -> None:
     """Download into `folder`, the revision's place in the cache, all but the weights."""
-    known = [*_CONFIGS, *_TOKENIZER_FILES, *_OTHER_FILES, INDEX]
+    known = [*CONFIGS, *TOKENIZER_FILES, *OTHER_SETTINGS, *_DOCUMENTS, INDEX]
     _fetch(repo, [*known, *_extra_templates(repo)])
     for inner in _TOKENIZER_FOLDERS:
         if repo.download_if_present(f"{inner}/tokenizer_config.json"):
-            _fetch(repo, [f"{inner}/{name}" for name in _TOKENIZER_FILES])
-    configs = [read_json(folder / name) for name in _CONFIGS if (folder / name).exists()]
+            _fetch(repo, [f"{inner}/{name}" for name in TOKENIZER_FILES])
+    configs = [read_json(folder / name) for name in CONFIGS if (folder / name).exists()]
     wanted = {name for config in configs for name in _named_by_config(config)}
     asked = set(known)
     while wanted := wanted - asked:

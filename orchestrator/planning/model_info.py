@@ -1,41 +1,78 @@
 """What the driver knows of a model without loading weights: its headers, config and traits."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from orchestrator.data.rows import Selection
+from orchestrator.base.settings import Job, PlanRequest
+from orchestrator.data.rows import Selection, local_paths
 from orchestrator.data.samples import Encoder, Samples
+from orchestrator.planning.hub import ModelSource
+from orchestrator.planning.side_files import SideFiles, sort_side_files
+from orchestrator.planning.unindexed import Tensors, refuse_adapter, unindexed_tensors
 from workers.errors import InputError, RunError, some
 from workers.model.layout import Layout
 from workers.model.local import ModelSpec
 from workers.model.skeleton import build_skeleton
 from workers.model.twin import ModelTraits, observe
 from workers.storage.checkpoint import Checkpoint
-from workers.storage.headers import StoredTensor, read_folder
+from workers.storage.headers import read_folder
 from workers.storage.hub import HubRepo
 from workers.storage.source_reader import HubStore, Listing
-
-_COMPARED_BYTES = 64 << 20
+from workers.storage.store import DISK
 
 
 class ModelInfo:
     traits: ModelTraits  # set by `check`
 
-    def __init__(self, folder: Path, trust_remote_code: bool, repo: HubRepo | None = None) -> None:
-        """With `repo`, the headers of weights that the folder lacks are read from the Hub."""
+    def __init__(
+        self,
+        folder: Path,
+        trust_remote_code: bool,
+        repo: HubRepo | None = None,
+        remote: Mapping[str, int] | None = None,
+    ) -> None:
+        """With `repo`, the headers of weights that the folder lacks are read from the Hub.
+
+        `remote` has the sizes of its files.
+        """
         self.folder = folder
         self.trust_remote_code = trust_remote_code
         self.repo = repo
-        has_config = (folder / "config.json").exists()
-        self.checkpoint = Checkpoint(
-            folder, stored=_headers(folder, repo) if repo and has_config else None
-        )
+        self._remote = remote or {}
+        names = {path.name for path in folder.iterdir()} | {n for n in self._remote if "/" not in n}
+        refuse_adapter(folder, names)
+        stored = None
+        self.unindexed: Tensors = {}
+        if (folder / "config.json").exists():
+            stored, self.unindexed = _headers(folder, repo, names)
+            stored |= self.unindexed
+        self.checkpoint = Checkpoint(folder, stored=stored)
         self.model = build_skeleton(self.checkpoint, torch.float32, trust_remote_code)
         self.layout = Layout(self.model, self.checkpoint)
         self.encoder = Encoder(folder, self.model.config, trust_remote_code)
+
+    @classmethod
+    def of(cls, source: ModelSource, job: Job | PlanRequest) -> "ModelInfo":
+        """The model of a job, whose own files may lie in the model's folder."""
+        model_info = cls(source.folder, job.trust_remote_code, source.repo, source.files)
+        given = [each for each in (job.data, job.eval_data) if each is not None]
+        data = [path for each in given for path in local_paths(each)]
+        outputs = [Path(each) for each in (job.out, job.scratch_dir) if each is not None]
+        outputs += [Path(f"{each.resolve()}.partial") for each in outputs]
+        model_info.side_files = model_info.sort_files(data, outputs)
+        return model_info
+
+    @cached_property
+    def side_files(self) -> SideFiles:
+        return self.sort_files()
+
+    def sort_files(self, data: Iterable[Path] = (), outputs: Iterable[Path] = ()) -> SideFiles:
+        return sort_side_files(self.checkpoint, self._remote, data, outputs)
 
     def check(self, examples: list[dict[str, Any]] | None = None) -> "ModelInfo":
         """Refuse a model that cannot be run block by block, or whose weights are not all there."""
@@ -85,27 +122,28 @@ class ModelInfo:
 
     def tied_copies(self) -> list[str]:
         """Stored duplicates of tied tensors. One that differs is kept: transformers unties it."""
+        return self._tied_copies
+
+    @cached_property
+    def _tied_copies(self) -> list[str]:
         copies = []
         for names in self.layout.ties:
             leader, *others = dict.fromkeys(self.layout.key_of(name) for name in names)
-            copies += [key for key in others if leader and key and self._equal(leader, key)]
+            copies += [
+                key for key in others if leader and key and self.checkpoint.equal(leader, key)
+            ]
         return copies
 
-    def _equal(self, first: str, second: str) -> bool:
-        a = self.checkpoint.tensors[first]
-        b = self.checkpoint.tensors[second]
-        if a.shape != b.shape or not a.shape:
-            return False
-        rows = range(a.shape[0])
-        step = max(1, _COMPARED_BYTES * len(rows) // max(a.nbytes, 1))
-        pieces = (rows[start : start + step] for start in rows[::step])
-        return all(torch.equal(a.read(piece), b.read(piece)) for piece in pieces)
 
-
-def _headers(folder: Path, repo: HubRepo) -> dict[str, StoredTensor]:
-    with suppress(InputError):  # all may be here, and the Hub out of reach
-        return read_folder(folder)
+def _headers(folder: Path, repo: HubRepo | None, names: set[str]) -> tuple[Tensors, Tensors]:
+    """The tensors that the index lists, and those that only other files hold."""
+    store = DISK if repo is None else HubStore(folder, repo)
+    indexed = None
+    if repo is not None:
+        with suppress(InputError):  # all may be here, and the Hub out of reach
+            indexed = read_folder(folder)
     try:
-        return read_folder(folder, HubStore(folder, repo))
+        indexed = indexed or read_folder(folder, store)
+        return indexed, unindexed_tensors(folder, names, indexed, store)
     except RunError as error:
         raise InputError(str(error)) from None

@@ -119,6 +119,7 @@ class Plan:
 
     @property
     def output_bytes(self) -> int:
+        """Of the export's tensors, and the files that it gets a copy of."""
         tensors = self.model_info.checkpoint.tensors
         total: float = sum(tensor.nbytes for tensor in tensors.values())
         if self.storage == "packed":
@@ -134,4 +135,4 @@ class Plan:
             elif grid is not None:
                 groups = sum(m * n // (grid.group_size or n) for m, n in member.matrices.values())
                 total += groups * (member.dtype.itemsize + 1)
-        return int(total)
+        return int(total) + self.model_info.side_files.nbytes

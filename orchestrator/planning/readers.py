@@ -1,56 +1,100 @@
-"""Predicting, before the run, whether stock transformers would misread a correct export."""
+"""The known faults of readers: correct exports that one of them would misread.
+
+A plan and an export's folder are both described as an `Export`, so a run warns at its start of what
+`verify` warns of later. A reader's faults are one function, listed in `READERS`.
+"""
 
 import copy
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
+from compressed_tensors.quantization import QuantizationScheme
 from torch import nn
 from transformers import PreTrainedModel
 
-from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.targets import Targets
 from workers.compress.grid import Grid
 from workers.compress.packing import grid_of
-from workers.model.targets import BlockPlan
+from workers.model.layout import Layout
 
 
-def reading_problem(plan: Plan, targets: Targets) -> str | None:
-    if plan.recipe.sparse_format is not None:
-        return f"it has no reader for {plan.recipe.sparse_format}"
-    for step in plan.steps:
-        if problem := step.transformers_problem(bool(plan.schemes)):
-            return problem
-    if not plan.schemes:
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """What decides whether a reader loads an export rightly."""
+
+    model: Any  # with no weights
+    layout: Layout
+    schemes: list[QuantizationScheme]  # the config's groups
+    sparse_format: str | None
+    step_problems: list[str]  # transformers' with the other settings of the config
+    projections: dict[str, dict[str, QuantizationScheme]]  # the quantized ones, by block and name
+    experts: dict[str, QuantizationScheme | None]  # by module; None: they are only pruned
+    compressed: Collection[str]  # the keys of the quantized and pruned weights
+    is_packed: bool
+
+
+def planned_export(plan: Plan, targets: Targets) -> Export:
+    schemes = {member.name: member.treatment.scheme for member in plan.members}
+    problems = (step.transformers_problem(bool(plan.schemes)) for step in plan.steps)
+    return Export(
+        model=plan.model_info.model,
+        layout=plan.model_info.layout,
+        schemes=plan.schemes,
+        sparse_format=plan.recipe.sparse_format,
+        step_problems=list(filter(None, problems)),
+        projections={
+            block.name: {p.name: schemes[p.name] for p in block.projections if schemes[p.name]}
+            for block in targets.blocks
+        },
+        experts={m.name: m.treatment.scheme for m in plan.members if m.experts is not None},
+        compressed={key for block in targets.blocks for key in block.replaced},
+        is_packed=plan.storage == "packed",
+    )
+
+
+def transformers_problem(export: Export) -> str | None:
+    if export.sparse_format is not None:
+        return f"it has no reader for {export.sparse_format}"
+    if export.step_problems:
+        return export.step_problems[0]
+    if not export.schemes:
         return None
-    experts = [member for member in plan.members if member.experts is not None]
-    if len({str(member.treatment.scheme) for member in experts}) > 1:
+    experts = export.experts
+    if len(set(map(str, experts.values()))) > 1:
         return "it decodes all experts by one scheme, and these have several"
     # Dense tensors that pass through a converter are also read by the experts' scheme.
-    quantized = [member for member in experts if member.treatment.scheme is not None]
-    grid = quantized[0].treatment.solver.grid if quantized else grid_of(plan.schemes[0])
-    assert grid is not None
-    layouts = [member.experts for member in experts if member.experts is not None]
+    quantized = list(filter(None, experts.values()))
+    grid = grid_of((quantized or export.schemes)[0])
     if experts and not quantized and not _is_fp8(grid):
         return "it takes experts that are only pruned for missing, and leaves them random"
-    if not all(layout.transformers_reads_pieces for layout in layouts):
+    if any(export.layout.expert_leaves(f"{name}.down_proj") is None for name in experts):
         return "it has no reader for this family's quantized experts, and would leave them random"
     if experts and (problem := _experts_problem(grid)):
         return problem
-    if not _is_fp8(grid) and (dense := joined_on_loading(plan.model_info, targets)):
+    if not _is_fp8(grid) and (dense := joined_on_loading(export.layout, export.compressed)):
         return f"it takes dense tensors such as {dense[0]} for missing, and leaves them random"
-    grids = {m.name: m.treatment.solver.grid for m in plan.members}
     kinds = {}  # blocks with the same packed projections are initialized alike
-    for block in targets.blocks:
-        chosen = [p for p in block.projections if _is_packed(grids.get(p.name, grid))]
-        leaves = tuple(p.name.removeprefix(block.name) for p in chosen)
-        kinds[leaves] = replace(block, projections=tuple(chosen))
-    if plan.storage == "packed" and any(
-        _initializes_weights(plan.model_info.model, b) for key, b in kinds.items() if key
+    for block, schemes in export.projections.items():
+        packed = (name for name, scheme in schemes.items() if _is_packed(grid_of(scheme)))
+        kinds[tuple(name.removeprefix(f"{block}.") for name in packed)] = block
+    if export.is_packed and any(
+        _initializes_weights(export.model, block, leaves)
+        for leaves, block in kinds.items()
+        if leaves
     ):
         return "this family's code fails on layers that are packed (--no-compress avoids that)"
     return None
+
+
+READERS: dict[str, Callable[[Export], str | None]] = {"transformers": transformers_problem}
+
+
+def reader_warnings(export: Export) -> list[str]:
+    problems = {reader: problem_of(export) for reader, problem_of in READERS.items()}
+    return [f"{reader} cannot load this export: {why}" for reader, why in problems.items() if why]
 
 
 def _experts_problem(grid: Grid) -> str | None:
@@ -69,32 +113,31 @@ def _is_fp8(grid: Grid) -> bool:
     return grid.kind == "float" and grid.bits == 8
 
 
-def _is_packed(grid: Grid | None) -> bool:
-    return grid is not None and grid.packed and not _is_fp8(grid)
+def _is_packed(grid: Grid) -> bool:
+    return grid.packed and not _is_fp8(grid)
 
 
-def joined_on_loading(model_info: ModelInfo, targets: Targets) -> list[str]:
+def joined_on_loading(layout: Layout, compressed: Collection[str]) -> list[str]:
     """Weights that stay dense and pass through a converter, which then expects them quantized."""
-    replaced = {key for block in targets.blocks for key in block.replaced}
     return [
         origin.keys[0]
-        for origin in model_info.layout.origins.values()
-        if origin.converter is not None and origin.keys[0] not in replaced
+        for origin in layout.origins.values()
+        if origin.converter is not None and origin.keys[0] not in compressed
         if all(pattern.endswith(".weight") for pattern in origin.converter.source_patterns)
     ]
 
 
-def _initializes_weights(model: Any, block: BlockPlan) -> bool:
+def _initializes_weights(model: Any, block: str, packed: tuple[str, ...]) -> bool:
     """Loading runs the family's initializer on every module, and a packed one has no `weight`."""
-    path = block.name.split(".")
+    path = block.split(".")
     parents = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path))[::-1])
     owner = next(each for each in parents if isinstance(each, PreTrainedModel))
-    original = model.get_submodule(block.name)
+    original = model.get_submodule(block)
     # A plain deepcopy would allocate each of the skeleton's weights at its full size.
     placeholders = {id(p): nn.Parameter(p.to("meta"), False) for p in original.parameters()}
     stripped = copy.deepcopy(original, placeholders).to("meta")
-    for projection in block.projections:
-        del stripped.get_submodule(projection.name.removeprefix(f"{block.name}.")).weight
+    for name in packed:
+        del stripped.get_submodule(name).weight
     for module in stripped.modules():
         with suppress(RuntimeError):  # an operation that needs values, which says nothing here
             try:

@@ -1,6 +1,5 @@
 """The end of a run: its committed blocks become an export, which is checked and reported on."""
 
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -12,9 +11,18 @@ from orchestrator.export.destination import PAGE, REPORT
 from orchestrator.export.verify import verify
 from orchestrator.report.page import render_page
 from orchestrator.run.preparation import PreparedJob
-from workers.errors import some
+from orchestrator.schedules.finite import require_finite
 from workers.protocol import BlockResult, Task
 from workers.runtime.timeline import Timeline
+
+
+def check_copied_tensors(prepared: PreparedJob, pool: WorkerPool) -> None:
+    """Those outside the blocks are written last, so a NaN there would show only after all work."""
+    if prepared.journal.blocks:
+        return  # it was done before the first of them
+    plan = prepared.plan
+    in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
+    require_finite(pool, plan.model_info, plan.model_info.checkpoint.tensors.keys() - in_blocks)
 
 
 class Exporter:
@@ -38,10 +46,7 @@ class Exporter:
         """Returns the report's entries on the export's files."""
         plan = self._prepared.plan
         with self._timeline.phase("export"):
-            weights, left = finishing.write_export(self._pool, plan, blocks, self._destination)
-        if left:
-            self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
-        return {"output_bytes": weights.nbytes, "shards": list(map(asdict, weights.shards))}
+            return finishing.write_export(self._pool, plan, blocks, self._destination)
 
     def verify(self, files: dict[str, Any], reach_output: list[bool]) -> None:
         with self._timeline.phase("verify"):

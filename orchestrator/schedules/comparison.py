@@ -12,8 +12,9 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.samples import Samples
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.schedules.finite import require_finite
 from orchestrator.schedules.ring import run_ring
-from workers.errors import InputError
+from workers.errors import InputError, RunError
 from workers.model.input_rounding import input_schemes
 from workers.passes.evaluation import EvaluationPass
 
@@ -66,6 +67,11 @@ class Comparison:
             _, scores = run_ring(role, batches, count, advance)
         if not scores.tokens:
             raise InputError("the rows hold no text token to predict")
+        if math.isnan(scores.kl + scores.nll + scores.original_nll):
+            faulty = self._original if math.isnan(scores.original_nll) else candidate
+            require_finite(pool, faulty, faulty.checkpoint.tensors)
+            advice = "; try --dtype bfloat16 or float32" if dtype == torch.float16 else ""
+            raise RunError(f"the logits of {faulty.folder} overflowed or are NaN{advice}")
         return {
             "kl": scores.kl / scores.tokens,
             "perplexity": math.exp(min(scores.nll / scores.tokens, _LARGEST_NLL)),

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from workers.errors import RunError
+from workers.runtime.finite import is_finite, is_sound
 
 
 def require_finite_weight(weight: Tensor, name: str) -> None:
-    if not is_finite(weight):
+    if not is_sound(name, weight):
         raise RunError(f"the source's {name} holds NaN or infinity")
 
 
@@ -16,8 +17,3 @@ def require_finite_activations(values: Tensor, where: str, dtype: torch.dtype) -
         advice = "; try --dtype bfloat16 or float32" if dtype == torch.float16 else ""
         kind = str(dtype).removeprefix("torch.")
         raise RunError(f"the {kind} activations at {where} overflowed or are NaN{advice}")
-
-
-def is_finite(tensor: Tensor) -> bool:
-    # One pass and no mask: the extremes are NaN if any element is.
-    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())

@@ -13,6 +13,7 @@ from workers.storage.encoded import Encoded
 from workers.storage.headers import StoredTensor, read_folder, read_json
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_COMPARED_BYTES = 64 << 20
 
 
 class Checkpoint:
@@ -39,6 +40,16 @@ class Checkpoint:
 
     def encoded(self, name: str, rows: range | None = None) -> Encoded:
         return encoded(self.tensors[name], rows)
+
+    def equal(self, first: str, second: str) -> bool:
+        a = self.tensors[first]
+        b = self.tensors[second]
+        if a.shape != b.shape or not a.shape:
+            return False
+        rows = range(a.shape[0])
+        step = max(1, _COMPARED_BYTES * len(rows) // max(a.nbytes, 1))
+        pieces = (rows[start : start + step] for start in rows[::step])
+        return all(torch.equal(a.read(piece), b.read(piece)) for piece in pieces)
 
     def _dense_dtype(self) -> torch.dtype:
         """The float type that most of the unquantized weights have."""

@@ -1,5 +1,6 @@
 """Quantized sources, seen as the dense checkpoints they stand for."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -8,7 +9,6 @@ from typing import Any, Generic, TypeVar
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
-from compressed_tensors.utils.match import match_name
 from torch import Tensor
 
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
@@ -67,12 +67,17 @@ class TargetIndex(Generic[T]):
 
     def __init__(self, groups: list[tuple[list[str], T]]) -> None:
         self._by_target = {target: value for targets, value in groups for target in targets}
-        self._patterns = sorted(target for target in self._by_target if target.startswith("re:"))
+        patterns = sorted(target for target in self._by_target if target.startswith("re:"))
+        self._patterns = {pattern: re.compile(pattern[3:]) for pattern in patterns}
 
     def find(self, *names: str) -> T | None:
         named = (name for name in names if name in self._by_target)
-        matched = (p for p in self._patterns if any(match_name(name, p) for name in names))
+        matched = (p for p, regex in self._patterns.items() for name in names if regex.match(name))
         return self._by_target.get(next(named, None) or next(matched, "Linear"))
+
+
+def stale_scales(stored: dict[str, StoredTensor], settings: dict[str, Any] | None) -> list[str]:
+    return [name for name in stored if settings and name.endswith(_STALE)]
 
 
 def dense_view(
@@ -88,7 +93,7 @@ def dense_view(
     elif method == "mxfp4":
         decoded = _mxfp4_weights(stored, dtype)
     elif method == "compressed-tensors":
-        stored = _without_bitmasks(stored, settings.get("sparsity_config") or {})
+        stored = without_bitmasks(stored, settings.get("sparsity_config") or {})
         decoded = _compressed_weights(stored, settings, dtype)
     else:
         raise InputError(
@@ -96,11 +101,8 @@ def dense_view(
             "decoded; FP8, MXFP4 and compressed-tensors can. Start from the unquantized model"
         )
     used = {part.name for tensor in decoded.values() for part in tensor.parts}
-    plain = {
-        name: tensor
-        for name, tensor in stored.items()
-        if name not in used and not (settings and name.endswith(_STALE))
-    }
+    used.update(stale_scales(stored, settings))
+    plain = {name: tensor for name, tensor in stored.items() if name not in used}
     if left := [name for name, tensor in plain.items() if _looks_quantized(name, tensor)]:
         raise InputError(
             f"the source has quantized tensors that its config does not explain: {some(left)}"
@@ -115,7 +117,7 @@ def _looks_quantized(name: str, tensor: StoredTensor) -> bool:
     return small_integer or tensor.dtype in _FP8
 
 
-def _without_bitmasks(
+def without_bitmasks(
     stored: dict[str, StoredTensor], sparsity: dict[str, Any]
 ) -> dict[str, StoredTensor]:
     layout = sparsity.get("format", "dense")
@@ -260,7 +262,7 @@ def _compressed_weights(
         stem = name.removesuffix(".weight_scale")
         parts = {s: stored[f"{stem}.{s}"] for s in _WEIGHT_PARTS if f"{stem}.{s}" in stored}
         scheme = index.find(stem) or (schemes[0] if schemes and alike else None)
-        decoded[f"{stem}.weight"] = _compressed(stem, parts, scheme, config.format, dtype)
+        decoded[f"{stem}.weight"] = compressed_weight(stem, parts, scheme, config.format, dtype)
     return decoded
 
 
@@ -275,7 +277,7 @@ def _without_calibration_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {"config_groups": groups, "format": settings.get("format", "dense")}
 
 
-def _compressed(
+def compressed_weight(
     stem: str,
     parts: dict[str, StoredTensor],
     scheme: QuantizationScheme | None,

@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from workers.errors import RunError
+from workers.errors import RunError, some
 from workers.runtime.copies import Copier
+from workers.runtime.finite import is_sound
 from workers.storage.durable import checksum, publish
 
 SHARD_BYTES = 512 << 20
@@ -79,6 +80,9 @@ class ShardWriter:
     def _save(self, earlier: list[Shard], tensors: dict[str, Tensor], landed: Any) -> list[Shard]:
         if self.copier is not None:
             self.copier.settle(landed)
+        # Every tensor of every export passes here, on the host and beside the next block's work.
+        if unsound := [name for name, tensor in tensors.items() if not is_sound(name, tensor)]:
+            raise RunError(f"{some(unsound)} holds NaN or infinity, so it cannot be exported")
         part = f"-{len(earlier)}" if earlier else ""
         path = self.folder / f"{self.stem}{part}.safetensors"
         draft = path.with_name(f"{path.name}.tmp")

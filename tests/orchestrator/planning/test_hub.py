@@ -11,13 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download, snapshot_download
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from orchestrator import InputError, ShardedModel, evaluate, plan_job
 from orchestrator.planning.hub import find, locate
 from orchestrator.planning.model_info import ModelInfo
-from scripts.readback import distance, logits
+from scripts.readback import distance, logits, read_tensors
 from scripts.tiny import tiny_model
 from workers.errors import RunError
 from workers.storage.file_server import FileClient, FileServer
@@ -306,3 +307,16 @@ def test_a_file_that_a_mirror_fails_to_serve_is_not_taken_for_absent(mirror):
     next(mirror.folder.glob("*-00002-of-*")).unlink()
     with pytest.raises(InputError, match=r"lacks shards .*-00002-of-"):
         locate(NAME)
+
+
+def test_what_the_index_omits_is_planned_for_and_training_state_is_never_fetched(hub, run):
+    save_file({"mtp.fc.weight": torch.ones(64, 128)}, hub.folder / "mtp.safetensors")
+    (hub.folder / "optimizer.pt").write_text("state")
+    assert plan_job(NAME, group_size=32, gpu="h100") == plan_job(
+        hub.folder, group_size=32, gpu="h100"
+    ) | {"model": NAME}
+    assert not shards_fetched(hub)
+    out, report = run(NAME, data=None, method="rtn")
+    assert "mtp.fc.weight" in read_tensors(out)
+    assert report["left_out"] == {"training state": ["optimizer.pt"]}
+    assert "optimizer.pt" not in dict(map(reversed, hub.downloads))

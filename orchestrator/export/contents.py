@@ -1,0 +1,141 @@
+"""The report's record of what an export holds, and checking a folder's files against it."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel
+
+from orchestrator.export.destination import LOG, PAGE, REPORT
+from orchestrator.export.model_check import unmatched_tensors
+from orchestrator.export.weights_map import GlobalWeightsMap
+from orchestrator.planning.file_kinds import CARD, HIDDEN, LOADED, is_kind
+from orchestrator.planning.model_info import ModelInfo
+from workers.errors import InputError, some
+from workers.runtime.tensor_info import TensorInfo
+from workers.storage.decode import stale_scales
+from workers.storage.durable import checksum
+from workers.storage.headers import read_json
+
+Checksums = Callable[[list[Path]], list[str]]  # the SHA-256 of each file
+# People edit the card, and the Hub's client keeps hidden files of its own.
+_EXEMPT = (CARD, REPORT, PAGE, LOG, *HIDDEN)
+
+
+def describe_contents(
+    model_info: ModelInfo, weights: GlobalWeightsMap, folder: Path, files: Iterable[str]
+) -> dict[str, Any]:
+    """The report's entries for a complete export, which has these `files` beside its shards."""
+    side_files = model_info.side_files
+    return {
+        "output_bytes": weights.nbytes + side_files.nbytes,
+        "copied_bytes": side_files.nbytes,
+        "shards": list(map(asdict, weights.shards)),
+        "files": [
+            {"file": name, "bytes": path.stat().st_size, "sha256": checksum(path)}
+            for name, path in {name: folder / name for name in sorted(files)}.items()
+        ],
+        "trust_remote_code": model_info.trust_remote_code,
+        "left_out": side_files.left_out,
+        "source_tensors": _account(model_info, weights),
+        "tensor_types": count_types(weights.places),
+        "unmatched_tensors": [
+            name
+            for name in unmatched_tensors(model_info.model, model_info.layout)
+            if name not in model_info.tied_copies()
+        ],
+    }
+
+
+def _account(model_info: ModelInfo, weights: GlobalWeightsMap) -> dict[str, Any]:
+    checkpoint = model_info.checkpoint
+    dropped = {
+        "equal to the tensor that it is tied to": model_info.tied_copies(),
+        "an activation scale of the source's own quantization": stale_scales(
+            checkpoint.stored, checkpoint.quantization
+        ),
+    }
+    gone = {name for names in dropped.values() for name in names}
+    written = sum(name in weights and name not in gone for name in checkpoint.stored)
+    return {
+        "written": written,
+        "replaced": len(checkpoint.stored.keys() - gone) - written,
+        "dropped": {reason: names for reason, names in dropped.items() if names},
+    }
+
+
+def count_types(tensors: Mapping[str, TensorInfo]) -> dict[str, int]:
+    return dict(Counter(str(each.dtype).removeprefix("torch.") for each in tensors.values()))
+
+
+def _inside(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f"{name} is outside the export")
+    return name
+
+
+class _Entry(BaseModel):
+    file: Annotated[str, AfterValidator(_inside)]
+    sha256: str
+
+
+class _Module(BaseModel):
+    name: str
+
+
+class Record(BaseModel):
+    """What `verify` reads of a report. None stands for what the first release did not record."""
+
+    shards: list[_Entry] = []
+    files: list[_Entry] | None = None
+    tensor_types: dict[str, int] | None = None
+    unmatched_tensors: list[str] | None = None
+    modules: list[_Module] = []
+    versions: dict[str, str] = {}
+    trust_remote_code: bool | None = None
+    saved_by: str | None = None
+
+    @staticmethod
+    def of(folder: Path) -> "Record":
+        """Empty if the report is gone or cannot be read: no loader needs it."""
+        try:
+            return Record.model_validate(read_json(folder / REPORT))
+        except ValueError:
+            return Record()
+
+
+def check_files(folder: Path, record: Record, shards: set[str], checksums: Checksums) -> list[str]:
+    """`shards` are the files that the index lists. Returns what could not be checked."""
+    recorded = {entry.file: entry.sha256 for entry in record.shards}
+    if recorded and recorded.keys() != shards:
+        differing = sorted(recorded.keys() ^ shards)
+        raise InputError(f"the report and the index disagree on {some(differing)}")
+    recorded |= {e.file: e.sha256 for e in record.files or () if not is_kind(e.file, _EXEMPT)}
+    if missing := [name for name in recorded if not (folder / name).is_file()]:
+        raise InputError(f"{some(missing)} is missing")
+    present = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    others = sorted(n for n in present if n not in recorded and not is_kind(n, _EXEMPT))
+    loaded = [name for name in others if is_kind(name, LOADED)]
+    if record.files is not None and loaded:
+        raise InputError(f"{some(loaded)} was added, and loaders would read it")
+    for name in loaded:
+        if name.endswith(".json"):
+            _require_json(folder / name)
+    found = zip(recorded, checksums([folder / name for name in recorded]), strict=True)
+    if changed := [name for name, digest in found if digest != recorded[name]]:
+        raise InputError(f"the checksum of {some(changed)} is not the one that was written")
+    if not recorded:
+        return [f"with no readable {REPORT}, no file could be checked against a checksum"]
+    if record.files is None:
+        return [f"this report has checksums only for the shards, so none for {some(others, 8)}"]
+    return [f"not part of the export, and not checked: {some(others)}"] if others else []
+
+
+def _require_json(path: Path) -> None:
+    try:
+        json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
