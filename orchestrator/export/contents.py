@@ -1,8 +1,9 @@
 """The report's record of what an export holds, and checking a folder's files against it."""
 
 import json
+import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,10 +26,22 @@ Checksums = Callable[[list[Path]], list[str]]  # the SHA-256 of each file
 _EXEMPT = (CARD, REPORT, PAGE, LOG, *HIDDEN)
 
 
+class ConfigChanged(InputError):
+    """All other files are as they were written, so the tensors can show what is wrong with it."""
+
+
 def describe_contents(
-    model_info: ModelInfo, weights: GlobalWeightsMap, folder: Path, files: Iterable[str]
+    model_info: ModelInfo,
+    weights: GlobalWeightsMap,
+    folder: Path,
+    files: Iterable[str],
+    added: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """The report's entries for a complete export, which has these `files` beside its shards."""
+    """The report's entries for a complete export, which has these `files` beside its shards.
+
+    `added` are the tensors that steps wrote, and that the config says nothing of.
+    """
+    unmatched = {*unmatched_tensors(model_info.model, model_info.layout), *added}
     side_files = model_info.side_files
     return {
         "output_bytes": weights.nbytes + side_files.nbytes,
@@ -42,11 +55,7 @@ def describe_contents(
         "left_out": side_files.left_out,
         "source_tensors": _account(model_info, weights),
         "tensor_types": count_types(weights.places),
-        "unmatched_tensors": [
-            name
-            for name in unmatched_tensors(model_info.model, model_info.layout)
-            if name not in model_info.tied_copies()
-        ],
+        "unmatched_tensors": sorted(unmatched.difference(model_info.tied_copies())),
     }
 
 
@@ -116,8 +125,7 @@ def check_files(folder: Path, record: Record, shards: set[str], checksums: Check
     recorded |= {e.file: e.sha256 for e in record.files or () if not is_kind(e.file, _EXEMPT)}
     if missing := [name for name in recorded if not (folder / name).is_file()]:
         raise InputError(f"{some(missing)} is missing")
-    present = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    others = sorted(n for n in present if n not in recorded and not is_kind(n, _EXEMPT))
+    others = sorted(n for n in _files_in(folder) if n not in recorded and not is_kind(n, _EXEMPT))
     loaded = [name for name in others if is_kind(name, LOADED)]
     if record.files is not None and loaded:
         raise InputError(f"{some(loaded)} was added, and loaders would read it")
@@ -126,12 +134,19 @@ def check_files(folder: Path, record: Record, shards: set[str], checksums: Check
             _require_json(folder / name)
     found = zip(recorded, checksums([folder / name for name in recorded]), strict=True)
     if changed := [name for name, digest in found if digest != recorded[name]]:
-        raise InputError(f"the checksum of {some(changed)} is not the one that was written")
+        kind = ConfigChanged if changed == ["config.json"] else InputError
+        raise kind(f"the checksum of {some(changed)} is not the one that was written")
     if not recorded:
         return [f"with no readable {REPORT}, no file could be checked against a checksum"]
     if record.files is None:
         return [f"this report has checksums only for the shards, so none for {some(others, 8)}"]
     return [f"not part of the export, and not checked: {some(others)}"] if others else []
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(parent, name).relative_to(folder).as_posix() for name in files)
 
 
 def _require_json(path: Path) -> None:

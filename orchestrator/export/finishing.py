@@ -8,6 +8,7 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export import assemble
 from orchestrator.export.contents import describe_contents
 from orchestrator.export.destination import Destination
+from orchestrator.export.scheme_check import CACHE_SCALES
 from orchestrator.export.weights_map import GlobalWeightsMap
 from orchestrator.planning.plan import Plan
 from orchestrator.recipe.history import RECIPE
@@ -68,7 +69,12 @@ def write_export(
             each["tie_word_embeddings"] = False
         assemble.write_json(folder / "config.json", config)
     assemble.write_text(folder / RECIPE, plan.recipe.to_yaml())
-    return describe_contents(plan.model_info, weights, folder, [*files, RECIPE])
+    added = [
+        name
+        for name in weights.keys() - plan.model_info.checkpoint.tensors.keys()
+        if name.rpartition(".")[0] not in plan.matrices and not name.endswith(CACHE_SCALES)
+    ]
+    return describe_contents(plan.model_info, weights, folder, [*files, RECIPE], added)
 
 
 def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:

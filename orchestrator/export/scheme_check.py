@@ -19,6 +19,7 @@ from workers.storage.decode import TargetIndex, compressed_weight, without_bitma
 from workers.storage.headers import StoredTensor
 
 Parts = dict[str, StoredTensor]  # of one module, by suffix
+CACHE_SCALES = (".k_scale", ".v_scale")
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _FP8 = torch.float8_e4m3fn
 _ACTIVATION_PARTS = tuple(
@@ -34,6 +35,9 @@ class _Wanted:
     shape: tuple[int, ...] | None  # None: any
     dtypes: tuple[torch.dtype, ...]
     is_optional: bool = False
+
+
+_SHAPE = _Wanted((2,), (torch.int64, torch.int32))
 
 
 class Quantization:
@@ -58,7 +62,7 @@ class Quantization:
             stem, _, suffix = name.rpartition(".")
             if stem in self.matrices and suffix in _PARTS:
                 self.matrices[stem][suffix] = tensor
-            elif self.cache is not None and suffix in ("k_scale", "v_scale"):
+            elif self.cache is not None and name.endswith(CACHE_SCALES):
                 self.cache_scales[stem][suffix] = tensor
             else:
                 self.tensors[name] = tensor
@@ -180,9 +184,6 @@ def _shape_of(stem: str, parts: Parts) -> tuple[int, ...]:
     if codes.dtype != torch.uint8:
         raise InputError(f"{codes.name} has the type {codes.dtype}, and no {stem}.weight_shape")
     return (codes.shape[0], 2 * codes.shape[1])
-
-
-_SHAPE = _Wanted((2,), (torch.int64, torch.int32))
 
 
 def _wanted(stem: str, shape: tuple[int, ...], scheme: QuantizationScheme) -> dict[str, _Wanted]:

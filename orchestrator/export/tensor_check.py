@@ -127,7 +127,8 @@ class TensorCheck:
         if (known := record.unmatched_tensors) is not None:
             allowed = set(known)
             for name in known:
-                if name not in self.quantization.tensors and name not in layout.shapes:
+                is_stored = name in self._stored or name in self.quantization.tensors
+                if not is_stored and name not in layout.shapes:
                     yield f"{name} is missing"
         else:
             allowed = set(unused)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from orchestrator.export.contents import Checksums, Record, check_files
+from orchestrator.export.contents import Checksums, ConfigChanged, Record, check_files
 from orchestrator.export.destination import REPORT
 from orchestrator.export.tensor_check import TensorCheck
 from orchestrator.planning.file_kinds import ADAPTER, is_kind
@@ -40,7 +40,14 @@ def _verify(folder: Path, checksums: Checksums) -> dict[str, Any]:
     stored = read_folder(folder)
     shards = {tensor.file.name for tensor in stored.values()}
     _check_index(folder, stored, shards)
-    notices = check_files(folder, record, shards, checksums)
+    try:
+        notices = check_files(folder, record, shards, checksums)
+    except ConfigChanged as changed:
+        try:
+            causes = list(TensorCheck(folder, record, stored).findings())
+        except InputError as error:
+            causes = [str(error)]
+        raise InputError(_some_findings([str(changed), *causes])) from None
     check = TensorCheck(folder, record, stored)
     if (findings := list(check.findings())) and record.saved_by != "ShardedModel":
         raise InputError(_some_findings(findings))

@@ -76,6 +76,10 @@ def transformers_problem(export: Export) -> str | None:
         return problem
     if not _is_fp8(grid) and (dense := joined_on_loading(export.layout, export.compressed)):
         return f"it takes dense tensors such as {dense[0]} for missing, and leaves them random"
+    for schemes in export.projections.values() if export.is_packed else ():
+        for name, scheme in schemes.items():
+            if _has_one_row_of_zero_points(export.model.get_submodule(name), grid_of(scheme)):
+                return f"it fails to unpack the zero points of so few rows as {name} has"
     kinds = {}  # blocks with the same packed projections are initialized alike
     for block, schemes in export.projections.items():
         packed = (name for name, scheme in schemes.items() if _is_packed(grid_of(scheme)))
@@ -89,12 +93,13 @@ def transformers_problem(export: Export) -> str | None:
     return None
 
 
+MISREAD = "cannot load this export"
 READERS: dict[str, Callable[[Export], str | None]] = {"transformers": transformers_problem}
 
 
 def reader_warnings(export: Export) -> list[str]:
     problems = {reader: problem_of(export) for reader, problem_of in READERS.items()}
-    return [f"{reader} cannot load this export: {why}" for reader, why in problems.items() if why]
+    return [f"{reader} {MISREAD}: {why}" for reader, why in problems.items() if why]
 
 
 def _experts_problem(grid: Grid) -> str | None:
@@ -107,6 +112,12 @@ def _experts_problem(grid: Grid) -> str | None:
     if _is_fp8(grid) and grid.group_size:
         return "it cannot decode FP8 experts that have scales by block or group"
     return None if grid.packed else "it cannot decode integer experts that are not packed"
+
+
+def _has_one_row_of_zero_points(layer: Any, grid: Grid) -> bool:
+    is_grouped = (grid.group_size or layer.in_features) < layer.in_features
+    is_packed = grid.packed and not grid.symmetric
+    return is_packed and is_grouped and layer.out_features * grid.bits <= 32
 
 
 def _is_fp8(grid: Grid) -> bool:

@@ -9,6 +9,7 @@ from orchestrator.export import finishing
 from orchestrator.export.assemble import write_json, write_text
 from orchestrator.export.destination import PAGE, REPORT
 from orchestrator.export.verify import verify
+from orchestrator.planning.readers import MISREAD
 from orchestrator.report.page import render_page
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.schedules.finite import require_finite
@@ -51,7 +52,10 @@ class Exporter:
     def verify(self, files: dict[str, Any], reach_output: list[bool]) -> None:
         with self._timeline.phase("verify"):
             write_json(self._folder / REPORT, files)
-            verify(self._folder, partial(finishing.checksums_by_workers, self._pool, reach_output))
+            checksums = partial(finishing.checksums_by_workers, self._pool, reach_output)
+            notices = verify(self._folder, checksums)["notices"]
+        # The plan has named the readers' faults, at the start.
+        self._progress.notice(*(notice for notice in notices if MISREAD not in notice))
 
     def evaluate(self, batch_tokens: int) -> dict[str, Any]:
         """Returns the report's entry on the loss, if the job has `--eval-data`."""

@@ -324,6 +324,10 @@ def _encode_compressed(
 def _decompress(state: dict[str, Tensor], scheme: QuantizationScheme, layout: str) -> Tensor:
     if state["weight_scale"].dtype in (torch.float16, torch.bfloat16):
         state["weight_scale"] = state["weight_scale"].float()
+    zero = state.get("weight_zero_point")
+    if zero is not None and zero.dtype == torch.int32 and len(zero) == 1:
+        # The library fails on a single row of words, and cuts off what is past the matrix's rows.
+        state["weight_zero_point"] = zero.repeat(2, 1)
     groups = state.pop("weight_g_idx", None)
     if groups is not None and groups.min() >= 0 and layout == "pack-quantized":
         return _decompress_reordered(state, scheme, groups.long())

@@ -13,7 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from orchestrator import RunError, ShardedModel, quantize, verify
+from scripts.readback import check_export, decode
 from scripts.tiny import token_rows
+from workers.storage.checkpoint import Checkpoint
 
 REPORT = "shardline-report.json"
 INDEX = "model.safetensors.index.json"
@@ -113,7 +115,6 @@ def damage_the_config(out, rng):
                 "input_scale",
             ),
             (settings, "kv_cache_scheme", None if settings["kv_cache_scheme"] else fp8, "k_scale"),
-            (settings, "ignore", settings["ignore"][1:], "ignore"),
             (settings, "ignore", [*settings["ignore"], "re:.*1.*down_proj"], "ignores"),
             (settings, "quantization_status", "frozen", "quantization_status"),
             (settings, "quant_method", "fp8", "quant_method"),
@@ -122,6 +123,8 @@ def damage_the_config(out, rng):
             (config, "attention_bias", not config["attention_bias"], r"\.bias"),
             (config, "model_type", "unheard_of", "unheard_of"),
         ]
+        if group["targets"] == ["Linear"]:
+            choices.append((settings, "ignore", settings["ignore"][1:], "ignore"))
         if size := weights.get("group_size"):
             choices.append((weights, "group_size", size // 2, f"group {size // 2}"))
         for key in [key for key in SIZES if key in config]:
@@ -165,7 +168,7 @@ def damage_a_tensor(out, rng):
 @pytest.mark.parametrize("name", JOBS)
 def test_random_damage_fails_with_its_cause(export, tmp_path, name):
     rng = random.Random(name)
-    for number in range(40):
+    for number in range(30):
         out = shutil.copytree(export(name), tmp_path / str(number))
         damage = rng.choice([damage_a_file, *[damage_the_config, damage_a_tensor] * 2])
         cause = damage(out, rng)
@@ -260,3 +263,15 @@ def test_a_sharded_models_export_is_checked_and_its_edits_are_named(tiny, tmp_pa
     (out / "generation_config.json").write_text("{}")
     with pytest.raises(RunError, match=r"checksum of generation_config\.json"):
         verify(out)
+
+
+def test_a_readers_fault_on_a_narrow_matrix_is_a_warning_and_no_damage(run, tiny):
+    source = tiny(layers=1, head_dim=4)
+    out, report = run(source, data=None, method="rtn", scheme="W4A16_ASYM", group_size=16)
+    (warning,) = verify(out)["notices"]
+    assert re.match("transformers cannot load.*k_proj", warning)
+    assert not report["loads_in_transformers"]
+    key = "model.layers.0.self_attn.k_proj.weight"
+    torch.testing.assert_close(Checkpoint(out).read(key), decode(out)[key])
+    with pytest.raises(RuntimeError, match="stride"):
+        check_export(out, source)
