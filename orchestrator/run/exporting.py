@@ -1,6 +1,5 @@
 """The end of a run: its committed blocks become an export, which is checked and reported on."""
 
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -10,11 +9,21 @@ from orchestrator.export import finishing
 from orchestrator.export.assemble import write_json, write_text
 from orchestrator.export.destination import PAGE, REPORT
 from orchestrator.export.verify import verify
+from orchestrator.planning.readers import MISREAD
 from orchestrator.report.page import render_page
 from orchestrator.run.preparation import PreparedJob
-from workers.errors import some
+from orchestrator.schedules.finite import require_finite
 from workers.protocol import BlockResult, Task
 from workers.runtime.timeline import Timeline
+
+
+def check_copied_tensors(prepared: PreparedJob, pool: WorkerPool) -> None:
+    """Those outside the blocks are written last, so a NaN there would show only after all work."""
+    if prepared.journal.blocks:
+        return  # it was done before the first of them
+    plan = prepared.plan
+    in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
+    require_finite(pool, plan.model_info, plan.model_info.checkpoint.tensors.keys() - in_blocks)
 
 
 class Exporter:
@@ -38,15 +47,15 @@ class Exporter:
         """Returns the report's entries on the export's files."""
         plan = self._prepared.plan
         with self._timeline.phase("export"):
-            weights, left = finishing.write_export(self._pool, plan, blocks, self._destination)
-        if left:
-            self._progress.notice(f"not copied, as other weights or broken links: {some(left)}")
-        return {"output_bytes": weights.nbytes, "shards": list(map(asdict, weights.shards))}
+            return finishing.write_export(self._pool, plan, blocks, self._destination)
 
     def verify(self, files: dict[str, Any], reach_output: list[bool]) -> None:
         with self._timeline.phase("verify"):
             write_json(self._folder / REPORT, files)
-            verify(self._folder, partial(finishing.checksums_by_workers, self._pool, reach_output))
+            checksums = partial(finishing.checksums_by_workers, self._pool, reach_output)
+            notices = verify(self._folder, checksums)["notices"]
+        # The plan has named the readers' faults, at the start.
+        self._progress.notice(*(notice for notice in notices if MISREAD not in notice))
 
     def evaluate(self, batch_tokens: int) -> dict[str, Any]:
         """Returns the report's entry on the loss, if the job has `--eval-data`."""
