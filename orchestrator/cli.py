@@ -185,13 +185,14 @@ def evaluate(
 
 @app.command()
 def verify(folder: Annotated[str, Argument(metavar="DIR")], as_json: Json = False) -> None:
-    """Read an export back: its checksums, index, config and scales."""
+    """Read an export back: its files' checksums, and its tensors against its config."""
     from orchestrator.api import verify as run
 
     result = run(folder)
     checked = "checksums match" if result["checksums"] else "no report, so no checksums"
     text = "{tensors} tensors in {shards} shards, {quantized} matrices quantized".format(**result)
-    _show(result, as_json, f"{folder} is sound: {text}; {checked}")
+    warnings = "".join(f"\nwarning: {notice}" for notice in result["notices"])
+    _show(result, as_json, f"{folder} is sound: {text}; {checked}{warnings}")
 
 
 @app.command()

@@ -42,7 +42,7 @@ def dry_run(
     hardware, problems = asked_about(job)
     source = find(model, job.revision)
     notices += source.notices
-    model_info = ModelInfo(source.folder, job.trust_remote_code, source.repo).check()
+    model_info = ModelInfo.of(source, job).check()
     recipe = with_history(recipe, source.folder)
     plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
     samples = model_info.encode(rows, job.seq_len) if rows and recipe.needs_data else None
@@ -104,6 +104,7 @@ def dry_run(
         "cuts": list(schedule.cuts),
         "source_bytes": plan.source_bytes,
         "output_bytes": plan.output_bytes,
+        "copied_bytes": model_info.side_files.nbytes,
         "serve_tp": serving_sizes(plan),
         **requirements.figures(on_ray=costs.workers > 1 or job.address is not None),
         **estimate.traffic(),
@@ -145,7 +146,7 @@ def describe(plan: dict[str, Any]) -> str:
         "disk": "{scratch_bytes} of scratch per worker; {snapshot_bytes} per snapshot",
         "traffic": "{bus_bytes} over the bus; {disk_read_bytes} read, {disk_write_bytes} written",
         "network": "{network_bytes} between workers; with no shared disk, source and output too",
-        "output": "{output_bytes}, from {source_bytes}",
+        "output": "{output_bytes}, from {source_bytes}; {copied_bytes} of it is copied files",
         "serves at": "tensor-parallel size {sizes}",
         "time": "about {time} (estimated); workers past {useful_workers} would not help",
         "bound by": "{bound_by}. With {best_change} it would take about {changed}",

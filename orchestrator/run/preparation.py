@@ -111,7 +111,7 @@ def plan_run(
     if rows is None:
         recipe.refuse_without_data()
     used = rows if recipe.needs_data else None
-    model_info = ModelInfo(source.folder, job.trust_remote_code, source.repo)
+    model_info = ModelInfo.of(source, job)
     model_info.check(model_info.encoder.small_examples(used) if used else [])
     plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
     schedule = schedule_for(job, plan)

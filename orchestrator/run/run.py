@@ -18,7 +18,7 @@ from orchestrator.report import summary
 from orchestrator.run.calibration import Calibration
 from orchestrator.run.checks import Checks, OtherSource, ShardsDamaged
 from orchestrator.run.cuts import cut_into_segments
-from orchestrator.run.exporting import Exporter
+from orchestrator.run.exporting import Exporter, check_copied_tensors
 from orchestrator.run.preparation import PlannedJob, PreparedJob, prepare
 from orchestrator.run.recovery import Restarts
 from orchestrator.run.retry import job_record
@@ -99,6 +99,7 @@ class Run:
         try:
             with self._timeline.phase("start"):
                 self._start_workers()
+                check_copied_tensors(self._prepared, self._pool)
             if self._prepared.plan.open_target is not None:
                 with self._timeline.phase("measure"):
                     self._choose_bits()

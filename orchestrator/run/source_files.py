@@ -57,6 +57,8 @@ class SourceFiles:
         self._folder = model_info.folder
         self._config = model_info.checkpoint.config
         self._weights = sorted({tensor.file for tensor in model_info.checkpoint.stored.values()})
+        # The first release's digests cover only these.
+        self._indexed = sorted(set(self._weights) - {t.file for t in model_info.unindexed.values()})
         self.stamps: dict[Path, Stamp] = {}
         self.checksums: dict[Path, str] = {}
         self.pin()
@@ -94,7 +96,7 @@ class SourceFiles:
     @property
     def quick(self) -> str:
         """By sizes and dates, as a journal's header has it."""
-        stamps = [(path.name, stamp_of(path)) for path in self._weights]
+        stamps = [(path.name, stamp_of(path)) for path in self._indexed]
         absent = self.repo and self.repo.revision
         return self._digest([(name, *s[:2]) if s else (name, absent) for name, s in stamps])
 
@@ -130,7 +132,7 @@ class SourceFiles:
             if self.unread:
                 return None
             if record.contents == self._digest(
-                [(p.name, self.checksums[p]) for p in self._weights]
+                [(p.name, self.checksums[p]) for p in self._indexed]
             ):
                 return None
             names = some(path.name for path in self._weights)

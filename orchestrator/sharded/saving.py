@@ -1,14 +1,15 @@
 """Saving a sharded model: each owner writes its blocks, and the rest comes from the source."""
 
+import logging
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor
 
 from orchestrator.export import assemble
-from orchestrator.export.destination import Destination
+from orchestrator.export.contents import describe_contents
+from orchestrator.export.destination import REPORT, Destination
 from orchestrator.export.verify import verify
 from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
 from orchestrator.planning.model_info import ModelInfo
@@ -18,6 +19,8 @@ from workers.owner.changes import as_stored
 from workers.owner.role import Owner
 from workers.runtime.call import Call
 from workers.storage.shards import ShardWriter
+
+log = logging.getLogger("shardline")
 
 
 def save(
@@ -38,7 +41,8 @@ def save(
         folder = destination.partial
         # A weight that has scales may shrink when it is compressed, so it is not counted.
         fixed = [key for key in weights if format_name == "dense" or f"{key}_scale" not in weights]
-        destination.require_space(sum(weights.info(key).nbytes for key in fixed))
+        side = model_info.side_files = model_info.sort_files(outputs=[destination.out, folder])
+        destination.require_space(sum(weights.info(key).nbytes for key in fixed) + side.nbytes)
         destination.begin_export(keep=set())
         inbox = destination.open_inbox()
         owners.pool.open_output(folder, inbox)
@@ -48,11 +52,13 @@ def save(
             if isinstance(weights.places.get(key), OnWorker):
                 writer.add(key, value.clone())
         assemble.take_shards(destination, weights, writer.finish())
-        assemble.complete(owners.pool, model_info, weights, destination, _groups(schemes), schemes)
-        report = {"format": 1, "saved_by": "ShardedModel", "output_bytes": weights.nbytes}
-        report["shards"] = [asdict(shard) for shard in weights.shards]
-        assemble.write_json(folder / assemble.REPORT, report)
-        verify(folder)
+        groups = _groups(schemes)
+        files = assemble.complete(owners.pool, model_info, weights, destination, groups, schemes)
+        report = {"format": 1, "saved_by": "ShardedModel"}
+        report |= describe_contents(model_info, weights, folder, files)
+        assemble.write_json(folder / REPORT, report)
+        for notice in side.notices + verify(folder)["notices"]:
+            log.warning(notice)
         owners.listing.require_unchanged()
         destination.publish()
 

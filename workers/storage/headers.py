@@ -158,11 +158,11 @@ def _read_shards(index: Path, store: ReadOnlyStore) -> dict[str, StoredTensor]:
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
     status = path.stat()
-    return _unpickle_version(path, status.st_mtime_ns, status.st_size)
+    return _unpickle_version(path, status.st_ctime_ns, status.st_size)
 
 
 @lru_cache(maxsize=2)
-def _unpickle_version(path: Path, modified: int, length: int) -> dict[str, Tensor]:
+def _unpickle_version(path: Path, changed: int, length: int) -> dict[str, Tensor]:
     try:
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -89,7 +90,8 @@ class ShardWriter:
         try:
             save_file(tensors, draft, metadata={"format": "pt"})
             # safetensors makes its files private; a server may run as another user.
-            draft.chmod(self.folder.stat().st_mode & 0o666)
+            with suppress(OSError):  # some mounts fix all files' modes
+                draft.chmod(self.folder.stat().st_mode & 0o666)
             publish(draft, path)
         except (OSError, SafetensorError) as error:
             draft.unlink(missing_ok=True)

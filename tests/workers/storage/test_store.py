@@ -3,10 +3,12 @@
 from contextlib import closing
 
 import pytest
+import torch
 
 from workers.storage.driver_store import DriverStore
 from workers.storage.file_server import FileClient, FileServer
 from workers.storage.job_files import JobFiles
+from workers.storage.shards import ShardWriter
 from workers.storage.store import DISK
 
 
@@ -52,3 +54,13 @@ def test_a_put_that_fails_leaves_the_old_file_and_no_draft(store, tmp_path):
         store.put(path, pieces(), replaces=store.stat(path))
     assert path.read_bytes() == b"whole"
     assert store.list(tmp_path) == [path]
+
+
+def test_a_shard_is_written_where_chmod_is_refused(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("Operation not permitted")
+
+    monkeypatch.setattr(type(tmp_path), "chmod", refuse)
+    writer = ShardWriter(tmp_path, "model")
+    writer.add("w", torch.ones(2))
+    assert [tmp_path / shard.file for shard in writer.finish()] == DISK.list(tmp_path)
