@@ -46,9 +46,10 @@ def quantize(
     progress = Progress(job.quiet)
     if not job.overwrite and "job" in (finished := read_report(job.out)):
         from orchestrator.run.preparation import plan_run
-        from orchestrator.run.retry import confirm
+        from orchestrator.run.retry import confirm, recorded_day
 
-        planned = plan_run(job, chosen, find(model, job.revision), rows, eval_rows)
+        source = find(model, job.revision)
+        planned = plan_run(job, chosen, source, rows, eval_rows, recorded_day(finished))
         return confirm(planned, finished, progress)
     inputs = [path for path in inputs if path.exists()]
     destination = Destination(job.out, job.overwrite, inputs, job.scratch_dir, progress.notice)
@@ -57,6 +58,7 @@ def quantize(
     with destination.claimed():
         with open_pool(job, progress.say) as pool:
             from orchestrator.report.summary import closing_summary
+            from orchestrator.run.journal import noted_day
             from orchestrator.run.preparation import plan_run
             from orchestrator.run.run import run_job
             from workers.runtime.timeline import Timeline
@@ -64,7 +66,8 @@ def quantize(
             timeline = Timeline()
             timeline.seconds["start"] = time.perf_counter() - started
             with timeline.phase("plan"):
-                planned = plan_run(job, chosen, source, rows, eval_rows)
+                day = noted_day(destination.journal)
+                planned = plan_run(job, chosen, source, rows, eval_rows, day)
             report = run_job(planned, destination, progress, pool, timeline, started)
         # The workers have ended, so no GPU waits for this and none has a file open in the folder.
         if report["status"] == "complete":

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,10 +40,11 @@ class Encoded:
 class RowEncoder:
     """The tokenizer and the processor are loaded only if some row needs them."""
 
-    def __init__(self, folder: Path, config: Any, trust_remote_code: bool) -> None:
+    def __init__(self, folder: Path, config: Any, trust_remote_code: bool, day: date) -> None:
         self._folder = folder
         self._config = config
         self._trust = trust_remote_code
+        self._day = day
 
     def encode(self, row: Row, length: int, masked: bool) -> Encoded:
         """At least `length` tokens are right. If `masked`, with the row's mask or its answers'."""
@@ -95,9 +97,8 @@ class RowEncoder:
     def _chat(self, row: Row, length: int, answers: bool) -> Encoded:
         if self._template is None:
             raise InputError(f"{row.where}: the model has no chat template; give rows of text")
-        return self._rendered(self._template, Chat(row.messages or [], row.tools), length, answers)[
-            1
-        ]
+        chat = Chat(row.messages or [], row.tools)
+        return self._rendered(self._template, chat, length, answers)[1]
 
     def _rendered(
         self, template: Template, chat: Chat, length: int, answers: bool
@@ -173,11 +174,11 @@ class RowEncoder:
         if not tokenizer.chat_template:  # a multimodal model may keep it for its processor alone
             settings, _ = transformers.ProcessorMixin.get_processor_dict(self._folder)
             tokenizer.chat_template = settings.get("chat_template")
-        return Template(tokenizer) if tokenizer.chat_template else None
+        return Template(tokenizer, self._day) if tokenizer.chat_template else None
 
     @cached_property
     def _image_template(self) -> Template:
-        return Template(self._processor)
+        return Template(self._processor, self._day)
 
     @cached_property
     def _processor(self) -> Any:

@@ -5,6 +5,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +95,12 @@ class _Tally:
 
 class Encoder:
     def __init__(self, folder: Path, config: Any, trust_remote_code: bool) -> None:
-        self._rows = RowEncoder(folder, config, trust_remote_code)
+        self.day = date.today()  # for chat templates; a resumed run sets it before any row
+        self._arguments = (folder, config, trust_remote_code)
+
+    @cached_property
+    def _rows(self) -> RowEncoder:
+        return RowEncoder(*self._arguments, self.day)
 
     def encode(self, selection: Selection, length: int) -> Samples:
         """Cut each row to `length` tokens. With packing, rows are first joined to fill it."""

@@ -11,6 +11,7 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from datetime import date
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -53,6 +54,7 @@ class _Notes(SourceRecord):
     conditions: dict[str, Any] = Field(default={})
     precisions: dict[str, dict[str, Any]] = Field(default={})
     cuts: list[StrictInt] = Field(default=[0])
+    day: date | None = None
 
 
 class _Line(BaseModel):
@@ -249,6 +251,15 @@ class Journal:
                 yield file
         except OSError as error:
             raise RunError(f"cannot write {self._path}: {error.strerror}") from error
+
+
+def noted_day(path: Path) -> date | None:
+    """When the run began. The rows are rendered as on that day, or they would be other data."""
+    for line in _read_lines(path).values() if path.exists() else ():
+        with suppress(ValidationError):  # `Journal` reports what cannot be read
+            if day := _Line.model_validate(line).notes.day:
+                return day
+    return None
 
 
 def _read_lines(path: Path) -> dict[int, Any]:

@@ -1,6 +1,7 @@
 """Everything that may refuse a job before its workers are there, and what a run then has."""
 
 from dataclasses import dataclass
+from datetime import date
 
 from orchestrator.base.progress import Progress
 from orchestrator.base.settings import Job
@@ -40,6 +41,10 @@ class PlannedJob:
     def name(self) -> str:
         """Of the model, as reports give it."""
         return self.source.name
+
+    @property
+    def day(self) -> str:
+        return self.plan.model_info.encoder.day.isoformat()
 
 
 @dataclass(kw_only=True)
@@ -105,13 +110,16 @@ def plan_run(
     source: ModelSource,
     rows: Selection | None,
     eval_rows: Selection | None,
+    day: date | None,
 ) -> PlannedJob:
+    """`day` is when the job was first run, if that is known."""
     stamps = stamps_in(source.folder)
     recipe = with_history(recipe, source.folder)
     if rows is None:
         recipe.refuse_without_data()
     used = rows if recipe.needs_data else None
     model_info = ModelInfo.of(source, job)
+    model_info.encoder.day = day or model_info.encoder.day
     model_info.check(model_info.encoder.small_examples(used) if used else [])
     plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
     schedule = schedule_for(job, plan)
@@ -149,6 +157,7 @@ def prepare(planned: PlannedJob, destination: Destination, progress: Progress) -
         files.pin()
     journal = Journal(destination.journal, destination.partial, planned.fingerprint, job.overwrite)
     destination.has_stale_activations = journal.doubts_activations or not journal.blocks
+    journal.note(day=planned.day)
     if not files.awaited(journal.source):
         journal.note(**files.record())
     prepared = PreparedJob(

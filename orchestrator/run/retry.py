@@ -1,5 +1,6 @@
 """The same job again over its own finished export, as when a scheduler retries it."""
 
+from datetime import date
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,6 +16,7 @@ class _JobRecord(SourceRecord):
     fingerprint: dict[str, Any]
     fixes: list[str]
     options: dict[str, Any]
+    day: date | None = None
 
 
 def job_record(planned: PlannedJob) -> dict[str, Any]:
@@ -24,8 +26,16 @@ def job_record(planned: PlannedJob) -> dict[str, Any]:
         "fingerprint": fingerprint.record,
         "fixes": [fix.name for fix in fingerprint.fixes],
         "options": _options(planned),
+        "day": planned.day,
         **fingerprint.source.record(),
     }
+
+
+def recorded_day(report: dict[str, Any]) -> date | None:
+    try:
+        return _JobRecord.model_validate(report["job"]).day
+    except ValidationError:  # `confirm` reports it
+        return None
 
 
 def confirm(planned: PlannedJob, report: dict[str, Any], progress: Progress) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from workers.errors import size
 from workers.model.experts import ExpertsSpec
 from workers.passes.sequential.role import PREFETCH_DEPTH
 from workers.steps.experts.pool import SAMPLE_TOKENS
+from workers.steps.pooling import writers_of
 
 
 class _Segment(NamedTuple):
@@ -98,6 +99,7 @@ class SequentialCosts(CostModel):
                 total += self._cost(block).statistics_bytes * workers
                 total += self._factor_bytes(block, workers) * (workers - 1)
                 total += len(block.experts) * self._pooled_bytes(workers)
+                total += self._handed_over_bytes(block, workers)
                 total += self._routed_bytes(block, workers, workload.variants)
                 total += self._routed_bytes(block, workers, 1) if segment.forwards else 0
         return int(total)
@@ -199,6 +201,12 @@ class SequentialCosts(CostModel):
 
     def _factor_bytes(self, block: BlockWorkload, workers: int) -> int:
         return self._cost(block).factor_bytes(workers) if workers <= self.hardware.per_node else 0
+
+    def _handed_over_bytes(self, block: BlockWorkload, workers: int) -> float:
+        """Small shares of the experts' results, which go to a neighbour's shard."""
+        experts = block.expert_parameters / (block.dense + block.expert_parameters)
+        each = int(block.output_bytes * experts / workers)
+        return each * (workers - len(set(writers_of([each] * workers, 0))))
 
     def _pooled_bytes(self, workers: int) -> float:
         """Every member gets the statistics of an expert layer's inputs, and a sample of them."""

@@ -15,6 +15,7 @@ from workers.protocol import BlockResult, Task
 from workers.steps.changes import Changes
 from workers.steps.finite import require_finite_weight
 from workers.steps.matrices import Matrices
+from workers.steps.pooling import pool_small_shards
 from workers.steps.solving import GroupSolver
 from workers.steps.writer import BlockWriter
 
@@ -59,4 +60,7 @@ class BlockState:
         """This worker's result, once its shards are on disk."""
         if self.is_owner:
             self.writer.copy_rest(self.model.checkpoint, self.tensors)
+        if self.plan.experts and self.group.size > 1:
+            with self.phase("write"):
+                pool_small_shards(self.group, self.writer.shards, self.plan.index % self.group.size)
         return self.writer.finish()

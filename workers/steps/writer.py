@@ -36,7 +36,7 @@ class BlockWriter:
         self._plan = plan
         self._context = context
         self._timeline = context.timeline
-        self._shards = context.uploader.writer(f"model-{plan.index + 1:05d}{part}")
+        self.shards = context.uploader.writer(f"model-{plan.index + 1:05d}{part}")
         self._result = BlockResult(plan.index)
 
     def add(
@@ -100,13 +100,13 @@ class BlockWriter:
     def finish(self) -> Future[BlockResult]:
         """The last shard is saved while the caller goes on."""
         with self._timeline.phase("write"):
-            shards = self._shards.close()
+            shards = self.shards.close()
         return self._context.uploader.after_writing(
             lambda: replace(self._result, shards=shards.result())
         )
 
     def _add(self, key: str, tensor: Tensor) -> None:
-        self._shards.add(key, tensor)
+        self.shards.add(key, tensor)
         self._context.moved["to_disk"] += tensor.nbytes
 
 

@@ -41,6 +41,7 @@ class ShardWriter:
     thread: Executor | None = None
 
     def __post_init__(self) -> None:
+        self.nbytes = 0  # of all that has been added
         self._landed: Any = None  # the event after which all that is waiting is on the host
         self._waiting: dict[str, Tensor] = {}
         self._waiting_bytes = 0
@@ -58,6 +59,16 @@ class ShardWriter:
             tensor = _on_its_own(tensor)
         self._waiting[name] = tensor
         self._waiting_bytes += tensor.nbytes
+        self.nbytes += tensor.nbytes
+
+    def take_waiting(self) -> dict[str, Tensor]:
+        """Give up the tensors that are in no shard yet, for another writer to save."""
+        if self.copier is not None:
+            self.copier.settle(self._landed)
+        waiting = self._waiting
+        self._waiting = {}
+        self._waiting_bytes = 0
+        return waiting
 
     def close(self) -> Future[list[Shard]]:
         self._flush()

@@ -35,6 +35,7 @@ def answer_spans(template: Template, rendered: Rendered) -> Iterator[tuple[int, 
             chat_template=source,
             return_assistant_tokens_mask=True,
             **tokenizer.special_tokens_map,
+            **template.clock,
         )
         yield from spans
         return

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from orchestrator.data.cells import as_text
@@ -50,9 +51,10 @@ class _Trial:
 
 
 class Template:
-    def __init__(self, owner: Any) -> None:
-        """`owner` is a tokenizer or a processor."""
+    def __init__(self, owner: Any, day: date) -> None:
+        """`owner` is a tokenizer or a processor. A template that writes the date gets `day`."""
         self.owner = owner
+        self.clock = {"strftime_now": day.strftime}
         self._source = str(owner.chat_template)
         self._reasoning = [n for n in REASONING if re.search(rf"""[.'"]{n}\b""", self._source)]
         # By shape, the forms that searches gave, with what each still lost.
@@ -75,7 +77,9 @@ class Template:
     def write(self, chat: Chat) -> str:
         try:
             turns = self.turns_of(chat)
-            return self.owner.apply_chat_template(turns, tools=chat.tools, tokenize=False)
+            return self.owner.apply_chat_template(
+                turns, tools=chat.tools, tokenize=False, **self.clock
+            )
         except Exception as error:  # templates raise what they like
             raise Rejected(f"the chat template rejects it: {error}") from error
 

@@ -3,6 +3,8 @@
 import json
 import shutil
 import string
+from datetime import date
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -376,3 +378,19 @@ def test_a_run_from_before_the_fix_starts_again_only_if_its_tokens_changed(model
         run(model, out, [{"instruction": "Wind?"}])
     _, report = run(model, out, [{"instruction": "Tide?", "history": [["Hi", "Aye"]]}])
     assert report["resumed_blocks"] == 0 and "rows-as-served" in str(report["notices"])
+
+
+def test_a_template_that_writes_the_date_resumes_on_a_later_day(run, tiny, tmp_path, monkeypatch):
+    source = shutil.copytree(tiny(layers=2), tmp_path / "model")
+    tokenizer("{{ strftime_now('%B') }}" + PLAIN).save_pretrained(source)
+
+    def on(month, out, **options):
+        clock = SimpleNamespace(today=lambda: date(2030, month, 1))
+        monkeypatch.setattr("orchestrator.data.samples.date", clock)
+        return run(source, tmp_path / out, [chat(ASK, ANSWER)], **options)[1]
+
+    begun = on(5, "out", max_blocks=1)
+    finished = on(6, "out")
+    assert (finished["resumed_blocks"], finished["data"]) == (1, begun["data"])
+    assert on(7, "out")["shards"] == finished["shards"]
+    assert on(6, "new")["data"]["tokens"] == begun["data"]["tokens"] + len("June") - len("May")

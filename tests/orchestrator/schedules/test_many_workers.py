@@ -92,9 +92,7 @@ def test_under_pipeline_each_worker_takes_the_planned_number_of_blocks(outcome):
     assert job.plan["blocks_per_worker"] == [len(blocks) for blocks in taken]
 
 
-def test_under_sequential_each_worker_owns_the_planned_number_of_blocks(outcome):
-    """Every worker writes some experts of each block, and all but its owner sign their shard."""
+def test_five_workers_small_results_make_one_shard_a_block(outcome):
     job = outcome("mixture")
-    files = [shard["file"] for shard in job.report["shards"]]
-    signed = [sum(f"-worker{rank}." in file for file in files) for rank in range(5)]
-    assert job.plan["blocks_per_worker"] == [4 - count for count in signed]
+    assert shard_bytes(job.together).keys() == shard_bytes(job.alone).keys()
+    assert job.plan["blocks_per_worker"] == [1, 1, 1, 1, 0]
