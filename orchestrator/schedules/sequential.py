@@ -68,7 +68,7 @@ class Sequential(Schedule):
     ) -> Iterator[BlockResult | Snapshot]:
         groups = self.groups(pool.nodes)
         segments = self._segment_work(len(plan.blocks), work)
-        role = pool.assign(SequentialPass)(task, plan.steps, groups)
+        role = pool.assign(SequentialPass)(task, plan.steps, groups, self.cuts[-1])
         work.enable_snapshots(role)
         calls = [GroupCalls(role, ranks, plan.blocks, batches, work) for ranks in groups]
         self._submit(calls, segments)

@@ -34,6 +34,7 @@ class BlockState:
     model: LocalModel
     plan: BlockPlan
     in_order: bool
+    before_cut: bool = False  # a later segment will not see this block's error
 
     def __post_init__(self) -> None:
         self.device = self.context.device

@@ -12,6 +12,7 @@ from orchestrator import InputError, plan_job
 from orchestrator.page import render_page
 from orchestrator.schedules.segments import balanced, default_count, form_groups
 from scripts.readback import check_export, decode, load
+from scripts.tiny import token_rows
 from workers.compress.grid import Grid
 from workers.compress.solver import SolverSettings, solve
 from workers.errors import WorkerLost
@@ -182,3 +183,26 @@ def test_segments_that_cannot_be_had_are_refused(run, tiny, tmp_path, options, m
     with pytest.raises(InputError, match=message):
         run(tiny(), **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_attention_sink_is_rounded_more_exactly_before_a_cut(run, tiny, tmp_path):
+    model = load(tiny(layers=2))
+    rows = [[3, *(max(4, token) for token in row)] for row in token_rows([255] * 8)]
+    embedding = model.model.embed_tokens.weight.data
+    block = model.model.layers[0]
+    # One channel of the first block fires for token 3 alone, as in trained models.
+    embedding[:, 0] = block.self_attn.o_proj.weight.data[0] = 0
+    embedding[3, 0] = 4 * embedding[3].norm()
+    for projection in (block.mlp.gate_proj, block.mlp.up_proj):
+        projection.weight.data[0] = 6 * torch.eye(embedding.shape[1])[0]
+    model.save_pretrained(source := tmp_path / "model")
+
+    def sinks_error(segments):
+        out, _ = run(source, data=rows, segments=segments)
+        states = (
+            each(torch.tensor([[3]]), output_hidden_states=True).hidden_states[1].detach()
+            for each in (model, load(out))
+        )
+        print(r:=float(torch.sub(*states).norm()));return r
+
+    assert sinks_error(2) < 0.7 * sinks_error(1)

@@ -125,7 +125,7 @@ class MicroBatch:
     def __init__(self, pair: ActivationPair, number: int, variants: Sequence[Variant]) -> None:
         self.number = number
         self._pair = pair
-        self._block = pair.block
+        self.block = pair.block
         self._store = pair.store
         self._activations: dict[Variant, Activations] = {
             variant: self._store.get(activations_key(variant, number)) for variant in variants
@@ -176,12 +176,12 @@ class MicroBatch:
                 stack.enter_context(self._module(stage.names[0]).register_forward_hook(hook))
             stack.enter_context(overridden(answers))
             stack.enter_context(self._as(variant))
-            return self._block.module(*call.args, **call.kwargs)
+            return self.block.module(*call.args, **call.kwargs)
 
     def advanced(self, variant: Variant) -> Activations:
         call = self.call(variant)
         output = self.run(variant, call)
-        return self._block.model.replay.advance(self._activations[variant], call, output)
+        return self.block.model.replay.advance(self._activations[variant], call, output)
 
     def keep_input(self, stage: Stage, x: Tensor) -> None:
         """The compressed variant's, whose output must wait until the stage is solved."""
@@ -229,7 +229,7 @@ class MicroBatch:
         self.keep_output(variant, stage, output.clone())
 
     def _as(self, variant: Variant) -> AbstractContextManager[None]:
-        return self._block.changes.applied() if variant == "compressed" else nullcontext()
+        return self.block.changes.applied() if variant == "compressed" else nullcontext()
 
     def _module(self, name: str) -> nn.Module:
-        return self._block.model.module.get_submodule(name)
+        return self.block.model.module.get_submodule(name)

@@ -18,6 +18,8 @@ from workers.steps.block import BlockState
 from workers.steps.experts.tokens import DRIFT, Tokens, Variant, without_padding
 from workers.steps.statistics import Statistics
 
+_MASSIVE = 10  # times the usual size of a token in its row
+
 
 class PairedInput:
     """The statistics of projections that have one input and the same settings."""
@@ -48,7 +50,8 @@ class PairedInput:
         if drift is not None and original_x is not None and original_x.shape == x.shape:
             residual, gap = batch.residual(self._stage) or (None, None)
             if residual is not None:
-                weights = real_tokens(importance(residual).view(*x.shape[:-1], 1), mask)
+                weights = importance(residual, self._block.before_cut)
+                weights = real_tokens(weights.view(*x.shape[:-1], 1), mask)
             if drift.by_outputs:
                 partner = self._wanted(original_x, original_y, gap)
             else:
@@ -109,12 +112,20 @@ def paired_tokens(
     squares[routing.rows, routing.experts] = routing.weights.float().square()
     drift = pair[1].view(x.shape) / (stage.factor * squares.sum(1, True).clamp(min=1e-12))
     columns[DRIFT] = drift.bfloat16() if on_tensor_cores(x) else drift
-    return Tokens(columns, routings, importance(pair[0]).view(-1), counted), shape
+    weights = importance(pair[0], batch.block.before_cut).view(-1)
+    return Tokens(columns, routings, weights, counted), shape
 
 
-def importance(residual: Tensor) -> Tensor:
+def importance(residual: Tensor, before_cut: bool) -> Tensor:
     """How much an error in what is added to the residual stream counts at each token.
 
-    The variant is normalized before it is read, so the error counts against its size.
+    The stream is normalized before it is read, so the error counts against its size. A token with
+    massive activations is an attention sink, whose error shifts every token of its row alike. Later
+    blocks cancel that shift, but not from behind a cut, so there it counts for the whole row.
     """
-    return residual.square().mean(-1, keepdim=True).add_(1e-6).rsqrt_()
+    weights = residual.square().mean(-1, keepdim=True).add_(1e-6).rsqrt_()
+    if not before_cut:
+        return weights
+    usual = weights.log().mean(-2, keepdim=True).exp_()
+    raised = torch.minimum(weights * weights.shape[-2] ** 0.5, usual)
+    return torch.where(weights * _MASSIVE < usual, raised, weights)

@@ -47,8 +47,10 @@ class SequentialPass(CalibrationPass):
         task: Task,
         steps: Sequence[StepPlan],
         groups: list[list[int]],
+        last_cut: int,
     ) -> None:
         super().__init__(context, task, steps)
+        self._last_cut = last_cut
         self._inputs = BlockInputs(context, world.side_channel() if len(groups) > 1 else None)
         self._group = world.subgroup(next(each for each in groups if world.rank in each))
         self._store = context.activations
@@ -205,7 +207,9 @@ class SequentialPass(CalibrationPass):
                 model.trunk() as call_for,
             ):
                 self._look_ahead(plan.index, end)
-                yield BlockState(context, self._group, self._task, model, plan, True), call_for
+                before_cut = plan.index < self._last_cut
+                block = BlockState(context, self._group, self._task, model, plan, True, before_cut)
+                yield block, call_for
 
     def _set_probe(self, activations: Activations) -> None:
         self._probe: Activations = serialize(activations).deserialize(self._context.device)
