@@ -105,8 +105,11 @@ class WorkerPool(Remote["Worker"]):
         self.files.inbox = inbox
         return self.call_all(Worker.open_uploader, inbox)
 
-    def start_hashing(self, stamps: dict[Path, Stamp]) -> None:
-        """Fill `checksums` with these files', in about this order, while other calls go on."""
+    def start_hashing(self, stamps: dict[Path, Stamp], readers: dict[Path, list[int]]) -> None:
+        """Fill `checksums` with these files', in about this order, while other calls go on.
+
+        A file goes to one of the ranks that load it, so that their page cache spares the disk.
+        """
         self.checksums.take_here(stamps, self.checksums.add)
 
     def assign(

@@ -94,7 +94,7 @@ class RayPool(WorkerPool):
                 raise RunError(f"no worker can be started again: {error}") from None
         self._launch(placement)
 
-    def start_hashing(self, stamps: dict[Path, Stamp]) -> None:
+    def start_hashing(self, stamps: dict[Path, Stamp], readers: dict[Path, list[int]]) -> None:
         """A file that no worker sees is read by the driver, sooner than cross the network."""
         from workers.worker import Worker
 
@@ -103,8 +103,9 @@ class RayPool(WorkerPool):
         shares: list[dict[Path, Stamp]] = [{} for _ in seen]
         unseen: dict[Path, Stamp] = {}
         for path, stamp in stamps.items():
-            able = [share for share, paths in zip(shares, seen, strict=True) if path in paths]
-            min(able, key=len, default=unseen)[path] = stamp
+            able = [rank for rank, paths in enumerate(seen) if path in paths]
+            near = [rank for rank in able if rank in readers.get(path, ())]
+            min((shares[rank] for rank in near or able), key=len, default=unseen)[path] = stamp
         self.gather([self.submit(r, Worker.start_hashing, each) for r, each in enumerate(shares)])
         self.checksums.take_here(unseen, self._server.service.hashed)
 

@@ -100,6 +100,10 @@ class CostModel(ABC):
         """Beside that of calibrating each block."""
         return Traffic(0, 0, 0)
 
+    def fetched_bytes(self) -> int:
+        """The most of the source that a node keeps in scratch, if it gets that from the driver."""
+        return 0
+
     def cautions(self) -> list[str]:
         return []
 

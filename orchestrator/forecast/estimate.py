@@ -37,7 +37,7 @@ class Estimate:
             "start": _START_ALONE_S if costs.workers == 1 else _START_ON_RAY_S,
             "measure": measure if workload.probed_tokens else 0.0,
             "calibrate": costs.block_seconds(self._tiering),
-            "export": 2 * workload.rest_bytes / disks,
+            "export": 3 * workload.rest_bytes / disks,
             "verify": written / disks,
             "evaluate": evaluate if workload.eval_tokens else 0.0,
         }
@@ -46,16 +46,21 @@ class Estimate:
         return sum(self.phases().values())
 
     def traffic(self) -> dict[str, int]:
-        """Of all workers, without the snapshots that are taken as time allows."""
+        """Of all workers, with reads that the page cache serves, and without timed snapshots."""
         costs = self._costs
         rest = self._workload.rest_bytes
         blocks = [costs.traffic(block, self._tiering) for block in self._workload.blocks]
         bus, read, written = map(sum, zip(costs.extra_traffic(), *blocks, strict=True))
+        written_blocks = sum(block.output_bytes for block in self._workload.blocks)
         bus += self._workload.embedding * self._workload.itemsize
-        read_back = sum(block.output_bytes for block in self._workload.blocks) + rest
+        # The tensors outside the blocks are checked, and later copied. Each shard is hashed as it
+        # is written and by `verify`, and the source's files beside their loading.
+        read += 2 * rest + 2 * (written_blocks + rest)
+        if self._workload.hashes_source:
+            read += sum(block.source_bytes for block in self._workload.blocks) + rest
         return {
             "bus_bytes": 0 if costs.hardware.is_cpu else int(bus),
-            "disk_read_bytes": int(read + rest + read_back),
+            "disk_read_bytes": int(read),
             "disk_write_bytes": int(written + rest),
             "network_bytes": costs.network_bytes() if costs.workers > 1 else 0,
         }
@@ -75,8 +80,8 @@ def bottleneck(costs_on: CostsOn, hardware: Hardware) -> str:
     return min(options, key=lambda name: Estimate(costs_on(options[name])).seconds())
 
 
-def best_change(costs_on: CostsOn, hardware: Hardware) -> tuple[str, float]:
-    """Of the changes to the hardware, and the seconds that the job would then take."""
+def best_change(costs_on: CostsOn, hardware: Hardware) -> tuple[str, Hardware]:
+    """Of the changes to the hardware, the one that saves the most time."""
     budget = Budget(hardware.budget.device, 2 * hardware.budget.host)
     roomier = replace(hardware, places=[replace(each, budget=budget) for each in hardware.places])
     options = {
@@ -84,8 +89,7 @@ def best_change(costs_on: CostsOn, hardware: Hardware) -> tuple[str, float]:
         "twice the host memory": roomier,
         **{f"{name} twice as fast": each for name, each in _faster_node(hardware).items()},
     }
-    seconds = {name: Estimate(costs_on(each)).seconds() for name, each in options.items()}
-    return min(seconds.items(), key=lambda pair: pair[1])
+    return min(options.items(), key=lambda pair: Estimate(costs_on(pair[1])).seconds())
 
 
 def useful_workers(costs_on: CostsOn, hardware: Hardware) -> int:

@@ -26,6 +26,7 @@ class Requirements:
             "host_budget_bytes": self._hardware.budget.host,
             "node_bytes": node_memory(costs, memory) if on_ray else memory.host,
             "scratch_bytes": memory.scratch,
+            "fetched_bytes": costs.fetched_bytes() if self._hardware.nodes > 1 else 0,
             "device_activation_bytes": memory.activations.device,
             "host_activation_bytes": memory.activations.host,
             "disk_activation_bytes": memory.activations.disk,

@@ -53,6 +53,7 @@ class Workload:
     smoothing_trials: int  # how often a block's weights are rounded to choose factors
     probed_tokens: int = 0  # for `target_bits`, as tokens through the whole model
     eval_tokens: int = 0
+    hashes_source: bool  # a Hub model is known by its commit instead
     gathers_hessians: bool = True
     factors_hessians: bool = True  # AWQ only multiplies by them
 
@@ -103,6 +104,7 @@ def workload_of(
         rest_bytes=sum(rest),
         tensors=len(tensors),
         decodes=stored < 1,
+        hashes_source=model_info.repo is None,
         smoothing_trials=max(map(_trials, smoothings), default=0),
         itemsize=dtype.itemsize,
         variants=variants,

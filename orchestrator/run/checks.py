@@ -37,8 +37,11 @@ class Checks:
         awaited = {path: self._source.stamps[path] for path in self._awaited()}
         # A damaged shard is the cheaper to find, and spoils the blocks that are replayed from it.
         shards = {self._folder / file: each.stamp for file, each in self._journal.unread.items()}
-        if stamps := shards | awaited | self._source.unread:
-            self._pool.start_hashing(stamps)
+        source = awaited | self._source.unread
+        if shards or source:
+            readers = self._readers()
+            in_order = {path: source[path] for path in readers if path in source}
+            self._pool.start_hashing(shards | in_order | source, readers)
 
     def poll(self) -> None:
         """Raise if what is known by now is wrong. It reads no weights, so it suits every commit."""
@@ -79,6 +82,17 @@ class Checks:
     def blame_shards(self) -> None:
         """After a failure that a damaged shard may have caused: raise `ShardsDamaged` if one is."""
         self._compare_shards(reads_rest=True)
+
+    def _readers(self) -> dict[Path, list[int]]:
+        """The ranks that first load from each of the source's files, in the order of the blocks."""
+        plan = self._prepared.plan
+        by_block = self._prepared.schedule.readers(len(plan.blocks), self._pool.nodes)
+        readers: dict[Path, list[int]] = {}
+        for block, ranks in zip(plan.blocks, by_block, strict=True):
+            for key in (*block.copied, *block.replaced):
+                if stored := plan.model_info.checkpoint.stored.get(key):
+                    readers.setdefault(stored.file, ranks)
+        return readers
 
     def _wait(self, is_pending: Callable[[], bool]) -> None:
         self.poll()

@@ -83,7 +83,7 @@ def dry_run(
     schedule = schedule_on(hardware.nodes)
     costs = costs_on(hardware)
     estimate = Estimate(costs)
-    change, changed_seconds = best_change(costs_on, hardware)
+    change, changed = best_change(costs_on, hardware)
     requirements = Requirements(costs)
     problems += requirements.problems()
     if job.out is not None and (free := free_disk(job.out)) < plan.output_bytes:
@@ -112,7 +112,8 @@ def dry_run(
         "phase_seconds": {name: round(each, 1) for name, each in estimate.phases().items()},
         "bound_by": bottleneck(costs_on, hardware),
         "best_change": change,
-        "best_change_seconds": round(changed_seconds, 1),
+        "best_change_seconds": round(Estimate(costs_on(changed)).seconds(), 1),
+        "best_change_segments": len(schedule_on(changed.nodes).cuts),
         "useful_workers": useful_workers(costs_on, hardware),
         "notices": notices + plan.notices + ([] if problems else requirements.cautions()),
         "problems": problems,
@@ -154,6 +155,10 @@ def describe(plan: dict[str, Any]) -> str:
     words = {"owned": owned, "time": duration(plan["seconds"])}
     words |= {"segments": str(len(plan["cuts"])), "starts": ", ".join(map(str, plan["cuts"]))}
     words["changed"] = duration(plan["best_change_seconds"])
+    if plan["best_change_segments"] != len(plan["cuts"]):
+        words["changed"] += f", in {plan['best_change_segments']} segments"
+    if plan["fetched_bytes"]:
+        rows["disk"] += "; {fetched_bytes} on a node that gets the model from the driver"
     words["sizes"] = ", ".join(map(str, plan["serve_tp"]))
     lines = [f"{name:<15}{text.format(**plan | shown | words)}" for name, text in rows.items()]
     return "\n".join(lines + [f"warning: {notice}" for notice in plan["notices"]])

@@ -94,6 +94,10 @@ class Schedule(ABC):
         """The ranks that work together, given each rank's node."""
         return [list(range(len(nodes)))]
 
+    def readers(self, blocks: int, nodes: Sequence[str]) -> list[list[int]]:
+        """The ranks that load each block, in a run that starts from the first."""
+        return [[index % len(nodes)] for index in range(blocks)]
+
     def batch_tokens(self, fitting: int, tokens: int, nodes: Sequence[str]) -> int:
         """The micro-batch for so many calibration `tokens`, if memory has room for `fitting`."""
         return fitting

@@ -63,3 +63,9 @@ def to_least_loaded(costs: Sequence[float], takers: int) -> list[int]:
         dealt.append(loads.index(min(loads)))
         loads[dealt[-1]] += cost
     return dealt
+
+
+def first_dealing(cuts: Sequence[int], blocks: int, groups: int) -> list[tuple[range, int]]:
+    """Each segment with the group that takes it, when none is done yet."""
+    segments = segments_of(cuts, blocks)
+    return list(zip(segments, to_least_loaded(list(map(len, segments)), groups), strict=True))

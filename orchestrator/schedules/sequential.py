@@ -17,6 +17,7 @@ from orchestrator.schedules.segment_calls import GroupCalls, SegmentWork
 from orchestrator.schedules.segments import (
     balanced,
     default_count,
+    first_dealing,
     form_groups,
     segments_of,
     to_least_loaded,
@@ -41,6 +42,11 @@ class Sequential(Schedule):
 
     def groups(self, nodes: Sequence[str]) -> list[list[int]]:
         return form_groups(nodes, len(self.cuts))
+
+    def readers(self, blocks: int, nodes: Sequence[str]) -> list[list[int]]:
+        groups = self.groups(nodes)
+        dealt = first_dealing(self.cuts, blocks, len(groups))
+        return [groups[group] for segment, group in dealt for _ in segment]
 
     def batch_tokens(self, fitting: int, tokens: int, nodes: Sequence[str]) -> int:
         """Small enough that every member of a group has some samples."""

@@ -9,7 +9,7 @@ from orchestrator.forecast.costs import TRIANGLE, CostModel, Moves, Tiering, Tra
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from orchestrator.schedules.segment_calls import CHUNKS
-from orchestrator.schedules.segments import form_groups, segments_of, to_least_loaded
+from orchestrator.schedules.segments import first_dealing, form_groups
 from workers.errors import size
 from workers.model.experts import ExpertsSpec
 from workers.passes.sequential.role import PREFETCH_DEPTH
@@ -34,8 +34,8 @@ class SequentialCosts(CostModel):
     def __init__(self, workload: Workload, hardware: Hardware, cuts: Sequence[int]) -> None:
         super().__init__(workload, hardware)
         self._groups = form_groups([place.node for place in hardware.places], len(cuts))
-        self._ranges = segments_of(cuts, len(workload.blocks))
-        dealt = to_least_loaded(list(map(len, self._ranges)), len(self._groups))
+        dealt = first_dealing(cuts, len(workload.blocks), len(self._groups))
+        self._ranges = [each for each, _ in dealt]
         self._segments = [
             _Segment(
                 workload.blocks[each.start : each.stop],
@@ -43,7 +43,7 @@ class SequentialCosts(CostModel):
                 len(self._groups[group]),
                 forwards=each.stop < len(workload.blocks),
             )
-            for each, group in zip(self._ranges, dealt, strict=True)
+            for each, group in dealt
         ]
         self._smallest = min(map(len, self._groups))
 
@@ -119,10 +119,20 @@ class SequentialCosts(CostModel):
         return Moves(reads * hidden, writes * hidden, products)
 
     def extra_traffic(self) -> Traffic:
-        """The first forward loads its blocks for each chunk, and saves each boundary."""
+        """Blocks are read ahead, and loaded for each chunk of the first forward. Cuts are saved."""
         boundaries = (len(self._segments) - 1) * self.workload.hidden_state_bytes
         loads = sum(self._chunks(each) * each.source_bytes for each in self._segments)
-        return Traffic(boundaries + loads, sum(map(self._read_again, self._segments)), boundaries)
+        ahead = sum(each.source_bytes for each in self._segments) if boundaries else 0
+        return Traffic(boundaries + loads, ahead + loads, boundaries)
+
+    def fetched_bytes(self) -> int:
+        if len(self._segments) == 1:
+            return 0
+        by_node: Counter[str] = Counter()
+        for segment in self._segments:
+            for rank in self._groups[segment.group]:
+                by_node[self.hardware.places[rank].node] += segment.source_bytes // segment.workers
+        return max(by_node.values())
 
     def cautions(self) -> list[str]:
         unfit = [each.source_bytes for each in self._segments if self._read_again(each)]

@@ -2,6 +2,7 @@
 
     python -m scripts.benchmarks.nodes loss        # four nodes, of which one is killed in mid-run
     python -m scripts.benchmarks.nodes throttled   # one segment against two, on a slow link
+    python -m scripts.benchmarks.nodes planned     # the plan's network bytes, for several jobs
 
 Bytes are counted on the machines' network interfaces.
 """
@@ -23,18 +24,23 @@ from scripts.tiny import token_rows
 ADDRESS = "10.99.0.1:6379"
 MIB = 1 << 20
 LINK_BYTES_PER_S = 4_000_000
+_PLANNED = {
+    "one segment": (1, "sequential"),
+    "two segments": (2, "sequential"),
+    "pipeline": (None, "pipeline"),
+}
 _SHAPE: dict[str, Any] = {"model_type": "llama", "hidden_size": 512, "intermediate_size": 2048}
 _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 512}
 
 
 @contextmanager
 def cluster(
-    count: int, blocks: int, length: int, hide_model: bool
+    count: int, blocks: int, length: int, hide_model: bool, **shape: Any
 ) -> Iterator[tuple[list[Machine], Path]]:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         (work / "out").mkdir()
-        save_shaped(work / "model", num_hidden_layers=blocks, **_SHAPE)
+        save_shaped(work / "model", num_hidden_layers=blocks, **_SHAPE | shape)
         rows = token_rows([length] * 8)
         (work / "rows.jsonl").write_text("".join(f'{{"input_ids": {row}}}\n' for row in rows))
         with machines(count, [work] if hide_model else []) as nodes:
@@ -44,9 +50,10 @@ def cluster(
             yield nodes, work
 
 
-def command(work: Path, workers: int, segments: int) -> list[object]:
+def command(work: Path, workers: int, segments: int | None) -> list[object]:
     flags = ["--data", work / "rows.jsonl", "--out", work / f"out/{segments}", "--address", ADDRESS]
-    flags += ["--workers", workers, "--segments", segments, "--hang-timeout", 30]
+    flags += ["--workers", workers, "--hang-timeout", 30]
+    flags += ["--segments", segments] if segments else []
     return ["python", "-m", "orchestrator", "quantize", work / "model", *flags]
 
 
@@ -92,15 +99,33 @@ def throttled() -> None:
             print(segments, *(f"{figure:.1f}" for figure in figures), sep=" | ", flush=True)
 
 
+def planned() -> None:
+    experts: dict[str, Any] = {"model_type": "olmoe", "num_experts": 6, "num_experts_per_tok": 3}
+    experts |= {"intermediate_size": 128, "num_key_value_heads": 8, "max_position_embeddings": 2048}
+    print("Job | MiB on the link | Planned | Ratio")
+    with cluster(2, 2, 2048, hide_model=False, **experts) as (nodes, work):
+        for name, (segments, schedule) in _PLANNED.items():
+            flags = command(work, 2, segments)
+            before = sum(nodes[1].traffic())
+            status, said = nodes[0].run(*flags, "--schedule", schedule)
+            if status:
+                raise SystemExit(said)
+            moved = sum(nodes[1].traffic()) - before
+            options = {"workers": 2, "nodes": 2, "threads": 1, "schedule": schedule, "quiet": True}
+            plan = plan_job(work / "model", work / "rows.jsonl", segments=segments, **options)
+            figures = (moved / MIB, plan["network_bytes"] / MIB, plan["network_bytes"] / moved)
+            print(name, *(f"{figure:.2f}" for figure in figures), sep=" | ", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("trial", choices=["loss", "throttled"])
+    parser.add_argument("trial", choices=["loss", "throttled", "planned"])
     trial = parser.parse_args().trial
     if reason := unavailable():
         raise SystemExit(reason)
-    {"loss": loss, "throttled": throttled}[trial]()
+    {"loss": loss, "throttled": throttled, "planned": planned}[trial]()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -153,3 +154,33 @@ def test_each_further_step_costs_time(tiny, option, phase):
     source = tiny(layers=2, intermediate_size=2048, **WIDE)
     plain, more = (plan_job(source, samples=8, threads=1, **each) for each in ({}, option))
     assert more["phase_seconds"][phase] > plain["phase_seconds"][phase]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen2", {"segments": 2}),
+        ("olmoe", {"schedule": "pipeline"}),
+        ("qwen2", {"host_memory": 1}),
+    ],
+)
+def test_planned_reads_are_those_that_the_system_counts(run, tiny, family, options):
+    source = tiny(family, layers=2, hidden_size=256, intermediate_size=512)
+    data = token_rows([64] * 8)
+    options = options | {"workers": 1, "batch_tokens": 256, "group_size": 32}
+    plan = plan_job(source, data, **options)
+    run(tiny(family, layers=2), **options)  # so that all imports are done
+    before = psutil.Process().io_counters().read_chars
+    run(source, data=data, **options)
+    counted = psutil.Process().io_counters().read_chars - before
+    assert plan["disk_read_bytes"] == pytest.approx(counted, rel=0.25)
+
+
+def test_the_plan_counts_what_a_node_keeps_and_says_when_its_advice_adds_segments(tiny):
+    source = tiny(layers=12)
+    words = ["plan", str(source), "--group-size=32", "--gpu=h100", "--samples=1", "--seq-len=16"]
+    words += ["--disk=1KB", "--download=1KB"]
+    assert "twice the workers" in (said := CliRunner().invoke(app, words).stdout)
+    assert ", in 2 segments" in said and "from the driver" not in said
+    plan = plan_job(source, group_size=32, gpu="h100", nodes=2)
+    assert plan["fetched_bytes"] == pytest.approx(plan["source_bytes"] / 2, rel=0.1)

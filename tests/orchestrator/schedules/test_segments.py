@@ -11,6 +11,7 @@ import torch
 from orchestrator import InputError, plan_job
 from orchestrator.page import render_page
 from orchestrator.schedules.segments import balanced, default_count, form_groups
+from orchestrator.schedules.sequential import Sequential
 from scripts.readback import check_export, decode, load
 from scripts.tiny import token_rows
 from workers.compress.grid import Grid
@@ -203,6 +204,14 @@ def test_an_attention_sink_is_rounded_more_exactly_before_a_cut(run, tiny, tmp_p
             each(torch.tensor([[3]]), output_hidden_states=True).hidden_states[1].detach()
             for each in (model, load(out))
         )
-        print(r:=float(torch.sub(*states).norm()));return r
+        print(r := float(torch.sub(*states).norm()))
+        return r
 
     assert sinks_error(2) < 0.7 * sinks_error(1)
+
+
+def test_the_schedule_knows_which_workers_will_load_each_block(cluster, run, tiny):
+    _, report = run(tiny(layers=6), workers=2, segments=3, **SMALL)
+    readers = Sequential(tuple(report["cuts"])).readers(6, "aa")
+    taken = {each["block"]: [w["rank"]] for w in report["workers"] for each in w["traffic"]}
+    assert readers == [taken[block] for block in range(6)] == [[0], [0], [1], [1], [0], [0]]
