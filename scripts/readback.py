@@ -14,6 +14,8 @@ from torch import Tensor
 
 _FARTHEST = 0.45  # relative distance of a 4-bit matrix from its source; a wrong one is past 1
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# gpt-oss as vLLM takes it: an expert's gate and up are one matrix, with their rows interleaved.
+_FUSED = re.compile(r"(\.experts\.\d+\.(?:w13|w2))_(?=weight|bias|input)")
 _SCALES = re.compile(r"\.(weight|input|k|v)_(scale|global_scale|zero_point)$")
 
 
@@ -42,9 +44,19 @@ def group_of(stem: str, config: dict[str, Any]) -> dict[str, Any]:
     return next(group for group in groups if "Linear" in group["targets"])
 
 
+def plain_name(key: str) -> str:
+    """A name in the usual form: `experts.0.w2_bias` is `experts.0.down_proj.bias`."""
+    fused = _FUSED.search(key)
+    return _FUSED.sub(r"\1.", key).replace(".w2.", ".down_proj.") if fused else key
+
+
+def decode_matrix(parts: dict[str, Tensor], stem: str, config: dict[str, Any]) -> Tensor:
+    return _matrix(parts, group_of(re.sub(r"\.w13$", ".gate_proj", stem), config)["weights"])
+
+
 def decode(folder: Path) -> dict[str, Tensor]:
     """The export's weights, with each quantized or bitmasked matrix as a plain `weight`."""
-    tensors = read_tensors(folder)
+    tensors = {plain_name(key): value for key, value in read_tensors(folder).items()}
     config = json.loads((folder / "config.json").read_text()).get("quantization_config")
     for stem in [key.removesuffix(".bitmask") for key in tensors if key.endswith(".bitmask")]:
         bits = (tensors.pop(f"{stem}.bitmask").unsqueeze(-1) >> torch.arange(8)) & 1
@@ -56,8 +68,13 @@ def decode(folder: Path) -> dict[str, Tensor]:
     for stem in stems if config and config.get("format") != "dense" else ():
         names = [key for key in tensors if key.startswith(f"{stem}.weight")]
         parts = {key.rpartition(".")[2]: tensors.pop(key) for key in names}
-        tensors[f"{stem}.weight"] = _matrix(parts, group_of(stem, config)["weights"])
-    return {key: value for key, value in tensors.items() if not _SCALES.search(key)}
+        tensors[f"{stem}.weight"] = decode_matrix(parts, stem, config)
+    tensors = {key: value for key, value in tensors.items() if not _SCALES.search(key)}
+    for key in [key for key in tensors if ".w13." in key]:
+        rows = tensors.pop(key)
+        tensors[key.replace(".w13.", ".gate_proj.")] = rows[0::2].contiguous()
+        tensors[key.replace(".w13.", ".up_proj.")] = rows[1::2].contiguous()
+    return tensors
 
 
 def _matrix(parts: dict[str, Tensor], args: dict[str, Any]) -> Tensor:
@@ -65,8 +82,12 @@ def _matrix(parts: dict[str, Tensor], args: dict[str, Any]) -> Tensor:
     bits = args["num_bits"]
     scale = torch.exp2(scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
     scale = torch.atleast_2d(scale / parts.get("weight_global_scale", 1))
-    if "weight_shape" in parts:
-        steps = unpack_bits(parts["weight_packed"], bits, int(parts["weight_shape"][1])).float()
+    if "weight_packed" in parts and args["type"] == "int":
+        words = parts["weight_packed"]
+        columns = (
+            parts["weight_shape"][1] if "weight_shape" in parts else words.shape[1] * 32 // bits
+        )
+        steps = unpack_bits(words, bits, int(columns)).float()
     elif "weight_packed" in parts:
         nibbles = torch.stack([parts["weight_packed"] & 15, parts["weight_packed"] >> 4], -1)
         steps = torch.tensor([*_E2M1, *(-value for value in _E2M1)])[nibbles.flatten(1).long()]
