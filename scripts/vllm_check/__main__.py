@@ -1,0 +1,52 @@
+"""Loads exports with vLLM as each GPU would, and prints a line of JSON for each verdict."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from scripts.vllm_check.client import judges
+from scripts.vllm_check.protocol import CAPABILITIES, RIGHT, Request
+
+
+def _folder(text: str) -> str:
+    if not (Path(text) / "config.json").is_file():
+        raise argparse.ArgumentTypeError(f"{text} has no config.json")
+    return text
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m scripts.vllm_check", description=__doc__)
+    add = parser.add_argument
+    add("exports", nargs="+", type=_folder, metavar="EXPORT")
+    add("--gpu", nargs="+", type=str.upper, choices=CAPABILITIES, default=list(CAPABILITIES))
+    add("--tp", nargs="+", type=int, default=[1], help="tensor-parallel sizes, as the last rank")
+    add("--expert-parallel", action="store_true")
+    add("--draft", action="store_true", help="load the multi-token-prediction layers instead")
+    add("--towers", action="store_true", help="load the vision towers too")
+    add("--source", nargs="+", type=_folder, help="the unquantized model: one, or one an export")
+    add("--verbose", action="store_true", help="show vLLM's log and tracebacks")
+    args = parser.parse_args()
+    sources = args.source or [None]
+    if len(sources) == 1:
+        sources *= len(args.exports)
+    if len(sources) != len(args.exports):
+        parser.error(f"{len(sources)} sources for {len(args.exports)} exports")
+    if min(args.tp) < 1:
+        parser.error("--tp must be at least 1")
+    right = True
+    with judges(args.gpu, args.verbose) as panel:
+        answers = [
+            judge.ask(Request(export, source, tp, args.expert_parallel, args.draft, args.towers))
+            for export, source in zip(args.exports, sources, strict=True)
+            for tp in args.tp
+            for judge in panel.values()
+        ]
+        for answer in answers:
+            print(json.dumps(answer.result()), flush=True)
+            right &= answer.result()["verdict"] == RIGHT
+    return 0 if right else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,19 @@
+"""What the two environments say to each other, as lines of JSON."""
+
+from dataclasses import dataclass
+
+CAPABILITIES = {"A100": 80, "H100": 90, "B200": 100}
+RIGHT = "loads right"
+WRONG = "loads wrong"
+REFUSED = "refused"
+UNJUDGED = "not judged"  # the check itself could not do its part, which says nothing of the export
+
+
+@dataclass(frozen=True)
+class Request:
+    export: str
+    source: str | None = None  # the unquantized model, which the export must resemble
+    tp: int = 1
+    expert_parallel: bool = False
+    draft: bool = False  # the multi-token-prediction layers, and not the model
+    towers: bool = False
