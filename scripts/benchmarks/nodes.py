@@ -101,6 +101,7 @@ def throttled() -> None:
 
 def planned() -> None:
     experts: dict[str, Any] = {"model_type": "olmoe", "num_experts": 6, "num_experts_per_tok": 3}
+    experts["eos_token_id"] = None
     experts |= {"intermediate_size": 128, "num_key_value_heads": 8, "max_position_embeddings": 2048}
     print("Job | MiB on the link | Planned | Ratio")
     with cluster(2, 2, 2048, hide_model=False, **experts) as (nodes, work):
