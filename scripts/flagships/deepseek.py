@@ -74,7 +74,7 @@ _V3: dict[str, Any] = _COMMON | {
     "transformers_version": "4.33.1",
     "v_head_dim": 128,
 }
-_K2 = _V3 | {
+_K2: dict[str, Any] = _V3 | {
     "aux_loss_alpha": 0.001,
     "max_position_embeddings": 131072,
     "model_type": "kimi_k2",

@@ -1,7 +1,7 @@
 """The values a quantized weight can take, and a weight that has been put on them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -46,6 +46,11 @@ class Grid:
     def spans_rows(self) -> bool:
         """Whether some scale depends on more than its own row."""
         return self.tile_rows != 1 or self.scale_format == "e4m3"
+
+    @property
+    def spans_layer(self) -> bool:
+        """Whether the matrices of a fused layer share a scale."""
+        return self.tile_rows is None or self.scale_format == "e4m3"
 
     @property
     def has_free_scales(self) -> bool:
@@ -107,6 +112,16 @@ class Quantized:
     def rows(self, rows: slice) -> "Quantized":
         zero, overall = (t if t is None else t[rows] for t in (self.zero, self.global_scale))
         return Quantized(self.codes[rows], self.scale[rows], zero, overall)
+
+    @staticmethod
+    def interleave_rows(parts: "list[Quantized]") -> "Quantized":
+        """One row of each part in turn."""
+
+        def woven(name: str) -> Any:
+            tensors = [getattr(part, name) for part in parts]
+            return None if tensors[0] is None else torch.stack(tensors, 1).flatten(0, 1)
+
+        return Quantized(*map(woven, ("codes", "scale", "zero", "global_scale")))
 
     @staticmethod
     def stack_rows(parts: "list[Quantized]") -> "Quantized":

@@ -94,6 +94,12 @@ class Solution:
     damping: float | None  # None: no Hessian was factored
     correction: float | None = None  # the strength of the drift correction, if there was one
     idle: bool = False  # every input was zero, so there was nothing to solve for
+    kept: bool = False  # the codes and scales are the source's own
+
+    @staticmethod
+    def from_source(quantized: Quantized) -> "Solution":
+        nothing = torch.zeros(len(quantized.codes), device=quantized.codes.device)
+        return Solution(quantized, nothing, nothing, None, kept=True)
 
     def rows(self, rows: slice) -> "Solution":
         quantized = self.quantized.rows(rows)

@@ -12,42 +12,19 @@ from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from workers.errors import InputError
+from workers.errors import InputError, first_line
 from workers.model.gpu_kernels import choose_kernels_by_device
 from workers.storage.checkpoint import Checkpoint
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
+_STANDS_IN = "_shardline_stands_in"
 
 
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """Buffers that the checkpoint does not hold, such as rotary tables, are real."""
-    settings = checkpoint.config
-    custom = next((name for name in _AUTO_CLASSES if name in settings.get("auto_map", {})), None)
-    known = settings.get("model_type") in CONFIG_MAPPING
-    if not known and not trust_remote_code and settings.get("auto_map"):
-        raise InputError(
-            f"{checkpoint.folder} needs its own Python code; read that code, then pass "
-            "--trust-remote-code"
-        )
-    if not known and not settings.get("auto_map"):
-        raise InputError(
-            f"transformers {transformers.__version__} does not know the model type "
-            f"{settings.get('model_type')!r}"
-        )
     try:
-        config = transformers.AutoConfig.from_pretrained(
-            checkpoint.folder, trust_remote_code=trust_remote_code
-        )
-        vars(config).pop("quantization_config", None)
         with init_empty_weights(include_buffers=False), _UntouchedExperts():
-            if custom and trust_remote_code:
-                auto = getattr(transformers, custom)
-                model = auto.from_config(config, dtype=dtype, trust_remote_code=True)
-            else:
-                model_class = _model_class(config)
-                if model_class.config_class is type(config.get_text_config()):
-                    config = config.get_text_config()
-                model = model_class._from_config(config, dtype=dtype)
+            model = _build(checkpoint, dtype, trust_remote_code)
     except InputError:
         raise
     except Exception as error:  # whatever the model's own code raises about its config
@@ -62,11 +39,74 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code
     return model.eval().requires_grad_(False)
 
 
-def _model_class(config: Any) -> Any:
-    for name in config.architectures or ():
+def stand_in_notice(model: Any) -> str | None:
+    """Says why, if a class of transformers was built in place of the model's own."""
+    reason = getattr(model, _STANDS_IN, None)
+    return reason and f"{reason}, so transformers' {type(model).__name__} is used"
+
+
+def _build(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """By the model's own code if that is trusted and works, else by its type, else by its class."""
+    settings = checkpoint.config
+    kind = settings.get("model_type")
+    named = _named_class(settings.get("architectures"))
+    has_code = bool(settings.get("auto_map"))
+    reason = None
+    if has_code and trust_remote_code:
+        try:
+            return _from_own_code(checkpoint, dtype)
+        except Exception as error:  # bundled code is often for an older transformers
+            if named is None:
+                raise
+            reason = f"the model's own code fails ({first_line(error)})"
+    if kind in CONFIG_MAPPING:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    elif named is not None:
+        reason = reason or f"transformers does not know the model type {kind!r}"
+        values, _ = named.config_class.get_config_dict(checkpoint.folder)
+        # transformers looks up its conversions of tensor names by the type.
+        config = named.config_class.from_dict(
+            values | {"model_type": named.config_class.model_type}
+        )
+    elif has_code:
+        raise InputError(
+            f"{checkpoint.folder} needs its own Python code; read that code, then pass "
+            "--trust-remote-code"
+        )
+    else:
+        version = transformers.__version__
+        raise InputError(f"transformers {version} does not know the model type {kind!r}")
+    model = _from_built_in(config, dtype)
+    setattr(model, _STANDS_IN, reason)
+    return model
+
+
+def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
+    custom = next((name for name in _AUTO_CLASSES if name in checkpoint.config["auto_map"]), None)
+    if custom is None:
+        return _from_built_in(config, dtype)
+    vars(config).pop("quantization_config", None)
+    return getattr(transformers, custom).from_config(config, dtype=dtype, trust_remote_code=True)
+
+
+def _from_built_in(config: Any, dtype: torch.dtype) -> Any:
+    vars(config).pop("quantization_config", None)
+    model_class = _named_class(config.architectures) or _usual_class(config)
+    if model_class.config_class is type(config.get_text_config()):
+        config = config.get_text_config()
+    return model_class._from_config(config, dtype=dtype)
+
+
+def _named_class(architectures: list[str] | None) -> Any:
+    for name in architectures or ():
         found = getattr(transformers, name, None)
         if isinstance(found, type) and issubclass(found, nn.Module):
             return found
+    return None
+
+
+def _usual_class(config: Any) -> Any:
     for mapping in (
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING,

@@ -83,7 +83,7 @@ class Matrices:
         squares = ranges.squares if ranges is not None and ranges.tokens else None
         spanning = None
         grid = settings.grid
-        if grid is not None and (grid.tile_rows is None or grid.scale_format == "e4m3"):
+        if grid is not None and grid.spans_layer:
             scales = [
                 self._layer_scale(p, settings, squares).expand(1, p.shape[0]) for p in projections
             ]

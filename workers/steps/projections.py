@@ -3,11 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from torch import Tensor
+
+from workers.compress.grid import Quantized
+from workers.compress.inputs import Rounding
 from workers.compress.ranges import Needs
+from workers.compress.solver import Solution
 from workers.model.targets import Projection
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.finite import require_finite_activations
+from workers.steps.keeping import SourceCodes, is_servable
 from workers.steps.observed import Observed
 from workers.steps.statistics import Statistics
 from workers.steps.step import Step
@@ -19,11 +25,11 @@ class ProjectionsStep(Step):
     def __init__(self, block: BlockState, projections: Sequence[Projection]) -> None:
         super().__init__(block)
         self.projections = projections
+        self._codes = SourceCodes(block.model.layout, block.task.storage)
 
     @property
     def inputs(self) -> dict[str, Needs]:
-        settings = self.block.matrices.settings
-        return {each.name: settings(each.name).needs for each in self.projections}
+        return {each.name: self._needs(each) for each in self.projections}
 
     def apply(self, observed: Observed) -> None:
         sharing: dict[Statistics, list[str]] = defaultdict(list)
@@ -41,6 +47,15 @@ class ProjectionsStep(Step):
             rounding = committed.rounding(each.stem, settings)
             self.block.changes.set_rounded(each.name, weight, rounding)
 
+    def _needs(self, projection: Projection) -> Needs:
+        """A matrix that is sure to keep its codes needs no Hessian."""
+        settings = self.block.matrices.settings(projection.name)
+        folded = {name for fold in self.block.plan.folds for name in (fold.source, *fold.readers)}
+        is_sure = self._tied_to(projection) == [projection] and projection.name not in folded
+        if is_sure and self._codes.has(f"{projection.stem}.weight", settings):
+            return settings.inputs.needs if settings.inputs else Needs()
+        return settings.needs
+
     def _solve(self, alike: list[Projection], statistics: Statistics) -> None:
         block = self.block
         name = alike[0].name
@@ -48,13 +63,62 @@ class ProjectionsStep(Step):
             statistics = statistics.divided(block.smoother.columns.get(name))
         if statistics.ranges is not None:
             require_finite_activations(statistics.ranges.squares, name, block.task.model.dtype)
+        left = [each for each in alike if not self._keep(each, statistics)]
+        if not left:
+            return
         with block.phase("solve"):
-            stack = block.matrices.stack(alike, statistics.ranges)
+            stack = block.matrices.stack(left, statistics.ranges)
             solution = block.solver.solve(stack, statistics)
         for each, own, weight in stack.split(solution):
-            if block.in_order:
-                block.changes.set_rounded(each.name, own.quantized.dense(), stack.rounding)
-            if block.is_owner:
-                block.writer.add(
-                    each.stem, own, statistics.tokens, None, stack.settings, stack.rounding, weight
-                )
+            self._record(each, own, statistics.tokens, stack.rounding, weight)
+
+    def _keep(self, projection: Projection, statistics: Statistics) -> bool:
+        """Record the source's codes, if they serve. Only the block's owner reads them."""
+        block = self.block
+        settings = block.matrices.settings(projection.name)
+        if not self._codes.has(f"{projection.stem}.weight", settings):
+            return False
+        with block.phase("load"):
+            mine = self._source_codes(projection) if block.is_owner else None
+            owner = block.plan.index % block.group.size
+            (kept,) = block.group.all_gather(mine, [owner])
+        if kept is None:
+            return False
+        inputs = settings.inputs
+        rounding = inputs.observed(statistics.ranges, projection.dtype) if inputs else None
+        weight = block.model.module.get_parameter(f"{projection.name}.weight")
+        self._record(projection, Solution.from_source(kept), statistics.tokens, rounding, weight)
+        return True
+
+    def _source_codes(self, projection: Projection) -> Quantized | None:
+        settings = self.block.matrices.settings(projection.name)
+        assert settings.grid is not None
+        found = {}
+        for each in self._tied_to(projection):
+            weight = self.block.smoother.weight(each.name)
+            if (codes := self._codes.matrix(f"{each.stem}.weight", settings, weight)) is None:
+                return None
+            found[each] = codes
+        return found[projection] if is_servable(list(found.values()), settings.grid) else None
+
+    def _tied_to(self, projection: Projection) -> list[Projection]:
+        """Itself, or all of its fused layer if that has one scale."""
+        grid = self.block.matrices.settings(projection.name).grid
+        if grid is None or not grid.spans_layer:
+            return [projection]
+        return [each for each in self.block.plan.projections if each.layer == projection.layer]
+
+    def _record(
+        self,
+        projection: Projection,
+        solution: Solution,
+        tokens: int,
+        rounding: Rounding | None,
+        weight: Tensor,
+    ) -> None:
+        block = self.block
+        if block.in_order:
+            block.changes.set_rounded(projection.name, solution.quantized.dense(), rounding)
+        if block.is_owner:
+            settings = block.matrices.settings(projection.name)
+            block.writer.add(projection.stem, solution, tokens, None, settings, rounding, weight)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from workers.errors import InputError
-from workers.storage.decode import dense_view, encoded
+from workers.storage.decode import DecodedTensor, dense_view, encoded
 from workers.storage.encoded import Encoded
-from workers.storage.headers import StoredTensor, read_folder, read_json
+from workers.storage.headers import StoredTensor, read_folder, read_json, refuse_native_format
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _COMPARED_BYTES = 64 << 20
@@ -28,12 +28,16 @@ class Checkpoint:
         """`stored` gives the tensors, if their files are not all in the folder."""
         self.folder = folder
         if not (folder / "config.json").exists():
+            refuse_native_format(folder)
             raise InputError(f"{folder} is not a transformers checkpoint: it has no config.json")
         self.config = read_json(folder / "config.json")
         self.stored = read_folder(folder) if stored is None else stored
         self.quantization = take_quantization_config(self.config)
+        self._refuse_modelopt()
         self.dtype = self._dense_dtype()
         self.tensors = dense_view(self.stored, self.quantization, decoded or self.dtype)
+        # These keep their names when a layout stacks the experts of `tensors`.
+        self.decoded = {k: v for k, v in self.tensors.items() if isinstance(v, DecodedTensor)}
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
         return self.tensors[name].read(rows)
@@ -51,6 +55,18 @@ class Checkpoint:
         pieces = (rows[start : start + step] for start in rows[::step])
         return all(torch.equal(a.read(piece), b.read(piece)) for piece in pieces)
 
+    def _refuse_modelopt(self) -> None:
+        """Its older versions describe the format only in a file of their own."""
+        settings = self.quantization or {}
+        method = str(settings.get("quant_method") or "")
+        is_described = "quant_algo" in settings or (self.folder / "hf_quant_config.json").exists()
+        has_scales = any(name.endswith("weight_scale") for name in self.stored)
+        if method.startswith("modelopt") or (not method and is_described and has_scales):
+            raise InputError(
+                f"{self.folder} is quantized in NVIDIA ModelOpt's format, which cannot be decoded. "
+                "Start from the model that it was made from; vLLM serves this one as it is"
+            )
+
     def _dense_dtype(self) -> torch.dtype:
         """The float type that most of the unquantized weights have."""
         counts: Counter[torch.dtype] = Counter()
@@ -64,6 +80,7 @@ class Checkpoint:
 
 def take_quantization_config(config: dict[str, Any]) -> dict[str, Any] | None:
     """Remove the quantization settings from a model's config, at any depth, and return them."""
+    config.pop("expert_dtype", None)  # DeepSeek-V4 has this one outside the others
     found = [config.pop(key, None) for key in ("quantization_config", "compression_config")]
     found += [take_quantization_config(v) for v in config.values() if isinstance(v, dict)]
     return next((settings for settings in found if settings), None)

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -12,28 +12,54 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationSche
 from torch import Tensor
 
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
+from workers.compress.grid import Grid, Quantized
 from workers.compress.packing import WEIGHT_PARTS, grid_of, unpack
 from workers.errors import InputError, some
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.encoded import Encoded, Part
 from workers.storage.headers import StoredTensor
+from workers.storage.scaled import EXPONENTS, FP4_PAIRS, FP8, Scaled
 
 T = TypeVar("T")
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _WEIGHT_PARTS = (*WEIGHT_PARTS, "weight_g_idx")
 # These describe activations under the source's scheme, which the export does not keep.
-_STALE = tuple(
-    f".{base}_{part}"
-    for base in ("input", "output", "activation", "q", "k", "v")
-    for part in ("scale", "scale_ub", "global_scale", "zero_point")
+_STALE = (
+    *(
+        f".{base}_{part}"
+        for base in ("input", "output", "activation", "q", "k", "v")
+        for part in ("scale", "scale_ub", "global_scale", "zero_point")
+    ),
+    "_activation_scale",  # of a stack of experts, which has no module of its own
+    "_proj_input_scale",
 )
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """A matrix's codes as compressed-tensors stores them."""
+
+    parts: dict[str, StoredTensor]
+    shape: tuple[int, ...]
+    grid: Grid
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return self.parts["weight_scale"].dtype
+
+    def is_on(self, grid: Grid, flipped: bool = False) -> bool:
+        return not flipped and replace(grid, packed=self.grid.packed) == self.grid
+
+    def read(self, device: torch.device, expert: int | None, flipped: bool) -> Quantized:
+        crossing = self.parts.keys() - {"weight_shape"}
+        state = {suffix: self.parts[suffix].read().to(device) for suffix in crossing}
+        return unpack(state | {"weight_shape": torch.tensor(self.shape)}, self.grid)
 
 
 @dataclass(frozen=True)
 class DecodedTensor(TensorInfo):
     parts: tuple[StoredTensor, ...]
     encode: Callable[[range | None], Encoded]  # for all of it, or a range of its first dimension
+    codes: Scaled | _Packed | None = None  # for an export that can keep them
 
     def read(self, rows: range | None = None) -> Tensor:
         return encoded(self, rows).read().contiguous()
@@ -88,17 +114,17 @@ def dense_view(
     decoded: dict[str, DecodedTensor] = {}
     if not settings:
         pass
-    elif method in ("fp8", "fbgemm_fp8"):
-        decoded = _fp8_weights(stored, settings.get("weight_block_size"), dtype)
-    elif method == "mxfp4":
-        decoded = _mxfp4_weights(stored, dtype)
+    elif method in ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4"):
+        decoded = _scaled_weights(stored, settings.get("weight_block_size"), dtype)
+        decoded |= _mxfp4_stacks(stored, dtype)
     elif method == "compressed-tensors":
         stored = without_bitmasks(stored, settings.get("sparsity_config") or {})
         decoded = _compressed_weights(stored, settings, dtype)
     else:
         raise InputError(
             f"the source is quantized with {method or 'an unnamed method'}, which cannot be "
-            "decoded; FP8, MXFP4 and compressed-tensors can. Start from the unquantized model"
+            "decoded; FP8, MXFP8, MXFP4 and compressed-tensors can. "
+            "Start from the unquantized model"
         )
     used = {part.name for tensor in decoded.values() for part in tensor.parts}
     used.update(stale_scales(stored, settings))
@@ -114,7 +140,7 @@ def _looks_quantized(name: str, tensor: StoredTensor) -> bool:
     if name.endswith((".qweight", ".weight_packed", ".weight_scale_inv", ".bitmask")):
         return True
     small_integer = tensor.dtype in (torch.int8, torch.uint8) and name.endswith(".weight")
-    return small_integer or tensor.dtype in _FP8
+    return small_integer or tensor.dtype in (*FP8, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
 
 
 def without_bitmasks(
@@ -139,74 +165,24 @@ def without_bitmasks(
     return left
 
 
-def _fp8_weights(
+def _scaled_weights(
     stored: dict[str, StoredTensor], block: list[int] | None, dtype: torch.dtype
 ) -> dict[str, DecodedTensor]:
     decoded = {}
     for name, weight in stored.items():
-        scale = stored.get(f"{name}_scale_inv") or stored.get(f"{name}_scale")
-        if weight.dtype in _FP8 and scale is not None:
-            decoded[name] = _scaled(weight, scale, block, dtype)
+        names = (f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale")
+        scale = next((stored[each] for each in names if each in stored), None)
+        if scale is None:
+            continue
+        if weight.dtype in FP8 or (weight.dtype in FP4_PAIRS and scale.dtype in EXPONENTS):
+            scaled = Scaled.of(weight, scale, block)
+            parts = (weight, scale)
+            decoded[name] = DecodedTensor(scaled.shape, dtype, parts, scaled.encode, scaled)
     return decoded
 
 
-def _scaled(
-    weight: StoredTensor, scale: StoredTensor, block: list[int] | None, dtype: torch.dtype
-) -> DecodedTensor:
-    """A matrix, or a stack of them, times scales per tensor, per row or per block."""
-    *stack, rows, columns = weight.shape
-    per_matrix = scale.numel // (stack[0] if stack and scale.numel > 1 else 1)
-    tiles = [(rows, columns), (1, columns), (rows, 1)]
-    if block:
-        tiles.insert(0, (block[0], block[1]))
-    for tile in tiles:
-        counts = (-(-rows // tile[0]), -(-columns // tile[1]))
-        shaped = len(scale.shape) == len(weight.shape)
-        if scale.shape[-2:] == counts if shaped else counts[0] * counts[1] == per_matrix:
-            encode = partial(_encode_scaled, weight, scale, tile, counts)
-            return DecodedTensor(weight.shape, dtype, (weight, scale), encode)
-    raise InputError(
-        f"{scale.name} has shape {scale.shape}, which does not fit a weight of {weight.shape} "
-        f"with weight_block_size {block}"
-    )
-
-
-def _encode_scaled(
-    weight: StoredTensor,
-    scale: StoredTensor,
-    tile: tuple[int, int],
-    counts: tuple[int, int],
-    rows: range | None,
-) -> Encoded:
-    stacked = len(weight.shape) == 3
-    scale_rows = rows if stacked and scale.shape[:1] == weight.shape[:1] else None
-
-    def decode(codes: Tensor, scales: Tensor) -> Tensor:
-        factor = scales.float().reshape(-1, *counts)
-        if not stacked:
-            return _rows(_times_tiles(codes.float(), factor[0], tile), rows)
-        if scale_rows is None and len(factor) > 1:
-            factor = _rows(factor, rows)
-        return _times_tiles(codes.float(), factor, tile)
-
-    return Encoded((Part(weight, rows if stacked else None), Part(scale, scale_rows)), decode)
-
-
-def _times_tiles(values: Tensor, factor: Tensor, tile: tuple[int, int]) -> Tensor:
-    """Scale each tile in place. The tiles of a ragged edge are smaller than the others."""
-    rows, columns = values.shape[-2:]
-    if factor.shape[-1] > 1:
-        factor = factor.repeat_interleave(tile[1], -1)[..., :columns]
-    # Bands of rows share a row of factors, which saves a temporary of the matrix's size.
-    bands = rows // tile[0]
-    whole = values[..., : bands * tile[0], :].unflatten(-2, (bands, tile[0]))
-    whole.mul_(factor[..., :bands, None, :])
-    if rows % tile[0]:
-        values[..., bands * tile[0] :, :].mul_(factor[..., bands:, :])
-    return values
-
-
-def _mxfp4_weights(stored: dict[str, StoredTensor], dtype: torch.dtype) -> dict[str, DecodedTensor]:
+def _mxfp4_stacks(stored: dict[str, StoredTensor], dtype: torch.dtype) -> dict[str, DecodedTensor]:
+    """gpt-oss's experts, which the model holds transposed."""
     decoded = {}
     for name, blocks in stored.items():
         stem = name.removesuffix("_blocks")
@@ -215,29 +191,15 @@ def _mxfp4_weights(stored: dict[str, StoredTensor], dtype: torch.dtype) -> dict[
         if len(blocks.shape) != 4 or blocks.shape[:-1] != scales.shape:
             raise InputError(f"{name} {blocks.shape} does not fit its scales {scales.shape}")
         experts, rows, groups, pairs = blocks.shape
+        scaled = Scaled.of(replace(blocks, shape=(experts, rows, groups * pairs)), scales, None)
         shape = (experts, groups * pairs * 2, rows)
-        encode = partial(_encode_mxfp4, blocks, scales)
-        decoded[stem] = DecodedTensor(shape, dtype, (blocks, scales), encode)
+        encode = partial(_encode_transposed, scaled)
+        decoded[stem] = DecodedTensor(shape, dtype, (blocks, scales), encode, scaled)
     return decoded
 
 
-def _encode_mxfp4(blocks: StoredTensor, scales: StoredTensor, rows: range | None) -> Encoded:
-    return Encoded((Part(blocks, rows), Part(scales, rows)), _decode_mxfp4)
-
-
-def _decode_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    groups = _fp4_pairs(blocks.device)[blocks.int()].flatten(-2)
-    # A scale is a float32's exponent field, and 0 stands for the subnormal 2^-127. Unlike exp2,
-    # this is exact on every device.
-    powers = (scales.view(torch.uint8).int() << 23).clamp_(min=1 << 22).view(torch.float32)
-    return groups.mul_(powers.unsqueeze(-1)).flatten(-2).mT
-
-
-@cache
-def _fp4_pairs(device: torch.device) -> Tensor:
-    """The two values of each byte, of which the low half comes first."""
-    values = [*_FP4, *(-value for value in _FP4)]
-    return torch.tensor([(low, high) for high in values for low in values]).to(device)
+def _encode_transposed(scaled: Scaled, rows: range | None) -> Encoded:
+    return scaled.encode(rows).then(lambda values: values.mT)
 
 
 def _compressed_weights(
@@ -291,9 +253,9 @@ def compressed_weight(
     layout = getattr(layout, "value", layout)
     if layout not in BaseCompressor.registered_names():
         raise InputError(f"the source's format {layout!r} cannot be decoded")
-    if main.dtype in _FP8 and scheme.weights.strategy != "group":
-        scaled = _scaled(main, parts["weight_scale"], scheme.weights.block_structure, dtype)
-        return DecodedTensor(main.shape, dtype, tuple(parts.values()), scaled.encode)
+    if main.dtype in FP8 and scheme.weights.strategy != "group":
+        scaled = Scaled.of(main, parts["weight_scale"], scheme.weights.block_structure)
+        return DecodedTensor(main.shape, dtype, tuple(parts.values()), scaled.encode, scaled)
     if "weight_shape" in parts:
         shape = tuple(parts["weight_shape"].read().tolist())
     elif "weight_packed" in parts:
@@ -301,7 +263,9 @@ def compressed_weight(
     else:
         shape = main.shape
     encode = partial(_encode_compressed, parts, shape, scheme, layout)
-    return DecodedTensor(shape, dtype, tuple(parts.values()), encode)
+    has_codes = layout != "dense" and "weight_g_idx" not in parts and len(shape) == 2
+    codes = _Packed(parts, shape, grid_of(scheme)) if has_codes else None
+    return DecodedTensor(shape, dtype, tuple(parts.values()), encode, codes)
 
 
 def _encode_compressed(

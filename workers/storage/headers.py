@@ -27,6 +27,9 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F4": torch.float4_e2m1fn_x2,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -101,7 +104,18 @@ def read_folder(folder: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTe
             return read_header(folder / single, store)
         if (index := folder / f"{single}.index.json").exists():
             return _read_shards(index, store)
+    refuse_native_format(folder)
     raise InputError(f"{folder} holds no weights: no model.safetensors, pytorch_model.bin or index")
+
+
+def refuse_native_format(folder: Path) -> None:
+    """For a folder that lacks transformers' config or weights."""
+    if (folder / "params.json").exists():
+        raise InputError(
+            f"{folder} is in Mistral's or Meta's own format (params.json and consolidated "
+            "weights), not transformers'. Use the makers' transformers version of the model, or "
+            "convert it with that family's convert_*_weights_to_hf.py from transformers' repository"
+        )
 
 
 def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTensor]:
@@ -122,6 +136,7 @@ def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTens
         raise InputError(f"{path} is cut off or is not a safetensors file")
     text = store.read(path, 8, header_bytes)
     tensors = {}
+    unreadable = []
     end = 8 + header_bytes
     try:
         for name, entry in json.loads(text).items():
@@ -129,13 +144,23 @@ def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTens
                 continue
             first, last = (8 + header_bytes + offset for offset in entry["data_offsets"])
             shape = tuple(entry["shape"])
+            if entry["dtype"] not in _DTYPES:  # such as F6_E2M3 and F6_E3M2
+                unreadable.append(f"{name} ({entry['dtype']})")
+                continue
+            if entry["dtype"] == "F4":  # the header counts values, and torch their pairs
+                shape = (*shape[:-1], shape[-1] // 2)
             tensor = StoredTensor(shape, _DTYPES[entry["dtype"]], name, path, first, store)
             if last - first != tensor.nbytes:
                 raise ValueError(f"the size of {name} does not match its shape")
             tensors[name] = tensor
             end = max(end, last)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{path} has a header that cannot be read: {error!r}") from None
+    if unreadable:
+        raise InputError(
+            f"{path} holds tensors of a type that torch cannot read: {some(unreadable, 2)}. "
+            "Start from the unquantized model"
+        )
     if length < end:
         raise InputError(f"{path} is cut off: it has {length:,} of {end:,} bytes")
     return tensors

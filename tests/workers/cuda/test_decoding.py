@@ -9,6 +9,7 @@ import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 from safetensors.torch import save_file
 
+from orchestrator import quantize
 from scripts.readback import read_tensors
 from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
@@ -68,6 +69,25 @@ def mxfp4(tensors):
     return {"quant_method": "mxfp4"}, dense
 
 
+def mx(bits):
+    """As DeepSeek-V4 names it, with a scale for each 32 in E8M0."""
+
+    def encode(tensors):
+        dense = {}
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        for key in matrices(tensors):
+            codes = torch.randint(16, tensors[key].shape)
+            values = torch.cat([sizes, -sizes])[codes]
+            pairs = (codes[:, ::2] + 16 * codes[:, 1::2]).byte().view(torch.int8)
+            exponents = torch.randint(100, 130, (len(codes), codes.shape[1] // 32))
+            tensors[key] = pairs if bits == 4 else values.to(FP8)
+            tensors[key.replace(".weight", ".scale")] = exponents.byte().view(torch.float8_e8m0fnu)
+            dense[key] = values * 2.0 ** (exponents - 127).repeat_interleave(32, 1)
+        return {"quant_method": "fp8" if bits == 4 else "mxfp8"}, dense
+
+    return encode
+
+
 def compressed(preset, **changes):
     def encode(tensors):
         scheme = preset_name_to_scheme(preset, ["Linear"])
@@ -125,6 +145,8 @@ SOURCES = {
     "FP8 stacks": ("gpt_oss", fp8((48, 24)), 0.53),
     "FP8 stacks, a scale each": ("gpt_oss", fp8((0, 0)), 0.53),
     "MXFP4": ("gpt_oss", mxfp4, 0.37),
+    "FP4 pairs": ("qwen3_moe", mx(4), 0.3),
+    "MXFP8": ("llama", mx(8), 0.53),
     "4 bits": ("qwen3_moe", W4, 0.32),
     "3 bits": ("llama", compressed("W4A16", group_size=32, num_bits=3), 0.24),
     "8 bits": ("llama", compressed("W8A16", group_size=32), 0.55),
@@ -252,3 +274,21 @@ def test_a_stack_is_decoded_a_matrix_at_a_time(sources):
     largest = max(each[0].numel() for each in read_tensors(source).values() if each.ndim == 3)
     # A byte as stored, four in float32 and two as decoded, and a little for the scales.
     assert torch.cuda.max_memory_allocated() - before <= len(weights) + 8 * largest
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("FP8 experts", {"scheme": "FP8_BLOCK", "group_size": 16}),
+        ("FP4 pairs", {"scheme": "MXFP4A16"}),
+        ("restacked", {"scheme": "W4A16_ASYM", "group_size": 32}),
+    ],
+)
+def test_a_device_keeps_the_codes_that_the_host_keeps(sources, rows, tmp_path, name, options):
+    exports = []
+    for device in ("cuda", "cpu"):
+        out = tmp_path / device
+        report = quantize(sources(name)[0], out, rows, device=device, quiet=True, **options)
+        assert {module["method"] for module in report["modules"]} == {"kept"}
+        exports.append({key: as_bytes(each) for key, each in read_tensors(out).items()})
+    torch.testing.assert_close(*exports, rtol=0, atol=0)

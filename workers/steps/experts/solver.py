@@ -20,6 +20,7 @@ from workers.steps.experts.exchange import ExpertExchange
 from workers.steps.experts.pool import Pool
 from workers.steps.experts.tokens import DRIFT, TokenChunk, Variant
 from workers.steps.finite import require_finite_activations, require_finite_weight
+from workers.steps.keeping import SourceCodes
 from workers.steps.solving import solve_matrices
 from workers.steps.statistics import Statistics
 
@@ -55,6 +56,7 @@ class ExpertSolver:
         self._tokens = exchange.tokens
         self._inners = inners
         self._settings = block.matrices.settings(name)
+        self._codes = SourceCodes(block.model.layout, block.task.storage)
         self._needs = block.matrices.expert_needs(name)
         self._inside = block.matrices.inside(name)
         self._variant: Variant = "compressed" if block.in_order else "original"
@@ -78,16 +80,37 @@ class ExpertSolver:
         if self._inside is not None and self._mean is not None:
             exact_up, exact_down = self._smoothed(self._inside, batch, exact_up, exact_down)
         unrounded = exact_up.to(batch.up.dtype)
-        ups = [self._observe_up(expert) for expert in batch.experts]
-        solutions = self._solve(batch, spec.up, exact_up, ups)
-        del ups
+        kept_up = self._kept(batch, spec.up, exact_up)
+        kept_down = self._kept(batch, "down_proj", exact_down)
+        inputs = self._settings.inputs
+        # Kept matrices need no statistics, unless their inputs have a static scale.
+        observes = not all(kept_up + kept_down) or (inputs is not None and inputs.is_observed)
+        ups = [self._observe_up(e) if observes else self._count(e) for e in batch.experts]
+        solutions = self._solve(batch, spec.up, exact_up, ups, kept_up)
+        del ups, kept_up
         up = self._dense(solutions) if self._block.in_order else unrounded
         downs = [
             self._observe_down(expert, up[at], unrounded[at] if self._corrects else None, True)
+            if observes
+            else self._count(expert)
             for at, expert in enumerate(batch.experts)
         ]
-        solutions = self._solve(batch, "down_proj", exact_down, downs)
+        solutions = self._solve(batch, "down_proj", exact_down, downs, kept_down)
         return up, self._dense(solutions) if self._block.in_order else batch.down
+
+    def _kept(self, batch: ExpertBatch, leaf: str, weights: Tensor) -> list[Solution | None]:
+        with self._block.phase("load"):
+            found = [
+                self._codes.expert(self._bank.layout, leaf, expert, self._settings, weight)
+                for expert, weight in zip(batch.experts, weights, strict=True)
+            ]
+        return [None if each is None else Solution.from_source(each) for each in found]
+
+    def _count(self, expert: int) -> Statistics:
+        statistics = self._statistics(self._spec.up, Needs(), False)
+        chunks = self._tokens.chunks(self._variant, expert)
+        statistics.tokens = sum(len(chunk.weights) for chunk in chunks)
+        return statistics
 
     def _statistics(self, leaf: str, needs: Needs, corrects: bool) -> Statistics:
         rows, columns = self._spec.shape(leaf)
@@ -181,23 +204,20 @@ class ExpertSolver:
         return up, down
 
     def _solve(
-        self, batch: ExpertBatch, leaf: str, weights: Tensor, statistics: list[Statistics]
+        self,
+        batch: ExpertBatch,
+        leaf: str,
+        weights: Tensor,
+        statistics: list[Statistics],
+        kept: list[Solution | None],
     ) -> list[Solution]:
         block = self._block
         layout = self._bank.layout
         settings = self._settings
-        name = f"{self._spec.name}.{leaf}"
-        rows = [piece.rows for piece in layout.pieces(leaf, 0)]
-        with block.phase("solve"):
-            squares = [each.diagonal() for each in statistics]
-            require_finite_activations(torch.stack(squares), name, block.task.model.dtype)
-            given = batched(
-                decide(weight, rows, settings, layout.dtype, None if self._mean is None else own)
-                for weight, own in zip(weights, squares, strict=True)
-            )
-            solutions = solve_matrices(
-                block.task, name, weights, statistics, settings, layout.dtype, given
-            )
+        solutions = list(filter(None, kept))
+        if len(solutions) < len(kept):
+            solved = self._rounded(leaf, weights, statistics)
+            solutions = [own or new for own, new in zip(kept, solved, strict=True)]
         for at, expert in enumerate(batch.experts):
             rounding = None
             if settings.inputs is not None:
@@ -208,6 +228,21 @@ class ExpertSolver:
                 layout, leaf, expert, solutions[at], tokens, settings, rounding, weights[at]
             )
         return solutions
+
+    def _rounded(self, leaf: str, weights: Tensor, statistics: list[Statistics]) -> list[Solution]:
+        task = self._block.task
+        layout = self._bank.layout
+        settings = self._settings
+        name = f"{self._spec.name}.{leaf}"
+        rows = [piece.rows for piece in layout.pieces(leaf, 0)]
+        with self._block.phase("solve"):
+            squares = [each.diagonal() for each in statistics]
+            require_finite_activations(torch.stack(squares), name, task.model.dtype)
+            given = batched(
+                decide(weight, rows, settings, layout.dtype, None if self._mean is None else own)
+                for weight, own in zip(weights, squares, strict=True)
+            )
+            return solve_matrices(task, name, weights, statistics, settings, layout.dtype, given)
 
     def _dense(self, solutions: list[Solution]) -> Tensor:
         return torch.stack([each.quantized.dense().to(self._bank.dtype) for each in solutions])
