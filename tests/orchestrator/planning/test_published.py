@@ -2,14 +2,16 @@
 
 import base64
 import json
+import re
 import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from orchestrator import InputError, quantize
+from orchestrator import InputError, RunError, quantize, verify
 from scripts.flagships import deepseek
 from scripts.readback import decode, distance, load, logits, read_tensors
 
@@ -151,12 +153,13 @@ def test_fp8_blocks_are_kept(published, export, name, options):
 
 def test_deepseek_v4_keeps_both_of_its_formats(published, export, tmp_path):
     recipe = tmp_path / "recipe.yaml"
-    experts = {"targets": [r"re:.*\.experts\..*"], "scheme": "MXFP4A16"}
-    recipe.write_text(json.dumps({"scheme": "FP8_BLOCK", "method": "rtn", "groups": [experts]}))
+    manual = Path(__file__).parents[3] / "docs/sources.md"
+    recipe.write_text(manual.read_text().split("```")[1].removeprefix("yaml"))
     out, report = export(published("deepseek_v4"), recipe=recipe)
     stored = read_tensors(published("deepseek_v4"))
     written = read_tensors(out)
-    assert kept(report) == {stem for stem in names(report) if f"{stem}.scale" in stored}
+    assert kept(report) == names(report)
+    assert kept(report) == {key[:-6] for key in stored if re.fullmatch(r"layers.*\.scale", key)}
     for stem in kept(report):
         scale = written[f"{stem}.weight_scale"]
         if ".experts." in stem:
@@ -300,6 +303,14 @@ def test_a_class_that_does_not_fit_the_tensors_does_not_stand_in(tiny, edited, e
     source = edited(tiny("qwen3", layers=1), model_type="own", architectures=["LlamaForCausalLM"])
     with pytest.raises(InputError, match=r"does not fit the tensors.*k_norm"):
         export(source)
+
+
+def test_an_unknown_type_needs_no_code_and_verify_sees_it_change(tiny, edited, export):
+    out, _ = export(edited(tiny(layers=1), model_type="own"), scheme="FP8_DYNAMIC")
+    assert verify(out)["notices"] == []
+    (out / "config.json").write_text(json.dumps(config_of(out) | {"model_type": "other"}))
+    with pytest.raises(RunError, match="does not know the model type 'other'"):
+        verify(out)
 
 
 def test_text_goes_through_a_tiktoken_tokenizer_beside_stale_code(tiny, edited, export):

@@ -10,7 +10,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from safetensors.torch import save_file
 
 from orchestrator import quantize
-from scripts.readback import read_tensors
+from scripts.readback import decode, read_tensors
 from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
 from workers.compress.packing import format_of, grid_of, pack
@@ -284,11 +284,12 @@ def test_a_stack_is_decoded_a_matrix_at_a_time(sources):
         ("restacked", {"scheme": "W4A16_ASYM", "group_size": 32}),
     ],
 )
-def test_a_device_keeps_the_codes_that_the_host_keeps(sources, rows, tmp_path, name, options):
-    exports = []
-    for device in ("cuda", "cpu"):
-        out = tmp_path / device
-        report = quantize(sources(name)[0], out, rows, device=device, quiet=True, **options)
-        assert {module["method"] for module in report["modules"]} == {"kept"}
-        exports.append({key: as_bytes(each) for key, each in read_tensors(out).items()})
-    torch.testing.assert_close(*exports, rtol=0, atol=0)
+def test_a_device_keeps_the_source_s_codes(sources, rows, tmp_path, name, options):
+    source, twin = sources(name)
+    report = quantize(source, tmp_path / "out", rows, workers=1, quiet=True, **options)
+    assert report["workers"][0]["device"] != "cpu"
+    assert {module["method"] for module in report["modules"]} == {"kept"}
+    decoded = decode(tmp_path / "out")
+    wanted = read_tensors(twin)
+    for key in (f"{module['name']}.weight" for module in report["modules"]):
+        assert torch.equal(decoded[key].to(BF16), wanted[key]), key
