@@ -188,8 +188,11 @@ class RowEncoder:
         return processor
 
     def _load(self, auto_class: Any, what: str) -> Any:
+        options: dict[str, Any] = {"trust_remote_code": self._trust}
+        if self._trust and what == "tokenizer" and getattr(self._config, "auto_map", None):
+            options["config"] = self._config  # else it imports the model's code, which may be stale
         try:
-            return auto_class.from_pretrained(self._folder, trust_remote_code=self._trust)
+            return auto_class.from_pretrained(self._folder, **options)
         except Exception as error:
             raise InputError(f"cannot load the {what} of {self._folder}: {error}") from error
 

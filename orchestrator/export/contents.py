@@ -52,6 +52,7 @@ def describe_contents(
             for name, path in {name: folder / name for name in sorted(files)}.items()
         ],
         "trust_remote_code": model_info.trust_remote_code,
+        "model_type": model_info.checkpoint.config.get("model_type"),
         "left_out": side_files.left_out,
         "source_tensors": _account(model_info, weights),
         "tensor_types": count_types(weights.places),
@@ -105,6 +106,7 @@ class Record(BaseModel):
     modules: list[_Module] = []
     versions: dict[str, str] = {}
     trust_remote_code: bool | None = None
+    model_type: str | None = None
     saved_by: str | None = None
 
     @staticmethod

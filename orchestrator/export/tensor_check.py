@@ -59,11 +59,17 @@ class TensorCheck:
         if any("Model" in name or "Config" in name for name in config.get("auto_map") or ()):
             used = self._record.trust_remote_code
             if used is None:
-                used = not any(hasattr(transformers, n) for n in config.get("architectures") or ())
-            return "that needs its own code, which is never run" if used or not is_known else None
+                used = not is_known or not any(
+                    hasattr(transformers, n) for n in config.get("architectures") or ()
+                )
+            return "that needs its own code, which is never run" if used else None
         then = self._record.versions.get("transformers", transformers.__version__)
         if not is_known and then != transformers.__version__:
             return f"it is from transformers {then}, and {transformers.__version__} lacks it"
+        if not is_known and self._record.model_type != config.get("model_type"):
+            raise InputError(
+                f"transformers does not know the model type {config.get('model_type')!r}"
+            )
         return None
 
     def _without_model(self) -> Iterator[str]:

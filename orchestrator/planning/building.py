@@ -23,6 +23,7 @@ from orchestrator.recipe import Recipe
 from workers.compress.solver import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
+from workers.model.skeleton import stand_in_notice
 from workers.model.targets import Projection
 from workers.protocol import Storage
 
@@ -116,6 +117,8 @@ def _notices(plan: Plan, targets: Targets) -> list[str]:
             f"the source's index omits {some(files)}; these tensors are no copy of others, so they "
             f"are kept and indexed: {some(unindexed, 3)}"
         )
+    if stand_in := stand_in_notice(model_info.model):
+        notices.append(stand_in)
     return notices + model_info.side_files.notices
 
 

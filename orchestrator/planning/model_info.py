@@ -13,6 +13,7 @@ from orchestrator.data.rows import Selection, local_paths
 from orchestrator.data.samples import Encoder, Samples
 from orchestrator.planning.hub import ModelSource
 from orchestrator.planning.side_files import SideFiles, sort_side_files
+from orchestrator.planning.source_checks import check_source
 from orchestrator.planning.unindexed import Tensors, refuse_adapter, unindexed_tensors
 from workers.errors import InputError, RunError, some
 from workers.model.layout import Layout
@@ -76,6 +77,7 @@ class ModelInfo:
 
     def check(self, examples: list[dict[str, Any]] | None = None) -> "ModelInfo":
         """Refuse a model that cannot be run block by block, or whose weights are not all there."""
+        check_source(self.model, self.layout)
         for name, shape in self.layout.shapes.items():
             key = self.layout.key_of(name)
             if key is not None and (stored := self.checkpoint.tensors[key].shape) != shape:

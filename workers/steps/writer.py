@@ -128,6 +128,7 @@ def _record(
     stem: str, block: int, solution: Solution, tokens: int, settings: SolverSettings
 ) -> ModuleRecord:
     solved = solution.damping is not None
+    method = "kept" if solution.kept else settings.method if solved else "rtn"
     cause = (NO_SIGNAL if solution.idle else NO_FACTORS) if tokens else NO_TOKENS
     pruning = settings.pruning.method if settings.pruning else None
     if settings.is_sparsegpt and not solved:
@@ -142,11 +143,11 @@ def _record(
         name=stem,
         block=block,
         shape=(rows, columns),
-        method="none" if settings.grid is None else settings.method if solved else "rtn",
+        method="none" if settings.grid is None else method,
         tokens=tokens,
         error=solution.error,
         damping=solution.damping,
-        fallback=cause if settings.needs.hessian and not solved else None,
+        fallback=cause if settings.needs.hessian and not solved and not solution.kept else None,
         correction=solution.correction,
         scheme=settings.label,
         pruning=pruning,
