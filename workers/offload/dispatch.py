@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workers.offload.device_property import report_execution_device
 from workers.offload.hooks import OffloadHook, Weight, detached_hooks, hook_of
 from workers.offload.keeper import kept_onloaded
 from workers.offload.prefetch import Prefetcher
@@ -81,6 +82,7 @@ class Dispatch:
             hook.is_block = each in roots
             hook.in_block = each in inside
             hook.attach()
+            report_execution_device(each)
             if not hook.in_block:
                 hook.load_on_access(True)
             for buffer_name, buffer in each._buffers.items():
