@@ -17,6 +17,7 @@ from orchestrator.planning.unindexed import Tensors, refuse_adapter, unindexed_t
 from workers.errors import InputError, RunError, some
 from workers.model.layout import Layout
 from workers.model.local import ModelSpec
+from workers.model.positions import most_tokens
 from workers.model.skeleton import build_skeleton
 from workers.model.twin import ModelTraits, observe
 from workers.storage.checkpoint import Checkpoint
@@ -105,8 +106,7 @@ class ModelInfo:
         return self.encoder.encode(rows, self.longest(length))
 
     def longest(self, length: int) -> int:
-        most = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return min(length, most) if isinstance(most, int) and most > 0 else length
+        return min(length, most_tokens(self.model) or length)
 
     def keys_of(self, block: str) -> list[str]:
         """The checkpoint keys of a block. A tied tensor counts only for its first name."""

@@ -106,8 +106,22 @@ def running(twin: nn.Module) -> Iterator[None]:
     stand_ins: dict[nn.Module, Callable[..., Any]] = {
         twin.get_submodule(spec.name): partial(stand_in, spec) for spec in find_experts(twin, "")
     }
-    with torch.no_grad(), _one_thread(), _ShortProducts(), overridden(stand_ins):
+    with torch.no_grad(), _one_thread(), _ShortProducts(), overridden(stand_ins), _padded(twin):
         yield
+
+
+@contextmanager
+def _padded(twin: Any) -> Iterator[None]:
+    """A decoder's classifier refuses a batch if it has no pad token, but only after its blocks."""
+    config = twin.config.get_text_config()
+    if not hasattr(twin, "score") or getattr(config, "pad_token_id", 0) is not None:
+        yield
+        return
+    config.pad_token_id = 0
+    try:
+        yield
+    finally:
+        config.pad_token_id = None
 
 
 def _randomize(model: nn.Module) -> None:
