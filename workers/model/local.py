@@ -14,6 +14,7 @@ from workers.model.expert_bank import ExpertBank
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import find_experts
+from workers.model.float32 import float32_routing_biases, kept_in_float32
 from workers.model.layout import Layout
 from workers.model.lookahead import Lookahead
 from workers.model.replay import Activations, BlockCall, Replay, overridden
@@ -82,9 +83,13 @@ class LocalModel:
             [] if experts_of is None else self._take_experts(block, name, experts_of)
             for block, name in zip(self.blocks, self.names, strict=True)
         ]
+        exact = kept_in_float32(self.module, spec.dtype)
+        if experts_of is not None:  # else the model must be just what transformers loads
+            exact |= float32_routing_biases(self.layout)
         for name, buffer in self.module.named_buffers(remove_duplicate=False):
             if name in self.layout.origins:
-                buffer.data = self.layout.read(name).to(buffer.dtype)
+                dtype = torch.float32 if name in exact else buffer.dtype
+                buffer.data = self.layout.read(name).to(dtype)
         others = [name for name in block_names(self.module) if name not in self.names]
         towers = [block for block in map(self.module.get_submodule, others) if block._modules]
         self.dispatch.attach(self.module, "", [*self.blocks, *towers], self.layout)
