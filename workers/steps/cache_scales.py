@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from operator import add
 from typing import Any
@@ -17,7 +17,14 @@ from workers.compress.inputs import InputGrid, Rounding
 from workers.compress.packing import input_grid_of
 from workers.compress.ranges import Ranges
 from workers.errors import InputError, RunError
-from workers.model.caches import attention_stems, through_cache
+from workers.model.caches import (
+    EXPANDED_BY_VLLM,
+    attention_stems,
+    cache_sharers,
+    has_latent_cache,
+    see_expanded,
+    through_cache,
+)
 from workers.model.layout import Layout
 from workers.model.replay import without_cache
 from workers.model.tokens import Masks
@@ -28,6 +35,14 @@ from workers.steps.observed import Observed
 from workers.steps.step import Step, StepPlan
 
 _SIDES = ("k", "v")
+# What each scale spans, by what vLLM caches. transformers hands a latent to its cache as "k" and
+# the rotary key as "v", and its scales must hold those too.
+_SPANS: dict[str, dict[str, tuple[str, ...]]] = {
+    "plain": {"k": ("k",), "v": ("v",)},
+    # Both are stored under `k_scale`. With an equal `v_scale`, every reader rounds alike.
+    "latent": {"k": ("k", "v"), "v": ("k", "v")},
+    "expanded": {"k": ("k", "v", "expanded k"), "v": ("v", "expanded v")},
+}
 _log = logging.getLogger("shardline.worker")
 
 
@@ -40,6 +55,8 @@ class CacheScalesPlan(StepPlan):
     dtype: torch.dtype
     heads: int | None  # None: one scale for all of them
     stems: list[dict[str, str]]  # for each block, its attention modules' names in the export
+    forms: dict[str, str] = field(default_factory=dict)  # keys of `_SPANS`, where not "plain"
+    sharers: dict[str, list[str]] = field(default_factory=dict)  # stems that read a module's cache
 
     def steps_for(self, block: BlockState) -> list[Step]:
         return [CacheScalesStep(block, self)] if self.stems[block.plan.index] else []
@@ -66,20 +83,30 @@ def plan_cache_scales(
         num_bits=8, type="float", strategy=strategy, dynamic=False, symmetric=True
     )
     stems = [attention_stems(model.get_submodule(name), name, layout) for name in blocks]
-    seen = _cached_heads(model, [name for each in stems for name in each])
+    names = [name for each in stems for name in each]
+    config: Any = model.config
+    text = config.get_text_config(decoder=True)
+    seen = _cached_heads(model, names)
     if not seen:
         raise InputError(f"{type(model).__name__} has no key-value cache that loaders quantize")
     heads = None
     if strategy == "attn_head":
-        config: Any = model.config
-        heads = get_num_kv_heads(config.get_text_config(decoder=True))
+        if len(seen) > 1:
+            raise InputError(
+                f"the caches have {sorted(seen)} heads, but loaders take one number for all "
+                "layers, so they cannot have a scale for each; use kv_cache: fp8"
+            )
+        heads = get_num_kv_heads(text)
         if seen != {heads}:
             raise InputError(
                 f"the config has {heads} key-value heads, but the caches have {sorted(seen)}, so "
                 "they cannot have a scale for each; use kv_cache: fp8"
             )
     inputs = input_grid_of(scheme, observer or "minmax")
-    return CacheScalesPlan(scheme, inputs, layout.checkpoint.dtype, heads, stems)
+    form = "expanded" if text.model_type in EXPANDED_BY_VLLM else "latent"
+    forms = {name: form for name in names if has_latent_cache(model.get_submodule(name))}
+    sharers = cache_sharers(model, layout)
+    return CacheScalesPlan(scheme, inputs, layout.checkpoint.dtype, heads, stems, forms, sharers)
 
 
 def _cached_heads(twin: nn.Module, names: list[str]) -> set[int]:
@@ -111,39 +138,59 @@ class CacheScalesStep(Step):
         super().__init__(block)
         self._plan = plan
         self._stems = plan.stems[block.plan.index]
-        # Both by the name of the scale in the export.
-        self._modules = {self._key(name, side): name for name in self._stems for side in _SIDES}
-        self._ranges: dict[str, Ranges] = {}
+        self._scaled = [(name, side) for name in self._stems for side in _SIDES]
+        self._ranges: dict[tuple[str, str], Ranges] = {}  # by module, and what was seen of it
 
-    def watching(self, masks: Masks) -> AbstractContextManager[None]:
+    @contextmanager
+    def watching(self, masks: Masks) -> Iterator[None]:
         """Tokens that do not count are cached too, and the answers read them from there."""
-        return self._hooked(partial(self._observe, masks.real))
+        observe = partial(self._observe, masks.real)
+
+        def expanded(name: str, side: str, states: Tensor) -> Tensor:
+            return observe(name, f"expanded {side}", states)
+
+        with self._hooked(observe), ExitStack() as stack:
+            for name in self._stems:
+                if self._plan.forms.get(name) == "expanded":
+                    attention = self.block.model.module.get_submodule(name)
+                    stack.enter_context(see_expanded(attention, partial(expanded, name)))
+            yield
 
     def apply(self, observed: Observed) -> None:
         group = self.block.group
         parts = group.all_gather(self._ranges)
         scales = {}
-        for key in self._modules if group.rank == 0 else ():
-            found = [part[key] for part in parts if key in part]
-            scales[key] = self._scale(key, reduce(add, found) if found else None)
+        for name, side in self._scaled if group.rank == 0 else ():
+            spanning = []
+            for seen in _SPANS[self._plan.forms.get(name, "plain")][side]:
+                found = [part[name, seen] for part in parts if (name, seen) in part]
+                spanning.append(self._scale(name, side, reduce(add, found) if found else None))
+            scales[self._key(name, side)] = reduce(torch.maximum, spanning)
         self._use(group.from_first(scales))
 
     def restore(self, committed: Committed) -> None:
-        self._use({key: committed.tensor(key) for key in self._modules})
+        keys = (self._key(name, side) for name, side in self._scaled)
+        self._use({key: committed.tensor(key) for key in keys})
 
     def _use(self, scales: dict[str, Tensor]) -> None:
         def rounded(name: str, side: str, states: Tensor) -> Tensor:
             return Rounding(self._plan.inputs, {"scale": scales[self._key(name, side)]})(states)
 
         self.block.tensors |= scales
+        # vLLM decodes a shared cache by each reader's own scales, so they must be these very ones.
+        for name, side in self._scaled:
+            for stem in self._plan.sharers.get(name, ()):
+                self.block.tensors[f"{stem}.{side}_scale"] = scales[self._key(name, side)].clone()
         self.block.changes.contexts.append(partial(self._hooked, rounded))
 
-    def _scale(self, key: str, ranges: Ranges | None) -> Tensor:
+    def _scale(self, name: str, side: str, ranges: Ranges | None) -> Tensor:
         plan = self._plan
         if ranges is None or not ranges.tokens:
-            _log.warning(f"{key} is 1, as no calibration token reached that cache")
+            _log.warning(
+                f"{self._key(name, side)} is 1, as no calibration token reached that cache"
+            )
         elif not ranges.largest.isfinite().all():
-            raise RunError(f"the keys or values of {self._modules[key]} overflowed or are NaN")
+            raise RunError(f"the keys or values of {name} overflowed or are NaN")
         scale = plan.inputs.observed(ranges, plan.dtype, plan.heads or 1).static["scale"]
         return scale if plan.heads is None else scale.view(-1, 1, 1)
 
@@ -159,7 +206,7 @@ class CacheScalesStep(Step):
         by_token = states.movedim(-2, 1).flatten(2)  # [batch, tokens, heads * width]
         real = mask is not None and mask.shape == by_token.shape[:2]
         rows = by_token[mask] if real else by_token.flatten(0, 1)
-        if (key := self._key(name, side)) not in self._ranges:
+        if (key := (name, side)) not in self._ranges:
             histogram = self._plan.inputs.needs.histogram
             self._ranges[key] = Ranges.empty(rows.shape[1], rows.device, histogram)
         self._ranges[key].add(rows)
