@@ -7,6 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -15,6 +16,8 @@ from orchestrator.recipe import Recipe
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import ExpertsSpec, find_experts
+from workers.model.float32 import kept_in_float32
+from workers.model.pieces import stored_stems
 from workers.model.restack import PIECES
 from workers.model.targets import BlockPlan, Projection
 
@@ -59,7 +62,11 @@ class Targets:
         self._compresses = recipe.sparsity or any(group.quantizes for group in self._groups)
         self._matched: set[str] = set()
         self._shared = {name for names in model_info.layout.ties for name in names}
+        # Loading as float16 keeps the most in float32: both of transformers' lists.
+        self._float32 = kept_in_float32(model_info.model, torch.float16)
         self.shared_projections: list[str] = []
+        self.float32_projections: list[str] = []
+        self.stacked_shared_experts: list[str] = []
         self.dense_experts: list[ExpertLayout] = []
         self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
         self.blocks = [self._block(i, name) for i, name in enumerate(model_info.traits.blocks)]
@@ -67,6 +74,16 @@ class Targets:
         self._refuse_unmatched_patterns()
         if self._compresses and not self.choices:
             raise InputError("nothing is left to quantize: the blocks have no other Linear layer")
+
+    @property
+    def notices(self) -> list[str]:
+        """On what the recipe covers, and yet stays dense."""
+        kinds = {
+            "weights shared between layers": self.shared_projections,
+            "layers that transformers keeps in float32": self.float32_projections,
+            "stacked shared experts, which no loader reads quantized,": self.stacked_shared_experts,
+        }
+        return [f"{kind} stay dense: {some(names)}" for kind, names in kinds.items() if names]
 
     def _block(self, index: int, name: str) -> BlockPlan:
         block = self._model_info.model.get_submodule(name)
@@ -81,30 +98,39 @@ class Targets:
         layouts = [ExpertLayout(spec, self._layout) for spec in specs]
         experts = [layout for layout in layouts if self._choose_experts(layout)]
         self.dense_experts += [layout for layout in layouts if layout not in experts]
-        replaced = dict.fromkeys(f"{projection.stem}.weight" for projection in projections)
+        replaced = dict.fromkeys(f"{stem}.weight" for each in projections for stem in each.matrices)
         replaced |= dict.fromkeys(key for layout in experts for key in layout.keys)
         copied = tuple(key for key in self._model_info.keys_of(name) if key not in replaced)
         quantized_specs = tuple(layout.spec for layout in experts)
         return BlockPlan(index, name, projections, quantized_specs, copied, tuple(replaced))
 
     def _projection(self, name: str, module: nn.Linear) -> Projection | None:
-        key = self._layout.key_of(f"{name}.weight")
-        stem = (key or name).removesuffix(".weight")
+        stems = stored_stems(self._layout, name)
         rows, columns = module.weight.shape
         narrow = rows < _MIN_ROWS and name.rpartition(".")[2] not in _FUSED_LEAVES
-        choice = self._choose(self._classes(name), name, stem)
+        named = stems or [self._layout.key_of(f"{name}.weight") or name]
+        choice, *others = (self._choose(self._classes(name), name, stem) for stem in named)
+        if any(each != choice for each in others):
+            raise InputError(
+                f"{some(stems)} are served as one layer, so the patterns must cover all or none"
+            )
         if choice == _UNTOUCHED or narrow or columns < _MIN_COLUMNS:
             return None
         if f"{name}.weight" in self._shared:
             self.shared_projections.append(name)
             return None
-        if key is None or stem == key:
+        if f"{name}.weight" in self._float32:
+            self.float32_projections.append(name)
+            return None
+        if not stems:
             raise InputError(
                 f"{name} is not stored as a matrix of its own, so no loader could read it "
                 "quantized; leave it out with --ignore"
             )
         self.choices[name] = choice
-        return Projection(name, stem, (rows, columns), self._layout.checkpoint.tensors[key].dtype)
+        dtype = self._layout.checkpoint.tensors[f"{stems[0]}.weight"].dtype
+        joined = tuple(stems) if others else ()
+        return Projection(name, stems[0], (rows, columns), dtype, joined=joined)
 
     def _head(self) -> Projection | None:
         """The output head, which is quantized only if a group names it explicitly."""
@@ -210,11 +236,14 @@ class Targets:
                 continue
             kind = f"{type(module).__name__} {path}".lower()
             is_experts = "expert" in kind and not re.search("rout|gat(e|ing)", kind)
-            if is_experts and not self._ignores(path):
+            if not is_experts or self._ignores(path):
+                continue
+            if "shared" not in path.rpartition(".")[2]:
                 raise InputError(
                     f"{path} keeps its experts in a form of its own, which no loader reads "
                     "quantized; --ignore it to quantize the rest"
                 )
+            self.stacked_shared_experts.append(path)  # a few among hundreds, so little is lost
 
     def _refuse_unmatched_patterns(self) -> None:
         ignored = [*self._recipe.ignore, *(self._recipe.pruning_ignore or ())]

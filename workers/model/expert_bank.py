@@ -80,7 +80,7 @@ class ExpertBank:
         x, routing = routing_of(self.spec, args, kwargs)
         if self.on_call is not None:
             self.on_call(x, routing)
-        total = torch.zeros_like(x)
+        total = routing.passed_on(x)
         for batch in self.onloaded():
             up = change(batch.up)
             down = change(batch.down)

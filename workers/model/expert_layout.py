@@ -1,23 +1,14 @@
 """How a module's experts are stored in the checkpoint, and what they are called in an export."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from workers.errors import InputError
 from workers.model.experts import ExpertsSpec
 from workers.model.layout import Layout
+from workers.model.pieces import Piece, equal_pieces, joined_keys
 from workers.model.restack import PIECES
 from workers.storage.encoded import Fill
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One matrix of an export: these rows of an expert's fused matrix."""
-
-    stem: str
-    rows: slice
 
 
 class ExpertLayout:
@@ -27,6 +18,11 @@ class ExpertLayout:
         self.spec = spec
         self._layout = layout
         self._origins = {leaf: layout.origins[f"{spec.name}.{leaf}"] for leaf in spec.leaves}
+        # The stored stacks behind each of the model's: gate and up may be apart.
+        self._stacks = {
+            leaf: joined_keys(layout, f"{spec.name}.{leaf}") or origin.keys[:1]
+            for leaf, origin in self._origins.items()
+        }
         self._flipped = {leaf: self._is_flipped(leaf) for leaf in spec.leaves}
 
     @property
@@ -41,12 +37,17 @@ class ExpertLayout:
         return self._layout.checkpoint.tensors[self.keys[0]].dtype
 
     @property
+    def unread(self) -> range:
+        """Identity experts for which transformers has saved a first matrix, and wants it back."""
+        return range(self.spec.count, self._stored_count(self.spec.up))
+
+    @property
     def matrices(self) -> dict[str, tuple[int, int]]:
         """The shape of each piece, by its name in an export."""
         found: dict[str, tuple[int, int]] = {}
         for leaf in self.spec.leaves:
             rows, columns = self.spec.shape(leaf)
-            for expert in range(self.spec.count):
+            for expert in range(self._stored_count(leaf)):
                 pieces = self.pieces(leaf, expert)
                 found |= {piece.stem: (rows // len(pieces), columns) for piece in pieces}
         return found
@@ -64,14 +65,14 @@ class ExpertLayout:
         origin = self._origins[leaf]
         encoded = self._layout.checkpoint.encoded
         parts = origin.per_expert
-        found = []
+        found: list[Fill] = []
         for matrix, expert in zip(out, experts, strict=True):
             matrix = matrix.T if self._flipped[leaf] else matrix
             if parts is None:
-                found.append((matrix, encoded(origin.keys[0], range(expert, expert + 1))))
-                continue
-            for keys, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-                found.append((rows, encoded(keys[expert])))
+                stored = [encoded(key, range(expert, expert + 1)) for key in self._stacks[leaf]]
+            else:
+                stored = [encoded(keys[expert]) for keys in parts]
+            found += zip(matrix.chunk(len(stored)), stored, strict=True)
         return found
 
     def read_bias(self, leaf: str, expert: int) -> Tensor | None:
@@ -91,8 +92,10 @@ class ExpertLayout:
             stems = [f"{parent}.{expert}.{name}" for name in names]
         if len(stems) == 2 and self.spec.interleaved:
             return [Piece(stem, slice(start, None, 2)) for start, stem in enumerate(stems)]
-        rows = self.spec.shape(leaf)[0] // len(stems)
-        return [Piece(stem, slice(i * rows, (i + 1) * rows)) for i, stem in enumerate(stems)]
+        return equal_pieces(stems, self.spec.shape(leaf)[0])
+
+    def _stored_count(self, leaf: str) -> int:
+        return self._layout.shapes[f"{self.spec.name}.{leaf}"][0]
 
     def _is_flipped(self, leaf: str) -> bool:
         """Whether the checkpoint has the matrices as [in, out]. Refuses what it cannot tell."""
@@ -104,18 +107,20 @@ class ExpertLayout:
             rows, columns = self._layout.shapes[name][1:]
             shapes = {tensors[key].shape for keys in parts for key in keys}
             counts = {len(keys) for keys in parts}
-            if counts != {spec.count} or shapes != {(rows // len(parts), columns)}:
+            if counts != {self._stored_count(leaf)} or shapes != {(rows // len(parts), columns)}:
                 raise InputError(f"the checkpoint's matrices for {name} do not match its config")
             return spec.transposed
         stored = tensors[origin.keys[0]].shape
         flipped = spec.transposed
-        for step in origin.operations:
+        if (stacks := len(self._stacks[leaf])) > 1:
+            stored = (stored[0], stacks * stored[1], *stored[2:])
+        for step in origin.operations if stacks == 1 else ():
             if type(step).__name__ != "Transpose" or {step.dim0, step.dim1} != {1, 2}:
                 raise InputError(
                     f"{name} is converted by {type(step).__name__} as it loads, so its experts "
                     "cannot be read one by one"
                 )
             flipped ^= not (step.check_dims and stored == self._layout.shapes[name])
-        if stored != (spec.count, *spec.shape(leaf)[:: -1 if flipped else 1]):
+        if stored != (self._stored_count(leaf), *spec.shape(leaf)[:: -1 if flipped else 1]):
             raise InputError(f"{origin.keys[0]} has shape {stored}, which its config does not give")
         return flipped

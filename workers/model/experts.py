@@ -26,6 +26,7 @@ class ExpertsSpec:
     transposed: bool  # in memory as [experts, in, out]
     interleaved: bool  # gate and up rows alternate
     routed: bool  # called with the routing; else with a copy of all tokens for each expert
+    identities: int = 0  # further experts, with no weights, that return their input (LongCat)
 
     @property
     def up_rows(self) -> int:
@@ -61,12 +62,17 @@ class Routing:
     rows: Tensor
     experts: Tensor
     weights: Tensor
+    passed: Tensor | None = None  # [input rows, 1]: the weight of the identity experts together
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def select(self, which: Tensor | slice) -> "Routing":
-        return Routing(self.rows[which], self.experts[which], self.weights[which])
+        return Routing(self.rows[which], self.experts[which], self.weights[which], self.passed)
+
+    def passed_on(self, x: Tensor) -> Tensor:
+        """What the identity experts give, to which the others' outputs are added."""
+        return torch.zeros_like(x) if self.passed is None else (x * self.passed).to(x.dtype)
 
     def spans(self, experts: range) -> Iterator[tuple[int, slice]]:
         """Each of these experts that is routed to, with the slice of its pairs."""
@@ -84,7 +90,10 @@ def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
         up = "gate_up_proj" if "gate_up_proj" in own else "up_proj"
         first = own.get(up)
         down = own.get("down_proj")
-        if first is None or down is None or first.ndim != 3 or len(first) != len(down):
+        if first is None or down is None or first.ndim != 3:
+            continue
+        identities = getattr(module, "zero_expert_num", 0)
+        if len(first) not in (len(down), len(down) + identities):
             continue
         if "gate_proj" in own:  # a third stack, which no loader reads quantized
             continue
@@ -92,10 +101,19 @@ def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
         transposed = getattr(module, "is_transposed", not routed)
         hidden, width = down.shape[:0:-1] if transposed else down.shape[1:]
         interleaved = not getattr(module, "is_concatenated", True)
-        spec = ExpertsSpec(name, len(down), hidden, width, up, transposed, interleaved, routed)
+        spec = ExpertsSpec(
+            name, len(down), hidden, width, up, transposed, interleaved, routed, identities
+        )
         if (first.mT if transposed else first).shape[1:] == spec.shape(up):
             found.append(spec)
     return found
+
+
+def drop_unstored_identities(module: nn.Module, spec: ExpertsSpec, stored: int) -> None:
+    """transformers gives identity experts a first matrix that it never reads. LongCat has none."""
+    if spec.identities and stored == spec.count:
+        first = module.get_parameter(spec.up)
+        first.data = first.data[: spec.count]
 
 
 def routing_of(spec: ExpertsSpec, args: tuple[Any, ...], kwargs: Any) -> tuple[Tensor, Routing]:
@@ -111,11 +129,14 @@ def routing_of(spec: ExpertsSpec, args: tuple[Any, ...], kwargs: Any) -> tuple[T
         return x, Routing(rows, rows // (len(x) // spec.count), x.new_ones(len(rows)))
     index, weights = sorted(given[1:3], key=torch.is_floating_point)
     index = index.reshape(-1, index.shape[-1]).long()
+    passed = None
+    if spec.identities:
+        passed = weights.reshape(index.shape).where(index >= spec.count, 0).sum(1, True)
     same = index[:, :, None] == index[:, None, :]  # [tokens, top_k, top_k]
     weights = weights.reshape(len(index), 1, index.shape[1]).where(same, 0).sum(-1)
     repeats = same.tril(-1).any(-1)
     experts, order = index.masked_fill(repeats, -1).reshape(-1).sort(stable=True)
-    routing = Routing(order // index.shape[-1], experts, weights.reshape(-1)[order])
+    routing = Routing(order // index.shape[-1], experts, weights.reshape(-1)[order], passed)
     return x, routing.select((experts >= 0) & (experts < spec.count))
 
 
@@ -186,7 +207,7 @@ def stand_in(spec: ExpertsSpec, *args: Any, **kwargs: Any) -> Tensor:
     top_k = int(places.max()) + 1 if len(rows) else 1
     parts = x.new_zeros(len(x), top_k, spec.hidden)
     parts[rows, places] = mixed[order].to(x.dtype)
-    return parts.sum(1).view((*args, *kwargs.values())[0].shape)
+    return (parts.sum(1) + routing.passed_on(x)).view((*args, *kwargs.values())[0].shape)
 
 
 def folds_inside(spec: ExpertsSpec, module: nn.Module) -> bool:
@@ -217,10 +238,11 @@ def check_math(spec: ExpertsSpec, module: nn.Module) -> None:
         if pair._parameters.get(f"{leaf}_bias") is not None:
             pair._parameters[f"{leaf}_bias"] = torch.randn(stack.shape[:2], generator=generator)
     x = torch.randn(4, spec.hidden, generator=generator)
-    index = torch.tensor([[0, 1], [1, 0]] * 2)
+    index = torch.tensor([[0, 1], [1, spec.count if spec.identities else 0]] * 2)
     args = (x, index, torch.rand(4, 2, generator=generator)) if spec.routed else (x,)
-    ours = torch.zeros_like(x)
-    ExpertMath(small, pair).add_outputs(ours, *routing_of(small, args, {}), range(2), *stacks)
+    _, routing = routing_of(small, args, {})
+    ours = routing.passed_on(x)
+    ExpertMath(small, pair).add_outputs(ours, x, routing, range(2), *stacks)
     own = inspect.unwrap(type(module).forward)(pair, *args)
     if not torch.allclose(ours, own.view_as(ours), rtol=1e-3, atol=1e-3):
         raise InputError(f"{spec.name} computes more than a routed feed-forward layer does")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from workers.errors import InputError
 from workers.model.caches import attention_stems, through_cache
 from workers.model.layout import Layout
+from workers.model.pieces import stored_stems
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.decode import TargetIndex
 
@@ -39,10 +40,9 @@ def round_inputs(model: nn.Module, layout: Layout) -> None:
         return {n: stored[f"{stem}.{n}"].read() for n in names if f"{stem}.{n}" in stored}
 
     for name, module in model.named_modules():
-        key = layout.key_of(f"{name}.weight")
-        if not isinstance(module, nn.Linear) or f"{key}_scale" not in stored:
+        stem = next(iter(stored_stems(layout, name)), name)  # joined matrices share their input
+        if not isinstance(module, nn.Linear) or f"{stem}.weight_scale" not in stored:
             continue
-        stem = str(key).removesuffix(".weight")
         if (args := schemes.find(name, stem)) is not None:
             module.register_forward_pre_hook(partial(_on_input, args, static(stem, "input")))
     if cache := (layout.checkpoint.quantization or {}).get("kv_cache_scheme"):

@@ -31,7 +31,10 @@ def restack(
     by_name = {spec.name: spec for spec in specs}
     made = {}
     for parent in [found[1] for key in tensors if (found := _FIRST_PIECE.fullmatch(key))]:
-        spec = by_name.get(model_name(f"{parent}.down_proj").rpartition(".")[0])
+        # The family's own name for the stack may lack the `experts` that an export adds.
+        keys = (f"{parent}.down_proj", f"{parent.removesuffix('.experts')}.down_proj.weight")
+        names = (model_name(key).rpartition(".")[0] for key in keys)
+        spec = next((by_name[name] for name in names if name in by_name), None)
         if spec is None:
             continue
         for leaf in spec.leaves:

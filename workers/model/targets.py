@@ -8,6 +8,7 @@ import torch
 from workers.compress.smoothing import SmoothingSettings
 from workers.compress.solver import SolverSettings
 from workers.model.experts import ExpertsSpec
+from workers.model.pieces import Piece, equal_pieces
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,17 @@ class Projection:
     shape: tuple[int, int]
     dtype: torch.dtype
     fused: str | None = None  # the first of the projections that are served as one layer with it
+    joined: tuple[str, ...] = ()  # all its stems, if loading joins several matrices into it
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """Its matrices in the checkpoint and the export."""
+        return equal_pieces(list(self.joined or [self.stem]), self.shape[0])
+
+    @property
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        rows, columns = self.shape
+        return {piece.stem: (rows // len(self.pieces), columns) for piece in self.pieces}
 
     @property
     def layer(self) -> str:
