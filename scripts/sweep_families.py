@@ -29,6 +29,8 @@ DECODED = "right by independent decode"
 REFUSED = "refused"
 UNBUILT = "no tiny config"
 WRONG = "WRONG"
+# Multimodal families that have no causal class, and a form that no other family has.
+_MULTIMODAL = ("idefics3", "minimax_m3_vl", "smolvlm", "step3p7")
 
 
 def try_family(family: str) -> tuple[str, str]:
@@ -72,7 +74,8 @@ Each family was checked as a tiny random `AutoModelForCausalLM`, on token ids al
 decoder was checked**, with no encoder's output, for `bart`, `bigbird_pegasus`, `blenderbot`,
 `blenderbot-small`, `marian`, `mbart`, `mvp`, `pegasus`, `plbart`, `prophetnet`, `trocr` and
 `whisper`. Whole encoder-decoder models are refused. `bert`, `roberta` and their kin were built with
-`is_decoder` set, and multimodal families saw no image or audio."""
+`is_decoder` set, and multimodal families saw no image or audio. `idefics3`, `minimax_m3_vl`,
+`smolvlm` and `step3p7` have no such class, and were built as `AutoModelForImageTextToText`."""
 
 
 def table(outcomes: dict[str, tuple[str, str]]) -> str:
@@ -109,7 +112,9 @@ def table(outcomes: dict[str, tuple[str, str]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument(
+        "families", nargs="*", default=sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_MULTIMODAL])
+    )
     parser.add_argument("--table", type=Path)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()

@@ -9,7 +9,7 @@ from torch import nn
 
 from orchestrator import ShardedModel, evaluate
 from scripts.readback import decode, distance, load, logits, read_tensors
-from scripts.tiny import token_rows
+from scripts.tiny import tiny_model, token_rows
 from workers import worker
 from workers.offload import (
     align_module_device,
@@ -153,3 +153,15 @@ def test_a_dispatched_model_runs_changes_and_comes_back(tiny, family, tier):
     assert distance(logits(model), logits(plain)) < 1e-3
     torch.testing.assert_close(offloaded_state_dict(model), dict(plain.state_dict()))
     assert torch.equal(logits(remove_dispatch(model)), logits(plain))
+
+
+@pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
+def test_a_routing_bias_reaches_the_device_in_float32(run, tmp_path, schedule):
+    model = tiny_model("deepseek_v3", layers=2).bfloat16()
+    # bfloat16 rounds all of these to 40, and the router's own scores are then all equal too.
+    gate = model.model.layers[1].mlp.gate
+    gate.weight.data.zero_()
+    gate.e_score_correction_bias = 40 + torch.tensor([0.02, -0.02, -0.04, 0.04])
+    model.save_pretrained(tmp_path / "source")
+    _, report = run(tmp_path / "source", data=HELD_OUT, dtype="bfloat16", schedule=schedule)
+    assert report["tokens_per_expert"]["model.layers.1.mlp.experts"] == [512, 0, 0, 512]
