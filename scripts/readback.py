@@ -126,7 +126,9 @@ def _restack(key: str, stacked: Tensor, experts: dict[str, Tensor]) -> Tensor:
     down = re.search(r"down|output|fc2", key.removesuffix(".weight").rpartition(".")[2])
     parent = key.removesuffix(".weight").rpartition(".")[0].removesuffix(".experts")
     parts = []
-    for names in [("down_proj", "w2")] if down else [("gate_proj", "w1"), ("up_proj", "w3")]:
+    wanted = [("down_proj", "w2")] if down else [("gate_proj", "w1"), ("up_proj", "w3")]
+    apart = [names for names in wanted if key.endswith(f".{names[0]}.weight")]
+    for names in apart or wanted:
         for name in names:
             keys = [f"{parent}.experts.{at}.{name}.{kind}" for at in range(len(stacked))]
             if keys[0] in experts:

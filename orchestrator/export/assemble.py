@@ -138,7 +138,7 @@ def _dense_names(
         is_matrix = rank == 2 and suffix in ("weight", "bitmask") and key not in embeddings
         if is_matrix and f"{stem}.weight_scale" not in weights:
             names.append(stem)
-        elif rank == 3 and ("experts" in stem or stem.endswith("put_linear")):
+        elif rank == 3 and ("experts" in stem or stem.endswith(("put_linear", "moe.down_proj"))):
             parent = stem if "experts" in stem else f"{stem.rpartition('.')[0]}.experts"
             names += [parent, "re:" + parent.replace(".", r"\.") + r"\..*"]
     return list(dict.fromkeys(names))

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.model.caches import attention_stems
+from workers.errors import some
+from workers.model.caches import EXPANDED_BY_VLLM, attention_stems, cache_sharers, has_latent_cache
 from workers.model.layout import Layout
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.checkpoint import Checkpoint
@@ -162,7 +163,8 @@ def odd_types(stored: Mapping[str, TensorInfo]) -> Iterator[str]:
 def caches_without_scales(model: Any, layout: Layout, scaled: Collection[str]) -> Iterator[str]:
     """`scaled` are the stems that have cache scales. All attention of their class needs them."""
     stems = attention_stems(model, "", layout)
-    for stem in sorted(set(scaled) - set(stems.values())):
+    sharers = [stem for each in cache_sharers(model, layout).values() for stem in each]
+    for stem in sorted(set(scaled) - {*stems.values(), *sharers}):
         yield f"{stem} has cache scales, but the config's model has no such attention"
     classes = {type(model.get_submodule(name)) for name, stem in stems.items() if stem in scaled}
     stacks = {_NUMBER.sub("", stem) for stem in scaled}
@@ -170,6 +172,22 @@ def caches_without_scales(model: Any, layout: Layout, scaled: Collection[str]) -
         is_alike = type(model.get_submodule(name)) in classes and _NUMBER.sub("", stem) in stacks
         if is_alike and stem not in scaled:
             yield f"the config calls for {stem}.k_scale, which is missing"
+
+
+def cache_warnings(model: Any, layout: Layout, scales: Mapping[str, Any]) -> Iterator[str]:
+    """Scales that suit transformers and not vLLM. `scales` has the stored ones by stem."""
+    sharers = [stem for each in cache_sharers(model, layout).values() for stem in each]
+    if unscaled := [stem for stem in sharers if stem not in scales]:
+        yield f"vLLM misreads shared caches, as {some(unscaled)} have no scales; quantize again"
+    clipped = [
+        stem
+        for name, stem in attention_stems(model, "", layout).items()
+        if stem in scales and has_latent_cache(model.get_submodule(name))
+        if model.config.model_type not in EXPANDED_BY_VLLM
+        if (scales[stem]["k_scale"].read() < scales[stem]["v_scale"].read()).any()
+    ]
+    if clipped:
+        yield f"vLLM clips the rotary key, which k_scale omits in {some(clipped)}; quantize again"
 
 
 def misfits_by_config(

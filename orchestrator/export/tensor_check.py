@@ -17,6 +17,7 @@ from orchestrator.planning.readers import Export, reader_warnings
 from workers.errors import InputError, some
 from workers.model.experts import find_experts
 from workers.model.layout import Layout
+from workers.model.pieces import stored_stems
 from workers.model.skeleton import build_skeleton
 from workers.runtime.finite import is_sound
 from workers.storage.checkpoint import Checkpoint, take_quantization_config
@@ -90,8 +91,8 @@ class TensorCheck:
         layout = Layout(model, shapes)
         modules = dict(model.named_modules(remove_duplicate=False))
         keys = {name: layout.key_of(f"{name}.weight") for name in modules}
-        linear = {name: keys[name] for name, each in modules.items() if isinstance(each, nn.Linear)}
-        names = {key.removesuffix(".weight"): name for name, key in linear.items() if key}
+        linear = [name for name, each in modules.items() if isinstance(each, nn.Linear)]
+        names = {stem: name for name in linear for stem in stored_stems(layout, name)}
         quantization.check_matrices(names)
         compressed = {f"{stem}.weight" for stem in quantization.matrices}
         misfits = [
@@ -102,13 +103,16 @@ class TensorCheck:
         if misfits and self._record.saved_by != "ShardedModel":
             return  # they are the cause of whatever else would be found
         tables = {keys[name] for name, each in modules.items() if isinstance(each, nn.Embedding)}
-        dense = [name for name, key in linear.items() if key not in compressed]
+        dense = [
+            name for name in linear if not quantization.matrices.keys() & stored_stems(layout, name)
+        ]
         quantization.check_dense(list(dict.fromkeys(dense + self._dense_matrices(tables))))
         by_head = quantization.cache is not None and quantization.cache.strategy == "attn_head"
         text = model.config.get_text_config(decoder=True)
         quantization.check_cache(get_num_kv_heads(text) if by_head else None)
         if quantization.cache_scales:
             yield from model_check.caches_without_scales(model, layout, quantization.cache_scales)
+            self.notices += model_check.cache_warnings(model, layout, quantization.cache_scales)
         self.notices += reader_warnings(self._as_export(model, layout, names))
 
     def _dense_matrices(self, tables: Iterable[str | None]) -> list[str]:
@@ -187,6 +191,7 @@ class TensorCheck:
             experts=experts,
             compressed={f"{stem}.weight" for stem in schemes},
             is_packed=any(scheme.format != "dense" for scheme in quantization.groups),
+            quantizes_cache=quantization.cache is not None,
         )
 
     def _check_finite(self) -> None:

@@ -1,6 +1,6 @@
 """The global weights map: where each tensor of a model is now."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,12 +26,18 @@ class GlobalWeightsMap(Mapping[str, Tensor]):
     """Names, as the checkpoint has them, to places: the source, a worker or a committed shard.
 
     A tensor is read only when it is asked for. With `dtype`, the source's weights come as that,
-    except those that it keeps in a type of their own.
+    except those that it keeps in a type of their own, and the `float32` ones.
     """
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype | None = None,
+        float32: Collection[str] = (),
+    ) -> None:
         self.checkpoint = checkpoint
         self.dtype = dtype
+        self._float32 = float32
         self.places: dict[str, Place] = dict(checkpoint.tensors)
         self.shards: list[Shard] = []
 
@@ -51,7 +57,8 @@ class GlobalWeightsMap(Mapping[str, Tensor]):
     def info(self, name: str) -> TensorInfo:
         place = self.places[name]
         cast = self.in_source(name) and place.dtype == self.checkpoint.dtype
-        return TensorInfo(place.shape, self.dtype if cast and self.dtype else place.dtype)
+        wanted = torch.float32 if name in self._float32 else self.dtype
+        return TensorInfo(place.shape, wanted if cast and wanted else place.dtype)
 
     @property
     def nbytes(self) -> int:

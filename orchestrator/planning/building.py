@@ -106,10 +106,7 @@ def _notices(plan: Plan, targets: Targets) -> list[str]:
     elif any(m.experts and _has_input_scales(m.treatment.solver) for m in plan.members):
         notices.append("transformers drops the experts' input scales, and does not round those")
     notices += dict.fromkeys(n for m in plan.members for n in serving_notices(m.treatment.solver))
-    if targets.shared_projections:
-        notices.append(
-            f"weights shared between layers stay dense: {some(targets.shared_projections)}"
-        )
+    notices += targets.notices
     model_info = plan.model_info
     if unindexed := model_info.unindexed:
         files = sorted({tensor.file.name for tensor in unindexed.values()})
@@ -134,7 +131,7 @@ def _members(
     members = []
     for block in targets.blocks:
         found: list[tuple[str, str, dict[str, tuple[int, int]], torch.dtype, ExpertLayout | None]]
-        found = [(p.name, p.layer, {p.stem: p.shape}, p.dtype, None) for p in block.projections]
+        found = [(p.name, p.layer, p.matrices, p.dtype, None) for p in block.projections]
         for layout in (ExpertLayout(spec, model_info.layout) for spec in block.experts):
             found.append(
                 (layout.spec.name, layout.spec.name, layout.matrices, layout.dtype, layout)

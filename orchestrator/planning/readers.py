@@ -18,7 +18,10 @@ from orchestrator.planning.plan import Plan
 from orchestrator.planning.targets import Targets
 from workers.compress.grid import Grid
 from workers.compress.packing import grid_of
+from workers.model.caches import heads_differ_by_layer
+from workers.model.experts import find_experts
 from workers.model.layout import Layout
+from workers.model.pieces import stored_stems
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,7 @@ class Export:
     experts: dict[str, QuantizationScheme | None]  # by module; None: they are only pruned
     compressed: Collection[str]  # the keys of the quantized and pruned weights
     is_packed: bool
+    quantizes_cache: bool = False
 
 
 def planned_export(plan: Plan, targets: Targets) -> Export:
@@ -52,6 +56,7 @@ def planned_export(plan: Plan, targets: Targets) -> Export:
         experts={m.name: m.treatment.scheme for m in plan.members if m.experts is not None},
         compressed={key for block in targets.blocks for key in block.replaced},
         is_packed=plan.storage == "packed",
+        quantizes_cache=bool(plan.recipe.kv_cache),
     )
 
 
@@ -60,6 +65,8 @@ def transformers_problem(export: Export) -> str | None:
         return f"it has no reader for {export.sparse_format}"
     if export.step_problems:
         return export.step_problems[0]
+    if export.quantizes_cache and heads_differ_by_layer(export.model):
+        return "it fails on a quantized cache where the heads differ between layers"
     if not export.schemes:
         return None
     experts = export.experts
@@ -76,6 +83,8 @@ def transformers_problem(export: Export) -> str | None:
         return problem
     if not _is_fp8(grid) and (dense := joined_on_loading(export.layout, export.compressed)):
         return f"it takes dense tensors such as {dense[0]} for missing, and leaves them random"
+    if problem := _joined_problem(export, grid) or _identities_problem(export.model):
+        return problem
     for schemes in export.projections.values() if export.is_packed else ():
         for name, scheme in schemes.items():
             if _has_one_row_of_zero_points(export.model.get_submodule(name), grid_of(scheme)):
@@ -112,6 +121,28 @@ def _experts_problem(grid: Grid) -> str | None:
     if _is_fp8(grid) and grid.group_size:
         return "it cannot decode FP8 experts that have scales by block or group"
     return None if grid.packed else "it cannot decode integer experts that are not packed"
+
+
+def _joined_problem(export: Export, usual: Grid) -> str | None:
+    """It joins only the codes and scales by row, and looks for those of the `usual` grid."""
+    for schemes in export.projections.values():
+        for name, scheme in schemes.items():
+            if len(stored_stems(export.layout, name)) < 2:
+                continue
+            grid = grid_of(scheme)
+            inputs = scheme.input_activations
+            is_static = inputs is not None and inputs.dynamic is not True
+            is_unlike = _is_fp8(grid) != _is_fp8(usual)
+            if is_static or is_unlike or grid.spans_rows or _experts_problem(grid):
+                return f"it cannot join the matrices of {name} in this scheme"
+    return None
+
+
+def _identities_problem(model: Any) -> str | None:
+    for spec in find_experts(model, ""):
+        if spec.identities and len(model.get_parameter(f"{spec.name}.{spec.up}")) == spec.count:
+            return "it wants weights for the identity experts, which the source lacks too"
+    return None
 
 
 def _has_one_row_of_zero_points(layer: Any, grid: Grid) -> bool:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from pydantic import BaseModel
+from torch import nn
 
 from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
@@ -13,6 +15,8 @@ from orchestrator.planning.plan import Plan
 from orchestrator.recipe import Recipe
 from orchestrator.run.source_files import SourceFiles, SourceRecord
 from workers.errors import some
+from workers.model.caches import cache_sharers, has_latent_cache
+from workers.model.float32 import has_finer_buffers, kept_in_float32
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,41 @@ FIXES: list[Fix] = [
         applies=lambda job: job.samples is not None and job.samples.revised,
         alters=("data",),
     ),
+    Fix(
+        name="float32-routing",
+        summary="routing biases now stay in float32, so tokens reach the experts that serve them",
+        applies=lambda job: (
+            job.samples is not None
+            and has_finer_buffers(job.plan.model_info.model, job.plan.model_info.layout)
+        ),
+    ),
+    Fix(
+        name="float32-layers",
+        summary="layers that transformers keeps in float32 now stay dense",
+        applies=lambda job: _has_float32_layers(job.plan),
+    ),
+    Fix(
+        name="cache-as-served",
+        summary="the scales of latent and shared caches now span all that vLLM stores under them",
+        applies=lambda job: bool(job.recipe.kv_cache) and _has_special_caches(job.plan),
+    ),
 ]
+
+
+def _has_float32_layers(plan: Plan) -> bool:
+    model = plan.model_info.model
+    kept = kept_in_float32(model, torch.float16)
+    return any(
+        isinstance(module, nn.Linear) and f"{name}.weight" in kept
+        for block in plan.blocks
+        for name, module in model.get_submodule(block.name).named_modules(prefix=block.name)
+    )
+
+
+def _has_special_caches(plan: Plan) -> bool:
+    model = plan.model_info.model
+    is_shared = bool(cache_sharers(model, plan.model_info.layout))
+    return is_shared or any(map(has_latent_cache, model.modules()))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.errors import block_error
 from workers.errors import InputError, RunError, WorkerLost
+from workers.model.float32 import float32_keys
 from workers.owner.changes import Manifest
 from workers.owner.role import Failure, Owner
 from workers.runtime.call import Call, Result
@@ -34,6 +35,7 @@ class Owners(Mapping[str, Tensor]):
         self.scratch_dir = scratch_dir
         self.model_info = model_info
         self._dtype = dtype
+        self._float32 = float32_keys(model_info.model, model_info.layout, dtype) if dtype else ()
         self.blocks = model_info.traits.blocks
         self.manifests: dict[int, Manifest] = {}
         self._weights: GlobalWeightsMap | None = None
@@ -94,7 +96,7 @@ class Owners(Mapping[str, Tensor]):
         return self._weights
 
     def new_map(self) -> GlobalWeightsMap:
-        weights = GlobalWeightsMap(self.model_info.checkpoint, self._dtype)
+        weights = GlobalWeightsMap(self.model_info.checkpoint, self._dtype, self._float32)
         for index, manifest in self.manifests.items():
             weights.drop(manifest.deleted)
             for key, info in manifest.held.items():

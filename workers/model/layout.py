@@ -16,7 +16,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from workers.errors import InputError, RunError
-from workers.model.experts import find_experts
+from workers.model.experts import drop_unstored_identities, find_experts
 from workers.model.restack import restack
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.decode import DecodedTensor
@@ -58,11 +58,15 @@ class Layout:
         self.checkpoint = checkpoint
         self._model = model
         state = model.state_dict(keep_vars=True)
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
         transforms = get_model_conversion_mapping(model)
         self._renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
         self._converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
         self.origins = self._match(state)
+        for spec in find_experts(model, ""):
+            origin = self.origins.get(f"{spec.name}.{spec.up}")
+            if origin and (parts := origin.per_expert):
+                drop_unstored_identities(model.get_submodule(spec.name), spec, len(parts[0]))
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
         absent = [s for s in find_experts(model, "") if f"{s.name}.down_proj" not in self.origins]
         stacked = restack(checkpoint.tensors, absent, lambda key: self._rename(key, state)[0])
         self.origins |= {name: Origin(name, None, {key: [key]}) for name, key in stacked.items()}

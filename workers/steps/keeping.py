@@ -12,6 +12,7 @@ from workers.compress.grid import Grid, Quantized
 from workers.compress.solver import SolverSettings
 from workers.model.expert_layout import ExpertLayout
 from workers.model.layout import Layout
+from workers.model.pieces import Piece, joined_keys
 from workers.protocol import Storage
 from workers.storage.decode import DecodedTensor
 
@@ -51,14 +52,23 @@ class SourceCodes:
                 return found
         return None
 
+    def pieces(
+        self, pieces: list[Piece], settings: SolverSettings, weight: Tensor
+    ) -> Quantized | None:
+        """A matrix that the source stores as these."""
+        parts = [self.matrix(f"{p.stem}.weight", settings, weight[p.rows]) for p in pieces]
+        return _joined(parts, pieces[0].rows.step is not None)
+
     def expert(
         self, layout: ExpertLayout, leaf: str, expert: int, settings: SolverSettings, weight: Tensor
     ) -> Quantized | None:
         """One expert's fused matrix."""
         pieces = layout.pieces(leaf, expert)
         if f"{pieces[0].stem}.weight" in self._tensors:
-            parts = [self.matrix(f"{p.stem}.weight", settings, weight[p.rows]) for p in pieces]
-            found = _joined(parts, pieces[0].rows.step is not None)
+            found = self.pieces(pieces, settings, weight)
+        elif stacks := joined_keys(self._layout, f"{layout.spec.name}.{leaf}"):
+            apart = zip(stacks, weight.chunk(len(stacks)), strict=True)
+            found = _joined([self.matrix(key, settings, own, expert) for key, own in apart], False)
         else:
             key = self._layout.origins[f"{layout.spec.name}.{leaf}"].keys[0]
             is_stack = key in self._tensors and len(self._tensors[key].shape) == 3

@@ -35,7 +35,8 @@ class Stack:
 
     def split(self, solution: Solution) -> Iterator[tuple[Projection, Solution, Tensor]]:
         """Each projection, with its part of the solution and the weight that it was solved from."""
-        for projection, rows in zip(self.projections, _slices(self.projections), strict=True):
+        slices = _slices(each.shape for each in self.projections)
+        for projection, rows in zip(self.projections, slices, strict=True):
             yield projection, solution.rows(rows), self.weight[rows]
 
 
@@ -88,7 +89,8 @@ class Matrices:
                 self._layer_scale(p, settings, squares).expand(1, p.shape[0]) for p in projections
             ]
             spanning = torch.cat(scales, 1)
-        given = decide(weight, _slices(projections), settings, dtype, squares, spanning)
+        pieces = _slices(shape for p in projections for shape in p.matrices.values())
+        given = decide(weight, pieces, settings, dtype, squares, spanning)
         rounding = settings.inputs.observed(ranges, dtype) if settings.inputs else None
         return Stack(projections, settings, weight, given, rounding)
 
@@ -106,6 +108,6 @@ class Matrices:
         return self._layer_scales[one.layer]
 
 
-def _slices(projections: list[Projection]) -> list[slice]:
-    bounds = accumulate((each.shape[0] for each in projections), initial=0)
+def _slices(shapes: Iterable[tuple[int, int]]) -> list[slice]:
+    bounds = accumulate((rows for rows, _ in shapes), initial=0)
     return [slice(*pair) for pair in pairwise(bounds)]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from workers.compress.grid import Quantized
@@ -43,7 +44,7 @@ class ProjectionsStep(Step):
     def restore(self, committed: Committed) -> None:
         for each in self.projections:
             settings = self.block.matrices.settings(each.name)
-            weight = committed.weight(each.stem, settings)
+            weight = torch.cat([committed.weight(stem, settings) for stem in each.matrices])
             rounding = committed.rounding(each.stem, settings)
             self.block.changes.set_rounded(each.name, weight, rounding)
 
@@ -52,6 +53,7 @@ class ProjectionsStep(Step):
         settings = self.block.matrices.settings(projection.name)
         folded = {name for fold in self.block.plan.folds for name in (fold.source, *fold.readers)}
         is_sure = self._tied_to(projection) == [projection] and projection.name not in folded
+        is_sure &= not projection.joined  # its matrices may differ in a scale that they must share
         if is_sure and self._codes.has(f"{projection.stem}.weight", settings):
             return settings.inputs.needs if settings.inputs else Needs()
         return settings.needs
@@ -96,10 +98,11 @@ class ProjectionsStep(Step):
         found = {}
         for each in self._tied_to(projection):
             weight = self.block.smoother.weight(each.name)
-            if (codes := self._codes.matrix(f"{each.stem}.weight", settings, weight)) is None:
+            if (codes := self._codes.pieces(each.pieces, settings, weight)) is None:
                 return None
             found[each] = codes
-        return found[projection] if is_servable(list(found.values()), settings.grid) else None
+        parts = [codes.rows(piece.rows) for each, codes in found.items() for piece in each.pieces]
+        return found[projection] if is_servable(parts, settings.grid) else None
 
     def _tied_to(self, projection: Projection) -> list[Projection]:
         """Itself, or all of its fused layer if that has one scale."""
@@ -119,6 +122,7 @@ class ProjectionsStep(Step):
         block = self.block
         if block.in_order:
             block.changes.set_rounded(projection.name, solution.quantized.dense(), rounding)
-        if block.is_owner:
-            settings = block.matrices.settings(projection.name)
-            block.writer.add(projection.stem, solution, tokens, None, settings, rounding, weight)
+        settings = block.matrices.settings(projection.name)
+        for piece in projection.pieces if block.is_owner else ():
+            part = solution.rows(piece.rows)
+            block.writer.add(piece.stem, part, tokens, None, settings, rounding, weight[piece.rows])

@@ -22,11 +22,15 @@ class ExpertExchange:
     Every worker takes part in every round, with or without samples or experts of its own.
     """
 
-    def __init__(self, context: WorkerContext, group: Group, bank: ExpertBank) -> None:
+    def __init__(
+        self, context: WorkerContext, group: Group, bank: ExpertBank, has_outputs: bool = True
+    ) -> None:
         self.tokens = RoutedTokens(context, bank)
         self._group = group
         self._bank = bank
         self._device = context.device
+        # What identity experts give never travels: it waits in the tiers for the others' outputs.
+        self._passed = context.activations if has_outputs and bank.spec.identities else None
         # For each round, by rank: where its tokens were stored, and which rows were sent to it.
         self._received: list[list[Span | None]] = []
         self._sent: list[tuple[int, list[Tensor]]] = []
@@ -39,6 +43,10 @@ class ExpertExchange:
         count = 0
         if tokens is not None:
             count = len(next(iter(tokens.columns.values())))
+            if self._passed is not None:
+                for variant, routing in tokens.routings.items():
+                    passed = routing.passed_on(tokens.columns[variant])
+                    self._passed.put(self._key(variant, len(self._sent)), passed)
             for rank in group.ranks:
                 rows, part = tokens.for_experts(group.share_of(self._bank.spec.count, rank))
                 rows_by_rank.append(rows)
@@ -80,7 +88,8 @@ class ExpertExchange:
     def outputs(self, variants: list[Variant]) -> Iterator[dict[Variant, Tensor]]:
         """The reverse all-to-all of each round: the outputs for the rows that were sent in it."""
         self.tokens.discard_inputs()
-        for received, (count, rows_by_rank) in zip(self._received, self._sent, strict=True):
+        for at, (count, rows_by_rank) in enumerate(self._sent):
+            received = self._received[at]
             outgoing = [{} if span is None else self.tokens.take_outputs(span) for span in received]
             answers = self._group.all_to_all(outgoing)
             shape = (count, self._bank.spec.hidden)
@@ -88,7 +97,13 @@ class ExpertExchange:
                 variant: torch.zeros(shape, dtype=self._bank.dtype, device=self._device)
                 for variant in variants
             }
+            if self._passed is not None and count:
+                for variant in variants:
+                    totals[variant] += self._passed.take(self._key(variant, at))
             for rows, answer in zip(rows_by_rank, answers, strict=False):
                 for variant, values in answer.items():
                     totals[variant].index_add_(0, rows, values)  # one rank's rows are distinct
             yield totals
+
+    def _key(self, variant: Variant, at: int) -> tuple[str, str, Variant, int]:
+        return "passed on", self._bank.spec.name, variant, at

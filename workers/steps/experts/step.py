@@ -16,6 +16,7 @@ from workers.steps.experts.exchange import ExpertExchange, Roundings
 from workers.steps.experts.pool import Pool
 from workers.steps.experts.solver import ExpertSolver
 from workers.steps.experts.tokens import Tokens, Variant, is_real, without_padding
+from workers.steps.experts.unread import round_unread
 from workers.steps.observed import Observed
 from workers.steps.step import Step
 
@@ -34,7 +35,7 @@ class ExpertsStep(Step):
     def __init__(self, block: BlockState, bank: ExpertBank) -> None:
         super().__init__(block)
         self.bank = bank
-        self.exchange = ExpertExchange(block.context, block.group, bank)
+        self.exchange = ExpertExchange(block.context, block.group, bank, block.in_order)
         self.is_compressed = bank.spec in block.plan.experts
         needs = block.matrices.expert_needs(bank.spec.name)
         self._pool = Pool(bank.spec.hidden, block.device, bank.dtype, needs)
@@ -77,6 +78,8 @@ class ExpertsStep(Step):
         self._pool.gather(self.block.group)
         solver = ExpertSolver(self.block, self.bank, self.exchange, self._pool, self._inners)
         self._pass_through(lambda batch: (*solver.solve(batch), solver.roundings))
+        if self.block.is_owner:
+            round_unread(self.block, self.bank.layout)
 
     def restore(self, committed: Committed) -> None:
         def read(batch: ExpertBatch) -> tuple[Tensor, Tensor, Roundings]:
