@@ -16,7 +16,7 @@ from orchestrator.recipe import Recipe
 from orchestrator.run.source_files import SourceFiles, SourceRecord
 from workers.errors import some
 from workers.model.caches import cache_sharers, has_latent_cache
-from workers.model.float32 import has_finer_buffers, kept_in_float32
+from workers.model.float32 import kept_in_float32
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,6 @@ FIXES: list[Fix] = [
         summary="chats and rendered text now reach the model as they would when it is served",
         applies=lambda job: job.samples is not None and job.samples.revised,
         alters=("data",),
-    ),
-    Fix(
-        name="float32-routing",
-        summary="routing biases now stay in float32, so tokens reach the experts that serve them",
-        applies=lambda job: (
-            job.samples is not None
-            and has_finer_buffers(job.plan.model_info.model, job.plan.model_info.layout)
-        ),
     ),
     Fix(
         name="float32-layers",

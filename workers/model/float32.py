@@ -7,8 +7,6 @@ import torch
 
 from workers.model.layout import Layout
 
-_HALVES = (torch.bfloat16, torch.float16)
-
 
 def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
     """The parameters and buffers that transformers loads as float32 when asked for `dtype`."""
@@ -34,11 +32,3 @@ def float32_routing_biases(layout: Layout) -> set[str]:
         if name.endswith(".e_score_correction_bias")
         and layout.checkpoint.tensors[origin.keys[0]].dtype == torch.float32
     }
-
-
-def has_finer_buffers(model: Any, layout: Layout) -> bool:
-    """Whether half precision would change a buffer that is kept in float32."""
-    kept = kept_in_float32(model, torch.float16) | float32_routing_biases(layout)
-    names = (name for name, _ in model.named_buffers() if name in kept and name in layout.origins)
-    values = (layout.read(name).float() for name in names)
-    return any(not each.to(half).float().equal(each) for each in values for half in _HALVES)

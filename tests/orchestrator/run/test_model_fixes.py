@@ -13,8 +13,7 @@ CACHE = {"scheme": "FP8_DYNAMIC", "kv_cache": "fp8"}
 @pytest.mark.parametrize(
     ("family", "settings", "bias", "options", "fix"),
     [
-        ("deepseek_v3", {"layers": 2}, 0.0, {}, None),
-        ("deepseek_v3", {"layers": 2}, 40.01, {}, "float32-routing"),
+        ("deepseek_v3", {"layers": 2}, 40.01, {}, None),  # coarser routing spoils no block
         ("deepseek_v3", {"layers": 2}, 0.0, CACHE, "cache-as-served"),
         ("gemma4_text", {}, 0.0, CACHE, "cache-as-served"),
         ("deepseek_v32", {"layers": 2, "index_n_heads": 8}, 0.0, {}, "float32-layers"),
