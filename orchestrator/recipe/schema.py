@@ -165,6 +165,7 @@ class Group(Precision):
     targets: Annotated[Patterns, Field(min_length=1)]
     method: Method | None = None
     damping: Damping | None = None
+    optional: bool | None = None  # its targets may match nothing
 
     @model_validator(mode="before")
     @classmethod
@@ -205,6 +206,7 @@ class Recipe(Precision):
     ] = None
     kv_cache: Annotated[Literal["fp8", "fp8_head"] | None, WordOrOff] = None
     kv_observer: Observer = None
+    mtp: bool | None = None  # multi-token-prediction layers are quantized too
 
     smoothing: Annotated[Literal["smoothquant", "awq"] | None, WordOrOff] = None
     smoothing_strength: Annotated[float | None, Field(ge=0, le=1)] = None
@@ -239,7 +241,7 @@ class Recipe(Precision):
     def precisions(self) -> list[Group]:
         """The groups with inherited settings filled in, then a catch-all for other matrices."""
         shared = ("method", "damping", "observer", "scale_search", "reorder")
-        own = {name: getattr(self, name) for name in Group.model_fields if name != "targets"}
+        own = {name: getattr(self, name) for name in (*Precision.model_fields, *shared)}
         groups = [*(self.groups or ()), Group.model_construct(**own, targets=("*",))]
         resolved = []
         for group in groups:

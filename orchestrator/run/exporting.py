@@ -8,6 +8,7 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export import finishing
 from orchestrator.export.assemble import write_json, write_text
 from orchestrator.export.destination import PAGE, REPORT
+from orchestrator.export.mtp import round_mtp
 from orchestrator.export.verify import verify
 from orchestrator.planning.readers import MISREAD
 from orchestrator.report.page import render_page
@@ -42,6 +43,12 @@ class Exporter:
         plan = self._prepared.plan
         with self._timeline.phase("export"):
             return finishing.round_head(self._pool, plan, self._task, self._destination)
+
+    def round_mtp(self) -> dict[int, BlockResult]:
+        plan = self._prepared.plan
+        blocks = self._prepared.journal.blocks
+        with self._timeline.phase("export"):
+            return round_mtp(self._pool, plan, self._task, self._destination, blocks)
 
     def assemble(self, blocks: dict[int, BlockResult]) -> dict[str, Any]:
         """Returns the report's entries on the export's files."""

@@ -1,0 +1,109 @@
+"""Having the workers round the multi-token-prediction layers, and entering them in the export."""
+
+from collections.abc import Collection, Mapping
+
+from torch import Tensor
+
+from orchestrator.cluster.pool import WorkerPool
+from orchestrator.export.destination import Destination
+from orchestrator.export.scheme_check import CACHE_SCALES
+from orchestrator.planning.plan import Plan
+from workers.model.mtp import cache_scale_name, mtp_layers, split_layer
+from workers.passes.mtp import FusedMatrix, InputScales, MtpPass
+from workers.protocol import BlockResult, Task
+from workers.storage.headers import StoredTensor, read_header
+
+# Of dense weights. It does not depend on the workers, so that the export's files do not either.
+SHARE_BYTES = 1 << 30
+_INPUT_PARTS = ("scale", "zero_point", "global_scale")
+
+
+def round_mtp(
+    pool: WorkerPool,
+    plan: Plan,
+    task: Task,
+    destination: Destination,
+    blocks: Mapping[int, BlockResult],
+) -> dict[int, BlockResult]:
+    """Returns them as one more block, after the head."""
+    if not plan.mtp:
+        return {}
+    written: dict[str, StoredTensor] = {}
+    inputs: InputScales = {}
+    static = {m.like for m in plan.mtp if m.settings.inputs and m.settings.inputs.is_observed}
+    if static or plan.recipe.kv_cache:
+        for shard in (shard for block in blocks.values() for shard in block.shards):
+            written |= read_header(destination.partial / shard.file)
+        reached = {each.name for block in blocks.values() for each in block.modules if each.tokens}
+        inputs = {like[0]: _widest_inputs(like, reached, written) for like in static}
+    cache = _cache_scales(plan, written)
+    shares = _shares(plan)
+    role = pool.assign(MtpPass)(task)
+    # Neighbours go to one worker, which may have to download each file that it reads from.
+    tickets = [
+        role.submit(
+            at * role.size // len(shares), MtpPass.round, at, share, inputs, {} if at else cache
+        )
+        for at, share in enumerate(shares)
+    ]
+    whole = BlockResult(len(plan.blocks) + 1)
+    for result in role.gather(tickets):
+        whole.shards += result.shards
+        whole.modules += result.modules
+    for shard in whole.shards:
+        destination.adopt(shard.file)
+    return {whole.index: whole}
+
+
+def _shares(plan: Plan) -> list[list[FusedMatrix]]:
+    shares: list[list[FusedMatrix]] = []
+    room = 0
+    for matrix in sorted(plan.mtp, key=lambda each: _place(plan, each)):
+        nbytes = matrix.shape[0] * matrix.shape[1] * matrix.dtype.itemsize
+        if nbytes > room:
+            shares.append([])
+            room = SHARE_BYTES
+        shares[-1].append(matrix)
+        room -= nbytes
+    return shares
+
+
+def _place(plan: Plan, matrix: FusedMatrix) -> tuple[str, int]:
+    """The matrix's file, and its place there."""
+    tensor = plan.model_info.checkpoint.tensors[matrix.keys[0]]
+    stored = tensor if isinstance(tensor, StoredTensor) else tensor.parts[0]
+    return stored.file.name, stored.offset or 0
+
+
+def _widest_inputs(
+    stems: Collection[str], reached: Collection[str], written: Mapping[str, StoredTensor]
+) -> dict[str, Tensor]:
+    """Experts of one number in two layers are unrelated, so all take the range that clips least."""
+    found = [
+        {
+            part: written[key].read()
+            for part in _INPUT_PARTS
+            if (key := f"{stem}.input_{part}") in written
+        }
+        for stem in [stem for stem in stems if stem in reached] or stems
+    ]
+    # A global scale multiplies, where a plain one divides.
+    return max(
+        found, key=lambda own: float(own["scale"] if "scale" in own else -own["global_scale"])
+    )
+
+
+def _cache_scales(plan: Plan, written: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
+    """Those of the last block that has any, under each of these layers' names."""
+    keys = [key for key in written if key.endswith(CACHE_SCALES)]
+    keys.sort(key=lambda key: int(split_layer(key)[0].rpartition(".")[2]))
+    family = plan.model_info.model.config.model_type
+    last = {cache_scale_name(split_layer(key)[1], family): written[key] for key in keys}
+    layers = mtp_layers(plan.model_info.checkpoint.tensors)
+    return {f"{layer}.{rest}": each.read() for layer in layers for rest, each in last.items()}
+
+
+def unmatched_after(plan: Plan, unmatched: Collection[str]) -> list[str]:
+    """The report's tensors that the config's model lacks: stacks have become single matrices."""
+    written = {f"{piece.stem}.weight" for matrix in plan.mtp for piece in matrix.pieces}
+    return sorted(set(unmatched) - plan.mtp_keys | written)

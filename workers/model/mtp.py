@@ -1,0 +1,61 @@
+"""Multi-token-prediction layers: where a checkpoint has them, and what vLLM calls their modules.
+
+transformers builds no such layer, so they are known only by their tensors' names.
+"""
+
+import re
+from collections.abc import Iterable
+
+_IN_LAYER = re.compile(r"(.*?\.\d+)\.(.*)")
+_OWN_STACK = re.compile(r"mtp(\.layers)?\.\d+")
+_OUTSIDE_STACK = re.compile(r"mtp\.(\d+)\.")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+\.\w+|gate_up_proj|up_proj|down_proj)")
+# vLLM's names for the layers that hold these. A draft model may have no table of its own for that.
+_SERVED_AS = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
+    **dict.fromkeys(("wq_a", "wkv"), "fused_wqa_wkv"),
+    "w2": "down_proj",
+}
+
+
+def split_layer(key: str) -> tuple[str, str]:
+    """`model.layers.3` and `mlp.up_proj`. The first is empty for a name outside all layers."""
+    found = _IN_LAYER.fullmatch(key)
+    return (found[1], found[2]) if found else ("", key)
+
+
+def mtp_layers(keys: Iterable[str]) -> list[str]:
+    """They have a stack of their own, or follow the blocks and also take in the next embedding."""
+    names = map(split_layer, keys)
+    return sorted(
+        {layer for layer, rest in names if rest == "enorm.weight" or _OWN_STACK.fullmatch(layer)}
+    )
+
+
+def served_names(stems: Iterable[str], depth: int) -> list[str]:
+    """Entries for a config's `targets` or `ignore`, by which vLLM finds these matrices."""
+    names = []
+    for stem in stems:
+        for name in (
+            stem,
+            _OUTSIDE_STACK.sub(lambda m: f"model.layers.{depth + int(m[1])}.", stem),
+        ):
+            parent, _, leaf = name.rpartition(".")
+            if expert := _EXPERT.fullmatch(name):
+                names.append(rf"re:{re.escape(expert[1])}(\.\d+\.\w+)?$")
+            else:
+                names += [name, f"{parent}.{_SERVED_AS.get(leaf, leaf)}"]
+    return list(dict.fromkeys(names))
+
+
+def dense_mtp_names(ignored: Iterable[str], keys: Iterable[str], depth: int) -> list[str]:
+    """What a config's `ignore` needs beside the stored names of these layers' dense matrices."""
+    layers = mtp_layers(keys)
+    return served_names((name for name in ignored if split_layer(name)[0] in layers), depth)
+
+
+def cache_scale_name(name: str, family: str) -> str:
+    """vLLM's draft of GLM-4.5 takes a cache scale only under its parameter's own name."""
+    return name.replace("self_attn.", "self_attn.attn.") if family == "glm4_moe" else name
