@@ -2,7 +2,6 @@
 
 import json
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,19 @@ import transformers
 from accelerate import init_empty_weights
 from safetensors.torch import save_file
 
+from workers.runtime.tensor_info import TensorInfo
 from workers.storage.headers import INDEX
 
+Tensors = dict[str, TensorInfo]
+_TYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.int8: "I8",
+    torch.int64: "I64",
+    torch.uint8: "U8",
+}
 _SHARD_BYTES = 1 << 30
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8}
 _LLAMA["max_position_embeddings"] = 8192
@@ -52,46 +62,58 @@ def save_shaped(
     config.architectures = [type(model).__name__]
     config.dtype = dtype
     config.save_pretrained(folder)
-    shards: list[dict[str, torch.Size]] = []
-    room = 0
-    for name, shape in _stored_shapes(model):
-        if 2 * shape.numel() > room:
-            shards.append({})
-            room = _SHARD_BYTES * (8 if placeholders else 1)
-        shards[-1][name] = shape
-        room -= 2 * shape.numel()
-    files: dict[str, str] = {}
+    state = model.state_dict()
+    tensors = split_experts(
+        {k: TensorInfo(tuple(v.shape), torch.bfloat16) for k, v in state.items()}
+    )
+    if placeholders:
+        return save_placeholders(folder, tensors)
     generator = torch.Generator().manual_seed(0)
-    for number, shapes in enumerate(shards, 1):
-        path = folder / f"model-{number:05d}.safetensors"
-        if placeholders:
-            _write_header(path, shapes)
-        else:
-            save_file(
-                {k: _random(v, generator).to(dtype) for k, v in shapes.items()},
-                path,
-                {"format": "pt"},
-            )
-        files |= dict.fromkeys(shapes, path.name)
-    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    for path, shard in _shards(folder, tensors, _SHARD_BYTES).items():
+        values = {name: _random(each.shape, generator).to(dtype) for name, each in shard.items()}
+        save_file(values, path, {"format": "pt"})
     return folder
 
 
-def _stored_shapes(model: Any) -> Iterator[tuple[str, torch.Size]]:
-    """Experts are stored one matrix each."""
-    for name, tensor in model.state_dict().items():
+def save_placeholders(folder: Path, tensors: Tensors) -> Path:
+    """Headers in files full of holes, and their index."""
+    for path, shard in _shards(folder, tensors, 8 * _SHARD_BYTES).items():
+        _write_header(path, shard)
+    return folder
+
+
+def _shards(folder: Path, tensors: Tensors, limit: int) -> dict[Path, Tensors]:
+    """Deals the tensors to files, and writes the index of those."""
+    shards: list[Tensors] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = limit
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    paths = {folder / f"model-{at:05d}.safetensors": shard for at, shard in enumerate(shards, 1)}
+    files = {name: path.name for path, shard in paths.items() for name in shard}
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return paths
+
+
+def split_experts(tensors: Tensors) -> Tensors:
+    """With stacked experts as one matrix each."""
+    found = {}
+    for name, tensor in tensors.items():
         parent, _, leaf = name.rpartition(".")
-        if tensor.ndim < 3:
-            yield name, tensor.shape
+        if len(tensor.shape) < 3:
+            found[name] = tensor
             continue
+        count, rows, columns = tensor.shape
         leaves = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
-        shape = torch.Size((tensor.shape[1] // len(leaves), tensor.shape[2]))
-        yield from (
-            (f"{parent}.{at}.{n}.weight", shape) for at in range(len(tensor)) for n in leaves
-        )
+        piece = TensorInfo((rows // len(leaves), columns), tensor.dtype)
+        found |= {f"{parent}.{at}.{each}.weight": piece for at in range(count) for each in leaves}
+    return found
 
 
-def _random(shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+def _random(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
     if len(shape) < 2:
         return torch.ones(shape, dtype=torch.bfloat16)
     # Each row is a window, at a random place, on one run of noise: far faster than drawing all.
@@ -100,12 +122,13 @@ def _random(shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
     return noise.bfloat16().unfold(0, shape[1], 1)[starts]
 
 
-def _write_header(path: Path, shapes: dict[str, torch.Size]) -> None:
+def _write_header(path: Path, tensors: Tensors) -> None:
     header = {}
     end = 0
-    for name, shape in shapes.items():
-        offsets = [end, end := end + 2 * shape.numel()]
-        header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": offsets}
+    for name, tensor in tensors.items():
+        offsets = [end, end := end + tensor.nbytes]
+        dtype = _TYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": offsets}
     text = json.dumps(header).encode()
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
