@@ -1,7 +1,5 @@
 """The flagships' published forms. Loading them needs the vLLM check's environment."""
 
-import math
-
 import pytest
 
 from scripts.flagships import configs
@@ -9,11 +7,23 @@ from scripts.flagships.__main__ import check
 from scripts.flagships.forms import published_tensors
 from scripts.vllm_check import client
 
+QWEN3_5_35B = configs.QWEN3_5 | {
+    "text_config": configs.QWEN3_5["text_config"]
+    | {"hidden_size": 2048, "num_attention_heads": 16, "linear_num_value_heads": 32}
+    | {"num_experts": 256, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+    | {"num_hidden_layers": 40, "layer_types": configs.QWEN3_5["text_config"]["layer_types"][:40]},
+    "vision_config": configs.QWEN3_5["vision_config"] | {"out_hidden_size": 2048},
+}
 
-def test_minimax_m2_has_as_many_tensors_and_values_as_its_published_files():
-    tensors = published_tensors(configs.MINIMAX_M2)
-    assert len(tensors) == 96_103
-    assert sum(math.prod(each.shape) for each in tensors.values()) == 228_703_644_928
+
+@pytest.mark.parametrize(
+    ("config", "count", "values"),
+    [(configs.MINIMAX_M2, 96_103, 228_703_644_928), (QWEN3_5_35B, 1_811, 35_951_822_704)],
+    ids=["MiniMax-M2", "Qwen3.5-35B-A3B"],
+)
+def test_there_are_as_many_tensors_and_values_as_in_the_published_files(config, count, values):
+    tensors = published_tensors(config)
+    assert (len(tensors), sum(each.numel for each in tensors.values())) == (count, values)
 
 
 @pytest.mark.skipif(not client.interpreter().exists(), reason="needs scripts/vllm_check/setup.sh")

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from orchestrator import plan_job, verify
 from orchestrator.export import mtp
 from orchestrator.export.destination import REPORT
+from orchestrator.report.charts import error_heatmap
 from scripts import readback
 from scripts.tiny import save_tiny
 from workers.errors import InputError, RunError
@@ -74,7 +75,8 @@ def test_each_module_is_rounded_as_the_last_blocks(run, tmp_path, layer, stacked
         assert low < gap < high if re.search(r"(?<!eh)_proj.weight", key) else gap == 0, key
     planned = plan_job(tmp_path / "model", **options)["output_bytes"]
     assert planned == pytest.approx(report["output_bytes"], rel=0.01)
-    assert f"{layer}.self_attn.o_proj" in {module["name"] for module in report["modules"]}
+    cells = error_heatmap(report["modules"])["groups"]
+    assert {name for at, name in cells if at == 2} == {name for at, name in cells if at == 1}
     (out / REPORT).unlink()
     assert verify(out)["quantized"] == 3 * len(quantized(out, LAST))
 

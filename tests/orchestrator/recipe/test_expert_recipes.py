@@ -27,8 +27,9 @@ def test_routed_experts_get_4_bits_whatever_they_are_called(tiny, family, recipe
 
 def test_llama_4s_attention_is_not_in_blocks(tiny):
     plan = planned(tiny("llama4_text"), "w4a16-experts", group_size=16)
-    rows = {m.name.split(".")[3]: m.treatment.solver.grid.tile_rows for m in plan.members}
-    assert rows == {"self_attn": 1, "feed_forward": 16}
+    linear = [member for member in plan.members if member.experts is None]
+    rows = {(m.name.split(".")[3], m.treatment.solver.grid.tile_rows) for m in linear}
+    assert rows == {("self_attn", 1), ("feed_forward", 16)}
 
 
 def test_a_dense_model_is_told_what_it_gets(tiny):
