@@ -75,6 +75,9 @@ def quantize(
     smoothing: Annotated[Text, Option(help="smoothquant or awq, before any method.")] = None,
     observer: Annotated[Text, Option(help="Of static scales: minmax, percentile or mse.")] = None,
     kv_cache: Annotated[Text, Option(help="fp8, or fp8_head for a scale per head.")] = None,
+    mtp: Annotated[
+        bool | None, Option("--mtp/--no-mtp", help="Quantize multi-token prediction too.")
+    ] = None,
     target_bits: Annotated[
         float | None, Option(metavar="X", help="Choose each layer's bits; X counts scales too.")
     ] = None,

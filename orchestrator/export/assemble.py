@@ -16,6 +16,7 @@ from orchestrator.export.destination import Destination
 from orchestrator.export.weights_map import GlobalWeightsMap
 from orchestrator.planning.model_info import ModelInfo
 from workers.errors import RunError
+from workers.model.mtp import dense_mtp_names
 from workers.storage.durable import sync
 from workers.storage.headers import INDEX, StoredTensor, read_json
 from workers.storage.shards import SHARD_BYTES, Shard
@@ -141,6 +142,7 @@ def _dense_names(
         elif rank == 3 and ("experts" in stem or stem.endswith(("put_linear", "moe.down_proj"))):
             parent = stem if "experts" in stem else f"{stem.rpartition('.')[0]}.experts"
             names += [parent, "re:" + parent.replace(".", r"\.") + r"\..*"]
+    names += dense_mtp_names(names, weights, len(model_info.traits.blocks))
     return list(dict.fromkeys(names))
 
 

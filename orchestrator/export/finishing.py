@@ -8,6 +8,7 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export import assemble
 from orchestrator.export.contents import describe_contents
 from orchestrator.export.destination import Destination
+from orchestrator.export.mtp import unmatched_after
 from orchestrator.export.scheme_check import CACHE_SCALES
 from orchestrator.export.weights_map import GlobalWeightsMap
 from orchestrator.planning.plan import Plan
@@ -47,10 +48,12 @@ def write_export(
         weights.drop(block.replaced)
     if plan.head is not None:
         weights.drop([f"{plan.head.stem}.weight"])
+    weights.drop(plan.mtp_keys)
+    stems = {*plan.matrices, *(stem for matrix in plan.mtp for stem in matrix.shapes)}
     for index in sorted(blocks):
         weights.commit(folder, blocks[index].shards)
     forms = ("weight", "weight_packed", "bitmask")
-    if lost := [s for s in plan.matrices if not any(f"{s}.{form}" in weights for form in forms)]:
+    if lost := [s for s in sorted(stems) if not any(f"{s}.{form}" in weights for form in forms)]:
         raise RunError(f"no worker wrote {some(lost)}")
     modules = [module for result in blocks.values() for module in result.modules]
     files = assemble.complete(
@@ -72,9 +75,10 @@ def write_export(
     added = [
         name
         for name in weights.keys() - plan.model_info.checkpoint.tensors.keys()
-        if name.rpartition(".")[0] not in plan.matrices and not name.endswith(CACHE_SCALES)
+        if name.rpartition(".")[0] not in stems and not name.endswith(CACHE_SCALES)
     ]
-    return describe_contents(plan.model_info, weights, folder, [*files, RECIPE], added)
+    contents = describe_contents(plan.model_info, weights, folder, [*files, RECIPE], added)
+    return contents | {"unmatched_tensors": unmatched_after(plan, contents["unmatched_tensors"])}
 
 
 def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from orchestrator.export import model_check
 from orchestrator.export.contents import Record, count_types
+from orchestrator.export.mtp_check import mtp_misfits, outside_mtp
 from orchestrator.export.scheme_check import Quantization
 from orchestrator.planning.readers import Export, reader_warnings
 from workers.errors import InputError, some
@@ -48,6 +49,7 @@ class TensorCheck:
             yield from self._without_model()
         else:
             yield from self._with_model()
+        yield from mtp_misfits(quantization.tensors, quantization.matrices)
         yield from quantization.check_values()
         if record.tensor_types not in (None, types := count_types(self._stored)):
             yield f"its tensors' types are {types}, but those written were {record.tensor_types}"
@@ -82,7 +84,8 @@ class TensorCheck:
         quantization.check_dense([s for s in beside if "embed" not in s and "bias" not in s])
         if self._record.files is None:  # own code may mean anything by a key, so checksums win
             tensors = quantization.tensors
-            yield from model_check.misfits_by_config(self._config, tensors, quantization.matrices)
+            of_blocks = outside_mtp(quantization.matrices, tensors)
+            yield from model_check.misfits_by_config(self._config, tensors, of_blocks)
 
     def _with_model(self) -> Iterator[str]:
         quantization = self.quantization
@@ -110,8 +113,8 @@ class TensorCheck:
         by_head = quantization.cache is not None and quantization.cache.strategy == "attn_head"
         text = model.config.get_text_config(decoder=True)
         quantization.check_cache(get_num_kv_heads(text) if by_head else None)
-        if quantization.cache_scales:
-            yield from model_check.caches_without_scales(model, layout, quantization.cache_scales)
+        if scaled := outside_mtp(quantization.cache_scales, quantization.tensors):
+            yield from model_check.caches_without_scales(model, layout, scaled)
             self.notices += model_check.cache_warnings(model, layout, quantization.cache_scales)
         self.notices += reader_warnings(self._as_export(model, layout, names))
 
@@ -152,7 +155,7 @@ class TensorCheck:
             if passed := [key for key in unused if key in allowed]:
                 self.notices.append(f"not in the config's model, so not checked: {some(passed)}")
         worked_on = compressed | {f"{module.name}.weight" for module in record.modules}
-        for key in sorted((surplus & worked_on) | (set(unused) - allowed)):
+        for key in sorted(outside_mtp(surplus & worked_on, surplus) | (set(unused) - allowed)):
             yield f"the config's model has no place for {key}"
         for name in absent:
             if name not in allowed:

@@ -12,9 +12,11 @@ from compressed_tensors.quantization import QuantizationScheme
 from orchestrator.planning.bit_choice import BitChoice
 from orchestrator.planning.folds import with_folds
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.mtp import with_mtp
 from orchestrator.planning.plan import Member, Plan
 from orchestrator.planning.readers import joined_on_loading, planned_export, transformers_problem
 from orchestrator.planning.refusals import refuse_ragged, refuse_split_layers, refuse_unmaskable
+from orchestrator.planning.routed import dense_model_notices
 from orchestrator.planning.schemes import Treatment, serving_notices, treatment_of
 from orchestrator.planning.serving import require_servable
 from orchestrator.planning.steps import plan_steps
@@ -86,11 +88,11 @@ def make_plan(
     if plan.open_target is not None:
         BitChoice(plan)  # it refuses a target that cannot be met
     plan = replace(plan, transformers_problem=transformers_problem(planned_export(plan, targets)))
-    return replace(plan, notices=notices + _notices(plan, targets))
+    return with_mtp(replace(plan, notices=notices + _notices(plan, targets)))
 
 
 def _notices(plan: Plan, targets: Targets) -> list[str]:
-    notices = []
+    notices = dense_model_notices(plan.recipe, plan.model_info)
     if plan.head is not None:
         untied = ", and is untied from the embedding, which stays dense" if plan.unties_head else ""
         notices.append(f"{plan.head.name} is rounded plainly, without data{untied}")

@@ -15,6 +15,7 @@ from workers.compress.packing import stored_bytes
 from workers.compress.solver import SolverSettings
 from workers.model.expert_layout import ExpertLayout
 from workers.model.targets import BlockPlan, Projection
+from workers.passes.mtp import FusedMatrix
 from workers.protocol import Storage, Task
 from workers.steps.step import StepPlan
 
@@ -50,6 +51,7 @@ class Plan:
     members: list[Member]
     steps: list[StepPlan]  # that come before smoothing and rounding
     head: Projection | None  # if it is quantized; it is then the last member
+    mtp: tuple[FusedMatrix, ...] = ()  # the quantized matrices of multi-token prediction
     storage: Storage
     scheme: QuantizationScheme | None  # the most common one
     schemes: list[QuantizationScheme]  # the export's `config_groups`
@@ -74,6 +76,11 @@ class Plan:
     def matrices(self) -> dict[str, tuple[int, int]]:
         """The shape of every compressed matrix, by its name in the export."""
         return {name: shape for each in self.members for name, shape in each.matrices.items()}
+
+    @property
+    def mtp_keys(self) -> set[str]:
+        """The checkpoint's tensors that `mtp` replaces."""
+        return {key for matrix in self.mtp for key in matrix.keys}
 
     @property
     def corrects(self) -> bool:
@@ -126,6 +133,8 @@ class Plan:
             total -= sum(tensors[key].nbytes for block in self.blocks for key in block.replaced)
             if self.head is not None and (own := tensors.get(f"{self.head.stem}.weight")):
                 total -= own.nbytes
+            total -= sum(tensors[key].nbytes for key in self.mtp_keys)
+            total += sum(matrix.nbytes(self.open_target) for matrix in self.mtp)
         for member in self.members:
             grid = member.treatment.solver.grid
             if self.storage == "packed" and self.open_target and grid is not None:

@@ -12,6 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.routed import ROUTED_EXPERTS, routed_class
 from orchestrator.recipe import Recipe
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
@@ -60,7 +61,7 @@ class Targets:
         self._recipe = recipe
         self._groups = recipe.precisions
         self._compresses = recipe.sparsity or any(group.quantizes for group in self._groups)
-        self._matched: set[str] = set()
+        self._matched = {t for group in self._groups if group.optional for t in group.targets}
         self._shared = {name for names in model_info.layout.ties for name in names}
         # Loading as float16 keeps the most in float32: both of transformers' lists.
         self._float32 = kept_in_float32(model_info.model, torch.float16)
@@ -161,7 +162,7 @@ class Targets:
     def _choose_experts(self, layout: ExpertLayout) -> bool:
         spec = layout.spec
         recipe = self._recipe
-        classes = self._classes(spec.name) | {"Linear"}
+        classes = self._classes(spec.name) | {"Linear", ROUTED_EXPERTS}
         patterned = (
             recipe.ignore or recipe.groups or recipe.pruning_targets or recipe.pruning_ignore
         )
@@ -211,7 +212,7 @@ class Targets:
     def _classes(self, name: str) -> set[str]:
         """A class, such as `Linear`, covers the modules of that class and all below them."""
         path = (name.rsplit(".", up)[0] for up in range(name.count(".") + 1))
-        return {
+        return routed_class(name) | {
             c.__name__ for n in path for c in type(self._model_info.model.get_submodule(n)).__mro__
         }
 
@@ -255,6 +256,8 @@ class Targets:
             return
         modules = {name: each for name, each in self._model_info.model.named_modules() if name}
         names = [*modules, *(key.rpartition(".")[0] for key in self._model_info.checkpoint.tensors)]
+        if ROUTED_EXPERTS in unmatched:
+            raise InputError(f"{ROUTED_EXPERTS} matches nothing: this model has no routed experts")
         for pattern in unmatched:
             found = [name for name in names if matches(pattern, name)]
             found += [name for name, each in modules.items() if type(each).__name__ == pattern]

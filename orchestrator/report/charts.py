@@ -45,7 +45,8 @@ def _rank(error: float) -> float:
 
 def _projection(module: Entry) -> str:
     """A matrix's name within its block, with `*` for an expert's number."""
-    name = module["name"]
+    # The experts of multi-token prediction are routed no token, and have no `expert`.
+    name = re.sub(r"(?<=\.experts\.)\d+", "*", module["name"])
     inside = re.search(rf"\.{module['block']}\.(.+)", name) or re.search(r"\.\d+\.(.+)", name)
     name = inside[1] if inside else name
     if module.get("expert") is None:

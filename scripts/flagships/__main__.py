@@ -26,7 +26,6 @@ _WORKERS = 8
 
 
 def requests_for(flagship: Flagship, folder: Path) -> Iterator[Request]:
-    assert flagship.save_tiny is not None
     source = flagship.save_tiny(folder / "source")
     export = folder / "export"
     rows = token_rows([64] * 4)
@@ -86,7 +85,7 @@ def main() -> int:
     add("--table", action="store_true", help="plan each at its published size instead")
     add("--keep", type=Path, help="a folder in which to leave the models and their exports")
     args = parser.parse_args()
-    known = [name for name, each in FLAGSHIPS.items() if args.table or each.save_tiny]
+    known = list(FLAGSHIPS)
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"{unknown[0]} is none of {', '.join(known)}")
     names = args.names or known

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scripts.flagships import configs, tiny
+from scripts.flagships import configs, deepseek, tiny
 from scripts.flagships.forms import published_tensors
 from scripts.shaped import save_placeholders
 
@@ -17,7 +17,7 @@ class Flagship:
     repo: str
     config: configs.Config
     options: dict[str, Any]  # keywords of `quantize`
-    save_tiny: Callable[[Path], Path] | None = None
+    save_tiny: Callable[[Path], Path]
 
     @property
     def flags(self) -> str:
@@ -33,9 +33,13 @@ class Flagship:
 _INT4 = {"recipe": "w4a16-experts"}
 _FP4 = {"recipe": "nvfp4-experts"}
 FLAGSHIPS = {
-    "deepseek-v3": Flagship("deepseek-ai/DeepSeek-V3", configs.DEEPSEEK_V3, _INT4),
-    "deepseek-v4": Flagship("deepseek-ai/DeepSeek-V4-Flash", configs.DEEPSEEK_V4_FLASH, _FP4),
-    "kimi-k2": Flagship("moonshotai/Kimi-K2-Instruct", configs.KIMI_K2, _INT4),
+    "deepseek-v3": Flagship(
+        "deepseek-ai/DeepSeek-V3", configs.DEEPSEEK_V3, _INT4, deepseek.deepseek_v3
+    ),
+    "deepseek-v4": Flagship(
+        "deepseek-ai/DeepSeek-V4-Flash", configs.DEEPSEEK_V4_FLASH, _FP4, deepseek.deepseek_v4
+    ),
+    "kimi-k2": Flagship("moonshotai/Kimi-K2-Instruct", configs.KIMI_K2, _INT4, deepseek.kimi_k2),
     "glm-4.5": Flagship("zai-org/GLM-4.5", configs.GLM_4_5, _INT4, tiny.glm_4_5),
     "glm-5": Flagship("zai-org/GLM-5", configs.GLM_5, _INT4, tiny.glm_5),
     "qwen3-235b": Flagship("Qwen/Qwen3-235B-A22B", configs.QWEN3_235B, _INT4, tiny.qwen3_235b),

@@ -9,12 +9,13 @@ from torch import Tensor
 from workers.comm.group import Group
 from workers.compress.inputs import Rounding
 from workers.compress.packing import stored_bytes
-from workers.compress.solver import SolverSettings, solve_plainly
+from workers.compress.solver import Solution, SolverSettings, solve_plainly
 from workers.compress.whole import decide
 from workers.context import WorkerContext
 from workers.model.expert_layout import Piece
 from workers.model.targets import BlockPlan
 from workers.protocol import BlockResult, Task
+from workers.steps.keeping import SourceCodes, is_servable
 from workers.steps.writer import BlockWriter
 
 
@@ -53,6 +54,7 @@ class MtpPass:
         self._context = context
         self._task = replace(task, sparse_format=None)  # these layers are not pruned
         self._model = context.load(task.model)
+        self._codes = SourceCodes(self._model.layout, task.storage)
 
     def round(
         self, share: int, matrices: list[FusedMatrix], inputs: InputScales, added: dict[str, Tensor]
@@ -66,19 +68,30 @@ class MtpPass:
             with context.timeline.phase("load"):
                 weight = self._read(matrix)
             with context.timeline.phase("solve"):
-                rows = [piece.rows for piece in matrix.pieces]
-                given = decide(weight, rows, settings, matrix.dtype, None)
-                solution = solve_plainly(weight, settings, matrix.dtype, given)
+                solutions = self._kept(matrix, weight) or _rounded(matrix, weight)
             static = inputs.get(matrix.like[0], {})
             rounding = Rounding(settings.inputs, static) if settings.inputs else None
-            for piece in matrix.pieces:
-                own = solution.rows(piece.rows)
+            for piece, own in zip(matrix.pieces, solutions, strict=True):
                 writer.add(piece.stem, own, 0, settings=settings, rounding=rounding)
         for key, tensor in added.items():
             writer.copy(key, tensor)
         result = writer.finish().result()
         # The scales of their inputs are a block's, and no guess.
         return replace(result, modules=[replace(m, unobserved=None) for m in result.modules])
+
+    def _kept(self, matrix: FusedMatrix, weight: Tensor) -> list[Solution]:
+        """The source's own codes for each piece, or for none."""
+        settings = matrix.settings
+        if matrix.expert is None:
+            pairs = zip(matrix.keys, matrix.pieces, strict=True)
+            found = [self._codes.matrix(key, settings, weight[piece.rows]) for key, piece in pairs]
+        else:
+            whole = self._codes.matrix(matrix.keys[0], settings, weight, matrix.expert)
+            found = [whole and whole.rows(piece.rows) for piece in matrix.pieces]
+        parts = [each for each in found if each is not None]
+        if len(parts) < len(found) or not settings.grid or not is_servable(parts, settings.grid):
+            return []
+        return list(map(Solution.from_source, parts))
 
     def _read(self, matrix: FusedMatrix) -> Tensor:
         checkpoint = self._model.layout.checkpoint
@@ -87,3 +100,10 @@ class MtpPass:
             return torch.cat([checkpoint.read(key).to(device) for key in matrix.keys])
         (weight,) = checkpoint.read(matrix.keys[0], range(at, at + 1)).to(device)
         return weight.T.contiguous() if matrix.transposed else weight
+
+
+def _rounded(matrix: FusedMatrix, weight: Tensor) -> list[Solution]:
+    rows = [piece.rows for piece in matrix.pieces]
+    given = decide(weight, rows, matrix.settings, matrix.dtype, None)
+    solution = solve_plainly(weight, matrix.settings, matrix.dtype, given)
+    return list(map(solution.rows, rows))

@@ -170,3 +170,11 @@ def test_deepseek_v4s_layer_is_also_named_as_vllm_builds_it():
     names = served_names(["mtp.0.attn.wkv", "mtp.0.ffn.experts.7.w1"], depth=43)
     assert {"mtp.0.attn.wkv", "model.layers.43.attn.fused_wqa_wkv"} <= set(names)
     assert re.match(names[-1][3:], "model.layers.43.ffn.experts.0.gate_proj")
+
+
+def test_codes_that_are_on_the_grid_are_kept(run, source):
+    first, _ = run(source, data=None, method="rtn", scale_search="mse", mtp=True)
+    second, report = run(first, data=None, method="rtn", mtp=True)
+    before, after = map(readback.read_tensors, (first, second))
+    assert all(after[key].equal(before[key]) for key in before if key.startswith(NEXT))
+    assert {each["method"] for each in report["modules"] if NEXT in each["name"]} == {"kept"}
