@@ -103,6 +103,9 @@ def quantize(
     hang_timeout: HangTimeout = None,
     max_restarts: Annotated[Number, Option(help="After lost workers. [default: 10]")] = None,
     serve_tp: Annotated[Number, Option(help="Refuse unless it serves at this size.")] = None,
+    serve_on: Annotated[
+        Text, Option(metavar="GPU", help="Refuse unless vLLM loads it there, such as h100.")
+    ] = None,
     max_blocks: Annotated[Number, Option(help="Stop after this many; a rerun goes on.")] = None,
     no_compress: Annotated[bool, Option("--no-compress", help="Store weights unpacked.")] = False,
     dtype: DType = None,

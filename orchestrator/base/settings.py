@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from orchestrator.base.gpus import GPUS
 from workers.errors import InputError
 from workers.runtime.sizes import parse_size
 
@@ -22,6 +23,12 @@ def _address(value: Any) -> str | None:
     """None means that the job starts its own cluster, which Ray calls `local`."""
     address = str(value or "").strip()
     return None if address in ("", "local") else address
+
+
+def _gpu_name(value: Any) -> str:
+    if (name := str(value).strip().lower()) not in GPUS:
+        raise ValueError(f"no GPU is called {value!r}; there are {', '.join(GPUS)}")
+    return name
 
 
 Count = Annotated[int, Field(gt=0)]
@@ -113,6 +120,7 @@ class JobOptions(Watched, Sampling):
     max_blocks: Count | None = None
     max_restarts: Annotated[int, Field(ge=0)] = 10
     serve_tp: Count | None = None
+    serve_on: Annotated[str, BeforeValidator(_gpu_name)] | None = None
     compress: bool = True
     overwrite: bool = False
 

@@ -17,6 +17,7 @@ from workers.passes.head import HeadPass
 from workers.protocol import BlockResult, ModuleRecord, Task
 from workers.storage.durable import checksum
 from workers.storage.headers import read_json
+from workers.storage.interleaved import interleaved_key, is_interleaved
 from workers.worker import Worker
 
 
@@ -49,8 +50,7 @@ def write_export(
         weights.drop([f"{plan.head.stem}.weight"])
     for index in sorted(blocks):
         weights.commit(folder, blocks[index].shards)
-    forms = ("weight", "weight_packed", "bitmask")
-    if lost := [s for s in plan.matrices if not any(f"{s}.{form}" in weights for form in forms)]:
+    if lost := [stem for stem in plan.matrices if not _is_written(stem, weights)]:
         raise RunError(f"no worker wrote {some(lost)}")
     modules = [module for result in blocks.values() for module in result.modules]
     files = assemble.complete(
@@ -73,8 +73,14 @@ def write_export(
         name
         for name in weights.keys() - plan.model_info.checkpoint.tensors.keys()
         if name.rpartition(".")[0] not in plan.matrices and not name.endswith(CACHE_SCALES)
+        if not is_interleaved(name)
     ]
     return describe_contents(plan.model_info, weights, folder, [*files, RECIPE], added)
+
+
+def _is_written(stem: str, weights: GlobalWeightsMap) -> bool:
+    keys = [f"{stem}.{form}" for form in ("weight", "weight_packed", "bitmask")]
+    return any(key in weights for key in (*keys, interleaved_key(stem, "weight_packed")))
 
 
 def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from workers.runtime.finite import is_finite
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.decode import TargetIndex, compressed_weight, without_bitmasks
 from workers.storage.headers import StoredTensor
+from workers.storage.interleaved import as_separate
 
 Parts = dict[str, StoredTensor]  # of one module, by suffix
 CACHE_SCALES = (".k_scale", ".v_scale")
@@ -50,7 +51,7 @@ class Quantization:
             cause = " ".join(str(error).split())
             raise InputError(f"the quantization_config is not valid: {cause:.300}") from None
         self.masked = _check_bitmasks(stored, self.sparsity)
-        self.stored = without_bitmasks(stored, self.sparsity)
+        self.stored = without_bitmasks(as_separate(stored), self.sparsity)
         self.matrices: dict[str, Parts] = {}
         self.cache_scales: dict[str, Parts] = defaultdict(dict)
         self.schemes: dict[str, QuantizationScheme] = {}  # by stem; set by `check_matrices`

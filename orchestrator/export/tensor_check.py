@@ -13,7 +13,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from orchestrator.export import model_check
 from orchestrator.export.contents import Record, count_types
 from orchestrator.export.scheme_check import Quantization
-from orchestrator.planning.readers import Export, reader_warnings
+from orchestrator.planning.export_traits import Export
+from orchestrator.planning.readers import reader_warnings
 from workers.errors import InputError, some
 from workers.model.experts import find_experts
 from workers.model.layout import Layout
@@ -21,6 +22,7 @@ from workers.model.skeleton import build_skeleton
 from workers.runtime.finite import is_sound
 from workers.storage.checkpoint import Checkpoint, take_quantization_config
 from workers.storage.headers import StoredTensor, read_json
+from workers.storage.interleaved import is_interleaved
 
 _CACHE_ALONE = "it fails on a config that quantizes the cache and no weights"
 
@@ -171,9 +173,15 @@ class TensorCheck:
             for stem in schemes.keys() & stems:
                 experts[spec.name] = schemes[stem]
         is_cache_alone = quantization.cache is not None and not quantization.groups
+        head = model.get_output_embeddings()
+        heads = (stem for stem, name in names.items() if model.get_submodule(name) is head)
         return Export(
             model=model,
             layout=layout,
+            dtype=str(self._config.get("dtype") or self._config.get("torch_dtype")),
+            head=schemes.get(next(heads, "")),
+            cache_strategy=quantization.cache and quantization.cache.strategy,
+            interleaves_experts=any(map(is_interleaved, self._stored)),
             schemes=[scheme for scheme in quantization.groups if scheme.weights is not None],
             sparse_format=quantization.sparsity.get("format") if quantization.masked else None,
             step_problems=[_CACHE_ALONE] if is_cache_alone else [],

@@ -13,13 +13,21 @@ from orchestrator.planning.bit_choice import BitChoice
 from orchestrator.planning.folds import with_folds
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Member, Plan
-from orchestrator.planning.readers import joined_on_loading, planned_export, transformers_problem
+from orchestrator.planning.readers import (
+    MISREAD,
+    joined_on_loading,
+    planned_export,
+    transformers_problem,
+)
 from orchestrator.planning.refusals import refuse_ragged, refuse_split_layers, refuse_unmaskable
 from orchestrator.planning.schemes import Treatment, serving_notices, treatment_of
-from orchestrator.planning.serving import require_servable
+from orchestrator.planning.serving import bias_notices, require_servable
 from orchestrator.planning.steps import plan_steps
 from orchestrator.planning.targets import Targets
+from orchestrator.planning.vllm_faults import vllm_faults, vllm_problem
+from orchestrator.planning.vllm_layers import head_pattern, with_dense_layers
 from orchestrator.recipe import Recipe
+from workers.compress.packing import grid_of
 from workers.compress.solver import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
@@ -35,15 +43,21 @@ def make_plan(
     compress: bool,
     serve_tp: int | None = None,
     bits: Mapping[str, int] | None = None,
+    serve_on: str | None = None,
 ) -> Plan:
     """Refuses what cannot be stored or served. `bits` are `target_bits`' choices, by layer."""
-    targets = Targets(model_info, recipe)
+    served_recipe, kept_dense = with_dense_layers(model_info.model, recipe)
+    targets = Targets(model_info, served_recipe)
     members = _members(model_info, recipe, targets, bits or {})
     refuse_split_layers(members)
     refuse_ragged(members)
     experts = [member.experts for member in members if member.experts is not None]
     quantized = [member for member in members if member.treatment.scheme is not None]
     notices = list(recipe.notes)
+    if kept_dense:
+        notices.append(
+            f"each {' and '.join(kept_dense)} stays dense, as vLLM does not load it quantized"
+        )
     replaced = {key for block in targets.blocks for key in block.replaced}
     storage: Storage = "packed" if compress else "unpacked"
     if not compress and (
@@ -76,16 +90,41 @@ def make_plan(
         head=targets.head,
         storage=storage,
         scheme=_most_common(quantized),
-        schemes=[] if storage == "plain" else _config_groups(quantized, compress),
+        schemes=[] if storage == "plain" else _config_groups(model_info, quantized, compress),
         open_target=recipe.target_bits if bits is None else None,
+        serve_tp=serve_tp,
+        serve_on=serve_on,
         notices=notices,
     )
     refuse_unmaskable(plan)
     require_servable(plan, serve_tp)
     if plan.open_target is not None:
         BitChoice(plan)  # it refuses a target that cannot be met
-    plan = replace(plan, transformers_problem=transformers_problem(planned_export(plan, targets)))
-    return replace(plan, notices=notices + _notices(plan, targets))
+    export = planned_export(plan, targets)
+    if problem := vllm_problem(export, serve_on):
+        if serve_on is not None:
+            raise InputError(f"--serve-on {serve_on}: vLLM {MISREAD}: {problem}")
+        problem = f"vLLM {MISREAD}: {problem}"
+    plan = replace(
+        plan,
+        transformers_problem=transformers_problem(export),
+        unserved_on=frozenset(gpu for fault in vllm_faults(export) for gpu in fault.gpus),
+    )
+    notices += _notices(plan, targets)
+    notices += [problem] if problem else []
+    return replace(plan, notices=notices + bias_notices(plan) + _type_notices(plan))
+
+
+def _type_notices(plan: Plan) -> list[str]:
+    dtype = plan.model_info.checkpoint.dtype
+    is_micro = any(grid_of(scheme).scale_format != "float" for scheme in plan.schemes)
+    is_decoded = is_micro and plan.storage == "packed" and plan.transformers_problem is None
+    if not is_decoded or dtype == torch.bfloat16:
+        return []
+    return [
+        "transformers decodes FP4 and MX weights to bfloat16 and this model is "
+        f'{str(dtype).removeprefix("torch.")}, so load the export there with dtype="bfloat16"'
+    ]
 
 
 def _notices(plan: Plan, targets: Targets) -> list[str]:
@@ -175,23 +214,26 @@ def _most_common(quantized: list[Member]) -> QuantizationScheme | None:
     return max((m.treatment.scheme for m in quantized), key=lambda s: counts[id(s)], default=None)
 
 
-def _config_groups(quantized: list[Member], compress: bool) -> list[QuantizationScheme]:
+def _config_groups(
+    model_info: ModelInfo, quantized: list[Member], compress: bool
+) -> list[QuantizationScheme]:
     """The `config_groups`. With several schemes each lists its modules, so order is irrelevant."""
     found: list[tuple[QuantizationScheme, list[str]]] = []
+    head = list(filter(None, [head_pattern(model_info.model)]))
     for member in quantized:
         names = next((names for scheme, names in found if scheme == member.treatment.scheme), None)
         if names is None:
             found.append((member.treatment.scheme, names := []))
         if member.experts is None:
-            names += [member.name, *member.matrices]
+            names += [member.name, *member.matrices, *(head if member.block == _HEAD else ())]
         else:  # servers put their own prefixes before the block's number
             parents = (member.name, next(iter(member.matrices)).rsplit(".", 2)[0])
             tails = (re.sub(r"^.*?(?=\.\d+\.)", "", parent) for parent in parents)
             names += [rf"re:.*{re.escape(tail)}(\.\d+\.\w+)?$" for tail in tails]
     # vLLM does not count the head as a `Linear`, so it must be named.
-    usual = ["Linear", *(member.name for member in quantized if member.block == _HEAD)]
+    usual = ["Linear", *(n for m in quantized if m.block == _HEAD for n in (m.name, *head))]
     # transformers takes the first group with a pattern for experts as that of all experts.
-    found.sort(key=lambda pair: not any(name.startswith("re:") for name in pair[1]))
+    found.sort(key=lambda pair: not any(n.startswith("re:") and n not in head for n in pair[1]))
     return [
         scheme.model_copy(
             update={

@@ -17,6 +17,7 @@ from workers.model.expert_layout import ExpertLayout
 from workers.model.targets import BlockPlan, Projection
 from workers.protocol import Storage, Task
 from workers.steps.step import StepPlan
+from workers.storage.interleaved import can_interleave
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ class Plan:
     schemes: list[QuantizationScheme]  # the export's `config_groups`
     open_target: float | None  # `target_bits`, until each layer's bits are chosen
     transformers_problem: str | None = None  # why stock transformers cannot load the export
+    serve_tp: int | None = None
+    serve_on: str | None = None
+    unserved_on: frozenset[str] = frozenset()  # the GPUs on which vLLM cannot load the export
     notices: list[str]
 
     def task(self, dtype: torch.dtype, folder: Path) -> Task:
@@ -78,6 +82,12 @@ class Plan:
     @property
     def corrects(self) -> bool:
         return self.recipe.correction and self.uses_hessians
+
+    @property
+    def interleaves_experts(self) -> bool:
+        members = (each for each in self.members if each.experts and each.experts.spec.interleaved)
+        solvers = (member.treatment.solver for member in members)
+        return any(can_interleave(each.grid, each.inputs is not None) for each in solvers)
 
     @property
     def source_bytes(self) -> int:

@@ -7,33 +7,18 @@ A plan and an export's folder are both described as an `Export`, so a run warns 
 import copy
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from compressed_tensors.quantization import QuantizationScheme
 from torch import nn
 from transformers import PreTrainedModel
 
+from orchestrator.planning.export_traits import Export
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.targets import Targets
+from orchestrator.planning.vllm_faults import vllm_problem
 from workers.compress.grid import Grid
 from workers.compress.packing import grid_of
 from workers.model.layout import Layout
-
-
-@dataclass(frozen=True, kw_only=True)
-class Export:
-    """What decides whether a reader loads an export rightly."""
-
-    model: Any  # with no weights
-    layout: Layout
-    schemes: list[QuantizationScheme]  # the config's groups
-    sparse_format: str | None
-    step_problems: list[str]  # transformers' with the other settings of the config
-    projections: dict[str, dict[str, QuantizationScheme]]  # the quantized ones, by block and name
-    experts: dict[str, QuantizationScheme | None]  # by module; None: they are only pruned
-    compressed: Collection[str]  # the keys of the quantized and pruned weights
-    is_packed: bool
 
 
 def planned_export(plan: Plan, targets: Targets) -> Export:
@@ -42,6 +27,10 @@ def planned_export(plan: Plan, targets: Targets) -> Export:
     return Export(
         model=plan.model_info.model,
         layout=plan.model_info.layout,
+        dtype=str(plan.model_info.checkpoint.dtype).removeprefix("torch."),
+        head=plan.head and schemes[plan.head.name],
+        cache_strategy={"fp8": "tensor", "fp8_head": "attn_head"}.get(plan.recipe.kv_cache or ""),
+        interleaves_experts=True,
         schemes=plan.schemes,
         sparse_format=plan.recipe.sparse_format,
         step_problems=list(filter(None, problems)),
@@ -94,7 +83,10 @@ def transformers_problem(export: Export) -> str | None:
 
 
 MISREAD = "cannot load this export"
-READERS: dict[str, Callable[[Export], str | None]] = {"transformers": transformers_problem}
+READERS: dict[str, Callable[[Export], str | None]] = {
+    "transformers": transformers_problem,
+    "vLLM": vllm_problem,
+}
 
 
 def reader_warnings(export: Export) -> list[str]:

@@ -39,6 +39,8 @@ def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | 
     if group is None or not group.quantizes:
         return Treatment(None, SolverSettings(grid=None, damping=recipe.damping, pruning=pruning))
     scheme = _scheme(group, bits)
+    if is_packed_for_vllm(recipe, group):
+        scheme.format = "pack-quantized"
     grid = grid_of(scheme)
     gptq = group.method == "gptq"
     inputs = scheme.input_activations
@@ -54,6 +56,36 @@ def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | 
         inputs=inputs and input_grid_of(inputs, group.observer or "minmax"),
     )
     return Treatment(scheme, solver)
+
+
+def is_packed_for_vllm(recipe: Recipe, group: Group) -> bool:
+    """Whether the library would store a byte for each weight, in a form that vLLM cannot load."""
+    if group.format or recipe.sparse_format or not group.quantizes:
+        return False
+    scheme = _scheme(group, None)
+    is_mixed = scheme.weights.type == "int" and scheme.input_activations is not None
+    return is_mixed and reads_packed(scheme) and not reads_unpacked(scheme)
+
+
+def reads_packed(scheme: QuantizationScheme) -> bool:
+    """Whether vLLM takes a Linear layer with integer weights and inputs as `pack-quantized`."""
+    inputs = scheme.input_activations
+    is_dynamic = inputs.dynamic is True and inputs.strategy in ("token", "group")
+    is_plain = inputs.type == "int" and inputs.symmetric and inputs.num_bits in (4, 8)
+    return is_dynamic and is_plain and grid_of(scheme).tile_rows == 1
+
+
+def reads_unpacked(scheme: QuantizationScheme) -> bool:
+    """The same, as `int-quantized`."""
+    weights = scheme.weights
+    inputs = scheme.input_activations
+    by_token = inputs.dynamic is True and inputs.strategy == "token"
+    if not weights.symmetric or inputs.num_bits != 8:
+        return False
+    if weights.num_bits == 4:
+        return by_token and weights.strategy in ("channel", "group")
+    is_w8 = weights.num_bits == 8 and weights.strategy in ("channel", "tensor")
+    return is_w8 and (by_token or not inputs.dynamic)
 
 
 def pruning_of(recipe: Recipe) -> Pruning | None:
@@ -79,18 +111,18 @@ def smoothing_of(recipe: Recipe) -> SmoothingSettings | None:
 
 def serving_notices(settings: SolverSettings) -> list[str]:
     grid = settings.grid
-    inputs = settings.inputs
     found = []
     if grid is None:
         return []
     if grid.kind == "int" and grid.group_size not in (None, *_SERVED_GROUP_SIZES):
-        found.append(f"vLLM's Marlin kernels take groups of 32, 64 or 128, not {grid.group_size}")
+        found.append(
+            f"vLLM's Marlin kernels take groups of 32, 64 or 128, not {grid.group_size}, which "
+            "need its Humming kernels, as in 0.35"
+        )
     if grid.tile_rows not in (None, 1) and (grid.tile_rows, grid.group_size) != (128, 128):
         found.append("vLLM's fastest FP8 kernels take blocks of 128 by 128")
-    if inputs and grid.kind == "int" and grid.bits == 8 and (grid.group_size or not grid.symmetric):
-        found.append("vLLM serves W8A8 only with symmetric weights and one scale per row")
-    if inputs and (grid.kind, inputs.grid.kind) == ("int", "float") and not grid.packed:
-        found.append("vLLM's W4AFP8 kernel takes packed weights, as in the ready recipe w4afp8")
+    if grid.kind == "int" and grid.bits not in (4, 8):
+        found.append("only vLLM's Humming kernels, as in 0.35, take other than 4 or 8 bits")
     if settings.negative_scales:
         found.append("vLLM is reported to misread negative scales when activations are int8")
     return found

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader
 from orchestrator.base.progress import duration
 from orchestrator.base.redaction import harmless, redact
 from orchestrator.report import charts
-from orchestrator.report.serving_command import serving_command
+from orchestrator.report.serving_command import serving_command, serving_hardware
 from workers.errors import size
 
 
@@ -36,6 +36,7 @@ def render_page(report: dict[str, Any]) -> str:
     html = environment.get_template("page.html").render(
         report={key: value for key, value in report.items() if value is not None},
         serving_command=serving_command(report, "."),
+        serving_hardware=serving_hardware(report),
         charts=charts,
     )
     # As ASCII, the page reads the same in whatever encoding it is written or served.

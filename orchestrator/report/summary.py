@@ -9,8 +9,8 @@ from typing import Any
 from orchestrator.base.progress import describe_loss, duration
 from orchestrator.export.finishing import count_zeros
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.serving import serving_sizes
-from orchestrator.report.serving_command import serving_command
+from orchestrator.planning.serving import serving_setup, serving_sizes
+from orchestrator.report.serving_command import serving_command, serving_hardware
 from workers.errors import RunError, size, some
 from workers.protocol import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
 
@@ -40,6 +40,7 @@ def model_figures(plan: Plan, modules: list[ModuleRecord]) -> dict[str, Any]:
         "recipe": plan.recipe.model_dump(mode="json"),
         "loads_in_transformers": plan.transformers_problem is None,
         "serve_tp": serving_sizes(plan),
+        "serving": serving_setup(plan),
         "source_bytes": plan.source_bytes,
         "bits_per_weight": bits and round(bits, 4),
         "sparsity": count_zeros(modules, "sparsity"),
@@ -103,9 +104,15 @@ def closing_summary(report: dict[str, Any], out: str | Path) -> str:
     command = serving_command(report, str(out))
     if masked := (report.get("recipe") or {}).get("sparse_format"):
         rows.append(("serve", f"only with compressed-tensors up to 0.14, which reads {masked}"))
+    elif report.get("serving", {}) is None:
+        rows.append(("serve", "vLLM cannot load this export; a warning says why"))
     else:
         rows.append(("serve", command or "no tensor-parallel size fits these weights"))
-    if not masked and len(sizes := report.get("serve_tp") or ()) > 1:
+    if hardware := serving_hardware(report):
+        rows.append(("", f"on {hardware}"))
+    least = (report.get("serving") or {}).get("tensor_parallel", 1)
+    sizes = [each for each in report.get("serve_tp") or () if each >= least]
+    if command and not masked and len(sizes) > 1:
         rows.append(("", f"--tensor-parallel-size may be {', '.join(map(str, sizes))}"))
     if not report.get("loads_in_transformers", True):
         rows.append(("note", "transformers cannot load this export; a warning says why"))

@@ -23,9 +23,10 @@ from orchestrator.planning.counting import refuse_unmasked
 from orchestrator.planning.hub import find
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.serving import serving_sizes
+from orchestrator.planning.serving import serving_setup, serving_sizes
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import with_history
+from orchestrator.report.serving_command import serving_command, serving_hardware
 from orchestrator.schedules.registry import schedule_for
 from orchestrator.schedules.schedule import Schedule
 from orchestrator.schedules.sensitivity import probed_tokens
@@ -44,7 +45,7 @@ def dry_run(
     notices += source.notices
     model_info = ModelInfo.of(source, job).check()
     recipe = with_history(recipe, source.folder)
-    plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
+    plan = make_plan(model_info, recipe, job.compress, job.serve_tp, serve_on=job.serve_on)
     samples = model_info.encode(rows, job.seq_len) if rows and recipe.needs_data else None
     if samples is not None:
         refuse_unmasked(plan, samples)
@@ -106,6 +107,8 @@ def dry_run(
         "output_bytes": plan.output_bytes,
         "copied_bytes": model_info.side_files.nbytes,
         "serve_tp": serving_sizes(plan),
+        "serving": serving_setup(plan),
+        "trust_remote_code": job.trust_remote_code,
         **requirements.figures(on_ray=costs.workers > 1 or job.address is not None),
         **estimate.traffic(),
         "seconds": round(estimate.seconds(), 1),
@@ -149,6 +152,7 @@ def describe(plan: dict[str, Any]) -> str:
         "network": "{network_bytes} between workers; with no shared disk, source and output too",
         "output": "{output_bytes}, from {source_bytes}; {copied_bytes} of it is copied files",
         "serves at": "tensor-parallel size {sizes}",
+        "serve with": "{serve}",
         "time": "about {time} (estimated); workers past {useful_workers} would not help",
         "bound by": "{bound_by}. With {best_change} it would take about {changed}",
     }
@@ -160,5 +164,7 @@ def describe(plan: dict[str, Any]) -> str:
     if plan["fetched_bytes"]:
         rows["disk"] += "; {fetched_bytes} on a node that gets the model from the driver"
     words["sizes"] = ", ".join(map(str, plan["serve_tp"]))
+    command = serving_command(plan, "DIR")
+    words["serve"] = f"{command}, on {serving_hardware(plan)}" if command else "see the warning"
     lines = [f"{name:<15}{text.format(**plan | shown | words)}" for name, text in rows.items()]
     return "\n".join(lines + [f"warning: {notice}" for notice in plan["notices"]])

@@ -121,7 +121,7 @@ def plan_run(
     model_info = ModelInfo.of(source, job)
     model_info.encoder.day = day or model_info.encoder.day
     model_info.check(model_info.encoder.small_examples(used) if used else [])
-    plan = make_plan(model_info, recipe, job.compress, job.serve_tp)
+    plan = make_plan(model_info, recipe, job.compress, job.serve_tp, serve_on=job.serve_on)
     schedule = schedule_for(job, plan)
     samples = model_info.encode(used, job.seq_len) if used else None
     if samples is not None:

@@ -22,6 +22,7 @@ def main() -> int:
     add("--gpu", nargs="+", type=str.upper, choices=CAPABILITIES, default=list(CAPABILITIES))
     add("--tp", nargs="+", type=int, default=[1], help="tensor-parallel sizes, as the last rank")
     add("--expert-parallel", action="store_true")
+    add("--moe-backend", help="as vLLM's flag")
     add("--draft", action="store_true", help="load the multi-token-prediction layers instead")
     add("--towers", action="store_true", help="load the vision towers too")
     add("--source", nargs="+", type=_folder, help="the unquantized model: one, or one an export")
@@ -35,9 +36,10 @@ def main() -> int:
     if min(args.tp) < 1:
         parser.error("--tp must be at least 1")
     right = True
+    flags = (args.expert_parallel, args.draft, args.towers, args.moe_backend)
     with judges(args.gpu, args.verbose) as panel:
         answers = [
-            judge.ask(Request(export, source, tp, args.expert_parallel, args.draft, args.towers))
+            judge.ask(Request(export, source, tp, *flags))
             for export, source in zip(args.exports, sources, strict=True)
             for tp in args.tp
             for judge in panel.values()

@@ -9,6 +9,26 @@ _SIZES = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 2, "layers
 MODELS: dict[str, dict[str, Any]] = {
     "dense": {"family": "llama", "intermediate_size": 256, **_SIZES},
     "experts": {"family": "qwen3_moe", "moe_intermediate_size": 256, **_SIZES},
+    "gpt-oss": {"family": "gpt_oss", "intermediate_size": 256, **_SIZES, "head_dim": 64},
+    "narrow-heads": {"family": "llama", "intermediate_size": 256, **_SIZES, "head_dim": 32},
+    "multimodal": {"family": "gemma3"},
+}
+# Laid over the text model's config.
+TEXT_SIZES = {"multimodal": {"hidden_size": 128, "head_dim": 64}}
+# These models have only the cases that bear on what is particular to them.
+_FEW = {
+    "gpt-oss": (
+        "W4A16",
+        "W3A16",
+        "W4A16_ASYM",
+        "W8A8",
+        "FP8_DYNAMIC",
+        "MXFP4A16",
+        "head",
+        "fp8-kv-cache",
+    ),
+    "narrow-heads": ("FP8_BLOCK",),
+    "multimodal": ("head",),
 }
 _INTEGER = [f"W{bits}A{inputs}" for inputs in (16, 8, 4) for bits in range(2, min(inputs, 8) + 1)]
 _OTHER = [
@@ -25,6 +45,12 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "cache-by-head": {"scheme": "FP8_DYNAMIC", "kv_cache": "fp8_head"},
     "head": {"scheme": "W4A16", "groups": [{"targets": ["lm_head"], "scheme": "W8A16"}]},
 }
+
+
+def every() -> dict[str, dict[str, Any]]:
+    """Keywords of `quantize`, by `model/settings`."""
+    known = settings()
+    return {f"{model}/{name}": known[name] for model in MODELS for name in _FEW.get(model, known)}
 
 
 def settings() -> dict[str, dict[str, Any]]:

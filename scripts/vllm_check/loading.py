@@ -89,6 +89,8 @@ def load(folder: Path, request: Request) -> Loaded:
 
 def _engine_config(folder: Path, request: Request) -> Any:
     options: dict[str, Any] = {}
+    if request.moe_backend:
+        options["moe_backend"] = request.moe_backend
     if request.draft:
         options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
     if "vision_config" in json.loads((folder / "config.json").read_text()):

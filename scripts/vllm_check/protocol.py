@@ -17,3 +17,4 @@ class Request:
     expert_parallel: bool = False
     draft: bool = False  # the multi-token-prediction layers, and not the model
     towers: bool = False
+    moe_backend: str | None = None  # as vLLM's flag

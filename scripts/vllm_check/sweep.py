@@ -31,8 +31,19 @@ class Export:
 
 
 def announced(export: Export, gpu: str) -> bool:
-    """Whether Shardline says that vLLM cannot serve the export on this GPU."""
-    return any("vLLM cannot" in notice for notice in export.report["notices"])
+    """Whether `--serve-on` refuses this GPU. The run's own notice must say the same."""
+    from orchestrator import InputError, plan_job
+
+    try:
+        options = {name: value for name, value in export.options.items() if name != "data"}
+        plan_job(export.source, serve_on=gpu, gpu=gpu, workers=1, quiet=True, **options)
+    except InputError as refusal:
+        why = str(refusal).partition("vLLM cannot load this export: ")[2]
+        notices = " ".join(export.report["notices"])
+        if not why or not all(each in notices for each in why.split(". Also, ")):
+            raise
+        return True
+    return False
 
 
 def fault(verdict: Verdict, was_announced: bool) -> str | None:
@@ -51,7 +62,11 @@ def make_exports(chosen: dict[str, dict[str, Any]], root: Path) -> Iterator[Expo
     from orchestrator.recipe import Recipe, load_recipe
     from scripts import tiny
 
-    for model, sizes in cases.MODELS.items():
+    for model in {name.partition("/")[0] for name in chosen}:
+        sizes = cases.MODELS[model]
+        if text := cases.TEXT_SIZES.get(model):
+            config = tiny.tiny_model(**sizes).config.text_config
+            sizes = sizes | {"text_config": config.to_dict() | text}
         tiny.save_tiny(folder=root / model, dtype=torch.bfloat16, **sizes)
     for name, options in chosen.items():
         source = root / name.partition("/")[0]
@@ -65,13 +80,21 @@ def make_exports(chosen: dict[str, dict[str, Any]], root: Path) -> Iterator[Expo
         yield Export(name, source, folder, options, report)
 
 
-def ask(export: Export, panel: dict[str, Judge], turn: int) -> list[Future[Verdict]]:
-    """Each GPU loads it whole. They take turns to load it as a last rank, to save time."""
+def form_of(export: Export) -> str:
+    """Exports of one form differ only in their values, so vLLM treats them alike."""
+    files = ("config.json", "model.safetensors.index.json")
+    return "".join((export.folder / name).read_text() for name in files)
+
+
+def ask(export: Export, panel: dict[str, Judge], turn: int, is_new: bool) -> list[Future[Verdict]]:
+    """Each GPU loads a new form whole. They take turns at the other loads, to save time."""
     folder = str(export.folder)
     source = str(export.source)
+    if not is_new:
+        return [list(panel.values())[turn % len(panel)].ask(Request(folder, source))]
     answers = [judge.ask(Request(folder, source)) for judge in panel.values()]
-    if 2 in export.report["serve_tp"]:
-        splits = (False, True) if export.name.startswith("experts/") else (False,)
+    if 2 in export.report["serve_tp"] and export.report["serving"]:
+        splits = (False, True) if export.report["tokens_per_expert"] else (False,)
         for expert_parallel in splits:
             judge = list(panel.values())[(turn + expert_parallel) % len(panel)]
             answers.append(judge.ask(Request(folder, source, 2, expert_parallel)))
@@ -93,7 +116,7 @@ def main() -> int:
     add("--gpu", nargs="+", type=str.upper, choices=CAPABILITIES, default=list(CAPABILITIES))
     add("--keep", type=Path, help="a folder in which to leave the exports, and verdicts.jsonl")
     args = parser.parse_args()
-    every = {f"{m}/{name}": each for m in cases.MODELS for name, each in cases.settings().items()}
+    every = cases.every()
     for pattern in args.cases:
         if not fnmatch.filter(every, pattern):
             parser.error(f"no case matches {pattern}. There are {' '.join(every)}")
@@ -101,12 +124,17 @@ def main() -> int:
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch, judges(args.gpu) as panel:
         root = args.keep or Path(scratch)
-        exports = enumerate(make_exports(chosen, root))
-        asked = [(export, ask(export, panel, turn)) for turn, export in exports]
+        asked = []
+        forms = set()
+        for turn, export in enumerate(make_exports(chosen, root)):
+            form = form_of(export)
+            asked.append((export, ask(export, panel, turn, form not in forms)))
+            forms.add(form)
         verdicts = []
         for export, answers in asked:
-            said = {gpu: announced(export, gpu) for gpu in panel}
-            for verdict in (answer.result() for answer in answers):
+            loads = [answer.result() for answer in answers]
+            said = {gpu: announced(export, gpu) for gpu in {each["gpu"] for each in loads}}
+            for verdict in loads:
                 problem = fault(verdict, said[verdict["gpu"]])
                 verdicts.append({"case": export.name, "fault": problem, **verdict})
                 if problem:

@@ -12,6 +12,7 @@ from workers.compress.solver import SolverSettings
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 from workers.storage.headers import read_header
+from workers.storage.interleaved import as_separate
 from workers.storage.shards import Shard
 from workers.storage.store import ReadOnlyStore
 
@@ -19,7 +20,8 @@ from workers.storage.store import ReadOnlyStore
 class Committed:
     def __init__(self, folder: Path, shards: list[Shard], store: ReadOnlyStore) -> None:
         headers = (read_header(folder / shard.file, store) for shard in shards)
-        self._tensors = {name: tensor for header in headers for name, tensor in header.items()}
+        stored = {name: tensor for header in headers for name, tensor in header.items()}
+        self._tensors = as_separate(stored)
 
     def tensor(self, key: str) -> Tensor:
         return self._tensors[key].read()

@@ -26,6 +26,7 @@ from workers.protocol import (
     Task,
 )
 from workers.storage.checkpoint import Checkpoint
+from workers.storage.interleaved import can_interleave, interleaved_key
 
 
 class BlockWriter:
@@ -52,17 +53,10 @@ class BlockWriter:
         """`rounding` is that of the matrix's input, and `source` the weight it was solved from."""
         task = self._task
         settings = settings or task.solver
-        record = _record(stem, self._result.index, solution, tokens, settings)
-        if source is not None and existing_mask(source) is not None:
-            record = replace(record, source_sparsity=zero_share(source))
-        masked = task.sparse_format is not None and (bool(settings.pruning) or not task.prunes)
-        if masked or settings.pruning or record.source_sparsity:
-            dense = solution.quantized.dense()
-            structure = "2:4" if is_two_of_four(dense) else "unstructured"
-            record = replace(record, sparsity=zero_share(dense), structure=structure)
+        record = self._describe(stem, solution, tokens, settings, source)
         with self._timeline.phase("write"):
             stored = _stored(solution.quantized, settings, rounding, task.storage)
-            if masked and task.sparse_format is not None:
+            if self._is_masked(settings) and task.sparse_format is not None:
                 if task.sparse_format == "sparse-24-bitmask" and record.structure != "2:4":
                     raise InputError(f"{stem} is not 2:4 sparse, as sparse-24-bitmask needs")
                 stored |= to_bitmask(stored.pop("weight"), task.sparse_format)
@@ -82,6 +76,13 @@ class BlockWriter:
         source: Tensor,
     ) -> None:
         bias = layout.read_bias(leaf, expert)
+        if layout.spec.interleaved and can_interleave(settings.grid, settings.inputs is not None):
+            self._add_interleaved(layout.pieces(leaf, expert)[0].stem, solution, settings, bias)
+            for piece in layout.pieces(leaf, expert):
+                own = solution.rows(piece.rows)
+                record = self._describe(piece.stem, own, tokens, settings, source[piece.rows])
+                self._result.modules.append(replace(record, expert=expert))
+            return
         for piece in layout.pieces(leaf, expert):
             own = source[piece.rows]
             self.add(piece.stem, solution.rows(piece.rows), tokens, expert, settings, rounding, own)
@@ -104,6 +105,38 @@ class BlockWriter:
         return self._context.uploader.after_writing(
             lambda: replace(self._result, shards=shards.result())
         )
+
+    def _is_masked(self, settings: SolverSettings) -> bool:
+        task = self._task
+        return task.sparse_format is not None and (bool(settings.pruning) or not task.prunes)
+
+    def _describe(
+        self,
+        stem: str,
+        solution: Solution,
+        tokens: int,
+        settings: SolverSettings,
+        source: Tensor | None,
+    ) -> ModuleRecord:
+        record = _record(stem, self._result.index, solution, tokens, settings)
+        if source is not None and existing_mask(source) is not None:
+            record = replace(record, source_sparsity=zero_share(source))
+        if self._is_masked(settings) or settings.pruning or record.source_sparsity:
+            dense = solution.quantized.dense()
+            structure = "2:4" if is_two_of_four(dense) else "unstructured"
+            record = replace(record, sparsity=zero_share(dense), structure=structure)
+        return record
+
+    def _add_interleaved(
+        self, stem: str, solution: Solution, settings: SolverSettings, bias: Tensor | None
+    ) -> None:
+        """The model's own matrix already has its rows in that order."""
+        assert bias is not None
+        with self._timeline.phase("write"):
+            stored = _stored(solution.quantized, settings, None, self._task.storage)
+            for suffix, tensor in (stored | {"bias": bias}).items():
+                if key := interleaved_key(stem, suffix):
+                    self._add(key, tensor)
 
     def _add(self, key: str, tensor: Tensor) -> None:
         self.shards.add(key, tensor)

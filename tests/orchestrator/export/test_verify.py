@@ -26,6 +26,7 @@ JOBS = {
     "mixed": ("llama", {"tie_word_embeddings": True}, {"group_size": 32, "recipe": MIXED}),
     "experts": ("deepseek_v3", {}, {"group_size": 16, "scheme": "W4A16_ASYM"}),
     "stacked": ("gpt_oss", {}, {"scheme": "MXFP4A16"}),
+    "interleaved": ("gpt_oss", {}, {"group_size": 32}),
     "static": ("qwen3", {}, {"scheme": "FP8", "kv_cache": "fp8", "data": token_rows([16])}),
 }
 SIDE_FILES = {
@@ -182,9 +183,12 @@ def test_random_damage_fails_with_its_cause(export, tmp_path, name):
 @pytest.mark.parametrize("name", JOBS)
 def test_a_sound_export_passes_with_no_report_and_warns_as_its_run_did(export, tmp_path, name):
     out = shutil.copytree(export(name), tmp_path / "out")
-    loads = read(out / REPORT)["loads_in_transformers"]
+    report = read(out / REPORT)
+    loads = report["loads_in_transformers"]
     warnings = verify(out)["notices"]
-    assert [each.split(":")[0] for each in warnings] == (
+    of_vllm = [each for each in report["notices"] if each.startswith("vLLM cannot")]
+    assert warnings[int(not loads) :] == of_vllm
+    assert [each.split(":")[0] for each in warnings if each not in of_vllm] == (
         [] if loads else ["transformers cannot load this export"]
     )
     (out / REPORT).write_text("{")

@@ -24,7 +24,9 @@ EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 
 
 def assert_vllm_can_load(export, source):
-    tensors, original = read_tensors(export), read_tensors(source)
+    # gpt-oss's interleaved experts have tests of their own.
+    tensors = {k: v for k, v in read_tensors(export).items() if not re.search(r"\.w(13|2)_", k)}
+    original = read_tensors(source)
     config = json.loads((export / "config.json").read_text())["quantization_config"]
     (group,) = config["config_groups"].values()
     assert (config["quant_method"], group["targets"]) == ("compressed-tensors", ["Linear"])

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from orchestrator import evaluate, quantize, verify
 from orchestrator.page import render_page
 from orchestrator.recipe import load_recipe
-from scripts.readback import check_export
+from orchestrator.run import fingerprint
+from scripts.readback import check_export, read_tensors
 
 RELEASED = Path(__file__).parents[2] / "released"
 JOBS = json.loads((RELEASED / "runs/jobs.json").read_text())
@@ -71,7 +72,10 @@ def unfinished(name, out):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_an_unfinished_run_goes_on_from_its_snapshot(name, tmp_path):
+def test_an_unfinished_run_goes_on_from_its_snapshot(name, tmp_path, monkeypatch):
+    # This fix would discard the gpt-oss run, whose snapshot and shards must still be understood.
+    others = [fix for fix in fingerprint.FIXES if fix.name != "interleaved-experts"]
+    monkeypatch.setattr(fingerprint, "FIXES", others)
     options = dict(JOBS[name]["options"])
     options["data"] = RELEASED / options["data"]
     # As after a checkout, the model's files have new dates.
@@ -95,3 +99,13 @@ def test_an_unfinished_run_goes_on_from_its_snapshot(name, tmp_path):
     packed = [key for key in expected if key.endswith("weight_packed")]
     same = [(ours[key] == expected[key]).float().mean() for key in packed]
     assert sum(same) / len(same) > 0.9
+
+
+def test_an_unfinished_gpt_oss_run_is_done_again_in_the_form_that_vllm_loads(tmp_path):
+    options = dict(JOBS["sequential-gpt-oss"]["options"])
+    options |= {name: RELEASED / options[name] for name in ("data", "model")}
+    out = tmp_path / "out"
+    unfinished("sequential-gpt-oss", out)
+    report = quantize(out=out, **options)
+    assert report["resumed_blocks"] == 0 and "interleaved-experts" in str(report["notices"])
+    assert not [key for key in read_tensors(out) if "gate_proj" in key]

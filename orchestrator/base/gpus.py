@@ -1,0 +1,54 @@
+"""The GPUs that `--gpu` and `--serve-on` can name."""
+
+from typing import NamedTuple
+
+from workers.errors import InputError
+
+GIB = 1 << 30
+
+
+class Rates(NamedTuple):
+    """Per second, as sustained."""
+
+    products: float  # operations in the compute type
+    solver: float  # operations in float32
+    searched: float  # weights whose scales are searched
+    columns: float  # that the solver rounds one after another
+    local_bytes: float  # between two workers of a node
+
+
+class Gpu(NamedTuple):
+    capability: int  # CUDA's compute capability: 90 is 9.0
+    memory: int
+    tensor_tflops: float  # dense bfloat16, from the maker's data sheet, as are the next
+    float32_tflops: float
+    bus_gigabytes: float = 32  # a second and each way: PCIe 4 by 16
+
+    @property
+    def rates(self) -> Rates:
+        """Half of the sheet's figures. These have not been measured."""
+        return Rates(self.tensor_tflops * 5e11, self.float32_tflops * 5e11, 1e10, 2e5, 2e10)
+
+
+GPUS = {
+    "a10": Gpu(86, 22 * GIB, 125, 31),
+    "a100-40": Gpu(80, 39 * GIB, 312, 19.5),
+    "a100": Gpu(80, 79 * GIB, 312, 19.5),
+    "b200": Gpu(100, 178 * GIB, 2250, 75, 64),
+    "h100": Gpu(90, 79 * GIB, 989, 67, 64),
+    "h200": Gpu(90, 139 * GIB, 989, 67, 64),
+    "l4": Gpu(89, 22 * GIB, 121, 30),
+    "l40s": Gpu(89, 44 * GIB, 362, 91),
+}
+
+
+def gpu_like(device: str) -> str:
+    """The known GPU that a device's name means. An unknown one is taken for an A100."""
+    name = max((name for name in GPUS if name in device.lower()), key=len, default="a100")
+    return "a100-40" if name == "a100" and "40" in device else name
+
+
+def known_gpu(name: str) -> Gpu:
+    if name not in GPUS:
+        raise InputError(f"no GPU is called {name!r}; the plan knows {', '.join(GPUS)}")
+    return GPUS[name]
