@@ -37,14 +37,17 @@ def serving_sizes(plan: Plan, expert_parallel: bool = False) -> list[int]:
 
 
 def require_servable(plan: Plan, size: int | None) -> None:
-    if size is None or _obstacles(plan, False)(size) is None:
+    """Expert parallelism counts only with `--serve-on`, which asks for a whole serve line."""
+    if size is None or (reason := _obstacles(plan, False)(size)) is None:
         return
-    if (reason := _obstacles(plan, True)(size)) is not None:
-        sizes = sorted({*serving_sizes(plan), *serving_sizes(plan, True)})
-        raise InputError(
-            f"the export could not be served at tensor-parallel size {size}: {reason}. Sizes that "
-            f"work: {', '.join(map(str, sizes))}"
-        )
+    if _obstacles(plan, True)(size) is None:
+        if plan.serve_on is not None:
+            return
+        reason += "; with --serve-on, it is served with expert parallelism"
+    raise InputError(
+        f"the export could not be served at tensor-parallel size {size}: {reason}. Sizes that "
+        f"work: {', '.join(map(str, serving_sizes(plan)))}"
+    )
 
 
 def serving_setup(plan: Plan) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "dense": {"family": "llama", "intermediate_size": 256, **_SIZES},
     "experts": {"family": "qwen3_moe", "moe_intermediate_size": 256, **_SIZES},
     "gpt-oss": {"family": "gpt_oss", "intermediate_size": 256, **_SIZES, "head_dim": 64},
-    "narrow-heads": {"family": "llama", "intermediate_size": 256, **_SIZES, "head_dim": 32},
+    "narrow-heads": {"family": "llama", "hidden_size": 128, "head_dim": 32, "layers": 1},
     "multimodal": {"family": "gemma3"},
 }
 # Laid over the text model's config.

@@ -79,8 +79,8 @@ class BlockWriter:
         if layout.spec.interleaved and can_interleave(settings.grid, settings.inputs is not None):
             self._add_interleaved(layout.pieces(leaf, expert)[0].stem, solution, settings, bias)
             for piece in layout.pieces(leaf, expert):
-                own = solution.rows(piece.rows)
-                record = self._describe(piece.stem, own, tokens, settings, source[piece.rows])
+                part = solution.rows(piece.rows)
+                record = self._describe(piece.stem, part, tokens, settings, source[piece.rows])
                 self._result.modules.append(replace(record, expert=expert))
             return
         for piece in layout.pieces(leaf, expert):

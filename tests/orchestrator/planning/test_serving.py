@@ -155,6 +155,7 @@ def test_the_serve_line_has_the_gpus_that_the_weights_need(tiny, tmp_path, monke
     assert flags() == ["--tensor-parallel-size", "4", "--pipeline-parallel-size", "2"]
     shrink(1)
     groups = [{"targets": ["re:.*experts.*"], "scheme": "W4A16", "group_size": 128}]
+    assert flags(groups=groups, serve_tp=4)[1:] == ["4", "--enable-expert-parallel"]
     report = quantize(source, tmp_path / "out", serve_on="l4", groups=groups, **options)
     for text in (closing_summary(report, "out"), render_page(report)):
         assert "--tensor-parallel-size 2 --enable-expert-parallel" in text and "2 x L4" in text
