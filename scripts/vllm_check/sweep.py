@@ -6,6 +6,7 @@ then it must not.
 
 import argparse
 import fnmatch
+import gc
 import json
 import sys
 import tempfile
@@ -68,6 +69,7 @@ def make_exports(chosen: dict[str, dict[str, Any]], root: Path) -> Iterator[Expo
             config = tiny.tiny_model(**sizes).config.text_config
             sizes = sizes | {"text_config": config.to_dict() | text}
         tiny.save_tiny(folder=root / model, dtype=torch.bfloat16, **sizes)
+    gc.freeze()  # else each collection walks through all that torch and transformers hold
     for name, options in chosen.items():
         source = root / name.partition("/")[0]
         folder = root / name.replace("/", "-")
@@ -146,6 +148,7 @@ def main() -> int:
         f"{len(asked)} exports, {len(verdicts)} loads: {right} right, {faults} faults, "
         f"in {time.perf_counter() - started:.0f} s"
     )
+    gc.unfreeze()  # Triton would report its frozen objects as leaked
     return 1 if faults else 0
 
 
