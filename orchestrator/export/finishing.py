@@ -18,6 +18,7 @@ from workers.passes.head import HeadPass
 from workers.protocol import BlockResult, ModuleRecord, Task
 from workers.storage.durable import checksum
 from workers.storage.headers import read_json
+from workers.storage.interleaved import interleaved_key, is_interleaved
 from workers.worker import Worker
 
 
@@ -52,8 +53,7 @@ def write_export(
     stems = {*plan.matrices, *(stem for matrix in plan.mtp for stem in matrix.shapes)}
     for index in sorted(blocks):
         weights.commit(folder, blocks[index].shards)
-    forms = ("weight", "weight_packed", "bitmask")
-    if lost := [s for s in sorted(stems) if not any(f"{s}.{form}" in weights for form in forms)]:
+    if lost := [stem for stem in sorted(stems) if not _is_written(stem, weights)]:
         raise RunError(f"no worker wrote {some(lost)}")
     modules = [module for result in blocks.values() for module in result.modules]
     files = assemble.complete(
@@ -76,9 +76,15 @@ def write_export(
         name
         for name in weights.keys() - plan.model_info.checkpoint.tensors.keys()
         if name.rpartition(".")[0] not in stems and not name.endswith(CACHE_SCALES)
+        if not is_interleaved(name)
     ]
     contents = describe_contents(plan.model_info, weights, folder, [*files, RECIPE], added)
     return contents | {"unmatched_tensors": unmatched_after(plan, contents["unmatched_tensors"])}
+
+
+def _is_written(stem: str, weights: GlobalWeightsMap) -> bool:
+    keys = [f"{stem}.{form}" for form in ("weight", "weight_packed", "bitmask")]
+    return any(key in weights for key in (*keys, interleaved_key(stem, "weight_packed")))
 
 
 def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:

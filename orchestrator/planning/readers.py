@@ -7,15 +7,15 @@ A plan and an export's folder are both described as an `Export`, so a run warns 
 import copy
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from compressed_tensors.quantization import QuantizationScheme
 from torch import nn
 from transformers import PreTrainedModel
 
+from orchestrator.planning.export_traits import Export
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.targets import Targets
+from orchestrator.planning.vllm_faults import vllm_problem
 from workers.compress.grid import Grid
 from workers.compress.packing import grid_of
 from workers.model.caches import heads_differ_by_layer
@@ -24,28 +24,16 @@ from workers.model.layout import Layout
 from workers.model.pieces import stored_stems
 
 
-@dataclass(frozen=True, kw_only=True)
-class Export:
-    """What decides whether a reader loads an export rightly."""
-
-    model: Any  # with no weights
-    layout: Layout
-    schemes: list[QuantizationScheme]  # the config's groups
-    sparse_format: str | None
-    step_problems: list[str]  # transformers' with the other settings of the config
-    projections: dict[str, dict[str, QuantizationScheme]]  # the quantized ones, by block and name
-    experts: dict[str, QuantizationScheme | None]  # by module; None: they are only pruned
-    compressed: Collection[str]  # the keys of the quantized and pruned weights
-    is_packed: bool
-    quantizes_cache: bool = False
-
-
 def planned_export(plan: Plan, targets: Targets) -> Export:
     schemes = {member.name: member.treatment.scheme for member in plan.members}
     problems = (step.transformers_problem(bool(plan.schemes)) for step in plan.steps)
     return Export(
         model=plan.model_info.model,
         layout=plan.model_info.layout,
+        dtype=str(plan.model_info.checkpoint.dtype).removeprefix("torch."),
+        head=plan.head and schemes[plan.head.name],
+        cache_strategy={"fp8": "tensor", "fp8_head": "attn_head"}.get(plan.recipe.kv_cache or ""),
+        interleaves_experts=True,
         schemes=plan.schemes,
         sparse_format=plan.recipe.sparse_format,
         step_problems=list(filter(None, problems)),
@@ -56,7 +44,6 @@ def planned_export(plan: Plan, targets: Targets) -> Export:
         experts={m.name: m.treatment.scheme for m in plan.members if m.experts is not None},
         compressed={key for block in targets.blocks for key in block.replaced},
         is_packed=plan.storage == "packed",
-        quantizes_cache=bool(plan.recipe.kv_cache),
     )
 
 
@@ -65,7 +52,7 @@ def transformers_problem(export: Export) -> str | None:
         return f"it has no reader for {export.sparse_format}"
     if export.step_problems:
         return export.step_problems[0]
-    if export.quantizes_cache and heads_differ_by_layer(export.model):
+    if export.cache_strategy and heads_differ_by_layer(export.model):
         return "it fails on a quantized cache where the heads differ between layers"
     if not export.schemes:
         return None
@@ -103,7 +90,10 @@ def transformers_problem(export: Export) -> str | None:
 
 
 MISREAD = "cannot load this export"
-READERS: dict[str, Callable[[Export], str | None]] = {"transformers": transformers_problem}
+READERS: dict[str, Callable[[Export], str | None]] = {
+    "transformers": transformers_problem,
+    "vLLM": vllm_problem,
+}
 
 
 def reader_warnings(export: Export) -> list[str]:
