@@ -9,16 +9,10 @@ from typing import Any
 
 import psutil
 
+from orchestrator.base.gpus import GIB, GPUS, gpu_like, known_gpu
 from orchestrator.base.settings import PlanRequest
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.forecast.hardware import (
-    GIB,
-    GPUS,
-    Hardware,
-    WorkerHardware,
-    gpu_like,
-    known_gpu,
-)
+from orchestrator.forecast.hardware import Hardware, WorkerHardware
 from workers.errors import InputError
 from workers.runtime.budget import Budget
 from workers.runtime.gpus import usable_gpus

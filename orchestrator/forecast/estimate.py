@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from orchestrator.base.gpus import Rates
 from orchestrator.forecast.costs import CostModel
-from orchestrator.forecast.hardware import Hardware, Rates
+from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.memory import worker_memory
 from workers.runtime.budget import Budget
 

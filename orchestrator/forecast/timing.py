@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.forecast.hardware import Rates
+from orchestrator.base.gpus import Rates
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from workers.compress.cholesky import PANEL
 from workers.steps.solving import MIN_ROWS, is_factored_by_panels

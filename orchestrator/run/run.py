@@ -193,7 +193,10 @@ class Run:
             chosen = measure_bits(self._pool, before, spec, prepared.samples, self._progress)
             self._journal.note(precisions=chosen)
         bits = {name: each["bits"] for name, each in self._journal.notes["precisions"].items()}
-        prepared.plan = make_plan(before.model_info, before.recipe, self._job.compress, bits=bits)
+        job = self._job
+        prepared.plan = make_plan(
+            before.model_info, before.recipe, job.compress, job.serve_tp, bits, job.serve_on
+        )
         self._progress.say(describe_choice(prepared.plan, bits))
         self._progress.notice(*(n for n in prepared.plan.notices if n not in before.notices))
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.base.gpus import GPUS
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.costs import CostModel
-from orchestrator.forecast.hardware import GPUS, Hardware
+from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.timing import block_cost
 from orchestrator.forecast.workload import Workload
 from orchestrator.planning.plan import Plan

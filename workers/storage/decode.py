@@ -18,6 +18,7 @@ from workers.errors import InputError, some
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.encoded import Encoded, Part
 from workers.storage.headers import StoredTensor
+from workers.storage.interleaved import as_separate
 from workers.storage.scaled import EXPONENTS, FP4_PAIRS, FP8, Scaled
 
 T = TypeVar("T")
@@ -118,7 +119,7 @@ def dense_view(
         decoded = _scaled_weights(stored, settings.get("weight_block_size"), dtype)
         decoded |= _mxfp4_stacks(stored, dtype)
     elif method == "compressed-tensors":
-        stored = without_bitmasks(stored, settings.get("sparsity_config") or {})
+        stored = without_bitmasks(as_separate(stored), settings.get("sparsity_config") or {})
         decoded = _compressed_weights(stored, settings, dtype)
     else:
         raise InputError(
