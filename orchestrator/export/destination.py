@@ -146,6 +146,10 @@ class Destination:
             if path.match(pattern):
                 DISK.delete(path)
 
+    def discard(self, files: Iterable[str]) -> None:
+        """Remove shards that later ones have replaced in the journal."""
+        ownership.delete(self.partial, self._written().intersection(files))
+
     def record(self, names: Iterable[str]) -> None:
         """Note that these files in `partial` are ours, before they are written."""
         with self._ledger.open("a", encoding="utf-8") as file:

@@ -38,6 +38,13 @@ class Member:
     def numel(self) -> int:
         return sum(rows * columns for rows, columns in self.matrices.values())
 
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether it is stored as vLLM wants gpt-oss's experts."""
+        solver = self.treatment.solver
+        has_form = self.experts is not None and self.experts.spec.interleaved
+        return has_form and can_interleave(solver.grid, solver.inputs is not None)
+
     def nbytes(self, grid: Grid | None) -> float:
         if grid is None:
             return self.numel * self.dtype.itemsize
@@ -92,9 +99,7 @@ class Plan:
 
     @property
     def interleaves_experts(self) -> bool:
-        members = (each for each in self.members if each.experts and each.experts.spec.interleaved)
-        solvers = (member.treatment.solver for member in members)
-        return any(can_interleave(each.grid, each.inputs is not None) for each in solvers)
+        return any(member.is_interleaved for member in self.members)
 
     @property
     def source_bytes(self) -> int:

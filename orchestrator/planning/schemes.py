@@ -39,7 +39,7 @@ def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | 
     if group is None or not group.quantizes:
         return Treatment(None, SolverSettings(grid=None, damping=recipe.damping, pruning=pruning))
     scheme = _scheme(group, bits)
-    if is_packed_for_vllm(recipe, group):
+    if _is_packed_for_vllm(recipe, group):
         scheme.format = "pack-quantized"
     grid = grid_of(scheme)
     gptq = group.method == "gptq"
@@ -58,7 +58,7 @@ def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | 
     return Treatment(scheme, solver)
 
 
-def is_packed_for_vllm(recipe: Recipe, group: Group) -> bool:
+def _is_packed_for_vllm(recipe: Recipe, group: Group) -> bool:
     """Whether the library would store a byte for each weight, in a form that vLLM cannot load."""
     if group.format or recipe.sparse_format or not group.quantizes:
         return False

@@ -186,6 +186,7 @@ def _gpt_oss_faults(scheme: QuantizationScheme, export: Export) -> Iterator[Faul
 
 
 def _layer_faults(export: Export, linear: dict[str, QuantizationScheme]) -> Iterator[Fault]:
+    family = export.model.config.get_text_config().model_type
     pattern = never_quantized(export.model)
     if pattern and (name := next((n for n in linear if re.match(pattern, n)), None)):
         yield Fault(f"it never quantizes layers such as {name}", f"--ignore 're:{pattern}'")
@@ -202,6 +203,9 @@ def _layer_faults(export: Export, linear: dict[str, QuantizationScheme]) -> Iter
         block = scheme.weights.block_structure
         if block and any(each % block[0] for each in rows[:-1]):  # the last may end in a part
             why = f"it fuses {', '.join(leaves)}, whose rows in {parent} are not whole blocks"
+            ragged.setdefault(leaves, Fault(why, f"use FP8_DYNAMIC, or {ignore}"))
+        if block and "q_proj" in leaves and family == "llama4_text":
+            why = "it reorders the rows of Llama 4's q_proj and k_proj, which fails for blocks"
             ragged.setdefault(leaves, Fault(why, f"use FP8_DYNAMIC, or {ignore}"))
         inputs = scheme.input_activations
         if inputs and (scheme.weights.type, inputs.type) == ("int", "float") and sum(rows) % 128:

@@ -12,7 +12,6 @@ from torch import nn
 from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.schemes import is_packed_for_vllm
 from orchestrator.planning.vllm_layers import with_dense_layers
 from orchestrator.recipe import Recipe
 from orchestrator.run.source_files import SourceFiles, SourceRecord
@@ -33,19 +32,6 @@ class Fix:
 
 # Add one where a change alters the tokens or the stored layout, and old blocks are not converted.
 FIXES: list[Fix] = [
-    Fix(
-        name="interleaved-experts",
-        summary="gpt-oss's experts are now stored in the form that vLLM loads",
-        applies=lambda job: job.plan.interleaves_experts,
-    ),
-    Fix(
-        name="packed-for-vllm",
-        summary="these integer weights are now packed, as vLLM loads them in no other form",
-        applies=lambda job: (
-            job.plan.storage == "packed"
-            and any(is_packed_for_vllm(job.recipe, group) for group in job.recipe.precisions)
-        ),
-    ),
     Fix(
         name="dense-for-vllm",
         summary="the layers that vLLM never quantizes now stay dense",

@@ -23,6 +23,7 @@ from orchestrator.run.preparation import PlannedJob, PreparedJob, prepare
 from orchestrator.run.recovery import Restarts
 from orchestrator.run.retry import job_record
 from orchestrator.run.sizing import Sizing
+from orchestrator.run.upgrade import upgrade_blocks
 from orchestrator.schedules.sensitivity import measure_bits
 from workers.errors import (
     OutOfMemory,
@@ -215,6 +216,8 @@ class Run:
         with self._timeline.phase("check"):
             self._checks.finish()
         self._prepared.take_folder()
+        with self._timeline.phase("export"):
+            upgrade_blocks(self._prepared, self._pool, self._resumed)
         self._destination.begin_export(keep=self._journal.files)
         exporter = Exporter(self._prepared, self._pool, self._timeline, self._task)
         self._head = exporter.round_head() | exporter.round_mtp()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from orchestrator import plan_job, quantize
 from orchestrator.base.progress import duration
+from orchestrator.report.serving_command import serving_command, serving_hardware
 from scripts.flagships.table import FLAGSHIPS, Flagship
 from scripts.tiny import token_rows
 from scripts.vllm_check.client import Judge, Verdict, judges
@@ -60,16 +61,21 @@ def check(names: list[str], root: Path, judge: Judge) -> int:
 def print_plans(names: list[str]) -> int:
     """Returns the number of faults."""
     faults = 0
-    print("| Model | Flags | Source | Export | Device | Host | Time | Tensor-parallel sizes |")
+    print("| Model | Flags | Source | Export | Device | Host | Time | Serve line |")
     print("|---" * 8 + "|")
     for flagship in map(FLAGSHIPS.__getitem__, names):
         cells = [f"`{flagship.repo}`", f"`{flagship.flags}`"]
         with tempfile.TemporaryDirectory() as folder:
             model = flagship.save_headers(Path(folder))
             try:
-                plan = plan_job(model, gpu=_GPU.lower(), workers=_WORKERS, **flagship.options)
+                plan = plan_job(
+                    model, gpu=_GPU, workers=_WORKERS, serve_on=_GPU, **flagship.options
+                )
                 cells += [size(plan[f"{k}_bytes"]) for k in ("source", "output", "device", "host")]
-                cells += [duration(plan["seconds"]), ", ".join(map(str, plan["serve_tp"]))]
+                cells += [
+                    duration(plan["seconds"]),
+                    f"`{serving_command(plan, 'DIR')}`, {serving_hardware(plan)}",
+                ]
                 problems = plan["problems"]
             except InputError as error:
                 problems = [str(error)]

@@ -106,6 +106,13 @@ def test_weights_that_vllm_takes_only_packed_are_packed(tiny, tmp_path, scheme):
         ("llama", WIDE, {"kv_cache": "fp8_head"}, "a100", "use --kv-cache fp8"),
         ("qwen3_moe", EXPERTS, {"scheme": "W4A8"}, "a100 h100", "use W4A16 for the experts"),
         ("qwen3_moe", EXPERTS, {"group_size": -1}, "h100", "on H100, H200, .*--group-size 128"),
+        (
+            "llama4_text",
+            {**WIDE, "head_dim": 128, "intermediate_size": 128, "intermediate_size_mlp": 128},
+            {"scheme": "FP8_BLOCK"},
+            "a100 h100",
+            "reorders the rows",
+        ),
         ("gpt_oss", WIDE, {"scheme": "FP8_DYNAMIC"}, "a100 h100", "use W8A16"),
         ("deepseek_v3", {"layers": 2}, {"group_size": 32, "kv_cache": "fp8"}, "a100 h100", "0.32"),
     ],

@@ -7,12 +7,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from orchestrator import evaluate, quantize, verify
+from orchestrator.export.destination import Destination
 from orchestrator.page import render_page
+from orchestrator.planning import schemes
 from orchestrator.recipe import load_recipe
-from orchestrator.run import fingerprint
 from scripts.readback import check_export, read_tensors
 
 RELEASED = Path(__file__).parents[2] / "released"
@@ -72,10 +74,7 @@ def unfinished(name, out):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_an_unfinished_run_goes_on_from_its_snapshot(name, tmp_path, monkeypatch):
-    # This fix would discard the gpt-oss run, whose snapshot and shards must still be understood.
-    others = [fix for fix in fingerprint.FIXES if fix.name != "interleaved-experts"]
-    monkeypatch.setattr(fingerprint, "FIXES", others)
+def test_an_unfinished_run_goes_on_from_its_snapshot(name, tmp_path):
     options = dict(JOBS[name]["options"])
     options["data"] = RELEASED / options["data"]
     # As after a checkout, the model's files have new dates.
@@ -88,7 +87,8 @@ def test_an_unfinished_run_goes_on_from_its_snapshot(name, tmp_path, monkeypatch
     report = quantize(out=out, **options)
     assert (report["resumed_blocks"], report["replayed_blocks"]) == (2, 0)
     assert len(committed) == 2
-    assert {file: (out / file).read_bytes() for file in committed} == committed
+    if "gpt-oss" not in name:  # its form has changed
+        assert {file: (out / file).read_bytes() for file in committed} == committed
     verify(out)
 
     # The snapshot was understood if the last block comes out as it does from a replay.
@@ -101,11 +101,35 @@ def test_an_unfinished_run_goes_on_from_its_snapshot(name, tmp_path, monkeypatch
     assert sum(same) / len(same) > 0.9
 
 
-def test_an_unfinished_gpt_oss_run_is_done_again_in_the_form_that_vllm_loads(tmp_path):
+def test_an_unfinished_gpt_oss_run_keeps_its_codes_in_the_form_that_vllm_loads(tmp_path):
     options = dict(JOBS["sequential-gpt-oss"]["options"])
     options |= {name: RELEASED / options[name] for name in ("data", "model")}
     out = tmp_path / "out"
-    unfinished("sequential-gpt-oss", out)
-    report = quantize(out=out, **options)
-    assert report["resumed_blocks"] == 0 and "interleaved-experts" in str(report["notices"])
-    assert not [key for key in read_tensors(out) if "gate_proj" in key]
+    old = load_file(unfinished("sequential-gpt-oss", out) / "model-00001.safetensors")
+    old = {key: tensor.clone() for key, tensor in old.items()}
+    assert quantize(out=out, **options)["resumed_blocks"] == 2
+    new = read_tensors(out)
+    assert not [key for key in new if "gate_proj" in key] and not list(tmp_path.glob("out.*"))
+    expert = "model.layers.0.mlp.experts.1"
+    for part in ("weight_packed", "weight_scale", "bias"):
+        assert torch.equal(new[f"{expert}.w13_{part}"][::2], old[f"{expert}.gate_proj.{part}"])
+        assert torch.equal(new[f"{expert}.w13_{part}"][1::2], old[f"{expert}.up_proj.{part}"])
+        assert torch.equal(new[f"{expert}.w2_{part}"], old[f"{expert}.down_proj.{part}"])
+    assert not [notice for notice in verify(out)["notices"] if "vLLM" in notice]
+
+
+@pytest.mark.parametrize("scheme", ["W6A8", "W4A8_ASYM"])
+def test_blocks_with_a_byte_for_each_weight_are_packed_even_if_the_export_fails_once(
+    run, tiny, tmp_path, monkeypatch, scheme
+):
+    source, out = tiny(layers=3), tmp_path / "resumed"
+    with monkeypatch.context() as released:
+        released.setattr(schemes, "_is_packed_for_vllm", lambda *_: False)
+        run(source, out, scheme=scheme, max_blocks=2)
+    assert not [key for key in read_tensors(tmp_path / "resumed.partial") if "packed" in key]
+    with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
+        failing.setattr(Destination, "discard", lambda *_: 1 / 0)
+        run(source, out, scheme=scheme)
+    assert run(source, out, scheme=scheme)[1]["resumed_blocks"] == 3
+    expected = read_tensors(run(source, scheme=scheme)[0])
+    torch.testing.assert_close(read_tensors(out), expected, rtol=0, atol=0)

@@ -1,0 +1,50 @@
+"""Committed blocks that an earlier version stored in a form that vLLM cannot load."""
+
+from dataclasses import replace
+from itertools import cycle
+
+from orchestrator.cluster.pool import WorkerPool
+from orchestrator.run.preparation import PreparedJob
+from workers.compress.grid import Grid
+from workers.passes.upgrade import UpgradePass
+from workers.storage.headers import read_header
+
+
+def upgrade_blocks(prepared: PreparedJob, pool: WorkerPool, resumed: set[int]) -> None:
+    """Each is committed again under new names, so its old shards serve until then."""
+    folder = prepared.destination.partial
+    journal = prepared.journal
+    forms = {index: _outdated(prepared, index) for index in sorted(resumed)}
+    if not (outdated := [index for index, kinds in forms.items() if any(kinds)]):
+        return
+    role = pool.assign(UpgradePass)(folder)
+    tickets = {}
+    for rank, index in zip(cycle(range(pool.size)), outdated):
+        shards = journal.blocks[index].shards
+        stem = f"model-{index + 1:05d}-upgraded"
+        tickets[role.submit(rank, UpgradePass.rewrite, shards, stem, *forms[index])] = index
+    for index, shards in role.as_completed(tickets):
+        for shard in shards:
+            prepared.destination.adopt(shard.file)
+        earlier = journal.blocks[index]
+        journal.commit(replace(earlier, shards=shards))
+        prepared.destination.discard(shard.file for shard in earlier.shards)
+    prepared.progress.notice(
+        f"{len(outdated)} earlier blocks keep their values, now stored in the form that vLLM loads"
+    )
+
+
+def _outdated(prepared: PreparedJob, index: int) -> tuple[dict[str, Grid], list[str]]:
+    """The block's matrices that should be packed and are not, and those to interleave."""
+    folder = prepared.destination.partial
+    shards = prepared.journal.blocks[index].shards
+    names = {name for shard in shards for name in read_header(folder / shard.file)}
+    unpacked: dict[str, Grid] = {}
+    apart: list[str] = []
+    for member in (each for each in prepared.plan.members if each.block == index):
+        grid = member.treatment.solver.grid
+        if prepared.plan.storage == "packed" and grid and grid.kind == "int" and grid.packed:
+            unpacked |= {stem: grid for stem in member.matrices if f"{stem}.weight" in names}
+        if member.is_interleaved:
+            apart += [stem for stem in member.matrices if f"{stem}.weight_packed" in names]
+    return unpacked, apart
