@@ -72,6 +72,12 @@ def quantize(
     ] = None,
     group_size: Annotated[Number, Option(help="-1: one scale per row. [default: 128]")] = None,
     method: Annotated[Text, Option(help="gptq (default), awq, or rtn: plain rounding.")] = None,
+    guided: Annotated[
+        bool | None, Option("--guided/--no-guided", help="Round by the model's gradients.")
+    ] = None,
+    tune: Annotated[
+        Number, Option(metavar="STEPS", help="Train each block's rounding; for 2 and 3 bits.")
+    ] = None,
     smoothing: Annotated[Text, Option(help="smoothquant or awq, before any method.")] = None,
     observer: Annotated[Text, Option(help="Of static scales: minmax, percentile or mse.")] = None,
     kv_cache: Annotated[Text, Option(help="fp8, or fp8_head for a scale per head.")] = None,

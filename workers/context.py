@@ -108,6 +108,8 @@ class WorkerContext:
 
     def close(self) -> None:
         self._drop()
+        for reader in self.source_readers.values():
+            reader.close()
         if hasattr(self, "uploader"):
             self.uploader.close()
 

@@ -33,6 +33,10 @@ class SnapshotLost(RunError):
     """Saved activations are damaged, so they have to be computed again."""
 
 
+class GuidanceLost(RunError):
+    """What a sweep saved is damaged, so the sweep has to be made again."""
+
+
 class SourceChanged(RunError):
     """A file of the source is no longer the version that the run began with."""
 

@@ -1,12 +1,14 @@
 """What the driver asks of workers in a calibration, and what they answer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from workers.compress.bitmask import SparseFormat
-from workers.compress.solver import SolverSettings
+from workers.compress.problem import SolverSettings
 from workers.model.local import ModelSpec
+from workers.storage.guidance import Guidance
 from workers.storage.shards import Shard
 
 NO_TOKENS = "no calibration token reached it"
@@ -26,6 +28,10 @@ class Task:
     sparse_format: SparseFormat | None = None
     prunes: bool = False  # then only the pruned matrices take the sparse format
     device_activations: int = 0  # bytes that the weights and the solver leave free
+    guidance: Mapping[int, Guidance] = field(default_factory=dict)  # by block
+    guidance_folder: Path = Path()  # on the driver's node
+    tune_steps: int = 0
+    held_out: range = range(0)  # the micro-batches that tuning is judged on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +52,7 @@ class ModuleRecord:
     source_sparsity: float | None = None
     structure: str | None = None
     unobserved: str | None = None  # what was done for want of tokens, other than plain rounding
+    tuned: float | None = None  # the held-out loss after tuning, over that before
 
 
 @dataclass

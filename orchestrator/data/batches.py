@@ -4,7 +4,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from orchestrator.data.samples import Inputs, Samples
-from workers.model.tokens import COUNTED
+from workers.model.tokens import MARKS, PLACES
 
 _SHORTEST_SHARE = 0.75  # of a micro-batch's longest row; a shorter row would waste too much
 
@@ -13,11 +13,14 @@ def default_batch_tokens(device: str) -> int:
     return 1024 if device == "cpu" else 8192
 
 
-def micro_batches(samples: Samples, tokens: int, pad: bool) -> list[Inputs]:
-    """Rows of like length go together, padded on the right. Without `pad`, only equal ones do."""
-    every = samples.with_masks()
-    alone = [row for row in every if row.keys() - {"input_ids", COUNTED}]
-    rows = [row for row in every if not row.keys() - {"input_ids", COUNTED}]
+def micro_batches(samples: Samples, tokens: int, pad: bool, placed: bool = False) -> list[Inputs]:
+    """Rows of like length go together, padded on the right. Without `pad`, only equal ones do.
+
+    If they are `placed`, each token has an index that does not depend on the grouping.
+    """
+    every = _with_places(samples.with_masks()) if placed else samples.with_masks()
+    alone = [row for row in every if row.keys() - {"input_ids", *MARKS}]
+    rows = [row for row in every if not row.keys() - {"input_ids", *MARKS}]
     groups: list[list[Inputs]] = []
     for row in sorted(rows, key=_length, reverse=True):
         longest = _length(groups[-1][0]) if groups else 0
@@ -27,6 +30,17 @@ def micro_batches(samples: Samples, tokens: int, pad: bool) -> list[Inputs]:
         else:
             groups.append([row])
     return alone + [_padded(group) for group in groups]
+
+
+def held_out(count: int) -> range:
+    """An eighth of so many micro-batches, for tuning to be judged on: those of middling length."""
+    return range(count // 2, count // 2 + max(1, count // 8))
+
+
+def _with_places(rows: list[Inputs]) -> list[Inputs]:
+    lengths = list(map(_length, rows))
+    places = torch.arange(sum(lengths), dtype=torch.int32).split(lengths)
+    return [row | {PLACES: own[None].clone()} for row, own in zip(rows, places, strict=True)]
 
 
 def _length(row: Inputs) -> int:
@@ -40,6 +54,6 @@ def _padded(group: list[Inputs]) -> Inputs:
         "input_ids": pad_sequence(ids, batch_first=True, padding_value=int(ids[0][-1])),
         "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
     }
-    if COUNTED in group[0]:
-        batch[COUNTED] = pad_sequence([row[COUNTED][0] for row in group], batch_first=True)
+    for mark in sorted(MARKS & group[0].keys()):
+        batch[mark] = pad_sequence([row[mark][0] for row in group], batch_first=True)
     return batch

@@ -42,6 +42,7 @@ class Destination:
         self.state = self.partial / STATE
         self.journal = self.state / "journal.jsonl"
         self.activations = self.state / "activations"
+        self.guidance = self.state / "guidance"
         self.has_stale_activations = False  # they are another job's, and are yet to be dropped
         self.log = self.partial / LOG
         self._ledger = self.state / "written.jsonl"  # the names that runs have put in `partial`
@@ -71,7 +72,7 @@ class Destination:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Lock the folder. On exit, empty it unless it holds a journal or a failure's log."""
+        """Lock the folder. On exit, empty it unless it holds work or a failure's log."""
         is_new = not self.state.exists()
         is_refused = False
         with self._claim:
@@ -96,7 +97,7 @@ class Destination:
                 if not self._is_whole:
                     self._delete_state(self._temporary)
                     has_history = not is_new if is_refused else self.log.exists()
-                    if not self.journal.exists() and not has_history:
+                    if not (self.journal.exists() or self.guidance.exists() or has_history):
                         self._abandon()
 
     def still_needed(self, nbytes: int) -> int:
@@ -119,6 +120,9 @@ class Destination:
     def drop_activations(self) -> None:
         self._delete_state(self.activations)
         self.has_stale_activations = False
+
+    def drop_guidance(self) -> None:
+        self._delete_state(self.guidance)
 
     def open_inbox(self) -> Path:
         """Replace the folder that workers write to, so a stale worker's writes are lost."""
@@ -178,7 +182,8 @@ class Destination:
     def publish(self) -> None:
         """Give the export its name. This reads the shards of one that it replaces."""
         self._is_whole = True
-        for folder in (self.activations, self._temporary):  # they hold the calibration data
+        # They hold the calibration data.
+        for folder in (self.activations, self.guidance, self._temporary):
             self._delete_state(folder)
         try:
             self._refuse_if_taken()
@@ -305,7 +310,7 @@ class Destination:
             )
 
     def _refuse_if_in_the_way(self) -> None:
-        folders = (self.partial, self.state, self.activations, self._temporary)
+        folders = (self.partial, self.state, self.activations, self.guidance, self._temporary)
         for path in (*folders, self.journal, self.log, self._ledger, self._lock):
             if path.is_symlink():
                 raise InputError(f"{path} is in the way: it is a link, which no run has made")

@@ -25,7 +25,7 @@ GENERATED = ("config.json", "model.safetensors.index.json", "recipe.yaml", PAGE,
 _STATE_FILES = re.compile(
     r"\.shardline(/(lock|journal\.(jsonl|tmp)|written\.jsonl"
     r"|\.(filelock-|fuse_hidden|nfs)[\w-]+"  # what a lock leaves on a network or FUSE mount
-    r"|activations(/(activations-[-\d]+|index\.(tmp|json(\.\w+\.tmp)?)))?"
+    r"|(activations|guidance)(/((activations|guidance)-[-\d]+|index\.(tmp|json(\.\w+\.tmp)?)))?"
     r"|scratch(/[0-9a-f]{32}(/.*)?)?))?",
     re.DOTALL,
 )

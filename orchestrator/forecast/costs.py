@@ -107,9 +107,12 @@ class CostModel(ABC):
     def cautions(self) -> list[str]:
         return []
 
+    def owners(self) -> list[int]:
+        """The rank of each block."""
+        return [index % self.workers for index in range(len(self.workload.blocks))]
+
     def blocks_per_worker(self) -> list[int]:
-        blocks = len(self.workload.blocks)
-        return [len(range(rank, blocks, self.workers)) for rank in range(self.workers)]
+        return list(map(self.owners().count, range(self.workers)))
 
     def traffic(self, block: BlockWorkload, tiering: Tiering) -> Traffic:
         moves = self.activation_moves(block)

@@ -7,6 +7,7 @@ from orchestrator.base.gpus import Rates
 from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.memory import worker_memory
+from orchestrator.forecast.sweep import SweepCosts
 from workers.runtime.budget import Budget
 
 _START_ALONE_S = 6.0
@@ -20,7 +21,9 @@ class Estimate:
     def __init__(self, costs: CostModel) -> None:
         self._costs = costs
         self._workload = costs.workload
-        self._tiering = worker_memory(costs).tiering
+        memory = worker_memory(costs)
+        self._tiering = memory.tiering
+        self._room = memory.device_room
 
     def phases(self) -> dict[str, float]:
         """Seconds, under the names that a report's phases have."""
@@ -36,7 +39,8 @@ class Estimate:
         evaluate = max(2 * workload.eval_tokens * per_token, (source + written) / disks)
         return {
             "start": _START_ALONE_S if costs.workers == 1 else _START_ON_RAY_S,
-            "measure": measure if workload.probed_tokens else 0.0,
+            "measure": measure if workload.probed_tokens else self._sweep(workload.swept_tokens),
+            "sweep": self._sweep(workload.guided * workload.tokens),
             "calibrate": costs.block_seconds(self._tiering),
             "export": 3 * workload.rest_bytes / disks,
             "verify": written / disks,
@@ -46,12 +50,18 @@ class Estimate:
     def seconds(self) -> float:
         return sum(self.phases().values())
 
+    def _sweep(self, tokens: int) -> float:
+        return SweepCosts(self._costs, tokens).seconds(self._room) if tokens else 0.0
+
     def traffic(self) -> dict[str, int]:
         """Of all workers, with reads that the page cache serves, and without timed snapshots."""
         costs = self._costs
         rest = self._workload.rest_bytes
         blocks = [costs.traffic(block, self._tiering) for block in self._workload.blocks]
-        bus, read, written = map(sum, zip(costs.extra_traffic(), *blocks, strict=True))
+        sweeps = [SweepCosts(costs, tokens) for tokens in self._workload.sweeps]
+        swept = [each.traffic(self._room) for each in sweeps]
+        bus, read, written = map(sum, zip(costs.extra_traffic(), *blocks, *swept, strict=True))
+        sent = costs.network_bytes() if costs.workers > 1 else 0
         written_blocks = sum(block.output_bytes for block in self._workload.blocks)
         bus += self._workload.embedding * self._workload.itemsize
         # The tensors outside the blocks are checked, and later copied. Each shard is hashed as it
@@ -63,7 +73,7 @@ class Estimate:
             "bus_bytes": 0 if costs.hardware.is_cpu else int(bus),
             "disk_read_bytes": int(read),
             "disk_write_bytes": int(written + rest),
-            "network_bytes": costs.network_bytes() if costs.workers > 1 else 0,
+            "network_bytes": sent + sum(each.network_bytes() for each in sweeps),
         }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.forecast.costs import TRIANGLE, CostModel, Tiering
+from orchestrator.forecast.sweep import SweepCosts, graph_bytes
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from workers.compress.hessian import TERMS
 from workers.compress.products import TOKENS_AT_ONCE
@@ -22,6 +23,9 @@ _PER_TENSOR = 4096  # of the checkpoint, for its header and its place in the mod
 _CUDA_CONTEXT = 1024 * MIB
 _SLACK = 1.25  # what an allocator holds, over what is in use
 _MOST_KEPT_HEAP = 300 * MIB
+_GRAPH_OVER_FORWARD = 2
+# For each weight: its latent value, gradient, Adam's two averages, and two rounded copies.
+_TUNING_BYTES = 26
 _PAIR_BYTES = 48  # of the routing, for a token and one of its experts, while it is sorted
 
 
@@ -54,13 +58,21 @@ def worker_memory(costs: CostModel, forward: int = 0) -> Memory:
     embedding = workload.embedding * workload.itemsize if workload.batches else 0
     weights = max(_weights(costs, block) for block in blocks)
     working = max(_working(costs, b, budget, workload.batch_tokens, forward) for b in blocks)
-    row = max((length for _, length in workload.batches), default=0)
+    row = workload.length
     least = {block: _least_weights(workload, block) for block in blocks}
     least_device = max(least[b] + _working(costs, b, Budget(0, 0), row) for b in blocks)
+    sweep = SweepCosts(costs, max(workload.sweeps)) if workload.sweeps else None
+    if sweep is not None:
+        weights = max(weights, sweep.weight_bytes())
+        working = max(working, sweep.working_bytes(), _GRAPH_OVER_FORWARD * forward)
     device = weights + embedding + int(_SLACK * working)
     spare = max(budget.device - device, 0)
     room = 0 if costs.hardware.is_cpu else spare
     activations, tiering = _activations(costs, blocks, room)
+    if sweep is not None:
+        activations = Tiered(
+            *map(max, activations, _tiered(sweep.activation_bytes(), room, budget))
+        )
     device += activations.device
     # One shard is saved while the next one fills.
     results = 2 * min(SHARD_BYTES, max(block.output_bytes for block in blocks))
@@ -107,7 +119,10 @@ def _activations(
     workload = costs.workload
     tokens = min(workload.tokens, costs.share(len(workload.batches)) * workload.batch_tokens)
     per_element = tokens * workload.itemsize
-    needed = {b: int(per_element * costs.hidden_states(b) * workload.hidden) for b in blocks}
+    targets = int(workload.tune_steps > 0)
+    needed = {
+        b: int(per_element * (costs.hidden_states(b) + targets) * workload.hidden) for b in blocks
+    }
     wanted = max(needed[b] + per_element * costs.recomputable_elements(b) for b in blocks)
     device = min(wanted, room)
     host = min(wanted - device, costs.hardware.budget.host_activations)
@@ -115,6 +130,12 @@ def _activations(
     disk = max(max(needed.values()) - device - host, 0)
     products = max(device + host - max(kept, device), 0) / max(wanted - kept, 1)
     return Tiered(device, host, disk), Tiering(max(1 - device / kept, 0), disk / kept, products)
+
+
+def _tiered(nbytes: int, room: int, budget: Budget) -> Tiered:
+    device = min(nbytes, room)
+    host = min(nbytes - device, budget.host_activations)
+    return Tiered(device, host, nbytes - device - host)
 
 
 def _least_weights(workload: Workload, block: BlockWorkload) -> int:
@@ -158,6 +179,8 @@ def _working(
     if costs.share(len(workload.batches)) > TERMS:  # the sums are then kept in two levels
         hessians = [2 * each for each in hessians]
     kept = costs.statistics_bytes(block, hessians)
+    if workload.tune_steps:
+        solves.append(_TUNING_BYTES * block.dense + graph_bytes(workload, block, tokens))
     for spec in block.experts:
         count = min(costs.share(spec.count), spec.batch_size(budget, costs.device))
         shapes = [spec.shape(leaf) for leaf in spec.leaves]

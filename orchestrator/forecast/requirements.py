@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.memory import node_memory, worker_memory
+from orchestrator.forecast.sweep import guidance_bytes
 from workers.errors import size
 
 
@@ -30,6 +31,7 @@ class Requirements:
             "device_activation_bytes": memory.activations.device,
             "host_activation_bytes": memory.activations.host,
             "disk_activation_bytes": memory.activations.disk,
+            "guidance_bytes": sum(guidance_bytes(self._workload, b) for b in self._workload.blocks),
             "snapshot_bytes": self._workload.hidden_state_bytes * self._workload.variants,
         }
 

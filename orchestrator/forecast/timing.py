@@ -6,7 +6,11 @@ from typing import NamedTuple
 from orchestrator.base.gpus import Rates
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from workers.compress.cholesky import PANEL
+from workers.compress.guided import ROW_BLOCKS
+from workers.steps.experts.tuning import step_tokens
 from workers.steps.solving import MIN_ROWS, is_factored_by_panels
+
+_STEP_SHARE = 4  # a scale search costs so many of tuning's updates
 
 
 class StageCost(NamedTuple):
@@ -26,6 +30,7 @@ class BlockCost:
     stages: list[StageCost]
     experts: float
     preparing: float  # decoding the source, and trying factors to smooth by
+    tuning: float  # of the projections; more workers only add rows to each step
     statistics_bytes: int
 
     def solving(self, workers: int, experts: int, on_one_node: bool = True) -> float:
@@ -69,13 +74,27 @@ def block_cost(workload: Workload, block: BlockWorkload, rates: Rates) -> BlockC
     weighed = sum(m * n * n for m, n in block.stages) / rates.solver  # a trial's error, by Hessians
     trial = parameters / rates.searched / 4 + 2 * weighed
     decoding = parameters / rates.searched / 4 if workload.decodes else 0
+
+    def tuning(weights: int, step_tokens: float) -> float:
+        """A step is a forward, twice as much backward, and a few passes over the weights."""
+        step = 6 * weights * step_tokens / rates.products + weights / rates.searched / _STEP_SHARE
+        return workload.tune_steps * step
+
+    tuned_experts = sum(
+        spec.count
+        * tuning(spec.expert_parameters, step_tokens(tokens * workload.top_k // spec.count))
+        for spec in block.experts
+    )
     return BlockCost(
+        tuning=tuning(block.dense, workload.batch_tokens),
         preparing=decoding + workload.smoothing_trials * trial,
         forward=(2 * active * tokens + 2 * attention) / rates.products,
         statistics=gathered * tokens / rates.products,
-        serial=sum(serial(columns) for _, columns in block.stages),
+        serial=sum(serial(columns) for _, columns in block.stages)
+        * (ROW_BLOCKS if block.tiles else 1),
         stages=[StageCost(m, n, factoring(n), by_rows(m, n)) for m, n in block.stages],
-        experts=sum(
+        experts=tuned_experts
+        + sum(
             spec.count * (factoring(n) + serial(n, 8) + by_rows(m, n)) for spec, (m, n) in matrices
         ),
         statistics_bytes=sum(int(2 * sums(*stage)) for stage in block.stages),

@@ -10,10 +10,13 @@ from torch import nn
 from orchestrator.data.samples import Inputs
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.targets import FUSED
+from orchestrator.recipe import Recipe
+from workers.compress.guided import TILE_ROWS, tile_bounds
 from workers.compress.smoothing import SmoothingSettings
 from workers.model.experts import ExpertsSpec, find_experts
 from workers.model.replay import outside_modules
 from workers.model.targets import BlockPlan
+from workers.passes.sweep.guidance import guided_projections
 
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
 
@@ -27,6 +30,7 @@ class BlockWorkload:
     widest: int  # output of a Linear layer
     source_bytes: int  # as stored
     output_bytes: int
+    tiles: tuple[int, ...] = ()  # the rows of each of its output-side factors
 
     def active_parameters(self, top_k: int) -> int:
         """That one token meets."""
@@ -51,7 +55,12 @@ class Workload:
     batches: list[tuple[int, int]]  # rows and length of each micro-batch
     decodes: bool  # whether the source is quantized
     smoothing_trials: int  # how often a block's weights are rounded to choose factors
-    probed_tokens: int = 0  # for `target_bits`, as tokens through the whole model
+    # For `target_bits`: the tokens of its sweep, or those of its probe, through the whole model.
+    swept_tokens: int = 0
+    probed_tokens: int = 0
+    vocabulary: int = 0
+    guided: bool = False
+    tune_steps: int = 0
     eval_tokens: int = 0
     hashes_source: bool  # a Hub model is known by its commit instead
     gathers_hessians: bool = True
@@ -64,6 +73,15 @@ class Workload:
     @property
     def batch_tokens(self) -> int:
         return max((rows * length for rows, length in self.batches), default=0)
+
+    @property
+    def length(self) -> int:
+        return max((length for _, length in self.batches), default=0)
+
+    @property
+    def sweeps(self) -> list[int]:
+        """The tokens of each sweep that the job makes."""
+        return [tokens for tokens in (self.swept_tokens, self.guided * self.tokens) if tokens]
 
     @property
     def hidden_state_bytes(self) -> int:
@@ -88,7 +106,7 @@ def workload_of(
     stored = plan.source_bytes / (sum(own) + sum(rest))
     module = model_info.model.get_submodule
     blocks = [
-        _block(module(block.name), block, int(nbytes * stored), int(nbytes * shrink))
+        _block(module(block.name), block, int(nbytes * stored), int(nbytes * shrink), plan.recipe)
         for block, nbytes in zip(plan.blocks, own, strict=True)
     ]
     outside = outside_modules(model_info.model, model_info.traits.blocks).values()
@@ -103,6 +121,9 @@ def workload_of(
         largest_copied=max(rest, default=0),
         rest_bytes=sum(rest),
         tensors=len(tensors),
+        vocabulary=getattr(config, "vocab_size", 0),
+        guided=bool(plan.recipe.guided),
+        tune_steps=plan.recipe.tune or 0,
         decodes=stored < 1,
         hashes_source=model_info.repo is None,
         smoothing_trials=max(map(_trials, smoothings), default=0),
@@ -118,7 +139,9 @@ def _trials(smoothing: SmoothingSettings) -> int:
     return smoothing.steps if smoothing.method == "awq" else 1
 
 
-def _block(module: nn.Module, block: BlockPlan, source: int, output: int) -> BlockWorkload:
+def _block(
+    module: nn.Module, block: BlockPlan, source: int, output: int, recipe: Recipe
+) -> BlockWorkload:
     experts = tuple(find_experts(module, block.name))
     rows: dict[tuple[str, str, int], int] = defaultdict(int)
     for projection in block.projections:
@@ -127,6 +150,9 @@ def _block(module: nn.Module, block: BlockPlan, source: int, output: int) -> Blo
         rows[parent, leader, projection.shape[1]] += projection.shape[0]
     parameters = sum(parameter.numel() for parameter in module.parameters())
     widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
+    guided = guided_projections(block) if recipe.guided else []
+    heights = [each.shape[0] for each in block.projections if each.name in guided]
+    tiles = (tile_bounds(each, recipe.guided_tile or TILE_ROWS) for each in heights)
     return BlockWorkload(
         name=block.name,
         dense=parameters - sum(spec.count * spec.expert_parameters for spec in experts),
@@ -135,4 +161,5 @@ def _block(module: nn.Module, block: BlockPlan, source: int, output: int) -> Blo
         widest=max(widths, default=0),
         source_bytes=source,
         output_bytes=output,
+        tiles=tuple(stop - start for bounds in tiles for start, stop in bounds),
     )

@@ -11,6 +11,7 @@ from compressed_tensors.quantization import QuantizationScheme
 
 from orchestrator.planning.bit_choice import BitChoice
 from orchestrator.planning.folds import with_folds
+from orchestrator.planning.gradients import probe_notices, refuse_without_gradients
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.mtp import with_mtp
 from orchestrator.planning.plan import Member, Plan
@@ -30,7 +31,7 @@ from orchestrator.planning.vllm_faults import vllm_faults, vllm_problem
 from orchestrator.planning.vllm_layers import head_pattern, with_dense_layers
 from orchestrator.recipe import Recipe
 from workers.compress.packing import grid_of
-from workers.compress.solver import Search, SolverSettings
+from workers.compress.problem import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import ExpertLayout
 from workers.model.skeleton import stand_in_notice
@@ -100,6 +101,7 @@ def make_plan(
         notices=notices,
     )
     refuse_unmaskable(plan)
+    refuse_without_gradients(plan)
     require_servable(plan, serve_tp)
     if plan.open_target is not None:
         BitChoice(plan)  # it refuses a target that cannot be met
@@ -113,7 +115,7 @@ def make_plan(
         transformers_problem=transformers_problem(export),
         unserved_on=frozenset(gpu for fault in vllm_faults(export) for gpu in fault.gpus),
     )
-    notices += _notices(plan, targets)
+    notices += _notices(plan, targets) + probe_notices(plan)
     notices += [problem] if problem else []
     return with_mtp(replace(plan, notices=notices + bias_notices(plan) + _type_notices(plan)))
 

@@ -1,5 +1,6 @@
 """What the driver knows of a model without loading weights: its headers, config and traits."""
 
+import glob
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -16,6 +17,7 @@ from orchestrator.planning.side_files import SideFiles, sort_side_files
 from orchestrator.planning.source_checks import check_source
 from orchestrator.planning.unindexed import Tensors, refuse_adapter, unindexed_tensors
 from workers.errors import InputError, RunError, some
+from workers.model.backward import backward_obstacle
 from workers.model.layout import Layout
 from workers.model.local import ModelSpec
 from workers.model.positions import most_tokens
@@ -65,7 +67,9 @@ class ModelInfo:
         given = [each for each in (job.data, job.eval_data) if each is not None]
         data = [path for each in given for path in local_paths(each)]
         outputs = [Path(each) for each in (job.out, job.scratch_dir) if each is not None]
-        outputs += [Path(f"{each.resolve()}.partial") for each in outputs]
+        for out in [each.resolve() for each in outputs]:
+            beside = (f"{glob.escape(out.name)}.{end}" for end in ("partial", "old-*", "kept-*"))
+            outputs += [path for pattern in beside for path in out.parent.glob(pattern)]
         model_info.side_files = model_info.sort_files(data, outputs)
         return model_info
 
@@ -90,6 +94,11 @@ class ModelInfo:
                 f"{self.folder} lacks weights that its config calls for: {some(absent)}"
             )
         return self
+
+    @cached_property
+    def backward_obstacle(self) -> str | None:
+        """Why no gradient can be taken through the blocks, once the model has been checked."""
+        return backward_obstacle(self.model, self.traits.blocks)
 
     def spec(self, dtype: torch.dtype) -> ModelSpec:
         return ModelSpec(

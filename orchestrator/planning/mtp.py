@@ -10,7 +10,7 @@ from compressed_tensors.quantization import QuantizationScheme
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Member, Plan
 from orchestrator.planning.targets import matches
-from workers.compress.solver import Search, SolverSettings
+from workers.compress.problem import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import Piece
 from workers.model.mtp import mtp_layers, served_names, split_layer

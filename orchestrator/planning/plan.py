@@ -12,7 +12,7 @@ from orchestrator.planning.schemes import Treatment
 from orchestrator.recipe import Recipe
 from workers.compress.grid import Grid
 from workers.compress.packing import stored_bytes
-from workers.compress.solver import SolverSettings
+from workers.compress.problem import SolverSettings
 from workers.model.expert_layout import ExpertLayout
 from workers.model.targets import BlockPlan, Projection
 from workers.passes.mtp import FusedMatrix
@@ -81,6 +81,7 @@ class Plan:
             folder=folder,
             sparse_format=self.recipe.sparse_format,
             prunes=self.recipe.sparsity is not None,
+            tune_steps=self.recipe.tune or 0,
         )
 
     @cached_property

@@ -17,9 +17,9 @@ from orchestrator.recipe import Group, Recipe
 from orchestrator.recipe.schema import DENSE
 from workers.compress.grid import Grid
 from workers.compress.packing import format_of, grid_of, input_grid_of
+from workers.compress.problem import SolverSettings
 from workers.compress.pruning import Pruning
 from workers.compress.smoothing import SmoothingSettings
-from workers.compress.solver import SolverSettings
 from workers.errors import InputError
 
 _SERVED_GROUP_SIZES = (32, 64, 128)

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.base.gpus import GPUS
 from orchestrator.planning.plan import Member, Plan
 from orchestrator.planning.vllm_faults import marlin_takes_experts
-from workers.compress.solver import SolverSettings
+from workers.compress.problem import SolverSettings
 from workers.errors import InputError
 
 _LARGEST = 64

@@ -11,11 +11,11 @@ _STAGE = re.compile(r".*_stage(_\d+)?", re.IGNORECASE)
 _MODIFIERS = (
     *("SmoothQuantModifier", "AWQModifier", "QuantizationModifier", "GPTQModifier"),
     *("SparseGPTModifier", "WandaPruningModifier", "MagnitudePruningModifier"),
-    "ConstantPruningModifier",
+    *("ConstantPruningModifier", "AutoRoundModifier"),
 )
 # They choose how llm-compressor divides its work, or only label a modifier.
 _EXECUTION = """block_size batched_quantization offload_hessians offload_device sequential_targets
-    sequential_update""".split()  # noqa: SIM905
+    sequential_update enable_torch_compile device_ids""".split()  # noqa: SIM905
 _LABELS = ("group", "index", "requires_calibration_data")
 _WEIGHT_OBSERVERS = {
     **dict.fromkeys(("minmax", "memoryless_minmax", "static_minmax"), "none"),
@@ -106,6 +106,8 @@ class _Translation:
             )
         if modifier.name in ("QuantizationModifier", "GPTQModifier"):
             self._quantization(modifier, "gptq" if modifier.name == "GPTQModifier" else "rtn")
+        elif modifier.name == "AutoRoundModifier":
+            self._auto_round(modifier)
         elif modifier.name == "ConstantPruningModifier":
             for key in ("targets", "save_masks", "use_hooks"):
                 modifier.take(key)
@@ -188,6 +190,21 @@ class _Translation:
             "pruning_targets": None if everything else [_module(each) for each in targets],
             "pruning_ignore": modifier.take("ignore", []),
         }
+
+    def _auto_round(self, modifier: _Fields) -> None:
+        steps = modifier.take("iters", 200)
+        is_plain = modifier.take("disable_opt_rtn", False)
+        if own := [key for key in ("batch_size", "lr") if modifier.take(key) is not None]:
+            self.notes.append(
+                f"{modifier.name}: Shardline's tuning sets its own {' and '.join(own)}"
+            )
+        if steps == 0:
+            modifier.left.setdefault("weight_observer", "minmax" if is_plain else "mse")
+            self._quantization(modifier, "rtn")
+            return
+        if self._values.setdefault("tune", steps) != steps:
+            modifier.refuse("a second number of iters")
+        self._quantization(modifier, "gptq")
 
     def _quantization(self, modifier: _Fields, method: str) -> None:
         modifier.allow("bypass_divisibility_checks", False)

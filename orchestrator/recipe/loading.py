@@ -15,6 +15,7 @@ from workers.errors import InputError
 _GOES_WITH = {
     "scheme": ("weights", "input_activations", "format"),
     "method": ("scale_search",),
+    "guided": ("guided_tile",),
     "smoothing": ("smoothing_strength", "smoothing_steps", "duo_scaling"),
 }
 

@@ -71,6 +71,11 @@ def _word_or_off(value: Any) -> str | None:
     return None if _word(value) in ("none", "false") else _word(value)
 
 
+def _or_off(value: Any) -> Any:
+    """What is turned off is the same job as what was never set."""
+    return value or None
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
@@ -196,6 +201,9 @@ class Recipe(Precision):
     correction: bool = True
     negative_scales: bool = False
     max_fallbacks: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    guided: Annotated[bool | None, AfterValidator(_or_off)] = None
+    guided_tile: Annotated[int | None, Field(ge=16)] = None  # rows
+    tune: Annotated[Annotated[int, Field(ge=0, strict=True)] | None, AfterValidator(_or_off)] = None
 
     groups: Annotated[tuple[Group, ...] | None, _each(Group)] = None
     target_bits: Annotated[float | None, Field(ge=2, le=16)] = None
@@ -301,6 +309,7 @@ class Recipe(Precision):
         steps = [self.smoothing, self.sparsity and f"{self.pruning_method} {self.sparsity}"]
         quantized = [each for each in self.precisions if each.quantizes]
         steps += dict.fromkeys(f"{each.label} by {each.method}" for each in quantized)
+        steps += [self.guided and "guided", self.tune and f"tuned for {self.tune} steps"]
         steps += [self.target_bits and f"{self.target_bits:g} bits on average"]
         steps += [self.kv_cache and f"{self.kv_cache} key-value cache", self.sparse_format]
         return ", ".join(str(step) for step in steps if step)
@@ -318,6 +327,9 @@ class Recipe(Precision):
             raise ValueError("negative_scales needs GPTQ on a symmetric integer scheme")
         if self.target_bits is not None and groups[-1] not in signed:
             raise ValueError(f"target_bits chooses among integer schemes, and {self.label} is none")
+        for name in ("guided", "tune"):
+            if getattr(self, name) and not any(each.method == "gptq" for each in quantized):
+                raise ValueError(f"{name} improves on GPTQ, so it needs a scheme and method: gptq")
         smoothing = self.smoothing_method
         if smoothing == "smoothquant" and any(each.method == "awq" for each in groups):
             raise ValueError("SmoothQuant and AWQ rescale the same channels; choose one")
@@ -325,6 +337,7 @@ class Recipe(Precision):
             raise ValueError("AWQ is scored by the rounding that follows it, so it needs a scheme")
         for needed, present, names in (
             ("target_bits", self.target_bits, "bit_choices"),
+            ("guided", self.guided, "guided_tile"),
             ("kv_cache", self.kv_cache, "kv_observer"),
             ("smoothing: smoothquant", smoothing == "smoothquant", "smoothing_strength"),
             ("AWQ", smoothing == "awq", "smoothing_steps duo_scaling"),

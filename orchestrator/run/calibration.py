@@ -3,27 +3,34 @@
 import shutil
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from orchestrator.cluster.pool import WorkerPool
+from orchestrator.data.batches import held_out
 from orchestrator.data.samples import Inputs
 from orchestrator.run.checks import Checks
+from orchestrator.run.guidance import Guiding
 from orchestrator.run.preparation import PreparedJob
-from orchestrator.run.snapshots import Snapshots, snapshot_layout
+from orchestrator.run.snapshots import Snapshots, hidden_state_bytes, pace_of, snapshot_layout
 from orchestrator.schedules.schedule import BlockRange, RemainingWork, Snapshot
 from orchestrator.schedules.segments import segments_of
 from workers.errors import size
 from workers.passes.snapshots.saver import Pace
 from workers.protocol import BlockResult, Task
 
-_WRITE_BYTES_PER_S = 300e6  # until a snapshot has been timed
-
 
 class Calibration:
     def __init__(
-        self, prepared: PreparedJob, pool: WorkerPool, checks: Checks, started: float
+        self,
+        prepared: PreparedJob,
+        pool: WorkerPool,
+        checks: Checks,
+        guiding: Guiding,
+        started: float,
     ) -> None:
         self._checks = checks
+        self._guiding = guiding
         self._prepared = prepared
         self._pool = pool
         self._started = started
@@ -34,6 +41,7 @@ class Calibration:
         prepared = self._prepared
         schedule = prepared.schedule
         snapshots, pace = self._open_snapshots(task, batches)
+        task = replace(task, held_out=held_out(len(batches)))
         cuts = schedule.cuts
         ranges = []
         for start, grouped in groupby(wanted, lambda block: snapshots.start_for(block, cuts)):
@@ -65,6 +73,7 @@ class Calibration:
                 for shard in result.shards:
                     prepared.destination.adopt(shard.file)
                 prepared.journal.commit(result)
+                self._guiding.release(result.index)
                 snapshots.prune(prepared.unfinished, cuts)
                 advance(self._by_segment())
         snapshots.prune(prepared.unfinished, cuts)
@@ -87,9 +96,8 @@ class Calibration:
             return snapshots, None
         if snapshots.damage:
             prepared.progress.notice(f"saved activations are computed again, as {snapshots.damage}")
-        width = getattr(plan.model_info.model.config.get_text_config(), "hidden_size", 0)
-        tokens = sum(each["input_ids"].numel() for each in batches)
-        nbytes = tokens * width * task.model.dtype.itemsize * prepared.schedule.variants(plan)
+        variants = prepared.schedule.variants(plan)
+        nbytes = hidden_state_bytes(plan, task, batches) * variants
         spare = shutil.disk_usage(destination.partial).free
         spare -= destination.still_needed(plan.output_bytes)
         # A group keeps its latest snapshot until the next is whole, and a cut has one variant.
@@ -101,4 +109,6 @@ class Calibration:
                 f"({size(nbytes)} each), so a resumed run would compute them again"
             )
             return snapshots, None
-        return snapshots, Pace(time.perf_counter() - self._started, nbytes / _WRITE_BYTES_PER_S)
+        return snapshots, pace_of(
+            plan, task, batches, time.perf_counter() - self._started, variants
+        )

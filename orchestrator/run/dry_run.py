@@ -20,6 +20,7 @@ from orchestrator.forecast.requirements import Requirements
 from orchestrator.forecast.workload import shapes_of
 from orchestrator.planning.building import make_plan
 from orchestrator.planning.counting import refuse_unmasked
+from orchestrator.planning.gradients import refuse_nothing_held_out
 from orchestrator.planning.hub import find
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
@@ -29,7 +30,7 @@ from orchestrator.recipe.history import with_history
 from orchestrator.report.serving_command import serving_command, serving_hardware
 from orchestrator.schedules.registry import schedule_for
 from orchestrator.schedules.schedule import Schedule
-from orchestrator.schedules.sensitivity import probed_tokens
+from orchestrator.schedules.sensitivity import probed_tokens, swept_rows
 from workers.errors import size
 
 
@@ -49,6 +50,7 @@ def dry_run(
     samples = model_info.encode(rows, job.seq_len) if rows and recipe.needs_data else None
     if samples is not None:
         refuse_unmasked(plan, samples)
+        refuse_nothing_held_out(plan, len(samples.inputs))
         notices += samples.notices
         progress = Progress(job.quiet)
         progress.show(samples.summary())
@@ -62,7 +64,7 @@ def dry_run(
     unsegmented = schedule_for(job, plan)
     workload = replace(
         unsegmented.workload(plan, dtype, shapes(1)),
-        probed_tokens=probed_tokens(plan) if plan.open_target else 0,
+        **_measuring(plan, shapes(1)),
         eval_tokens=0
         if job.eval_data is None
         else job.eval_samples * model_info.longest(job.seq_len),
@@ -123,6 +125,16 @@ def dry_run(
     }
 
 
+def _measuring(plan: Plan, rows: list[tuple[int, int]]) -> dict[str, Any]:
+    """What `target_bits` adds to a workload of these micro-batches of one row."""
+    if not plan.open_target:
+        return {}
+    if plan.model_info.backward_obstacle:
+        return {"probed_tokens": probed_tokens(plan)}
+    tokens = sum(length for _, length in rows)
+    return {"swept_tokens": swept_rows(len(rows), tokens) * tokens // len(rows)}
+
+
 def _shapes(
     job: PlanRequest, plan: Plan, samples: Samples | None, tokens: int
 ) -> list[tuple[int, int]]:
@@ -161,6 +173,10 @@ def describe(plan: dict[str, Any]) -> str:
     words["changed"] = duration(plan["best_change_seconds"])
     if plan["best_change_segments"] != len(plan["cuts"]):
         words["changed"] += f", in {plan['best_change_segments']} segments"
+    if plan["guidance_bytes"]:
+        rows["disk"] += "; {guidance_bytes} of guidance beside the output"
+        rows["time"] = rows["time"].replace("(estimated)", "(estimated), of which {sweep} sweeping")
+        words["sweep"] = duration(plan["phase_seconds"]["sweep"])
     if plan["fetched_bytes"]:
         rows["disk"] += "; {fetched_bytes} on a node that gets the model from the driver"
     words["sizes"] = ", ".join(map(str, plan["serve_tp"]))

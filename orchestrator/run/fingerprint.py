@@ -82,6 +82,7 @@ class Fingerprint:
     schedule: str
     rows: Selection | None  # None if the job uses no data
     samples: Samples | None
+    seed: int = 0  # by which the sweep draws its labels
 
     @cached_property
     def record(self) -> dict[str, Any]:
@@ -91,6 +92,7 @@ class Fingerprint:
             "data": self.samples and self.samples.digest(),
             "schedule": self.schedule,
             "storage": self.plan.storage,
+            **({"seed": self.seed} if self.recipe.guided else {}),
             **self.recipe.model_dump(mode="json", exclude={"max_fallbacks", "earlier"}),
         }
 

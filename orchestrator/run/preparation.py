@@ -10,6 +10,7 @@ from orchestrator.data.samples import Samples
 from orchestrator.export.destination import Destination
 from orchestrator.planning.building import make_plan
 from orchestrator.planning.counting import refuse_unmasked
+from orchestrator.planning.gradients import refuse_nothing_held_out
 from orchestrator.planning.hub import ModelSource
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
@@ -126,11 +127,18 @@ def plan_run(
     samples = model_info.encode(used, job.seq_len) if used else None
     if samples is not None:
         refuse_unmasked(plan, samples)
+        refuse_nothing_held_out(plan, len(samples.inputs))
     judged = model_info.encode(eval_rows, job.seq_len) if eval_rows else None
     comparison = Comparison(model_info, judged) if judged else None
     files = SourceFiles(model_info, stamps)
     fingerprint = Fingerprint(
-        source=files, plan=plan, recipe=recipe, schedule=schedule.name, rows=used, samples=samples
+        source=files,
+        plan=plan,
+        recipe=recipe,
+        schedule=schedule.name,
+        rows=used,
+        samples=samples,
+        seed=job.seed,
     )
     return PlannedJob(
         job=job,

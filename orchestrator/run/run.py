@@ -19,13 +19,15 @@ from orchestrator.run.calibration import Calibration
 from orchestrator.run.checks import Checks, OtherSource, ShardsDamaged
 from orchestrator.run.cuts import cut_into_segments
 from orchestrator.run.exporting import Exporter, check_copied_tensors
+from orchestrator.run.guidance import Guiding, sweep_of
 from orchestrator.run.preparation import PlannedJob, PreparedJob, prepare
 from orchestrator.run.recovery import Restarts
 from orchestrator.run.retry import job_record
 from orchestrator.run.sizing import Sizing
 from orchestrator.run.upgrade import upgrade_blocks
-from orchestrator.schedules.sensitivity import measure_bits
+from orchestrator.schedules.sensitivity import probe_bits, sweep_bits, swept_batches
 from workers.errors import (
+    GuidanceLost,
     OutOfMemory,
     RunError,
     SnapshotLost,
@@ -35,13 +37,22 @@ from workers.errors import (
     is_disk_full,
     some,
 )
-from workers.protocol import BlockResult, ModuleRecord
+from workers.protocol import BlockResult, ModuleRecord, Task
 from workers.runtime.device import library_versions
 from workers.runtime.memory import peak_rss_bytes
 from workers.runtime.timeline import Timeline
 from workers.worker import Worker
 
 _LINGER_S = 30
+_EXPLAINED = (
+    WorkerLost,
+    OutOfMemory,
+    SnapshotLost,
+    GuidanceLost,
+    SourceChanged,
+    ShardsDamaged,
+    OtherSource,
+)
 
 
 def run_job(
@@ -68,6 +79,8 @@ def run_job(
 
 
 class Run:
+    _task: Task  # set once the workers have started
+
     def __init__(
         self, prepared: PreparedJob, pool: WorkerPool, timeline: Timeline, started: float
     ) -> None:
@@ -82,7 +95,8 @@ class Run:
         self._restarts = Restarts(self._job.max_restarts)
         self._sizing = Sizing(prepared, pool)
         self._checks = Checks(prepared, pool)
-        self._calibration = Calibration(prepared, pool, self._checks, started)
+        self._guiding = Guiding(prepared, pool, started)
+        self._calibration = Calibration(prepared, pool, self._checks, self._guiding, started)
         self._resumed = set(self._journal.blocks)
         self._wanted = prepared.unfinished[: self._job.max_blocks]
         self._head: dict[int, BlockResult] = {}
@@ -104,6 +118,9 @@ class Run:
             if self._prepared.plan.open_target is not None:
                 with self._timeline.phase("measure"):
                     self._choose_bits()
+            if self._prepared.plan.recipe.guided and self._prepared.unfinished:
+                with self._timeline.phase("sweep"):
+                    self._task = self._guiding.guided(self._task, self._sizing.batches())
             with self._timeline.phase("calibrate"), self._suspecting_shards():
                 self._calibrate()
             return self._pause() if self._prepared.unfinished else self._export()
@@ -112,6 +129,9 @@ class Run:
         except SnapshotLost as error:
             self._progress.notice(f"saved activations are computed again, as {error}")
             self._destination.drop_activations()
+        except GuidanceLost as error:
+            self._count_restart(error)
+            self._destination.drop_guidance()
         except ShardsDamaged:
             self._redo_dropped()
         except SourceChanged as error:
@@ -127,7 +147,7 @@ class Run:
         """A shard that is replayed before it has been checked may fail in any way."""
         try:
             yield
-        except (WorkerLost, OutOfMemory, SnapshotLost, SourceChanged, ShardsDamaged, OtherSource):
+        except _EXPLAINED:
             raise
         except Exception as error:
             if self._calibration.replayed and not is_disk_full(error):
@@ -190,8 +210,14 @@ class Run:
         before = prepared.plan
         if "precisions" not in self._journal.notes:
             assert prepared.samples is not None
-            spec = self._task.model
-            chosen = measure_bits(self._pool, before, spec, prepared.samples, self._progress)
+            batches = swept_batches(before, prepared.samples, self._sizing.batch_tokens)
+            sweep = sweep_of(prepared, self._pool, self._task, batches)
+            if before.model_info.backward_obstacle is None:
+                chosen = sweep_bits(self._pool, before, sweep, batches, self._progress)
+            else:
+                chosen = probe_bits(
+                    self._pool, before, sweep.model, prepared.samples, self._progress
+                )
             self._journal.note(precisions=chosen)
         bits = {name: each["bits"] for name, each in self._journal.notes["precisions"].items()}
         job = self._job
@@ -271,6 +297,7 @@ class Run:
             "notices": self._progress.notices,
             "resumed_blocks": len(self._resumed),
             "replayed_blocks": self._calibration.replayed,
+            "swept_blocks": self._guiding.swept,
             "restarts": list(map(redact, self._restarts.causes)),
             "seconds": {phase: round(value, 3) for phase, value in seconds.items()},
             "driver_peak_rss_bytes": peak_rss_bytes(),

@@ -18,6 +18,7 @@ from workers.protocol import Task
 
 MOST_TOKENS = 16384  # more would be no faster, and a pipeline would take longer to fill
 _FIRST_BLOCKS = 8
+_LEAST_TUNING_BATCHES = 8  # as some are held out whole
 # Beside a forward, the device holds the inputs of statistics and more micro-batches in transit.
 _HEADROOM = 2
 _WORTH_MOVING = 0.05  # of the device budget
@@ -58,10 +59,11 @@ class Sizing:
             return []
         tokens = tokens or self.batch_tokens
         # A run that began without padding keeps its micro-batches, and so its snapshots.
-        unpadded = micro_batches(prepared.samples, tokens, False)
+        placed = bool(prepared.plan.recipe.guided)
+        unpadded = micro_batches(prepared.samples, tokens, False, placed)
         if not prepared.plan.pads or has_snapshots(prepared.destination, self._task, unpadded):
             return unpadded
-        return micro_batches(prepared.samples, tokens, True)
+        return micro_batches(prepared.samples, tokens, True, placed)
 
     def shrink(self, error: OutOfMemory) -> str:
         """Make the next attempt need less memory, and say how.
@@ -91,13 +93,20 @@ class Sizing:
         self._token_bytes = self._measure()
         if self._token_bytes and not chosen:
             costs = self._costs(1)
-            each = _HEADROOM * costs.workload.variants * self._token_bytes
+            each = _HEADROOM * self._passes(costs.workload.variants) * self._token_bytes
             fitting = max(int(worker_memory(costs).device_spare / each), 1)
             # A power of two, so that a little more or less free memory does not change it.
             tokens = min(1 << (fitting.bit_length() - 1), MOST_TOKENS)
         if not chosen and (samples := self._prepared.samples):
             tokens = self._prepared.schedule.batch_tokens(tokens, samples.tokens, self._pool.nodes)
+        if self._prepared.plan.recipe.tune and (samples := self._prepared.samples):
+            tokens = min(tokens, max(1, samples.tokens // _LEAST_TUNING_BATCHES))
         self.batch_tokens = tokens
+
+    def _passes(self, variants: int) -> int:
+        """How many forwards' worth of memory a micro-batch takes. A backward keeps its graph."""
+        recipe = self._prepared.plan.recipe
+        return 2 if recipe.guided or recipe.tune or recipe.target_bits else variants
 
     def _measure(self) -> float:
         """The device's bytes for each token of a forward; 0 where that does not matter."""

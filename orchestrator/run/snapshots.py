@@ -8,15 +8,27 @@ from dataclasses import asdict
 
 from orchestrator.data.samples import Inputs
 from orchestrator.export.destination import Destination
+from orchestrator.planning.plan import Plan
 from orchestrator.schedules.schedule import Snapshot, SnapshotFiles
 from workers.errors import SnapshotLost
-from workers.passes.snapshots.saver import Saved, file_name
+from workers.passes.snapshots.saver import Pace, Saved, file_name
 from workers.protocol import Task
 from workers.runtime.device import library_versions
 from workers.storage.store import DISK
 
 _INDEX = "index.json"
 _LAYOUT_VERSION = 1
+_WRITE_BYTES_PER_S = 300e6  # until a snapshot has been timed
+
+
+def hidden_state_bytes(plan: Plan, task: Task, batches: list[Inputs]) -> int:
+    width = getattr(plan.model_info.model.config.get_text_config(), "hidden_size", 0)
+    return sum(each["input_ids"].numel() for each in batches) * width * task.model.dtype.itemsize
+
+
+def pace_of(plan: Plan, task: Task, batches: list[Inputs], seconds: float, states: int = 1) -> Pace:
+    """For snapshots of so many hidden `states`, in a run that has taken `seconds` so far."""
+    return Pace(seconds, states * hidden_state_bytes(plan, task, batches) / _WRITE_BYTES_PER_S)
 
 
 def snapshot_layout(task: Task, batches: list[Inputs]) -> str:

@@ -83,7 +83,7 @@ class PipelineCosts(CostModel):
             # Experts in batches let no micro-batch go on until all have been through them.
             first = start + observing / (batches if self.weight_loads(block) == 1 else 2)
             last = max(start + observing, last + observing / batches)
-            free[rank] = last + cost.solving(1, 1)
+            free[rank] = last + cost.solving(1, 1) + cost.tuning
         return max(*free, *disks.values())
 
 

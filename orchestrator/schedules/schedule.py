@@ -98,6 +98,11 @@ class Schedule(ABC):
         """The ranks that load each block, in a run that starts from the first."""
         return [[index % len(nodes)] for index in range(blocks)]
 
+    def owners(self, blocks: int, nodes: Sequence[str]) -> list[int]:
+        """The rank that owns each block, in such a run."""
+        readers = self.readers(blocks, nodes)
+        return [ranks[index % len(ranks)] for index, ranks in enumerate(readers)]
+
     def batch_tokens(self, fitting: int, tokens: int, nodes: Sequence[str]) -> int:
         """The micro-batch for so many calibration `tokens`, if memory has room for `fitting`."""
         return fitting

@@ -50,13 +50,12 @@ class SequentialCosts(CostModel):
     def share(self, count: int) -> int:
         return -(-count // self._smallest)
 
-    def blocks_per_worker(self) -> list[int]:
-        owners = Counter(
+    def owners(self) -> list[int]:
+        return [
             self._groups[segment.group][index % segment.workers]
             for segment, indices in zip(self._segments, self._ranges, strict=True)
             for index in indices
-        )
-        return [owners[rank] for rank in range(self.workers)]
+        ]
 
     def blocks_onloaded(self) -> int:
         return min(len(self.workload.blocks), 2)
@@ -100,6 +99,7 @@ class SequentialCosts(CostModel):
                 total += self._factor_bytes(block, workers) * (workers - 1)
                 total += len(block.experts) * self._pooled_bytes(workers)
                 total += self._handed_over_bytes(block, workers)
+                total += workload.tune_steps * block.dense * workload.itemsize * workers
                 total += self._routed_bytes(block, workers, workload.variants)
                 total += self._routed_bytes(block, workers, 1) if segment.forwards else 0
         return int(total)
@@ -207,7 +207,8 @@ class SequentialCosts(CostModel):
         observing = (forwards * cost.forward + cost.statistics) * part
         experts = sum(spec.count for spec in block.experts)
         solving = cost.solving(segment.workers, experts, segment.workers <= self.hardware.per_node)
-        return observing + solving + sent / self.link_among(segment.workers)
+        sent += 2 * workload.tune_steps * block.dense * workload.itemsize
+        return observing + solving + cost.tuning + sent / self.link_among(segment.workers)
 
     def _factor_bytes(self, block: BlockWorkload, workers: int) -> int:
         return self._cost(block).factor_bytes(workers) if workers <= self.hardware.per_node else 0

@@ -1,10 +1,11 @@
-"""Whole commands of Shardline and of llm-compressor, one after the other: time and loss.
+"""Whole commands of Shardline and of its peers, one after the other: time and loss.
 
     python -m scripts.benchmarks.speed MODEL --data rows.jsonl --test held-out.jsonl --work DIR
 
-A run is `peer`, `peer-routed` (experts see only their own tokens), or a schedule and a number of
-one-thread workers, as in `pipeline-2`. `segments-2` is `sequential` with a segment for each worker.
-The peer uses every core. Ratios are to the first run.
+A run is `peer` (llm-compressor), `peer-routed` (experts see only their own tokens), `autoround`, or
+a schedule and a number of one-thread workers, as in `pipeline-2`. `segments-2` is `sequential` with
+a segment for each worker. A recipe's settings may follow: `sequential-2,guided=true,tune=50`. The
+peers use every core. Ratios are to the first run.
 """
 
 import argparse
@@ -12,6 +13,9 @@ import hashlib
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from orchestrator.planning.hub import locate
 from scripts.benchmarks.loss import mean_kl, name_experts_as_mixtral
@@ -34,13 +38,24 @@ def peer_python(environment: Path) -> Path:
 def command_for(run: str, model: Path, out: Path, args: argparse.Namespace) -> list[object]:
     job = ["--data", args.data, "--samples", args.samples, "--seq-len", args.seq_len]
     job += ["--group-size", args.group_size]
-    tool, _, variant = run.partition("-")
+    name, *settings = run.split(",")
+    tool, _, variant = name.partition("-")
+    if tool == "autoround":
+        start = [peer_python(args.peer_env), "-P", Path(__file__).with_name("autoround.py")]
+        blocks = ["--blocks", args.blocks] if args.blocks else []
+        return [*start, model, "--out", out, *job, "--bits", args.bits, *blocks]
     if tool == "peer":
         start = [peer_python(args.peer_env), "-P", Path(__file__).with_name("peer.py")]
         return [*start, model, "--out", out, *job, *(["--routed-only"] if variant else [])]
     order = ["--segments", variant] if tool == "segments" else ["--schedule", tool]
     pool = [*order, "--workers", variant, "--threads", 1]
-    return shardline(model, out, *job, "--no-shuffle", *pool)
+    recipe: dict[str, Any] = {"scheme": f"W{args.bits}A16"}
+    recipe |= {key: yaml.safe_load(value) for key, value in (s.split("=") for s in settings)}
+    if args.blocks:
+        recipe["ignore"] = rf"re:.*\.layers\.(?!({'|'.join(map(str, range(args.blocks)))})\.)"
+    file = out.with_suffix(".yaml")
+    file.write_text(yaml.safe_dump(recipe))
+    return shardline(model, out, *job, "--recipe", file, "--no-shuffle", *pool)
 
 
 def digest(export: Path) -> str:
@@ -53,7 +68,11 @@ def main() -> None:
     parser.add_argument("--runs", nargs="+", default=RUNS)
     parser.add_argument("--peer-env", type=Path, default=ROOT / ".venv-peer")
     parser.add_argument("--test-samples", type=int, default=16)
+    parser.add_argument("--bits", type=int, default=4, help="not for llm-compressor")
+    parser.add_argument("--blocks", type=int, help="quantize only the first; the same")
     args = parser.parse_args()
+    if (args.bits != 4 or args.blocks) and any(run.startswith("peer") for run in args.runs):
+        parser.error("--bits and --blocks are not for llm-compressor's runs")
 
     model = locate(args.model)
     args.work.mkdir(parents=True)

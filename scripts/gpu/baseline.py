@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from workers.compress import kernels
 from workers.compress.grid import Grid
-from workers.compress.solver import SolverSettings, solve
+from workers.compress.problem import SolverSettings
+from workers.compress.solver import solve
 
 STAND_IN = "two passes with a float32 Hessian for each Linear, and the solver's torch code"
 

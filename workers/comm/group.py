@@ -1,7 +1,6 @@
 """Some of the workers, and the collectives among them."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +23,7 @@ class Group:
         self._device = device
         self._timeline = timeline
         self._channels: dict[str, Channel] = {}
+        self._hosts: set[str] = set()
 
     def alone(self) -> "Group":
         """This worker by itself."""
@@ -45,11 +45,11 @@ class Group:
             self._channels["side"] = self.channel.split(self.ranks, "side")
         return self._channels["side"]
 
-    @cached_property
+    @property
     def is_close(self) -> bool:
         """Whether all are on one node, and no tensor between them has to cross the bus."""
-        hosts = set(self.all_gather(self.channel.host))
-        return len(hosts) == 1 and (self.channel.is_direct or self._device.type == "cpu")
+        self._hosts = self._hosts or set(self.all_gather(self.channel.host))
+        return len(self._hosts) == 1 and (self.channel.is_direct or self._device.type == "cpu")
 
     def share_of(self, count: int, rank: int | None = None) -> range:
         """A member's even part of so many things."""

@@ -5,6 +5,7 @@ too, and is about twice as fast there.
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,16 +22,37 @@ def prefers_onednn() -> bool:
 
 
 def by_onednn(x: Tensor, weight: Tensor) -> bool:
-    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_grad_enabled()
+    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32
     return plain and x.numel() * len(weight) >= _LEAST_PRODUCTS and prefers_onednn()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not by_onednn(x, weight):
         return F.linear(x, weight, bias)
+    if torch.is_grad_enabled():
+        product = _Product.apply(x, weight)
+        return product if bias is None else product + bias
     if not weight.T.is_contiguous():  # with gaps between its rows, it takes a very slow kernel
         weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    """oneDNN's product has no backward of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        g = gradients[0].contiguous()
+        for_x = linear(g, weight.T) if ctx.needs_input_grad[0] else None
+        if x is None:
+            return for_x, None
+        return for_x, linear(g.reshape(-1, g.shape[-1]).T, x.reshape(-1, x.shape[-1]).T)
 
 
 def speed_up_linears(model: nn.Module) -> None:

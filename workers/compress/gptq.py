@@ -6,7 +6,9 @@ With `H = U D Uᵀ` and `U` unit upper triangular, column j is rounded from
 Shapes: B matrices, n columns, m rows, G groups. Weights are transposed, so a column is contiguous.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -29,17 +31,23 @@ class Factors:
     added_B: Tensor  # what damping added to the diagonal
     damping: list[float | None]  # as a fraction of the mean diagonal; None where every step failed
 
+    @cached_property
+    def stored_pivots_Bn(self) -> Tensor:
+        """With the columns as they are stored."""
+        return self.pivots_Bn.gather(1, self.order_Bn.argsort(dim=1))
+
 
 def factorize(
-    h_Bnn: Tensor, damping: float, reorder: bool = True, cholesky: Cholesky = whole
+    h_Bnn: Tensor, damping: float, reorder: bool = True, cholesky: Cholesky = whole, run: int = 1
 ) -> Factors:
     """Factor each Hessian, raising its damping in steps until that works.
 
-    Where no step works `U` is the identity, which makes the solver round to nearest.
+    Where no step works `U` is the identity, which makes the solver round to nearest. Each `run`
+    of stored columns stays together.
     """
     diagonal = h_Bnn.diagonal(dim1=1, dim2=2)
     keys = diagonal if reorder else torch.zeros_like(diagonal)
-    order = keys.argsort(dim=1, descending=True, stable=True)
+    order = _falling(keys.unflatten(1, (-1, run)))
     unit = torch.empty_like(h_Bnn)
     pivots = torch.ones_like(diagonal)
     added = diagonal.new_zeros(len(h_Bnn))
@@ -65,6 +73,18 @@ def factorize(
     return Factors(order, unit, pivots, added, used)
 
 
+def _falling(keys_BRr: Tensor) -> Tensor:
+    """Runs by their sums, and each run's columns by their own keys."""
+    runs = keys_BRr.sum(2).argsort(dim=1, descending=True, stable=True)[..., None]
+    within = keys_BRr.argsort(dim=2, descending=True, stable=True)
+    return (runs * keys_BRr.shape[2] + within.gather(1, runs.expand_as(within))).flatten(1)
+
+
+def panel_rounder(device: torch.device) -> Callable[..., Tensor]:
+    fused = kernels.for_device(device)
+    return _round_panel if fused is None else fused.round_panel
+
+
 def round_columns(
     w_Bnm: Tensor,
     factors: Factors,
@@ -83,8 +103,7 @@ def round_columns(
     error_Bnm = w_Bnm[each, factors.order_Bn]  # holds w until a column is rounded, then w - q
     codes_Bnm = torch.empty(w_Bnm.shape, dtype=grid.code_dtype, device=w_Bnm.device)
     loss_Bm = w_Bnm.new_zeros(batch, rows)
-    fused = kernels.for_device(w_Bnm.device)
-    round_panel = _round_panel if fused is None else fused.round_panel
+    round_panel = panel_rounder(w_Bnm.device)
     for start in range(0, columns, _PANEL):
         panel = slice(start, start + _PANEL)
         stored = factors.order_Bn[:, panel]

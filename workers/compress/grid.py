@@ -109,7 +109,7 @@ class Quantized:
             steps = steps - self.zero.float().unsqueeze(-1)
         return (steps * self.step.unsqueeze(-1)).flatten(1)
 
-    def rows(self, rows: slice) -> "Quantized":
+    def rows(self, rows: slice | Tensor) -> "Quantized":
         zero, overall = (t if t is None else t[rows] for t in (self.zero, self.global_scale))
         return Quantized(self.codes[rows], self.scale[rows], zero, overall)
 

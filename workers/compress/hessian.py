@@ -19,6 +19,10 @@ def strips(columns: int) -> Iterator[tuple[int, int]]:
         yield start, min(start + step, columns)
 
 
+def packed_bytes(columns: int) -> int:
+    return sum(4 * (stop - start) * (columns - start) for start, stop in strips(columns))
+
+
 class Hessian:
     """A running sum. The strips lie end to end in `packed`, which is what workers exchange."""
 

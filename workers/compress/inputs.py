@@ -61,6 +61,8 @@ class Rounding:
     def __call__(self, x: Tensor) -> Tensor:
         if not x.numel():
             return x
+        if x.requires_grad:  # the gradient passes as if nothing were rounded
+            return x + (self(x.detach()) - x.detach())
         grid = self.inputs.grid
         values = x.float()
         if grid.group_size:

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from workers.compress.problem import Given, SolverSettings
 from workers.compress.pruning import existing_mask, mask_of
 from workers.compress.scales import spanning_scales
-from workers.compress.solver import Given, SolverSettings
 
 
 def decide(

@@ -13,6 +13,8 @@ from workers.compress.cpu_products import linear
 from workers.errors import InputError
 from workers.runtime.budget import Budget
 
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of an input, a weight and a bias
+
 
 @dataclass(frozen=True)
 class ExpertsSpec:
@@ -151,10 +153,10 @@ class ExpertMath:
     def bias(self, leaf: str) -> Tensor | None:
         return getattr(self._module, f"{leaf}_bias", None)
 
-    def inner(self, expert: int, x: Tensor, up: Tensor) -> Tensor:
+    def inner(self, expert: int, x: Tensor, up: Tensor, product: Product = linear) -> Tensor:
         """The input of the expert's down projection."""
         bias = self.bias(self._spec.up)
-        projected = linear(x, up, None if bias is None else bias[expert])
+        projected = product(x, up, None if bias is None else bias[expert])
         if self._spec.up == "up_proj":
             return self._module.act_fn(projected)
         if hasattr(self._module, "_apply_gate"):
@@ -170,9 +172,9 @@ class ExpertMath:
         gap = (self.inner(expert, x, divided) * factors - wanted).norm()
         return bool(gap <= max(1e-4, 4 * torch.finfo(x.dtype).eps) * wanted.norm())
 
-    def outer(self, expert: int, inner: Tensor, down: Tensor) -> Tensor:
+    def outer(self, expert: int, inner: Tensor, down: Tensor, product: Product = linear) -> Tensor:
         bias = self.bias("down_proj")
-        output = linear(inner, down, None if bias is None else bias[expert])
+        output = product(inner, down, None if bias is None else bias[expert])
         return self._module.post_expert_norm(output) if self.is_normed else output
 
     def add_outputs(

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workers.errors import RunError
-from workers.model.tokens import COUNTED, Masks
+from workers.model.tokens import COUNTED, MARKS, PLACES, Masks
 
 
 class Keep(enum.IntEnum):
@@ -55,7 +55,7 @@ class Activations:
     @property
     def masks(self) -> Masks:
         real = self.padding_mask
-        return Masks(real, self.inputs.get(COUNTED, real))
+        return Masks(real, self.inputs.get(COUNTED, real), self.inputs.get(PLACES))
 
 
 class BlockCall:
@@ -113,6 +113,10 @@ def overridden(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
                 del vars(module)["forward"]
             else:
                 vars(module)["forward"] = previous
+
+
+def first_tensor(value: Any) -> Tensor:
+    return next(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
 
 
 def cloned(value: Any) -> Any:
@@ -221,7 +225,7 @@ class Replay:
                 forwards[module] = partial(recorded, list(activations.entry[name]), module.forward)
             elif not activations.outputs:
                 forwards[module] = partial(recording, name, module.forward)
-        inputs = {name: each for name, each in activations.inputs.items() if name != COUNTED}
+        inputs = {name: each for name, each in activations.inputs.items() if name not in MARKS}
         if self.omits_mask and set(inputs) == {"input_ids", "attention_mask"}:
             inputs = {"input_ids": inputs["input_ids"]}
         with overridden(forwards), _without_users_hooks(self.blocks):

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from workers.compress.problem import SolverSettings
 from workers.compress.smoothing import SmoothingSettings
-from workers.compress.solver import SolverSettings
 from workers.model.experts import ExpertsSpec
 from workers.model.pieces import Piece, equal_pieces
 

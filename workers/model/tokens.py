@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# Among a micro-batch's inputs, so that it travels and is saved with them. No model is given it.
+# Among a micro-batch's inputs, so that they travel and are saved with them. No model is given them.
 COUNTED = "counted_tokens"
+PLACES = "token_places"
+MARKS = frozenset({COUNTED, PLACES})
 
 
 class Masks(NamedTuple):
@@ -14,6 +16,7 @@ class Masks(NamedTuple):
 
     real: Tensor | None  # not padding: these are run, as later tokens read them
     counted: Tensor | None  # those of them that statistics take
+    places: Tensor | None = None  # each token's index among all rows', for gradients
 
 
 def is_by_token(x: Tensor, batch: int, length: int) -> bool:
@@ -34,6 +37,12 @@ def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
             raise ValueError(f"{tuple(x.shape)} is not laid out by the tokens {tuple(mask.shape)}")
         x = x.reshape(mask.numel(), -1, x.shape[-1])[mask.reshape(-1)]
     return x.reshape(-1, x.shape[-1])
+
+
+def for_rows(values: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    """From a value for each token, a column with one for each of `real_tokens(x, mask)`."""
+    repeats = x.shape[:-1].numel() // values.numel()
+    return real_tokens(values[..., None, None].expand(-1, -1, repeats, 1), mask)
 
 
 def _without_units(sizes: Iterable[int]) -> list[int]:

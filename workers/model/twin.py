@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from workers.errors import InputError, RunError, some
 from workers.model.experts import check_math, find_experts, stand_in
@@ -23,11 +22,12 @@ from workers.model.replay import (
     Keep,
     Replay,
     cloned,
+    first_tensor,
     outside_modules,
     overridden,
     without_cache,
 )
-from workers.model.tokens import COUNTED, is_by_token
+from workers.model.tokens import MARKS, is_by_token
 from workers.offload.stacks import find_stacks
 
 _BATCH = 2
@@ -49,7 +49,7 @@ class ModelTraits:
     needs_mask: bool  # whether the real tokens of right-padded text change without their mask
 
     def activations_of(self, inputs: dict[str, Any]) -> Activations:
-        seen = inputs.keys() - {COUNTED} <= self.inputs
+        seen = inputs.keys() - MARKS <= self.inputs
         return Activations(inputs, self.keep if seen else max(self.keep, Keep.ENTRY_OUTPUTS))
 
 
@@ -169,11 +169,7 @@ def probe_input(model: Any) -> dict[str, Tensor]:
 
 def _run(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
     with _seeded():
-        return _main_output(model(**inputs, **without_cache(model)))
-
-
-def _main_output(output: Any) -> Tensor:
-    return next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+        return first_tensor(model(**inputs, **without_cache(model)))
 
 
 @contextmanager
@@ -237,7 +233,7 @@ def _least_to_keep(
                     call = replay.call(activations)
                     output = block(*call.args, **call.kwargs)
                     activations = replay.advance(activations, call, output)
-                output = _main_output(replay.finish(activations))
+                output = first_tensor(replay.finish(activations))
         except _REPLAY_ERRORS as error:
             problem = repr(error)
             continue

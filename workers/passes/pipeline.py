@@ -15,20 +15,35 @@ from workers.model.expert_bank import ExpertBank
 from workers.model.experts import routing_of
 from workers.model.replay import Activations, BlockCall, Stop, overridden
 from workers.model.targets import BlockPlan
+from workers.model.tokens import Masks
 from workers.passes.calibration import BlockRun, CalibrationPass
 from workers.passes.snapshots.saver import Saved, load
 from workers.protocol import BlockResult, Task
 from workers.steps.block import BlockState
 from workers.steps.experts.exchange import ExpertExchange
 from workers.steps.experts.step import ExpertsStep
-from workers.steps.experts.tokens import Tokens, without_padding
+from workers.steps.experts.tokens import Tokens, Variant, without_padding
 from workers.steps.observer import Observer
 from workers.steps.projections import ProjectionsStep
 from workers.steps.step import Step, StepPlan
+from workers.steps.tuning import BlockTuning, TuningRows
 
 _TAG = "calibration"
 _PAUSE_S = 0.1
 CallFor = Callable[[Activations], BlockCall]
+
+
+class _RingRows(TuningRows):
+    """Both variants start from the original model's activations."""
+
+    def __init__(self, ring: Ring, index: int, count: int, call_for: CallFor) -> None:
+        self.numbers = list(range(count))
+        self._peek = partial(ring.peek, _TAG, index)
+        self._call_for = call_for
+
+    def call(self, variant: Variant, number: int) -> tuple[BlockCall, Masks]:
+        activations = self._peek(number)
+        return self._call_for(activations), activations.masks
 
 
 class PipelinePass(CalibrationPass):
@@ -84,7 +99,9 @@ class PipelinePass(CalibrationPass):
             rounding = block.matrices.coarse_rounding() if self._task.correction else None
             observer = Observer(block, steps, share=True, rounding=rounding)
             with self._phase("forward"):
-                yield from self._observe(block, observer, last)
+                yield from self._observe(
+                    block, observer, last, wanted and self._task.tune_steps > 0
+                )
             if not wanted:
                 return None
             observed = observer.finish()
@@ -96,10 +113,15 @@ class PipelinePass(CalibrationPass):
                 with self._phase("solve"):
                     steps.pop(0).apply(observed)
                 yield
+            if block.untuned:
+                with model.trunk() as call_for:
+                    rows = _RingRows(self._ring, plan.index, self._batches, call_for)
+                    BlockTuning(block, rows).apply()
+            self._ring.discard(_TAG, plan.index, self._batches)
             return block.finish()
 
     def _observe(
-        self, block: BlockState, observer: Observer, last: bool
+        self, block: BlockState, observer: Observer, last: bool, keep: bool
     ) -> Generator[None, None, None]:
         index = block.plan.index
         while self._batches and not self._ring.wait_for(_TAG, index, 0, _PAUSE_S):
@@ -110,14 +132,14 @@ class PipelinePass(CalibrationPass):
                 if not bank.is_resident:
                     yield from self._run_experts(block, bank, known, call_for)
                     known.append(bank)
-            for number, activations in self._ring.arrivals(_TAG, index, self._batches):
+            for number, activations in self._ring.arrivals(_TAG, index, self._batches, keep):
                 call = call_for(activations)
                 answers = self._answers(known, number, self._context.activations.take)
                 with overridden(answers), observer.watching(activations.masks, not last):
                     output = block.module(*call.args, **call.kwargs)
                     if not last:
                         advanced = self._model.replay.advance(activations, call, output)
-                        self._ring.pass_on(_TAG, number, advanced)
+                        self._ring.pass_on(_TAG, number, advanced, keep)
                 block.sample_call = partial(self._call_for, activations)
                 yield
 

@@ -1,7 +1,7 @@
 """How much each layer's rounding costs: the KL at the model's output when only that one is rounded.
 
-A few tokens go round the ring. At its own block each layer starts a copy of the original's
-activations, and every copy goes on through the later blocks as they are.
+This probe is for models with no backward. A few tokens go round the ring. At its own block each
+layer starts a copy of the original's activations, which goes on through the later blocks.
 """
 
 import inspect
@@ -19,7 +19,7 @@ from workers.compress.solver import round_to_nearest
 from workers.context import WorkerContext
 from workers.model.expert_bank import ExpertBank
 from workers.model.folds import swapped
-from workers.model.local import ModelSpec
+from workers.model.local import LocalModel, ModelSpec
 from workers.model.replay import Activations, overridden
 from workers.passes.ring import RingPass
 from workers.steps.finite import require_finite_activations
@@ -69,7 +69,7 @@ class SensitivityPass(RingPass[dict[int, list[float]], list[float]]):
                 if layer.block < index:
                     run(at + 1, ring.take(_TAG, index, at + 1))
                 elif layer.block == index:
-                    errors[at] = self._errors(layer)
+                    errors[at] = grid_errors(model, layer)
                     with self._rounded(layer):
                         run(at + 1, original)
         return errors
@@ -99,30 +99,31 @@ class SensitivityPass(RingPass[dict[int, list[float]], list[float]]):
         logits = logits.flatten(0, 1) if mask is None else logits[mask[:, positions]]
         return logits.float().log_softmax(-1)
 
-    def _bank(self, layer: Layer) -> ExpertBank | None:
-        return next((b for b in self._model.banks[layer.block] if b.spec.name in layer.names), None)
-
-    def _errors(self, layer: Layer) -> list[float]:
-        if (bank := self._bank(layer)) is None:
-            weights: list[Tensor] = [
-                self._model.module.get_parameter(f"{name}.weight") for name in layer.names
-            ]
-        else:
-            weights = [torch.empty(bank.spec.shape(leaf)) for leaf in bank.spec.leaves]
-            for leaf, weight in zip(bank.spec.leaves, weights, strict=True):
-                bank.layout.read_into(leaf, range(1), weight[None])
-        samples = [weight[:: -(-len(weight) // _SAMPLED_ROWS)] for weight in weights]
-        return [
-            sum(float(round_to_nearest(each, grid, torch.float32).loss.sum()) for each in samples)
-            for grid in layer.grids
-        ]
-
     def _rounded(self, layer: Layer) -> AbstractContextManager[None]:
         grid = layer.grids[layer.probed]
-        if (bank := self._bank(layer)) is not None:
+        if (bank := _bank(self._model, layer)) is not None:
             return _rounded_experts(bank, grid)
         weights = [self._model.module.get_parameter(f"{name}.weight") for name in layer.names]
         return swapped({weight: _on_grid(weight, grid) for weight in weights})
+
+
+def grid_errors(model: LocalModel, layer: Layer) -> list[float]:
+    """The squared error of a sample of an onloaded layer's weights, on each of its grids."""
+    if (bank := _bank(model, layer)) is None:
+        weights: list[Tensor] = [model.module.get_parameter(f"{n}.weight") for n in layer.names]
+    else:
+        weights = [torch.empty(bank.spec.shape(leaf)) for leaf in bank.spec.leaves]
+        for leaf, weight in zip(bank.spec.leaves, weights, strict=True):
+            bank.layout.read_into(leaf, range(1), weight[None])
+    samples = [weight[:: -(-len(weight) // _SAMPLED_ROWS)] for weight in weights]
+    return [
+        sum(float(round_to_nearest(each, grid, torch.float32).loss.sum()) for each in samples)
+        for grid in layer.grids
+    ]
+
+
+def _bank(model: LocalModel, layer: Layer) -> ExpertBank | None:
+    return next((each for each in model.banks[layer.block] if each.spec.name in layer.names), None)
 
 
 @contextmanager

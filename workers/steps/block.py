@@ -14,8 +14,10 @@ from workers.model.targets import BlockPlan
 from workers.protocol import BlockResult, Task
 from workers.steps.changes import Changes
 from workers.steps.finite import require_finite_weight
+from workers.steps.guide import Guide
 from workers.steps.matrices import Matrices
 from workers.steps.pooling import pool_small_shards
+from workers.steps.solved import Solved
 from workers.steps.solving import GroupSolver
 from workers.steps.writer import BlockWriter
 
@@ -25,7 +27,7 @@ class BlockState:
     """The block's weights are on the device, and stay as they are: steps record `changes`.
 
     If its steps go `in_order`, each observes the block with the changes of those before it.
-    Otherwise all observe the original, and nothing runs the result.
+    Otherwise all observe the original, and only tuning runs the result.
     """
 
     context: WorkerContext
@@ -44,18 +46,39 @@ class BlockState:
         self.matrices = Matrices(self.model, self.plan, self.task.solver)
         self.smoother = self.matrices.smoother
         self.changes = Changes(self.model.module)
+        self.guide = Guide(self.context, self.task, self.plan.index)
         # A new one for each block, so that who solves what does not depend on where a run began.
-        self.solver = GroupSolver(self.group, self.task)
+        self.solver = GroupSolver(self.group, self.task, self.guide)
         # One rank writes the results that every rank has.
         self.is_owner = self.plan.index % self.group.size == self.group.rank
         part = "" if self.is_owner else f"-worker{self.group.rank}"
         self.writer = BlockWriter(self.task, self.plan, self.context, part)
         self.tensors: dict[str, Tensor] = {}  # changed or new ones that no solver writes, by key
+        self.untuned: list[Solved] = []  # they are written once they have been tuned
         # The block's arguments for one micro-batch. Rank 0 has one if there is any data.
         self.sample_call: Callable[[], BlockCall] | None = None
         with self.phase("load"):
             for name, parameter in self.module.named_parameters(self.plan.name):
                 require_finite_weight(parameter, self.model.layout.key_of(name) or name)
+
+    @property
+    def runs_changed(self) -> bool:
+        """Whether anything runs the block with its `changes`."""
+        return self.in_order or self.task.tune_steps > 0
+
+    def use(self, solved: Solved) -> None:
+        """The block's later forwards have this projection rounded."""
+        if self.runs_changed:
+            weight = solved.solution.quantized.dense()
+            self.changes.set_rounded(solved.projection.name, weight, solved.rounding)
+
+    def write(self, solved: Solved) -> None:
+        for piece in solved.projection.pieces if self.is_owner else ():
+            part = solved.solution.rows(piece.rows)
+            source = solved.weight[piece.rows]
+            self.writer.add(
+                piece.stem, part, solved.tokens, None, solved.settings, solved.rounding, source
+            )
 
     def finish(self) -> Future[BlockResult]:
         """This worker's result, once its shards are on disk."""

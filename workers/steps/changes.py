@@ -1,6 +1,6 @@
 """A block's compressed weights and input roundings so far, swapped in for a forward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -30,10 +30,12 @@ class Changes:
             self._roundings[self._model.get_submodule(name)] = inputs
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Within this the block runs as the compressed model's."""
+    def applied(self, trained: Iterable[nn.Parameter] = ()) -> Iterator[None]:
+        """Within this the block runs as the compressed model's, and `trained` take gradients."""
         with ExitStack() as stack:
             stack.enter_context(swapped(self._values))
+            for parameter in trained:
+                stack.callback(parameter.requires_grad_().requires_grad_, False)
             for module in self._roundings:
                 stack.enter_context(module.register_forward_pre_hook(self._round, with_kwargs=True))
             for context in self.contexts:

@@ -8,7 +8,7 @@ from torch import Tensor
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
 from workers.compress.inputs import Rounding
 from workers.compress.packing import WEIGHT_PARTS, unpack
-from workers.compress.solver import SolverSettings
+from workers.compress.problem import SolverSettings
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 from workers.storage.headers import read_header

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from workers.compress.grid import Grid, Quantized
-from workers.compress.solver import SolverSettings
+from workers.compress.problem import SolverSettings
 from workers.model.expert_layout import ExpertLayout
 from workers.model.layout import Layout
 from workers.model.pieces import Piece, joined_keys

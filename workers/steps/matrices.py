@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from workers.compress.inputs import Rounding
+from workers.compress.problem import Given, Solution, SolverSettings
 from workers.compress.ranges import Needs, Ranges
 from workers.compress.scales import spanning_scales
 from workers.compress.smoothing import SmoothingSettings
-from workers.compress.solver import Given, Solution, SolverSettings
 from workers.compress.whole import decide
 from workers.model.local import LocalModel
 from workers.model.targets import BlockPlan, Projection

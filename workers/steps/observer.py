@@ -63,7 +63,7 @@ class Observer:
             for step in self._steps:
                 stack.enter_context(step.watching(masks))
             for name, module in self._modules.items():
-                hook = partial(self._see, name, masks.counted, stop_early)
+                hook = partial(self._see, name, masks, stop_early)
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             with suppress(Stop):
                 yield
@@ -82,27 +82,29 @@ class Observer:
         return Observed(self._block.device, self._needs, inputs)
 
     def _see(
-        self, name: str, mask: Tensor | None, stop_early: bool, _: nn.Module, args: Any, kwargs: Any
+        self, name: str, masks: Masks, stop_early: bool, _: nn.Module, args: Any, kwargs: Any
     ) -> None:
         x = (*args, *kwargs.values())[0]
+        guide = self._block.guide
         earlier = (
             by
             for seen, version, by in self._recent
             if same_tensor(seen, x) and version == x._version
+            if guide.weighting_of(by) == guide.weighting_of(name)
         )
         leader = next(earlier, None) if self._share else None
         if leader is None:
             leader = name
             self._recent = [*self._recent[-3:], (x, x._version, name)]
             with self._block.phase("statistics"):
-                self._count(name, real_tokens(x, mask))
+                self._count(name, real_tokens(x, masks.counted), guide.by_row(name, x, masks))
         if x.numel():
             self._leaders[name][leader] = None
         self._calls.append(name)
         if stop_early and self._calls == self._whole_pass:
             raise Stop
 
-    def _count(self, name: str, rows: Tensor) -> None:
+    def _count(self, name: str, rows: Tensor, weights: Tensor | None) -> None:
         if name not in self._statistics:
             columns = rows.shape[1]
             drift = None
@@ -111,4 +113,4 @@ class Observer:
             self._statistics[name] = Statistics(
                 columns, rows.device, self._needs, drift, self._rounding
             )
-        self._statistics[name].add(rows, partner=rows)
+        self._statistics[name].add(rows, weights, partner=rows)

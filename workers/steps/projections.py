@@ -8,14 +8,15 @@ from torch import Tensor
 
 from workers.compress.grid import Quantized
 from workers.compress.inputs import Rounding
+from workers.compress.problem import Solution
 from workers.compress.ranges import Needs
-from workers.compress.solver import Solution
 from workers.model.targets import Projection
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.finite import require_finite_activations
 from workers.steps.keeping import SourceCodes, is_servable
 from workers.steps.observed import Observed
+from workers.steps.solved import Solved, is_tunable
 from workers.steps.statistics import Statistics
 from workers.steps.step import Step
 
@@ -120,9 +121,10 @@ class ProjectionsStep(Step):
         weight: Tensor,
     ) -> None:
         block = self.block
-        if block.in_order:
-            block.changes.set_rounded(projection.name, solution.quantized.dense(), rounding)
         settings = block.matrices.settings(projection.name)
-        for piece in projection.pieces if block.is_owner else ():
-            part = solution.rows(piece.rows)
-            block.writer.add(piece.stem, part, tokens, None, settings, rounding, weight[piece.rows])
+        solved = Solved(projection, settings, solution, tokens, rounding, weight)
+        block.use(solved)
+        if block.task.tune_steps and is_tunable(settings, solution):
+            block.untuned.append(solved)
+        else:
+            block.write(solved)

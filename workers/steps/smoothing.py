@@ -25,7 +25,7 @@ class SmoothingStep(Step):
             factors = block.smoother.checked(factors, block.sample_call)
         block.smoother.use(block.group.from_first(factors))
         block.tensors |= block.smoother.tensors()
-        if block.in_order:
+        if block.runs_changed:
             for name, value in block.smoother.parameters().items():
                 block.changes.set_parameter(name, value)
 

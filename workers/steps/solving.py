@@ -1,7 +1,7 @@
 """From statistics to solutions, on one worker or with a matrix's rows shared among a group."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ from workers.comm.group import Group
 from workers.compress.cholesky import PANEL, ByPanels, Cholesky, whole
 from workers.compress.correction import Correction
 from workers.compress.grid import Grid, Quantized
+from workers.compress.guided import OutputTile
 from workers.compress.packing import pack, unpack
-from workers.compress.solver import Given, Solution, SolverSettings, solve, solve_plainly
+from workers.compress.problem import Given, Solution, SolverSettings
+from workers.compress.solver import solve, solve_plainly
 from workers.protocol import Task
 from workers.steps.finite import require_finite_activations
+from workers.steps.guide import Guide
 from workers.steps.matrices import Stack
 from workers.steps.statistics import Statistics
 
@@ -37,6 +40,7 @@ def solve_matrices(
     given: Given,
     rows: slice = slice(None),
     cholesky: Cholesky = whole,
+    tiles: list[OutputTile] | None = None,
 ) -> list[Solution]:
     """Matrices of one shape, each on its own statistics. They are these `rows` of the whole."""
     if not settings.needs.hessian or not all(each.has_hessian for each in statistics):
@@ -59,14 +63,15 @@ def solve_matrices(
             require_finite_activations(gradient_Bmn, name, task.model.dtype)
         tokens = [each.tokens + each.borrowed_tokens for each in statistics]
         correction = Correction(tokens, gradient_Bmn)
-    return solve(weights_Bmn, hessians_Bnn, settings, dtype, correction, given, cholesky)
+    return solve(weights_Bmn, hessians_Bnn, settings, dtype, correction, given, cholesky, tiles)
 
 
 class GroupSolver:
     """Every rank calls `solve` with the same shapes, so all agree on who solves which rows."""
 
-    def __init__(self, group: Group, task: Task) -> None:
+    def __init__(self, group: Group, task: Task, guide: Guide) -> None:
         self._group = group
+        self._guide = guide
         self._task = task
         self._load = [0] * group.size
 
@@ -74,13 +79,18 @@ class GroupSolver:
         """The whole solution, on every rank. The statistics' ranges have been gathered."""
         group = self._group
         grid = stack.settings.grid
-        solvers = self._deal_rows(*stack.weight.shape)
+        names = [each.name for each in stack.projections]
+        tiles = self._guide.tiles_of(names) if stack.settings.is_gptq else None
+        edges = list(accumulate((tile.rows for tile in tiles or ()), initial=0))
+        solvers = self._deal_rows(len(stack.weight), stack.weight.shape[1], edges)
         # Shared scales are taken from one worker, as devices may break a near tie differently.
         given = replace(stack.given, spanning_BGm=group.from_first(stack.given.spanning_BGm))
         if stack.settings.needs.hessian:
             statistics.reduce(group, solvers)
         mine = None
         if (rows := solvers.get(group.rank)) is not None:
+            placed = zip(edges, tiles or (), strict=False)
+            own = [self._guide.load(tile) for at, tile in placed if rows.start <= at < rows.stop]
             (mine,) = solve_matrices(
                 self._task,
                 stack.projections[0].name,
@@ -90,7 +100,8 @@ class GroupSolver:
                 stack.dtype,
                 given.part(rows=rows),
                 rows,
-                self._cholesky(*stack.weight.shape),
+                self._cholesky(*stack.weight.shape) if len(solvers) == group.size else whole,
+                None if tiles is None else own,
             )
             if group.size == 1:
                 return mine
@@ -111,11 +122,17 @@ class GroupSolver:
             return ByPanels(group.rank, group.size, group.broadcast)
         return ByPanels()  # a network is slower to send the factor than a GPU is to compute it
 
-    def _deal_rows(self, rows: int, columns: int) -> dict[int, slice]:
-        """Rows by rank, given to the workers that have solved least so far."""
+    def _deal_rows(self, rows: int, columns: int, edges: list[int]) -> dict[int, slice]:
+        """Rows by rank, given to the workers that have solved least so far.
+
+        If there are tiles, they begin and end at `edges`, and none is split.
+        """
         count = max(1, min(len(self._load), rows // MIN_ROWS))
-        ranks = sorted(sorted(range(len(self._load)), key=self._load.__getitem__)[:count])
         bounds = [rows * at // count for at in range(count + 1)]
+        if len(edges) > 1:
+            bounds = sorted({min(edges, key=lambda edge: abs(edge - at)) for at in bounds})
+            count = len(bounds) - 1
+        ranks = sorted(sorted(range(len(self._load)), key=self._load.__getitem__)[:count])
         for rank in ranks:
             self._load[rank] += columns * columns * (columns // 3 + rows // count)
         return {rank: slice(*pair) for rank, pair in zip(ranks, pairwise(bounds), strict=True)}

@@ -10,8 +10,8 @@ from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
 from workers.compress.inputs import Rounding
 from workers.compress.packing import pack, unpacked
+from workers.compress.problem import Solution, SolverSettings
 from workers.compress.pruning import existing_mask, is_two_of_four, zero_share
-from workers.compress.solver import Solution, SolverSettings
 from workers.context import WorkerContext
 from workers.errors import InputError
 from workers.model.expert_layout import ExpertLayout
@@ -185,4 +185,5 @@ def _record(
         scheme=settings.label,
         pruning=pruning,
         unobserved=unobserved,
+        tuned=solution.tuned,
     )

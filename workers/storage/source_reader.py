@@ -110,6 +110,7 @@ class SourceReader(ReadOnlyStore):
         self._routes: dict[Path, _Route] = {}
         self._hub_answers = True
         self._cache: RangeCache | None = None
+        self._lasting: RangeCache | None = None
         self._lock = threading.Lock()
         self._folder = self._code_folder()
 
@@ -123,7 +124,7 @@ class SourceReader(ReadOnlyStore):
     def read_into(self, path: Path, offset: int, out: memoryview) -> int:
         route = self._route(path)
         fetch = partial(self._fetch, route, offset)
-        cache = self._cache
+        cache = self._cache or self._lasting
         if cache is None or route.kind != "driver":
             return fetch(out)
         return cache.read_into((route, offset, len(out)), out.cast("B"), fetch)
@@ -133,6 +134,16 @@ class SourceReader(ReadOnlyStore):
         self._cache = RangeCache(self._scratch.parent, run)
         arguments = (self._cache, parts)
         threading.Thread(target=self._read_ahead, args=arguments, daemon=True).start()
+
+    def keep_fetched(self, run: str) -> None:
+        """Until `close`, no worker of this node fetches anything twice."""
+        self._lasting = self._lasting or RangeCache(self._scratch.parent, run)
+
+    def close(self) -> None:
+        self.release()
+        if self._lasting is not None:
+            self._lasting.close()
+        self._lasting = None
 
     def release(self) -> None:
         if self._cache is not None:

@@ -16,7 +16,8 @@ from orchestrator.data.rows import Mix, select_rows
 from orchestrator.data.samples import Encoder
 from scripts.readback import check_export, decode, load
 from workers.compress.grid import Grid
-from workers.compress.solver import SolverSettings, solve
+from workers.compress.problem import SolverSettings
+from workers.compress.solver import solve
 
 WORDS = {"?": 0, "<s>": 1, "user": 2, "assistant": 3, "a": 4, "b": 5, "c": 6, "<image>": 255}
 WORDS |= {f"w{n}": n for n in range(7, 255)}

@@ -113,9 +113,15 @@ def shards_fetched(hub):
     return [(commit, name) for commit, name in hub.downloads if name.endswith(".safetensors")]
 
 
-def test_a_plan_and_a_refusal_download_no_weights(hub, run):
+def assert_planned_as_a_folder(hub):
+    """Only a folder is read for its checksums."""
     there, here = (plan_job(model, group_size=32, gpu="h100") for model in (NAME, hub.folder))
+    assert here.pop("disk_read_bytes") - there.pop("disk_read_bytes") == here["source_bytes"]
     assert there == here | {"model": NAME}
+
+
+def test_a_plan_and_a_refusal_download_no_weights(hub, run):
+    assert_planned_as_a_folder(hub)
     with pytest.raises(InputError, match="does not divide"):
         run(NAME, group_size=48)
     assert hub.downloads and not shards_fetched(hub)
@@ -316,9 +322,7 @@ def test_a_file_that_a_mirror_fails_to_serve_is_not_taken_for_absent(mirror):
 def test_what_the_index_omits_is_planned_for_and_training_state_is_never_fetched(hub, run):
     save_file({"mtp.fc.weight": torch.ones(64, 128)}, hub.folder / "mtp.safetensors")
     (hub.folder / "optimizer.pt").write_text("state")
-    assert plan_job(NAME, group_size=32, gpu="h100") == plan_job(
-        hub.folder, group_size=32, gpu="h100"
-    ) | {"model": NAME}
+    assert_planned_as_a_folder(hub)
     assert not shards_fetched(hub)
     out, report = run(NAME, data=None, method="rtn")
     assert "mtp.fc.weight" in read_tensors(out)

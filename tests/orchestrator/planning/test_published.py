@@ -125,7 +125,9 @@ def test_a_flagship_is_exported_with_its_own_names_and_values(published, export,
     assert config["model_type"] == name
     assert "expert_dtype" not in json.dumps(config)
     stand_ins = [each for each in report["notices"] if "DeepseekV3ForCausalLM is used" in each]
-    assert len(stand_ins) == len(report["notices"]) == (name == "kimi_k2")
+    assert len(stand_ins) == (name == "kimi_k2")
+    others = [each for each in report["notices"] if each not in stand_ins]
+    assert ["stays dense" in each for each in others] == [True] * (name == "deepseek_v4")
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,8 @@ def test_deepseek_v4_keeps_both_of_its_formats(published, export, tmp_path):
     stored = read_tensors(published("deepseek_v4"))
     written = read_tensors(out)
     assert kept(report) == names(report)
-    assert kept(report) == {key[:-6] for key in stored if re.fullmatch(r"layers.*\.scale", key)}
+    scaled = {key[:-6] for key in stored if re.fullmatch(r"layers.*\.scale", key)}
+    assert kept(report) == {stem for stem in scaled if not re.search("wo_a|indexer", stem)}
     for stem in kept(report):
         scale = written[f"{stem}.weight_scale"]
         if ".experts." in stem:

@@ -151,7 +151,8 @@ def test_overwrite_begins_again_once_the_source_turns_out_to_differ(
     alter(model / WEIGHTS)
     slow()
     report = job(overwrite=True)
-    assert f"discarded an unfinished run with a different model ({WEIGHTS}" in report["notices"][0]
+    said = f"discarded an unfinished run with a different model ({WEIGHTS}"
+    assert any(said in notice for notice in report["notices"])
     assert report["shards"] == quantize(model, tmp_path / "fresh", rows[:2], **OPTIONS)["shards"]
 
 

@@ -11,7 +11,8 @@ from scripts.readback import check_export, decode, distance, load, read_tensors
 from scripts.tiny import token_rows
 from workers.compress.grid import Grid
 from workers.compress.hessian import Hessian
-from workers.compress.solver import SolverSettings, solve
+from workers.compress.problem import SolverSettings
+from workers.compress.solver import solve
 from workers.steps.block import BlockState
 from workers.storage import shards
 

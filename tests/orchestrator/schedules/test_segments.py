@@ -15,7 +15,8 @@ from orchestrator.schedules.sequential import Sequential
 from scripts.readback import check_export, decode, load
 from scripts.tiny import token_rows
 from workers.compress.grid import Grid
-from workers.compress.solver import SolverSettings, solve
+from workers.compress.problem import SolverSettings
+from workers.compress.solver import solve
 from workers.errors import WorkerLost
 from workers.steps.writer import BlockWriter
 

@@ -8,8 +8,9 @@ from workers.compress.gptq import factorize
 from workers.compress.grid import Grid
 from workers.compress.hessian import Hessian
 from workers.compress.packing import format_of, grid_of, pack, unpack
+from workers.compress.problem import SolverSettings
 from workers.compress.scales import min_max_scales, search_scales
-from workers.compress.solver import SolverSettings, round_to_nearest, solve
+from workers.compress.solver import round_to_nearest, solve
 
 INT4 = Grid(kind="int", bits=4, group_size=32)
 GRIDS = {

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import workers
 from scripts.testbed.late_device import LateStreams, late_copier
 from workers import offload
+from workers.errors import RunError
 from workers.offload import offloaded_dispatch
 from workers.offload.prefetch import Prefetcher
 from workers.offload.upload import read_onto
@@ -154,18 +155,30 @@ def rows_are_gathered_and_added_to(copier, folder):
     return [each.result() for each in seen] == [3] * 6 + [7] and bounded
 
 
-def results_are_written(copier, folder):
+def filled_writer(copier, folder):
     writer = ShardWriter(folder, "model", copier=copier)
     for name in "01":
         writer.add(name, made(copier.streams, int(name)))
-    stored = load_file(folder / writer.finish()[0].file)
+    return writer
+
+
+def results_are_written(copier, folder):
+    try:
+        stored = load_file(folder / filled_writer(copier, folder).finish()[0].file)
+    except RunError:  # it saw the poison
+        return False
     return [stored[name].mean() for name in "01"] == [0, 1]
+
+
+def results_are_handed_over(copier, folder):
+    taken = filled_writer(copier, folder).take_waiting()
+    return [taken[name].mean() for name in "01"] == [0, 1]
 
 
 def outcomes(folder):
     """Each scene with each stream in turn as the slow one."""
     scenes = [weights_come_in, weights_are_decoded, a_source_is_dropped_at_once, weights_go_back]
-    scenes.append(a_stored_tensor_is_changed_at_once)
+    scenes += [a_stored_tensor_is_changed_at_once, results_are_handed_over]
     scenes += [activations_pass_through, activations_come_from_the_host]
     for scene in (*scenes, rows_are_gathered_and_added_to, results_are_written):
         for slow in ("in", "out", "compute"):

@@ -39,7 +39,7 @@ def test_a_latent_caches_scale_spans_the_rotary_key_too(run, tiny, edited, facto
     largest = float(max(cache.keys.abs().max(), cache.values.abs().max()))
     out, _ = run(source, **CACHE | {"method": "gptq"}, schedule=schedule)
     assert span(out, "k") == span(out, "v") == pytest.approx(largest, rel=1e-3)
-    assert not verify(out)["notices"]
+    assert not any("clips" in notice for notice in verify(out)["notices"])
     rewrite(out, lambda tensors: tensors[f"{STEM}.k_scale"].div_(2))
     assert any("clips the rotary key" in notice for notice in verify(out)["notices"])
 

@@ -14,9 +14,10 @@ from workers.compress import cholesky
 from workers.compress.cholesky import ByPanels, whole
 from workers.compress.gptq import factorize
 from workers.compress.grid import Grid
-from workers.compress.solver import Given, SolverSettings
+from workers.compress.problem import Given, SolverSettings
 from workers.runtime.timeline import Timeline
 from workers.steps import solving
+from workers.steps.guide import Guide
 from workers.steps.matrices import Stack
 from workers.steps.statistics import Statistics
 
@@ -76,7 +77,12 @@ def test_all_members_raise_the_damping_together():
 
 def test_a_group_shares_the_factorization_only_on_one_node_and_solves_alike_on_two():
     weight = inputs(7)[:400]
-    task = SimpleNamespace(correction=True, model=SimpleNamespace(dtype=torch.float32))
+    task = SimpleNamespace(
+        correction=True,
+        model=SimpleNamespace(dtype=torch.float32),
+        guidance={},
+        guidance_folder=None,
+    )
     projection = SimpleNamespace(name="down_proj", dtype=torch.float32)
 
     def solve(group):
@@ -85,9 +91,8 @@ def test_a_group_shares_the_factorization_only_on_one_node_and_solves_alike_on_t
             statistics.add(inputs(seed))
         statistics.gather_ranges(group)
         stack = Stack([projection], SETTINGS, weight, Given(), None)
-        return solving.GroupSolver(group, task).solve(stack, statistics), group.channel.moved[
-            "sent"
-        ]
+        solver = solving.GroupSolver(group, task, Guide(None, task, 0))
+        return solver.solve(stack, statistics), group.channel.moved["sent"]
 
     ((alone, _),) = on_each(["127.0.0.1"], solve)
     near = on_each(["127.0.0.1", "127.0.0.1"], solve)

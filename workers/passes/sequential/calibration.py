@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.model.replay import Stop, overridden
-from workers.passes.sequential.pair import ActivationPair
+from workers.model.replay import Stop, first_tensor, overridden
+from workers.passes.sequential.pair import ActivationPair, PairedRows
 from workers.passes.sequential.pairing import PairedInput, paired_tokens
-from workers.passes.sequential.stages import Stage, first_tensor
+from workers.passes.sequential.stages import Stage
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.experts.step import ExpertsStep
@@ -17,6 +17,7 @@ from workers.steps.observed import Observed
 from workers.steps.observer import Observer
 from workers.steps.projections import ProjectionsStep
 from workers.steps.step import Step
+from workers.steps.tuning import BlockTuning
 
 Pauses = Iterator[None]  # one after each micro-batch or stage
 
@@ -37,6 +38,7 @@ class BlockCalibration:
         yield from self._unpaired(preparing, _zeros)
         for stage in stages:
             if stage.kind == "experts":
+                self._tune()  # first, as that changes the experts' inputs
                 yield from self._experts(stage)
             elif stage.kind == "irregular":  # they cannot be paired, so they are not corrected
                 projections = [p for p in self._block.plan.projections if p.name in stage.names]
@@ -45,6 +47,7 @@ class BlockCalibration:
                 yield from self._projections(stage)
             self._pair.mark_solved(stage)
             yield
+        self._tune()
 
     def forward(self, stages: list[Stage]) -> Pauses:
         """For a block that is left as it is: run only its experts, which other workers hold."""
@@ -53,6 +56,11 @@ class BlockCalibration:
             if stage.kind == "experts":
                 yield from self._experts(stage)
             self._pair.mark_solved(stage)
+
+    def _tune(self) -> None:
+        if self._block.untuned:
+            self._pair.forget_projections()
+            BlockTuning(self._block, PairedRows(self._pair)).apply()
 
     def _unpaired(self, steps: Sequence[Step], experts: Callable[..., Any]) -> Pauses:
         """Steps that observe the compressed model alone. `experts` stands for those not yet run."""

@@ -9,17 +9,19 @@ to disk.
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workers.model.replay import Activations, BlockCall, Stop, overridden
+from workers.model.replay import Activations, BlockCall, Stop, first_tensor, overridden
 from workers.model.tokens import Masks
-from workers.passes.sequential.stages import Stage, first_tensor
+from workers.passes.sequential.stages import Stage
 from workers.runtime.activations import Priority
 from workers.steps.block import BlockState
 from workers.steps.experts.tokens import Variant
+from workers.steps.tuning import TuningRows
 
 _PRODUCTS = ("output", "input")  # of a stage; its input is kept only until it is solved
 
@@ -69,9 +71,9 @@ class ActivationPair:
         """The same in all variants, for observing a stage of projections.
 
         After the last, the original model needs no more stages. So its variant goes on to the end
-        of the block at once, and its products make room.
+        of the block at once, and its products make room. Tuning still needs its inputs, though.
         """
-        if stage is self._stages[-1]:
+        if stage is self._stages[-1] and not self.block.task.tune_steps:
             self.ending = [variant for variant in self.variants if variant == "original"]
         for batch in self.batches(self.variants):
             yield batch
@@ -88,6 +90,12 @@ class ActivationPair:
         for batch in self.batches(self.ending) if self._goes_on else ():
             for variant in self.ending:
                 self._advance(batch, variant)
+
+    def forget_projections(self) -> None:
+        """What they gave in the compressed variant is computed again, as they have changed."""
+        for stage in (each for each in self.solved if each.kind != "experts"):
+            for key in product(_PRODUCTS, ["compressed"], [stage], self.numbers):
+                self.store.discard(key)
 
     def keys(self, variant: Variant, number: int) -> list[Hashable]:
         """Of all that a pass may read of one variant."""
@@ -117,6 +125,26 @@ class ActivationPair:
                 self.store.discard((kind, variant, stage, batch.number))
         if activations is not None:
             self.store.put(activations_key(variant, batch.number), activations)
+
+
+class PairedRows(TuningRows):
+    """With no original variant, the original block's target is on the compressed one's inputs."""
+
+    def __init__(self, pair: ActivationPair) -> None:
+        self.numbers = pair.numbers
+        self._pair = pair
+
+    def call(self, variant: Variant, number: int) -> tuple[BlockCall, Masks]:
+        activations = self._pair.store.get(activations_key(self._kept(variant), number))
+        return self._pair.call_for(activations), activations.masks
+
+    def experts_output(self, variant: Variant, name: str, number: int) -> Tensor | None:
+        for stage in (each for each in self._pair.solved if name in each.names):
+            return self._pair.store.get(("output", self._kept(variant), stage, number))
+        return None
+
+    def _kept(self, variant: Variant) -> Variant:
+        return variant if variant in self._pair.variants else "compressed"
 
 
 class MicroBatch:

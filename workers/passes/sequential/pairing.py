@@ -16,9 +16,8 @@ from workers.passes.sequential.pair import MicroBatch
 from workers.passes.sequential.stages import Stage
 from workers.steps.block import BlockState
 from workers.steps.experts.tokens import DRIFT, Tokens, Variant, without_padding
+from workers.steps.importance import importance
 from workers.steps.statistics import Statistics
-
-_MASSIVE = 10  # times the usual size of a token in its row
 
 
 class PairedInput:
@@ -45,11 +44,12 @@ class PairedInput:
     ) -> None:
         """`original_y` is the original model's output, where that has been computed anyway."""
         mask = batch.masks.counted
-        weights = partner = None
+        weights = self._block.guide.by_row(self._names[0], x, batch.masks)
+        partner = None
         drift = self.statistics.drift
         if drift is not None and original_x is not None and original_x.shape == x.shape:
             residual, gap = batch.residual(self._stage) or (None, None)
-            if residual is not None:
+            if residual is not None and weights is None:
                 weights = importance(residual, self._block.before_cut)
                 weights = real_tokens(weights.view(*x.shape[:-1], 1), mask)
             if drift.by_outputs:
@@ -89,7 +89,7 @@ def paired_tokens(
     calls = batch.arguments(stage)
     if len(calls) < len(variants):
         raise RunError(f"{spec.name} is not called on every input; use --schedule pipeline")
-    real, counted = batch.masks
+    real, counted, _ = batch.masks
     columns: dict[str, Tensor] = {}
     routings = {}
     for variant, call in calls.items():
@@ -104,28 +104,15 @@ def paired_tokens(
         original = columns["original"]
         columns["original"] = torch.where(original.any(1, True), original, x)
     pair = batch.residual(stage) if corrects and spec.routed and not bank.math.is_normed else None
+    weights = batch.block.guide.for_experts(spec.name, x, batch.masks)
     if pair is None or not stage.factor:
-        return Tokens(columns, routings, None, counted), shape
+        return Tokens(columns, routings, weights, counted), shape
     # A token's experts make up its drift together, each by the square of its weight.
     routing = routings["compressed"]
     squares = torch.zeros(len(x), spec.count, device=x.device)
     squares[routing.rows, routing.experts] = routing.weights.float().square()
     drift = pair[1].view(x.shape) / (stage.factor * squares.sum(1, True).clamp(min=1e-12))
     columns[DRIFT] = drift.bfloat16() if on_tensor_cores(x) else drift
-    weights = importance(pair[0], batch.block.before_cut).view(-1)
+    if weights is None:
+        weights = importance(pair[0], batch.block.before_cut).view(-1)
     return Tokens(columns, routings, weights, counted), shape
-
-
-def importance(residual: Tensor, before_cut: bool) -> Tensor:
-    """How much an error in what is added to the residual stream counts at each token.
-
-    The stream is normalized before it is read, so the error counts against its size. A token with
-    massive activations is an attention sink, whose error shifts every token of its row alike. Later
-    blocks cancel that shift, but not from behind a cut, so there it counts for the whole row.
-    """
-    weights = residual.square().mean(-1, keepdim=True).add_(1e-6).rsqrt_()
-    if not before_cut:
-        return weights
-    usual = weights.log().mean(-2, keepdim=True).exp_()
-    raised = torch.minimum(weights * weights.shape[-2] ** 0.5, usual)
-    return torch.where(weights * _MASSIVE < usual, raised, weights)

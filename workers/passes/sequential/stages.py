@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
-from workers.model.replay import BlockCall, cloned, overridden
+from workers.model.replay import BlockCall, cloned, first_tensor, overridden
 from workers.model.tokens import is_by_token
 from workers.steps.observer import same_tensor
 
@@ -54,10 +54,6 @@ class _Trace:
     input_copy: Tensor | None
     output: Any = None
     calls: int = 1
-
-
-def first_tensor(value: Any) -> Tensor:
-    return next(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
 
 
 def find_structure(

@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from workers.compress.correction import Drift
+from workers.compress.guided import OutputTile
 from workers.compress.inputs import Rounding
+from workers.compress.problem import Solution
 from workers.compress.products import TOKENS_AT_ONCE
 from workers.compress.ranges import Needs
 from workers.compress.smoothing import SmoothingSettings, smoothing_factors
-from workers.compress.solver import Solution
 from workers.compress.whole import batched, decide
 from workers.model.expert_bank import ExpertBank
 from workers.model.expert_batch import ExpertBatch
@@ -19,8 +22,10 @@ from workers.steps.block import BlockState
 from workers.steps.experts.exchange import ExpertExchange
 from workers.steps.experts.pool import Pool
 from workers.steps.experts.tokens import DRIFT, TokenChunk, Variant
+from workers.steps.experts.tuning import LEAST_TOKENS, MOST_CHUNKS, Examples, ExpertTuning
 from workers.steps.finite import require_finite_activations, require_finite_weight
 from workers.steps.keeping import SourceCodes
+from workers.steps.solved import is_tunable, trainable
 from workers.steps.solving import solve_matrices
 from workers.steps.statistics import Statistics
 
@@ -29,6 +34,15 @@ from workers.steps.statistics import Statistics
 BORROWED_PER_COLUMN = 0.25
 _THIN_PER_COLUMN = 1
 _log = logging.getLogger("shardline.worker")
+
+
+class _Solved(NamedTuple):
+    """One of the two matrices, for each expert of a batch."""
+
+    leaf: str
+    weights: Tensor
+    solutions: list[Solution]
+    tokens: list[int]
 
 
 class ExpertSolver:
@@ -61,6 +75,8 @@ class ExpertSolver:
         self._inside = block.matrices.inside(name)
         self._variant: Variant = "compressed" if block.in_order else "original"
         self._corrects = block.in_order and block.task.correction and self._settings.needs.hessian
+        # Whether the down projection is run on the very inputs that it was solved on.
+        self._shares_inner = block.in_order and not (self._settings.inputs or block.task.tune_steps)
         # The original model's inputs have yet to be smoothed.
         self._columns = block.smoother.columns.get(name)
         self._divisor = None if block.in_order else self._columns
@@ -86,17 +102,24 @@ class ExpertSolver:
         # Kept matrices need no statistics, unless their inputs have a static scale.
         observes = not all(kept_up + kept_down) or (inputs is not None and inputs.is_observed)
         ups = [self._observe_up(e) if observes else self._count(e) for e in batch.experts]
-        solutions = self._solve(batch, spec.up, exact_up, ups, kept_up)
+        first = self._solve(batch, spec.up, exact_up, ups, kept_up)
         del ups, kept_up
-        up = self._dense(solutions) if self._block.in_order else unrounded
+        up = self._dense(first) if self._block.in_order else unrounded
         downs = [
             self._observe_down(expert, up[at], unrounded[at] if self._corrects else None, True)
             if observes
             else self._count(expert)
             for at, expert in enumerate(batch.experts)
         ]
-        solutions = self._solve(batch, "down_proj", exact_down, downs, kept_down)
-        return up, self._dense(solutions) if self._block.in_order else batch.down
+        second = self._solve(batch, "down_proj", exact_down, downs, kept_down)
+        del downs
+        if self._block.task.tune_steps:
+            for at, expert in enumerate(batch.experts):
+                self._tune(expert, at, [first, second])
+            up = self._dense(first) if self._block.in_order else up
+        for each in (first, second):
+            self._write(batch, each)
+        return up, self._dense(second) if self._block.in_order else batch.down
 
     def _kept(self, batch: ExpertBatch, leaf: str, weights: Tensor) -> list[Solution | None]:
         with self._block.phase("load"):
@@ -154,7 +177,7 @@ class ExpertSolver:
         if chunks and self._inners is not None and expert in self._inners:
             kept = torch.cat(self._inners.pop(expert))
             yield from zip(chunks, kept.split(TOKENS_AT_ONCE), strict=True)
-        elif final and self._block.in_order and self._settings.inputs is None:
+        elif final and self._shares_inner:
             for chunk in chunks:  # the expert's output needs the very same product
                 yield chunk, self._exchange.inner(self._variant, expert, chunk, up, again=True)
         else:
@@ -210,8 +233,7 @@ class ExpertSolver:
         weights: Tensor,
         statistics: list[Statistics],
         kept: list[Solution | None],
-    ) -> list[Solution]:
-        block = self._block
+    ) -> _Solved:
         layout = self._bank.layout
         settings = self._settings
         solutions = list(filter(None, kept))
@@ -219,15 +241,58 @@ class ExpertSolver:
             solved = self._rounded(leaf, weights, statistics)
             solutions = [own or new for own, new in zip(kept, solved, strict=True)]
         for at, expert in enumerate(batch.experts):
-            rounding = None
             if settings.inputs is not None:
                 rounding = settings.inputs.observed(statistics[at].ranges, layout.dtype)
                 self.roundings[leaf, expert] = rounding
-            tokens = statistics[at].tokens
-            block.writer.add_expert(
-                layout, leaf, expert, solutions[at], tokens, settings, rounding, weights[at]
+        return _Solved(leaf, weights, solutions, [each.tokens for each in statistics])
+
+    def _write(self, batch: ExpertBatch, solved: _Solved) -> None:
+        leaf, weights, solutions, tokens = solved
+        for at, expert in enumerate(batch.experts):
+            rounding = self.roundings.get((leaf, expert))
+            self._block.writer.add_expert(
+                self._bank.layout,
+                leaf,
+                expert,
+                solutions[at],
+                tokens[at],
+                self._settings,
+                rounding,
+                weights[at],
             )
-        return solutions
+
+    def _tune(self, expert: int, at: int, leaves: list[_Solved]) -> None:
+        """Replace the solutions of the batch's expert number `at`."""
+        settings = self._settings
+        chunks = self._tokens.chunks(self._variant, expert)[:MOST_CHUNKS]
+        if sum(len(chunk.weights) for chunk in chunks) < LEAST_TOKENS or not all(
+            is_tunable(settings, each.solutions[at]) for each in leaves
+        ):
+            return
+        with self._block.phase("tune"):
+            up, down = (each.weights[at].to(self._bank.dtype) for each in leaves)
+            parts = [self._examples(expert, chunk, up, down) for chunk in chunks]
+            examples = Examples(*map(torch.cat, zip(*parts, strict=True)))
+            del parts
+            roundings = [self.roundings.get((each.leaf, expert)) for each in leaves]
+            matrices = [
+                trainable(settings, solutions[at], weights[at], self._bank.layout.pieces(leaf, 0))
+                for leaf, weights, solutions, _ in leaves
+            ]
+            tuning = ExpertTuning(self._bank.math, expert, examples, roundings)
+            found, ratio = tuning.apply(matrices, self._block.task.tune_steps)
+        for each, quantized in zip(leaves, found, strict=True):
+            each.solutions[at] = replace(each.solutions[at], quantized=quantized, tuned=ratio)
+
+    def _examples(self, expert: int, chunk: TokenChunk, up: Tensor, down: Tensor) -> Examples:
+        """The target is the one that the solver corrects toward."""
+        math = self._bank.math
+        x = _divided(self._tokens.read(self._variant, chunk, self._block.in_order), self._divisor)
+        original = self._original(chunk) if self._corrects else x
+        target = math.outer(expert, math.inner(expert, original, up), down).float()
+        if self._corrects and DRIFT in self._tokens.columns:
+            target += self._tokens.read(DRIFT, chunk) * chunk.weights
+        return Examples(x, target, _weights(chunk))
 
     def _rounded(self, leaf: str, weights: Tensor, statistics: list[Statistics]) -> list[Solution]:
         task = self._block.task
@@ -242,10 +307,15 @@ class ExpertSolver:
                 decide(weight, rows, settings, layout.dtype, None if self._mean is None else own)
                 for weight, own in zip(weights, squares, strict=True)
             )
-            return solve_matrices(task, name, weights, statistics, settings, layout.dtype, given)
+            tiles: list[OutputTile] | None = [] if task.guidance else None
+            return solve_matrices(
+                task, name, weights, statistics, settings, layout.dtype, given, tiles=tiles
+            )
 
-    def _dense(self, solutions: list[Solution]) -> Tensor:
-        return torch.stack([each.quantized.dense().to(self._bank.dtype) for each in solutions])
+    def _dense(self, solved: _Solved) -> Tensor:
+        return torch.stack(
+            [each.quantized.dense().to(self._bank.dtype) for each in solved.solutions]
+        )
 
 
 def _weights(chunk: TokenChunk) -> Tensor:

@@ -49,7 +49,10 @@ class ExpertsStep(Step):
         mask = masks.counted
 
         def see_input(x: Tensor, routing: Routing) -> None:
-            self.send(Tokens({"original": x}, {"original": without_padding(routing, mask)}))
+            weights = self.block.guide.for_experts(self.bank.spec.name, x, masks)
+            self.send(
+                Tokens({"original": x}, {"original": without_padding(routing, mask)}, weights)
+            )
 
         def see_inner(expert: int, inner: Tensor, routing: Routing) -> None:
             self._keep_inner(expert, inner if mask is None else inner[is_real(routing, mask)])

@@ -1,0 +1,171 @@
+"""Guided rounding, NVFP4's scales and tuning, on single matrices."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from workers.compress import cpu_products
+from workers.compress.correction import Correction
+from workers.compress.gptq import factorize
+from workers.compress.grid import Grid
+from workers.compress.guided import OutputTile, tile_bounds, token_weights
+from workers.compress.problem import SolverSettings
+from workers.compress.pruning import Pruning
+from workers.compress.rounding import round_with_feedback
+from workers.compress.solver import solve
+from workers.compress.tuning import Trainable, tune
+from workers.compress.whole import decide
+
+ROWS = 96
+COLUMNS = 160
+NVFP4 = Grid(kind="float", bits=4, group_size=16, scale_format="e4m3")
+GRIDS = {
+    "int3": Grid(kind="int", bits=3, group_size=32),
+    "int4 asymmetric": Grid(kind="int", bits=4, group_size=32, symmetric=False),
+    "int8 by row": Grid(kind="int", bits=8),
+    "fp8 by tensor": Grid(kind="float", bits=8, tile_rows=None),
+    "fp8 by block": Grid(kind="float", bits=8, group_size=32, tile_rows=32),
+    "nvfp4": NVFP4,
+    "mxfp4": Grid(kind="float", bits=4, group_size=32, scale_format="e8m0"),
+}
+
+
+def correlated(width, seed):
+    generator = torch.Generator().manual_seed(seed)
+    mixing = (
+        torch.randn(width, width, generator=generator) / torch.arange(1, width + 1)[:, None] ** 0.5
+    )
+    x = torch.randn(4096, width, generator=generator) @ mixing
+    return x.T @ x
+
+
+WEIGHT = torch.randn(ROWS, COLUMNS, generator=torch.Generator().manual_seed(0))
+HESSIAN = correlated(COLUMNS, 1)
+OUTPUTS = correlated(ROWS, 2)
+
+
+def solved(settings, tiles=None, rows=slice(None)):
+    given = decide(WEIGHT, [slice(None)], settings, torch.float32, HESSIAN.diagonal())
+    arguments = (settings, torch.float32, Correction([4096]), given.part(rows=rows))
+    return solve(WEIGHT[None, rows], HESSIAN[None].clone(), *arguments, tiles=tiles)[0]
+
+
+def loss(solution, outputs=OUTPUTS):
+    error = solution.quantized.dense() - WEIGHT
+    return float((outputs @ error @ HESSIAN * error).sum())
+
+
+def tiles_of(height):
+    return [OutputTile(OUTPUTS[a:b, a:b], 4096) for a, b in tile_bounds(ROWS, height)]
+
+
+@pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
+def test_the_output_side_lowers_the_loss_that_it_describes(grid):
+    settings = SolverSettings(grid=grid)
+    plain, whole = (solved(settings, tiles) for tiles in (None, tiles_of(ROWS)))
+    assert loss(whole) < 0.75 * loss(plain)
+    assert loss(whole) < loss(solved(settings, tiles_of(32))) < loss(plain)
+    assert whole.quantized.codes.dtype == grid.code_dtype
+
+
+def test_a_tile_is_rounded_alike_alone_and_beside_others():
+    settings = SolverSettings(grid=GRIDS["int3"])
+    together = solved(settings, tiles_of(48)).quantized.codes[48:]
+    alone = solved(settings, tiles_of(48)[1:], slice(48, None)).quantized.codes
+    assert (together == alone).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("factor", [torch.eye(ROWS), torch.zeros(ROWS, ROWS)])
+def test_with_no_correlation_or_no_gradient_rows_are_rounded_on_their_own(factor):
+    settings = SolverSettings(grid=GRIDS["int3"])
+    found = solved(settings, [OutputTile(factor, 4096)]).quantized.codes
+    assert (found == solved(settings, []).quantized.codes).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("grid", [GRIDS["int3"], NVFP4])
+@pytest.mark.parametrize("tiles", [None, tiles_of(ROWS)])
+def test_pruned_weights_stay_zero(grid, tiles):
+    pruning = Pruning(method="sparsegpt", sparsity=0.5, pattern=(2, 4))
+    dense = solved(SolverSettings(grid=grid, pruning=pruning), tiles).quantized.dense()
+    assert ((dense.view(ROWS, -1, 4) == 0).sum(-1) >= 2).all()
+
+
+def test_a_token_counts_by_the_root_of_its_gradients_size():
+    weights = token_weights(torch.tensor([0, 0, 1.0, 4, 400]))
+    torch.testing.assert_close(weights**4, torch.tensor([0, 0, 0.3, 1.05, 100.05]))
+    assert token_weights(torch.zeros(3)) is None
+
+
+def test_nvfp4_scales_by_the_groups_hessians_beat_scales_chosen_beforehand():
+    settings = SolverSettings(grid=NVFP4)
+    local, beforehand = solved(settings), solved(replace(settings, search="mse"))
+    assert loss(local, torch.eye(ROWS)) < 0.92 * loss(beforehand, torch.eye(ROWS))
+    scale = local.quantized.scale
+    assert torch.equal(scale.to(torch.float8_e4m3fn).float(), scale) and (scale > 0).all()
+
+
+def test_nvfp4_reports_its_true_loss_for_each_matrix_of_a_batch():
+    weights = torch.stack([WEIGHT, WEIGHT.flip(1) * 100, torch.zeros_like(WEIGHT)])
+    hessians = torch.stack([HESSIAN, correlated(COLUMNS, 3), HESSIAN])
+    factors = factorize(hessians, 0.01, run=16)
+    given = decide(WEIGHT, [], SolverSettings(grid=None), torch.float32, None)
+    matrices, losses, _ = round_with_feedback(
+        weights.mT.contiguous(),
+        None,
+        hessians,
+        factors,
+        SolverSettings(grid=NVFP4),
+        torch.float32,
+        given,
+        False,
+    )
+    errors = torch.stack([each.dense() for each in matrices]) - weights
+    torch.testing.assert_close(losses, (errors @ hessians * errors).sum(2), rtol=2e-3, atol=0)
+
+
+def test_an_nvfp4_hessian_that_cannot_be_factored_falls_back():
+    (found,) = solve(
+        WEIGHT[None], torch.zeros(1, COLUMNS, COLUMNS), SolverSettings(grid=NVFP4), torch.float32
+    )
+    assert found.idle and found.error < 0.02
+
+
+def tuned(start, grid, target, held_out_target, is_sparse=False):
+    def held_out(weights):
+        return float((weights[0] - held_out_target).square().sum())
+
+    matrix = Trainable(start, grid, is_sparse)
+    (found,), ratio = tune([matrix], 150, lambda _, weights: [weights[0] - target], held_out)
+    assert ratio == pytest.approx(held_out([found.dense()]) / held_out([start.dense()]))
+    return found, ratio
+
+
+@pytest.mark.parametrize("name", ["int3", "int4 asymmetric", "nvfp4"])
+def test_tuning_moves_codes_and_free_scales_toward_its_target(name):
+    start = solved(SolverSettings(grid=GRIDS[name])).quantized
+    target = 1.1 * WEIGHT + 0.3 * WEIGHT.flip(0)
+    found, ratio = tuned(start, GRIDS[name], target, target, is_sparse=True)
+    assert ratio < 0.9 and not torch.equal(found.codes.float(), start.codes.float())
+    assert torch.equal(found.scale, start.scale) == (name == "nvfp4")
+    assert not found.dense()[start.dense() == 0].any()
+
+
+def test_tuning_that_is_worse_on_what_is_held_out_is_dropped():
+    start = solved(SolverSettings(grid=GRIDS["int3"])).quantized
+    found, ratio = tuned(start, GRIDS["int3"], 2 * WEIGHT, 0.9 * WEIGHT)
+    assert found is start and ratio == 1
+
+
+def test_onednns_product_has_the_usual_gradients(monkeypatch):
+    monkeypatch.setattr(cpu_products, "prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(cpu_products, "_LEAST_PRODUCTS", 1)
+    given = [
+        each.clone().requires_grad_()
+        for each in (HESSIAN.view(2, -1, COLUMNS), WEIGHT, WEIGHT[:, 0])
+    ]
+    ours, usual = (
+        torch.autograd.grad(product(*given).square().sum(), given)
+        for product in (cpu_products.linear, torch.nn.functional.linear)
+    )
+    assert all((a - b).norm() < 1e-5 * b.norm() for a, b in zip(ours, usual, strict=True))

@@ -1,0 +1,147 @@
+"""Scales and codes for transposed weights: plainly, or with GPTQ's error feedback.
+
+Shapes: B matrices, m rows, n columns, G groups.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from workers.compress.correction import plain_gain, unbiased
+from workers.compress.gptq import Factors, round_columns
+from workers.compress.grid import Grid, Quantized, nearest_float
+from workers.compress.hessian import row_energy
+from workers.compress.local_scales import round_with_local_scales
+from workers.compress.problem import Given, SolverSettings
+from workers.compress.scales import min_max_scales, search_scales, spanning_scales
+
+
+@dataclass(frozen=True)
+class _Scales:
+    step_BGm: Tensor  # what a code is multiplied by
+    zero_BGm: Tensor | None
+    global_B1m: Tensor | None
+
+    def steps(self, codes_Bnm: Tensor) -> Tensor:
+        """`code - zero point`, as `[B, G, columns of a group, m]`."""
+        steps = codes_Bnm.float().unflatten(1, (self.step_BGm.shape[1], -1))
+        return steps if self.zero_BGm is None else steps.sub_(self.zero_BGm[:, :, None])
+
+    def matrices(self, codes_Bnm: Tensor, dtype: torch.dtype) -> list[Quantized]:
+        overall = self.global_B1m
+        scale = self.step_BGm if overall is None else nearest_float(self.step_BGm * overall, 8)
+        return [
+            Quantized(
+                codes.T.contiguous(),
+                scale[at].T.to(dtype).contiguous(),
+                None if self.zero_BGm is None else self.zero_BGm[at].T.to(torch.int8).contiguous(),
+                None if overall is None else overall[at].T.contiguous(),
+            )
+            for at, codes in enumerate(codes_Bnm)
+        ]
+
+
+def _spanning(
+    w_Bnm: Tensor,
+    importance_Bn: Tensor | None,
+    grid: Grid,
+    dtype: torch.dtype,
+    given: Tensor | None,
+) -> Tensor:
+    """The scales that rows share, unless they are `given`."""
+    if given is not None:
+        return given
+    weights = [None] * len(w_Bnm) if importance_Bn is None else importance_Bn
+    pairs = zip(w_Bnm, weights, strict=True)
+    return torch.stack([spanning_scales(w.T, each, grid, dtype) for w, each in pairs])
+
+
+def _scales(
+    w_Bnm: Tensor,
+    importance_Bn: Tensor | None,
+    settings: SolverSettings,
+    dtype: torch.dtype,
+    spanning: Tensor | None,
+) -> _Scales:
+    batch, columns, rows = w_Bnm.shape
+    grid = settings.grid
+    assert grid is not None
+    if grid.spans_rows:
+        spanning = _spanning(w_Bnm, importance_Bn, grid, dtype, spanning)
+    if grid.tile_rows != 1:
+        assert spanning is not None
+        return _Scales(spanning, None, None)
+    width = grid.group_size or columns
+    w_Ggm = w_Bnm.reshape(-1, width, rows)
+    overall = None if spanning is None else spanning.expand(-1, columns // width, -1).flatten(0, 1)
+    if importance_Bn is None:
+        scale, zero = min_max_scales(w_Ggm, grid, dtype, overall)
+    else:
+        by_group = importance_Bn.reshape(-1, width)
+        scale, zero = search_scales(w_Ggm, by_group, grid, dtype, settings.negative_scales, overall)
+    zero = None if zero is None else zero.view(batch, -1, rows)
+    return _Scales(scale.view(batch, -1, rows), zero, spanning)
+
+
+def round_plainly(
+    w_Bnm: Tensor, settings: SolverSettings, dtype: torch.dtype, given: Given
+) -> list[Quantized]:
+    if (grid := settings.grid) is None:  # only pruned: the weights are their own codes, at scale 1
+        weights = (w.T.to(dtype).contiguous() for w in w_Bnm)
+        return [Quantized(w, w.new_ones(len(w), 1), None) for w in weights]
+    importance = settings.importance(given.squares_Bn, w_Bnm.mT)
+    scales = _scales(w_Bnm, importance, settings, dtype, given.spanning_BGm)
+    steps = w_Bnm.unflatten(1, (scales.step_BGm.shape[1], -1)) / scales.step_BGm[:, :, None]
+    zero = None if scales.zero_BGm is None else scales.zero_BGm[:, :, None]
+    grid.snap(steps, zero, steps)
+    codes = (steps if zero is None else steps + zero).flatten(1, 2).to(grid.code_dtype)
+    if settings.unbias and importance is not None and grid.has_free_scales:
+        q_Bnm = steps.mul_(scales.step_BGm[:, :, None]).flatten(1, 2)
+        gain_Bm = plain_gain(w_Bnm, q_Bnm, importance)
+        scales = replace(scales, step_BGm=scales.step_BGm * gain_Bm[:, None])
+    return scales.matrices(codes, dtype)
+
+
+def round_with_feedback(
+    w_Bnm: Tensor,
+    keep_Bnm: Tensor | None,
+    hessian_Bnn: Tensor,
+    factors: Factors,
+    settings: SolverSettings,
+    dtype: torch.dtype,
+    given: Given,
+    unbias: bool,
+    by_pivots: bool = False,
+) -> tuple[list[Quantized], Tensor, Tensor]:
+    """The matrices, with each row's loss and energy.
+
+    A column's error costs its diagonal entry if nothing makes up for it, and its pivot if later
+    columns do all they can. `by_pivots` has the scale search take the geometric mean of the two.
+    """
+    grid = settings.grid
+    assert grid is not None
+    if settings.has_local_scales:
+        overall = _spanning(w_Bnm, None, grid, dtype, given.spanning_BGm)
+        codes_Bnm, step, loss_Bm = round_with_local_scales(
+            w_Bnm, keep_Bnm, hessian_Bnn, factors, overall, grid
+        )
+        matrices = _Scales(step, None, overall).matrices(codes_Bnm, dtype)
+        return matrices, loss_Bm, row_energy(w_Bnm, hessian_Bnn)
+    if settings.search == "weighted":
+        cost_Bn = hessian_Bnn.diagonal(dim1=1, dim2=2) + factors.added_B[:, None]
+        if by_pivots:
+            cost_Bn = cost_Bn.sqrt() * factors.stored_pivots_Bn.sqrt()
+        importance: Tensor | None = cost_Bn
+    else:
+        importance = settings.importance(None, w_Bnm.mT)
+    scales = _scales(w_Bnm, importance, settings, dtype, given.spanning_BGm)
+    step = scales.step_BGm
+    codes_Bnm, loss_Bm = round_columns(w_Bnm, factors, step, scales.zero_BGm, grid, keep_Bnm)
+    if unbias and grid.has_free_scales:
+        q_Bnm = scales.steps(codes_Bnm).mul_(step[:, :, None]).view_as(w_Bnm)
+        gain_Bm, loss_Bm, energy_Bm = unbiased(w_Bnm, q_Bnm, hessian_Bnn, loss_Bm)
+        scales = replace(scales, step_BGm=step * gain_Bm[:, None])
+    else:
+        energy_Bm = row_energy(w_Bnm, hessian_Bnn)
+    return scales.matrices(codes_Bnm, dtype), loss_Bm, energy_Bm

@@ -1,0 +1,96 @@
+"""Training the codes and scales of quantized matrices, from where a solver has left them.
+
+Each code has a latent value, which takes the gradient of the weight that it rounds to.
+
+Shapes: m rows, G groups, g columns in a group.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from workers.compress.grid import Grid, Quantized
+
+# For latent values, and for the scales' logarithms: how far one would go if its gradient never
+# changed, and its longest step. Codes that flip in haste do harm, so few steps flip none.
+_CODE_PACE = {"travel": 1.2, "most": 0.02}
+_SCALE_PACE = {"travel": 0.4, "most": 0.016}
+_BETAS = (0.9, 0.99)
+_CHECKS = 4  # times that the held-out loss is taken
+
+# Given each matrix's float32 weight: their gradients at a step, and the held-out loss.
+Gradients = Callable[[int, list[Tensor]], Sequence[Tensor]]
+Loss = Callable[[list[Tensor]], float]
+
+
+class Trainable:
+    """Scales are trained only where they are free. If it `is_sparse`, its zeros stay."""
+
+    def __init__(self, start: Quantized, grid: Grid, is_sparse: bool) -> None:
+        self.start = start
+        self._grid = grid
+        self._zero = None if start.zero is None else start.zero.float()[..., None]
+        self._step_mG = start.step
+        self.latent_mGg = start.codes.float().unflatten(1, (start.scale.shape[1], -1))
+        if self._zero is not None:
+            self.latent_mGg -= self._zero
+        self.log_gain_mG = torch.zeros_like(self._step_mG)
+        self._frozen = self.latent_mGg == 0 if is_sparse else None
+
+    def weight(self) -> Tensor:
+        return self._rounded().mul_(self._scale()[..., None]).flatten(1)
+
+    def quantized(self) -> Quantized:
+        start = self.start
+        codes = self._rounded() if self._zero is None else self._rounded() + self._zero
+        scale = self._scale().to(start.scale.dtype) if self._grid.has_free_scales else start.scale
+        return replace(start, codes=codes.flatten(1).to(start.codes.dtype), scale=scale)
+
+    def take_gradient(self, gradient: Tensor, weight: Tensor) -> None:
+        """Adam divides out each value's size, so a latent value needs only its scale's sign."""
+        g_mGg = gradient.float().nan_to_num_(0, 0, 0).view_as(self.latent_mGg)
+        if self._grid.has_free_scales:
+            self.log_gain_mG.grad = (g_mGg * weight.view_as(g_mGg)).sum(-1)
+        g_mGg.mul_(self._step_mG.sign()[..., None])
+        self.latent_mGg.grad = (
+            g_mGg if self._frozen is None else g_mGg.masked_fill_(self._frozen, 0)
+        )
+
+    def _rounded(self) -> Tensor:
+        return self._grid.snap(self.latent_mGg, self._zero, torch.empty_like(self.latent_mGg))
+
+    def _scale(self) -> Tensor:
+        return self._step_mG * self.log_gain_mG.exp()
+
+
+def tune(
+    matrices: list[Trainable], steps: int, gradients: Gradients, held_out: Loss
+) -> tuple[list[Quantized], float]:
+    """The matrices with the least held-out loss, and that loss over the first."""
+    best = [each.start for each in matrices]
+    least = first = held_out([each.dense() for each in best])
+    if not 0 < first < float("inf"):
+        return best, 1.0
+    groups = [
+        {"params": [each.latent_mGg for each in matrices], **_CODE_PACE},
+        {"params": [each.log_gain_mG for each in matrices], **_SCALE_PACE},
+    ]
+    optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=1e-20, fused=True)
+    checks = {steps * at // _CHECKS for at in range(1, _CHECKS + 1)}
+    for step in range(steps):
+        weights = [each.weight() for each in matrices]
+        for each, gradient, weight in zip(matrices, gradients(step, weights), weights, strict=True):
+            each.take_gradient(gradient, weight)
+        del weights
+        for group in optimizer.param_groups:
+            group["lr"] = min(2 * group["travel"] / steps, group["most"]) * (1 - step / steps)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step + 1 in checks:
+            trial = [each.quantized() for each in matrices]
+            if (loss := held_out([each.dense() for each in trial])) < least:
+                best = trial
+                least = loss
+    return best, least / first

@@ -1,0 +1,112 @@
+"""Gradients through a block, and through all that is carried from one block to the next."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from workers.errors import first_line
+from workers.model.replay import Activations, first_tensor, without_cache
+from workers.model.twin import probe_input, running
+
+Gradients = Sequence[Tensor | None]  # None stands for zeros
+
+
+class _Spliced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, backward: Any, *inputs: Tensor) -> Tensor:
+        ctx.given = backward
+        return output.clone()  # the model may change it in place
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.given(*gradients)
+
+
+def spliced(output: Tensor, backward: Callable[[Tensor], Gradients], *inputs: Tensor) -> Tensor:
+    """Put `output` in the graph as a function of `inputs`, whose gradients `backward` gives."""
+    return _Spliced.apply(output.detach(), backward, *inputs)
+
+
+def tapped(value: Tensor, see: Callable[[Tensor], None], anchor: Tensor) -> Tensor:
+    """`value`, whose gradient goes to `see` whenever the gradient of `anchor` is asked for."""
+
+    def backward(gradient: Tensor) -> Gradients:
+        see(gradient)
+        return gradient, None
+
+    return spliced(value, backward, value, anchor)
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """The backward runs on this thread, whose streams, timeline and store it uses."""
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def gradients_of(outputs: Sequence[Tensor], given: Gradients, inputs: list[Tensor]) -> Gradients:
+    pairs = zip(outputs, given, strict=True)
+    used = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    return torch.autograd.grad(
+        [y for y, _ in used], inputs, [g for _, g in used], allow_unused=True
+    )
+
+
+def carried(activations: Activations) -> list[Tensor]:
+    """The tensors that earlier blocks have made, in a fixed order."""
+    leaves = tree_leaves((activations.outputs, activations.shared))
+    return [each for each in leaves if isinstance(each, Tensor) and each.is_floating_point()]
+
+
+def tracked(activations: Activations) -> tuple[Activations, list[Tensor]]:
+    """A copy in which a graph starts at each `carried` tensor, and those starts."""
+    starts = []
+
+    def start(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        starts.append(tensor.detach().requires_grad_())
+        return starts[-1]
+
+    outputs = tree_map_only(Tensor, start, activations.outputs)
+    # The replay copies the outputs itself, but a block may change what is shared in place.
+    shared = tree_map_only(Tensor, lambda each: start(each).clone(), activations.shared)
+    return replace(activations, outputs=outputs, shared=shared), starts
+
+
+def backward_obstacle(twin: nn.Module, blocks: list[str]) -> str | None:
+    """Why no gradient can be taken through these blocks of the twin; None if one can."""
+    anchor = torch.zeros((), requires_grad=True)
+    cut: list[str] = []
+
+    def enter(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        hidden = first_tensor((args, kwargs))
+        return tree_map_only(Tensor, lambda x: x + anchor if x is hidden else x, (args, kwargs))
+
+    def leave(name: str, _: nn.Module, args: Any, output: Any) -> None:
+        if not first_tensor(output).requires_grad:
+            cut.append(name)
+
+    inputs = {name: each[:1] for name, each in probe_input(twin).items()}
+    with running(twin), differentiating(), ExitStack() as stack:
+        first = twin.get_submodule(blocks[0])
+        stack.enter_context(first.register_forward_pre_hook(enter, with_kwargs=True))
+        for name in blocks:
+            hook = partial(leave, name)
+            stack.enter_context(twin.get_submodule(name).register_forward_hook(hook))
+        try:
+            output = first_tensor(twin(**inputs, **without_cache(twin)))
+            if cut:
+                return f"the output of {cut[0]} is cut off from its input"
+            (gradient,) = torch.autograd.grad(output.square().mean(), anchor)
+        except Exception as error:  # whatever the model's own code raises
+            return first_line(error)
+    return None if gradient.isfinite() else "its gradients are not finite"

@@ -1,0 +1,1 @@
+"""A forward and a backward through the whole model, over the blocks' owners."""

@@ -1,0 +1,149 @@
+"""The sweep of guided rounding: a weight for each token, and a factor for each output."""
+
+import logging
+from collections import defaultdict
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from workers.comm.group import Group
+from workers.compress.guided import tile_bounds, token_weights
+from workers.compress.hessian import Hessian
+from workers.compress.products import weighted
+from workers.context import WorkerContext
+from workers.errors import some
+from workers.model.targets import BlockPlan
+from workers.model.tokens import is_by_token, real_tokens
+from workers.passes.sweep.meter import Meter, See
+from workers.passes.sweep.role import Sweep, SweepPass
+from workers.steps.finite import require_finite_activations
+from workers.steps.observer import same_tensor
+from workers.storage.guidance import Guidance, GuidanceDraft, Stored, StoredTile, file_name
+
+_log = logging.getLogger("shardline.worker")
+
+
+def guided_projections(plan: BlockPlan) -> list[str]:
+    """Experts that are modules of their own are left out: their factors would take terabytes."""
+    names = (each.name for each in plan.projections if ".experts." not in each.name)
+    return [name for name in names if plan.solvers[name].is_gptq]
+
+
+class GuidanceSweep(SweepPass[Guidance | None]):
+    """A block that has no plan here is only passed through."""
+
+    def __init__(
+        self,
+        context: WorkerContext,
+        group: Group,
+        sweep: Sweep,
+        plans: dict[int, BlockPlan],
+        tile_rows: int,
+        tunes: bool,
+    ) -> None:
+        super().__init__(context, group, sweep)
+        self._plans = plans
+        self._new_meter = partial(_GuidanceMeter, context, sweep, tile_rows, tunes)
+
+    def _meter(self, index: int) -> Meter[Guidance | None]:
+        return self._new_meter(self._plans[index]) if index in self._plans else _Idle([])
+
+
+class _Idle(Meter[Guidance | None]):
+    def product(self, name: str, x: Tensor, weight: Tensor) -> None:
+        return None
+
+    def finish(self) -> None:
+        return None
+
+
+class _GuidanceMeter(Meter[Guidance | None]):
+    def __init__(
+        self, context: WorkerContext, sweep: Sweep, tile_rows: int, tunes: bool, plan: BlockPlan
+    ) -> None:
+        super().__init__(guided_projections(plan))
+        self._context = context
+        self._plan = plan
+        self._dtype = sweep.model.dtype
+        self._tile_rows = tile_rows
+        self._tunes = tunes
+        self._experts = {spec.name for spec in plan.experts if plan.solvers[spec.name].is_gptq}
+        # `‖g‖²` of each token, by the first of the modules that have one input.
+        self._squares: dict[str, Tensor] = defaultdict(
+            partial(torch.zeros, sweep.tokens, device=context.device)
+        )
+        self._leaders: dict[str, str] = {}
+        self._recent: list[tuple[Tensor, str]] = []
+        self._tiles: dict[str, list[Hessian]] = {}
+
+    def product(self, name: str, x: Tensor, weight: Tensor) -> See:
+        if name not in self._leaders:
+            earlier = (by for seen, by in self._recent if same_tensor(seen, x))
+            self._leaders[name] = next(earlier, name)
+            self._recent.append((x.detach(), self._leaders[name]))
+        return partial(self._see, name)
+
+    def experts_output(self, name: str) -> See | None:
+        """Experts that are not `routed` each have a row for every token."""
+        assert self.masks.places is not None
+        tokens = self.masks.places.numel()
+
+        def see(g: Tensor) -> None:
+            self._add_squares(name, _norms(g).square_().view(-1, tokens).sum(0))
+
+        return see if name in self._experts else None
+
+    def block_output(self) -> See | None:
+        """Tuning measures its error there."""
+        return partial(self._see, self._plan.name) if self._tunes else None
+
+    def finish(self) -> Guidance:
+        draft = GuidanceDraft()
+        with self._context.timeline.phase("write"):
+            weights: dict[str, Stored] = {}
+            for name, squares in self._squares.items():
+                require_finite_activations(squares, f"{name}'s gradient", self._dtype)
+                if (found := token_weights(squares)) is not None:
+                    weights[name] = draft.add(found)
+            weights |= {name: weights[by] for name, by in self._leaders.items() if by in weights}
+            tiles = {
+                name: [StoredTile(h.columns, h.tokens, draft.add(h.packed)) for h in sums]
+                for name, sums in self._tiles.items()
+            }
+            self._context.uploader.put(file_name(self._plan.index), draft.pieces)
+        self._context.moved["to_disk"] += draft.nbytes
+        if unreached := [name for name in self.projections if name not in tiles]:
+            inside = (name.removeprefix(f"{self._plan.name}.") for name in unreached)
+            _log.warning(f"no gradient reaches {some(inside)}, which is rounded without guidance")
+        return Guidance(file_name(self._plan.index), draft.nbytes, weights, tiles)
+
+    def _see(self, name: str, g: Tensor) -> None:
+        self._recent = []
+        _, counted, places = self.masks
+        assert places is not None
+        with self._context.timeline.phase("statistics"):
+            by_token = is_by_token(g, *places.shape)
+            if by_token:
+                self._add_squares(name, _norms(g.reshape(places.numel(), -1)).square_())
+            g = real_tokens(g, counted if by_token else None)
+            norms = _norms(g)[:, None]
+            g = weighted(g, norms.rsqrt().where(norms > 0, 0))
+            bounds = tile_bounds(g.shape[1], self._tile_rows)
+            if name not in self._tiles:
+                self._tiles[name] = [Hessian(stop - start, g.device) for start, stop in bounds]
+            for tile, (start, stop) in zip(self._tiles[name], bounds, strict=True):
+                tile.add(g[:, start:stop])
+
+    def _add_squares(self, name: str, squares: Tensor) -> None:
+        _, counted, places = self.masks
+        assert places is not None
+        places = places.flatten()
+        if counted is not None:
+            places = places[counted.flatten()]
+            squares = squares[counted.flatten()]
+        self._squares[self._leaders.get(name, name)][places] += squares
+
+
+def _norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32)

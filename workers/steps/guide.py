@@ -1,0 +1,67 @@
+"""What the sweep found for one block, read from its file as the steps ask for it."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from workers.compress.guided import OutputTile
+from workers.compress.hessian import Hessian
+from workers.context import WorkerContext
+from workers.model.tokens import Masks, for_rows, is_by_token
+from workers.protocol import Task
+from workers.storage.guidance import Stored, StoredTile
+
+
+class Guide:
+    """In a run that is not guided, it has nothing for any module."""
+
+    def __init__(self, context: WorkerContext, task: Task, index: int) -> None:
+        self._context = context
+        self._folder = task.guidance_folder
+        self._guidance = task.guidance.get(index)
+        self._weights: dict[Stored, Tensor] = {}
+
+    def weighting_of(self, name: str) -> Stored | None:
+        """It is equal for modules whose tokens count alike."""
+        return self._guidance.token_weights.get(name) if self._guidance else None
+
+    def by_token(self, name: str, masks: Masks) -> Tensor | None:
+        """`[batch, tokens]`: what each token's input to a module is multiplied by."""
+        if (stored := self.weighting_of(name)) is None or masks.places is None:
+            return None
+        if stored not in self._weights:
+            self._weights[stored] = self._read(stored)
+        return self._weights[stored][masks.places]
+
+    def by_row(self, name: str, x: Tensor, masks: Masks) -> Tensor | None:
+        """The same as a column, for the rows of `x` that count."""
+        weights = self.by_token(name, masks)
+        if weights is None or not is_by_token(x, *weights.shape):
+            return None
+        return for_rows(weights, x, masks.counted)
+
+    def for_experts(self, name: str, x: Tensor, masks: Masks) -> Tensor | None:
+        """The same for all rows of `x`. Experts that are not `routed` each get all tokens."""
+        weights = self.by_token(name, masks)
+        return None if weights is None else weights.flatten().repeat(len(x) // weights.numel())
+
+    def tiles_of(self, names: Iterable[str]) -> list[StoredTile] | None:
+        """Of these modules' stacked rows; none if one of them has none, and None if unguided."""
+        if self._guidance is None:
+            return None
+        found = [self._guidance.tiles.get(name, []) for name in names]
+        return [tile for tiles in found for tile in tiles] if all(found) else []
+
+    def load(self, tile: StoredTile) -> OutputTile:
+        total = Hessian(tile.rows, self._context.device)
+        total.packed.copy_(self._read(tile.triangle))
+        return OutputTile(total.matrix(), tile.tokens)
+
+    def _read(self, stored: Stored) -> Tensor:
+        assert self._guidance is not None
+        context = self._context
+        with context.timeline.phase("load"):
+            vector = self._guidance.read(context.uploader.store, self._folder, stored)
+            context.moved["from_disk"] += stored.nbytes
+            context.moved["to_device"] += stored.nbytes * (context.device.type != "cpu")
+            return vector.to(context.device)
