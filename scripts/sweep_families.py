@@ -15,6 +15,7 @@ import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -29,12 +30,13 @@ DECODED = "right by independent decode"
 REFUSED = "refused"
 UNBUILT = "no tiny config"
 WRONG = "WRONG"
+_UNGUIDED = " Without gradients: "
 # Multimodal families that have no causal class, and a form that no other family has.
 _MULTIMODAL = ("idefics3", "minimax_m3_vl", "smolvlm", "step3p7")
 
 
 def try_family(family: str) -> tuple[str, str]:
-    """The outcome and its reason."""
+    """The outcome and its reason. A refusal of `--guided` is added to that."""
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
         source = Path(name) / "source"
@@ -54,19 +56,27 @@ def try_family(family: str) -> tuple[str, str]:
 
 
 def _try_model(source: Path, expected: torch.Tensor) -> tuple[str, str]:
-    for schedule in ("pipeline", "sequential"):
-        out = source.with_name(schedule)
+    def export(name: str, **options: Any) -> dict[str, Any]:
+        out = source.with_name(name)
         rows = token_rows([64] * 6 + [57, 50])
-        report = quantize(
-            source, out, rows, group_size=16, schedule=schedule, threads=1, quiet=True
-        )
+        report = quantize(source, out, rows, group_size=16, threads=1, quiet=True, **options)
         check_export(out, source, report["loads_in_transformers"])
+        return report
+
+    export("pipeline", schedule="pipeline")
+    unguided = ""
+    try:
+        report = export("guided", guided=True, guided_tile=16, tune=1)
+    except InputError as error:
+        report = export("sequential")
+        unguided = f"{_UNGUIDED}{error}"
     with ShardedModel.from_pretrained(source, dtype="float32", threads=1) as sharded:
         if not distance(logits(sharded), expected) < 1e-4:
             raise WrongExport("the sharded model's logits differ")
     if report["loads_in_transformers"]:
-        return RIGHT, ""
-    return DECODED, next(n for n in report["notices"] if "transformers" in n).partition(": ")[2]
+        return RIGHT, unguided
+    why = next(n for n in report["notices"] if "transformers" in n).partition(": ")[2]
+    return DECODED, why + unguided
 
 
 _CAVEAT = """\
@@ -82,6 +92,7 @@ def table(outcomes: dict[str, tuple[str, str]]) -> str:
     by_outcome: dict[str, list[str]] = defaultdict(list)
     for family, (outcome, _) in outcomes.items():
         by_outcome[outcome].append(family)
+    reasons = {family: why.partition(_UNGUIDED) for family, (_, why) in outcomes.items()}
     built = len(outcomes) - len(by_outcome[UNBUILT])
     right = len(by_outcome[RIGHT]) + len(by_outcome[DECODED])
     lines = [
@@ -106,7 +117,9 @@ def table(outcomes: dict[str, tuple[str, str]]) -> str:
             lines.append(", ".join(f"`{family}`" for family in families))
         elif families:
             lines += ["| Family | Reason |", "|---|---|"]
-            lines += [f"| `{family}` | {outcomes[family][1]} |" for family in families]
+            lines += [f"| `{family}` | {reasons[family][0]} |" for family in families]
+    lines += ["", "## Right, but refused by `--guided`", "", "| Family | Reason |", "|---|---|"]
+    lines += [f"| `{family}` | {why} |" for family, (_, _, why) in reasons.items() if why]
     return "\n".join(lines) + "\n"
 
 

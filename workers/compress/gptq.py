@@ -19,6 +19,7 @@ from workers.compress.grid import Grid
 
 DAMPING_STEPS = (1, 10, 100)
 _PANEL = 64
+_FEW_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,10 @@ def _falling(keys_BRr: Tensor) -> Tensor:
     return (runs * keys_BRr.shape[2] + within.gather(1, runs.expand_as(within))).flatten(1)
 
 
-def panel_rounder(device: torch.device) -> Callable[..., Tensor]:
-    fused = kernels.for_device(device)
-    return _round_panel if fused is None else fused.round_panel
+def panel_rounder(device: torch.device, narrow: bool = False) -> Callable[..., Tensor]:
+    if (fused := kernels.for_device(device)) is not None:
+        return fused.round_panel
+    return _round_narrow_panel if narrow else _round_panel
 
 
 def round_columns(
@@ -92,6 +94,7 @@ def round_columns(
     zero_BGm: Tensor | None,
     grid: Grid,
     keep_Bnm: Tensor | None = None,
+    guided: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the codes `[B, n, m]` in stored order, and each row's `ΔᵀHΔ` as `[B, m]`.
 
@@ -103,7 +106,7 @@ def round_columns(
     error_Bnm = w_Bnm[each, factors.order_Bn]  # holds w until a column is rounded, then w - q
     codes_Bnm = torch.empty(w_Bnm.shape, dtype=grid.code_dtype, device=w_Bnm.device)
     loss_Bm = w_Bnm.new_zeros(batch, rows)
-    round_panel = panel_rounder(w_Bnm.device)
+    round_panel = panel_rounder(w_Bnm.device, narrow=guided and rows <= _FEW_ROWS)
     for start in range(0, columns, _PANEL):
         panel = slice(start, start + _PANEL)
         stored = factors.order_Bn[:, panel]
@@ -142,4 +145,27 @@ def _round_panel(
         if keep is not None:
             step.mul_(keep[:, j : j + 1])
         miss.addcmul_(step, size, value=-1)
+    return steps
+
+
+@torch.inference_mode()  # which spares the bookkeeping of so many views
+def _round_narrow_panel(
+    target: Tensor,
+    error: Tensor,
+    feedback: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    grid: Grid,
+    keep: Tensor | None = None,
+) -> Tensor:
+    """The same in fewer calls, which are all that a few rows cost: errors are passed on at once."""
+    steps = torch.empty_like(target)
+    zeros = [None] * target.shape[1] if zero is None else zero[:, :, None].unbind(1)
+    split = [each[:, :, None].unbind(1) for each in (target, error, scale, steps)]
+    shares = feedback.tril(-1)[..., None].unbind(2)
+    for j, (aim, miss, size, step) in enumerate(zip(*split, strict=True)):
+        grid.snap(torch.div(aim, size, out=step), zeros[j], step)
+        if keep is not None:
+            step.mul_(keep[:, j : j + 1])
+        target.addcmul_(shares[j], miss.addcmul_(step, size, value=-1))
     return steps

@@ -83,7 +83,7 @@ def round_guided(
         own = replace(given, keep_Bmn=None).part(rows=rows)
         target = torch.cat(targets, 1)[None]
         (part,), _, _ = round_with_feedback(
-            target, keep, hessian_Bnn, factors, settings, dtype, own, unbias, by_pivots=True
+            target, keep, hessian_Bnn, factors, settings, dtype, own, unbias, guided=True
         )
         heights = [each.shape[1] for each in targets]
         for state, rounded in zip(active, part.dense().split(heights), strict=True):

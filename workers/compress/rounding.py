@@ -112,12 +112,12 @@ def round_with_feedback(
     dtype: torch.dtype,
     given: Given,
     unbias: bool,
-    by_pivots: bool = False,
+    guided: bool = False,
 ) -> tuple[list[Quantized], Tensor, Tensor]:
     """The matrices, with each row's loss and energy.
 
     A column's error costs its diagonal entry if nothing makes up for it, and its pivot if later
-    columns do all they can. `by_pivots` has the scale search take the geometric mean of the two.
+    columns do all they can. If `guided`, the scale search takes the geometric mean of the two.
     """
     grid = settings.grid
     assert grid is not None
@@ -130,14 +130,16 @@ def round_with_feedback(
         return matrices, loss_Bm, row_energy(w_Bnm, hessian_Bnn)
     if settings.search == "weighted":
         cost_Bn = hessian_Bnn.diagonal(dim1=1, dim2=2) + factors.added_B[:, None]
-        if by_pivots:
+        if guided:
             cost_Bn = cost_Bn.sqrt() * factors.stored_pivots_Bn.sqrt()
         importance: Tensor | None = cost_Bn
     else:
         importance = settings.importance(None, w_Bnm.mT)
     scales = _scales(w_Bnm, importance, settings, dtype, given.spanning_BGm)
     step = scales.step_BGm
-    codes_Bnm, loss_Bm = round_columns(w_Bnm, factors, step, scales.zero_BGm, grid, keep_Bnm)
+    codes_Bnm, loss_Bm = round_columns(
+        w_Bnm, factors, step, scales.zero_BGm, grid, keep_Bnm, guided
+    )
     if unbias and grid.has_free_scales:
         q_Bnm = scales.steps(codes_Bnm).mul_(step[:, :, None]).view_as(w_Bnm)
         gain_Bm, loss_Bm, energy_Bm = unbiased(w_Bnm, q_Bnm, hessian_Bnn, loss_Bm)

@@ -38,6 +38,7 @@ JOBS = {
     "SmoothQuant": ("llama", {"scheme": "W8A8", "smoothing": "smoothquant", **UNGROUPED}),
     "AWQ experts": ("mixtral", {"method": "awq"}),
     "pruned": ("llama", {"sparsity": "2:4"}),
+    "guided and tuned": ("qwen2_moe", {"scheme": "W3A16", "guided": True, "tune": 2}),
     "target bits": ("mixtral", {"target_bits": 5.0}),
 }
 
