@@ -5,6 +5,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/NativeFunctions.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/FakeGuardImpl.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
@@ -187,6 +188,15 @@ void on_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 torch::CppFunction boxed() { return torch::CppFunction::makeFromBoxedFunction<&on_the_cpu>(); }
+
+// Autograd asks which accelerator torch was built for. torch has made its hooks, which say none,
+// before this library loads, so these take their very place.
+struct Hooks final : at::CUDAHooksInterface {
+  bool isBuilt() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+};
+static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
+const auto* hooks = new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
 
 C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::FakeGuardImpl<c10::DeviceType::CUDA>)
 REGISTER_ALLOCATOR(c10::kCUDA, &memory)
