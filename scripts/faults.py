@@ -46,6 +46,13 @@ PHASES = {
     ("driver", "verify"): 1,
     ("worker", "evaluate"): 4,
 }
+# The last is not among the seeded ones. Its workers also have the phases "backward" and "tune".
+JOBS: dict[str, dict[str, object]] = {
+    "pipeline": {"schedule": "pipeline"},
+    "sequential": {"segments": 1},
+    "segments": {"segments": 3},
+    "guided": {"segments": 3, "recipe": "w4a16-best", "tune": 2},
+}
 BLOWS = [(victim, blow) for victim in ("worker", "node", "driver") for blow in ("kill", "freeze")]
 RARER = [("worker", "stall"), ("driver", "terminate"), ("driver", "interrupt")]
 SIGNALS = {
@@ -174,13 +181,11 @@ class Trial:
             "eval-samples": 32,
             "group-size": 32,
             "batch-tokens": 256,
-            **({"segments": 3} if schedule == "segments" else {"schedule": schedule}),
+            **JOBS[schedule],
             "address": self._nodes.address,
             "workers": 2,
             "hang-timeout": HANG_S,
         }
-        if schedule == "sequential":
-            flags["segments"] = 1
         words = [str(ROOT / "orchestrator/__main__.py"), "quantize", str(self._model(family))]
         words += [f"--{name}={value}" for name, value in flags.items()]
         return self._forks.start(words, dict(os.environ), out.with_suffix(".log"))

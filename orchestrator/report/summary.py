@@ -121,3 +121,12 @@ def closing_summary(report: dict[str, Any], out: str | Path) -> str:
         f"in {duration(report['seconds']['total'])}"
     )
     return "\n".join([head, *(f"  {label:<9}{text}" for label, text in rows)])
+
+
+def describe_tuning(modules: list[ModuleRecord]) -> str:
+    ratios = [module.tuned for module in modules if module.tuned is not None]
+    kept = [ratio for ratio in ratios if ratio < 1]
+    gain = (
+        f", whose held-out loss fell by {1 - sum(kept) / len(kept):.1%} on average" if kept else ""
+    )
+    return f"tuning: kept for {len(kept)} of {len(ratios)} matrices{gain}"

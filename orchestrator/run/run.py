@@ -237,6 +237,8 @@ class Run:
                 summary.require_few_fallbacks(failed, *limits)
         summary.require_few_fallbacks(self._modules, *limits)
         self._progress.notice(*summary.warnings_about(self._modules, plan.recipe.largest_damping))
+        if plan.recipe.tune:
+            self._progress.say(summary.describe_tuning(self._modules))
 
     def _export(self) -> dict[str, Any]:
         with self._timeline.phase("check"):

@@ -13,7 +13,7 @@ from workers.model.replay import BlockCall
 from workers.model.targets import BlockPlan
 from workers.protocol import BlockResult, Task
 from workers.steps.changes import Changes
-from workers.steps.finite import require_finite_weight
+from workers.steps.finite import require_finite_block
 from workers.steps.guide import Guide
 from workers.steps.matrices import Matrices
 from workers.steps.pooling import pool_small_shards
@@ -58,8 +58,7 @@ class BlockState:
         # The block's arguments for one micro-batch. Rank 0 has one if there is any data.
         self.sample_call: Callable[[], BlockCall] | None = None
         with self.phase("load"):
-            for name, parameter in self.module.named_parameters(self.plan.name):
-                require_finite_weight(parameter, self.model.layout.key_of(name) or name)
+            require_finite_block(self.model, self.plan.index)
 
     @property
     def runs_changed(self) -> bool:

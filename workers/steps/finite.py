@@ -4,12 +4,19 @@ import torch
 from torch import Tensor
 
 from workers.errors import RunError
+from workers.model.local import LocalModel
 from workers.runtime.finite import is_finite, is_sound
 
 
 def require_finite_weight(weight: Tensor, name: str) -> None:
     if not is_sound(name, weight):
         raise RunError(f"the source's {name} holds NaN or infinity")
+
+
+def require_finite_block(model: LocalModel, index: int) -> None:
+    """Of an onloaded block, without its experts."""
+    for name, parameter in model.blocks[index].named_parameters(model.names[index]):
+        require_finite_weight(parameter, model.layout.key_of(name) or name)
 
 
 def require_finite_activations(values: Tensor, where: str, dtype: torch.dtype) -> None:

@@ -42,7 +42,7 @@ def job(private, out):
 
 
 def test_sequential_pauses_and_resumes_with_no_shared_disk(machines, private):
-    command = ("python", "-m", "orchestrator", "quantize", *job(private, "paused"))
+    command = ("python", "-m", "orchestrator", "quantize", *job(private, "paused"), "--guided")
     status, said = machines[0].run(*command, "--address", ADDRESS, "--max-blocks", 3)
     assert status == 0, said
     # With the last block's inputs gone, the second node has to read committed shards too.
@@ -53,7 +53,11 @@ def test_sequential_pauses_and_resumes_with_no_shared_disk(machines, private):
     near, far = report["workers"]
     assert (near["reaches_output"], set(near["source_bytes"])) == (True, {"local"})
     assert (far["reaches_output"], set(far["source_bytes"])) == (False, {"driver"})
-    assert (report["resumed_blocks"], report["replayed_blocks"]) == (3, 3)
+    assert (report["resumed_blocks"], report["replayed_blocks"], report["swept_blocks"]) == (
+        3,
+        3,
+        0,
+    )
     check_export(private / "paused", private / "model")
     assert machines[1].require("ls", "-A", private) == ""
 

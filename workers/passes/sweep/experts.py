@@ -5,6 +5,7 @@ forward and then backward, so that each loads once for either, and the block's p
 results from the store.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from workers.model.experts import Routing
 from workers.passes.sweep.meter import Meter
 from workers.steps.experts.exchange import ExpertExchange
 from workers.steps.experts.tokens import Tokens
+from workers.steps.finite import require_finite_weight
 
 _GRADIENT = "gradient"
 
@@ -33,6 +35,7 @@ class SweptExperts:
         self._new_exchange = partial(ExpertExchange, context, alone, bank, has_outputs=False)
         self._exchange = self._new_exchange()
         self._sent: dict[int, tuple[Tensor, Tensor]] = {}  # rows and experts, by micro-batch
+        self._checked: set[ExpertBatch] = set()
 
     def collect(self, number: int, x: Tensor, routing: Routing, g: Tensor | None = None) -> None:
         """Keep a micro-batch's tokens for `run_all`, or with their gradients for `backward_all`."""
@@ -42,7 +45,7 @@ class SweptExperts:
 
     def run_all(self) -> None:
         exchange, sent = self._start()
-        for batch in self.bank.onloaded() if sent else ():
+        for batch in self._onloaded() if sent else ():
             exchange.run("original", batch, batch.up, batch.down)
         for number, outputs in zip(sent, exchange.outputs(["original"]), strict=True):
             self._store.put(self._key("output", number), outputs["original"])
@@ -54,7 +57,7 @@ class SweptExperts:
         tokens = exchange.tokens
         experts = torch.cat([each for _, each in sent.values()])
         by_pair = [torch.zeros(0, device=experts.device)]  # the routing weights' gradients
-        for batch in self.bank.onloaded():
+        for batch in self._onloaded():
             for expert in batch.experts:
                 for chunk in tokens.chunks("original", expert):
                     x, y = self._graph(batch, expert, tokens.read("original", chunk), meter)
@@ -89,12 +92,12 @@ class SweptExperts:
         """Each expert has its own graph: in a shared one, each would write all of x's gradient."""
         total = torch.zeros_like(x)
         if not torch.is_grad_enabled():
-            for batch in self.bank.onloaded():
+            for batch in self._onloaded():
                 self.bank.math.add_outputs(total, x, routing, batch.experts, batch.up, batch.down)
             return total
         weights = routing.weights.detach()[:, None]
         graphs = []
-        for batch in self.bank.onloaded():
+        for batch in self._onloaded():
             for expert, span in routing.spans(batch.experts):
                 rows = routing.rows[span]
                 own, y = self._graph(batch, expert, x.detach()[rows], meter)
@@ -130,6 +133,15 @@ class SweptExperts:
         with differentiating():
             inner = math.inner(expert, start, batch.up[at], partial(product, spec.up))
             return start, math.outer(expert, inner, batch.down[at], partial(product, "down_proj"))
+
+    def _onloaded(self) -> Iterator[ExpertBatch]:
+        spec = self.bank.spec
+        for batch in self.bank.onloaded():
+            if batch not in self._checked:
+                self._checked.add(batch)
+                for leaf, weights in zip(spec.leaves, (batch.up, batch.down), strict=True):
+                    require_finite_weight(weights, f"{spec.name}.{leaf}")
+            yield batch
 
     def _start(self) -> tuple[ExpertExchange, dict[int, tuple[Tensor, Tensor]]]:
         """What has been collected, ready to run. Collecting then begins anew."""

@@ -18,6 +18,7 @@ from workers.passes.snapshots.saver import Pace, Saved, Saver, load
 from workers.passes.sweep.block import Inputs, SweptBlock
 from workers.passes.sweep.head import draws_for, head_gradients
 from workers.passes.sweep.meter import Found, Meter
+from workers.steps.finite import require_finite_block
 
 _MOST_HEADS = 8
 _GRADIENT = "gradient"  # at a block's input
@@ -143,6 +144,7 @@ class SweepPass(ABC, Generic[Found]):
         model = self._model
         upcoming = None if upcoming == index else upcoming
         with model.onloaded(index, upcoming), model.trunk() as call_for:
+            require_finite_block(model, index)
             yield SweptBlock(self._context, self._alone, model, index, call_for)
 
     def _inputs(self, index: int, kept: bool) -> Inputs:
