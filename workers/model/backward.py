@@ -44,10 +44,19 @@ def tapped(value: Tensor, see: Callable[[Tensor], None], anchor: Tensor) -> Tens
 
 
 @contextmanager
-def differentiating() -> Iterator[None]:
-    """The backward runs on this thread, whose streams, timeline and store it uses."""
-    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        yield
+def differentiating(module: nn.Module | None = None) -> Iterator[None]:
+    """The backward runs on this thread, whose streams, timeline and store it uses.
+
+    State that the `module` keeps from its forward is cut from the graph afterwards.
+    """
+    try:
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        for state in map(vars, module.modules() if module is not None else ()):
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.grad_fn is not None:
+                    state[name] = value.detach()
 
 
 def gradients_of(outputs: Sequence[Tensor], given: Gradients, inputs: list[Tensor]) -> Gradients:
@@ -96,7 +105,7 @@ def backward_obstacle(twin: nn.Module, blocks: list[str]) -> str | None:
             cut.append(name)
 
     inputs = {name: each[:1] for name, each in probe_input(twin).items()}
-    with running(twin), differentiating(), ExitStack() as stack:
+    with running(twin), differentiating(twin), ExitStack() as stack:
         first = twin.get_submodule(blocks[0])
         stack.enter_context(first.register_forward_pre_hook(enter, with_kwargs=True))
         for name in blocks:

@@ -78,7 +78,7 @@ class BlockTuning:
         if self._training:
             number = self._training[step % len(self._training)]
             target = self._target(number)
-            with block.changes.applied(trained=parameters), differentiating():
+            with block.changes.applied(trained=parameters), differentiating(block.module):
                 output, masks = self._output("compressed", number)
                 _, slope = self._error(output.detach(), target, masks)
                 found = list(gradients_of([output], [slope.to(output.dtype)], list(parameters)))

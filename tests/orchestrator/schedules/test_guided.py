@@ -62,10 +62,11 @@ def test_guidance_and_tuning_each_lower_the_loss(run, tiny, family, schedule):
         ("llama4_text", {"scheme": "W4A16_ASYM"}),
         ("gpt_oss", {"schedule": "pipeline"}),
         ("qwen3_next", {"scheme": "MXFP4A16", "group_size": None}),
+        ("recurrent_gemma", {"group_size": 16}),  # it keeps state in its modules
     ],
 )
 def test_both_work_with_other_steps_and_families(run, tiny, family, options):
-    source = tiny(family, layers=2) if family != "qwen3_next" else tiny(family)
+    source = tiny(family) if family in ("qwen3_next", "recurrent_gemma") else tiny(family, layers=2)
     out, report = run(source, guided=True, tune=2, **options)
     check_export(out, source, in_transformers=False)
     assert not [each for each in report["modules"] if each["fallback"]]

@@ -83,7 +83,7 @@ class SweptBlock:
     ) -> Gradients:
         """From the gradients of what the block carries on, those of what was carried to it."""
         meter.begin(activations.masks)
-        with differentiating(), ExitStack() as stack:
+        with differentiating(self._module), ExitStack() as stack:
             for name in meter.projections:
                 hook = partial(self._tap_product, meter, name)
                 module = self._model.module.get_submodule(name)
@@ -111,7 +111,7 @@ class SweptBlock:
             calls.append((x, routing, output.detach().requires_grad_()))
             return calls[0][2]
 
-        with differentiating():
+        with differentiating(self._module):
             after = self._run(number, activations, catch=(experts, start_graph))
             ((x, routing, output),) = calls
             (g,) = gradients_of(carried(after), given, [output])
