@@ -76,6 +76,12 @@ def _or_off(value: Any) -> Any:
     return value or None
 
 
+def _steps(value: Any) -> Any:
+    if value is True:  # it would count as one step
+        raise ValueError("give a number of steps, such as 60")
+    return value
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
@@ -203,7 +209,9 @@ class Recipe(Precision):
     max_fallbacks: Annotated[float, Field(ge=0, lt=1)] = 0.05
     guided: Annotated[bool | None, AfterValidator(_or_off)] = None
     guided_tile: Annotated[int | None, Field(ge=16)] = None  # rows
-    tune: Annotated[Annotated[int, Field(ge=0, strict=True)] | None, AfterValidator(_or_off)] = None
+    tune: Annotated[
+        Annotated[int, Field(ge=0), BeforeValidator(_steps)] | None, AfterValidator(_or_off)
+    ] = None
 
     groups: Annotated[tuple[Group, ...] | None, _each(Group)] = None
     target_bits: Annotated[float | None, Field(ge=2, le=16)] = None

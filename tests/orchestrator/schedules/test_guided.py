@@ -199,7 +199,7 @@ def test_target_bits_probes_such_a_family_and_says_so(run, tiny, monkeypatch):
         ({"guided": True, "method": "rtn"}, "guided improves on GPTQ"),
         ({"tune": 5, "method": "awq"}, "tune improves on GPTQ"),
         ({"tune": -1}, "tune: input should be greater"),
-        ({"tune": True}, "tune: input should be a valid integer"),
+        ({"tune": True}, "tune: give a number of steps"),
         ({"guided_tile": 128}, "no effect without guided"),
         ({"tune": 5, "samples": 1}, "needs two or more"),
     ],
@@ -212,6 +212,7 @@ def test_what_cannot_work_is_refused(run, tiny, options, message):
 def test_turning_them_off_gives_the_plain_recipe():
     plain = load_recipe("w4a16", {})
     assert load_recipe("w4a16-best", {}).guided
+    assert load_recipe({"tune": "60"}, {}).tune == 60
     assert (
         load_recipe("w4a16-best", {"guided": False, "tune": 0}).model_dump() == plain.model_dump()
     )
