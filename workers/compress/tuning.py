@@ -15,8 +15,8 @@ from workers.compress.grid import Grid, Quantized
 
 # For latent values, and for the scales' logarithms: how far one would go if its gradient never
 # changed, and its longest step. Codes that flip in haste do harm, so few steps flip none.
-_CODE_PACE = {"travel": 1.2, "most": 0.02}
-_SCALE_PACE = {"travel": 0.4, "most": 0.016}
+_CODE_PACE = {"travel": 0.8, "most": 0.02}
+_SCALE_PACE = {"travel": 0.4, "most": 0.016}  # at 2 bits
 _BETAS = (0.9, 0.99)
 _CHECKS = 4  # times that the held-out loss is taken
 
@@ -38,6 +38,11 @@ class Trainable:
             self.latent_mGg -= self._zero
         self.log_gain_mG = torch.zeros_like(self._step_mG)
         self._frozen = self.latent_mGg == 0 if is_sparse else None
+
+    @property
+    def scale_pace(self) -> dict[str, float]:
+        """Each bit more leaves a quarter of the squared error for a scale to make up for."""
+        return {key: pace * 4.0 ** (2 - self._grid.bits) for key, pace in _SCALE_PACE.items()}
 
     def weight(self) -> Tensor:
         return self._rounded().mul_(self._scale()[..., None]).flatten(1)
@@ -75,7 +80,7 @@ def tune(
         return best, 1.0
     groups = [
         {"params": [each.latent_mGg for each in matrices], **_CODE_PACE},
-        {"params": [each.log_gain_mG for each in matrices], **_SCALE_PACE},
+        *({"params": [each.log_gain_mG], **each.scale_pace} for each in matrices),
     ]
     optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=1e-20, fused=True)
     checks = {steps * at // _CHECKS for at in range(1, _CHECKS + 1)}
