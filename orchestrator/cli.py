@@ -25,7 +25,11 @@ Text = str | None
 Number = int | None
 Sources = list[str] | None
 Data = Annotated[
-    Sources, Option(metavar="SOURCE", help="A file, folder, glob or Hub dataset; repeatable.")
+    Sources,
+    Option(
+        metavar="SOURCE",
+        help="A file, folder or glob, also in a bucket, or a Hub dataset; repeatable.",
+    ),
 ]
 Column = Annotated[Text, Option(help="The column that holds each row.")]
 DataConfig = Annotated[Text, Option(help="A Hub dataset's config.")]
@@ -41,6 +45,7 @@ HangTimeout = Annotated[
 ]
 SeqLen = Annotated[Number, Option(help="Tokens kept of each row. [default: 2048]")]
 BatchTokens = Annotated[Number, Option(help="Tokens in a micro-batch.")]
+Device = Annotated[Text, Option(help="auto (default), cuda: wait for GPUs, or cpu.")]
 Workers = Annotated[Number, Option(help="[default: one per GPU, else one]")]
 Threads = Annotated[Number, Option(help="Per worker. [default: the cores, shared]")]
 DeviceMemory = Annotated[Text, Option(metavar="SIZE", help="Budget per worker, such as 20GiB.")]
@@ -54,8 +59,8 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 @app.command()
 def quantize(
-    model: Annotated[str, Argument(help="A folder, or a model on the Hub.")],
-    out: Annotated[str, Option(metavar="DIR", help="Where the export goes.")],
+    model: Annotated[str, Argument(help="A folder, one in a bucket, or a model on the Hub.")],
+    out: Annotated[str, Option(metavar="DIR", help="A folder, or s3://, gs:// or az://.")],
     data: Data = None,
     column: Column = None,
     data_config: DataConfig = None,
@@ -102,6 +107,7 @@ def quantize(
     batch_tokens: BatchTokens = None,
     eval_data: Annotated[Text, Option(metavar="SOURCE", help="Measure the loss on these.")] = None,
     eval_samples: Annotated[Number, Option(help="Rows of --eval-data. [default: 16]")] = None,
+    device: Device = None,
     workers: Workers = None,
     threads: Threads = None,
     device_memory: DeviceMemory = None,
@@ -161,7 +167,7 @@ app.command()(plan)
 
 @app.command("eval")
 def evaluate(
-    original: Annotated[str, Argument(help="A folder, or a model on the Hub.")],
+    original: Annotated[str, Argument(help="A folder, one in a bucket, or a model on the Hub.")],
     checkpoint: Annotated[str, Argument(help="A compressed version of it.")],
     data: Annotated[list[str], Option(metavar="SOURCE", help="As for quantize.")],
     column: Column = None,
@@ -173,6 +179,7 @@ def evaluate(
     seq_len: SeqLen = None,
     no_shuffle: Annotated[bool, Option("--no-shuffle", help="Always so here.")] = True,
     batch_tokens: BatchTokens = None,
+    device: Device = None,
     workers: Workers = None,
     threads: Threads = None,
     device_memory: DeviceMemory = None,
@@ -211,13 +218,14 @@ def verify(folder: Annotated[str, Argument(metavar="DIR")], as_json: Json = Fals
 def doctor(
     address: Address = None,
     scratch_dir: ScratchDir = None,
+    out: Annotated[Text, Option(metavar="URL", help="A bucket that every node must write.")] = None,
     wait: Annotated[float | None, Option(metavar="SECONDS", help="For each answer.")] = None,
     as_json: Json = False,
 ) -> None:
     """Is this cluster, or this machine, fit to run on?"""
     from orchestrator.cluster import doctor as diagnosis
 
-    result = diagnosis.doctor(address=address, scratch_dir=scratch_dir, wait=wait)
+    result = diagnosis.doctor(address=address, scratch_dir=scratch_dir, out=out, wait=wait)
     _show(result, as_json, diagnosis.describe(result))
     if result["problems"]:
         raise typer.Exit(1)

@@ -9,6 +9,7 @@ run's. A dropped ssh connection does not end the run.
 
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -40,6 +41,7 @@ def main(arguments: list[str]) -> int:
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     if arguments and arguments[0] not in COMMANDS:
         arguments = ["quantize", *arguments]
+    arguments = rejoined(arguments)
     code = find_code()
     environment = dict(os.environ)
     if str(code) not in sys.path:
@@ -67,11 +69,33 @@ def main(arguments: list[str]) -> int:
     return run.wait() if run.wait() >= 0 else 1
 
 
+def rejoined(arguments: list[str]) -> list[str]:
+    """`ray submit` drops the quotes, so the shell on the head splits a value at its spaces.
+
+    Where the command begins with its model, no flag is followed by two values, so they were one.
+    """
+    command, *words = arguments or [""]
+    if not words or (words[0].startswith("-") and command != "doctor") or "--" in words:
+        return arguments
+    joined: list[str] = []
+    is_open = False  # whether the last word may be the beginning of a value
+    for word in words:
+        is_flag = re.fullmatch(r"--[a-z][a-z-]*(=.*)?", word, re.DOTALL) is not None
+        if is_open and not is_flag:
+            joined[-1] += f" {word}"
+            continue
+        is_in_flags = is_flag or any(each.startswith("--") for each in joined)
+        joined.append(word)
+        is_open = ("=" in word or not is_flag) and (is_in_flags or command != "eval")
+    return [command, *joined]
+
+
 def lost_with_the_job(arguments: list[str]) -> str | None:
     """Ray unpacks a job's folder into a cache, which it deletes after the job."""
     words = [part for word in arguments for part in word.split("=", 1)]
     for flag, value in pairwise(words):
-        if flag == "--out" and "runtime_resources" in Path(value).expanduser().resolve().parts:
+        is_folder = flag == "--out" and "://" not in value
+        if is_folder and "runtime_resources" in Path(value).expanduser().resolve().parts:
             return (
                 f"--out {value} is in the job's working folder, which Ray deletes; give a full path"
             )

@@ -4,16 +4,21 @@ import os
 import signal
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
 import torch
 
+from scripts.testbed.s3 import NO_CLOUD, Objects, s3_server
 from scripts.tiny import save_tiny, token_rows
 
 ROOT = Path(__file__).parent.parent
 # Tiny models gain nothing from more, and results are then the same on any machine.
 torch.set_num_threads(1)
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+    del os.environ[name]
+os.environ.update(NO_CLOUD)
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +68,26 @@ def cluster():
 
     with embedded_ray(cpus=2):
         yield
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    with s3_server() as gateway:
+        yield gateway
+
+
+@pytest.fixture
+def s3(_s3_server, monkeypatch):
+    """The gateway of an S3 server, which is the endpoint meanwhile."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", _s3_server.url)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    yield _s3_server
+    _s3_server.reset()
+
+
+@pytest.fixture
+def bucket(s3):
+    return Objects(s3, f"bucket-{uuid.uuid4().hex[:8]}")
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -19,6 +20,10 @@ class WorkerLost(RunError):
 
 class WorkerCrashed(RunError):
     """A worker raised what Shardline did not foresee, such as a fault of its device."""
+
+
+class ClusterLost(RunError):
+    """The head of the cluster no longer answers."""
 
 
 class OutOfMemory(RunError):
@@ -73,3 +78,12 @@ def size(nbytes: float) -> str:
             return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
         nbytes /= 1024
     return f"{nbytes:.1f} TiB"
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """What fails in here fails before any work, so the job is refused."""
+    try:
+        yield
+    except RunError as error:
+        raise InputError(str(error)) from None

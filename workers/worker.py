@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,16 @@ from workers.runtime.precision import full_precision
 from workers.runtime.scratch import Scratch
 from workers.runtime.timeline import Timeline
 from workers.steps.copying import copy_tensors
-from workers.storage.durable import Stamp, checksum, stamp_of
+from workers.storage import retries
+from workers.storage.bucket import Bucket
+from workers.storage.credentials import Credentials
+from workers.storage.durable import Stamp, stamp_of
 from workers.storage.file_server import FileClient, FileService
 from workers.storage.hashing import Hasher
 from workers.storage.shards import Shard
 from workers.storage.source_reader import Listing
-from workers.storage.uploader import ShardUploader
+from workers.storage.store import DISK
+from workers.storage.uploader import BucketUploader, ShardUploader
 from workers.summary import summary_of
 
 _LONGEST_CUDA_PHASE_S = 600
@@ -45,6 +50,7 @@ class WorkerSettings:
     size: int
     neighbours: int  # workers on this node, itself included
     threads: int | None
+    most_threads: int | None = None  # if `threads` is None
     device_memory: int | None
     host_memory: int | None
     scratch: Path
@@ -55,9 +61,12 @@ class WorkerSettings:
 class Worker:
     """A plain class. Ray wraps it as an actor, or it runs in the driver's own process."""
 
-    def __init__(self, host: str = "127.0.0.1", file_client: FileClient | None = None) -> None:
+    def __init__(
+        self, host: str = "127.0.0.1", file_client: FileClient | None = None, on_cpu: bool = False
+    ) -> None:
         self.host = host
-        self.device = local_device()
+        self.on_cpu = on_cpu
+        self.device = torch.device("cpu") if on_cpu else local_device()
         self.timeline = Timeline()
         self._file_client = file_client
         self._last_phase = (0.0, time.monotonic())
@@ -73,10 +82,11 @@ class Worker:
         return self.host, port
 
     def start(self, settings: WorkerSettings) -> Budget:
-        self.threads = settings.threads or max(1, usable_cores() // settings.neighbours)
+        share = max(1, usable_cores() // settings.neighbours)
+        self.threads = settings.threads or min(share, settings.most_threads or share)
         torch.set_num_threads(self.threads)
         log.addHandler(self._notices)
-        if reason := why_gpus_are_idle():
+        if not self.on_cpu and (reason := why_gpus_are_idle()):
             log.warning("the job runs on the CPU, though this machine has a GPU: %s", reason)
         channel = self._connect(settings)
         self.group = Group(channel, self.device, self.timeline)
@@ -114,16 +124,24 @@ class Worker:
     def facts(self) -> NodeFacts:
         return NodeFacts.of(self.device, self.context.scratch)
 
-    def open_uploader(self, inbox: Path) -> bool:
-        """Results go to this folder of the driver's from now on. Says whether it is in reach."""
+    def take_credentials(self, credentials: Credentials) -> None:
+        assert self._file_client is not None
+        credentials.install(partial(self._file_client.call, FileService.aws_keys))
+
+    def open_uploader(self, inbox: Path, bucket: Bucket | None) -> bool:
+        """Results go to this folder or bucket from now on. Says whether it is in reach."""
         context = self.context
-        context.uploader = ShardUploader(inbox, context.scratch, self._file_client, context.copier)
+        if bucket is None:
+            context.uploader = ShardUploader(
+                inbox, context.scratch, self._file_client, context.copier
+            )
+        else:
+            context.uploader = BucketUploader(bucket, inbox, context.scratch, context.copier)
         return context.uploader.is_direct
 
     def is_advancing(self, computing: bool) -> bool:
         """Asked on another thread. A wait for a GPU spins, so there only new phases count."""
-        source_readers = list(self.context.source_readers.values()) if self._started else []
-        if any(source_reader.is_downloading for source_reader in source_readers):
+        if retries.is_waiting():
             return True
         charged = sum(list(self.timeline.seconds.values()))
         if charged != self._last_phase[0]:
@@ -159,17 +177,22 @@ class Worker:
 
     def checksum(self, path: Path) -> str:
         with self.timeline.phase("verify"):
-            return checksum(path)
+            return self.context.uploader.store_of(path).checksum(path)
 
     def sees(self, stamps: dict[Path, Stamp]) -> set[Path]:
         """Those of the driver's files that this node has as the very same files."""
-        return {path for path, stamp in stamps.items() if stamp_of(path) == stamp}
+        store_of = self.context.uploader.store_of
+        return {p for p, stamp in stamps.items() if store_of(p) is not DISK or stamp_of(p) == stamp}
 
     def start_hashing(self, stamps: dict[Path, Stamp]) -> None:
         """Send the driver each file's checksum, from a thread that runs beside later calls."""
         client = self._file_client
         assert client is not None
-        self._hasher = Hasher(stamps, lambda *found: client.call(FileService.hashed, *found))
+
+        def send(path: Path, stamp: Stamp, sha256: str | None) -> None:
+            client.call(FileService.hashed, path, stamp, sha256)
+
+        self._hasher = Hasher(stamps, send, self.context.uploader.store_of)
 
     def ping(self) -> None:
         """Answer, to show that this worker lives."""

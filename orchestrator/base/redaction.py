@@ -5,14 +5,16 @@ import re
 import unicodedata
 
 HIDDEN = "[hidden]"
-_SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|(?:API|ACCESS)_?KEY)(?:_|$)")
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|(?:API|ACCESS|ACCOUNT|SAS|MASTER)_?KEY)(?:_|$)"
+)
 _NAMES_A_PLACE = ("_PATH", "_FILE", "_DIR", "_MODE")
 _SHORTEST_SECRET = 8  # anything shorter is a switch, such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1
 _SECRETS = re.compile(
     r"\bhf_(?:oauth_[\w.-]+|[A-Za-z0-9]{20,})"
     r"|(?<=://)[^\s/@]+(?=@)"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|(?i:(?<=token=)|(?<=signature=)|(?<=credential=)|(?<=password=)|(?<=api_key=))[^\s&'\"]{8,}"
+    r"|(?i:(?<=token=)|(?<=signature=)|(?<=[?&]sig=)|(?<=credential=)|(?<=password=)|(?<=api_key=))[^\s&'\"]{8,}"
 )
 _UNSAFE = {"Cc", "Cs", "Zl", "Zp"}
 _REORDERING = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")

@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
+from orchestrator.base.addresses import BucketUrl, bucket_url
 from orchestrator.base.gpus import GPUS
 from workers.errors import InputError
 from workers.runtime.sizes import parse_size
@@ -25,6 +26,14 @@ def _address(value: Any) -> str | None:
     return None if address in ("", "local") else address
 
 
+def _folder(value: Any) -> Path:
+    return Path(str(value)).expanduser().absolute()
+
+
+def _device_name(value: Any) -> str:
+    return str(value).strip().lower()
+
+
 def _gpu_name(value: Any) -> str:
     if (name := str(value).strip().lower()) not in GPUS:
         raise ValueError(f"no GPU is called {value!r}; there are {', '.join(GPUS)}")
@@ -35,7 +44,8 @@ Count = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Address = Annotated[str | None, BeforeValidator(_address)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
-Folder = Annotated[Path, BeforeValidator(lambda path: Path(str(path)).expanduser().absolute())]
+Folder = Annotated[Path, BeforeValidator(_folder)]
+Place = Annotated[Path | BucketUrl, PlainValidator(lambda at: bucket_url(at) or _folder(at))]
 DType = Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_dtype_name)]
 
 
@@ -67,6 +77,7 @@ class Settings(BaseModel):
 class Resources(Settings):
     """Where and with what a job runs."""
 
+    device: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_device_name)] = "auto"
     workers: Count | None = None
     threads: Count | None = None
     address: Address = Field(default_factory=lambda: _address(os.environ.get("RAY_ADDRESS")))
@@ -126,13 +137,13 @@ class JobOptions(Watched, Sampling):
 
 
 class Job(JobOptions):
-    out: Folder
+    out: Place
 
 
 class PlanRequest(JobOptions):
     """A job to be planned, on the present cluster or on one that is described."""
 
-    out: Folder | None = None
+    out: Place | None = None
     gpu: Annotated[str, BeforeValidator(lambda name: str(name).lower())] | None = None
     nodes: Count | None = None
     link: Size | None = None

@@ -1,28 +1,48 @@
 """The thin actor around a `Worker`, and the form in which calls travel to it."""
 
+import os
+import signal
+import threading
+import time
 import traceback
+from contextlib import suppress
 from typing import Any
 
 import ray
 from ray import cloudpickle
 
 from orchestrator.cluster.imports import import_heavy
+from orchestrator.cluster.quarantine import own_gpu
 from workers.comm.heartbeat import Heartbeat
-from workers.errors import InputError, OutOfMemory, RunError, WorkerCrashed, is_out_of_memory
+from workers.errors import (
+    InputError,
+    OutOfMemory,
+    RunError,
+    WorkerCrashed,
+    WorkerLost,
+    is_out_of_memory,
+)
 from workers.runtime.gpus import hide_unusable_gpus, require_gpu
 from workers.runtime.memory import keep_freed_memory
 from workers.storage.file_server import FileClient, FileServerAddress, FileService
 
 Message = tuple[bytes, list[Any]]
+_LEAVING_S = 20
 
 
 class WorkerActor:
-    def __init__(self, host: str, server: FileServerAddress, rank: int) -> None:
+    def __init__(self, host: str, server: FileServerAddress, rank: int, on_cpu: bool) -> None:
         keep_freed_memory()
+        self._on_cpu = on_cpu
+        self._rank = rank
         self._host = host
         self._file_client = FileClient(server)
         self._worker: Any = None
         Heartbeat(self._file_client, rank, self._is_advancing)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def gpu(self) -> str | None:
+        return own_gpu()
 
     def load(self) -> None:
         self._file_client.call(FileService.zeros, 0)
@@ -38,7 +58,7 @@ class WorkerActor:
             require_gpu(self._host)
         else:
             hide_unusable_gpus()
-        self._worker = Worker(self._host, self._file_client)
+        self._worker = Worker(self._host, self._file_client, self._on_cpu)
 
     def call(self, message: Message) -> Message:
         try:
@@ -50,6 +70,16 @@ class WorkerActor:
                 raise OutOfMemory.of(error) from None
             trace = "".join(traceback.format_exception(error))
             raise WorkerCrashed(f"a worker failed with {error!r}\n{trace}") from None
+
+    def _on_sigterm(self, *_: object) -> None:
+        """Work goes on for a while, so that the driver can commit what is finished."""
+        threading.Thread(target=self._leave, daemon=True).start()
+
+    def _leave(self) -> None:
+        with suppress(WorkerLost):
+            self._file_client.call(FileService.leave, self._rank)
+            time.sleep(_LEAVING_S)
+        os._exit(1)
 
     def _is_advancing(self, computing: bool) -> bool:
         return computing if self._worker is None else self._worker.is_advancing(computing)

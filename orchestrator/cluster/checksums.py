@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from workers.storage.durable import Stamp
-from workers.storage.hashing import Hasher, OnChecksum
+from workers.storage.hashing import Hasher, OnChecksum, StoreOf
 
 _THREADS = 4
 
@@ -18,10 +18,12 @@ class Checksums:
     def add(self, path: Path, stamp: Stamp, sha256: str | None) -> None:
         self.taken[path, stamp] = sha256
 
-    def take_here(self, stamps: dict[Path, Stamp], on_checksum: OnChecksum) -> None:
+    def take_here(
+        self, stamps: dict[Path, Stamp], on_checksum: OnChecksum, store_of: StoreOf
+    ) -> None:
         files = list(stamps.items())
         shares = (dict(files[at::_THREADS]) for at in range(_THREADS))
-        self._hashers += [Hasher(share, on_checksum) for share in shares if share]
+        self._hashers += [Hasher(share, on_checksum, store_of) for share in shares if share]
 
     def stop(self) -> None:
         while self._hashers:

@@ -2,15 +2,20 @@
 
 import hashlib
 import platform
+import re
 import shutil
 import tempfile
 import time
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import workers
+from workers.errors import InputError, RunError, first_line
 from workers.runtime.memory import free_host_bytes, usable_cores
+from workers.storage.bucket import Bucket, try_writing
+from workers.storage.credentials import Credentials
 from workers.storage.file_server import PIECE_BYTES, FileClient, FileServerAddress, FileService
 
 LIBRARIES = ("ray", "torch", "transformers", "accelerate", "compressed-tensors", "safetensors")
@@ -30,6 +35,22 @@ def versions() -> dict[str, str | None]:
     return found | {"shardline": digest.hexdigest()[:8]}
 
 
+def gpu_driver(status: Path = Path("/proc/driver/nvidia/version")) -> str | None:
+    found = re.search(r"\s(\d{3}\.[\d.]+)\s", status.read_text()) if status.exists() else None
+    return found and found[1]
+
+
+def bucket_obstacle(url: str) -> str | None:
+    """Why a run could not write there from this process."""
+    bucket = Bucket(str(url))
+    try:
+        bucket.objects(Path(".shardline"))
+        try_writing(bucket, Path(".shardline"))
+    except (InputError, RunError) as error:
+        return str(error)
+    return None
+
+
 class Checkup:
     def __init__(self, host: str = "127.0.0.1") -> None:
         self._host = host
@@ -45,6 +66,7 @@ class Checkup:
             "free_memory_bytes": free_host_bytes(),
             "scratch": str(folder),
             "free_disk_bytes": shutil.disk_usage(existing).free,
+            "gpu_driver": gpu_driver(),
             "devices": [],
             "pinning": None,
             "errors": [],
@@ -54,7 +76,7 @@ class Checkup:
         except OSError as error:
             found["errors"].append(f"{existing} is not writable: {error.strerror}")
         try:
-            found |= _devices()
+            found |= _devices(found["errors"])
         except Exception as error:  # a broken install raises anything
             found["errors"].append(f"the worker's libraries do not load: {error!r}")
         return found
@@ -67,6 +89,21 @@ class Checkup:
         for _ in range(_PROBE_BYTES // PIECE_BYTES):
             link.call(FileService.zeros, PIECE_BYTES)
         return _PROBE_BYTES / (time.perf_counter() - started)
+
+    def try_bucket(
+        self, url: str, credentials: Credentials, address: FileServerAddress
+    ) -> str | None:
+        credentials.install(partial(FileClient(address).call, FileService.aws_keys))
+        return bucket_obstacle(url)
+
+    def try_nccl(self, rank: int, size: int, rendezvous: tuple[str, int]) -> str | None:
+        """Why this node's first GPU cannot exchange tensors with the other nodes', if it cannot."""
+        import torch
+
+        from workers.comm.channel import Channel, join_store
+
+        channel = Channel(rank, size, self._store or join_store(*rendezvous), self._host, "nccl")
+        return channel.use_nccl(torch.device("cuda", 0))
 
     def open_rendezvous(self) -> tuple[str, int]:
         from workers.comm.channel import open_store
@@ -88,7 +125,7 @@ class Checkup:
         return _PROBE_BYTES / (time.perf_counter() - started)
 
 
-def _devices() -> dict[str, Any]:
+def _devices(errors: list[str]) -> dict[str, Any]:
     import torch
 
     import workers.worker  # noqa: F401
@@ -99,6 +136,11 @@ def _devices() -> dict[str, Any]:
         return {"devices": ["cpu"], "idle_gpus": why_gpus_are_idle()}
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     names = [f"{card.name} ({card.total_memory >> 30} GiB)" for card in cards]
+    for index in range(len(names)):
+        try:  # a driver that is too old, or a GPU that this torch has no code for, fails only now
+            float(torch.ones(8, 8, device=f"cuda:{index}").square().sum())
+        except RuntimeError as error:
+            errors.append(f"GPU {index} cannot compute: {first_line(error)}")
     pinner = Pinner()
     slab = host_slab(_PROBE_BYTES, pinner)
     return {"devices": names, "pinning": pinner.pinned_bytes == slab.nbytes}

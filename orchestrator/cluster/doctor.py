@@ -3,29 +3,37 @@
 from contextlib import closing
 from typing import Any
 
-from orchestrator.base.addresses import refuse_addresses
+from orchestrator.base.addresses import bucket_url, refuse_addresses
 from orchestrator.base.settings import Resources, flags_as_settings
-from orchestrator.cluster.checkup import Checkup, versions
-from workers.errors import size
+from orchestrator.cluster.checkup import Checkup, bucket_obstacle, versions
+from workers.errors import InputError, size
 from workers.storage.file_server import FileServer
 
+_OPTIONAL_ROWS = {"driver": "gpu_driver", "NCCL": "nccl", "bucket": "bucket"}
 _SLOW_SHARE = 0.25  # of the median link speed
 
 
 def doctor(**options: Any) -> dict[str, Any]:
     """Each node's state, and the `problems` among them. With no address, this machine's."""
-    refuse_addresses(options)
-    resources = Resources.parse(flags_as_settings(options))
+    refuse_addresses(options, buckets=True)
+    settings = flags_as_settings(options)
+    url = bucket_url(out := settings.pop("out", None))
+    if out is not None and url is None:
+        raise InputError(f"doctor's --out is a bucket, as s3://, gs:// or az://, and not {out}")
+    resources = Resources.parse(settings)
+    obstacle = url and bucket_obstacle(url)
     if resources.address is not None:
         from orchestrator.cluster.ray_checkup import examine_cluster
 
-        nodes = examine_cluster(resources)
+        nodes = examine_cluster(resources, None if obstacle else url)
     else:
         checkup = Checkup()
         with closing(FileServer("127.0.0.1")) as server:
             speed = {"from_driver_bytes_per_s": checkup.from_driver(server.address)}
         nodes = [checkup.examine(resources.scratch_dir) | speed]
-    return {"nodes": nodes, "problems": problems_of(nodes, versions()), "notices": _notices(nodes)}
+        nodes[0] |= {"bucket": obstacle or "works"} if url else {}
+    problems = [*([obstacle] if obstacle else []), *problems_of(nodes, versions())]
+    return {"nodes": nodes, "problems": problems, "notices": _notices(nodes)}
 
 
 def problems_of(nodes: list[dict[str, Any]], drivers: dict[str, str | None]) -> list[str]:
@@ -60,6 +68,8 @@ def _notices(nodes: list[dict[str, Any]]) -> list[str]:
     ]
     if len(kinds := {each for node in nodes for each in node.get("devices", ())} - {"cpu"}) > 1:
         found.append(f"the GPUs differ, and the slowest sets the pace: {', '.join(sorted(kinds))}")
+    if len(drivers := set(filter(None, (node.get("gpu_driver") for node in nodes)))) > 1:
+        found.append(f"the GPU drivers differ: {', '.join(sorted(drivers))}")
     key = "from_neighbour_bytes_per_s"
     speeds = sorted(node[key] for node in nodes if node.get(key))
     return found + [
@@ -90,6 +100,7 @@ def describe(result: dict[str, Any]) -> str:
             "link": "; ".join(f"{size(v)}/s from the {k}" for k, v in speeds.items() if v)
             or "none",
         }
+        rows |= {label: node[key] for label, key in _OPTIONAL_ROWS.items() if node.get(key)}
         lines += [f"  {label:<10}{text}" for label, text in rows.items()]
     lines += [f"warning: {notice}" for notice in result["notices"]]
     lines += [f"problem: {problem}" for problem in result["problems"]]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -9,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -30,6 +32,7 @@ _ENVIRONMENT = {
     # Workers keep to their own budgets; Ray's monitor would kill them for others' memory.
     "RAY_memory_monitor_refresh_ms": "0",
 }
+_TOKEN = secrets.token_hex(32)  # one for the process, as Ray keeps the first that it reads
 _OBJECT_STORE_BYTES = 256 << 20  # only control messages pass through it
 
 
@@ -39,6 +42,8 @@ def on_loopback() -> Iterator[str]:
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT, PYTHONPATH=path))
+        if _lacks_a_place_for_a_token():
+            os.environ["RAY_AUTH_TOKEN"] = _TOKEN
         stack.enter_context(loopback_only())
         # Ray puts sockets below this folder, and a socket's path has at most 107 bytes.
         parent = tempfile.gettempdir()
@@ -82,6 +87,15 @@ def sigterm_restored() -> Iterator[None]:
     finally:
         if threading.current_thread() is threading.main_thread() and before is not None:
             signal.signal(signal.SIGTERM, before)
+
+
+def _lacks_a_place_for_a_token() -> bool:
+    """Ray would write one into the home folder, which a container may have read-only."""
+    folder = Path("~/.ray").expanduser()
+    given = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    is_writable = existing.is_dir() and os.access(existing, os.W_OK)
+    return not (given or is_writable or os.path.exists(folder / "auth_token"))
 
 
 def _stop(folder: str) -> None:

@@ -1,12 +1,14 @@
 """Launching a job's workers: one in this process, which needs no Ray, or else Ray actors."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from orchestrator.base.progress import Progress
 from orchestrator.base.settings import Resources
 from orchestrator.cluster.pool import InProcessPool, WorkerPool
-from workers.runtime.gpus import machine_has_gpus, usable_gpus
+from workers.errors import InputError
+from workers.runtime.gpus import machine_has_gpus, usable_gpus, why_gpus_are_idle
 from workers.runtime.memory import usable_cores
 
 
@@ -16,19 +18,29 @@ def open_pool(
 ) -> Iterator[WorkerPool]:
     """Yield the pool at once, so that the caller can plan while workers import. Close it after."""
     # The driver's own GPUs, sound or not, mean nothing to a cluster that the job is sent to.
-    counts_gpus = resources.address is None and machine_has_gpus()
-    size = resources.workers or (counts_gpus and usable_gpus()) or 1
-    if size > 1 or resources.address is not None:
-        from orchestrator.cluster.ray_pool import ray_pool
+    if resources.address is None:
+        resources = _for_this_machine(resources)
+    if resources.address is not None or resources.workers != 1:
+        from orchestrator.cluster.ray_session import ray_pool
 
-        if resources.address is None:
-            resources = resources.model_copy(update={"workers": size})
         say = say or Progress(resources.quiet).say
-        with ray_pool(resources, max(size, usable_cores()), say) as pool:
+        with ray_pool(resources, max(resources.workers or 1, usable_cores()), say) as pool:
             yield pool
         return
-    alone = InProcessPool()
+    alone = InProcessPool(on_cpu=resources.device == "cpu")
     try:
         yield alone
     finally:
         alone.close()
+
+
+def _for_this_machine(resources: Resources) -> Resources:
+    """With the number of its workers, unless it needs the GPUs of the caller's own cluster."""
+    counts_gpus = resources.device == "auto" and not resources.workers and machine_has_gpus()
+    gpus = usable_gpus() if counts_gpus or resources.device == "cuda" else 0
+    if resources.device == "cuda" and not gpus:
+        if (ray := sys.modules.get("ray")) is not None and ray.is_initialized():
+            return resources.model_copy(update={"address": ray.get_runtime_context().gcs_address})
+        reason = why_gpus_are_idle() or "give --address for a cluster that has or can add some"
+        raise InputError(f"--device cuda was given, and this machine has no usable GPU: {reason}")
+    return resources.model_copy(update={"workers": resources.workers or gpus or 1})

@@ -7,10 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.base.progress import duration
+from orchestrator.base.settings import Resources
+from orchestrator.cluster import autoscaler
 from orchestrator.cluster.placement import (
     Node,
     Placement,
@@ -20,7 +22,7 @@ from orchestrator.cluster.placement import (
     place_workers,
     shortage,
 )
-from orchestrator.cluster.ray_compat import free_resources, largest_size
+from orchestrator.cluster.ray_compat import draining_nodes, free_resources
 from workers.errors import InputError
 
 WAIT_S = 20
@@ -31,7 +33,9 @@ _REMIND_S = 15
 
 
 def list_nodes() -> list[Node]:
+    """Those that are alive, and not about to end."""
     free = free_resources()
+    draining = draining_nodes()
     ours = ray.get_runtime_context().get_node_id()
     return [
         Node(
@@ -46,7 +50,7 @@ def list_nodes() -> list[Node]:
             is_drivers=id_ == ours,
         )
         for node in ray.nodes()
-        if node["Alive"]
+        if node["Alive"] and node["NodeID"] not in draining
     ]
 
 
@@ -54,30 +58,39 @@ def on_node(node: Node) -> Any:
     return NodeAffinitySchedulingStrategy(node.id, soft=False)
 
 
-def request_for(workers: int | None, threads: int | None) -> ResourceRequest:
-    gpus = ray.cluster_resources().get("GPU", 0) or largest_size().get("GPU", 0)
-    return ResourceRequest(workers=workers, threads=threads, gpus=bool(gpus))
+def request_for(resources: Resources) -> ResourceRequest:
+    """GPUs, if the cluster has some or is known to be able to add them."""
+    gpus = resources.device == "cuda"
+    if resources.device == "auto":
+        may_grow = resources.address is not None and autoscaler.largest_size()["GPU"]
+        gpus = bool(ray.cluster_resources().get("GPU") or may_grow)
+    return ResourceRequest(workers=resources.workers, threads=resources.threads, gpus=gpus)
 
 
 def wait_for_room(
-    request: ResourceRequest, deadline: float | None, say: Callable[[str], None]
+    request: ResourceRequest,
+    deadline: float | None,
+    say: Callable[[str], None],
+    usable: Callable[[], list[Node]] = list_nodes,
+    takes_gpus: bool = False,
 ) -> Placement:
+    """If it `takes_gpus`, a request for CPUs becomes one for the GPUs of a node that joins."""
     started = time.monotonic()
     reminded = -float("inf")
     with ExitStack() as stack:
-        demand = _demand(replace(request, workers=count_of(list_nodes(), request)))
+        demand = autoscaler.demand(replace(request, workers=count_of(usable(), request)))
         stack.callback(remove_placement_group, demand)
+        growing = _can_grow(usable(), request)
         while True:
             if demand is not None and demand.wait(1):
                 stack.close()  # free the reservation: `place_workers` chooses the nodes
                 demand = None
             time.sleep(_POLL_S)
-            nodes = list_nodes()
-            # The nodes that join may be the first with GPUs.
-            request = replace(request, gpus=request.gpus or any(node.all_gpus for node in nodes))
+            nodes = usable()
+            if takes_gpus and any(node.all_gpus for node in nodes):
+                request = replace(request, gpus=True)
             if (placement := place_workers(nodes, request)) is not None:
                 return placement
-            growing = _can_grow(nodes, request)
             waited = time.monotonic() - started
             limit = (AUTOSCALING_WAIT_S if growing else WAIT_S) if deadline is None else deadline
             if waited > limit:
@@ -92,12 +105,14 @@ def wait_for_room(
                 reminded = waited
 
 
-def what_is_left(request: ResourceRequest, timeout: float) -> tuple[list[Node], ResourceRequest]:
+def what_is_left(
+    request: ResourceRequest, timeout: float, usable: Callable[[], list[Node]]
+) -> tuple[list[Node], ResourceRequest]:
     """The nodes that still answer, and as many of the workers as those can take."""
-    alive = {node.id for node in _answering(list_nodes(), timeout)}
+    alive = {node.id for node in _answering(usable(), timeout)}
     deadline = time.monotonic() + _SETTLE_S
     while True:
-        nodes = [node for node in list_nodes() if node.id in alive]
+        nodes = [node for node in usable() if node.id in alive]
         emptied = [replace(node, cpus=node.all_cpus, gpus=node.all_gpus) for node in nodes]
         most = min(count_of(nodes, request), capacity(emptied, request))
         free = capacity(nodes, request)
@@ -121,16 +136,12 @@ def _answering(nodes: list[Node], timeout: float) -> list[Node]:
     return found
 
 
-def _demand(request: ResourceRequest) -> Any:
-    """A placement group, which makes an autoscaler add nodes and ends with this job."""
-    bundle = {"CPU": request.threads or 1} | ({"GPU": 1} if request.gpus else {})
-    return placement_group([bundle] * (request.workers or 1), strategy="PACK")
-
-
 def _can_grow(nodes: list[Node], request: ResourceRequest) -> bool:
     """Whether an autoscaler may add nodes, and enough of them for the request."""
     count = request.workers or 1
     if request.gpus:
-        return largest_size().get("GPU", 0) >= max(count, sum(n.all_gpus for n in nodes) + 1)
-    now = sum(node.all_cpus for node in nodes)
-    return largest_size().get("CPU", 0) >= max(count * (request.threads or 1), now + 1)
+        wanted = max(count, sum(node.all_gpus for node in nodes) + 1)
+    else:
+        wanted = max(count * (request.threads or 1), sum(node.all_cpus for node in nodes) + 1)
+    largest = autoscaler.largest_size()["GPU" if request.gpus else "CPU"]
+    return largest >= wanted or autoscaler.is_hidden()

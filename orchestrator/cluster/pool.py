@@ -4,9 +4,10 @@
 """
 
 import gc
+import os
 from abc import abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -15,10 +16,12 @@ from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple
 from orchestrator.base.settings import Resources
 from orchestrator.cluster.checksums import Checksums
 from orchestrator.cluster.remote import Label, Remote, Role, Ticket
-from workers.errors import OutOfMemory, is_out_of_memory
+from workers.errors import InputError, OutOfMemory, RunError, is_out_of_memory
 from workers.runtime.call import Args, Call, Result
+from workers.storage.bucket import Bucket
 from workers.storage.durable import Stamp
 from workers.storage.job_files import JobFiles
+from workers.storage.store import DISK, Store
 
 if TYPE_CHECKING:
     import torch
@@ -37,8 +40,22 @@ class WorkerSlot(NamedTuple):
     threads: int | None  # None: a share of the cores that the worker finds
 
 
+class WorkersChange(RunError):
+    """Nothing has failed, but the run should go on with other workers."""
+
+
+class Verdict(NamedTuple):
+    """On a failure."""
+
+    is_one_device: bool = False  # and the run could do without that
+    left_out: str | None = None  # its name, once it has failed too often
+
+
 class WorkerPool(Remote["Worker"]):
     def __init__(self) -> None:
+        self.can_restart = False  # whether its user answers `WorkersChange` with a restart
+        self.given_back: set[int] = set()  # ranks that have ended early
+        self._bucket: Bucket | None = None
         self.files = JobFiles()
         self.checksums = Checksums()
 
@@ -49,6 +66,32 @@ class WorkerPool(Remote["Worker"]):
     @abstractmethod
     def restart(self) -> None:
         """End the workers, and launch new ones on what is left. They have yet to be started."""
+
+    def blame(self) -> Verdict:
+        """Call after a failure, before the restart."""
+        return Verdict()
+
+    def between_blocks(self, helps: Callable[[Sequence[str]], bool]) -> None:
+        """If a node leaves, or one has joined that `helps`, a call soon raises `WorkersChange`."""
+
+    def give_back(self, ranks: Collection[int]) -> bool:
+        """End these idle workers, if others could use their room. The rest must then restart."""
+        return False
+
+    def lend_credentials(self, url: str) -> None:
+        """Let the workers use this bucket as the driver can."""
+
+    def summaries(self) -> dict[int, dict[str, Any]]:
+        """Each worker's part of the report, by rank."""
+        from workers.worker import Worker
+
+        ranks = self._live_ranks
+        found = self.gather([self.submit(rank, Worker.summary) for rank in ranks])
+        return dict(zip(ranks, found, strict=True))
+
+    @property
+    def _live_ranks(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank not in self.given_back]
 
     @property
     def nodes(self) -> list[str]:
@@ -70,12 +113,14 @@ class WorkerPool(Remote["Worker"]):
         slots = self.slots()
         neighbours = Counter(slot.host for slot in slots)
         rendezvous = self.call(0, Worker.open_rendezvous) if self.size > 1 else None
+        limit = _thread_limit() if resources.address is None else None
         settings = [
             WorkerSettings(
                 rank=rank,
                 size=self.size,
                 neighbours=neighbours[slot.host],
                 threads=resources.threads or slot.threads,
+                most_threads=limit,
                 device_memory=resources.device_memory,
                 host_memory=resources.host_memory,
                 scratch=resources.scratch_dir or scratch,
@@ -87,30 +132,36 @@ class WorkerPool(Remote["Worker"]):
         self.budgets = self.gather([self.submit(s.rank, Worker.start, s) for s in settings])
         self.facts = self.call_all(Worker.facts)
         self.device = self.facts[0].device
+        if resources.device == "cuda" and self.device == "cpu":
+            raise InputError("--device cuda was given, and the workers have no GPU")
         self.notices = list(dict.fromkeys(chain(*self.call_all(Worker.take_notices))))
 
     def serve(self, listing: "Listing") -> None:
         """Let the workers read this checkpoint through the driver."""
         self.files.sources.update(listing.stamps)
-        if listing.repo is not None:
-            self.files.on_hub |= {
-                path: (listing.repo, listing.name(path)) for path in listing.stamps
-            }
+        if (origin := listing.repo) is not None:
+            absent = (path for path, stamp in listing.stamps.items() if stamp is None)
+            self.files.remote |= {path: (origin, listing.name(path)) for path in absent}
+            if origin.kind == "bucket":
+                self.lend_credentials(origin.name)
 
-    def open_output(self, folder: Path, inbox: Path) -> list[bool]:
+    def open_output(self, folder: Path, inbox: Path, bucket: Bucket | None = None) -> list[bool]:
         """Let them read `folder` and write to `inbox`. Says which of them reach those directly."""
         from workers.worker import Worker
 
         self.files.results = folder
         self.files.inbox = inbox
-        return self.call_all(Worker.open_uploader, inbox)
+        self._bucket = bucket
+        if bucket is not None:
+            self.lend_credentials(bucket.url)
+        return self.call_all(Worker.open_uploader, inbox, bucket)
 
     def start_hashing(self, stamps: dict[Path, Stamp], readers: dict[Path, list[int]]) -> None:
         """Fill `checksums` with these files', in about this order, while other calls go on.
 
         A file goes to one of the ranks that load it, so that their page cache spares the disk.
         """
-        self.checksums.take_here(stamps, self.checksums.add)
+        self.checksums.take_here(stamps, self.checksums.add, self._store_of)
 
     def assign(
         self,
@@ -141,6 +192,15 @@ class WorkerPool(Remote["Worker"]):
         choices = set(self.call_all(Worker.fastest_dtype, source))
         return choices.pop() if len(choices) == 1 else torch.float32
 
+    def _store_of(self, path: Path) -> Store:
+        return self._bucket if self._bucket and self._bucket.holds(path) else DISK
+
+
+def _thread_limit() -> int | None:
+    """Only on the user's own machine: on a cluster, Ray sets this variable for every job."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return (int(outermost) or None) if outermost.isdecimal() else None
+
 
 class _RemoteRole(Remote[Role]):
     def __init__(self, pool: WorkerPool) -> None:
@@ -163,11 +223,11 @@ class InProcessPool(WorkerPool):
 
     size = 1
 
-    def __init__(self) -> None:
+    def __init__(self, on_cpu: bool = False) -> None:
         from workers.worker import Worker
 
         super().__init__()
-        self.worker = Worker()
+        self.worker = Worker(on_cpu=on_cpu)
         self._queue: deque[Ticket[Any]] = deque()
 
     def send(self, rank: int, call: Call["Worker", Result]) -> Ticket[Result]:
@@ -201,5 +261,5 @@ class InProcessPool(WorkerPool):
     def restart(self) -> None:
         self._queue.clear()
         self.close()
-        self.worker = type(self.worker)()
+        self.worker = type(self.worker)(on_cpu=self.worker.on_cpu)
         gc.collect()  # the failed call's tensors

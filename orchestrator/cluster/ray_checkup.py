@@ -9,16 +9,18 @@ import ray
 from orchestrator.base.settings import Resources
 from orchestrator.cluster import nodes
 from orchestrator.cluster.checkup import Checkup
-from orchestrator.cluster.ray_pool import on_ray
+from orchestrator.cluster.ray_session import on_ray
 from orchestrator.cluster.remote import Ticket
 from workers.errors import RunError
 from workers.runtime.call import Args, Result
+from workers.storage.credentials import Credentials
 from workers.storage.file_server import FileServer
+from workers.storage.job_files import JobFiles
 
 _ANSWER_S = 120
 
 
-def examine_cluster(resources: Resources) -> list[dict[str, Any]]:
+def examine_cluster(resources: Resources, url: str | None) -> list[dict[str, Any]]:
     """The actors reserve nothing, so this works beside a running job."""
     timeout = resources.wait or _ANSWER_S
     with on_ray(resources.address, 0):
@@ -35,6 +37,8 @@ def examine_cluster(resources: Resources) -> list[dict[str, Any]]:
                 report |= {"node": node.id[:8], "ray_gpus": node.all_gpus}
             healthy = [(a, r) for a, r in zip(actors, reports, strict=True) if not r["errors"]]
             _measure_links(healthy, timeout)
+            if url is not None:
+                _try_bucket(healthy, url, timeout)
             return reports
         finally:
             for each in actors:
@@ -60,6 +64,39 @@ def _measure_links(healthy: list[tuple[Any, dict[str, Any]]], timeout: float) ->
     ray.wait([each.handle for each in tickets], num_returns=len(tickets), timeout=timeout)
     for ticket, (_, report) in zip(tickets, healthy, strict=True):
         report["from_neighbour_bytes_per_s"] = _answer(ticket, report, "its link to the others", 0)
+    with_gpus = [(actor, report) for actor, report in healthy if report["devices"] != ["cpu"]]
+    tickets_of_nccl = [
+        _submit(actor, Checkup.try_nccl, rank, len(with_gpus), rendezvous)
+        for rank, (actor, _) in enumerate(with_gpus if len(with_gpus) > 1 else ())
+    ]
+    _note(with_gpus, tickets_of_nccl, "nccl", "NCCL between the nodes", timeout)
+
+
+def _try_bucket(healthy: list[tuple[Any, dict[str, Any]]], url: str, timeout: float) -> None:
+    files = JobFiles(lends_credentials=url.startswith("s3:"))
+    credentials = Credentials.here(files.lends_credentials)
+    with closing(FileServer(ray.util.get_node_ip_address(), files=files)) as server:
+        tickets = [
+            _submit(actor, Checkup.try_bucket, url, credentials, server.address)
+            for actor, _ in healthy
+        ]
+        _note(healthy, tickets, "bucket", "its use of the bucket", timeout)
+
+
+def _note(
+    asked: list[tuple[Any, dict[str, Any]]],
+    tickets: list[Ticket[str | None]],
+    key: str,
+    what: str,
+    timeout: float,
+) -> None:
+    """Each answer is an obstacle, or None."""
+    ray.wait([each.handle for each in tickets], num_returns=len(tickets), timeout=timeout)
+    for ticket, (_, report) in zip(tickets, asked, strict=False):
+        before = len(report["errors"])
+        if obstacle := _answer(ticket, report, what, 0):
+            report["errors"].append(f"{what} fails: {obstacle}")
+        report[key] = "works" if len(report["errors"]) == before else "fails"
 
 
 def _submit(

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
+import ray
 from ray._private import ray_constants, services, state, utils
 from ray._private.node import Node
+from ray.core.generated import common_pb2
 
 
 def loopback_only() -> AbstractContextManager[Any]:
@@ -52,6 +54,21 @@ def free_resources() -> dict[str, dict[str, float]]:
     return state.available_resources_per_node()
 
 
-def largest_size() -> dict[str, int]:
-    """What an autoscaler may grow the cluster to."""
-    return state.state.get_max_resources_from_cluster_config() or {}
+def draining_nodes() -> dict[str, float | None]:
+    """The nodes that are about to end, each with the time of that if it is known."""
+    return {node: at / 1000 or None for node, at in state.state.get_draining_nodes().items()}
+
+
+def has_left_in_order(node: dict[str, Any]) -> bool:
+    """Whether an entry of `ray.nodes()` has ended by a signal or a drain, and not by a fault."""
+    reasons = common_pb2.NodeDeathInfo
+    faults = (reasons.UNSPECIFIED, reasons.UNEXPECTED_TERMINATION)
+    return not node["Alive"] and node.get("DeathReason") not in (None, *faults)
+
+
+def is_launching_nodes() -> bool:
+    """By the autoscaler's own report, which only its second version gives."""
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    status = get_cluster_status(ray.get_runtime_context().gcs_address)
+    return bool(status.pending_launches or status.pending_nodes)

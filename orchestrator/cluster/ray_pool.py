@@ -1,4 +1,4 @@
-"""A `WorkerPool` of Ray actors: placing, calling, watching and restarting them."""
+"""A `WorkerPool` of Ray actors: placing, calling and watching them."""
 
 import sys
 import time
@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -14,17 +15,16 @@ import ray
 from ray import cloudpickle
 
 from orchestrator.base.settings import Resources
-from orchestrator.cluster import nodes
+from orchestrator.cluster import autoscaler, nodes
 from orchestrator.cluster.actor import Message, WorkerActor, pack, unpack
-from orchestrator.cluster.embedded import embedded_ray
-from orchestrator.cluster.imports import importing_in_background
-from orchestrator.cluster.joining import joined_ray
+from orchestrator.cluster.membership import Membership
 from orchestrator.cluster.placement import Placement, place_workers
 from orchestrator.cluster.pool import WorkerPool, WorkerSlot
 from orchestrator.cluster.remote import Label, Ticket
 from orchestrator.cluster.watchdog import Watchdog
 from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost
 from workers.runtime.call import Call, Result
+from workers.storage.credentials import Credentials
 from workers.storage.durable import Stamp
 from workers.storage.file_server import FileServer
 
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 _START_S = 600
 _CLOSE_S = 5
-_PROBE_S = 30
 _CAUSE_S = 2  # to wait for the death behind a broken link, which is noticed first
 
 
@@ -43,12 +42,22 @@ class RayPool(WorkerPool):
     On the job's own cluster, or one that the caller started, workers share the cores.
     """
 
-    def __init__(self, resources: Resources, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, resources: Resources, say: Callable[[str], None], membership: Membership
+    ) -> None:
         super().__init__()
+        self._membership = membership
         self._resources = resources
         self._say = say
-        self._request = nodes.request_for(resources.workers, resources.threads)
         self._reserves = resources.address is not None
+        self._request = nodes.request_for(resources)
+        if (
+            not self._reserves
+        ):  # nothing can join, and `start` refuses CPUs where GPUs are asked for
+            has_gpus = bool(ray.cluster_resources().get("GPU"))
+            self._request = replace(self._request, gpus=self._request.gpus and has_gpus)
+        elif resources.device == "auto" and not self._request.gpus and autoscaler.is_hidden():
+            self._request = replace(self._request, gpus=autoscaler.adds_gpus_when_asked(say))
         self._timeout = resources.hang_timeout
         self.actors: list[Any] = []
         self._queues: list[deque[Any]] = []
@@ -60,7 +69,8 @@ class RayPool(WorkerPool):
 
     def slots(self) -> list[WorkerSlot]:
         if not self.actors:
-            self._launch(nodes.wait_for_room(self._request, self._resources.wait, self._say))
+            wait = partial(nodes.wait_for_room, self._request, self._resources.wait, self._say)
+            self._launch(wait(takes_gpus=self._resources.device == "auto"))
         deadline = time.monotonic() + _START_S
         while self._loading.keys() & self._pending():
             self._arrivals(watched=len(self._watchdog) == self.size)
@@ -84,15 +94,11 @@ class RayPool(WorkerPool):
                 if handle in waiting:
                     yield waiting.pop(handle), unpack(result)
 
-    def restart(self) -> None:
-        self._kill_actors()
-        left, request = nodes.what_is_left(self._request, min(self._timeout or _PROBE_S, _PROBE_S))
-        if (placement := self._place(left, request.workers)) is None:
-            try:
-                placement = nodes.wait_for_room(request, self._resources.wait, self._say)
-            except InputError as error:
-                raise RunError(f"no worker can be started again: {error}") from None
-        self._launch(placement)
+    def lend_credentials(self, url: str) -> None:
+        from workers.worker import Worker
+
+        self.files.lends_credentials |= url.startswith("s3:")
+        self.call_all(Worker.take_credentials, Credentials.here(self.files.lends_credentials))
 
     def start_hashing(self, stamps: dict[Path, Stamp], readers: dict[Path, list[int]]) -> None:
         """A file that no worker sees is read by the driver, sooner than cross the network."""
@@ -107,7 +113,7 @@ class RayPool(WorkerPool):
             near = [rank for rank in able if rank in readers.get(path, ())]
             min((shares[rank] for rank in near or able), key=len, default=unseen)[path] = stamp
         self.gather([self.submit(r, Worker.start_hashing, each) for r, each in enumerate(shares)])
-        self.checksums.take_here(unseen, self._server.service.hashed)
+        self.checksums.take_here(unseen, self._server.service.hashed, self._store_of)
 
     @contextmanager
     def shipping(self, function: Any) -> Iterator[None]:
@@ -125,12 +131,12 @@ class RayPool(WorkerPool):
             yield
 
     def close(self) -> None:
-        if self.actors and not self._pending() and not self.broken:
+        if self.actors and not (self._pending() or self.broken or self._membership.is_lost):
             from workers.worker import Worker
 
             with suppress(ray.exceptions.RayError):  # idle workers remove their own scratch files
-                closing = [self.submit(rank, Worker.close).handle for rank in range(self.size)]
-                ray.wait(closing, num_returns=self.size, timeout=_CLOSE_S)
+                closing = [self.submit(rank, Worker.close).handle for rank in self._live_ranks]
+                ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_S)
         self._kill_actors()
 
     def _place(self, found: list[nodes.Node], most: int | None = None) -> Placement | None:
@@ -139,7 +145,7 @@ class RayPool(WorkerPool):
                 found, replace(self._request, workers=most or self._request.workers)
             )
         count = self._request.workers or 1
-        gpus = sum(node.all_gpus for node in found)
+        gpus = sum(node.all_gpus for node in found) if self._request.gpus else 0
         if 0 < gpus < count and most is None:
             raise InputError(f"{count} workers need a GPU each, and there are {gpus}")
         count = min(count, gpus or count)
@@ -155,6 +161,7 @@ class RayPool(WorkerPool):
         self._placement = placement
         self.size = len(placement.nodes)
         self.broken = False
+        self.given_back = set()
         if self._reserves:  # a restart keeps these threads and devices, so results do not change
             workers = self._request.workers or self.size
             self._request = replace(
@@ -170,16 +177,17 @@ class RayPool(WorkerPool):
         )(WorkerActor)
         self.actors = [
             actor.options(scheduling_strategy=nodes.on_node(node)).remote(
-                node.host, self._server.address, rank
+                node.host, self._server.address, rank, self._resources.device == "cpu"
             )
             for rank, node in enumerate(placement.nodes)
         ]
+        self._gpus = [each.gpu.remote() for each in self.actors]
         self._queues = [deque([each.load.remote()]) for each in self.actors]
         self._loading = self._pending()
 
     def _kill_actors(self) -> None:
         self.checksums.stop()
-        for actor in self.actors:
+        for actor in () if self._membership.is_lost else self.actors:
             ray.kill(actor)
         if self._server is not None:
             self._server.close()
@@ -192,6 +200,7 @@ class RayPool(WorkerPool):
 
     def _arrivals(self, watched: bool = True) -> list[tuple[Any, Any]]:
         """Poll for results. All workers are polled, as one's failure can block the others."""
+        self._membership.require_head()
         oldest = self._pending()
         ready, _ = ray.wait(list(oldest), timeout=0.5)
         if ready or (self._server and self._server.is_working) or not watched:
@@ -241,22 +250,3 @@ class RayPool(WorkerPool):
 
 class WorkerDied(WorkerLost):
     """A worker died or hangs. A plain `WorkerLost` may be just a broken link to that worker."""
-
-
-@contextmanager
-def on_ray(address: str | None, cpus: int) -> Iterator[None]:
-    """The cluster that this process has already joined, else the one named, else its own."""
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            stack.enter_context(embedded_ray(cpus) if address is None else joined_ray(address))
-        yield
-
-
-@contextmanager
-def ray_pool(resources: Resources, cpus: int, say: Callable[[str], None]) -> Iterator[RayPool]:
-    with ExitStack() as stack:
-        with importing_in_background():
-            stack.enter_context(on_ray(resources.address, cpus))
-            pool = RayPool(resources, say)
-            stack.callback(pool.close)
-        yield pool

@@ -18,6 +18,7 @@ class Watchdog:
         self._polled_at = clock()
         self._silent: dict[int, float] = {}
         self._advanced: set[int] = set()
+        self._ended: set[int] = set()
         self._stalled = 0.0
 
     def __len__(self) -> int:
@@ -25,9 +26,15 @@ class Watchdog:
         return len(self._silent)
 
     def beat(self, rank: int, advancing: bool) -> None:
+        if rank in self._ended:
+            return
         self._silent[rank] = 0.0
         if advancing:
             self._advanced.add(rank)
+
+    def forget(self, rank: int) -> None:
+        self._ended.add(rank)
+        self._silent.pop(rank, None)
 
     def progress(self) -> None:
         self._stalled = 0.0

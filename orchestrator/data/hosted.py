@@ -1,10 +1,12 @@
 """Streaming datasets from the Hugging Face Hub, or local copies of them, with `datasets`."""
 
 import functools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from orchestrator.base.redaction import harmless, redact
 from orchestrator.data.cells import without_nulls
@@ -14,15 +16,15 @@ from orchestrator.data.records import REMOTE, Reader, Record, Request
 from workers.errors import InputError
 
 PREFIX = "hf://datasets/"
+_NAME = re.compile(r"([^/@]*(?:/[^/@]*)?)(?:@((?:refs/(?:convert|pr)/)?[^/]+)?)?/?(.*)", re.DOTALL)
 
 
 def read_hosted(name: str | Path, request: Request) -> Reader:
     """`name` is a folder, or `owner/name[@revision][/files]`."""
     options: dict[str, Any] = {}
     if isinstance(name, str):
-        parts = name.removeprefix(PREFIX).split("/", 2)
-        name, _, revision = "/".join(parts[:2]).partition("@")
-        options = {"revision": revision or None, "data_files": "".join(parts[2:]) or None}
+        name, revision, files_asked = parse_name(name)
+        options = {"revision": revision, "data_files": files_asked}
     request.applied.add("config")
     with _explained(name):
         import datasets
@@ -47,6 +49,13 @@ def read_hosted(name: str | Path, request: Request) -> Reader:
     shards = len(files[split]) if stream is None else stream.num_shards
     pieces = [functools.partial(records, at) for at in range(shards)]
     return Reader(lambda: (each for piece in pieces for each in piece()), REMOTE, pieces)
+
+
+def parse_name(text: str) -> tuple[str, str | None, str | None]:
+    """The dataset, its revision and its files. The Hub's own references have slashes too."""
+    found = _NAME.fullmatch(text.removeprefix(PREFIX))
+    assert found is not None
+    return found[1], found[2] and unquote(found[2]), found[3] or None
 
 
 def _parquet(address: str, column: str | None) -> Numbered:

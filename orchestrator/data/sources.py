@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.addresses import bucket_url
 from orchestrator.base.redaction import harmless, redact
-from orchestrator.data import folders, hosted
+from orchestrator.data import buckets, folders, hosted
 from orchestrator.data.files import FORMATS, read_files, suffix_of
 from orchestrator.data.objects import is_dataset, read_object
 from orchestrator.data.records import STREAM, Reader, Request
@@ -19,7 +20,7 @@ from workers.errors import InputError
 
 _OPTIONS = ("weight", "column", "config", "split", "format")
 _LAST_OPTION = re.compile(r"(.+),\s*(\w+)=([^,]*)")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@(refs/(convert|pr)/)?[\w.-]+)?")
 _SLICE = re.compile(r"(.+)\[(\d*):(\d*)\]")
 
 
@@ -97,7 +98,8 @@ def _open(data: Any, request: Request) -> Reader:
         return read_object(data, request)
     if _is_hosted(data):
         return hosted.read_hosted(str(data), request)
-    text = os.path.expanduser(data)
+    url = bucket_url(data)
+    text = buckets.local_copy(url) if url else os.path.expanduser(data)
     path = Path(text)
     if text and os.path.isdir(path):
         if folders.has_hub_configs(path):
@@ -107,7 +109,10 @@ def _open(data: Any, request: Request) -> Reader:
         return read_files([path], request)
     shown = harmless(redact(text)[:300])
     if re.match(r"\w+://?", text):
-        raise InputError(f"cannot read {shown}: download it, or name a Hub dataset as owner/name")
+        raise InputError(
+            f"cannot read {shown}: download it, or name a Hub dataset as owner/name, or a bucket "
+            "as s3://, gs:// or az://"
+        )
     if glob.has_magic(text) and shown == text:
         return read_files(folders.files_matching(text, request), request)
     hint = "; a dataset on the Hub is named owner/name" if re.fullmatch(r"[\w-]+", text) else ""
@@ -154,6 +159,7 @@ def _lists_sources(items: Sequence[Any]) -> bool:
         if not re.search(r"[^\s.][./]\S", path):
             return False
         exists = os.path.exists(path) or ("*" in path and suffix_of(Path(path)) in FORMATS)
+        exists = exists or path.lower().startswith(("s3://", "gs://", "az://"))
         if not exists and " " in path:
             return False
         found = found or exists

@@ -12,7 +12,7 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationSche
 from torch import nn
 
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.export.destination import Destination
+from orchestrator.export.output import Output
 from orchestrator.export.weights_map import GlobalWeightsMap
 from orchestrator.planning.model_info import ModelInfo
 from workers.errors import RunError
@@ -27,7 +27,7 @@ def complete(
     pool: WorkerPool,
     model_info: ModelInfo,
     weights: GlobalWeightsMap,
-    destination: Destination,
+    destination: Output,
     schemes: list[QuantizationScheme],
     quantized_modules: Iterable[str],
     entries: dict[str, Any] | None = None,
@@ -45,14 +45,14 @@ def complete(
     return [INDEX, "config.json", *model_info.side_files.copied]
 
 
-def take_shards(destination: Destination, weights: GlobalWeightsMap, shards: list[Shard]) -> None:
+def take_shards(destination: Output, weights: GlobalWeightsMap, shards: list[Shard]) -> None:
     for shard in shards:
         destination.adopt(shard.file)
-    weights.commit(destination.partial, shards)
+    weights.commit(destination.partial, shards, destination.store)
 
 
 def _copy_remaining(
-    pool: WorkerPool, model_info: ModelInfo, weights: GlobalWeightsMap, destination: Destination
+    pool: WorkerPool, model_info: ModelInfo, weights: GlobalWeightsMap, destination: Output
 ) -> None:
     """Have the workers copy each tensor that is still only in the source."""
     groups: list[dict[str, torch.dtype]] = []

@@ -118,16 +118,18 @@ class Record(BaseModel):
             return Record()
 
 
-def check_files(folder: Path, record: Record, shards: set[str], checksums: Checksums) -> list[str]:
-    """`shards` are the files that the index lists. Returns what could not be checked."""
+def check_files(
+    folder: Path, files: set[str], record: Record, shards: set[str], checksums: Checksums
+) -> list[str]:
+    """`shards` are those of its `files` that the index lists. Returns what could not be checked."""
     recorded = {entry.file: entry.sha256 for entry in record.shards}
     if recorded and recorded.keys() != shards:
         differing = sorted(recorded.keys() ^ shards)
         raise InputError(f"the report and the index disagree on {some(differing)}")
     recorded |= {e.file: e.sha256 for e in record.files or () if not is_kind(e.file, _EXEMPT)}
-    if missing := [name for name in recorded if not (folder / name).is_file()]:
+    if missing := [name for name in recorded if name not in files]:
         raise InputError(f"{some(missing)} is missing")
-    others = sorted(n for n in _files_in(folder) if n not in recorded and not is_kind(n, _EXEMPT))
+    others = sorted(n for n in files if n not in recorded and not is_kind(n, _EXEMPT))
     loaded = [name for name in others if is_kind(name, LOADED)]
     if record.files is not None and loaded:
         raise InputError(f"{some(loaded)} was added, and loaders would read it")
@@ -145,10 +147,11 @@ def check_files(folder: Path, record: Record, shards: set[str], checksums: Check
     return [f"not part of the export, and not checked: {some(others)}"] if others else []
 
 
-def _files_in(folder: Path) -> Iterator[str]:
+def files_in(folder: Path) -> Iterator[str]:
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        yield from (Path(parent, name).relative_to(folder).as_posix() for name in files)
+        paths = filter(Path.is_file, (Path(parent, name) for name in files))
+        yield from (path.relative_to(folder).as_posix() for path in paths)
 
 
 def _require_json(path: Path) -> None:

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +17,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from orchestrator.export import obstacles, ownership
+from orchestrator.export.journal_file import LocalJournal
+from orchestrator.export.output import Output
 from orchestrator.export.ownership import GENERATED, LOG, PAGE, REPORT, STATE
+from orchestrator.planning.source import ModelSource
 from workers.errors import InputError, RunError, is_disk_full, size, some
 from workers.storage.durable import publish, sync
 from workers.storage.store import DISK
@@ -25,7 +29,7 @@ __all__ = ["LOG", "PAGE", "REPORT", "STATE", "Destination"]
 log = logging.getLogger("shardline")
 
 
-class Destination:
+class Destination(Output):
     def __init__(
         self,
         out: Path,
@@ -38,13 +42,11 @@ class Destination:
         self.out = Path(os.path.realpath(out))
         self._overwrite = overwrite
         self._notice = notice
-        self.partial = self.out.with_name(f"{self.out.name or 'out'}.partial")
-        self.state = self.partial / STATE
-        self.journal = self.state / "journal.jsonl"
-        self.activations = self.state / "activations"
-        self.guidance = self.state / "guidance"
-        self.has_stale_activations = False  # they are another job's, and are yet to be dropped
-        self.log = self.partial / LOG
+        super().__init__(self.out.with_name(f"{self.out.name or 'out'}.partial"))
+        self.place = str(self.partial)
+        self.store = DISK
+        self._journal = self.state / "journal.jsonl"
+        self.journal = LocalJournal(self._journal)
         self._ledger = self.state / "written.jsonl"  # the names that runs have put in `partial`
         self._lock = self.state / "lock"
         # Folders in here have random names, so a node that sees one must share this disk.
@@ -65,10 +67,10 @@ class Destination:
         except OSError as error:
             raise InputError(f"cannot use {self.out}: {error}") from None
 
-    def set_source(self, folder: Path) -> None:
+    def set_source(self, source: ModelSource) -> None:
         """The model's folder is an input, and an export's side files are copies of its files."""
-        obstacles.refuse_inputs_in([self.out, self.partial], [folder])
-        self._source = folder
+        obstacles.refuse_inputs_in([self.out, self.partial], [source.folder])
+        self._source = source.folder
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -97,32 +99,22 @@ class Destination:
                 if not self._is_whole:
                     self._delete_state(self._temporary)
                     has_history = not is_new if is_refused else self.log.exists()
-                    if not (self.journal.exists() or self.guidance.exists() or has_history):
+                    if not (self._journal.exists() or self.guidance.exists() or has_history):
                         self._abandon()
 
-    def still_needed(self, nbytes: int) -> int:
-        """The bytes that an export of `nbytes` has yet to write."""
-        return nbytes - _bytes_of(self.partial.glob("model-*.safetensors"))
-
-    def has_room(self, nbytes: int) -> bool:
-        return nbytes <= shutil.disk_usage(self.partial).free
+    def spare_bytes(self, nbytes: int, keeps_shards: bool = False) -> float:
+        needed = nbytes if keeps_shards else self._still_needed(nbytes)
+        return shutil.disk_usage(self.partial).free - needed
 
     def require_space(self, nbytes: int) -> None:
         """Saved activations count as room, as they can be computed again."""
-        needed = self.still_needed(nbytes)
+        needed = self._still_needed(nbytes)
         free = shutil.disk_usage(self.partial).free + _bytes_of(self.activations.glob("*"))
         if needed > free:
             raise InputError(
                 f"the export needs {size(needed)}, and {self.partial.parent} has {size(free)} "
                 "free; free some space, or give --out a folder on a larger disk"
             )
-
-    def drop_activations(self) -> None:
-        self._delete_state(self.activations)
-        self.has_stale_activations = False
-
-    def drop_guidance(self) -> None:
-        self._delete_state(self.guidance)
 
     def open_inbox(self) -> Path:
         """Replace the folder that workers write to, so a stale worker's writes are lost."""
@@ -139,6 +131,8 @@ class Destination:
             if os.path.lexists(self.partial / file) and file not in self._written():
                 self._set_aside([file])
             self.record([file])
+        else:
+            folder.mkdir(exist_ok=True)
         (self._inbox / file).replace((folder or self.partial) / file)
         if folder is None:
             sync(self.partial)
@@ -150,12 +144,14 @@ class Destination:
             if path.match(pattern):
                 DISK.delete(path)
 
+    def size_of(self, path: Path) -> int | None:
+        status = path.lstat()
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
     def discard(self, files: Iterable[str]) -> None:
-        """Remove shards that later ones have replaced in the journal."""
         ownership.delete(self.partial, self._written().intersection(files))
 
     def record(self, names: Iterable[str]) -> None:
-        """Note that these files in `partial` are ours, before they are written."""
         with self._ledger.open("a", encoding="utf-8") as file:
             file.write("\n" + json.dumps(list(names)))  # the line before may be torn
 
@@ -168,16 +164,17 @@ class Destination:
         self.record(sorted(keep))
 
     def begin_export(self, keep: set[str]) -> None:
-        """Call before the config, the side files and the report are written beside these shards."""
         self.clear(keep)
         self.record(GENERATED)
         self.announce_replacement()
 
     def announce_replacement(self) -> None:
-        """Say what is in `out` that is no export's, and where it will be kept."""
         if self._overwrite and self.out.is_dir():
             own = ownership.export_files(self.out, self._source, reads_shards=False)
             self._announce_kept(ownership.contents(self.out).keys() - own)
+
+    def as_model(self, shards: Iterable[str]) -> ModelSource:
+        return ModelSource(self.partial)
 
     def publish(self) -> None:
         """Give the export its name. This reads the shards of one that it replaces."""
@@ -198,6 +195,9 @@ class Destination:
         self._claim.close()
         ownership.delete(self.out, filter(ownership.is_state, ownership.contents(self.out)))
         self._remove_replaced()
+
+    def _still_needed(self, nbytes: int) -> int:
+        return nbytes - _bytes_of(self.partial.glob("model-*.safetensors"))
 
     def _remove_replaced(self) -> None:
         if self._replaced is None or not self._replaced.exists():
@@ -311,7 +311,7 @@ class Destination:
 
     def _refuse_if_in_the_way(self) -> None:
         folders = (self.partial, self.state, self.activations, self.guidance, self._temporary)
-        for path in (*folders, self.journal, self.log, self._ledger, self._lock):
+        for path in (*folders, self._journal, self.log, self._ledger, self._lock):
             if path.is_symlink():
                 raise InputError(f"{path} is in the way: it is a link, which no run has made")
         if self.partial.exists() and not self.state.is_dir() and not _is_empty(self.partial):

@@ -7,8 +7,8 @@ from typing import Any
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export import assemble
 from orchestrator.export.contents import describe_contents
-from orchestrator.export.destination import Destination
 from orchestrator.export.mtp import unmatched_after
+from orchestrator.export.output import Output
 from orchestrator.export.scheme_check import CACHE_SCALES
 from orchestrator.export.weights_map import GlobalWeightsMap
 from orchestrator.planning.plan import Plan
@@ -23,7 +23,7 @@ from workers.worker import Worker
 
 
 def round_head(
-    pool: WorkerPool, plan: Plan, task: Task, destination: Destination
+    pool: WorkerPool, plan: Plan, task: Task, destination: Output
 ) -> dict[int, BlockResult]:
     """Quantize the output head, if the recipe targets it, and return it as one more block."""
     if plan.head is None:
@@ -39,7 +39,7 @@ def write_export(
     pool: WorkerPool,
     plan: Plan,
     blocks: dict[int, BlockResult],
-    destination: Destination,
+    destination: Output,
 ) -> dict[str, Any]:
     """Returns the report's entries on what the export holds."""
     folder = destination.partial
@@ -51,8 +51,8 @@ def write_export(
         weights.drop([f"{plan.head.stem}.weight"])
     weights.drop(plan.mtp_keys)
     stems = {*plan.matrices, *(stem for matrix in plan.mtp for stem in matrix.shapes)}
-    for index in sorted(blocks):
-        weights.commit(folder, blocks[index].shards)
+    shards = [shard for index in sorted(blocks) for shard in blocks[index].shards]
+    weights.commit(folder, shards, destination.store)
     if lost := [stem for stem in sorted(stems) if not _is_written(stem, weights)]:
         raise RunError(f"no worker wrote {some(lost)}")
     modules = [module for result in blocks.values() for module in result.modules]
@@ -117,10 +117,11 @@ def _sparsity_config(
 
 
 def checksums_by_workers(pool: WorkerPool, reaches: list[bool], paths: list[Path]) -> list[str]:
-    """Workers that reach the output folder read its shards back; the driver only if none does."""
+    """Workers that reach the output read its shards back; the driver only if none does."""
     ranks = [rank for rank, direct in enumerate(reaches) if direct]
     if not ranks:
         return list(map(checksum, paths))
-    return pool.gather(
-        [pool.submit(rank, Worker.checksum, path) for rank, path in zip(cycle(ranks), paths)]
-    )
+    theirs = [path for path in paths if path.match("model-*.safetensors")]
+    tickets = [pool.submit(rank, Worker.checksum, path) for rank, path in zip(cycle(ranks), theirs)]
+    found = dict(zip(theirs, pool.gather(tickets), strict=True))
+    return [found.get(path) or checksum(path) for path in paths]

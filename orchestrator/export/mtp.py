@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.export.destination import Destination
+from orchestrator.export.output import Output
 from orchestrator.export.scheme_check import CACHE_SCALES
 from orchestrator.planning.plan import Plan
 from workers.model.mtp import cache_scale_name, mtp_layers, split_layer
 from workers.passes.mtp import FusedMatrix, InputScales, MtpPass
 from workers.protocol import BlockResult, Task
-from workers.storage.headers import StoredTensor, read_header
+from workers.storage.headers import StoredTensor, read_headers
 
 # Of dense weights. It does not depend on the workers, so that the export's files do not either.
 SHARE_BYTES = 1 << 30
@@ -22,7 +22,7 @@ def round_mtp(
     pool: WorkerPool,
     plan: Plan,
     task: Task,
-    destination: Destination,
+    destination: Output,
     blocks: Mapping[int, BlockResult],
 ) -> dict[int, BlockResult]:
     """Returns them as one more block, after the head."""
@@ -32,8 +32,9 @@ def round_mtp(
     inputs: InputScales = {}
     static = {m.like for m in plan.mtp if m.settings.inputs and m.settings.inputs.is_observed}
     if static or plan.recipe.kv_cache:
-        for shard in (shard for block in blocks.values() for shard in block.shards):
-            written |= read_header(destination.partial / shard.file)
+        paths = [destination.partial / s.file for block in blocks.values() for s in block.shards]
+        for header in read_headers(paths, destination.store):
+            written |= header
         reached = {each.name for block in blocks.values() for each in block.modules if each.tokens}
         inputs = {like[0]: _widest_inputs(like, reached, written) for like in static}
     cache = _cache_scales(plan, written)

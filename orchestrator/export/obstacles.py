@@ -47,7 +47,7 @@ def try_renames(out: Path, scratch: Path) -> None:
     if error := _rename(other / "draft", other / "file") or _rename(scratch / "draft", full):
         raise InputError(
             f"the file system of {out} cannot rename ({error.strerror}), so an export could not "
-            "take its name there; write to a local disk, and copy the export afterwards"
+            "take its name there; give the bucket's own address, or write to a local disk"
         )
     # No folder may replace a full one, and any other obstacle is reported before that one. So
     # where that rule is seen to hold, `out` can be tried without being moved.

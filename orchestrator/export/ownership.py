@@ -86,8 +86,15 @@ def is_copy(path: Path, original: Path, may_be_cut: bool = False) -> bool:
 
 def read_report(folder: Path) -> dict[str, Any]:
     """Empty unless the folder holds an export."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        report = json.loads((folder / REPORT).read_bytes()) if (folder / REPORT).is_file() else {}
+    with suppress(OSError):
+        return parse_report((folder / REPORT).read_bytes()) if (folder / REPORT).is_file() else {}
+    return {}
+
+
+def parse_report(text: bytes) -> dict[str, Any]:
+    """Empty unless it is an export's."""
+    with suppress(ValueError, KeyError, TypeError):
+        report = json.loads(text)
         recorded = [*report["shards"], *report.get("files", ())]
         if report["format"] == 1 and all(isinstance(each["file"], str) for each in recorded):
             return report

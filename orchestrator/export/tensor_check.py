@@ -163,7 +163,9 @@ class TensorCheck:
             if name not in allowed:
                 yield f"the config calls for {name}, which is missing"
         for key, leader in twice.items():
-            if key in compressed or not Checkpoint(self._folder).equal(key, leader):
+            if key in compressed or not Checkpoint(self._folder, stored=self._stored).equal(
+                key, leader
+            ):
                 tie = f"the config ties {key} to {leader}, but they differ"
                 if key in allowed:
                     self.notices.append(f"{tie}; transformers unties them, and vLLM does not")

@@ -2,46 +2,61 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from orchestrator.export.contents import Checksums, ConfigChanged, Record, check_files
+from orchestrator.base.addresses import bucket_url
+from orchestrator.export.contents import Checksums, ConfigChanged, Record, check_files, files_in
 from orchestrator.export.destination import REPORT
 from orchestrator.export.tensor_check import TensorCheck
+from orchestrator.planning.buckets import find_in_bucket
 from orchestrator.planning.file_kinds import ADAPTER, is_kind
+from orchestrator.planning.source import ModelSource
 from workers.errors import InputError, RunError, some
-from workers.storage.durable import checksum
+from workers.storage.bucket import UNIQUE_SHARD
 from workers.storage.headers import INDEX, StoredTensor, read_folder, read_json
+from workers.storage.store import ReadOnlyStore
 
 
-def verify(folder: str | Path, checksums: Checksums | None = None) -> dict[str, Any]:
+def verify(export: str | Path | ModelSource, checksums: Checksums | None = None) -> dict[str, Any]:
     """Check an export's files, and its tensors against its config. Raises `RunError` on damage.
 
     The result's `notices` say what could not be checked, and which reader would misread it.
     """
-    folder = Path(folder).expanduser()
-    if not folder.is_dir():
-        raise InputError(f"no such folder: {folder}")
-    if not any((folder / name).exists() for name in (REPORT, INDEX, "config.json")):
-        raise InputError(f"{folder} is not an export: it has no config.json")
+    if not isinstance(export, ModelSource):
+        url = bucket_url(export)
+        export = find_in_bucket(url) if url else ModelSource(Path(export).expanduser())
+    if not export.folder.is_dir():
+        raise InputError(f"no such folder: {export.place}")
+    if not any((export.folder / name).exists() for name in (REPORT, INDEX, "config.json")):
+        raise InputError(f"{export.place} is not an export: it has no config.json")
     try:
-        return _verify(folder, checksums or _checksums)
+        return _verify(export, checksums)
     except (InputError, OSError) as error:  # the export is the thing under test, not an input
-        raise RunError(f"the export is damaged: {error}") from None
+        cause = str(error).replace(str(export.folder), export.place)
+        raise RunError(f"the export is damaged: {cause}") from None
 
 
-def _checksums(paths: list[Path]) -> list[str]:
+def _checksums(store: ReadOnlyStore, paths: list[Path]) -> list[str]:
     with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(checksum, paths))
+        return list(pool.map(store.checksum, paths))
 
 
-def _verify(folder: Path, checksums: Checksums) -> dict[str, Any]:
+def _verify(export: ModelSource, checksums: Checksums | None) -> dict[str, Any]:
+    folder = export.folder
+    store = export.store()
     record = Record.of(folder)
-    stored = read_folder(folder)
+    stored = read_folder(folder, store)
     shards = {tensor.file.name for tensor in stored.values()}
-    _check_index(folder, stored, shards)
+    files = {*files_in(folder), *export.files}
+    # A bucket also has the shards of a run that is replacing the export, or of a late worker.
+    unused = set(filter(UNIQUE_SHARD.fullmatch, files - shards))
+    _check_index(folder, stored, shards, sorted(files - unused), store)
     try:
-        notices = check_files(folder, record, shards, checksums)
+        notices = check_files(
+            folder, files, record, shards, checksums or partial(_checksums, store)
+        )
     except ConfigChanged as changed:
         try:
             causes = list(TensorCheck(folder, record, stored).findings())
@@ -67,14 +82,20 @@ def _some_findings(findings: list[str]) -> str:
     return "; ".join(findings[:3]) + more
 
 
-def _check_index(folder: Path, stored: dict[str, StoredTensor], shards: set[str]) -> None:
+def _check_index(
+    folder: Path,
+    stored: dict[str, StoredTensor],
+    shards: set[str],
+    files: list[str],
+    store: ReadOnlyStore,
+) -> None:
     if (folder / INDEX).exists():
         listed = read_json(folder / INDEX).get("weight_map") or {}
         if unlisted := [name for name in stored if name not in listed]:
             raise InputError(f"the index lacks {some(unlisted)}")
         if hidden := shards - set(listed.values()):
             raise InputError(f"loaders would read {some(hidden)} in place of the index's shards")
-    names = sorted(path.name for path in folder.iterdir())
+    names = [name for name in files if "/" not in name]
     if adapter := [name for name in names if is_kind(name, ADAPTER)]:
         raise InputError(f"with {some(adapter)} in it, loaders take it for an adapter")
     if stray := [name for name in names if name.endswith(".safetensors") and name not in shards]:
@@ -85,5 +106,6 @@ def _check_index(folder: Path, stored: dict[str, StoredTensor], shards: set[str]
         if tensor.offset is not None:
             starts[tensor.file] = min(starts.get(tensor.file, tensor.offset), tensor.offset)
             sizes[tensor.file] += tensor.nbytes
-    if padded := [p.name for p, start in starts.items() if start + sizes[p] != p.stat().st_size]:
+    lengths = {path: stamp.size for path in starts if (stamp := store.stat(path))}
+    if padded := [p.name for p, start in starts.items() if start + sizes[p] != lengths.get(p)]:
         raise InputError(f"{some(padded)} holds more than the tensors that the index gives it")

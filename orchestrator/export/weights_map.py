@@ -10,8 +10,9 @@ from torch import Tensor
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.decode import DecodedTensor
-from workers.storage.headers import StoredTensor, read_header
+from workers.storage.headers import StoredTensor, read_headers
 from workers.storage.shards import Shard
+from workers.storage.store import ReadOnlyStore
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class GlobalWeightsMap(Mapping[str, Tensor]):
         for name in names:
             self.places.pop(name, None)
 
-    def commit(self, folder: Path, shards: Iterable[Shard]) -> None:
+    def commit(self, folder: Path, shards: list[Shard], store: ReadOnlyStore) -> None:
         """Whatever these files hold now lives there."""
-        for shard in shards:
-            self.places |= read_header(folder / shard.file)
-            self.shards.append(shard)
+        for header in read_headers([folder / shard.file for shard in shards], store):
+            self.places |= header
+        self.shards += shards
 
     def in_source(self, name: str) -> bool:
         return self.places[name] is self.checkpoint.tensors.get(name)

@@ -49,14 +49,15 @@ def implied_gpu(job: PlanRequest) -> str | None:
     """The GPU to plan for, if the workers or their budgets are plainly not this machine's."""
     import torch
 
-    if job.gpu or job.nodes or job.address:
+    if job.gpu or job.address or job.device == "cpu" or (job.nodes and job.device == "auto"):
         return None
     workers = job.workers or 1
     gpus = usable_gpus()
     if gpus:
         return gpu_like(torch.cuda.get_device_name(0)) if workers > gpus else None
     asked = workers * (job.device_memory or 0)
-    if workers <= _CROWDING * usable_cores() and asked <= psutil.virtual_memory().total:
+    fits = workers <= _CROWDING * usable_cores() and asked <= psutil.virtual_memory().total
+    if fits and job.device == "auto":
         return None
     wanted = job.device_memory or GPUS["h100"].memory
     return min(GPUS, key=lambda name: (abs(GPUS[name].memory - wanted), -GPUS[name].tensor_tflops))
@@ -92,7 +93,8 @@ def _described(job: PlanRequest) -> Hardware:
 def _this_machine(job: PlanRequest) -> Hardware:
     import torch
 
-    gpus = usable_gpus()
+    gpus = 0 if job.device == "cpu" else usable_gpus()
+    out = job.out if isinstance(job.out, Path) else None
     workers = job.workers or gpus or 1
     free = free_host_bytes()
     gpu = torch.cuda.mem_get_info(0)[0] if gpus else None
@@ -101,7 +103,7 @@ def _this_machine(job: PlanRequest) -> Hardware:
         budget=_budget(job, gpu, free // workers),
         device_free=gpu,
         host_free=free,
-        scratch_free=free_disk(job.scratch_dir or job.out or Path(tempfile.gettempdir())),
+        scratch_free=free_disk(job.scratch_dir or out or Path(tempfile.gettempdir())),
     )
     device = torch.cuda.get_device_name(0) if gpus else "cpu"
     return _hardware(job, device, max(1, usable_cores() // workers), [place] * workers)
@@ -109,11 +111,11 @@ def _this_machine(job: PlanRequest) -> Hardware:
 
 def _cluster(job: PlanRequest) -> tuple[Hardware, list[str]]:
     from orchestrator.cluster import nodes, placement
-    from orchestrator.cluster.ray_pool import on_ray
+    from orchestrator.cluster.ray_session import on_ray
 
     with on_ray(job.address, 0):
         found = nodes.list_nodes()
-        request = nodes.request_for(job.workers, job.threads)
+        request = nodes.request_for(job)
     placed = placement.place_workers(found, request)
     lacking = []
     if placed is None:  # plan for more nodes like the largest

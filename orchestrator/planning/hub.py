@@ -1,67 +1,90 @@
-"""Finding a model: a local folder, or a repository on the Hugging Face Hub."""
+"""Finding a model: a local folder, one in a bucket, or a repository on the Hugging Face Hub."""
 
-import glob
 import logging
 import re
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from orchestrator.planning.file_kinds import OTHER_WEIGHTS, PICKLED_WEIGHTS, TRAINING_STATE
-from workers.errors import InputError, RunError
-from workers.storage.hub import HubRepo, is_not_found, without_secrets
+from orchestrator.base.addresses import bucket_url
+from orchestrator.planning.buckets import find_in_bucket
+from orchestrator.planning.file_kinds import OTHER_WEIGHTS, PICKLED_WEIGHTS, TRAINING_STATE, is_kind
+from orchestrator.planning.source import ModelSource
+from workers.errors import InputError, RunError, refusing, size
+from workers.storage.hub import HubRepo, is_not_found, patiently, setback_of
+from workers.storage.remote_folder import RemoteFolder
+from workers.storage.retries import stall_seconds, without_secrets
 
 log = logging.getLogger("shardline")
 
 _NEVER_EXPORTED = (*OTHER_WEIGHTS, *TRAINING_STATE)
+_REQUESTS = 8  # files asked for at once
 
 
-@dataclass(frozen=True)
-class ModelSource:
-    """A model's folder. With a `repo`, its weights may not have been downloaded yet."""
+@dataclass(frozen=True, kw_only=True)
+class HubSource(ModelSource):
+    """A revision's folder in the cache, whose weights may not have been downloaded."""
 
-    folder: Path
-    repo: HubRepo | None = None
+    repo: HubRepo
     offline: bool = False  # the Hub could not be reached, so the cache's files are all there is
     unlisted: bool = False  # a mirror would not list the files, so each is asked for by name
-    files: dict[str, int] = field(default_factory=dict)  # the sizes of all that the Hub listed
 
     @property
     def name(self) -> str:
-        """What reports call the model: its name on the Hub, or its folder's without the path."""
-        if self.repo is not None:
-            return self.repo.name
-        cached = self.folder.parent.parent.name
-        is_snapshot = self.folder.parent.name == "snapshots" and cached.startswith("models--")
-        return "/".join(cached.split("--")[1:]) if is_snapshot else self.folder.name
+        return self.repo.name
 
     @property
     def notices(self) -> list[str]:
-        if self.repo is None or not self.unlisted:
+        if not self.unlisted:
             return []
         return [
             f"the Hub did not list the files of {self.repo.name}, so those that transformers "
             "reads were fetched by name; other side files could not be looked for"
         ]
 
+    def store(self) -> RemoteFolder:
+        headers = self.folder.parent.with_name("shardline-headers") / self.repo.revision
+        return RemoteFolder(self.folder, self.repo, self.files, headers)
+
+    def provide(
+        self, side_files: Collection[str], shards: Collection[str], on_cluster: bool
+    ) -> list[str]:
+        """On one machine the weights go into the cache, if they fit. Else workers read ranges."""
+        store = self.store()
+        with refusing():
+            absent = (self.folder / name for name in shards if not (self.folder / name).exists())
+            needed = sum(stamp.size for stamp in map(store.stat, absent) if stamp)
+        free = shutil.disk_usage(self.folder).free
+        self.download(skipped=shards if on_cluster or needed > free else ())
+        if on_cluster or needed <= free:
+            return []
+        return [
+            f"the weights are read from the Hub as they are needed, since they take {size(needed)} "
+            f"and its cache's disk has {size(free)} free"
+        ]
+
     def download(self, skipped: Iterable[str] = ()) -> Path:
-        if self.repo is not None and self.unlisted:
+        if self.unlisted:
             from orchestrator.planning.hub_unlisted import fetch_weights
 
             with _explained(self.repo.name, self.repo.revision):
                 fetch_weights(self.repo, set(skipped))
-        elif self.repo is not None and not self.offline:
-            pickled = PICKLED_WEIGHTS if self._has_safetensors() else ()
-            patterns = [*_NEVER_EXPORTED, *pickled, *map(glob.escape, skipped)]
-            _download(self.repo.name, self.repo.revision, patterns)
+        elif not self.offline:
+            unwanted = (*_NEVER_EXPORTED, *(PICKLED_WEIGHTS if self.has_safetensors() else ()))
+            _download(self.repo, self.files.keys() - set(skipped), unwanted)
         return self.folder
 
-    def _has_safetensors(self) -> bool:
+    def has_safetensors(self) -> bool:
         if any(self.folder.glob("model*.safetensors*")):
             return True
+        if self.files:
+            return "model.safetensors" in self.files
         try:
-            return self.repo is not None and self.repo.size("model.safetensors") is not None
+            return self.repo.size("model.safetensors") is not None
         except RunError as error:
             if any(self.folder.glob("pytorch_model*.bin")):
                 return False
@@ -69,82 +92,86 @@ class ModelSource:
 
 
 def find(model: str | Path, revision: str | None = None) -> ModelSource:
-    """Resolve a folder or Hub name. Only small files are fetched, unless weights are pickled."""
+    """Only small files are fetched, unless weights are pickled."""
+    url = bucket_url(model)
     path = Path(model).expanduser()
-    if path.is_dir():
+    if url or path.is_dir():
         if revision is not None:
-            raise InputError(f"--revision is for a model on the Hub, and {path} is a folder")
-        return ModelSource(path.absolute())
+            raise InputError(f"--revision is for a model on the Hub, and {url or path} is a folder")
+        return find_in_bucket(url) if url else ModelSource(path.absolute())
     if path.exists():
         raise InputError(f"{path} is a file; give the folder that holds config.json")
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise InputError(f"no such model folder: {path}")
     with _explained(model, revision):
-        unlisted = _listing_is_refused(model, revision) and _serves_config(model, revision)
-        source = _find_unlisted(model, revision) if unlisted else _find_listed(model, revision)
-    if not source._has_safetensors():
+        source = _find_on_hub(model, revision)
+    if not source.has_safetensors():
         source.download()
     return source
 
 
 def locate(model: str | Path, revision: str | None = None) -> Path:
-    """The folder that holds the model, after downloading it if need be."""
+    """The folder that holds a local or a Hub model, after downloading it if need be."""
     source = find(model, revision)
     for notice in source.notices:
         log.warning(notice)
-    return source.download()
+    return source.download() if isinstance(source, HubSource) else source.folder
 
 
-def _find_listed(name: str, revision: str | None) -> ModelSource:
-    weights = [*_NEVER_EXPORTED, *PICKLED_WEIGHTS, "*.safetensors"]
-    folder, offline = _download(name, revision, weights)
-    repo = _repo_at(name, folder)
-    return ModelSource(folder, repo, offline, files={} if offline else _sizes(repo))
-
-
-def _sizes(repo: HubRepo) -> dict[str, int]:
-    """Empty if the Hub is out of reach, where the cache's files are all there is."""
-    from huggingface_hub import HfApi, hf_api
+def _find_on_hub(name: str, revision: str | None) -> HubSource:
+    from huggingface_hub import errors
 
     try:
-        entries = HfApi().list_repo_tree(repo.name, revision=repo.revision, recursive=True)
-        return {each.path: each.size for each in entries if isinstance(each, hf_api.RepoFile)}
-    except Exception:  # whatever the HTTP library raises
-        log.warning("the Hub did not list %s, so only its cached side files are seen", repo.name)
-        return {}
+        commit, files = patiently(partial(_list, name, revision))
+    except Exception as error:  # whatever the HTTP library raises
+        is_refused = isinstance(error, errors.HfHubHTTPError) and setback_of(error) is None
+        if is_refused and _serves_config(name, revision):
+            return _find_unlisted(name, revision)
+        return _find_cached(name, revision, error)
+    if not (top := [file for file in files if "/" not in file]):
+        raise InputError(f"{name} is not a transformers checkpoint: it has no config.json")
+    first = "config.json" if "config.json" in top else min(top, key=files.__getitem__)
+    _download_unpinned(name, first, revision)
+    repo = _repo_at(name, commit)
+    _download(repo, files, (*_NEVER_EXPORTED, *PICKLED_WEIGHTS, "*.safetensors"))
+    return HubSource(folder=repo.download(first).parent, repo=repo, files=files)
 
 
-def _find_unlisted(name: str, revision: str | None) -> ModelSource:
-    from huggingface_hub import hf_hub_download
+def _list(name: str, revision: str | None) -> tuple[str, dict[str, int]]:
+    """The commit and its files' sizes. The client's own calls would wait for ever on a stall."""
+    from huggingface_hub import HfApi, constants, utils
 
+    commit = HfApi().model_info(name, revision=revision or "main", timeout=stall_seconds()).sha
+    tree = f"{constants.ENDPOINT}/api/models/{name}/tree/{commit}"
+    entries = utils.paginate(tree, {"recursive": True}, utils.build_hf_headers(), stall_seconds())
+    return str(commit), {each["path"]: each["size"] for each in entries if each["type"] == "file"}
+
+
+def _find_cached(name: str, revision: str | None, cause: Exception) -> HubSource:
+    """transformers caches only the files that it needs, and those are enough."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    if not isinstance(config, str):
+        raise cause if isinstance(cause, OSError) else OSError(str(cause) or repr(cause))
+    log.warning("the Hub cannot be reached, so only the cached files of %s are used", name)
+    folder = Path(config).parent
+    return HubSource(folder=folder, repo=_repo_at(name, folder.name), offline=True)
+
+
+def _find_unlisted(name: str, revision: str | None) -> HubSource:
     from orchestrator.planning.hub_unlisted import fetch_side_files
 
-    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-    repo = _repo_at(name, folder)
+    folder = _download_unpinned(name, "config.json", revision).parent
+    repo = _repo_at(name, folder.name)  # a folder in the cache is named after its commit
     fetch_side_files(repo, folder)
-    return ModelSource(folder, repo, unlisted=True)
+    return HubSource(folder=folder, repo=repo, unlisted=True)
 
 
-def _repo_at(name: str, folder: Path) -> HubRepo:
-    """A folder in the cache is named after its commit."""
+def _repo_at(name: str, commit: str) -> HubRepo:
     from huggingface_hub import constants, get_token
 
-    return HubRepo(name, folder.name, constants.ENDPOINT, get_token())
-
-
-def _listing_is_refused(name: str, revision: str | None) -> bool:
-    """Asked directly, as `snapshot_download` hides a refusal by returning what is cached."""
-    from huggingface_hub import HfApi, errors
-
-    api = HfApi()
-    try:
-        commit = api.model_info(name, revision=revision or "main").sha
-        next(iter(api.list_repo_tree(name, revision=commit, recursive=True)), None)
-    except errors.HfHubHTTPError:
-        return True
-    except Exception:  # unreachable, whatever the HTTP library raises; the download reports it
-        pass
-    return False
+    return HubRepo(name, commit, constants.ENDPOINT, get_token())
 
 
 def _serves_config(name: str, revision: str | None) -> bool:
@@ -152,7 +179,7 @@ def _serves_config(name: str, revision: str | None) -> bool:
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+        patiently(partial(get_hf_file_metadata, hf_hub_url(name, "config.json", revision=revision)))
     except errors.RevisionNotFoundError:
         raise
     except errors.HfHubHTTPError as error:
@@ -167,20 +194,16 @@ def _serves_config(name: str, revision: str | None) -> bool:
     return True
 
 
-def _download(name: str, revision: str | None, skipped: list[str]) -> tuple[Path, bool]:
-    """The model's folder in the cache, and whether the Hub was out of reach."""
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+def _download_unpinned(name: str, file: str, revision: str | None) -> Path:
+    """This also notes in the cache which commit a branch is, for a later run that is offline."""
+    from huggingface_hub import hf_hub_download
 
-    with _explained(name, revision):
-        try:
-            return Path(snapshot_download(name, revision=revision, ignore_patterns=skipped)), False
-        except errors.LocalEntryNotFoundError:
-            # transformers caches only the files that it needs, and those are enough.
-            config = try_to_load_from_cache(name, "config.json", revision=revision)
-            if not isinstance(config, str):
-                raise
-            log.warning("the Hub cannot be reached, so only the cached files of %s are used", name)
-            return Path(config).parent, True
+    return Path(patiently(partial(hf_hub_download, name, file, revision=revision)))
+
+
+def _download(repo: HubRepo, files: Iterable[str], unwanted: Iterable[str]) -> None:
+    with refusing(), ThreadPoolExecutor(_REQUESTS) as pool:
+        list(pool.map(repo.download, sorted(f for f in files if not is_kind(f, unwanted))))
 
 
 @contextmanager
@@ -189,9 +212,8 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     from huggingface_hub import errors, get_token
 
     try:
-        yield
-    except RunError as error:
-        raise InputError(str(error)) from None
+        with refusing():
+            yield
     except errors.RevisionNotFoundError:
         raise InputError(f"{name} has no revision {revision!r}") from None
     except errors.GatedRepoError:

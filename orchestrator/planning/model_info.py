@@ -1,7 +1,8 @@
 """What the driver knows of a model without loading weights: its headers, config and traits."""
 
 import glob
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +13,11 @@ import torch
 from orchestrator.base.settings import Job, PlanRequest
 from orchestrator.data.rows import Selection, local_paths
 from orchestrator.data.samples import Encoder, Samples
-from orchestrator.planning.hub import ModelSource
 from orchestrator.planning.side_files import SideFiles, sort_side_files
+from orchestrator.planning.source import ModelSource
 from orchestrator.planning.source_checks import check_source
 from orchestrator.planning.unindexed import Tensors, refuse_adapter, unindexed_tensors
-from workers.errors import InputError, RunError, some
+from workers.errors import InputError, refusing, some
 from workers.model.backward import backward_obstacle
 from workers.model.layout import Layout
 from workers.model.local import ModelSpec
@@ -25,35 +26,25 @@ from workers.model.skeleton import build_skeleton
 from workers.model.twin import ModelTraits, observe
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.headers import read_folder
-from workers.storage.hub import HubRepo
-from workers.storage.source_reader import HubStore, Listing
-from workers.storage.store import DISK
+from workers.storage.source_reader import Listing
 
 
 class ModelInfo:
     traits: ModelTraits  # set by `check`
 
-    def __init__(
-        self,
-        folder: Path,
-        trust_remote_code: bool,
-        repo: HubRepo | None = None,
-        remote: Mapping[str, int] | None = None,
-    ) -> None:
-        """With `repo`, the headers of weights that the folder lacks are read from the Hub.
-
-        `remote` has the sizes of its files.
-        """
-        self.folder = folder
+    def __init__(self, source: Path | ModelSource, trust_remote_code: bool) -> None:
+        """The headers of weights that the folder lacks are read from their server."""
+        self.source = source if isinstance(source, ModelSource) else ModelSource(source)
+        self.folder = folder = self.source.folder
         self.trust_remote_code = trust_remote_code
-        self.repo = repo
-        self._remote = remote or {}
-        names = {path.name for path in folder.iterdir()} | {n for n in self._remote if "/" not in n}
+        self.repo = self.source.repo
+        names = {path.name for path in folder.iterdir()}
+        names |= {name for name in self.source.files if "/" not in name}
         refuse_adapter(folder, names)
         stored = None
         self.unindexed: Tensors = {}
         if (folder / "config.json").exists():
-            stored, self.unindexed = _headers(folder, repo, names)
+            stored, self.unindexed = _headers(self.source, names)
             stored |= self.unindexed
         self.checkpoint = Checkpoint(folder, stored=stored)
         self.model = build_skeleton(self.checkpoint, torch.float32, trust_remote_code)
@@ -63,10 +54,10 @@ class ModelInfo:
     @classmethod
     def of(cls, source: ModelSource, job: Job | PlanRequest) -> "ModelInfo":
         """The model of a job, whose own files may lie in the model's folder."""
-        model_info = cls(source.folder, job.trust_remote_code, source.repo, source.files)
+        model_info = cls(source, job.trust_remote_code)
         given = [each for each in (job.data, job.eval_data) if each is not None]
         data = [path for each in given for path in local_paths(each)]
-        outputs = [Path(each) for each in (job.out, job.scratch_dir) if each is not None]
+        outputs = [each for each in (job.out, job.scratch_dir) if isinstance(each, Path)]
         for out in [each.resolve() for each in outputs]:
             beside = (f"{glob.escape(out.name)}.{end}" for end in ("partial", "old-*", "kept-*"))
             outputs += [path for pattern in beside for path in out.parent.glob(pattern)]
@@ -78,7 +69,7 @@ class ModelInfo:
         return self.sort_files()
 
     def sort_files(self, data: Iterable[Path] = (), outputs: Iterable[Path] = ()) -> SideFiles:
-        return sort_side_files(self.checkpoint, self._remote, data, outputs)
+        return sort_side_files(self.checkpoint, self.source.files, data, outputs)
 
     def check(self, examples: list[dict[str, Any]] | None = None) -> "ModelInfo":
         """Refuse a model that cannot be run block by block, or whose weights are not all there."""
@@ -108,6 +99,11 @@ class ModelInfo:
             traits=self.traits,
             listing=self.listing(),
         )
+
+    @property
+    def shards(self) -> set[str]:
+        stored = self.checkpoint.stored.values()
+        return {os.path.relpath(file, self.folder) for file in {t.file for t in stored}}
 
     def listing(self) -> Listing:
         return Listing.of(self.checkpoint, self.repo)
@@ -146,15 +142,14 @@ class ModelInfo:
         return copies
 
 
-def _headers(folder: Path, repo: HubRepo | None, names: set[str]) -> tuple[Tensors, Tensors]:
+def _headers(source: ModelSource, names: set[str]) -> tuple[Tensors, Tensors]:
     """The tensors that the index lists, and those that only other files hold."""
-    store = DISK if repo is None else HubStore(folder, repo)
+    folder = source.folder
+    store = source.store()
     indexed = None
-    if repo is not None:
+    if source.repo is not None and not source.files:
         with suppress(InputError):  # all may be here, and the Hub out of reach
             indexed = read_folder(folder)
-    try:
+    with refusing():
         indexed = indexed or read_folder(folder, store)
         return indexed, unindexed_tensors(folder, names, indexed, store)
-    except RunError as error:
-        raise InputError(str(error)) from None

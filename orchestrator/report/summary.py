@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.addresses import BucketUrl
 from orchestrator.base.progress import describe_loss, duration
 from orchestrator.export.finishing import count_zeros
 from orchestrator.planning.plan import Plan
@@ -100,8 +101,10 @@ def closing_summary(report: dict[str, Any], out: str | Path) -> str:
         rows.append(("loss", describe_loss(figures)))
     if count := len(report.get("notices") or ()):
         rows.append(("warnings", f"{count}, listed in the report"))
-    rows.append(("report", str(Path(out) / "shardline-report.html")))
+    rows.append(("report", f"{out}/shardline-report.html"))
     command = serving_command(report, str(out))
+    if command and isinstance(out, BucketUrl):
+        command += " --load-format runai_streamer"
     if masked := (report.get("recipe") or {}).get("sparse_format"):
         rows.append(("serve", f"only with compressed-tensors up to 0.14, which reads {masked}"))
     elif report.get("serving", {}) is None:

@@ -1,6 +1,5 @@
 """Taking a run's unfinished blocks through its schedule, and committing each."""
 
-import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,8 +11,9 @@ from orchestrator.data.samples import Inputs
 from orchestrator.run.checks import Checks
 from orchestrator.run.guidance import Guiding
 from orchestrator.run.preparation import PreparedJob
+from orchestrator.run.scaling import Scaling
 from orchestrator.run.snapshots import Snapshots, hidden_state_bytes, pace_of, snapshot_layout
-from orchestrator.schedules.schedule import BlockRange, RemainingWork, Snapshot
+from orchestrator.schedules.schedule import BlockRange, Idle, RemainingWork, Snapshot
 from orchestrator.schedules.segments import segments_of
 from workers.errors import size
 from workers.passes.snapshots.saver import Pace
@@ -61,9 +61,13 @@ class Calibration:
         )
         counts = (len(prepared.plan.blocks), len(prepared.journal.blocks))
         at_once = round(len(wanted) / schedule.rounds(wanted, self._pool.nodes))
+        scaling = Scaling(self._pool, schedule, wanted, prepared.progress)
         with prepared.progress.blocks("quantized", *counts, at_once) as advance:
             for result in schedule.run(self._pool, prepared.plan, task, batches, work):
                 self._checks.poll()
+                if isinstance(result, Idle):
+                    scaling.idle(result.ranks)
+                    continue
                 if isinstance(result, Snapshot):
                     prepared.take_folder()
                     snapshots.add(result)
@@ -76,6 +80,7 @@ class Calibration:
                 self._guiding.release(result.index)
                 snapshots.prune(prepared.unfinished, cuts)
                 advance(self._by_segment())
+                scaling.committed(result.index)
         snapshots.prune(prepared.unfinished, cuts)
 
     def _by_segment(self) -> str:
@@ -98,8 +103,7 @@ class Calibration:
             prepared.progress.notice(f"saved activations are computed again, as {snapshots.damage}")
         variants = prepared.schedule.variants(plan)
         nbytes = hidden_state_bytes(plan, task, batches) * variants
-        spare = shutil.disk_usage(destination.partial).free
-        spare -= destination.still_needed(plan.output_bytes)
+        spare = destination.spare_bytes(plan.output_bytes)
         # A group keeps its latest snapshot until the next is whole, and a cut has one variant.
         schedule = prepared.schedule
         copies = 2 * len(schedule.groups(self._pool.nodes)) + len(schedule.cuts) // 2

@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.run.preparation import PreparedJob
 from workers.errors import RunError, SourceChanged, some
-from workers.storage.durable import checksum, stamp_of
+from workers.storage.durable import stamp_of
 from workers.worker import Worker
 
 _POLL_S = 0.1
@@ -129,11 +129,14 @@ class Checks:
 
     def _compare_shards(self, reads_rest: bool) -> None:
         taken = self._pool.checksums.taken
+        store = self._prepared.destination.store
         damaged = set()
         for file, shard in list(self._journal.unread.items()):
             path = self._folder / file
             if (path, shard.stamp) in taken or reads_rest:
-                found = taken.get((path, shard.stamp)) or (stamp_of(path) and checksum(path))
+                found = taken.get((path, shard.stamp)) or (
+                    store.stat(path) and store.checksum(path)
+                )
                 del self._journal.unread[file]
                 if found != shard.sha256:
                     damaged.add(shard.block)

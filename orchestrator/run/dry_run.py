@@ -89,7 +89,7 @@ def dry_run(
     change, changed = best_change(costs_on, hardware)
     requirements = Requirements(costs)
     problems += requirements.problems()
-    if job.out is not None and (free := free_disk(job.out)) < plan.output_bytes:
+    if isinstance(job.out, Path) and (free := free_disk(job.out)) < plan.output_bytes:
         problems.append(
             f"the export needs {size(plan.output_bytes)}, and its disk has {size(free)} free"
         )
@@ -178,7 +178,7 @@ def describe(plan: dict[str, Any]) -> str:
         rows["time"] = rows["time"].replace("(estimated)", "(estimated), of which {sweep} sweeping")
         words["sweep"] = duration(plan["phase_seconds"]["sweep"])
     if plan["fetched_bytes"]:
-        rows["disk"] += "; {fetched_bytes} on a node that gets the model from the driver"
+        rows["disk"] += "; {fetched_bytes} on a node that fetches the model"
     words["sizes"] = ", ".join(map(str, plan["serve_tp"]))
     command = serving_command(plan, "DIR")
     words["serve"] = f"{command}, on {serving_hardware(plan)}" if command else "see the warning"

@@ -11,6 +11,7 @@ from orchestrator.export.destination import PAGE, REPORT
 from orchestrator.export.mtp import round_mtp
 from orchestrator.export.verify import verify
 from orchestrator.planning.readers import MISREAD
+from orchestrator.planning.source import ModelSource
 from orchestrator.report.page import render_page
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.schedules.finite import require_finite
@@ -28,6 +29,8 @@ def check_copied_tensors(prepared: PreparedJob, pool: WorkerPool) -> None:
 
 
 class Exporter:
+    _export: ModelSource  # set once it has been verified
+
     def __init__(
         self, prepared: PreparedJob, pool: WorkerPool, timeline: Timeline, task: Task
     ) -> None:
@@ -60,7 +63,8 @@ class Exporter:
         with self._timeline.phase("verify"):
             write_json(self._folder / REPORT, files)
             checksums = partial(finishing.checksums_by_workers, self._pool, reach_output)
-            notices = verify(self._folder, checksums)["notices"]
+            self._export = self._destination.as_model(each["file"] for each in files["shards"])
+            notices = verify(self._export, checksums)["notices"]
         # The plan has named the readers' faults, at the start.
         self._progress.notice(*(notice for notice in notices if MISREAD not in notice))
 
@@ -69,7 +73,8 @@ class Exporter:
         if (comparison := self._prepared.comparison) is None:
             return {}
         with self._timeline.phase("evaluate"):
-            export = comparison.admit(self._folder)
+            export = comparison.admit(self._export)
+            self._pool.serve(export.listing())
             dtype = self._task.model.dtype
             loss = comparison.run(self._pool, export, dtype, batch_tokens, self._progress)
         self._progress.say(describe_loss(loss))

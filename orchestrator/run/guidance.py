@@ -19,8 +19,7 @@ from workers.passes.sweep.guidance import GuidanceSweep
 from workers.passes.sweep.role import Sweep
 from workers.protocol import Task
 from workers.storage import guidance
-from workers.storage.durable import stamp_of
-from workers.storage.store import DISK
+from workers.storage.uploader import is_named
 
 
 class _Gradients(BaseModel):
@@ -57,6 +56,7 @@ class Guiding:
         self._started = started
         self._destination = prepared.destination
         self._folder = prepared.destination.guidance
+        self._store = prepared.destination.store
         self._path = self._folder / "index.json"
         self._index = _Index(job="")
         self.swept = 0  # blocks that this run has been backward through
@@ -71,19 +71,19 @@ class Guiding:
 
     def release(self, block: int) -> None:
         """The block is committed, and the export can use the room."""
-        if self._index.blocks.pop(block, None) is not None:
+        if (released := self._index.blocks.pop(block, None)) is not None:
             self._record()
-            DISK.delete(self._folder / guidance.file_name(block))
+            self._store.delete(self._folder / released.file)
 
     def _open(self) -> None:
         fingerprint = self._prepared.fingerprint
         job = json.dumps([fingerprint.record, fingerprint.source.version], sort_keys=True)
         self._index = _Index(job=hashlib.sha256(job.encode()).hexdigest())
         self._is_ours = False
-        if not self._path.exists():
+        if self._store.stat(self._path) is None:
             return
         try:
-            stored = _Index.model_validate_json(self._path.read_bytes())
+            stored = _Index.model_validate_json(self._store.read_all(self._path))
         except (OSError, ValidationError):
             self._prepared.progress.notice("the sweep is made again, as its index is damaged")
             return
@@ -146,21 +146,20 @@ class Guiding:
         self._index.gradients = gradients
         self._record()
         if before is not None and (gradients is None or gradients.block != before.block):
-            for number in before.files:
-                DISK.delete(self._folder / saver.file_name(before.block, number))
+            for number, saved in before.files.items():
+                if is_named(saved.file, saver.file_name(before.block, number)):
+                    self._store.delete(self._folder / saved.file)
 
     def _adopt(self, file: str) -> None:
         self._prepared.take_folder()
         if not self._is_ours:
             self._destination.drop_guidance()
             self._is_ours = True
-        self._folder.mkdir(exist_ok=True)
         self._destination.adopt(file, self._folder)
 
     def _is_whole(self, file: str, expected: str, nbytes: int) -> bool:
-        stamp = stamp_of(self._folder / expected)
-        return file == expected and stamp is not None and stamp.size == nbytes
+        stamp = self._store.stat(self._folder / file) if is_named(file, expected) else None
+        return stamp is not None and stamp.size == nbytes
 
     def _record(self) -> None:
-        text = self._index.model_dump_json().encode()
-        DISK.put(self._path, [text], replaces=DISK.stat(self._path), durable=True)
+        self._destination.save(self._path, self._index.model_dump_json().encode())

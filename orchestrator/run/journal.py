@@ -8,21 +8,22 @@ does not know are kept. Anything else that cannot be read is refused, and the fi
 """
 
 import json
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import date
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
+from orchestrator.export.output import Output
 from orchestrator.run import source_files
 from orchestrator.run.fingerprint import Fingerprint, Fix
 from orchestrator.run.source_files import SourceRecord
-from workers.errors import InputError, RunError
+from workers.errors import InputError
 from workers.protocol import BlockResult, ModuleRecord
-from workers.storage.durable import Stamp, checksum, publish, stamp_of, sync
+from workers.storage.durable import Stamp
 from workers.storage.shards import Shard
 
 FORMAT = 1
@@ -76,7 +77,7 @@ class UnreadShard(NamedTuple):
 class Journal:
     """Reading one changes nothing on disk. That waits for `open`, after the last refusal."""
 
-    def __init__(self, path: Path, folder: Path, fingerprint: Fingerprint, overwrite: bool) -> None:
+    def __init__(self, output: Output, fingerprint: Fingerprint, overwrite: bool) -> None:
         """Read what an earlier run of this job committed. `overwrite` passes over another job's."""
         self.notes: dict[str, Any] = {}
         self.blocks: dict[int, BlockResult] = {}
@@ -87,8 +88,9 @@ class Journal:
         self.outdated_by: list[Fix] = []  # if any, the earlier run's blocks are all done again
         self.discards: str | None = None  # what the run is that `overwrite` passes over
         self.earlier_files: set[str] = set()  # all the shards that the file named
-        self._path = path
-        self._folder = folder
+        self._file = output.journal
+        self._folder = output.partial
+        self._store = output.store
         self._header: Line = {
             "format": FORMAT,
             "fingerprint": fingerprint.record,
@@ -96,15 +98,15 @@ class Journal:
         }
         self._lines: list[Line] = []
         self._is_written = False
-        if not path.exists():
+        if (text := self._file.read()) is None:
             return
         try:
-            self._resume(fingerprint)
+            self._resume(_parse_lines(text), fingerprint)
         except _CannotResume as problem:
             if not overwrite:
                 raise InputError(
-                    f"{folder} holds an unfinished run {problem}; run that job again to finish "
-                    "it, or pass --overwrite to discard it"
+                    f"{output.place} holds an unfinished run {problem}; run that job again to "
+                    "finish it, or pass --overwrite to discard it"
                 ) from None
             self.discards = str(problem)
 
@@ -125,7 +127,7 @@ class Journal:
         if self.blocks:
             self._rewrite()  # nothing may be appended to a torn line
         else:
-            self._path.unlink(missing_ok=True)
+            self._file.delete()
             self._is_written = False
 
     def commit(self, result: BlockResult) -> None:
@@ -174,8 +176,7 @@ class Journal:
             self._rewrite()
         return True
 
-    def _resume(self, fingerprint: Fingerprint) -> None:
-        lines = _read_lines(self._path)
+    def _resume(self, lines: dict[int, Any], fingerprint: Fingerprint) -> None:
         for line in lines.values():
             with suppress(ValidationError):
                 self.earlier_files |= {shard.file for shard in _Block.model_validate(line).shards}
@@ -222,54 +223,37 @@ class Journal:
         damaged = set()
         for index, shard in shards:
             path = self._folder / shard.file
-            stamp = stamp_of(path)
+            stamp = self._store.stat(path)
             if stamp is None or stamp.size != shard.nbytes:
                 damaged.add(index)
             elif not is_small:
                 self.unread[shard.file] = UnreadShard(index, stamp, shard.sha256)
-            elif checksum(path) != shard.sha256:
+            elif self._store.checksum(path) != shard.sha256:
                 damaged.add(index)
         return sorted(damaged)
 
     def _append(self, line: Line) -> None:
-        with self._writing(self._path, "a") as file:
-            file.write(json.dumps(line) + "\n")
-        sync(self._path)
+        self._file.append(json.dumps(line) + "\n")
 
     def _rewrite(self) -> None:
-        draft = self._path.with_suffix(".tmp")
         lines = [self._header | {"notes": self.notes}, *self._lines]
-        with self._writing(draft, "w") as file:
-            file.writelines(json.dumps(line) + "\n" for line in lines)
-        publish(draft, self._path)
+        self._file.replace("".join(json.dumps(line) + "\n" for line in lines))
         self._is_written = True
 
-    @contextmanager
-    def _writing(self, path: Path, mode: str) -> Iterator[IO[str]]:
-        try:
-            with path.open(mode, encoding="utf-8") as file:
-                yield file
-        except OSError as error:
-            raise RunError(f"cannot write {self._path}: {error.strerror}") from error
 
-
-def noted_day(path: Path) -> date | None:
+def noted_day(output: Output) -> date | None:
     """When the run began. The rows are rendered as on that day, or they would be other data."""
-    for line in _read_lines(path).values() if path.exists() else ():
+    for line in _parse_lines(output.journal.read() or b"").values():
         with suppress(ValidationError):  # `Journal` reports what cannot be read
             if day := _Line.model_validate(line).notes.day:
                 return day
     return None
 
 
-def _read_lines(path: Path) -> dict[int, Any]:
+def _parse_lines(journal: bytes) -> dict[int, Any]:
     """By their numbers, from 1, without the torn ones."""
-    try:
-        texts = path.read_bytes().splitlines()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
     lines = {}
-    for number, text in enumerate(texts, 1):
+    for number, text in enumerate(journal.splitlines(), 1):
         with suppress(ValueError):
             lines[number] = json.loads(text)
     return lines

@@ -7,13 +7,13 @@ from orchestrator.base.progress import Progress
 from orchestrator.base.settings import Job
 from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
-from orchestrator.export.destination import Destination
+from orchestrator.export.output import Output
 from orchestrator.planning.building import make_plan
 from orchestrator.planning.counting import refuse_unmasked
 from orchestrator.planning.gradients import refuse_nothing_held_out
-from orchestrator.planning.hub import ModelSource
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
+from orchestrator.planning.source import ModelSource
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import with_history
 from orchestrator.run.fingerprint import Fingerprint
@@ -50,7 +50,7 @@ class PlannedJob:
 
 @dataclass(kw_only=True)
 class PreparedJob(PlannedJob):
-    destination: Destination
+    destination: Output
     journal: Journal
     progress: Progress
     _has_folder: bool = False
@@ -79,11 +79,9 @@ class PreparedJob(PlannedJob):
         nbytes = self.plan.output_bytes
         if self._has_folder:
             destination.clear(keep=self.journal.files)
-        elif self.journal.blocks or not destination.has_room(nbytes):
+        elif self.journal.blocks or destination.spare_bytes(nbytes, keeps_shards=True) < 0:
             self.take_folder()
-        if destination.activations.exists() and not destination.has_room(
-            destination.still_needed(nbytes)
-        ):
+        if destination.activations.exists() and destination.spare_bytes(nbytes) < 0:
             self.progress.notice(
                 "saved activations are computed again, as the export needs their room"
             )
@@ -153,17 +151,19 @@ def plan_run(
     )
 
 
-def prepare(planned: PlannedJob, destination: Destination, progress: Progress) -> PreparedJob:
+def prepare(planned: PlannedJob, destination: Output, progress: Progress) -> PreparedJob:
     job = planned.job
     source = planned.source
     files = planned.fingerprint.source
     destination.require_space(planned.plan.output_bytes)
     if source.repo is not None:
-        # On a cluster, each worker fetches the shards that it needs.
-        shards = {tensor.file.name for tensor in planned.plan.model_info.checkpoint.stored.values()}
-        source.download(skipped=shards if job.address else ())
+        model_info = planned.plan.model_info
+        on_cluster = job.address is not None
+        progress.notice(
+            *source.provide(model_info.side_files.copied, model_info.shards, on_cluster)
+        )
         files.pin()
-    journal = Journal(destination.journal, destination.partial, planned.fingerprint, job.overwrite)
+    journal = Journal(destination, planned.fingerprint, job.overwrite)
     destination.has_stale_activations = journal.doubts_activations or not journal.blocks
     journal.note(day=planned.day)
     if not files.awaited(journal.source):

@@ -10,8 +10,8 @@ from typing import Any
 
 from orchestrator.base.progress import Progress, duration
 from orchestrator.base.redaction import redact
-from orchestrator.cluster.pool import WorkerPool
-from orchestrator.export.destination import Destination
+from orchestrator.cluster.pool import WorkerPool, WorkersChange
+from orchestrator.export.output import Output
 from orchestrator.planning.bit_choice import describe_choice
 from orchestrator.planning.building import make_plan
 from orchestrator.report import summary
@@ -27,6 +27,7 @@ from orchestrator.run.sizing import Sizing
 from orchestrator.run.upgrade import upgrade_blocks
 from orchestrator.schedules.sensitivity import probe_bits, sweep_bits, swept_batches
 from workers.errors import (
+    ClusterLost,
     GuidanceLost,
     OutOfMemory,
     RunError,
@@ -41,11 +42,12 @@ from workers.protocol import BlockResult, ModuleRecord, Task
 from workers.runtime.device import library_versions
 from workers.runtime.memory import peak_rss_bytes
 from workers.runtime.timeline import Timeline
-from workers.worker import Worker
 
 _LINGER_S = 30
 _EXPLAINED = (
     WorkerLost,
+    WorkersChange,
+    ClusterLost,
     OutOfMemory,
     SnapshotLost,
     GuidanceLost,
@@ -57,7 +59,7 @@ _EXPLAINED = (
 
 def run_job(
     planned: PlannedJob,
-    destination: Destination,
+    destination: Output,
     progress: Progress,
     pool: WorkerPool,
     timeline: Timeline,
@@ -100,6 +102,9 @@ class Run:
         self._resumed = set(self._journal.blocks)
         self._wanted = prepared.unfinished[: self._job.max_blocks]
         self._head: dict[int, BlockResult] = {}
+        self._changes: list[str] = []  # of the workers, for which nothing had failed
+        self._calibrated_by: list[dict[str, Any]] = []  # if some of them were given back
+        pool.can_restart = True
 
     def execute(self) -> dict[str, Any]:
         """Returns the report. A complete export has yet to be published."""
@@ -123,6 +128,9 @@ class Run:
                     self._task = self._guiding.guided(self._task, self._sizing.batches())
             with self._timeline.phase("calibrate"), self._suspecting_shards():
                 self._calibrate()
+            if self._pool.given_back:  # the others cannot form a ring without them
+                self._calibrated_by = self._worker_reports()
+                return None
             return self._pause() if self._prepared.unfinished else self._export()
         except OutOfMemory as error:
             self._progress.notice(f"a worker ran out of memory, so {self._sizing.shrink(error)}")
@@ -138,8 +146,14 @@ class Run:
             self._checks.accept_touched(error)
             self._count_restart(error)
             self._redo_dropped()
+        except WorkersChange as change:
+            self._changes.append(str(change))
+            self._progress.say(str(change))
         except (WorkerLost, WorkerCrashed) as error:
-            self._count_restart(error)
+            verdict = self._pool.blame()
+            self._count_restart(error, verdict.is_one_device)
+            if verdict.left_out:
+                self._progress.notice(f"{verdict.left_out} keeps failing, and is left out")
         return None
 
     @contextmanager
@@ -154,8 +168,8 @@ class Run:
                 self._checks.blame_shards()
             raise
 
-    def _count_restart(self, error: RunError) -> None:
-        self._restarts.allow(error, len(self._journal.blocks))
+    def _count_restart(self, error: RunError, is_one_device: bool = False) -> None:
+        self._restarts.allow(error, len(self._journal.blocks), is_one_device)
         causes = self._restarts.causes
         self._progress.notice(f"restart {len(causes)}: {causes[-1]}")
 
@@ -178,7 +192,9 @@ class Run:
         self._prepared.admit()
         self._destination.announce_replacement()
         inbox = self._destination.open_inbox()
-        self._reach_output = pool.open_output(self._destination.partial, inbox)
+        self._reach_output = pool.open_output(
+            self._destination.partial, inbox, self._destination.bucket
+        )
         self._checks.start()
         nodes = len(set(pool.nodes))
         self._progress.say(f"workers: {pool.size} x {pool.device} on {nodes} node(s)")
@@ -275,15 +291,22 @@ class Run:
         results = self._journal.blocks | self._head
         return [module for index in sorted(results) for module in results[index].modules]
 
+    def _worker_reports(self) -> list[dict[str, Any]]:
+        cuts = self._prepared.schedule.cuts
+        slots = self._pool.slots()
+        workers = self._pool.summaries()
+        for rank, worker in workers.items():
+            worker["node"] = slots[rank].node[:8] or "driver"
+            worker["reaches_output"] = self._reach_output[rank]
+            worker["segments"] = sorted({bisect(cuts, each["block"]) for each in worker["traffic"]})
+            self._progress.notice(*(f"worker {rank}: {each}" for each in worker.pop("notices")))
+        return list(workers.values())
+
     def _report(self, status: str) -> dict[str, Any]:
         prepared = self._prepared
-        workers = self._pool.call_all(Worker.summary)
+        latest = self._worker_reports()
+        workers = self._calibrated_by or latest
         cuts = prepared.schedule.cuts
-        places = zip(workers, self._pool.slots(), self._reach_output, strict=True)
-        for worker, slot, direct in places:
-            worker |= {"node": slot.node[:8] or "driver", "reaches_output": direct}
-            worker["segments"] = sorted({bisect(cuts, each["block"]) for each in worker["traffic"]})
-            self._progress.notice(*(f"worker {worker['rank']}: {n}" for n in worker.pop("notices")))
         seconds = {**self._timeline.seconds, "total": time.perf_counter() - self._started}
         report = {
             "format": 1,
@@ -304,6 +327,7 @@ class Run:
             "seconds": {phase: round(value, 3) for phase, value in seconds.items()},
             "driver_peak_rss_bytes": peak_rss_bytes(),
             "workers": workers,
+            "worker_changes": self._changes,
             "job": job_record(prepared),
             "precisions": self._journal.notes.get("precisions"),
             **summary.model_figures(prepared.plan, self._modules),

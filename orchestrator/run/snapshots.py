@@ -2,19 +2,18 @@
 
 import hashlib
 import json
-import stat
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 
 from orchestrator.data.samples import Inputs
-from orchestrator.export.destination import Destination
+from orchestrator.export.output import Output
 from orchestrator.planning.plan import Plan
 from orchestrator.schedules.schedule import Snapshot, SnapshotFiles
 from workers.errors import SnapshotLost
 from workers.passes.snapshots.saver import Pace, Saved, file_name
 from workers.protocol import Task
 from workers.runtime.device import library_versions
-from workers.storage.store import DISK
+from workers.storage.uploader import is_named
 
 _INDEX = "index.json"
 _LAYOUT_VERSION = 1
@@ -38,12 +37,12 @@ def snapshot_layout(task: Task, batches: list[Inputs]) -> str:
     return hashlib.sha256(json.dumps(layout).encode()).hexdigest()
 
 
-def has_snapshots(destination: Destination, task: Task, batches: list[Inputs]) -> bool:
+def has_snapshots(destination: Output, task: Task, batches: list[Inputs]) -> bool:
     """Whether an earlier run saved activations of just these micro-batches."""
     if destination.has_stale_activations:
         return False
     try:
-        stored = json.loads((destination.activations / _INDEX).read_bytes())["layout"]
+        stored = json.loads(destination.store.read_all(destination.activations / _INDEX))["layout"]
     except (OSError, ValueError, KeyError, TypeError):  # opening them reports any damage
         return False
     return stored == snapshot_layout(task, batches)
@@ -52,7 +51,7 @@ def has_snapshots(destination: Destination, task: Task, batches: list[Inputs]) -
 class Snapshots:
     """A snapshot is a block's inputs. It holds only for the `layout` that it was taken under."""
 
-    def __init__(self, destination: Destination, layout: str, numbers: Collection[int]) -> None:
+    def __init__(self, destination: Output, layout: str, numbers: Collection[int]) -> None:
         """Each has a file for each of the `numbers`."""
         self.folder = destination.activations
         self._layout = layout
@@ -63,7 +62,7 @@ class Snapshots:
         if destination.has_stale_activations:
             return
         try:
-            if self._index.exists():
+            if destination.store.stat(self._index) is not None:
                 self.by_block = self._read_index(set(numbers))
         except SnapshotLost as error:
             self.damage = str(error)
@@ -82,7 +81,6 @@ class Snapshots:
             self._destination.reject(file_name(block, "*"))
             return
         files = {number: saved for part in parts for number, saved in (part or {}).items()}
-        self.folder.mkdir(exist_ok=True)
         for saved in files.values():
             self._destination.adopt(saved.file, self.folder)
         self.by_block[block] = files
@@ -98,10 +96,10 @@ class Snapshots:
         if stale:
             self._record()
         for saved in (each for files in stale for each in files.values()):
-            DISK.delete(self.folder / saved.file)
+            self._destination.store.delete(self.folder / saved.file)
 
     def _read_index(self, numbers: set[int]) -> dict[int, SnapshotFiles]:
-        stored = json.loads(self._index.read_bytes())
+        stored = json.loads(self._destination.store.read_all(self._index))
         if stored["layout"] != self._layout:
             return {}
         by_block = {
@@ -113,17 +111,18 @@ class Snapshots:
                 raise ValueError("not the files of one block's inputs")
             for number, saved in files.items():
                 # These files are read and later deleted, so the index may name no others.
-                if saved.file != file_name(block, number) or type(saved.nbytes) is not int:
+                is_ours = is_named(saved.file, file_name(block, number))
+                if not is_ours or type(saved.nbytes) is not int:
                     raise ValueError("not a snapshot's file")
                 self._require_whole(saved)
         return by_block
 
     def _require_whole(self, saved: Saved) -> None:
         try:
-            status = (self.folder / saved.file).lstat()
+            nbytes = self._destination.size_of(self.folder / saved.file)
         except OSError as error:
             raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
-        if not stat.S_ISREG(status.st_mode) or status.st_size != saved.nbytes:
+        if nbytes != saved.nbytes:
             raise SnapshotLost(f"{saved.file} is damaged")
 
     def _record(self) -> None:
@@ -132,4 +131,4 @@ class Snapshots:
             for block, files in self.by_block.items()
         }
         text = json.dumps({"layout": self._layout, "blocks": blocks})
-        DISK.put(self._index, [text.encode()], replaces=DISK.stat(self._index), durable=True)
+        self._destination.save(self._index, text.encode())

@@ -41,7 +41,7 @@ class SourceRecord(BaseModel):
     """What a journal's notes and a report keep of their source."""
 
     source_files: dict[str, FileRecord] | None = None
-    # "revision COMMIT" for the Hub. The first release kept one digest of all the weights here.
+    # The `pin` of a Hub model or a bucket's. The first release kept one digest of all weights here.
     contents: str = ""
 
 
@@ -85,12 +85,14 @@ class SourceFiles:
 
     @property
     def unread(self) -> dict[Path, Stamp]:
-        """Those that lack a checksum. A Hub model needs none, as its commit names its contents."""
+        """Those that lack a checksum. A remote model needs none, as its version is pinned."""
         return {p: s for p, s in self.stamps.items() if p not in self.checksums and not self.repo}
 
     @property
     def version(self) -> str:
         """It is the same only for the very same files, untouched."""
+        if self.repo is not None:  # on another node, the same revision has other stamps
+            return self._digest(self.repo.pin)
         return self._digest(sorted((self._name(p), stamp) for p, stamp in self.stamps.items()))
 
     @property
@@ -103,7 +105,7 @@ class SourceFiles:
     def record(self) -> dict[str, Any]:
         """A `SourceRecord`."""
         if self.repo is not None:
-            return {"contents": f"revision {self.repo.revision}"}
+            return {"contents": self.repo.pin}
         files = {
             self._name(path): {"stamp": list(stamp), "sha256": self.checksums.get(path)}
             for path, stamp in sorted(self.stamps.items())
@@ -159,9 +161,7 @@ class SourceFiles:
         return f"model ({some(changes)})" if changes else None
 
     def _is_digest(self, record: SourceRecord) -> bool:
-        return (
-            not self.repo and bool(record.contents) and not record.contents.startswith("revision")
-        )
+        return not self.repo and bool(record.contents) and " " not in record.contents
 
     def _paths(self) -> list[Path]:
         patterns = [*_LOADED, "*.py"] if "auto_map" in self._config else _LOADED

@@ -14,6 +14,8 @@ def upgrade_blocks(prepared: PreparedJob, pool: WorkerPool, resumed: set[int]) -
     """Each is committed again under new names, so its old shards serve until then."""
     folder = prepared.destination.partial
     journal = prepared.journal
+    if prepared.destination.bucket is not None:  # no version wrote such blocks to one
+        return
     forms = {index: _outdated(prepared, index) for index in sorted(resumed)}
     if not (outdated := [index for index, kinds in forms.items() if any(kinds)]):
         return

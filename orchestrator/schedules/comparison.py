@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.samples import Samples
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.source import ModelSource
 from orchestrator.schedules.finite import require_finite
 from orchestrator.schedules.ring import run_ring
 from workers.errors import InputError, RunError
@@ -31,10 +31,10 @@ class Comparison:
             raise InputError(f"{original.folder} has no language-model head to evaluate")
         input_schemes(original.checkpoint)
 
-    def admit(self, folder: Path) -> ModelInfo:
+    def admit(self, source: ModelSource) -> ModelInfo:
         """Refuse a checkpoint that is not a version of the original."""
         original = self._original
-        candidate = ModelInfo(folder, original.trust_remote_code).check()
+        candidate = ModelInfo(source, original.trust_remote_code).check()
         input_schemes(candidate.checkpoint)
         for what, of in (
             ("blocks", lambda model_info: len(model_info.traits.blocks)),
@@ -42,7 +42,7 @@ class Comparison:
         ):
             if of(candidate) != of(original):
                 raise InputError(
-                    f"{folder} has {of(candidate)} {what} and {original.folder} has "
+                    f"{source.place} has {of(candidate)} {what} and {original.source.place} has "
                     f"{of(original)}, so they cannot be compared"
                 )
         return candidate

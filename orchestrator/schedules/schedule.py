@@ -29,6 +29,12 @@ class Snapshot(NamedTuple):
     parts: list[SnapshotFiles | None]
 
 
+class Idle(NamedTuple):
+    """A group that has done all of its work, while others may not have."""
+
+    ranks: list[int]
+
+
 @dataclass(frozen=True)
 class BlockRange:
     """Consecutive blocks that are taken in one go, from a cut or from a snapshot."""
@@ -118,7 +124,7 @@ class Schedule(ABC):
     @abstractmethod
     def run(
         self, pool: WorkerPool, plan: Plan, task: Task, batches: list[Inputs], work: RemainingWork
-    ) -> Iterator[BlockResult | Snapshot]:
+    ) -> Iterator[BlockResult | Snapshot | Idle]:
         """Yield each wanted block's result, and each snapshot, once it is written."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.cluster.remote import Remote, Ticket
 from orchestrator.data.samples import Inputs
-from orchestrator.schedules.schedule import BlockRange, RemainingWork, Snapshot
+from orchestrator.schedules.schedule import BlockRange, Idle, RemainingWork, Snapshot
 from orchestrator.schedules.segments import to_least_loaded
 from workers.model.targets import BlockPlan
 from workers.passes.sequential.role import PROBE, SequentialPass
@@ -91,6 +91,10 @@ class GroupCalls:
             if each.start != cut:
                 self._load(each.start)
             self._calibrate(each)
+
+    def finish(self, group: int) -> None:
+        """After all of its segments."""
+        self._await(Idle, group, Call(SequentialPass.finish))
 
     def _load(self, block: int) -> None:
         for number, rank in self.holders.items():

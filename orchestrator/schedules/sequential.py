@@ -13,7 +13,7 @@ from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.timing import block_cost
 from orchestrator.forecast.workload import Workload
 from orchestrator.planning.plan import Plan
-from orchestrator.schedules.schedule import RemainingWork, Schedule, Snapshot
+from orchestrator.schedules.schedule import Idle, RemainingWork, Schedule, Snapshot
 from orchestrator.schedules.segment_calls import GroupCalls, SegmentWork
 from orchestrator.schedules.segments import (
     balanced,
@@ -72,7 +72,7 @@ class Sequential(Schedule):
 
     def run(
         self, pool: WorkerPool, plan: Plan, task: Task, batches: list[Inputs], work: RemainingWork
-    ) -> Iterator[BlockResult | Snapshot]:
+    ) -> Iterator[BlockResult | Snapshot | Idle]:
         groups = self.groups(pool.nodes)
         segments = self._segment_work(len(plan.blocks), work)
         role = pool.assign(SequentialPass)(task, plan.steps, groups, self.cuts[-1])
@@ -88,6 +88,8 @@ class Sequential(Schedule):
             parts = [part for _, part in sorted(arrived.pop((kind, index)).items())]
             if kind is Snapshot:
                 yield Snapshot(index, parts)
+            elif kind is Idle:
+                yield Idle(groups[index])
             elif None not in parts:
                 written = [shard for each in parts for shard in each.shards]
                 yield BlockResult(index, written, [m for each in parts for m in each.modules])
@@ -102,6 +104,8 @@ class Sequential(Schedule):
         for at, segment in enumerate(segments):
             receiver = takers[at + 1] if segment.forwards else takers[at]
             takers[at].submit(segment, at - 1 in sent, receiver)
+        for at, group in enumerate(groups if len(groups) > 1 else ()):
+            group.finish(at)
 
     def _segment_work(self, blocks: int, work: RemainingWork) -> list[SegmentWork]:
         """The segments that have blocks to calibrate, or that a later one needs a forward of."""

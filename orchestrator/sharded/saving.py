@@ -28,8 +28,8 @@ def save(
 ) -> None:
     model_info = owners.model_info
     destination = Destination(out, overwrite, [], owners.scratch_dir)
-    destination.set_source(model_info.folder)
-    if destination.journal.exists():
+    destination.set_source(model_info.source)
+    if destination.journal.read() is not None:
         raise InputError(f"{destination.partial} holds an unfinished run; choose another folder")
     owners.listing.require_unchanged()
     owners.weights(fresh=True)

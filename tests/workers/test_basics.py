@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from workers.errors import InputError
+from workers.runtime import memory
 from workers.runtime.memory import free_host_bytes
 from workers.runtime.sizes import parse_size
 
@@ -38,3 +39,38 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path):
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(text)
     assert free_host_bytes(tmp_path) == 500
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/slurm/job_7/step_0",
+            {"slurm/job_7/memory.max": "1000", "slurm/job_7/step_0/memory.max": "max"}
+            | {"slurm/cpu.max": "max 100000", "slurm/job_7/cpu.max": "300000 100000"},
+        ),
+        (
+            "4:memory:/slurm/job_7/step_0\n3:cpu,cpuacct:/slurm/job_7",
+            {"memory/slurm/job_7/memory.limit_in_bytes": "1000"}
+            | {"cpu/cpu.cfs_quota_us": "-1", "cpu/slurm/job_7/cpu.cfs_quota_us": "300000"}
+            | {"cpu/cpu.cfs_period_us": "100000", "cpu/slurm/job_7/cpu.cfs_period_us": "100000"},
+        ),
+    ],
+)
+def test_a_slurm_jobs_limits_are_found_above_its_own_group(
+    tmp_path, monkeypatch, membership, files
+):
+    for name, text in (files | {"cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    assert (memory.total_host_bytes(tmp_path), memory.usable_cores(tmp_path)) == (1000, 3)
+
+
+@pytest.mark.parametrize(("variable", "threads"), [("3", 3), ("3,1", 3), ("99", 8), ("", 8)])
+def test_a_worker_keeps_to_the_users_limit_on_threads(run, tiny, monkeypatch, variable, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr("workers.worker.usable_cores", lambda: 8)
+    report = run(tiny(), data=None, method="rtn", threads=None)[1]
+    assert report["workers"][0]["threads"] == threads

@@ -102,13 +102,13 @@ class Channel:
 
     def link_gpus(self, device: torch.device) -> None:
         """Use NCCL if this is a GPU and that works, and else say so."""
-        if self.size == 1 or device.type != "cuda":
-            return
+        if self.size > 1 and device.type == "cuda" and (obstacle := self.use_nccl(device)):
+            log.warning("tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle)
+
+    def use_nccl(self, device: torch.device) -> str | None:
         assert self._store is not None
         store = dist.PrefixStore(self._name, self._store)
-        nccl = partial(Nccl, store, self.rank, self.size, device, TIMEOUT, self.host)
-        if obstacle := self.use_link(nccl):
-            log.warning("tensors travel through gloo, which is slower, as NCCL fails: %s", obstacle)
+        return self.use_link(partial(Nccl, store, self.rank, self.size, device, TIMEOUT, self.host))
 
     def use_link(self, make: Callable[[], Link]) -> str | None:
         """Send large tensors by this link if it works for every worker; else say why not."""

@@ -5,48 +5,69 @@ import os
 import resource
 import sys
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
 
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+_CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MEMORY_FILES = (
+    ("memory.max", "memory.current"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 )
+_QUOTA_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
 
-def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Free memory, within a container's limit where that is below the machine's."""
+def free_host_bytes(cgroup: Path = _CGROUP) -> int:
+    """Free memory, within a container's or a Slurm job's limit where that is less."""
     free = psutil.virtual_memory().available
-    for limit_file, used_file, stat_file in _CGROUP_FILES:
+    for folder, (limit_file, used_file) in product(_groups(cgroup, "memory"), _MEMORY_FILES):
         try:
-            limit = int((cgroup / limit_file).read_text())
-            used = int((cgroup / used_file).read_text())
-            stat = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
+            limit = int((folder / limit_file).read_text())
+            used = int((folder / used_file).read_text())
+            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
         except (OSError, ValueError):  # no such controller, or the limit is "max"
             continue
-        page_cache = int(stat.get("inactive_file", 0)) + int(stat.get("active_file", 0))
+        kinds = ("inactive_file", "active_file")
+        page_cache = sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
         free = min(free, limit - used + page_cache)
     return max(free, 0)
 
 
-def total_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The machine's memory, or a container's limit where that is less."""
+def total_host_bytes(cgroup: Path = _CGROUP) -> int:
+    """The machine's memory, or a container's or a Slurm job's limit where that is less."""
     total = psutil.virtual_memory().total
-    for limit_file, _, _ in _CGROUP_FILES:
+    for folder, (limit_file, _) in product(_groups(cgroup, "memory"), _MEMORY_FILES):
         with suppress(OSError, ValueError):  # no such controller, or the limit is "max"
-            total = min(total, int((cgroup / limit_file).read_text()))
+            total = min(total, int((folder / limit_file).read_text()))
     return total
 
 
-def usable_cores() -> int:
-    """The cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def usable_cores(cgroup: Path = _CGROUP) -> int:
+    """The cores this process may run on, or as many as its share of their time comes to."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    for folder, files in product(_groups(cgroup, "cpu"), _QUOTA_FILES):
+        with suppress(OSError, ValueError):  # no such controller, or the quota is "max"
+            quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+            cores = min(cores, max(1, quota // period)) if quota > 0 else cores
+    return cores
+
+
+def _groups(cgroup: Path, controller: str) -> list[Path]:
+    """This process's control group and all above it, in both versions. Each may set a limit."""
+    folders = [cgroup, cgroup / controller]
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            top = cgroup / controller if controllers else cgroup
+            own = Path(name.lstrip("/"))
+            folders += [top / each for each in (own, *own.parents)]
+    return list(dict.fromkeys(folders))
 
 
 def peak_rss_bytes() -> int:

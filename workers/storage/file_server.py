@@ -12,6 +12,7 @@ import socket
 import threading
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
@@ -21,6 +22,7 @@ from typing import Concatenate
 
 from workers.errors import RunError, WorkerLost
 from workers.runtime.call import Args, Call, Result
+from workers.storage.credentials import AwsKeys, aws_keys
 from workers.storage.durable import Stamp, checksum, require_unchanged, stamp_of
 from workers.storage.hashing import OnChecksum
 from workers.storage.job_files import JobFiles
@@ -48,9 +50,15 @@ class FileService:
         self._on_checksum = on_checksum
         self._checksums: dict[tuple[Path, Stamp], str] = {}
         self._hashing = threading.Lock()
+        self.leaving: set[int] = set()
+        self._copies: dict[tuple[str, Path, Stamp], Future[str]] = {}
 
     def heartbeat(self, rank: int, advancing: bool) -> None:
         self._on_heartbeat(rank, advancing)
+
+    def leave(self, rank: int) -> None:
+        """This worker has been told to end."""
+        self.leaving.add(rank)
 
     def hashed(self, path: Path, stamp: Stamp, sha256: str | None) -> None:
         """A checksum that was taken beside the run."""
@@ -62,9 +70,10 @@ class FileService:
         """To test the link."""
         return bytes(min(length, PIECE_BYTES))
 
-    def download(self, path: Path) -> tuple[Path, Stamp | None]:
-        cached = self._files.download(path)
-        return cached, stamp_of(cached)
+    def aws_keys(self) -> AwsKeys:
+        if not self._files.lends_credentials:
+            raise RunError("the driver lends no credentials, as this job has no bucket")
+        return aws_keys()
 
     def stat(self, path: Path) -> Stamp | None:
         return stamp_of(self._files.readable(path))
@@ -82,9 +91,21 @@ class FileService:
                 self.hashed(path, stamp, sha256)
         return self._checksums[path, stamp]
 
+    def copy_checksum(self, copy: tuple[str, Path, Stamp]) -> str | None:
+        """Of a file on a worker's node. The first to ask gets None, and calls `copy_hashed`."""
+        promise = self._copies.setdefault(copy, ours := Future[str]())
+        return None if promise is ours else promise.result()
+
+    def copy_hashed(self, copy: tuple[str, Path, Stamp], sha256: str) -> None:
+        self._copies[copy].set_result(sha256)
+
     def read(self, path: Path, offset: int, length: int, stamp: Stamp | None) -> tuple[bytes, int]:
         """One piece, and its CRC."""
         self._files.readable(path)
+        if path in self._files.remote:
+            origin, name = self._files.remote[path]
+            origin.read_into(name, offset, piece := memoryview(bytearray(min(length, PIECE_BYTES))))
+            return bytes(piece), zlib.crc32(piece)
         try:
             with path.open("rb") as file:
                 file.seek(offset)

@@ -4,12 +4,14 @@ import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
-from workers.errors import WorkerLost
-from workers.storage.durable import Stamp, stamp_of
+from workers.errors import RunError, WorkerLost
+from workers.storage.durable import Stamp
+from workers.storage.store import ReadOnlyStore
 
-_PIECE_BYTES = 8 << 20
+StoreOf = Callable[[Path], ReadOnlyStore]
 # Given a file, its version and its SHA-256, which is None if that version could not be read.
 OnChecksum = Callable[[Path, Stamp, str | None], None]
 
@@ -17,7 +19,10 @@ OnChecksum = Callable[[Path, Stamp, str | None], None]
 class Hasher:
     """Reads the files in order, until it is stopped."""
 
-    def __init__(self, stamps: Mapping[Path, Stamp], on_checksum: OnChecksum) -> None:
+    def __init__(
+        self, stamps: Mapping[Path, Stamp], on_checksum: OnChecksum, store_of: StoreOf
+    ) -> None:
+        self._store_of = store_of
         self._stopped = False
         arguments = (stamps, on_checksum)
         threading.Thread(target=self._run, args=arguments, name="checksums", daemon=True).start()
@@ -35,10 +40,10 @@ class Hasher:
 
     def _checksum(self, path: Path, stamp: Stamp) -> str | None:
         digest = hashlib.sha256()
+        store = self._store_of(path)
         try:
-            with path.open("rb") as file:
-                while not self._stopped and (piece := file.read(_PIECE_BYTES)):
-                    digest.update(piece)
-        except OSError:
+            for piece in takewhile(lambda _: not self._stopped, store.pieces(path)):
+                digest.update(piece)
+            return digest.hexdigest() if store.stat(path) == stamp else None
+        except (OSError, RunError):
             return None
-        return digest.hexdigest() if stamp_of(path) == stamp else None

@@ -166,14 +166,18 @@ def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTens
     return tensors
 
 
+def read_headers(paths: list[Path], store: ReadOnlyStore) -> list[dict[str, StoredTensor]]:
+    with ThreadPoolExecutor(1 if store is DISK else _REQUESTS) as pool:
+        return list(pool.map(lambda path: read_header(path, store), paths))
+
+
 def _read_shards(index: Path, store: ReadOnlyStore) -> dict[str, StoredTensor]:
     listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
         raise InputError(f"{index} has no weight_map from tensor names to files")
     tensors: dict[str, StoredTensor] = {}
     names = sorted(set(listed.values()))
-    with ThreadPoolExecutor(1 if store is DISK else _REQUESTS) as pool:
-        headers = list(pool.map(lambda name: read_header(index.parent / name, store), names))
+    headers = read_headers([index.parent / name for name in names], store)
     for file, found in zip(names, headers, strict=True):
         tensors |= {name: each for name, each in found.items() if listed.get(name, file) == file}
     if absent := [name for name in listed if name not in tensors]:

@@ -1,20 +1,37 @@
 """One revision of a model on the Hugging Face Hub."""
 
-import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from workers.errors import RunError
+from workers.storage import retries
+from workers.storage.origin import Origin, in_pieces
+from workers.storage.retries import Answer, Setback, stall_seconds, without_secrets
+
+
+class _AskAgain(OSError):
+    """An answer came, but not the bytes."""
 
 
 @dataclass(frozen=True)
-class HubRepo:
+class HubRepo(Origin):
+    kind = "hub"
     name: str
-    revision: str  # a commit, so that every node gets the same bytes
+    revision: str  # a commit
     endpoint: str
     token: str | None = field(repr=False)
+    # The signed address that each file redirects to. Only redirects count toward the Hub's limit,
+    # which a large model's 100,000 tensors would pass many times.
+    _locations: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def pin(self) -> str:
+        return f"revision {self.revision}"
 
     def download(self, file: str) -> Path:
         """The file's place in this node's cache."""
@@ -27,43 +44,49 @@ class HubRepo:
             return self._download(file)
         return None
 
+    def cached(self, file: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.name, file, revision=self.revision)
+        return Path(found) if isinstance(found, str) else None
+
     def size(self, file: str) -> int | None:
-        """None if the revision has no such file."""
         from huggingface_hub import get_hf_file_metadata
 
         with self._explained(file), _unless_absent():
-            url = self._url(file)
-            return get_hf_file_metadata(url, token=self.token, endpoint=self.endpoint).size
+            ask = partial(get_hf_file_metadata, self._url(file), self.token, stall_seconds())
+            return patiently(partial(ask, endpoint=self.endpoint)).size
         return None
 
-    def read(self, file: str, offset: int, length: int) -> bytes:
-        from huggingface_hub import constants, utils
+    def read_into(self, file: str, offset: int, out: memoryview) -> None:
+        with self._explained(file):
+            in_pieces(lambda *piece: patiently(partial(self._read, file, *piece)), offset, out)
 
-        headers = utils.build_hf_headers(token=self.token)
-        headers["Range"] = f"bytes={offset}-{offset + length - 1}"
-        options = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-        with (
-            self._explained(file),
-            utils.http_stream_backoff("GET", self._url(file), headers=headers, **options) as answer,  # type: ignore[arg-type]
-        ):
+    def _read(self, file: str, offset: int, out: memoryview) -> int:
+        from huggingface_hub import utils
+
+        location = self._locations.get(file)
+        url = location or self._url(file)
+        headers = utils.build_hf_headers(token=False if location else self.token)
+        headers["Range"] = f"bytes={offset}-{offset + len(out) - 1}"
+        headers["Accept-Encoding"] = "identity"
+        session = utils.get_session()
+        with session.stream("GET", url, headers=headers, timeout=stall_seconds()) as answer:
+            if location and answer.is_error and answer.status_code not in retries.BUSY:
+                self._locations.pop(file, None)
+                raise _AskAgain("its address has expired")
             utils.hf_raise_for_status(answer)
+            if urlsplit(str(answer.url)).netloc != urlsplit(self.endpoint).netloc:
+                self._locations[file] = str(answer.url)
             skip = 0 if answer.status_code == 206 else offset  # a mirror may ignore the range
-            data = bytearray()
-            for piece in answer.iter_bytes():
-                data += piece[skip:]
-                skip = max(0, skip - len(piece))
-                if len(data) >= length:
-                    break
-            return bytes(data[:length])
+            _fill(out, answer.iter_bytes(), skip)
+        return len(out)
 
     def _download(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        return Path(
-            hf_hub_download(
-                self.name, file, revision=self.revision, endpoint=self.endpoint, token=self.token
-            )
-        )
+        download = partial(hf_hub_download, self.name, file, revision=self.revision)
+        return Path(patiently(partial(download, endpoint=self.endpoint, token=self.token)))
 
     def _url(self, file: str) -> str:
         from huggingface_hub import hf_hub_url
@@ -79,6 +102,29 @@ class HubRepo:
             raise RunError(f"cannot fetch {file} of {self.name} from the Hub: {cause}") from None
 
 
+def patiently(request: Callable[[], Answer]) -> Answer:
+    from huggingface_hub import constants
+
+    return retries.retrying(request, constants.ENDPOINT, setback_of)
+
+
+def setback_of(error: BaseException) -> Setback | None:
+    from huggingface_hub import errors, utils
+
+    for each in (error, error.__cause__):
+        if isinstance(each, errors.HfHubHTTPError) and each.response.status_code in retries.BUSY:
+            headers = each.response.headers
+            limit = utils.parse_ratelimit_headers(headers)
+            if limit is not None and not limit.remaining:
+                return Setback(limit.reset_in_seconds)
+            asked = headers.get("Retry-After", "")
+            return Setback(int(asked) if asked.isdecimal() else 0)
+        kinds = {kind.__name__ for kind in type(each).__mro__}  # the HTTP library has changed names
+        if "TransportError" in kinds:
+            return Setback(is_unreachable=bool(kinds & {"ConnectError", "ConnectTimeout"}))
+    return Setback() if isinstance(error, _AskAgain) or "Consistency check" in str(error) else None
+
+
 def is_not_found(error: BaseException) -> bool:
     """A mirror's 404 may lack the Hub's error code, and the client then blames the connection."""
     from huggingface_hub import errors
@@ -89,6 +135,23 @@ def is_not_found(error: BaseException) -> bool:
     )
 
 
+def _fill(out: memoryview, body: Iterator[bytes], skip: int) -> None:
+    deadline = time.monotonic() + retries.PIECE_S * (1 + skip / len(out))
+    is_whole_file = skip > 0
+    done = 0
+    for data in body:
+        wanted = memoryview(data)[skip : skip + len(out) - done]
+        out[done : done + len(wanted)] = wanted
+        done += len(wanted)
+        is_whole_file |= len(wanted) < len(data)
+        skip = max(0, skip - len(data))
+        # A body that is read to its end leaves the connection open for the next.
+        if (done == len(out) and is_whole_file) or time.monotonic() > deadline:
+            break
+    if done < len(out):
+        raise _AskAgain(f"only {done:,} of {len(out):,} bytes came")
+
+
 @contextmanager
 def _unless_absent() -> Iterator[None]:
     try:
@@ -96,10 +159,3 @@ def _unless_absent() -> Iterator[None]:
     except OSError as error:
         if not is_not_found(error):
             raise
-
-
-def without_secrets(error: Exception, token: str | None) -> str:
-    """An error's first line. A redirect's address is signed, so queries are left out too."""
-    text = str(error).replace(token, "<token>") if token else str(error)
-    line = next(iter(text.strip().splitlines()), type(error).__name__)
-    return re.sub(r"(?<=\S)\?\S+|(?<=://)[^/\s]+@", "", line)

@@ -4,15 +4,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workers.errors import RunError
-from workers.storage.hub import HubRepo
+from workers.storage.origin import Origin
 
 
 @dataclass
 class JobFiles:
     sources: set[Path] = field(default_factory=set)  # by these very names, as they may be links
-    on_hub: dict[Path, tuple[HubRepo, str]] = field(default_factory=dict)  # and not yet here
+    remote: dict[Path, tuple[Origin, str]] = field(default_factory=dict)  # and not here
     results: Path | None = None  # all that is in this folder may be read
     inbox: Path | None = None  # the one folder that may be written
+    lends_credentials: bool = False  # the job reads or writes an S3 bucket
 
     def readable(self, path: Path) -> Path:
         is_result = _is_inside(path, self.results) or _is_inside(path, self.inbox)
@@ -20,13 +21,6 @@ class JobFiles:
 
     def writable(self, path: Path) -> Path:
         return _allowed(path, _is_inside(path, self.inbox))
-
-    def download(self, path: Path) -> Path:
-        """The file's place in this node's cache."""
-        repo, name = self.on_hub[_allowed(path, path in self.on_hub)]
-        cached = repo.download(name)
-        self.sources.add(cached)
-        return cached
 
 
 def _is_inside(path: Path, folder: Path | None) -> bool:

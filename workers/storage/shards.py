@@ -1,5 +1,6 @@
 """Writing shards: each is synced and then renamed, so a file with its name is whole."""
 
+import hashlib
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
@@ -9,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
 from workers.errors import RunError, some
 from workers.runtime.copies import Copier
 from workers.runtime.finite import is_sound
+from workers.storage.bucket import Bucket, unique_mark
 from workers.storage.durable import checksum, publish
 
 SHARD_BYTES = 512 << 20
+_METADATA = {"format": "pt"}
 
 
 @dataclass(frozen=True)
@@ -80,14 +83,14 @@ class ShardWriter:
     def _flush(self) -> None:
         if not self._waiting:
             return
-        save = partial(self._save, self._written.result(), self._waiting, self._landed)
+        write = partial(self._save, self._written.result(), self._waiting, self._landed)
         self._waiting = {}
         self._waiting_bytes = 0
         if self.thread is None:
             self._written = Future()
-            self._written.set_result(save())
+            self._written.set_result(write())
         else:
-            self._written = self.thread.submit(save)
+            self._written = self.thread.submit(write)
 
     def _save(self, earlier: list[Shard], tensors: dict[str, Tensor], landed: Any) -> list[Shard]:
         if self.copier is not None:
@@ -96,10 +99,17 @@ class ShardWriter:
         if unsound := [name for name, tensor in tensors.items() if not is_sound(name, tensor)]:
             raise RunError(f"{some(unsound)} holds NaN or infinity, so it cannot be exported")
         part = f"-{len(earlier)}" if earlier else ""
-        path = self.folder / f"{self.stem}{part}.safetensors"
+        shard = self._write(f"{self.stem}{part}", tensors)
+        if self.on_written is not None:
+            self.on_written(shard)
+        return [*earlier, shard]
+
+    def _write(self, stem: str, tensors: dict[str, Tensor]) -> Shard:
+        """It empties `tensors` as soon as it can."""
+        path = self.folder / f"{stem}.safetensors"
         draft = path.with_name(f"{path.name}.tmp")
         try:
-            save_file(tensors, draft, metadata={"format": "pt"})
+            save_file(tensors, draft, metadata=_METADATA)
             # safetensors makes its files private; a server may run as another user.
             with suppress(OSError):  # some mounts fix all files' modes
                 draft.chmod(self.folder.stat().st_mode & 0o666)
@@ -108,10 +118,21 @@ class ShardWriter:
             draft.unlink(missing_ok=True)
             raise RunError(f"cannot write {path}: {error}") from error
         tensors.clear()
-        shard = Shard(path.name, path.stat().st_size, checksum(path))
-        if self.on_written is not None:
-            self.on_written(shard)
-        return [*earlier, shard]
+        return Shard(path.name, path.stat().st_size, checksum(path))
+
+
+@dataclass(eq=False, kw_only=True)
+class BucketShardWriter(ShardWriter):
+    """A shard goes from memory to its last place, under a name that no other ever has."""
+
+    bucket: Bucket
+
+    def _write(self, stem: str, tensors: dict[str, Tensor]) -> Shard:
+        data = save(tensors, metadata=_METADATA)
+        tensors.clear()
+        name = f"{stem}-{unique_mark()}.safetensors"
+        self.bucket.put(self.folder / name, [data])
+        return Shard(name, len(data), hashlib.sha256(data).hexdigest())
 
 
 def _on_its_own(tensor: Tensor) -> Tensor:

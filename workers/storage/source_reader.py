@@ -1,14 +1,17 @@
 """Reading the source checkpoint on a worker, which may not share the driver's disk."""
 
 import logging
+import math
+import os
+import re
 import tempfile
 import threading
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -18,12 +21,15 @@ from workers.storage.checkpoint import Checkpoint
 from workers.storage.driver_store import DriverStore
 from workers.storage.durable import Stamp, checksum, require_unchanged, stamp_of
 from workers.storage.encoded import Part
-from workers.storage.file_server import PIECE_BYTES, FileClient, FileService
-from workers.storage.headers import INDEX, StoredTensor
-from workers.storage.hub import HubRepo
+from workers.storage.file_server import FileClient, FileService
+from workers.storage.headers import StoredTensor
+from workers.storage.origin import Origin
 from workers.storage.range_cache import RangeCache
 from workers.storage.store import DISK, ReadOnlyStore
 
+KEPT_BLOCKS = 2  # by each worker; on nodes of eight, that is usually all of their segments
+RELAYED_S = 300
+_READERS_AHEAD = 4  # as a request for one small tensor is mostly waiting
 log = logging.getLogger("shardline.worker")
 
 
@@ -35,16 +41,25 @@ class Listing:
     stored: dict[str, StoredTensor]
     stamps: dict[Path, Stamp | None]  # None: not downloaded there
     code: dict[Path, bytes]  # the config, and the model's own Python files
-    repo: HubRepo | None
+    repo: Origin | None
 
     @staticmethod
-    def of(checkpoint: Checkpoint, repo: HubRepo | None) -> "Listing":
+    def of(checkpoint: Checkpoint, repo: Origin | None) -> "Listing":
         folder = checkpoint.folder
         stored = {name: replace(each, store=DISK) for name, each in checkpoint.stored.items()}
         custom = folder.glob("*.py") if "auto_map" in checkpoint.config else ()
         code = {path: path.read_bytes() for path in (folder / "config.json", *custom)}
         paths = {*code, *(tensor.file for tensor in stored.values())}
         return Listing(folder, stored, {path: stamp_of(path) for path in paths}, code, repo)
+
+    @property
+    def block_bytes(self) -> int:
+        """Of the largest block, as stored. A block's names agree up to their first number."""
+        sizes: Counter[str] = Counter()
+        for name, tensor in self.stored.items():
+            if block := re.match(r".*?\.\d+\.", name):
+                sizes[block[0]] += tensor.nbytes
+        return max(sizes.values(), default=0)
 
     def name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
@@ -55,50 +70,17 @@ class Listing:
             require_unchanged(path, self.stamps[path])
 
 
-class HubStore(ReadOnlyStore):
-    """A snapshot folder whose missing files are read by range, for their headers."""
-
-    def __init__(self, folder: Path, repo: HubRepo) -> None:
-        self._folder = folder
-        self._repo = repo
-        self._sizes: dict[Path, int | None] = {}
-
-    def stat(self, path: Path) -> Stamp | None:
-        index = self._folder / INDEX
-        unlisted = (
-            path.stem == "model" and index.exists() and f'"{path.name}"' not in index.read_text()
-        )
-        if path.exists() or path.suffix != ".safetensors" or unlisted:
-            return DISK.stat(path)
-        if path not in self._sizes:
-            self._sizes[path] = self._repo.size(self._name(path))
-        size = self._sizes[path]
-        return None if size is None else Stamp(size, 0, 0)  # a commit's files have one version
-
-    def read_into(self, path: Path, offset: int, out: memoryview) -> int:
-        if not len(out):
-            return 0
-        if path.exists():
-            return DISK.read_into(path, offset, out)
-        data = self._repo.read(self._name(path), offset, len(out))
-        out[: len(data)] = data
-        return len(data)
-
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self._folder).as_posix()
-
-
 @dataclass(frozen=True)
 class _Route:
-    kind: str  # "local", "hub" or "driver"
+    kind: str  # "local", "driver", or the kind of its origin
     path: Path
     stamp: Stamp | None = None  # the one version that may be read
 
 
 class SourceReader(ReadOnlyStore):
-    """Each file comes from a local copy that matches, else the Hub, else the driver's node.
+    """Each range comes from a local copy that matches, else its origin, else the driver's node.
 
-    The route is chosen when a file is first read, so a worker fetches only the shards it needs.
+    A file's route is chosen when it is first read.
     """
 
     def __init__(self, listing: Listing, file_client: FileClient | None, scratch: Path) -> None:
@@ -106,12 +88,12 @@ class SourceReader(ReadOnlyStore):
         self._driver = None if file_client is None else DriverStore(file_client)
         self._scratch = scratch
         self.read_bytes: Counter[str] = Counter()
-        self.is_downloading = False
         self._routes: dict[Path, _Route] = {}
-        self._hub_answers = True
+        self._relayed_until = 0.0  # the origin has failed, and is left alone for a while
         self._cache: RangeCache | None = None
         self._lasting: RangeCache | None = None
         self._lock = threading.Lock()
+        self._counting = threading.Lock()
         self._folder = self._code_folder()
 
     def checkpoint(self, decoded: torch.dtype | None = None) -> Checkpoint:
@@ -125,19 +107,21 @@ class SourceReader(ReadOnlyStore):
         route = self._route(path)
         fetch = partial(self._fetch, route, offset)
         cache = self._cache or self._lasting
-        if cache is None or route.kind != "driver":
+        if cache is None or route.kind == "local":
             return fetch(out)
-        return cache.read_into((route, offset, len(out)), out.cast("B"), fetch)
+        return cache.read_into((route, offset, out.nbytes), out.cast("B"), fetch)
 
     def read_ahead(self, parts: list[Part], run: str) -> None:
-        """Start fetching these, in order. Until `release`, nothing is fetched twice."""
-        self._cache = RangeCache(self._scratch.parent, run)
-        arguments = (self._cache, parts)
-        threading.Thread(target=self._read_ahead, args=arguments, daemon=True).start()
+        """Start fetching these, in order. Until `release`, what is kept is not fetched twice."""
+        repo = self.listing.repo
+        self._cache = self._new_cache(run, is_bounded=repo is not None and repo.kind == "bucket")
+        arguments = (self._cache, deque(parts))
+        for _ in range(1 if repo is None else _READERS_AHEAD):
+            threading.Thread(target=self._read_ahead, args=arguments, daemon=True).start()
 
     def keep_fetched(self, run: str) -> None:
-        """Until `close`, no worker of this node fetches anything twice."""
-        self._lasting = self._lasting or RangeCache(self._scratch.parent, run)
+        """Until `close`, no worker of this node fetches again what is kept."""
+        self._lasting = self._lasting or self._new_cache(run, self.listing.repo is not None)
 
     def close(self) -> None:
         self.release()
@@ -152,85 +136,102 @@ class SourceReader(ReadOnlyStore):
 
     def local_copy(self, path: Path) -> Path:
         route = self._route(path)
-        if route.kind != "driver":
+        if route.kind == "local":
             require_unchanged(route.path, route.stamp)
             return route.path
         copy = Path(tempfile.mkdtemp(dir=self._scratch)) / path.name
-        piece = memoryview(bytearray(PIECE_BYTES))
         with copy.open("wb") as file:
-            while got := self.read_into(path, file.tell(), piece):
-                file.write(piece[:got])
+            file.writelines(self.pieces(path))
         self._routes[path] = _Route("local", copy)
         return copy
 
-    def _fetch(self, route: _Route, offset: int, out: memoryview) -> int:
-        self.read_bytes[route.kind] += len(out)
-        if route.kind == "driver":
-            return self._driver_store(route.path).read_into(route.path, offset, out, route.stamp)
-        try:
-            return DISK.read_into(route.path, offset, out)
-        finally:
-            require_unchanged(route.path, route.stamp)
+    def _new_cache(self, run: str, is_bounded: bool) -> RangeCache:
+        limit = KEPT_BLOCKS * self.listing.block_bytes if is_bounded else math.inf
+        return RangeCache(self._scratch.parent, run, limit)
 
-    def _read_ahead(self, cache: RangeCache, parts: list[Part]) -> None:
-        with suppress(RunError, OSError):  # the read that needs the bytes raises it again
-            for part in takewhile(lambda _: cache.has_room, parts):
+    def _fetch(self, route: _Route, offset: int, out: memoryview) -> int:
+        if route.kind == "local":
+            self._count("local", out)
+            try:
+                return DISK.read_into(route.path, offset, out)
+            finally:
+                require_unchanged(route.path, route.stamp)
+        if route.kind != "driver" and self._fetch_from_origin(route.path, offset, out):
+            self._count(route.kind, out)
+            return out.nbytes
+        self._count("driver", out)
+        return self._driver_store(route.path).read_into(route.path, offset, out, route.stamp)
+
+    def _fetch_from_origin(self, path: Path, offset: int, out: memoryview) -> bool:
+        assert self.listing.repo is not None
+        if time.monotonic() < self._relayed_until:
+            return False
+        try:
+            self.listing.repo.read_into(self.listing.name(path), offset, out)
+        except RunError as error:
+            if self._driver is None or isinstance(error, SourceChanged):
+                raise
+            if not self._relayed_until:
+                log.warning("weights came through the driver's node, as this one %s", error)
+            self._relayed_until = time.monotonic() + RELAYED_S
+            return False
+        return True
+
+    def _count(self, kind: str, out: memoryview) -> None:
+        with self._counting:
+            self.read_bytes[kind] += out.nbytes
+
+    def _read_ahead(self, cache: RangeCache, parts: deque[Part]) -> None:
+        # The read that needs the bytes raises an error again.
+        with suppress(RunError, OSError, IndexError):
+            while cache.has_room:
+                part = parts.popleft()
                 path = part.tensor.file
                 offset = part.tensor.offset_of(part.rows)
-                route = self._route(path)  # for the Hub, this is the download
+                route = self._route(path)
                 if offset is None:
                     continue
-                if route.kind != "driver":
+                if route.kind == "local":
                     DISK.warm(route.path, offset, part.info.nbytes)
                 elif (route, offset, part.info.nbytes) not in cache:
                     self.read_into(path, offset, memoryview(bytearray(part.info.nbytes)))
 
     def _route(self, path: Path) -> _Route:
-        if path in self._routes:  # without the lock, which a download of another file may hold
+        if path in self._routes:  # without the lock, which the checksum of another file may hold
             return self._routes[path]
         with self._lock:
             if path not in self._routes:
-                found = self._local(path) or self._from_hub(path) or self._from_driver(path)
-                self._routes[path] = found
+                repo = self.listing.repo
+                remote = _Route(repo.kind if repo else "driver", path, self.listing.stamps[path])
+                self._routes[path] = self._local(path) or remote
         return self._routes[path]
 
     def _local(self, path: Path) -> _Route | None:
         ours = stamp_of(path)
         theirs = self.listing.stamps[path]
-        if ours is None or (ours != theirs and self.listing.repo is not None):
-            return None  # the Hub's client knows its own cache
+        if (repo := self.listing.repo) is not None:  # a cache's path names the revision
+            cached = path if ours else repo.cached(self.listing.name(path))
+            return _Route("local", cached, stamp_of(cached)) if cached else None
+        if ours is None:
+            return None
         if ours == theirs or (
-            theirs is not None
-            and ours.size == theirs.size
-            and self._driver_store(path).client.call(FileService.source_checksum, path, theirs)
-            == checksum(path)
+            theirs is not None and ours.size == theirs.size and self._is_copy(path, ours, theirs)
         ):
             return _Route("local", path, ours)
         log.warning("this node's %s differs from the driver's, which is used instead", path.name)
         return None
 
-    def _from_hub(self, path: Path) -> _Route | None:
-        if self.listing.repo is None or not self._hub_answers:
-            return None
-        self.is_downloading = True
-        try:
-            cached = self.listing.repo.download(self.listing.name(path))
-            return _Route("hub", cached, stamp_of(cached))
-        except RunError as error:
-            if self._driver is None:
-                raise
-            log.warning("weights come through the driver's node, as this one %s", error)
-            self._hub_answers = False
-            return None
-        finally:
-            self.is_downloading = False
-
-    def _from_driver(self, path: Path) -> _Route:
-        stamp = self.listing.stamps[path]
-        if stamp is None and self.listing.repo is not None:
-            client = self._driver_store(path).client
-            path, stamp = client.call(FileService.download, path)
-        return _Route("driver", path, stamp)
+    def _is_copy(self, path: Path, ours: Stamp, theirs: Stamp) -> bool:
+        """Only the first of a node's workers to ask reads its copy."""
+        client = self._driver_store(path).client
+        wanted = client.call(FileService.source_checksum, path, theirs)
+        copy = (os.uname().nodename, path, ours)
+        if (found := client.call(FileService.copy_checksum, copy)) is None:
+            try:
+                found = checksum(path)
+            finally:
+                client.call(FileService.copy_hashed, copy, found or "")
+        return found == wanted
 
     def _driver_store(self, path: Path) -> DriverStore:
         if self._driver is None:  # this is the driver's own process

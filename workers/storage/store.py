@@ -1,25 +1,29 @@
 """Stores: where files are read from and written to. This file has the interface and the disk.
 
-The others are the driver's node (`driver_store`) and the Hub (`source_reader`). The
-interface has no rename and no append, so that a bucket can be one too.
+The others are the driver's node (`driver_store`), a `bucket`, and a model on a server
+(`remote_folder`). The interface has no rename and no append, as a bucket has none.
 """
 
+import errno
+import hashlib
 import os
 import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from workers.storage.durable import Stamp, publish
+from workers.storage.durable import Stamp, checksum, publish
 
 Pieces = Iterable[bytes | memoryview]
 _WARMED_BYTES = 8 << 20
 
 
 class ReadOnlyStore(ABC):
+    _STREAMED_BYTES = 64 << 20  # at a time, which a remote store asks for in several parts
+
     @abstractmethod
     def stat(self, path: Path) -> Stamp | None:
         """The file's size and version, or None if there is no such file."""
@@ -31,6 +35,23 @@ class ReadOnlyStore(ABC):
     def read(self, path: Path, offset: int, length: int) -> bytes:
         data = memoryview(bytearray(length))
         return bytes(data[: self.read_into(path, offset, data)])
+
+    def read_all(self, path: Path) -> bytes:
+        return b"".join(map(bytes, self.pieces(path)))
+
+    def pieces(self, path: Path) -> Iterator[memoryview]:
+        """All of a file, in a buffer that each piece reuses."""
+        if (stamp := self.stat(path)) is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        buffer = memoryview(bytearray(min(stamp.size, self._STREAMED_BYTES)))
+        for offset in range(0, stamp.size, self._STREAMED_BYTES):
+            yield buffer[: self.read_into(path, offset, buffer[: stamp.size - offset])]
+
+    def checksum(self, path: Path) -> str:
+        digest = hashlib.sha256()
+        for piece in self.pieces(path):
+            digest.update(piece)
+        return digest.hexdigest()
 
     def local_copy(self, path: Path) -> Path:
         """For a format that cannot be read in ranges."""
@@ -59,6 +80,7 @@ class Store(ReadOnlyStore):
 class DiskStore(Store):
     """A run locks its folder, so a put has to be atomic only among the threads of a process."""
 
+    _STREAMED_BYTES = 8 << 20
     _committing = threading.Lock()
 
     def stat(self, path: Path) -> Stamp | None:
@@ -79,6 +101,12 @@ class DiskStore(Store):
             self.commit(draft, path, replaces, durable)
         finally:
             self.delete(draft)
+
+    def read_all(self, path: Path) -> bytes:
+        return path.read_bytes()
+
+    def checksum(self, path: Path) -> str:
+        return checksum(path)
 
     def warm(self, path: Path, offset: int, length: int) -> None:
         """Bring a range into the page cache."""

@@ -1,18 +1,23 @@
-"""Getting a worker's results into the driver's output folder, and earlier ones back from it."""
+"""Getting a worker's results into the output folder or bucket, and earlier ones back."""
 
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from workers.errors import RunError, WorkerLost
 from workers.runtime.call import Result
 from workers.runtime.copies import Copier
+from workers.storage.bucket import Bucket, unique_mark
 from workers.storage.driver_store import DriverStore
 from workers.storage.file_server import PIECE_BYTES, FileClient, FileService
-from workers.storage.shards import Shard, ShardWriter
-from workers.storage.store import DISK, Pieces
+from workers.storage.shards import BucketShardWriter, Shard, ShardWriter
+from workers.storage.store import DISK, Pieces, Store
+
+StateFolder = Literal["activations", "guidance"]
 
 
 class ShardUploader:
@@ -29,7 +34,7 @@ class ShardUploader:
         self._copier = copier
         self._client = None if os.access(inbox, os.W_OK | os.X_OK) else client
         self.is_direct = self._client is None
-        self.store = DISK if self._client is None else DriverStore(self._client)
+        self.store: Store = DISK if self._client is None else DriverStore(self._client)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="shards")
 
     def writer(self, stem: str) -> ShardWriter:
@@ -45,9 +50,14 @@ class ShardUploader:
         """Nothing is written once this has returned."""
         self._thread.shutdown(cancel_futures=True)
 
-    def put(self, name: str, pieces: Pieces) -> None:
-        """Write a file that need not survive a power cut."""
+    def put(self, name: str, pieces: Pieces, folder: StateFolder) -> str:
+        """Write a file that need not survive a power cut. Returns the name that it has."""
         self.store.put(self._inbox / name, pieces)
+        return name
+
+    def store_of(self, path: Path) -> Store:
+        """The one by which this worker reads a file that it can see."""
+        return DISK
 
     def _upload(self, client: FileClient, shard: Shard) -> None:
         path = self._inbox / shard.file
@@ -60,3 +70,28 @@ class ShardUploader:
         if arrived != shard.sha256:
             raise WorkerLost(f"{shard.file} arrived damaged")
         (self._scratch / shard.file).unlink()
+
+
+class BucketUploader(ShardUploader):
+    """A bucket has no rename, so each file is put where it will stay, under a name of its own."""
+
+    def __init__(self, bucket: Bucket, state: Path, scratch: Path, copier: Copier | None) -> None:
+        super().__init__(state, scratch, None, copier)
+        self.store = self._bucket = bucket
+
+    def writer(self, stem: str) -> ShardWriter:
+        bucket = self._bucket
+        return BucketShardWriter(bucket.root, stem, None, self._copier, self._thread, bucket=bucket)
+
+    def put(self, name: str, pieces: Pieces, folder: StateFolder) -> str:
+        unique = f"{name}.{unique_mark()}"
+        self.store.put(self._inbox / folder / unique, pieces)
+        return unique
+
+    def store_of(self, path: Path) -> Store:
+        return self._bucket if self._bucket.holds(path) else DISK
+
+
+def is_named(file: str, name: str) -> bool:
+    """Whether `put` could have given a file with this name that one."""
+    return re.fullmatch(rf"{re.escape(name)}(\.[0-9a-f]{{12}})?", file) is not None

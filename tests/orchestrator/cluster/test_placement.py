@@ -39,41 +39,6 @@ def test_what_is_lacking_is_counted():
     assert "2 of 2 GPUs and 20 of 20 CPUs free: room for 2" in shortage(nodes, request)
 
 
-WAITING = """
-import sys, threading, time
-import ray
-from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
-from orchestrator.cluster import nodes
-from orchestrator.cluster.ray_pool import on_ray
-from orchestrator import InputError
-from scripts.testbed.loopback import two_nodes
-
-with two_nodes() as bed, on_ray(bed.address, 0):
-    try:
-        nodes.wait_for_room(nodes.request_for(3, None), 0, print)
-    except InputError as error:
-        print("refused:", error)
-    # What an autoscaler reports of itself. It adds a node once the job says that it waits.
-    group = NodeGroupConfig(name="gpu", resources={"CPU": 2, "GPU": 2}, max_count=4)
-    client = ray._private.worker.global_worker.gcs_client
-    client.report_cluster_config(ClusterConfig(node_group_configs=[group]).SerializeToString())
-
-    def grow(message):
-        print(message, [each["state"] for each in ray.util.placement_group_table().values()])
-        bed.add(num_cpus=2, num_gpus=2)
-
-    layout = nodes.wait_for_room(nodes.request_for(2, None), None, grow)
-    print("placed:", [each.all_gpus for each in layout.nodes])
-"""
-
-
-def test_no_room_is_refused_and_an_autoscaler_is_waited_for(python):
-    printed, said = python("-c", WAITING).communicate()
-    assert "refused: 3 workers need 3 CPUs" in printed and "2 of 2 CPUs free" in printed, said
-    assert "for the autoscaler: 2 workers need 2 GPUs" in printed and "PENDING" in printed
-    assert "placed: [2, 2]" in printed
-
-
 @pytest.mark.parametrize(
     ("address", "message"),
     [

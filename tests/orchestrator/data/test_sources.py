@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from orchestrator import InputError
 from orchestrator.base.settings import Sampling
 from orchestrator.data import draw, files, objects
+from orchestrator.data.hosted import parse_name
 from orchestrator.data.records import ReadLimit
 from orchestrator.data.rows import Mix, Source, select_rows
 
@@ -319,3 +320,17 @@ def test_an_endless_source_is_drawn_from_its_start(small_limits):
     assert "the draw is from its first 40" in chosen.notices[0]
     with pytest.raises(InputError, match="1,000 rows were all empty"):
         select(itertools.repeat(""))
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("a/b", ("a/b", None, None)),
+        ("a/b@refs/convert/parquet", ("a/b", "refs/convert/parquet", None)),
+        ("hf://datasets/a/b@refs/pr/3/en/*.parquet", ("a/b", "refs/pr/3", "en/*.parquet")),
+        ("hf://datasets/a/b@my%2Fbranch/x@y.csv", ("a/b", "my/branch", "x@y.csv")),
+        ("hf://datasets/a/b/data/x.csv", ("a/b", None, "data/x.csv")),
+    ],
+)
+def test_a_revision_may_have_slashes(name, parts):
+    assert parse_name(name) == parts and Source(name).name == name

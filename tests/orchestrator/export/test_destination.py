@@ -195,7 +195,7 @@ def test_a_refused_job_discards_nothing(run, tiny, rows, tmp_path, monkeypatch, 
     before = work_in(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(InputError):
         if "free" in options:
-            patch.setattr(Destination, "still_needed", lambda *_: 1 << 60)
+            patch.setattr(Destination, "_still_needed", lambda *_: 1 << 60)
             options = {}
         run(tiny(layers=2), out, rows[:2], overwrite=True, **options)
     assert work_in(tmp_path) == before
@@ -218,7 +218,7 @@ def test_an_interrupted_export_leaves_no_file_that_is_taken_for_a_users(
 
 
 @pytest.mark.parametrize("kind", [str, Path])
-@pytest.mark.parametrize("address", ["s3://b/x", "HDFS://host", "simplecache::gs://b/x"])
+@pytest.mark.parametrize("address", ["oss://b/x", "HDFS://host", "simplecache::gs://b/x"])
 def test_an_address_is_never_a_local_path(made, rows, tmp_path, monkeypatch, kind, address):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(made / "export", Path(address))  # as the first release would have left it

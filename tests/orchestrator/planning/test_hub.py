@@ -4,9 +4,10 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,10 +22,13 @@ from orchestrator.cluster.launch import open_pool
 from orchestrator.planning.hub import find, locate
 from orchestrator.planning.model_info import ModelInfo
 from scripts.readback import distance, logits, read_tensors
+from scripts.testbed.gateway import FAULTS, gateway_to
 from scripts.tiny import tiny_model
 from workers.errors import RunError
+from workers.storage import retries
 from workers.storage.file_server import FileClient, FileServer
-from workers.storage.hub import HubRepo, without_secrets
+from workers.storage.hub import HubRepo
+from workers.storage.retries import without_secrets
 from workers.storage.source_reader import SourceReader
 
 TOKEN, NAME = "hf_" + "s3cret" * 6, "someone/tiny"
@@ -65,6 +69,7 @@ class Hub(BaseHTTPRequestHandler):
             body, headers["ETag"] = files[name], hashlib.sha1(files[name]).hexdigest()
             if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
                 status, body = 206, body[int(asked[1]) : int(asked[2]) + 1]
+                server.ranges.append((commit, name, int(asked[1]), len(body)))
             elif self.command == "GET":
                 server.downloads.append((commit, name))
         if status == 404 and server.bare_errors:
@@ -83,13 +88,20 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def stack():
+    with ExitStack() as entered:
+        yield entered
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, stack):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.head, server.downloads = tmp_path / "hub", "a" * 40, []
         server.unlisted, server.listing_headers, server.failing = (), {}, {}
-        server.bare_errors = False
+        server.bare_errors, server.ranges = False, []
         tiny_model("llama").save_pretrained(server.folder, max_shard_size="150KB")
-        endpoint = f"http://127.0.0.1:{server.server_port}"
+        server.gateway = stack.enter_context(gateway_to(server.server_port))
+        endpoint = server.gateway.url
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -129,29 +141,32 @@ def test_a_plan_and_a_refusal_download_no_weights(hub, run):
 
 @pytest.mark.parametrize("unlisted", [(), ("info", "tree")])
 @pytest.mark.parametrize("reaches_hub", [True, False])
-def test_a_worker_fetches_only_its_shards_at_the_pinned_revision(
+def test_a_worker_fetches_only_its_ranges_at_the_pinned_revision(
     hub, tmp_path, monkeypatch, reaches_hub, unlisted
 ):
     hub.unlisted = unlisted
     source = find(NAME)
-    listing = ModelInfo(source.folder, False, source.repo).listing()
+    listing = ModelInfo(source, False).listing()
     hub.head = "b" * 40
-    download = HubRepo.download
+    hub.ranges.clear()
+    read_into = HubRepo.read_into
 
-    def only_on_the_driver(repo, file):
+    def only_on_the_driver(repo, *piece):
         if threading.current_thread() is threading.main_thread():
             raise RunError("has no route")
-        return download(repo, file)
+        return read_into(repo, *piece)
 
     if not reaches_hub:
-        monkeypatch.setattr(HubRepo, "download", only_on_the_driver)
+        monkeypatch.setattr(HubRepo, "read_into", only_on_the_driver)
     key = "model.layers.2.mlp.up_proj.weight"
     with open_pool(Resources(workers=1, address=None)) as pool:
         pool.serve(listing)
     with closing(FileServer("127.0.0.1", files=pool.files)) as server:
         files = SourceReader(listing, FileClient(server.address), tmp_path)
         assert torch.equal(files.checkpoint().read(key), tiny_model("llama").state_dict()[key])
-    assert shards_fetched(hub) == [("a" * 40, listing.stored[key].file.name)]
+    stored = listing.stored[key]
+    assert hub.ranges == [("a" * 40, stored.file.name, stored.offset, stored.nbytes)]
+    assert not shards_fetched(hub)
     assert set(files.read_bytes) == {"hub" if reaches_hub else "driver"}
     assert TOKEN not in repr(listing)
 
@@ -328,3 +343,100 @@ def test_what_the_index_omits_is_planned_for_and_training_state_is_never_fetched
     assert "mtp.fc.weight" in read_tensors(out)
     assert report["left_out"] == {"training state": ["optimizer.pt"]}
     assert "optimizer.pt" not in dict(map(reversed, hub.downloads))
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    """The cache's disk cannot take the weights, so one worker reads them as a cluster's would."""
+    full = SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr("orchestrator.planning.hub.shutil", full)
+
+
+def test_headers_take_one_request_a_shard_and_are_cached(hub):
+    plan_job(NAME, group_size=32)
+    shards = sorted(path.name for path in hub.folder.glob("*.safetensors"))
+    asked = [each.path.rpartition("/")[2] for each in hub.gateway.requests]
+    assert sorted(name for name in asked if name in shards) == shards
+    hub.ranges.clear()
+    plan_job(NAME, group_size=32)
+    assert not hub.ranges
+
+
+@pytest.mark.parametrize("by_range", [False, True])
+def test_a_tenth_of_the_answers_are_spoiled(hub, run, monkeypatch, request, by_range):
+    expected = run(hub.folder)[1]["shards"]
+    if by_range:
+        request.getfixturevalue("no_room")
+    monkeypatch.setenv(retries.STALL_VARIABLE, "0.5")
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
+    hub.gateway.share = 0.1 if by_range else 0.25  # whole files take too few requests
+    report = run(NAME)[1]
+    assert report["shards"] == expected and not report["restarts"]
+    assert set(hub.gateway.spoiled) == set(FAULTS)
+    assert bool(shards_fetched(hub)) != by_range
+    assert any("as they are needed" in notice for notice in report["notices"]) == by_range
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"Retry-After": "7"}, {"RateLimit": '"resolvers";r=0;t=7'}],
+    ids=["plain", "its own"],
+)
+def test_the_hub_is_left_alone_for_as_long_as_it_asks(hub, monkeypatch, headers):
+    repo = find(NAME).repo
+    pauses = []
+
+    def busy_once(handler, serve=Hub.do_GET):
+        if pauses:
+            return serve(handler)
+        handler.send_response(429)
+        for name, value in (headers | {"Content-Length": 0}).items():
+            handler.send_header(name, value)
+        handler.end_headers()
+
+    monkeypatch.setattr(Hub, "do_GET", busy_once)
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
+    repo.read_into("config.json", 0, start := memoryview(bytearray(1)))
+    assert bytes(start) == b"{" and len(pauses) == 1 and 7 < pauses[0] < 8
+
+
+def test_a_signed_address_is_reused_without_the_token_until_it_expires(hub, stack, monkeypatch):
+    repo = find(NAME).repo
+    cdn = stack.enter_context(gateway_to(hub.server_port))
+    tokens, redirects = [], []
+
+    def signed(request):
+        tokens.append(request.headers.get("authorization"))
+        request.headers.update({"authorization": f"Bearer {TOKEN}", "x-cdn": "1"})
+        return (403, b"expired") if len(tokens) == 3 else None
+
+    def redirect(handler, serve=Hub.do_GET):
+        if handler.headers["x-cdn"]:
+            return serve(handler)
+        redirects.append(handler.path)
+        handler.send_response(302)
+        handler.send_header("Location", cdn.url + handler.path)
+        handler.send_header("Content-Length", 0)
+        handler.end_headers()
+
+    cdn.before = signed
+    monkeypatch.setattr(Hub, "do_GET", redirect)
+    data = memoryview(bytearray(5))
+    for at in range(5):
+        repo.read_into("config.json", at, data[at : at + 1])
+    assert bytes(data) == (hub.folder / "config.json").read_bytes()[:5]
+    assert (len(redirects), tokens) == (2, [None] * 6)
+
+
+def test_a_worker_goes_back_to_the_hub_after_a_failure(hub, tmp_path, monkeypatch):
+    listing = ModelInfo(find(NAME), False).listing()
+    key = "model.layers.2.mlp.up_proj.weight"
+    answers = [(400, b"")]
+    hub.gateway.before = lambda _: answers.pop() if answers else None
+    monkeypatch.setattr("workers.storage.source_reader.RELAYED_S", 0)
+    with open_pool(Resources(workers=1, address=None)) as pool:
+        pool.serve(listing)
+    with closing(FileServer("127.0.0.1", files=pool.files)) as server:
+        files = SourceReader(listing, FileClient(server.address), tmp_path)
+        assert torch.equal(*(files.checkpoint().read(key) for _ in range(2)))
+    assert files.read_bytes == dict.fromkeys(("driver", "hub"), listing.stored[key].nbytes)

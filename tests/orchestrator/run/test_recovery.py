@@ -152,10 +152,11 @@ def test_a_full_disk_stops_the_run_and_loses_no_block(run, tiny, tmp_path, monke
 def test_a_snapshot_that_finds_no_room_costs_only_a_warning(run, tiny, monkeypatch):
     put, left = ShardUploader.put, []
 
-    def filling(self, name, pieces):
-        put(self, name, pieces)
+    def filling(self, name, pieces, folder):
+        put(self, name, pieces, folder)
         if name.endswith("-1"):
             raise OSError(28, "No space left on device")
+        return name
 
     def publish(self, real=Destination.publish):
         left.extend(self.partial.rglob("activations-*"))

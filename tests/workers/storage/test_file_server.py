@@ -105,7 +105,6 @@ def test_only_the_jobs_own_files_are_served(server, tmp_path):
         lambda path: store.list(path.parent.parent),
         lambda path: client.call(FileService.checksum, path),
         lambda path: client.call(FileService.source_checksum, path, stamp_of(path)),
-        lambda path: client.call(FileService.download, path),
         store.stat,
     ]
     writes = [

@@ -48,3 +48,11 @@ def test_a_full_disk_costs_only_fetches_and_is_reported(tmp_path, monkeypatch, c
     cache, fetched = RangeCache(tmp_path, "run"), []
     assert [read(cache, "ab", fetched) for _ in range(2)] == fetched == ["ab", "ab"]
     assert caplog.text.count("No space left") == 1
+
+
+def test_a_worker_keeps_no_more_than_its_limit_even_after_a_restart(tmp_path):
+    for keys in (("ab", "cd", "ef"), ("gh", "ij")):
+        cache = RangeCache(tmp_path, "run", limit=5)
+        assert [read(cache, key, []) for key in keys] == list(keys)
+        kill(cache)
+    assert sorted(path.read_text() for path in tmp_path.glob("*/*")) == ["ab", "cd"]

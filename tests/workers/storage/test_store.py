@@ -1,10 +1,13 @@
 """What every writable store promises."""
 
+import hashlib
 from contextlib import closing
 
 import pytest
 import torch
 
+from workers.storage import origin
+from workers.storage.bucket import Bucket
 from workers.storage.driver_store import DriverStore
 from workers.storage.file_server import FileClient, FileServer
 from workers.storage.job_files import JobFiles
@@ -12,8 +15,11 @@ from workers.storage.shards import ShardWriter
 from workers.storage.store import DISK
 
 
-@pytest.fixture(params=["disk", "driver"])
+@pytest.fixture(params=["disk", "driver", "bucket"])
 def store(request, tmp_path):
+    if request.param == "bucket":
+        yield Bucket(f"{request.getfixturevalue('bucket').url}/a b#c", tmp_path)
+        return
     with closing(FileServer("127.0.0.1", files=JobFiles(inbox=tmp_path))) as server:
         yield DISK if request.param == "disk" else DriverStore(FileClient(server.address))
 
@@ -39,7 +45,7 @@ def test_a_put_replaces_only_the_version_that_it_names(store, tmp_path):
     store.put(path, [b"six"], replaces=first)
     with pytest.raises(FileExistsError):
         store.put(path, [b"ten"], replaces=first)
-    assert path.read_bytes() == b"six"
+    assert store.read_all(path) == b"six"
     assert store.list(tmp_path) == [path]
 
 
@@ -52,8 +58,16 @@ def test_a_put_that_fails_leaves_the_old_file_and_no_draft(store, tmp_path):
     store.put(path, [b"whole"])
     with pytest.raises(OSError, match="no space"):
         store.put(path, pieces(), replaces=store.stat(path))
-    assert path.read_bytes() == b"whole"
+    assert store.read_all(path) == b"whole"
     assert store.list(tmp_path) == [path]
+
+
+def test_a_large_range_comes_in_order_and_ends_with_the_file(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(origin, "PIECE_BYTES", 7)
+    data = bytes(range(100))
+    store.put(tmp_path / "a", [data])
+    assert store.read(tmp_path / "a", 3, 200) == data[3:]
+    assert store.checksum(tmp_path / "a") == hashlib.sha256(data).hexdigest()
 
 
 def test_a_shard_is_written_where_chmod_is_refused(tmp_path, monkeypatch):

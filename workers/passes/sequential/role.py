@@ -121,6 +121,10 @@ class SequentialPass(CalibrationPass):
         with self._context.counting(block - 1):
             return self._saver.save(block, values)
 
+    def finish(self) -> None:
+        """Once this returns, no other group needs anything of this worker."""
+        self._inputs.finish_sending()
+
     def discard(self, block: int) -> None:
         """Drop inputs that only the first forward needed."""
         self._inputs.finish_sending()

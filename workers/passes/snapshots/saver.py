@@ -11,6 +11,7 @@ from typing import Any
 from workers.context import WorkerContext
 from workers.errors import SnapshotLost
 from workers.passes.snapshots.format import Unsavable, decode, encode
+from workers.storage.uploader import StateFolder
 
 TIME_SHARE = 0.03
 log = logging.getLogger("shardline.worker")
@@ -39,8 +40,13 @@ class Saver:
     """A snapshot is due when its cost would still be within a share of the run's time."""
 
     def __init__(
-        self, context: WorkerContext, pace: Pace, clock: Callable[[], float] = time.monotonic
+        self,
+        context: WorkerContext,
+        pace: Pace,
+        folder: StateFolder = "activations",
+        clock: Callable[[], float] = time.monotonic,
     ):
+        self._folder = folder
         self._context = context
         self._clock = clock
         self._began = clock() - pace.run_seconds
@@ -73,7 +79,7 @@ class Saver:
         crc = 0
         for piece in pieces:
             crc = zlib.crc32(piece, crc)
-        self._context.uploader.put(name, pieces)
+        name = self._context.uploader.put(name, pieces, self._folder)
         nbytes = sum(map(len, pieces))
         self._context.moved["to_disk"] += nbytes
         return Saved(name, nbytes, crc)

@@ -111,12 +111,12 @@ class _GuidanceMeter(Meter[Guidance | None]):
                 name: [StoredTile(h.columns, h.tokens, draft.add(h.packed)) for h in sums]
                 for name, sums in self._tiles.items()
             }
-            self._context.uploader.put(file_name(self._plan.index), draft.pieces)
+            file = self._context.uploader.put(file_name(self._plan.index), draft.pieces, "guidance")
         self._context.moved["to_disk"] += draft.nbytes
         if unreached := [name for name in self.projections if name not in tiles]:
             inside = (name.removeprefix(f"{self._plan.name}.") for name in unreached)
             _log.warning(f"no gradient reaches {some(inside)}, which is rounded without guidance")
-        return Guidance(file_name(self._plan.index), draft.nbytes, weights, tiles)
+        return Guidance(file, draft.nbytes, weights, tiles)
 
     def _see(self, name: str, g: Tensor) -> None:
         self._recent = []

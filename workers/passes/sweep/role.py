@@ -119,7 +119,7 @@ class SweepPass(ABC, Generic[Found]):
             return meter.finish()
 
     def enable_snapshots(self, pace: Pace) -> None:
-        self._saver = Saver(self._context, pace)
+        self._saver = Saver(self._context, pace, "guidance")
 
     def save(self, block: int) -> dict[int, Saved] | None:
         """Save the gradients at a block's input if that is due, on the earlier block's owner."""

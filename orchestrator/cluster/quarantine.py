@@ -1,0 +1,102 @@
+"""Leaving out of a run the GPUs that keep failing."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from orchestrator.cluster.nodes import list_nodes, on_node
+from orchestrator.cluster.placement import Node, ResourceRequest, capacity
+
+_DEVICE_FAULT = re.compile(
+    r"CUDA (driver )?error|cudaError|AcceleratorError|CU(BLAS|SOLVER|DNN)_STATUS|\bECC\b"
+    r"|GPU that torch cannot use",
+    re.IGNORECASE,
+)
+_GPU_FAILURES = 2
+_NODE_FAILURES = 4  # of any of its GPUs
+_HOLDING_S = 20
+
+
+def is_device_fault(error: BaseException) -> bool:
+    return _DEVICE_FAULT.search(str(error)) is not None
+
+
+def own_gpu() -> str | None:
+    """In an actor: the one that Ray has given it."""
+    return next(map(str, ray.get_gpu_ids()), None)
+
+
+class _Holder:
+    def gpu(self) -> str | None:
+        return own_gpu()
+
+
+class Quarantine:
+    """Ray chooses each actor's GPU, so a bad one is kept from the workers by an idle actor."""
+
+    def __init__(self) -> None:
+        self._failures: Counter[tuple[str, str | None]] = Counter()  # by node, and by its GPU
+        self._nodes: set[str] = set()
+        self._holders: dict[tuple[str, str], Any] = {}  # None until the GPU is held
+
+    def usable(self, nodes: list[Node] | None = None) -> list[Node]:
+        """By default, of the cluster's nodes as they are now."""
+        held = Counter(node for node, _ in self._holders)
+        return [
+            replace(node, all_gpus=node.all_gpus - held[node.id])
+            for node in (list_nodes() if nodes is None else nodes)
+            if node.id not in self._nodes
+        ]
+
+    def has_room_without(self, node: Node, gpu: str | None, request: ResourceRequest) -> bool:
+        """Whether a worker could run anywhere but there. With no `gpu`, but on that node."""
+        emptied = [replace(n, cpus=n.all_cpus, gpus=n.all_gpus) for n in self.usable()]
+        others = [
+            replace(each, gpus=each.gpus - (each.id == node.id))
+            for each in emptied
+            if gpu is not None or each.id != node.id
+        ]
+        return capacity(others, request) > 0
+
+    def blame(self, node: Node, gpu: str | None, request: ResourceRequest) -> str | None:
+        """Count a failure. Returns the name of what is left out from now on, if anything is."""
+        self._failures.update({(node.id, gpu), (node.id, None)})
+        name = f"the node {node.host} ({node.id[:8]})"
+        most = _GPU_FAILURES if gpu is None else _NODE_FAILURES
+        if self._failures[node.id, None] >= most and self.has_room_without(node, None, request):
+            self._nodes.add(node.id)
+            return name
+        if gpu is not None and self._failures[node.id, gpu] >= _GPU_FAILURES:
+            self._holders[node.id, gpu] = None
+            return f"GPU {gpu} of {name}"
+        return None
+
+    def hold(self) -> None:
+        """Once the workers have ended: take each such node's GPUs, and keep only the bad ones."""
+        wanted = {key for key, holder in self._holders.items() if holder is None}
+        holder = ray.remote(num_cpus=0, num_gpus=1, max_restarts=0)(_Holder)
+        for node in (each for each in list_nodes() if any(each.id == key[0] for key in wanted)):
+            start = holder.options(scheduling_strategy=on_node(node)).remote
+            actors = {
+                actor.gpu.remote(): actor for actor in (start() for _ in range(node.all_gpus))
+            }
+            left = list(actors)
+            while left and any(self._holders[key] is None for key in wanted if key[0] == node.id):
+                ready, left = ray.wait(left, timeout=_HOLDING_S)
+                if not ready:
+                    break
+                try:
+                    key = (node.id, ray.get(ready[0]))
+                except ray.exceptions.RayError:
+                    continue
+                if key in wanted:
+                    self._holders[key] = actors.pop(ready[0])
+            for actor in actors.values():
+                ray.kill(actor)
+
+    def close(self) -> None:
+        for holder in filter(None, self._holders.values()):
+            ray.kill(holder)

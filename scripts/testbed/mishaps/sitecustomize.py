@@ -1,0 +1,37 @@
+"""On the path of a test cluster's nodes: slows their workers, or makes one fail.
+
+The folder MISHAPS_FOLDER may hold `pause`, the seconds that each solve waits, and
+`failing`, the GPU on which every forward raises.
+"""
+
+import os
+import runpy
+import time
+from pathlib import Path
+from typing import Any
+
+from workers.runtime.timeline import Timeline
+
+_FOLDER = Path(os.environ["MISHAPS_FOLDER"])
+_PHASE = Timeline.phase
+
+
+def _read(name: str) -> str | None:
+    return (_FOLDER / name).read_text() if (_FOLDER / name).exists() else None
+
+
+def _troubled(self: Timeline, name: str) -> Any:
+    if name == "solve":
+        time.sleep(float(_read("pause") or 0))
+    if name == "forward" and _read("failing") == os.environ.get("CUDA_VISIBLE_DEVICES", "none"):
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    return _PHASE(self, name)
+
+
+Timeline.phase = _troubled  # type: ignore[method-assign, assignment]
+
+# Python runs only the first such file on its path.
+if (pretend := Path(__file__).parents[1] / "pretend_gpu/site") in map(
+    Path, os.environ["PYTHONPATH"].split(os.pathsep)
+):
+    runpy.run_path(str(pretend / "sitecustomize.py"))

@@ -1,0 +1,227 @@
+"""A folder in an S3, Google Cloud Storage or Azure bucket, as a store."""
+
+import errno
+import os
+import re
+import secrets
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from workers.errors import InputError, RunError, SourceChanged
+from workers.storage import bucket_client, retries
+from workers.storage.durable import Stamp
+from workers.storage.origin import Origin, in_pieces
+from workers.storage.retries import Answer
+from workers.storage.store import Pieces, Store
+
+UNIQUE_SHARD = re.compile(r"model-[\w-]+-[0-9a-f]{12}\.safetensors")
+_LARGEST_PUT = 4 << 30  # more must go in parts, which can have no condition
+
+
+def unique_mark() -> str:
+    """With it in a name, no other put ever has that name."""
+    return secrets.token_hex(6)
+
+
+class BucketObject(NamedTuple):
+    size: int
+    modified: float  # by the server's clock
+    etag: str | None
+    version: str | None
+
+    @staticmethod
+    def of(meta: Mapping[str, Any]) -> "BucketObject":
+        modified = meta["last_modified"].timestamp()
+        return BucketObject(meta["size"], modified, meta["e_tag"], meta["version"])
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.size, int(self.modified), zlib.crc32((self.etag or "").encode()))
+
+
+class _Conflict(Exception):
+    """The object is not the version that a request named."""
+
+
+@dataclass(frozen=True)
+class Bucket(Store):
+    """The folder `url`, whose files have paths below `root`."""
+
+    url: str
+    root: Path = Path()
+
+    def holds(self, path: Path) -> bool:
+        return path.is_relative_to(self.root)
+
+    def require(self, path: Path) -> BucketObject:
+        return BucketObject.of(self._ask(path, lambda client, key: client.head(key)))
+
+    def find(self, path: Path) -> BucketObject | None:
+        try:
+            return self.require(path)
+        except FileNotFoundError:
+            return None
+
+    def stat(self, path: Path) -> Stamp | None:
+        found = self.find(path)
+        return found and found.stamp
+
+    def objects(self, folder: Path | None = None) -> dict[str, BucketObject]:
+        """All that is below a folder, by its name there."""
+        folder = folder or self.root
+        start = f"{self._key(folder)}/".lstrip("/")
+        try:
+            listed = self._ask(folder, lambda client, key: client.list(key or None).collect())
+        except FileNotFoundError:
+            raise RunError(f"cannot read {self.url}: there is no such bucket") from None
+        parents = {str(each) for meta in listed for each in Path(meta["path"]).parents}
+        return {
+            meta["path"].removeprefix(start): BucketObject.of(meta)
+            for meta in listed
+            # Consoles and mounts mark a folder with an empty object.
+            if meta["path"].startswith(start) and (meta["size"] or meta["path"] not in parents)
+        }
+
+    def list(self, folder: Path) -> list[Path]:
+        return sorted(folder / name for name in self.objects(folder) if "/" not in name)
+
+    def read_into(self, path: Path, offset: int, out: memoryview, etag: str | None = None) -> int:
+        """With an `etag`, an object that is no longer that version is an error."""
+        try:
+            return in_pieces(partial(self._read, path, etag), offset, out)
+        except _Conflict:
+            raise SourceChanged(f"{self.url_of(path)} changed during the run") from None
+
+    def read_all(self, path: Path) -> bytes:
+        """In one request, so it is all of one version."""
+        return self._ask(path, lambda client, key: bytes(client.get(key).bytes()))
+
+    def put(
+        self, path: Path, pieces: Pieces, replaces: Stamp | None = None, durable: bool = False
+    ) -> None:
+        data = b"".join(pieces)
+        mode: Any = "create"
+        if replaces is not None or len(data) > _LARGEST_PUT:
+            found = self.find(path)
+            if (found and found.stamp) != replaces:
+                raise FileExistsError(f"{self.url_of(path)} was written by someone else")
+            if found is not None:  # Google's condition is on the version, the others' on the tag
+                marks = {"e_tag": found.etag, "version": found.version}
+                mode = {name: mark for name, mark in marks.items() if mark is not None}
+        if len(data) > _LARGEST_PUT:
+            mode = "overwrite"
+        tries = []
+
+        def put(client: Any, key: str) -> None:
+            tries.append(key)
+            client.put(key, data, mode=mode, use_multipart=len(data) > _LARGEST_PUT)
+
+        try:
+            self._ask(path, put, len(data))
+        except _Conflict:
+            # A put whose answer was lost meets its own object when it is tried again.
+            if len(tries) == 1 or self.read(path, 0, len(data) + 1) != data:
+                raise FileExistsError(f"{self.url_of(path)} was written by someone else") from None
+
+    def delete(self, path: Path) -> None:
+        try:
+            self._ask(path, lambda client, key: client.delete(key), 0)
+        except FileNotFoundError:
+            return
+
+    def url_of(self, path: Path) -> str:
+        return f"{self._bucket}/{self._key(path)}".rstrip("/")
+
+    @property
+    def _bucket(self) -> str:
+        return "/".join(self.url.split("/")[:3])
+
+    def _key(self, path: Path) -> str:
+        return "/".join([*self.url.split("/")[3:], *path.relative_to(self.root).parts])
+
+    def _read(self, path: Path, etag: str | None, offset: int, out: memoryview) -> int:
+        def read(client: Any, key: str) -> int:
+            options = {"range": (offset, offset + len(out))} | ({"if_match": etag} if etag else {})
+            try:
+                answer = client.get(key, options=options)
+            except Exception as error:
+                if bucket_client.status_of(error) == 416:  # past the end
+                    return 0
+                raise
+            start, stop = answer.range
+            if len(data := memoryview(answer.bytes())) != stop - start:
+                raise ConnectionError("the answer was cut short")
+            out[: len(data)] = data
+            return len(data)
+
+        return self._ask(path, read)
+
+    def _ask(
+        self, path: Path, request: Callable[[Any, str], Answer], writes: int | None = None
+    ) -> Answer:
+        """A request that changes something `writes` so many bytes."""
+        url = self.url_of(path)
+        verb = "read" if writes is None else "write"
+        try:
+            client = bucket_client.client_for(self._bucket, writes or 0)
+            ask = partial(request, client, self._key(path))
+            return retries.retrying(ask, self._bucket, bucket_client.setback_of)
+        except ImportError as error:
+            raise RunError(f"cannot {verb} {url}: {error}") from None
+        except Exception as error:  # obstore's have no common class
+            status = bucket_client.status_of(error)
+            if status == 404 and not bucket_client.is_missing_bucket(error):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
+            if status in (409, 412):
+                raise _Conflict from None
+            cause = bucket_client.cause_of(error, writes is not None)
+            raise RunError(f"cannot {verb} {url}: {cause}") from None
+
+
+@dataclass(frozen=True)
+class BucketFolder(Origin):
+    """A model in a bucket, with the version of each of its objects."""
+
+    kind = "bucket"
+    name: str  # its address
+    revision: str  # a digest of those that a loader reads
+    objects: Mapping[str, BucketObject]
+
+    @property
+    def pin(self) -> str:
+        return f"objects {self.revision}"
+
+    def size(self, file: str) -> int | None:
+        return self.objects[file].size if file in self.objects else None
+
+    def read_into(self, file: str, offset: int, out: memoryview) -> None:
+        try:
+            got = Bucket(self.name).read_into(Path(file), offset, out, self.objects[file].etag)
+        except FileNotFoundError:
+            got = None
+        if got != out.nbytes:
+            raise SourceChanged(f"{self.name}/{file} was removed or cut during the run")
+
+
+def try_writing(bucket: Bucket, folder: Path) -> float:
+    """Refuse a bucket that could not keep a run safe. Returns the server's time."""
+    path = folder / f"probe-{unique_mark()}"
+    bucket.put(path, [b"1"])
+    try:
+        first = bucket.find(path)
+        with suppress(FileExistsError):
+            bucket.put(path, [b"2"])
+            raise InputError(
+                f"the server of {bucket.url} ignores the conditions of a put, so nothing would "
+                "keep two runs apart there; use one that honours If-None-Match and If-Match"
+            )
+    finally:
+        bucket.delete(path)
+    if first is None:
+        raise InputError(f"the server of {bucket.url} does not show what has just been written")
+    return first.modified

@@ -1,0 +1,123 @@
+"""A bucket's credentials: found on the driver's node, and lent to its workers."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from workers.errors import RunError
+from workers.storage.retries import STALL_VARIABLE
+
+AwsKeys = dict[str, Any]
+_SETTINGS = ("AWS_", "GOOGLE_", "AZURE_", "GCE_METADATA_", STALL_VARIABLE)
+# These name a file or a service of the driver's own node.
+_NODES_OWN = re.compile(r"AWS_(CONTAINER_.*|ROLE_.*|.*PROFILE|CA_BUNDLE)|.*_FILE")
+_KEY_FILES = ("APPLICATION_CREDENTIALS", "SERVICE_ACCOUNT", "SERVICE_ACCOUNT_PATH")
+_GCLOUD_LOGIN = "~/.config/gcloud/application_default_credentials.json"
+_LENT_FOR = timedelta(minutes=10)  # botocore renews its own before they have so little left
+_lenders: list[Callable[[], AwsKeys]] = []
+
+
+@dataclass(frozen=True, repr=False)
+class Credentials:
+    """They travel in a call to each worker: Ray would show a runtime environment to all."""
+
+    environment: dict[str, str]
+    files: dict[str, bytes] = field(default_factory=dict)  # by the variable that names each
+
+    @staticmethod
+    def here(for_aws: bool) -> "Credentials":
+        environment = {k: v for k, v in settings().items() if not _NODES_OWN.fullmatch(k)}
+        places = {"GOOGLE_APPLICATION_CREDENTIALS": os.path.expanduser(_GCLOUD_LOGIN)}
+        for name in (f"GOOGLE_{each}" for each in _KEY_FILES):
+            if name in environment:
+                places[name] = environment.pop(name)
+        files = {name: Path(at).read_bytes() for name, at in places.items() if os.path.isfile(at)}
+        return Credentials(environment | (aws_place() if for_aws else {}), files)
+
+    def install(self, lender: Callable[[], AwsKeys]) -> None:
+        """In a worker's own process. AWS keys that expire are asked of the `lender`."""
+        os.environ.update(self.environment)
+        for name, contents in self.files.items():
+            descriptor = os.memfd_create("credentials")  # so that no disk ever holds them
+            os.write(descriptor, contents)
+            os.environ[name] = f"/proc/self/fd/{descriptor}"
+        _lenders[:] = [] if _is_static(self.environment) else [lender]
+
+
+def settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
+
+
+def aws_provider() -> Callable[[], AwsKeys] | None:
+    """None if the environment has the keys, or says that none are needed."""
+    if _lenders:
+        return _lenders[0]
+    if _is_static(settings()):
+        return None
+    aws_keys()  # to fail here, with a reason
+    return aws_keys
+
+
+def aws_keys() -> AwsKeys:
+    """From a profile, a single sign-on, or the role of this pod or machine."""
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        found = _aws_session().get_credentials()
+        keys = found and found.get_frozen_credentials()
+    except (BotoCoreError, ClientError) as error:
+        raise RunError(f"the AWS credentials cannot be used: {error}") from None
+    if keys is None:
+        raise RunError(
+            "no AWS credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+            "AWS_PROFILE, or for a public bucket AWS_SKIP_SIGNATURE=true"
+        )
+    return {
+        "access_key_id": keys.access_key,
+        "secret_access_key": keys.secret_key,
+        "token": keys.token,
+        "expires_at": datetime.now(UTC) + _LENT_FOR,
+    }
+
+
+def aws_place() -> dict[str, str]:
+    """The region and the endpoint, from the environment or else the profile."""
+    given = settings()
+    profile = {} if _lenders or _is_static(given) else _aws_profile()
+    region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION") or profile.get("region")
+    endpoints = (given.get(f"AWS_ENDPOINT{end}") for end in ("_URL_S3", "_URL", ""))
+    endpoint = next(filter(None, endpoints), profile.get("endpoint_url"))
+    return {k: v for k, v in (("AWS_REGION", region), ("AWS_ENDPOINT_URL_S3", endpoint)) if v}
+
+
+def _is_static(environment: dict[str, str]) -> bool:
+    is_public = environment.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true")
+    return is_public or bool(environment.get("AWS_ACCESS_KEY_ID"))
+
+
+def _aws_profile() -> dict[str, str]:
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        return _aws_session().get_scoped_config()
+    except BotoCoreError as error:
+        raise RunError(f"the AWS profile cannot be used: {error}") from None
+
+
+def _aws_session() -> Any:
+    return _aws_session_for(frozenset(settings().items()))
+
+
+@cache
+def _aws_session_for(_: frozenset[tuple[str, str]]) -> Any:
+    from botocore.session import Session
+
+    session = Session()
+    if metadata := os.environ.get("AWS_METADATA_ENDPOINT"):  # obstore's name for it
+        session.set_config_variable("ec2_metadata_service_endpoint", metadata)
+    return session
