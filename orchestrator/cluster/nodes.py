@@ -28,6 +28,7 @@ from workers.errors import InputError
 WAIT_S = 20
 AUTOSCALING_WAIT_S = 1800
 _SETTLE_S = 15  # for Ray to take back what ended actors held
+_FREED_S = 3
 _POLL_S = 0.2
 _REMIND_S = 15
 
@@ -82,13 +83,13 @@ def wait_for_room(
         stack.callback(remove_placement_group, demand)
         growing = _can_grow(usable(), request)
         while True:
-            if demand is not None and demand.wait(1):
-                stack.close()  # free the reservation: `place_workers` chooses the nodes
-                demand = None
-            time.sleep(_POLL_S)
             nodes = usable()
             if takes_gpus and any(node.all_gpus for node in nodes):
                 request = replace(request, gpus=True)
+            if demand is not None and (place_workers(nodes, request) or demand.wait(_POLL_S)):
+                stack.close()  # free the reservation: `place_workers` chooses the nodes
+                demand = None
+                nodes = _once_freed(usable)
             if (placement := place_workers(nodes, request)) is not None:
                 return placement
             waited = time.monotonic() - started
@@ -98,11 +99,23 @@ def wait_for_room(
                     f"{shortage(nodes, request)}. After {duration(waited)} there is no more; lower "
                     "--workers or --threads, add nodes, or give a longer --wait"
                 )
-            if waited - reminded > _REMIND_S and waited > 1:
+            if waited - reminded > _REMIND_S and (growing or waited > 1):
                 whom = "the autoscaler" if growing else "room"
                 left = duration(limit - waited)
                 say(f"waiting up to {left} for {whom}: {shortage(nodes, request)}")
                 reminded = waited
+            time.sleep(_POLL_S)
+
+
+def _once_freed(usable: Callable[[], list[Node]]) -> list[Node]:
+    """Ray shows a reservation as taken for a moment more, and the job would start that short."""
+    deadline = time.monotonic() + _FREED_S
+    while True:
+        time.sleep(_POLL_S)
+        nodes = usable()
+        is_idle = all((each.cpus, each.gpus) == (each.all_cpus, each.all_gpus) for each in nodes)
+        if is_idle or time.monotonic() > deadline:
+            return nodes
 
 
 def what_is_left(

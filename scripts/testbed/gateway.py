@@ -1,7 +1,6 @@
 """A proxy in front of a test's server, which notes each request and can spoil some."""
 
 import http.client
-import random
 import threading
 import time
 from collections import Counter
@@ -36,17 +35,19 @@ class Gateway(ThreadingHTTPServer):
     def reset(self) -> None:
         self.requests: list[Request] = []  # those that reached the server
         self.spoiled: Counter[str] = Counter()
-        self.share = 0.0  # of requests that are spoiled
+        self.share = 0.0  # of requests that are spoiled, at even steps
         self.stall_seconds = 3.0
-        self.draw = random.Random(0)
+        self._owed = 0.5
         # It may wait, change the headers, or return a status and a body to answer with.
         self.before: Callable[[Request], tuple[int, bytes] | None] = lambda _: None
         self.after: Callable[[Request], None] = lambda _: None
 
     def next_fault(self) -> str | None:
         with self.lock:
-            if self.draw.random() >= self.share:
+            self._owed += self.share
+            if self._owed < 1:
                 return None
+            self._owed -= 1
             fault = FAULTS[self.spoiled.total() % len(FAULTS)]
             self.spoiled[fault] += 1
             return fault

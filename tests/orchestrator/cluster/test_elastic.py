@@ -153,17 +153,24 @@ def autoscaling(tmp_path_factory):
     """A head without GPUs, whose real autoscaler starts nodes of pretend ones on its machine."""
     if reason := testbed.unavailable() or build.unavailable():
         pytest.skip(reason)
-    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+    from ray.autoscaler._private.fake_multi_node.node_provider import (
+        FAKE_HEAD_NODE_ID,
+        FakeMultiNodeProvider,
+    )
 
     small = {"TPU": 0, "object_store_memory": 100 << 20}  # counting TPUs asks a metadata address
     kinds = {"ray.head.default": ({"CPU": 2}, 0), "gpu": ({"CPU": 2, "GPU": 2, **small}, 1)}
     config = {
         "cluster_name": "test",
         "max_workers": 1,
+        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
         "idle_timeout_minutes": 0.1,
         "head_node_type": "ray.head.default",
         "provider": {
-            "type": "fake_multinode",
+            "type": "external",  # the type fake_multinode reads a file that Ray's wheel lacks
+            "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider",
             "head_node_id": FAKE_HEAD_NODE_ID,
             "gcs_address": "127.0.0.1:6379",
             "launch_multiple": True,
@@ -175,7 +182,8 @@ def autoscaling(tmp_path_factory):
             for name, (resources, most) in kinds.items()
         },
     }
-    config |= {f"{key}_commands": [] for key in ("setup", "head_start_ray", "worker_start_ray")}
+    steps = "initialization setup head_setup worker_setup head_start_ray worker_start_ray"
+    config |= {f"{step}_commands": [] for step in steps.split()}
     (file := tmp_path_factory.mktemp("autoscaler") / "config.yaml").write_text(json.dumps(config))
     with testbed.machines(1, hidden=[]) as (machine,):
         machine.address = "127.0.0.1"
@@ -213,11 +221,11 @@ def test_the_real_autoscaler_is_asked_for_the_gpus(autoscaling, tiny, rows_file,
 
     said, workers = quantize("cpu", "--device", "cpu", "--method", "rtn")
     assert [each["device"] for each in workers] == ["cpu"] and "waiting" not in said, said
-    said, workers = quantize("many", "--device", "cuda", "--workers", 4, "--wait", 0)
-    assert "error: 4 workers need 4 GPUs" in said and not workers
-    said, workers = quantize("auto")
+    said, workers = quantize("auto", "--wait", 60)
     assert "for the autoscaler: 1 workers need 1 GPUs" in said and "2 x " in said, said
     assert len(workers) == 2 and "cpu" not in {each["device"] for each in workers}
+    said, workers = quantize("many", "--device", "cuda", "--workers", 4, "--wait", 0)
+    assert "error: 4 workers need 4 GPUs" in said and not workers
     assert "adds GPUs: True" in autoscaling.run("python", "-c", HIDDEN)[1]
 
 

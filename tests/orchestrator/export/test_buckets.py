@@ -18,7 +18,6 @@ from orchestrator.export import lease
 from orchestrator.export.bucket_output import BucketOutput
 from orchestrator.export.bucket_publishing import Publisher
 from orchestrator.run import source_files
-from orchestrator.run.journal import Journal
 from scripts.readback import check_export, distance, logits
 from scripts.testbed.gateway import FAULTS
 from scripts.testbed.s3 import KEY, SECRET
