@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from orchestrator import InputError, cli, quantize
 from orchestrator.export.destination import Destination
@@ -65,7 +66,11 @@ def test_quantize_verify_and_eval(shardline, tiny, rows_file, tmp_path):
         ("model --out oss://bucket/w4", "the output is the address oss://bucket/w4"),
         ("hdfs://host/model", "the model is the address"),
         ("model --out s3://key:secret@bucket/w4", "never from the address"),
-        ("model --device cuda", "this machine has no usable GPU"),
+        pytest.param(
+            "model --device cuda",
+            "this machine has no usable GPU",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="it has one"),
+        ),
         ("model --device tpu", "device"),
         ("model --scratch-dir az://a/b", "--scratch-dir is the address"),
         ("model --scratch-dir out/tmp", "which is only for the export"),
@@ -85,6 +90,7 @@ def test_bad_input_is_refused_before_any_compute(
 ):
     for role in (PipelinePass, SequentialPass):
         monkeypatch.setattr(role, "__init__", lambda *_: pytest.fail("compute began"))
+    monkeypatch.delitem(sys.modules, "ray", raising=False)  # or it asks the other tests' cluster
     monkeypatch.chdir(tmp_path)
     for name in ("model", "cut"):
         shutil.copytree(tiny(), name)

@@ -48,8 +48,9 @@ def test_target_bits_meets_its_size_and_beats_an_even_mix(run, tiny, tmp_path):
     for key in [key for key in weights if key.endswith(("o_proj.weight", "down_proj.weight"))]:
         weights[key] = weights[key] * (0.1 if key.split(".")[2] in "02" else 1)
     save_file(weights, source / "model.safetensors", {"format": "pt"})
-    chosen, report = run(source, target_bits=5.5)
-    even, other = run(source, groups=[{"targets": ["*.0.*", "*.1.*"], "scheme": "W5A16"}])
+    rows = {"data": token_rows([64] * 32), "samples": 32}  # the sweep takes a quarter
+    chosen, report = run(source, target_bits=5.5, **rows)
+    even, other = run(source, groups=[{"targets": ["*.0.*", "*.1.*"], "scheme": "W5A16"}], **rows)
     stored = [v for k, v in read_tensors(chosen).items() if k.endswith(("_packed", "_scale"))]
     count = sum(m["shape"][0] * m["shape"][1] for m in report["modules"])
     assert report["bits_per_weight"] == pytest.approx(

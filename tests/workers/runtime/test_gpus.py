@@ -83,7 +83,7 @@ def test_the_drivers_gpus_do_not_stop_a_job_for_a_cluster(machine, monkeypatch):
         raise ConnectionError
 
     machine("cuda")
-    monkeypatch.setattr("orchestrator.cluster.ray_pool.ray_pool", connect)
+    monkeypatch.setattr("orchestrator.cluster.ray_session.ray_pool", connect)
     with pytest.raises(ConnectionError), launch.open_pool(Resources(address="127.0.0.1:1")):
         pass
 
