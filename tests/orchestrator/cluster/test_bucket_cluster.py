@@ -66,7 +66,7 @@ def start_job(head, out, *more):
 def local_bytes(node):
     """Of all that the run has on a node's only writable disk."""
     total = 0
-    for folder in Path(f"/proc/{node.pid}/root/run/tmp").glob("shardline-*"):
+    for folder in Path(f"/proc/{node.pid}/root{node.environment['TMPDIR']}").glob("shardline-*"):
         with suppress(OSError):
             total += sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     return total
