@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from workers.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from orchestrator.api import evaluate, plan_job, quantize, verify
+    from orchestrator.api import evaluate, plan_job, push, quantize, verify
     from orchestrator.cluster.doctor import doctor
     from orchestrator.sharded.errors import BlockError
     from orchestrator.sharded.model import ShardedModel
@@ -19,6 +19,7 @@ __all__ = [
     "doctor",
     "evaluate",
     "plan_job",
+    "push",
     "quantize",
     "verify",
 ]
@@ -29,6 +30,7 @@ _HOMES = {
     "doctor": "orchestrator.cluster.doctor",
     "evaluate": "orchestrator.api",
     "plan_job": "orchestrator.api",
+    "push": "orchestrator.api",
     "quantize": "orchestrator.api",
     "verify": "orchestrator.api",
 }

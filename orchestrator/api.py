@@ -6,17 +6,27 @@ Each refuses what it can cheaply, and imports torch only after that: while its w
 import logging
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.base.addresses import refuse_addresses
+from orchestrator.base.command import present_command
 from orchestrator.base.progress import Progress
-from orchestrator.base.settings import Evaluation, Job, JobOptions, PlanRequest, flags_as_settings
+from orchestrator.base.settings import (
+    Evaluation,
+    Job,
+    JobOptions,
+    PlanRequest,
+    PushRequest,
+    flags_as_settings,
+)
 from orchestrator.cluster.launch import open_pool
 from orchestrator.data.rows import select_rows
 from orchestrator.export.outputs import finished_report, output_for
-from orchestrator.planning.hub import find
+from orchestrator.planning.loaded import is_loaded, open_source
 from orchestrator.recipe import Recipe, load_recipe
+from workers.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from orchestrator.export.verify import Checksums
@@ -25,14 +35,24 @@ Options = TypeVar("Options", bound=JobOptions)
 
 
 def quantize(
-    model: str | Path, out: str | Path, data: Any = None, *, recipe: Any = None, **options: Any
+    model: Any,
+    out: str | Path,
+    data: Any = None,
+    *,
+    recipe: Any = None,
+    tokenizer: Any = None,
+    processor: Any = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Quantize a model into `out`, a folder or a bucket's, and return the report.
 
+    `model` is a folder, a name on the Hub, or a loaded model with its tokenizer or processor.
     Raises `InputError` if the job is refused, and `RunError` if it fails; calling again resumes.
     The same job over its finished export checks that, and returns the stored report.
     """
     started = time.perf_counter()
+    given = {"model": model, "out": out, "data": data, "recipe": recipe}
+    command = present_command("quantize", given | options)
     job, chosen = _parse_options(Job, model, recipe, {**options, "out": out, "data": data})
     if data is None:
         chosen.refuse_without_data()
@@ -44,58 +64,82 @@ def quantize(
         from orchestrator.run.preparation import plan_run
         from orchestrator.run.retry import confirm, recorded_day
 
-        source = find(model, job.revision)
-        planned = plan_run(job, chosen, source, rows, eval_rows, recorded_day(finished))
-        return confirm(planned, finished, progress)
+        with open_source(model, job, tokenizer, processor) as source:
+            planned = plan_run(job, chosen, source, rows, eval_rows, recorded_day(finished))
+            report = confirm(planned, finished, progress)
+        _push_if_asked(job, progress)
+        return report
     destination = output_for(job, [model, recipe], progress)
-    source = find(model, job.revision)
-    destination.set_source(source)
-    with destination.claimed():
-        with open_pool(job, progress.say) as pool:
-            from orchestrator.report.summary import closing_summary
-            from orchestrator.run.journal import noted_day
-            from orchestrator.run.preparation import plan_run
-            from orchestrator.run.run import run_job
-            from workers.runtime.timeline import Timeline
+    with open_source(model, job, tokenizer, processor) as source:
+        destination.set_source(source)
+        with destination.claimed():
+            with open_pool(job, progress.say) as pool:
+                from orchestrator.report.summary import closing_summary
+                from orchestrator.run.journal import noted_day
+                from orchestrator.run.preparation import plan_run
+                from orchestrator.run.run import run_job
+                from workers.runtime.timeline import Timeline
 
-            timeline = Timeline()
-            timeline.seconds["start"] = time.perf_counter() - started
-            with timeline.phase("plan"):
-                day = noted_day(destination)
-                planned = plan_run(job, chosen, source, rows, eval_rows, day)
-            report = run_job(planned, destination, progress, pool, timeline, started)
-        # The workers have ended, so no GPU waits for this and none has a file open in the folder.
-        if report["status"] == "complete":
+                timeline = Timeline()
+                timeline.seconds["start"] = time.perf_counter() - started
+                with timeline.phase("plan"):
+                    day = noted_day(destination)
+                    planned = plan_run(job, chosen, source, rows, eval_rows, day, command)
+                    _check_repository(job)
+                report = run_job(planned, destination, progress, pool, timeline, started)
+            if report["status"] != "complete":
+                return report
+            # The workers have ended, so no GPU waits for this and none has a file open here.
             destination.publish()
-            report["notices"] = list(progress.notices)
-            progress.say(closing_summary(report, job.out))
+    report["notices"] = list(progress.notices)
+    progress.say(closing_summary(report, job.out))
+    _push_if_asked(job, progress)
     return report
 
 
 def plan_job(
-    model: str | Path, data: Any = None, *, recipe: Any = None, **options: Any
+    model: Any,
+    data: Any = None,
+    *,
+    recipe: Any = None,
+    tokenizer: Any = None,
+    processor: Any = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """What `quantize` would need. `problems` says what cannot fit."""
     job, chosen = _parse_options(PlanRequest, model, recipe, {**options, "data": data})
     rows = None if data is None else select_rows(data, job)
     from orchestrator.run.dry_run import dry_run
 
-    return dry_run(model, job, chosen, rows)
+    with open_source(model, job, tokenizer, processor) as source:
+        name = source.name if is_loaded(model) else str(model)
+        return {"model": name, **dry_run(source, job, chosen, rows)}
 
 
 def evaluate(
-    original: str | Path, checkpoint: str | Path, data: Any, **options: Any
+    original: Any,
+    checkpoint: Any,
+    data: Any,
+    *,
+    tokenizer: Any = None,
+    processor: Any = None,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Perplexity, KL and top-token agreement of a checkpoint."""
+    """Perplexity, KL and top-token agreement of a checkpoint. Either model may be a loaded one."""
     refuse_addresses(options | {"model": original, "checkpoint": checkpoint}, buckets=True)
     settings = Evaluation.parse(flags_as_settings(options))
     rows = select_rows(data, settings)
-    sources = [find(original, settings.revision), find(checkpoint)]
-    for notice in (notice for source in sources for notice in source.notices):
-        logging.getLogger("shardline").warning(notice)
     progress = Progress(settings.quiet)
-    scratch_folder = tempfile.TemporaryDirectory(prefix="shardline-")
-    with scratch_folder as scratch, open_pool(settings, progress.say) as pool:
+    with ExitStack() as stack:
+        unpinned = settings.model_copy(update={"revision": None})
+        sources = [
+            stack.enter_context(open_source(original, settings, tokenizer, processor)),
+            stack.enter_context(open_source(checkpoint, unpinned)),
+        ]
+        for notice in (notice for source in sources for notice in source.notices):
+            logging.getLogger("shardline").warning(notice)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
+        pool = stack.enter_context(open_pool(settings, progress.say))
         from orchestrator.planning.model_info import ModelInfo
         from orchestrator.schedules.comparison import Comparison
 
@@ -113,6 +157,23 @@ def evaluate(
         return comparison.run(pool, candidate, dtype, settings.batch_tokens, progress)
 
 
+def push(folder: str | Path, repo: str, **options: Any) -> dict[str, Any]:
+    """Verify an export, and upload it to the Hub. Calling again sends only what is missing."""
+    refuse_addresses({"checkpoint": folder}, buckets=True)
+    request = PushRequest.parse(flags_as_settings(options | {"repo": repo}))
+    from orchestrator.export.verify import find_export
+    from orchestrator.export.verify import verify as read_back
+    from orchestrator.publishing.public_copy import finished_export
+    from orchestrator.publishing.push import push_export
+    from orchestrator.publishing.repository import Repository
+
+    export = find_export(folder)
+    finished_export(export)
+    repository = Repository(request.repo)
+    read_back(export)
+    return push_export(export, repository, request.overwrite, Progress(request.quiet))
+
+
 def verify(folder: str | Path, checksums: "Checksums | None" = None) -> dict[str, Any]:
     """Read an export back. Raises `RunError` if it is damaged."""
     refuse_addresses({"checkpoint": folder}, buckets=True)
@@ -121,8 +182,29 @@ def verify(folder: str | Path, checksums: "Checksums | None" = None) -> dict[str
     return read_back(folder, checksums)
 
 
+def _check_repository(job: Job) -> None:
+    if job.push_to_hub is not None:
+        from orchestrator.publishing.push import refuse_other_model
+        from orchestrator.publishing.repository import Repository
+
+        refuse_other_model(Repository(job.push_to_hub), job.overwrite)
+
+
+def _push_if_asked(job: Job, progress: Progress) -> None:
+    """The export has just been verified."""
+    if job.push_to_hub is not None:
+        from orchestrator.export.verify import find_export
+        from orchestrator.publishing.push import push_export
+        from orchestrator.publishing.repository import Repository
+
+        try:
+            push_export(find_export(job.out), Repository(job.push_to_hub), job.overwrite, progress)
+        except InputError as error:  # the work is done, so this is no refusal
+            raise RunError(f"{error}. The export is whole in {job.out}") from None
+
+
 def _parse_options(
-    kind: type[Options], model: str | Path, recipe: Any, options: dict[str, Any]
+    kind: type[Options], model: Any, recipe: Any, options: dict[str, Any]
 ) -> tuple[Options, Recipe]:
     """Keywords are either the job's settings or laid over its recipe."""
     refuse_addresses(options | {"model": model}, buckets=True)

@@ -11,7 +11,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from workers.errors import InputError, RunError
+from orchestrator.base.command import corrected, typed_as
+from orchestrator.base.version import VERSION
+from workers.errors import Correctable, InputError, RunError
 
 app = typer.Typer(
     help="Calibrate and compress models that fit no single device.",
@@ -55,6 +57,21 @@ DType = Annotated[Text, Option(help="Compute type: float32, bfloat16 or float16.
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print no progress.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"shardline {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -107,6 +124,12 @@ def quantize(
     batch_tokens: BatchTokens = None,
     eval_data: Annotated[Text, Option(metavar="SOURCE", help="Measure the loss on these.")] = None,
     eval_samples: Annotated[Number, Option(help="Rows of --eval-data. [default: 16]")] = None,
+    max_kl: Annotated[
+        float | None, Option(metavar="X", help="Fail if the KL on --eval-data is higher.")
+    ] = None,
+    push_to_hub: Annotated[
+        Text, Option(metavar="REPO", help="Upload the export; a new repository is private.")
+    ] = None,
     device: Device = None,
     workers: Workers = None,
     threads: Threads = None,
@@ -215,6 +238,21 @@ def verify(folder: Annotated[str, Argument(metavar="DIR")], as_json: Json = Fals
 
 
 @app.command()
+def push(
+    folder: Annotated[str, Argument(metavar="DIR", help="An export, also in a bucket.")],
+    repo: Annotated[str, Argument(help="OWNER/NAME on the Hub; a new one is private.")],
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace REPO's model.")] = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+) -> None:
+    """Upload an export to the Hugging Face Hub. The same command again resumes."""
+    from orchestrator.api import push as run
+
+    result = run(folder, repo, overwrite=overwrite, quiet=quiet)
+    _show(result, as_json, result["url"])
+
+
+@app.command()
 def doctor(
     address: Address = None,
     scratch_dir: ScratchDir = None,
@@ -252,10 +290,14 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    words = ["shardline", *sys.argv[1:]]
     try:
-        app(prog_name="shardline")
+        with typed_as(words):
+            app(prog_name="shardline")
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        if isinstance(error, Correctable) and error.flags:
+            print(f"try: {corrected(words, error.flags)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as stop:
         if stop.code not in (130, signal.SIGTERM):  # typer's answer to Ctrl-C, and Ray's to SIGTERM

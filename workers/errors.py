@@ -10,6 +10,14 @@ class InputError(ValueError):
     """The job is refused as given. The command exits with status 2."""
 
 
+class Correctable(InputError):
+    """A refusal that other flags would get past. The command prints itself with those."""
+
+    def __init__(self, message: str, flags: dict[str, object] | None = None) -> None:
+        super().__init__(message)
+        self.flags = flags or {}  # their values; False for a switch that must go
+
+
 class RunError(RuntimeError):
     """The job started and cannot go on. The command exits with status 1."""
 

@@ -43,7 +43,8 @@ def refuse_addresses(arguments: dict[str, object], buckets: bool = False) -> Non
     """Check those of a call's arguments that are folders, before anything makes paths of them."""
     for key, name in _PLACES.items():
         may_be_bucket = buckets and key != "scratch_dir"
-        place = str(arguments.get(key))
+        given = arguments.get(key)
+        place = str(given) if isinstance(given, str | os.PathLike) else ""
         if _ADDRESS.match(place) and not (may_be_bucket and bucket_url(place)):
             address = redact(re.sub(r":/(?!/)", "://", place, count=1))
             others = ", or a bucket as s3://, gs:// or az://" if may_be_bucket else ""

@@ -2,13 +2,23 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from orchestrator.base.addresses import BucketUrl, bucket_url
 from orchestrator.base.gpus import GPUS
+from orchestrator.base.redaction import redact
 from workers.errors import InputError
 from workers.runtime.sizes import parse_size
 
@@ -40,6 +50,16 @@ def _gpu_name(value: Any) -> str:
     return name
 
 
+def _repo_name(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"give a repository's name, such as owner/name, not {value!r:.40}")
+    name = value.strip().removeprefix("https://huggingface.co/").removesuffix("/")
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII):
+        raise ValueError(f"{redact(name)!r} is not a repository's name, such as owner/name")
+    return name
+
+
+RepoName = Annotated[str, BeforeValidator(_repo_name)]
 Count = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Address = Annotated[str | None, BeforeValidator(_address)]
@@ -128,6 +148,8 @@ class JobOptions(Watched, Sampling):
     segments: Count | None = None
     eval_data: Any = None
     eval_samples: Count = 16
+    max_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    push_to_hub: RepoName | None = None
     max_blocks: Count | None = None
     max_restarts: Annotated[int, Field(ge=0)] = 10
     serve_tp: Count | None = None
@@ -135,9 +157,21 @@ class JobOptions(Watched, Sampling):
     compress: bool = True
     overwrite: bool = False
 
+    @model_validator(mode="after")
+    def _gate_has_data(self) -> Self:
+        if self.max_kl is not None and self.eval_data is None:
+            raise ValueError("--max-kl needs --eval-data to measure the loss on")
+        return self
+
 
 class Job(JobOptions):
     out: Place
+
+
+class PushRequest(Settings):
+    repo: RepoName
+    overwrite: bool = False
+    quiet: bool = False
 
 
 class PlanRequest(JobOptions):

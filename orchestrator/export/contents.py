@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel
 from orchestrator.export.destination import LOG, PAGE, REPORT
 from orchestrator.export.model_check import unmatched_tensors
 from orchestrator.export.weights_map import GlobalWeightsMap
-from orchestrator.planning.file_kinds import CARD, HIDDEN, LOADED, is_kind
+from orchestrator.planning.file_kinds import CARD, HIDDEN, LOADED, SOURCE_CARDS, is_kind
 from orchestrator.planning.model_info import ModelInfo
 from workers.errors import InputError, some
 from workers.runtime.tensor_info import TensorInfo
@@ -23,7 +23,7 @@ from workers.storage.headers import read_json
 
 Checksums = Callable[[list[Path]], list[str]]  # the SHA-256 of each file
 # People edit the card, and the Hub's client keeps hidden files of its own.
-_EXEMPT = (CARD, REPORT, PAGE, LOG, *HIDDEN)
+_EXEMPT = (CARD, SOURCE_CARDS, REPORT, PAGE, LOG, *HIDDEN)
 
 
 class ConfigChanged(InputError):
@@ -47,10 +47,7 @@ def describe_contents(
         "output_bytes": weights.nbytes + side_files.nbytes,
         "copied_bytes": side_files.nbytes,
         "shards": list(map(asdict, weights.shards)),
-        "files": [
-            {"file": name, "bytes": path.stat().st_size, "sha256": checksum(path)}
-            for name, path in {name: folder / name for name in sorted(files)}.items()
-        ],
+        "files": [file_entry(folder, name) for name in sorted(files)],
         "trust_remote_code": model_info.trust_remote_code,
         "model_type": model_info.checkpoint.config.get("model_type"),
         "left_out": side_files.left_out,
@@ -58,6 +55,11 @@ def describe_contents(
         "tensor_types": count_types(weights.places),
         "unmatched_tensors": sorted(unmatched.difference(model_info.tied_copies())),
     }
+
+
+def file_entry(folder: Path, name: str) -> dict[str, Any]:
+    path = folder / name
+    return {"file": name, "bytes": path.stat().st_size, "sha256": checksum(path)}
 
 
 def _account(model_info: ModelInfo, weights: GlobalWeightsMap) -> dict[str, Any]:

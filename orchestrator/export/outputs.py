@@ -1,5 +1,6 @@
 """Choosing a job's kind of output."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,9 @@ def output_for(job: Job, inputs: list[Any], progress: Progress) -> Output:
     if isinstance(job.out, BucketUrl):
         named += [source.data for each in data for source in sources_of(each)]
         return BucketOutput(job.out, job.overwrite, filter(None, map(bucket_url, named)), progress)
-    paths = [Path(each).expanduser() for each in named]
+    paths = [Path(os.path.expanduser(each)) for each in named]
     paths += [path for each in data for path in local_paths(each)]
-    existing = [path for path in paths if path.exists()]
+    existing = [path for path in paths if os.path.exists(path)]  # a recipe may be text
     return Destination(job.out, job.overwrite, existing, job.scratch_dir, progress.notice)
 
 

@@ -25,8 +25,7 @@ def verify(export: str | Path | ModelSource, checksums: Checksums | None = None)
     The result's `notices` say what could not be checked, and which reader would misread it.
     """
     if not isinstance(export, ModelSource):
-        url = bucket_url(export)
-        export = find_in_bucket(url) if url else ModelSource(Path(export).expanduser())
+        export = find_export(export)
     if not export.folder.is_dir():
         raise InputError(f"no such folder: {export.place}")
     if not any((export.folder / name).exists() for name in (REPORT, INDEX, "config.json")):
@@ -36,6 +35,11 @@ def verify(export: str | Path | ModelSource, checksums: Checksums | None = None)
     except (InputError, OSError) as error:  # the export is the thing under test, not an input
         cause = str(error).replace(str(export.folder), export.place)
         raise RunError(f"the export is damaged: {cause}") from None
+
+
+def find_export(place: str | Path) -> ModelSource:
+    url = bucket_url(place)
+    return find_in_bucket(url) if url else ModelSource(Path(place).expanduser())
 
 
 def _checksums(store: ReadOnlyStore, paths: list[Path]) -> list[str]:

@@ -14,6 +14,7 @@ from orchestrator.planning.folds import with_folds
 from orchestrator.planning.gradients import probe_notices, refuse_without_gradients
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.mtp import with_mtp
+from orchestrator.planning.patterns import DeadPatterns
 from orchestrator.planning.plan import Member, Plan
 from orchestrator.planning.readers import (
     MISREAD,
@@ -32,7 +33,7 @@ from orchestrator.planning.vllm_layers import head_pattern, with_dense_layers
 from orchestrator.recipe import Recipe
 from workers.compress.packing import grid_of
 from workers.compress.problem import Search, SolverSettings
-from workers.errors import InputError, some
+from workers.errors import Correctable, InputError, some
 from workers.model.expert_layout import ExpertLayout
 from workers.model.skeleton import stand_in_notice
 from workers.model.targets import Projection
@@ -51,13 +52,14 @@ def make_plan(
 ) -> Plan:
     """Refuses what cannot be stored or served. `bits` are `target_bits`' choices, by layer."""
     served_recipe, kept_dense = with_dense_layers(model_info.model, recipe)
-    targets = Targets(model_info, served_recipe)
+    dead = DeadPatterns(recipe)
+    targets = Targets(model_info, served_recipe, dead)
     members = _members(model_info, recipe, targets, bits or {})
     refuse_split_layers(members)
     refuse_ragged(members)
     experts = [member.experts for member in members if member.experts is not None]
     quantized = [member for member in members if member.treatment.scheme is not None]
-    notices = list(recipe.notes)
+    notices = []
     if kept_dense:
         notices.append(
             f"each {' and '.join(kept_dense)} stays dense, as vLLM does not load it quantized"
@@ -73,8 +75,10 @@ def make_plan(
     if (storage == "plain" or not quantized) and not all(
         layout.transformers_reads_pieces for layout in experts
     ):
-        advice = "drop --no-compress" if quantized else "quantize them too, or --ignore them"
-        raise InputError(f"no loader reads this model's experts unpacked; {advice}")
+        cause = "no loader reads this model's experts unpacked"
+        if quantized:
+            raise Correctable(f"{cause}; drop --no-compress", {"--no-compress": False})
+        raise InputError(f"{cause}; quantize them too, or --ignore them")
     by_block = defaultdict(list)
     for member in members:
         by_block[member.block].append(member)
@@ -84,11 +88,17 @@ def make_plan(
     ]
     steps = plan_steps(model_info, recipe)
     if storage == "plain" and (lost := [step.setting for step in steps if step.config]):
-        raise InputError(f"this model has no config unpacked, so no {lost[0]}; drop --no-compress")
+        raise Correctable(
+            f"this model has no config unpacked, so no {lost[0]}; drop --no-compress",
+            {"--no-compress": False},
+        )
+    blocks = with_folds(model_info, recipe, blocks, steps, dead)
+    recipe = dead.cleaned_recipe()
+    notices = [*recipe.notes, *notices]
     plan = Plan(
         model_info=model_info,
         recipe=recipe,
-        blocks=with_folds(model_info, recipe, blocks, steps),
+        blocks=blocks,
         members=members,
         steps=steps,
         head=targets.head,

@@ -6,6 +6,7 @@ from fnmatch import translate
 from functools import cache
 
 CARD = "README.md"
+SOURCE_CARDS = "README.source*.md"
 # Any of these can name the model's own code in an `auto_map`.
 CONFIGS = """config.json tokenizer_config.json processor_config.json preprocessor_config.json
     video_preprocessor_config.json""".split()  # noqa: SIM905
@@ -28,6 +29,7 @@ def _anywhere(patterns: str) -> tuple[str, ...]:
     return tuple(start + each for each in patterns.split() for start in ("", "*/"))
 
 
+LEGAL = _here("readme* licen[cs]e* notice* use_policy* .gitattributes")
 ADAPTER = _here("adapter_config.json adapter_model.*")
 PICKLED_WEIGHTS = _here("pytorch_model*.bin pytorch_model.bin.index.json")
 # What transformers, vLLM, PEFT or sentence-transformers would read if they found it.

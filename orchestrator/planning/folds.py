@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.patterns import DeadPatterns, matches
 from orchestrator.planning.schemes import smoothing_of
-from orchestrator.planning.targets import matches
 from orchestrator.recipe import Recipe
 from workers.errors import InputError, some
 from workers.model.experts import folds_inside
@@ -18,13 +18,17 @@ from workers.steps.step import StepPlan
 
 
 def with_folds(
-    model_info: ModelInfo, recipe: Recipe, blocks: list[BlockPlan], steps: list[StepPlan]
+    model_info: ModelInfo,
+    recipe: Recipe,
+    blocks: list[BlockPlan],
+    steps: list[StepPlan],
+    dead: DeadPatterns,
 ) -> list[BlockPlan]:
     if (settings := smoothing_of(recipe)) is None:
         return blocks
     allowed = _FoldFilter(model_info, recipe, steps, any(block.solvers for block in blocks))
     found = find_folds(model_info.model, model_info.traits)
-    allowed.refuse_unmatched_patterns([fold for folds in found for fold in folds], blocks)
+    allowed.check_patterns([fold for folds in found for fold in folds], blocks, dead)
     smoothed = [
         replace(
             block,
@@ -66,14 +70,16 @@ class _FoldFilter:
             if asked and self._benefits(spec.name, block) and folds_inside(spec, module):
                 yield spec.name
 
-    def refuse_unmatched_patterns(self, folds: list[Fold], blocks: list[BlockPlan]) -> None:
+    def check_patterns(
+        self, folds: list[Fold], blocks: list[BlockPlan], dead: DeadPatterns
+    ) -> None:
         names = [name for name, _ in self.model_info.model.named_modules() if name]
         inner = [f"{spec.name}.0" for block in blocks for spec in block.experts]
         pairs = [(fold.source, fold.readers) for fold in folds]
         pairs += [(f"{name}.up_proj", (f"{name}.down_proj",)) for name in inner]
         for pattern in self.recipe.smoothing_ignore or ():
             if not self._match([pattern], *names, *(n for s, r in pairs for n in (s, *r))):
-                raise InputError(f"the smoothing_ignore pattern {pattern!r} matches no module")
+                dead.add("smoothing_ignore", pattern, names)
         for mapping in self.recipe.smoothing_mappings or ():
             fed = [n for source, into in pairs if self._match(mapping.source, source) for n in into]
             if not fed:

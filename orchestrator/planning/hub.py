@@ -112,7 +112,10 @@ def find(model: str | Path, revision: str | None = None) -> ModelSource:
 
 def locate(model: str | Path, revision: str | None = None) -> Path:
     """The folder that holds a local or a Hub model, after downloading it if need be."""
-    source = find(model, revision)
+    return whole_folder(find(model, revision))
+
+
+def whole_folder(source: ModelSource) -> Path:
     for notice in source.notices:
         log.warning(notice)
     return source.download() if isinstance(source, HubSource) else source.folder

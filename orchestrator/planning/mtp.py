@@ -8,8 +8,8 @@ from dataclasses import replace
 from compressed_tensors.quantization import QuantizationScheme
 
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.patterns import matches
 from orchestrator.planning.plan import Member, Plan
-from orchestrator.planning.targets import matches
 from workers.compress.problem import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import Piece

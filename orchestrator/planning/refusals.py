@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from orchestrator.planning.plan import Member, Plan
 from workers.compress.pruning import existing_mask, is_two_of_four
-from workers.errors import InputError, some
+from workers.errors import Correctable, InputError, some
 
 _GROUP_SIZES = (16, 32, 64, 128)
 _UNDER_BITMASKS = ("dense", "int-quantized", "float-quantized", "naive-quantized")
@@ -41,10 +41,15 @@ def refuse_ragged(members: list[Member]) -> None:
         grids = (member.treatment.solver.grid for member in members)
         kinds = {(g.kind, g.tile_rows) for g in grids if g and g.group_size == run}
         advice = "Leave those layers out with --ignore, or choose another scheme"
+        flags: dict[str, object] = {}
         if what == "group size" and kinds != {("float", 1)}:
             by_row = ["-1 (one scale per row)"] if ("int", 1) in kinds else []
             advice = f"Sizes that fit: {', '.join(fitting + by_row) or 'none'}"
-        raise InputError(f"the {what} {run} does not divide the input width {layers}. {advice}")
+            if fitting or by_row:
+                flags["--group-size"] = fitting[-1] if fitting else -1
+        raise Correctable(
+            f"the {what} {run} does not divide the input width {layers}. {advice}", flags
+        )
 
 
 def refuse_unmaskable(plan: Plan) -> None:
@@ -52,7 +57,10 @@ def refuse_unmaskable(plan: Plan) -> None:
     if recipe.sparse_format is None:
         return
     if plan.storage != "packed":
-        raise InputError(f"{recipe.sparse_format} is a compressed format; drop --no-compress")
+        raise Correctable(
+            f"{recipe.sparse_format} is a compressed format; drop --no-compress",
+            {"--no-compress": False},
+        )
     masked = [m for m in plan.members if m.treatment.solver.pruning or recipe.sparsity is None]
     for member in masked:
         scheme = member.treatment.scheme

@@ -8,7 +8,7 @@ from orchestrator.base.gpus import GPUS
 from orchestrator.planning.plan import Member, Plan
 from orchestrator.planning.vllm_faults import marlin_takes_experts
 from workers.compress.problem import SolverSettings
-from workers.errors import InputError
+from workers.errors import Correctable
 
 _LARGEST = 64
 # vLLM takes nine tenths of a GPU, and needs some of that for the cache and activations.
@@ -44,9 +44,12 @@ def require_servable(plan: Plan, size: int | None) -> None:
         if plan.serve_on is not None:
             return
         reason += "; with --serve-on, it is served with expert parallelism"
-    raise InputError(
+    fitting = serving_sizes(plan)
+    smaller = [each for each in fitting if each < size]
+    raise Correctable(
         f"the export could not be served at tensor-parallel size {size}: {reason}. Sizes that "
-        f"work: {', '.join(map(str, serving_sizes(plan)))}"
+        f"work: {', '.join(map(str, fitting))}",
+        {"--serve-tp": max(smaller)} if smaller else None,
     )
 
 

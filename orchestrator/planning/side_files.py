@@ -26,7 +26,6 @@ _REPLACED = (
     "shardline-report.*",
     "shardline.log",
 )
-_LEGAL = ("readme*", "licen[cs]e*", "notice*", "use_policy*", ".gitattributes")
 _SHARDS = ("*-of-[0-9]*", "pytorch_model*", "*.index.json")
 _CREDENTIAL = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|\b(hf_|gh[pos]_|sk-)(?![xX]{8})[A-Za-z0-9]{32,}"
@@ -171,7 +170,7 @@ class _Sorter:
             return True
         leaf = name.rpartition("/")[2]
         is_named = "." in leaf and re.search(rf"[\"'/]{re.escape(leaf)}[\"']", self._references)
-        return bool(is_named) or is_kind(name, (*kinds.LOADED, *_LEGAL))
+        return bool(is_named) or is_kind(name, (*kinds.LOADED, *kinds.LEGAL))
 
     @cached_property
     def _references(self) -> str:

@@ -1,10 +1,8 @@
 """Which matrices are quantized or pruned, and which stay as they are."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
@@ -12,6 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.patterns import DeadPatterns, matches
 from orchestrator.planning.routed import ROUTED_EXPERTS, routed_class
 from orchestrator.recipe import Recipe
 from workers.errors import InputError, some
@@ -37,13 +36,6 @@ _MIN_ROWS = 8
 _MIN_COLUMNS = 16
 
 
-def matches(pattern: str, name: str) -> bool:
-    """`re:` and a regular expression, or a name or glob that also covers all below it."""
-    if pattern.startswith("re:"):
-        return re.match(pattern[3:], name) is not None
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-
-
 class Choice(NamedTuple):
     group: int | None  # index into `Recipe.precisions`; None: it is not quantized
     pruned: bool
@@ -53,9 +45,9 @@ _UNTOUCHED = Choice(None, False)
 
 
 class Targets:
-    """Matches a recipe's patterns against a model, and refuses those that match nothing."""
+    """Matches a recipe's patterns against a model, and tells `dead` of those that match nothing."""
 
-    def __init__(self, model_info: ModelInfo, recipe: Recipe) -> None:
+    def __init__(self, model_info: ModelInfo, recipe: Recipe, dead: DeadPatterns) -> None:
         self._model_info = model_info
         self._layout = model_info.layout
         self._recipe = recipe
@@ -72,7 +64,7 @@ class Targets:
         self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
         self.blocks = [self._block(i, name) for i, name in enumerate(model_info.traits.blocks)]
         self.head = self._head()
-        self._refuse_unmatched_patterns()
+        self._check_unmatched_patterns(dead)
         if self._compresses and not self.choices:
             raise InputError("nothing is left to quantize: the blocks have no other Linear layer")
 
@@ -246,7 +238,7 @@ class Targets:
                 )
             self.stacked_shared_experts.append(path)  # a few among hundreds, so little is lost
 
-    def _refuse_unmatched_patterns(self) -> None:
+    def _check_unmatched_patterns(self, dead: DeadPatterns) -> None:
         ignored = [*self._recipe.ignore, *(self._recipe.pruning_ignore or ())]
         ignored += [pattern for group in self._groups[:-1] for pattern in group.ignore]
         targeted = [pattern for group in self._groups[:-1] for pattern in group.targets]
@@ -267,14 +259,7 @@ class Targets:
                     "just the head and the text blocks' Linear layers and experts are compressed"
                 )
             if not found:
-                words = re.sub(r"^re:|[^\w.]|^\.", "", pattern).strip(".")
-                ending = [name for name in names if name.endswith(words)]
-                near = ending[:3] or difflib.get_close_matches(words, set(names), 3, 0)
-                raise InputError(
-                    f"the {'ignore' if pattern in ignored else 'target'} pattern {pattern!r} "
-                    f"matches no module; the nearest names are {', '.join(dict.fromkeys(near))}. "
-                    "A regular expression starts with re:"
-                )
+                dead.add("target" if pattern in targeted else "ignore", pattern, names)
 
 
 def _with_fused(projections: list[Projection]) -> tuple[Projection, ...]:

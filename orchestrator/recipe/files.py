@@ -22,6 +22,8 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
 
 
 def parse_recipe_text(text: str, name: str) -> dict[str, Any]:
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{name} is too large for a recipe; the limit is 1 MiB")
     try:
         written = yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), _Loader)  # from a web page
     except yaml.MarkedYAMLError as error:
@@ -103,16 +105,26 @@ _Loader.add_constructor(
     "tag:yaml.org,2002:python/tuple",
     _Loader.construct_tuple,
 )
-_Loader.add_multi_constructor(
-    "tag:yaml.org,2002:python/object/apply:",
-    lambda loader, name, node: _enum_value(loader.construct_sequence(node), name, node),
-)
+_PEER_CLASSES = re.compile(r"(compressed_tensors|llmcompressor)\..+|torch\.(device|Size|\w+\d\w*)")
 
 
-def _enum_value(arguments: list[Any], name: str, node: yaml.Node) -> Any:
-    if not name.startswith("compressed_tensors.") or len(arguments) != 1:
+def _as_data(loader: _Loader, name: str, node: yaml.Node) -> Any:
+    """An object's fields, or the first argument that it was made from, such as an enum's value."""
+    if not _PEER_CLASSES.fullmatch(name):
         raise _problem(f"a recipe cannot call {name}", node)
-    return arguments[0]
+    if isinstance(node, yaml.SequenceNode):
+        return next(iter(loader.construct_sequence(node, deep=True)), None)
+    if not isinstance(node, yaml.MappingNode):
+        return name  # of a type
+    fields = loader.construct_mapping(node, deep=True)
+    if isinstance(arguments := fields.get("args"), list) and arguments:
+        return arguments[0]
+    state = fields.get("state", fields)
+    return state.get("__dict__", state) if isinstance(state, dict) else state
+
+
+for _tag in ("object/apply", "object/new", "object", "name"):
+    _Loader.add_multi_constructor(f"tag:yaml.org,2002:python/{_tag}:", _as_data)
 
 
 def _refuse_repeats(node: yaml.MappingNode) -> None:

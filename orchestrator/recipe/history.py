@@ -31,7 +31,8 @@ def with_history(recipe: Recipe, source: Path) -> Recipe:
         else:
             values |= steps
             notes += ("the source lacks the recipe's earlier steps, so they are done in this run",)
-    return Recipe.parse(values | {"earlier": history or None}).noting(notes)
+    whole = Recipe.parse(values | {"earlier": history or None})
+    return whole.noting(notes, recipe.optional_ignores)
 
 
 def _history(source: Path) -> list[Any]:

@@ -14,8 +14,8 @@ _MODIFIERS = (
     *("ConstantPruningModifier", "AutoRoundModifier"),
 )
 # They choose how llm-compressor divides its work, or only label a modifier.
-_EXECUTION = """block_size batched_quantization offload_hessians offload_device sequential_targets
-    sequential_update enable_torch_compile device_ids""".split()  # noqa: SIM905
+EXECUTION_SETTINGS = """block_size batched_quantization offload_hessians offload_device
+    sequential_targets sequential_update enable_torch_compile device_ids""".split()  # noqa: SIM905
 _LABELS = ("group", "index", "requires_calibration_data")
 _WEIGHT_OBSERVERS = {
     **dict.fromkeys(("minmax", "memoryless_minmax", "static_minmax"), "none"),
@@ -99,7 +99,7 @@ class _Translation:
             modifier.take(key)
         for key in ("start", "end", "update"):
             modifier.allow(key, 0, -1, why="there are no training steps")
-        if unused := [key for key in _EXECUTION if modifier.take(key) is not None]:
+        if unused := [key for key in EXECUTION_SETTINGS if modifier.take(key) is not None]:
             self.notes.append(
                 f"{modifier.name}: {', '.join(unused)} chose how llm-compressor divides its work, "
                 "which Shardline plans itself"
@@ -112,6 +112,11 @@ class _Translation:
             for key in ("targets", "save_masks", "use_hooks"):
                 modifier.take(key)
             self.notes.append(f"{modifier.name}: zeros are always kept, in every pruned matrix")
+        elif self._groups and modifier.name == "AWQModifier" and modifier.left.get("mappings"):
+            self.notes.append(
+                f"{modifier.name}: its mappings are folded before any layer is rounded"
+            )
+            self._smoothing(modifier)
         elif self._groups:
             modifier.refuse("a place after quantization", "smoothing and pruning come first")
         elif modifier.name in ("SmoothQuantModifier", "AWQModifier"):

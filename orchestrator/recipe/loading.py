@@ -1,5 +1,7 @@
-"""Loading a recipe from a file, a ready recipe's name or a mapping, with flags as overrides."""
+"""Loading a recipe from a file, a name, text, a mapping or modifiers, with flags as overrides."""
 
+import os
+import re
 from collections.abc import Mapping
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -8,6 +10,7 @@ from typing import Any
 
 from orchestrator.recipe.files import parse_recipe_text, read_recipe_file, with_plain_keys
 from orchestrator.recipe.llm_compressor import from_stages, is_staged
+from orchestrator.recipe.modifier_objects import stages_of
 from orchestrator.recipe.schema import Precision, Recipe
 from workers.errors import InputError
 
@@ -28,7 +31,7 @@ def ready_recipes() -> dict[str, Traversable]:
 
 def load_recipe(source: Any, overrides: dict[str, Any]) -> Recipe:
     """`overrides` replace the recipe's settings, except `ignore`, which is extended."""
-    where = f"{source}: " if isinstance(source, str | Path) else ""
+    where = f"{source}: " if isinstance(source, str | Path) and not is_text(source) else ""
     written = _written(source)
     try:
         settings, notes = from_stages(written) if is_staged(written) else (written, ())
@@ -36,10 +39,21 @@ def load_recipe(source: Any, overrides: dict[str, Any]) -> Recipe:
     except InputError as error:
         raise InputError(f"{where}{error}") from None
     try:
-        return Recipe.parse(_overridden(settings, overrides)).noting(notes)
+        recipe = Recipe.parse(_overridden(settings, overrides))
     except InputError:
         Recipe.parse(settings, where)  # if the fault is the file's own, the message names the file
         raise
+    if not is_staged(written):
+        return recipe.noting(notes)
+    flagged = Precision.parse({"ignore": overrides.get("ignore", ())}).ignore
+    return recipe.noting(notes, recipe.ignore_patterns.difference(flagged))
+
+
+def is_text(source: Any) -> bool:
+    """Whether it is a recipe's YAML or JSON itself, and no name of a file."""
+    if not isinstance(source, str) or os.path.exists(source):
+        return False
+    return "\n" in source or bool(re.match(r"\s*(\{|[\w -]+:\s)(?!.*\.ya?ml$)", source))
 
 
 def _written(source: Any) -> dict[str, Any]:
@@ -50,7 +64,9 @@ def _written(source: Any) -> dict[str, Any]:
     if isinstance(source, Mapping):
         return dict(source)
     if not isinstance(source, str | Path):
-        raise InputError(f"a recipe is a file, a name or a mapping, not {type(source).__name__}")
+        return stages_of(source)
+    if is_text(source):
+        return parse_recipe_text(str(source), "the recipe")
     path = Path(source).expanduser()
     ready = ready_recipes()
     if path.is_file() or len(path.parts) > 1:

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import (
@@ -201,6 +201,8 @@ class Mapping(Settings):
 
 
 class Recipe(Precision):
+    IGNORE_LISTS: ClassVar = ("ignore", "pruning_ignore", "smoothing_ignore")
+
     version: Literal[1] = 1
     method: Method = "gptq"
     damping: Damping = 0.01
@@ -242,15 +244,29 @@ class Recipe(Precision):
 
     earlier: tuple[Any, ...] | None = None  # the recipes that made the source, oldest first
     _notes: tuple[str, ...] = PrivateAttr(())
+    _optional_ignores: frozenset[str] = PrivateAttr(frozenset())
 
     @property
     def notes(self) -> tuple[str, ...]:
         """Warnings about how the recipe was interpreted."""
         return self._notes
 
-    def noting(self, notes: tuple[str, ...]) -> Self:
+    @property
+    def optional_ignores(self) -> frozenset[str]:
+        """The patterns to ignore that may match nothing, as they are from llm-compressor's recipe."""
+        return self._optional_ignores
+
+    @property
+    def ignore_patterns(self) -> frozenset[str]:
+        lists = [getattr(self, name) or () for name in self.IGNORE_LISTS]
+        return frozenset().union(*lists, *(group.ignore for group in self.groups or ()))
+
+    def noting(
+        self, notes: tuple[str, ...], optional_ignores: frozenset[str] = frozenset()
+    ) -> Self:
         noted = self.model_copy()
         noted._notes = tuple(dict.fromkeys(notes))
+        noted._optional_ignores = self._optional_ignores | optional_ignores
         return noted
 
     @property

@@ -1,21 +1,37 @@
 """What a run did, module by module, and what of that deserves a warning."""
 
+import platform
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 from orchestrator.base.addresses import BucketUrl
 from orchestrator.base.progress import describe_loss, duration
+from orchestrator.base.version import VERSION
 from orchestrator.export.finishing import count_zeros
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.serving import serving_setup, serving_sizes
 from orchestrator.report.serving_command import serving_command, serving_hardware
 from workers.errors import RunError, size, some
 from workers.protocol import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
+from workers.runtime.device import library_versions
 
 STARVED_SHARE = 0.25  # tokens per column below which an expert mostly uses its block's statistics
+
+
+def versions() -> dict[str, str]:
+    """Of the driver. A run on one worker may have no Ray."""
+    names = ("accelerate", "safetensors", "ray")
+    others = {name: each.version for name in names for each in distributions(name=name)}
+    return {
+        "shardline": VERSION,
+        "python": platform.python_version(),
+        **library_versions(),
+        **others,
+    }
 
 
 def require_few_fallbacks(modules: list[ModuleRecord], total: int, allowed: float) -> None:

@@ -21,10 +21,10 @@ from orchestrator.forecast.workload import shapes_of
 from orchestrator.planning.building import make_plan
 from orchestrator.planning.counting import refuse_unmasked
 from orchestrator.planning.gradients import refuse_nothing_held_out
-from orchestrator.planning.hub import find
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.serving import serving_setup, serving_sizes
+from orchestrator.planning.source import ModelSource
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import with_history
 from orchestrator.report.serving_command import serving_command, serving_hardware
@@ -35,14 +35,13 @@ from workers.errors import size
 
 
 def dry_run(
-    model: str | Path, job: PlanRequest, recipe: Recipe, rows: Selection | None
+    source: ModelSource, job: PlanRequest, recipe: Recipe, rows: Selection | None
 ) -> dict[str, Any]:
     notices = []
     if (gpu := implied_gpu(job)) is not None:
         job = job.model_copy(update={"gpu": gpu})
         notices.append(f"that is more than this machine has, so the plan is for --gpu {gpu}")
     hardware, problems = asked_about(job)
-    source = find(model, job.revision)
     notices += source.notices
     model_info = ModelInfo.of(source, job).check()
     recipe = with_history(recipe, source.folder)
@@ -94,7 +93,6 @@ def dry_run(
             f"the export needs {size(plan.output_bytes)}, and its disk has {size(free)} free"
         )
     return {
-        "model": str(model),
         "blocks": len(plan.blocks),
         "matrices": len(plan.matrices),
         "schedule": schedule.name,

@@ -13,6 +13,8 @@ from orchestrator.export.verify import verify
 from orchestrator.planning.readers import MISREAD
 from orchestrator.planning.source import ModelSource
 from orchestrator.report.page import render_page
+from orchestrator.run.card import write_card
+from orchestrator.run.gate import is_past_gate, require_within_gate
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.schedules.finite import require_finite
 from workers.protocol import BlockResult, Task
@@ -81,5 +83,16 @@ class Exporter:
         return {"evaluation": loss}
 
     def write_report(self, report: dict[str, Any]) -> None:
+        """With the card. Raises `RunError` after that if the loss is past `--max-kl`."""
+        job = self._prepared.job
+        if is_past_gate(job, report):
+            report["status"] = "rejected"
+        write_card(self._prepared, report)
         write_json(self._folder / REPORT, report)
         write_text(self._folder / PAGE, render_page(report))
+        require_within_gate(
+            job,
+            report,
+            f"The work is kept in {self._destination.place}; the same command with a higher limit "
+            "finishes from there",
+        )

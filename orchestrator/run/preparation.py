@@ -37,6 +37,7 @@ class PlannedJob:
     comparison: Comparison | None  # on those
     fingerprint: Fingerprint
     has_unused_data: bool
+    command: str  # for the report
 
     @property
     def name(self) -> str:
@@ -110,6 +111,7 @@ def plan_run(
     rows: Selection | None,
     eval_rows: Selection | None,
     day: date | None,
+    command: str = "",
 ) -> PlannedJob:
     """`day` is when the job was first run, if that is known."""
     stamps = stamps_in(source.folder)
@@ -148,6 +150,7 @@ def plan_run(
         comparison=comparison,
         fingerprint=fingerprint,
         has_unused_data=rows is not None and used is None,
+        command=command,
     )
 
 

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from orchestrator.base.progress import Progress
 from orchestrator.export.verify import verify
+from orchestrator.run.gate import require_within_gate
 from orchestrator.run.preparation import PlannedJob
 from orchestrator.run.source_files import SourceRecord
 from workers.errors import InputError, RunError
@@ -52,6 +53,7 @@ def confirm(planned: PlannedJob, report: dict[str, Any], progress: Progress) -> 
         raise RunError(
             f"{out} is this job's, but {error}; pass --overwrite to make it again"
         ) from None
+    require_within_gate(planned.job, report, f"An earlier run finished it, and it stays in {out}")
     progress.say(f"{out} already holds this job's export, and it is sound")
     return report
 

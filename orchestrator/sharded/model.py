@@ -17,7 +17,8 @@ from orchestrator.base.settings import Resources, Sampling, flags_as_settings
 from orchestrator.cluster.launch import open_pool
 from orchestrator.data.batches import default_batch_tokens, micro_batches
 from orchestrator.data.rows import select_rows
-from orchestrator.planning.hub import locate
+from orchestrator.planning.hub import whole_folder
+from orchestrator.planning.loaded import open_source
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.owners import Owners
 from orchestrator.sharded.saving import save
@@ -44,13 +45,18 @@ class ShardedModel:
         self.block_names = list(owners.blocks)
 
     @classmethod
-    def from_pretrained(cls, model: str | Path, **options: Any) -> Self:
-        """Keywords are as the flags for workers, budgets and `dtype`, by default the source's."""
+    def from_pretrained(
+        cls, model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any
+    ) -> Self:
+        """`model` is a folder, a name on the Hub, or a loaded model, which is left as it is.
+
+        Keywords are as the flags for workers, budgets and `dtype`, by default the source's.
+        """
         refuse_addresses(options | {"model": model})
         resources = Resources.parse(flags_as_settings(options))
-        folder = locate(model, resources.revision)
-        model_info = ModelInfo(folder, resources.trust_remote_code).check()
         with ExitStack() as stack:
+            source = stack.enter_context(open_source(model, resources, tokenizer, processor))
+            model_info = ModelInfo(whole_folder(source), resources.trust_remote_code).check()
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
             pool = stack.enter_context(open_pool(resources))
             pool.start(resources, Path(scratch))

@@ -1,0 +1,50 @@
+"""Renders the model card from the JSON report, with the template `card.md`."""
+
+import re
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader
+
+from orchestrator.base.redaction import harmless, redact
+from orchestrator.report.serving_command import serving_command, serving_hardware
+from workers.errors import size
+
+
+def render_card(report: dict[str, Any], repo: str | None = None) -> str:
+    """`repo` is the export's name on the Hub, if it has one."""
+    environment = Environment(
+        loader=PackageLoader("orchestrator.report", "."),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(code=_code_span, fenced=_code_block, size=size)
+    # The source's recipes are not this run's, and may name anything.
+    recipe = {name: value for name, value in report["recipe"].items() if name != "earlier"}
+    text = environment.get_template("card.md").render(
+        report=report,
+        card=report["card"],
+        metadata=yaml.safe_dump(report["card"]["metadata"], sort_keys=False, width=1 << 20),
+        recipe=yaml.safe_dump(recipe, sort_keys=False),
+        repo=repo,
+        serving_command=serving_command(report, repo or "."),
+        serving_hardware=serving_hardware(report),
+    )
+    return redact(text)
+
+
+def _code_span(text: object) -> str:
+    """Markdown and HTML mean nothing inside it."""
+    line = harmless(str(text))
+    ticks = _more_backticks(line, least=1)
+    return f"{ticks} {line} {ticks}" if "`" in line else f"{ticks}{line}{ticks}"
+
+
+def _code_block(text: str, language: str) -> str:
+    fence = _more_backticks(text, least=3)
+    return "\n".join([fence + language, text.rstrip(), fence])
+
+
+def _more_backticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
