@@ -17,7 +17,7 @@ def matches(pattern: str, name: str) -> bool:
 
 
 class DeadPatterns:
-    """llm-compressor's users copy one `ignore` list from model to model, so there it is a notice."""
+    """In llm-compressor's recipes it is a notice: one `ignore` list goes from model to model."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe

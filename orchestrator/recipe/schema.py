@@ -253,7 +253,7 @@ class Recipe(Precision):
 
     @property
     def optional_ignores(self) -> frozenset[str]:
-        """The patterns to ignore that may match nothing, as they are from llm-compressor's recipe."""
+        """Those from llm-compressor's recipe, which may match nothing."""
         return self._optional_ignores
 
     @property
