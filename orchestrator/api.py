@@ -24,7 +24,7 @@ from orchestrator.base.settings import (
 from orchestrator.cluster.launch import open_pool
 from orchestrator.data.rows import select_rows
 from orchestrator.export.outputs import finished_report, output_for
-from orchestrator.planning.loaded import is_loaded, open_source
+from orchestrator.planning.loaded import LoadedSource, is_loaded, open_source
 from orchestrator.recipe import Recipe, load_recipe
 from workers.errors import InputError, RunError
 
@@ -71,6 +71,8 @@ def quantize(
         return report
     destination = output_for(job, [model, recipe], progress)
     with open_source(model, job, tokenizer, processor) as source:
+        if isinstance(source, LoadedSource) and source.origin is not None:
+            destination.set_source(source.origin)  # so that the output cannot replace it
         destination.set_source(source)
         with destination.claimed():
             with open_pool(job, progress.say) as pool:

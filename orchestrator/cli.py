@@ -112,6 +112,10 @@ def quantize(
     sparsity: Annotated[Text, Option(help="Prune first: a share such as 0.5, or 2:4.")] = None,
     pruning: Annotated[Text, Option(help="sparsegpt (default), wanda or magnitude.")] = None,
     sparse_format: Annotated[Text, Option(help="sparse-bitmask or sparse-24-bitmask.")] = None,
+    prune_experts: Annotated[
+        Text, Option(metavar="SHARE", help="Drop each layer's least useful experts, as in 0.25.")
+    ] = None,
+    expert_score: Annotated[Text, Option(help="To rank them: energy (default) or reap.")] = None,
     ignore: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Keep these dense; repeatable.")
     ] = None,

@@ -75,7 +75,9 @@ class WorkerContext:
             self.source_readers[listing.folder] = SourceReader(
                 listing, self._file_client, self.scratch
             )
-        return self.source_readers[listing.folder]
+        reader = self.source_readers[listing.folder]
+        reader.listing = listing  # the same files may now be seen with other experts
+        return reader
 
     def keep_on_device(self, nbytes: int) -> None:
         """Let so many bytes of activations stay on the device, where that is not the host."""

@@ -70,12 +70,18 @@ def _account(model_info: ModelInfo, weights: GlobalWeightsMap) -> dict[str, Any]
             checkpoint.stored, checkpoint.quantization
         ),
     }
-    gone = {name for names in dropped.values() for name in names}
-    written = sum(name in weights and name not in gone for name in checkpoint.stored)
+    names = {name: name for name in checkpoint.stored}
+    if (kept := checkpoint.kept) is not None:
+        renamed = {name: kept.name_of(name) for name in names}
+        reason = "of a pruned expert, or of multi-token prediction beside those"
+        dropped[reason] = [name for name, new in renamed.items() if new is None]
+        names = {name: new for name, new in renamed.items() if new is not None}
+    gone = {name for each in dropped.values() for name in each}
+    written = sum(new in weights and name not in gone for name, new in names.items())
     return {
         "written": written,
         "replaced": len(checkpoint.stored.keys() - gone) - written,
-        "dropped": {reason: names for reason, names in dropped.items() if names},
+        "dropped": {reason: each for reason, each in dropped.items() if each},
     }
 
 

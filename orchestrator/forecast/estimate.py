@@ -37,8 +37,10 @@ class Estimate:
         per_token = token / costs.hardware.rates.products / costs.workers
         measure = max(workload.probed_tokens * per_token, source / disks)
         evaluate = max(2 * workload.eval_tokens * per_token, (source + written) / disks)
+        scoring = SweepCosts(costs, workload.scored_tokens) if workload.scored_tokens else None
         return {
             "start": _START_ALONE_S if costs.workers == 1 else _START_ON_RAY_S,
+            **({"score": scoring.forward_seconds(workload.scored_bytes)} if scoring else {}),
             "measure": measure if workload.probed_tokens else self._sweep(workload.swept_tokens),
             "sweep": self._sweep(workload.guided * workload.tokens),
             "calibrate": costs.block_seconds(self._tiering),
@@ -64,6 +66,10 @@ class Estimate:
         sent = costs.network_bytes() if costs.workers > 1 else 0
         written_blocks = sum(block.output_bytes for block in self._workload.blocks)
         bus += self._workload.embedding * self._workload.itemsize
+        if self._workload.scored_tokens:
+            bus += self._workload.scored_bytes
+            read += self._workload.scored_bytes
+            sent += SweepCosts(costs, self._workload.scored_tokens).forward_network_bytes()
         # The tensors outside the blocks are checked, and later copied. Each shard is hashed as it
         # is written and by `verify`, and the source's files beside their loading.
         read += 2 * rest + 2 * (written_blocks + rest)

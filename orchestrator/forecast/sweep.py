@@ -101,6 +101,15 @@ class SweepCosts:
             source / hardware.download / hardware.nodes,
         )
 
+    def forward_seconds(self, nbytes: int) -> float:
+        """Of its first forward alone, on blocks of so many bytes."""
+        hardware = self._costs.hardware
+        loading = nbytes / min(hardware.disk, hardware.download) / hardware.nodes
+        return max(self._stretch(range(len(self._owners)), False), loading)
+
+    def forward_network_bytes(self) -> int:
+        return self._state * sum(one != other for one, other in pairwise(self._owners))
+
     def _loads(self, at: int) -> int:
         return 2 + (at in self._again) + self._is_streamed(self._workload.blocks[at])
 

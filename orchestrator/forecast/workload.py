@@ -9,6 +9,7 @@ from torch import nn
 
 from orchestrator.data.samples import Inputs
 from orchestrator.planning.plan import Plan
+from orchestrator.planning.routed import top_k_of
 from orchestrator.planning.targets import FUSED
 from orchestrator.recipe import Recipe
 from workers.compress.guided import TILE_ROWS, tile_bounds
@@ -17,8 +18,6 @@ from workers.model.experts import ExpertsSpec, find_experts
 from workers.model.replay import outside_modules
 from workers.model.targets import BlockPlan
 from workers.passes.sweep.guidance import guided_projections
-
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,9 @@ class Workload:
     # For `target_bits`: the tokens of its sweep, or those of its probe, through the whole model.
     swept_tokens: int = 0
     probed_tokens: int = 0
+    # For `prune_experts`: the tokens of its forward, and the bytes that it loads.
+    scored_tokens: int = 0
+    scored_bytes: int = 0
     vocabulary: int = 0
     guided: bool = False
     tune_steps: int = 0
@@ -103,7 +105,9 @@ def workload_of(
     in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
     rest = [tensor.nbytes for key, tensor in tensors.items() if key not in in_blocks]
     shrink = max(plan.output_bytes - sum(rest), 0) / max(sum(own), 1)
-    stored = plan.source_bytes / (sum(own) + sum(rest))
+    stored = plan.source_bytes / sum(
+        each.nbytes for each in plan.source.checkpoint.tensors.values()
+    )
     module = model_info.model.get_submodule
     blocks = [
         _block(module(block.name), block, int(nbytes * stored), int(nbytes * shrink), plan.recipe)
@@ -112,11 +116,10 @@ def workload_of(
     outside = outside_modules(model_info.model, model_info.traits.blocks).values()
     tables = [m for each in outside for m in each.modules() if isinstance(m, nn.Embedding)]
     smoothings = [block.smoothing for block in plan.blocks if block.smoothing is not None]
-    counts = (getattr(config, name, None) for name in _TOP_K)
     return Workload(
         blocks=blocks,
         hidden=getattr(config, "hidden_size", None) or min(n for _, n in plan.matrices.values()),
-        top_k=next((count for count in counts if isinstance(count, int)), 2),
+        top_k=top_k_of(config) or 2,
         embedding=sum(table.weight.numel() for table in tables),
         largest_copied=max(rest, default=0),
         rest_bytes=sum(rest),

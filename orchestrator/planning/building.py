@@ -10,6 +10,7 @@ import torch
 from compressed_tensors.quantization import QuantizationScheme
 
 from orchestrator.planning.bit_choice import BitChoice
+from orchestrator.planning.expert_pruning import plan_pruning
 from orchestrator.planning.folds import with_folds
 from orchestrator.planning.gradients import probe_notices, refuse_without_gradients
 from orchestrator.planning.model_info import ModelInfo
@@ -49,8 +50,16 @@ def make_plan(
     serve_tp: int | None = None,
     bits: Mapping[str, int] | None = None,
     serve_on: str | None = None,
+    experts_kept: dict[str, list[int]] | None = None,
 ) -> Plan:
-    """Refuses what cannot be stored or served. `bits` are `target_bits`' choices, by layer."""
+    """Refuses what cannot be stored or served.
+
+    `bits` are `target_bits`' choices and `experts_kept` those of `prune_experts`, by layer.
+    """
+    pruning = None
+    if recipe.prune_experts is not None:
+        pruning = plan_pruning(model_info, recipe.prune_experts)
+        model_info = pruning.model(experts_kept)
     served_recipe, kept_dense = with_dense_layers(model_info.model, recipe)
     dead = DeadPatterns(recipe)
     targets = Targets(model_info, served_recipe, dead)
@@ -59,7 +68,7 @@ def make_plan(
     refuse_ragged(members)
     experts = [member.experts for member in members if member.experts is not None]
     quantized = [member for member in members if member.treatment.scheme is not None]
-    notices = []
+    notices = [*pruning.notices] if pruning else []
     if kept_dense:
         notices.append(
             f"each {' and '.join(kept_dense)} stays dense, as vLLM does not load it quantized"
@@ -97,6 +106,7 @@ def make_plan(
     notices = [*recipe.notes, *notices]
     plan = Plan(
         model_info=model_info,
+        pruning=pruning,
         recipe=recipe,
         blocks=blocks,
         members=members,

@@ -1,5 +1,6 @@
 """What the driver knows of a model without loading weights: its headers, config and traits."""
 
+import copy
 import glob
 import os
 from collections.abc import Iterable
@@ -26,6 +27,7 @@ from workers.model.skeleton import build_skeleton
 from workers.model.twin import ModelTraits, observe
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.headers import read_folder
+from workers.storage.kept_experts import KeptExperts
 from workers.storage.source_reader import Listing
 
 
@@ -85,6 +87,22 @@ class ModelInfo:
                 f"{self.folder} lacks weights that its config calls for: {some(absent)}"
             )
         return self
+
+    def keeping(self, kept: KeptExperts) -> "ModelInfo":
+        """This model, once it has been checked, with only these experts."""
+        pruned = copy.copy(self)
+        pruned.side_files = self.side_files
+        pruned.checkpoint = Checkpoint(self.folder, stored=self.checkpoint.stored, kept=kept)
+        pruned.model = build_skeleton(pruned.checkpoint, torch.float32, self.trust_remote_code)
+        pruned.layout = Layout(pruned.model, pruned.checkpoint)
+        pruned.check().traits = self.traits  # these also cover the job's own kinds of input
+        return pruned
+
+    @property
+    def unbuilt(self) -> set[str]:
+        """The checkpoint's tensors that the model has no place for."""
+        used = {key for origin in self.layout.origins.values() for key in origin.keys}
+        return self.checkpoint.tensors.keys() - used
 
     @cached_property
     def backward_obstacle(self) -> str | None:

@@ -22,7 +22,7 @@ def with_mtp(plan: Plan) -> Plan:
     if not plan.recipe.mtp:
         return plan
     tensors = plan.model_info.checkpoint.tensors
-    unbuilt = _unbuilt(plan.model_info)
+    unbuilt = plan.model_info.unbuilt
     layers = mtp_layers(unbuilt)
     found: list[tuple[FusedMatrix, QuantizationScheme]] = []
     misfits = []
@@ -44,11 +44,6 @@ def with_mtp(plan: Plan) -> Plan:
     if misfits:
         notices.append(f"these are not shaped as the last block's, and stay dense: {some(misfits)}")
     return replace(plan, schemes=_config_groups(plan, found), notices=plan.notices + notices)
-
-
-def _unbuilt(model_info: ModelInfo) -> set[str]:
-    used = {key for origin in model_info.layout.origins.values() for key in origin.keys}
-    return model_info.checkpoint.tensors.keys() - used
 
 
 def _last_of_each_kind(plan: Plan) -> list[list[Member]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from compressed_tensors.quantization import QuantizationScheme
 
+from orchestrator.planning.expert_pruning import ExpertPruning
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.schemes import Treatment
 from orchestrator.recipe import Recipe
@@ -53,7 +54,8 @@ class Member:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    model_info: ModelInfo
+    model_info: ModelInfo  # without the experts that are pruned
+    pruning: ExpertPruning | None = None
     recipe: Recipe
     blocks: list[BlockPlan]
     members: list[Member]
@@ -83,6 +85,11 @@ class Plan:
             prunes=self.recipe.sparsity is not None,
             tune_steps=self.recipe.tune or 0,
         )
+
+    @property
+    def source(self) -> ModelInfo:
+        """With all of its experts."""
+        return self.model_info if self.pruning is None else self.pruning.source
 
     @cached_property
     def matrices(self) -> dict[str, tuple[int, int]]:

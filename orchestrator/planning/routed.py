@@ -1,11 +1,13 @@
 """The pattern that stands for a mixture's routed experts, whatever its family calls them."""
 
 import re
+from typing import Any
 
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.recipe import Recipe
 from workers.model.experts import find_experts
 
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
 ROUTED_EXPERTS = "RoutedExperts"
 
 
@@ -23,3 +25,9 @@ def dense_model_notices(recipe: Recipe, model_info: ModelInfo) -> list[str]:
         f"the recipe gives routed experts {groups[0].label}, but this model has none; its other "
         f"layers get {recipe.label}. For {groups[0].label} in those, use --scheme and no --recipe"
     ]
+
+
+def top_k_of(config: Any) -> int | None:
+    """How many experts each token goes to."""
+    counts = (getattr(config, name, None) for name in _TOP_K)
+    return next((count for count in counts if isinstance(count, int)), None)

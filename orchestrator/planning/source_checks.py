@@ -51,7 +51,8 @@ def _refuse_senseless_values(checkpoint: Checkpoint) -> None:
     """A misreading hits all matrices of one encoding, so a few small ones of each are decoded."""
     encodings = defaultdict(list)
     for name, tensor in checkpoint.decoded.items():
-        encodings[tuple(part.dtype for part in tensor.parts)].append(name)
+        if len(tensor.parts) > 1:  # else it is only some experts of a plain tensor
+            encodings[tuple(part.dtype for part in tensor.parts)].append(name)
     low, high = _SENSIBLE
     for names in encodings.values():
         least = min(checkpoint.decoded[name].numel for name in names)

@@ -19,7 +19,8 @@ _PUBLIC_KEYS = """format status saved_by model versions trust_remote_code schedu
     batch_tokens data resumed_blocks replayed_blocks swept_blocks seconds driver_peak_rss_bytes
     precisions recipe loads_in_transformers serve_tp serving source_bytes bits_per_weight sparsity
     source_sparsity smoothed tokens_per_expert modules output_bytes copied_bytes shards files
-    model_type source_tensors tensor_types unmatched_tensors evaluation card""".split()  # noqa: SIM905
+    model_type source_tensors tensor_types unmatched_tensors evaluation card
+    pruned_experts""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from workers.errors import InputError
 RECIPE = "recipe.yaml"
 _PRUNING = ("pruning", "sparsity", "pruning_targets", "pruning_ignore", "pruning_damping")
 _SMOOTHING = ("smoothing", "smoothing_strength", "smoothing_mappings", "smoothing_ignore")
+_EXPERTS = ("prune_experts", "expert_score")
 
 
 def with_history(recipe: Recipe, source: Path) -> Recipe:
@@ -58,9 +59,10 @@ def _repeatable(entry: Any, now: Recipe) -> dict[str, Any] | None:
         return None
     if (then.sparsity and now.sparsity) or (then.smoothing and now.smoothing_method):
         return None
-    steps = {
-        name: value for name, value in then.model_dump().items() if name in _PRUNING + _SMOOTHING
-    }
+    if then.prune_experts and now.prune_experts:
+        return None
+    names = _PRUNING + _SMOOTHING + _EXPERTS
+    steps = {name: value for name, value in then.model_dump().items() if name in names}
     if then.sparsity:
         steps = {"pruning_ignore": then.ignore, "pruning_damping": then.damping} | steps
     return steps

@@ -11,7 +11,7 @@ _STAGE = re.compile(r".*_stage(_\d+)?", re.IGNORECASE)
 _MODIFIERS = (
     *("SmoothQuantModifier", "AWQModifier", "QuantizationModifier", "GPTQModifier"),
     *("SparseGPTModifier", "WandaPruningModifier", "MagnitudePruningModifier"),
-    *("ConstantPruningModifier", "AutoRoundModifier"),
+    *("ConstantPruningModifier", "AutoRoundModifier", "REAPPruningModifier"),
 )
 # They choose how llm-compressor divides its work, or only label a modifier.
 EXECUTION_SETTINGS = """block_size batched_quantization offload_hessians offload_device
@@ -119,6 +119,8 @@ class _Translation:
             self._smoothing(modifier)
         elif self._groups:
             modifier.refuse("a place after quantization", "smoothing and pruning come first")
+        elif modifier.name == "REAPPruningModifier":
+            self._expert_pruning(modifier)
         elif modifier.name in ("SmoothQuantModifier", "AWQModifier"):
             self._smoothing(modifier)
         else:
@@ -195,6 +197,20 @@ class _Translation:
             "pruning_targets": None if everything else [_module(each) for each in targets],
             "pruning_ignore": modifier.take("ignore", []),
         }
+
+    def _expert_pruning(self, modifier: _Fields) -> None:
+        modifier.allow("ignore", [], why="a config has one count of experts for all layers")
+        if not (share := modifier.take("sparsity")):
+            modifier.refuse("sparsity: 0", "experts are scored only to be pruned")
+        self._set_once(modifier, "prune_experts", share)
+        self.notes.append(
+            f"{modifier.name}: experts are ranked by their outputs' energy, which loses less; "
+            "--expert-score reap ranks them by REAP's mean"
+        )
+        if modifier.take("report_path") is not None:
+            self.notes.append(
+                f"{modifier.name}: report_path is not written, as the run's report has the scores"
+            )
 
     def _auto_round(self, modifier: _Fields) -> None:
         steps = modifier.take("iters", 200)

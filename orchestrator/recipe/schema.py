@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
@@ -56,11 +57,21 @@ def _sparsity(value: Any) -> float | str:
     text = str(value).replace(" ", "")
     if (pair := re.fullmatch(r"(\d{1,3}):(\d{1,3})", text)) and 0 < int(pair[1]) < int(pair[2]):
         return f"{int(pair[1])}:{int(pair[2])}"
-    if share := re.fullmatch(r"(\d*\.?\d+)(%?)", text):
-        number = float(share[1]) / (100 if share[2] else 1)
+    with suppress(ValueError):
+        if share := _share(text):
+            return share
+    raise ValueError(f"{value!r} is neither a share such as 0.5 or 50%, nor a pattern such as 2:4")
+
+
+def _share(value: Any) -> float | None:
+    text = str(value).replace(" ", "").lower()
+    if text in ("none", "false", "0", "0.0"):
+        return None
+    if found := re.fullmatch(r"(\d*\.?\d+)(%?)", text):
+        number = float(found[1]) / (100 if found[2] else 1)
         if 0 < number < 1:
             return number
-    raise ValueError(f"{value!r} is neither a share such as 0.5 or 50%, nor a pattern such as 2:4")
+    raise ValueError(f"{value!r} is not a share such as 0.25 or 25%")
 
 
 def _word(value: Any) -> str | None:
@@ -242,6 +253,9 @@ class Recipe(Precision):
         None
     )
 
+    prune_experts: Annotated[float | None, BeforeValidator(_share)] = None
+    expert_score: Annotated[Literal["energy", "reap"] | None, Word] = None
+
     earlier: tuple[Any, ...] | None = None  # the recipes that made the source, oldest first
     _notes: tuple[str, ...] = PrivateAttr(())
     _optional_ignores: frozenset[str] = PrivateAttr(frozenset())
@@ -316,11 +330,11 @@ class Recipe(Precision):
 
     @property
     def needs_data(self) -> bool:
-        return self.calibrator is not None or self.target_bits is not None
+        return bool(self.calibrator or self.target_bits or self.prune_experts)
 
     def refuse_without_data(self) -> None:
         if self.needs_data:
-            step = self.calibrator or "target_bits"
+            step = self.calibrator or ("target_bits" if self.target_bits else "prune_experts")
             other = ", or use --method rtn" if step == "GPTQ" else ""
             raise InputError(f"{step} needs calibration data: pass --data{other}")
 
@@ -330,7 +344,8 @@ class Recipe(Precision):
 
     @property
     def summary(self) -> str:
-        steps = [self.smoothing, self.sparsity and f"{self.pruning_method} {self.sparsity}"]
+        steps = [self.prune_experts and f"{100 * self.prune_experts:.3g}% of experts pruned"]
+        steps += [self.smoothing, self.sparsity and f"{self.pruning_method} {self.sparsity}"]
         quantized = [each for each in self.precisions if each.quantizes]
         steps += dict.fromkeys(f"{each.label} by {each.method}" for each in quantized)
         steps += [self.guided and "guided", self.tune and f"tuned for {self.tune} steps"]
@@ -362,6 +377,7 @@ class Recipe(Precision):
         for needed, present, names in (
             ("target_bits", self.target_bits, "bit_choices"),
             ("guided", self.guided, "guided_tile"),
+            ("prune_experts", self.prune_experts, "expert_score"),
             ("kv_cache", self.kv_cache, "kv_observer"),
             ("smoothing: smoothquant", smoothing == "smoothquant", "smoothing_strength"),
             ("AWQ", smoothing == "awq", "smoothing_steps duo_scaling"),
@@ -375,7 +391,7 @@ class Recipe(Precision):
         if self.sparse_format == "sparse-24-bitmask" and self.sparsity not in (None, "2:4"):
             raise ValueError(f"sparse-24-bitmask needs the sparsity 2:4, not {self.sparsity}")
         if not self.summary:
-            raise ValueError("the recipe does nothing: no scheme, sparsity, smoothing or kv_cache")
+            raise ValueError("the recipe does nothing: no scheme, pruning, smoothing or kv_cache")
         return self
 
     def to_yaml(self) -> str:

@@ -64,6 +64,7 @@ def dry_run(
     workload = replace(
         unsegmented.workload(plan, dtype, shapes(1)),
         **_measuring(plan, shapes(1)),
+        **_scoring(plan, shapes(1)),
         eval_tokens=0
         if job.eval_data is None
         else job.eval_samples * model_info.longest(job.seq_len),
@@ -131,6 +132,13 @@ def _measuring(plan: Plan, rows: list[tuple[int, int]]) -> dict[str, Any]:
         return {"probed_tokens": probed_tokens(plan)}
     tokens = sum(length for _, length in rows)
     return {"swept_tokens": swept_rows(len(rows), tokens) * tokens // len(rows)}
+
+
+def _scoring(plan: Plan, rows: list[tuple[int, int]]) -> dict[str, Any]:
+    """The same for `prune_experts`. The blocks are nearly all of a mixture's bytes."""
+    if plan.pruning is None:
+        return {}
+    return {"scored_tokens": sum(length for _, length in rows), "scored_bytes": plan.source_bytes}
 
 
 def _shapes(

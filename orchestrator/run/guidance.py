@@ -77,7 +77,10 @@ class Guiding:
 
     def _open(self) -> None:
         fingerprint = self._prepared.fingerprint
-        job = json.dumps([fingerprint.record, fingerprint.source.version], sort_keys=True)
+        known = [fingerprint.record, fingerprint.source.version]
+        if kept := self._prepared.plan.model_info.checkpoint.kept:  # a new run may choose others
+            known.append(kept.chosen)
+        job = json.dumps(known, sort_keys=True)
         self._index = _Index(job=hashlib.sha256(job.encode()).hexdigest())
         self._is_ours = False
         if self._store.stat(self._path) is None:

@@ -50,10 +50,16 @@ class _Unchecked(BaseModel):
     differs: str | None = None  # how that version turned out to differ
 
 
+class _PrunedLayer(BaseModel):
+    kept: list[StrictInt]
+    tokens: list[int]
+
+
 class _Notes(SourceRecord):
     unchecked: _Unchecked | None = None
     conditions: dict[str, Any] = Field(default={})
     precisions: dict[str, dict[str, Any]] = Field(default={})
+    pruned_experts: dict[str, _PrunedLayer] = Field(default={})
     cuts: list[StrictInt] = Field(default=[0])
     day: date | None = None
 
@@ -203,6 +209,9 @@ class Journal:
         cuts = known.cuts
         if cuts[:1] != [0] or cuts != sorted({*cuts} & {*range(len(fingerprint.plan.blocks))}):
             raise _CannotResume(f"whose journal is damaged (the cuts {cuts} do not fit the model)")
+        kept_experts = {layer: each.kept for layer, each in known.pruned_experts.items()}
+        if (pruning := fingerprint.plan.pruning) and not pruning.is_choice(kept_experts):
+            raise _CannotResume("whose journal is damaged (it lacks the choice of experts)")
         self.notes = notes
         self._header = lines.pop(1) | self._header
         # The notes move into the header.

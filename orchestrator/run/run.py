@@ -12,20 +12,18 @@ from orchestrator.base.progress import Progress, duration
 from orchestrator.base.redaction import redact
 from orchestrator.cluster.pool import WorkerPool, WorkersChange
 from orchestrator.export.output import Output
-from orchestrator.planning.bit_choice import describe_choice
-from orchestrator.planning.building import make_plan
 from orchestrator.report import summary
 from orchestrator.run.calibration import Calibration
 from orchestrator.run.checks import Checks, OtherSource, ShardsDamaged
+from orchestrator.run.choices import Choices
 from orchestrator.run.cuts import cut_into_segments
 from orchestrator.run.exporting import Exporter, check_copied_tensors
-from orchestrator.run.guidance import Guiding, sweep_of
+from orchestrator.run.guidance import Guiding
 from orchestrator.run.preparation import PlannedJob, PreparedJob, prepare
 from orchestrator.run.recovery import Restarts
 from orchestrator.run.retry import job_record
 from orchestrator.run.sizing import Sizing
 from orchestrator.run.upgrade import upgrade_blocks
-from orchestrator.schedules.sensitivity import probe_bits, sweep_bits, swept_batches
 from workers.errors import (
     ClusterLost,
     GuidanceLost,
@@ -97,6 +95,7 @@ class Run:
         self._restarts = Restarts(self._job.max_restarts)
         self._sizing = Sizing(prepared, pool)
         self._checks = Checks(prepared, pool)
+        self._choices = Choices(prepared, pool)
         self._guiding = Guiding(prepared, pool, started)
         self._calibration = Calibration(prepared, pool, self._checks, self._guiding, started)
         self._resumed = set(self._journal.blocks)
@@ -120,9 +119,12 @@ class Run:
             with self._timeline.phase("start"):
                 self._start_workers()
                 check_copied_tensors(self._prepared, self._pool)
+            if self._prepared.plan.pruning is not None:
+                with self._timeline.phase("score"):
+                    self._task = self._choices.experts(self._task, self._sizing.batch_tokens)
             if self._prepared.plan.open_target is not None:
                 with self._timeline.phase("measure"):
-                    self._choose_bits()
+                    self._choices.bits(self._task, self._sizing.batch_tokens)
             if self._prepared.plan.recipe.guided and self._prepared.unfinished:
                 with self._timeline.phase("sweep"):
                     self._task = self._guiding.guided(self._task, self._sizing.batches())
@@ -220,29 +222,6 @@ class Run:
                 "`shardline doctor`"
             )
 
-    def _choose_bits(self) -> None:
-        """Once for a run: the journal keeps the choice that its committed blocks follow."""
-        prepared = self._prepared
-        before = prepared.plan
-        if "precisions" not in self._journal.notes:
-            assert prepared.samples is not None
-            batches = swept_batches(before, prepared.samples, self._sizing.batch_tokens)
-            sweep = sweep_of(prepared, self._pool, self._task, batches)
-            if before.model_info.backward_obstacle is None:
-                chosen = sweep_bits(self._pool, before, sweep, batches, self._progress)
-            else:
-                chosen = probe_bits(
-                    self._pool, before, sweep.model, prepared.samples, self._progress
-                )
-            self._journal.note(precisions=chosen)
-        bits = {name: each["bits"] for name, each in self._journal.notes["precisions"].items()}
-        job = self._job
-        prepared.plan = make_plan(
-            before.model_info, before.recipe, job.compress, job.serve_tp, bits, job.serve_on
-        )
-        self._progress.say(describe_choice(prepared.plan, bits))
-        self._progress.notice(*(n for n in prepared.plan.notices if n not in before.notices))
-
     def _calibrate(self) -> None:
         plan = self._prepared.plan
         limits = (len(plan.matrices), plan.recipe.max_fallbacks)
@@ -331,6 +310,7 @@ class Run:
             "worker_changes": self._changes,
             "job": job_record(prepared),
             "precisions": self._journal.notes.get("precisions"),
+            "pruned_experts": self._journal.notes.get("pruned_experts"),
             **summary.model_figures(prepared.plan, self._modules),
         }
         return json.loads(json.dumps(report))  # the same types as a reader of the file gets

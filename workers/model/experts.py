@@ -149,6 +149,8 @@ class ExpertMath:
         self._spec = spec
         self._module = module
         self.is_normed = getattr(module, "has_post_expert_norm", False)
+        # Takes an expert's number, some of its outputs, and a column of their routing weights.
+        self.on_output: Callable[[int, Tensor, Tensor], None] | None = None
 
     def bias(self, leaf: str) -> Tensor | None:
         return getattr(self._module, f"{leaf}_bias", None)
@@ -195,6 +197,8 @@ class ExpertMath:
             if see is not None:
                 see(expert, inner, routing.select(span))
             output = self.outer(expert, inner, down[at])
+            if self.on_output is not None:
+                self.on_output(expert, output, routing.weights[span, None])
             total.index_add_(0, rows, (output * routing.weights[span, None]).to(total.dtype))
 
 

@@ -76,18 +76,28 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) 
     else:
         version = transformers.__version__
         raise InputError(f"transformers {version} does not know the model type {kind!r}")
-    model = _from_built_in(config, dtype)
+    model = _from_built_in(_as_viewed(config, checkpoint), dtype)
     setattr(model, _STANDS_IN, reason)
     return model
 
 
 def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
+    config = _as_viewed(config, checkpoint)
     custom = next((name for name in _AUTO_CLASSES if name in checkpoint.config["auto_map"]), None)
     if custom is None:
         return _from_built_in(config, dtype)
     vars(config).pop("quantization_config", None)
     return getattr(transformers, custom).from_config(config, dtype=dtype, trust_remote_code=True)
+
+
+def _as_viewed(config: Any, checkpoint: Checkpoint) -> Any:
+    """With fewer experts it is made again, as other settings may be derived from their count."""
+    if checkpoint.kept is None:
+        return config
+    values, _ = config.get_config_dict(checkpoint.folder)
+    values = checkpoint.kept.config(values) | {"model_type": config.model_type}
+    return type(config).from_dict(values, name_or_path=config.name_or_path)
 
 
 def _from_built_in(config: Any, dtype: torch.dtype) -> Any:

@@ -11,6 +11,7 @@ from workers.errors import InputError
 from workers.storage.decode import DecodedTensor, dense_view, encoded
 from workers.storage.encoded import Encoded
 from workers.storage.headers import StoredTensor, read_folder, read_json, refuse_native_format
+from workers.storage.kept_experts import KeptExperts
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _COMPARED_BYTES = 64 << 20
@@ -19,14 +20,18 @@ _COMPARED_BYTES = 64 << 20
 class Checkpoint:
     """Tensors under the source's own names, with quantized ones decoded as they are read."""
 
+    kept: KeptExperts | None = None
+
     def __init__(
         self,
         folder: Path,
         decoded: torch.dtype | None = None,
         stored: dict[str, StoredTensor] | None = None,
+        kept: KeptExperts | None = None,
     ) -> None:
         """`stored` gives the tensors, if their files are not all in the folder."""
         self.folder = folder
+        self.kept = kept
         if not (folder / "config.json").exists():
             refuse_native_format(folder)
             raise InputError(f"{folder} is not a transformers checkpoint: it has no config.json")
@@ -36,6 +41,9 @@ class Checkpoint:
         self._refuse_modelopt()
         self.dtype = self._dense_dtype()
         self.tensors = dense_view(self.stored, self.quantization, decoded or self.dtype)
+        if kept is not None:
+            self.config = kept.config(self.config)
+            self.tensors = kept.view(self.tensors)
         # These keep their names when a layout stacks the experts of `tensors`.
         self.decoded = {k: v for k, v in self.tensors.items() if isinstance(v, DecodedTensor)}
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
@@ -35,6 +35,17 @@ _STALE = (
 )
 
 
+class Codes(Protocol):
+    """A quantized tensor's codes and scales, for an export that can keep them."""
+
+    @property
+    def scale_dtype(self) -> torch.dtype: ...
+
+    def is_on(self, grid: Grid, flipped: bool = False) -> bool: ...
+
+    def read(self, device: torch.device, expert: int | None, flipped: bool) -> Quantized: ...
+
+
 @dataclass(frozen=True)
 class _Packed:
     """A matrix's codes as compressed-tensors stores them."""
@@ -60,7 +71,7 @@ class _Packed:
 class DecodedTensor(TensorInfo):
     parts: tuple[StoredTensor, ...]
     encode: Callable[[range | None], Encoded]  # for all of it, or a range of its first dimension
-    codes: Scaled | _Packed | None = None  # for an export that can keep them
+    codes: Codes | None = None
 
     def read(self, rows: range | None = None) -> Tensor:
         return encoded(self, rows).read().contiguous()

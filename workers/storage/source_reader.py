@@ -23,6 +23,7 @@ from workers.storage.durable import Stamp, checksum, require_unchanged, stamp_of
 from workers.storage.encoded import Part
 from workers.storage.file_server import FileClient, FileService
 from workers.storage.headers import StoredTensor
+from workers.storage.kept_experts import KeptExperts
 from workers.storage.origin import Origin
 from workers.storage.range_cache import RangeCache
 from workers.storage.store import DISK, ReadOnlyStore
@@ -42,6 +43,7 @@ class Listing:
     stamps: dict[Path, Stamp | None]  # None: not downloaded there
     code: dict[Path, bytes]  # the config, and the model's own Python files
     repo: Origin | None
+    kept: KeptExperts | None = None
 
     @staticmethod
     def of(checkpoint: Checkpoint, repo: Origin | None) -> "Listing":
@@ -50,7 +52,8 @@ class Listing:
         custom = folder.glob("*.py") if "auto_map" in checkpoint.config else ()
         code = {path: path.read_bytes() for path in (folder / "config.json", *custom)}
         paths = {*code, *(tensor.file for tensor in stored.values())}
-        return Listing(folder, stored, {path: stamp_of(path) for path in paths}, code, repo)
+        stamps = {path: stamp_of(path) for path in paths}
+        return Listing(folder, stored, stamps, code, repo, checkpoint.kept)
 
     @property
     def block_bytes(self) -> int:
@@ -98,7 +101,7 @@ class SourceReader(ReadOnlyStore):
 
     def checkpoint(self, decoded: torch.dtype | None = None) -> Checkpoint:
         stored = {name: replace(each, store=self) for name, each in self.listing.stored.items()}
-        return Checkpoint(self._folder, decoded, stored)
+        return Checkpoint(self._folder, decoded, stored, self.listing.kept)
 
     def stat(self, path: Path) -> Stamp | None:
         return self.listing.stamps.get(path)

@@ -73,7 +73,10 @@ class ExpertExchange:
                     inner = roundings[down_leaf, expert](math.inner(expert, x, up[at]))
                 else:
                     inner = self.inner(variant, expert, chunk, up[at])
-                self.tokens.add_outputs(variant, chunk, math.outer(expert, inner, down[at]))
+                output = math.outer(expert, inner, down[at])
+                if math.on_output is not None:
+                    math.on_output(expert, output, chunk.weights)
+                self.tokens.add_outputs(variant, chunk, output)
 
     def inner(
         self, variant: Variant, expert: int, chunk: TokenChunk, up: Tensor, again: bool = False
