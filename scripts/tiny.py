@@ -40,7 +40,7 @@ _SIZES = {
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
     VOCABULARY: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions",
 }
-_TINY = {name: size for size, names in _SIZES.items() for name in names.split()}
+TINY = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth
     num_decoder_layers num_encoder_layers num_blocks""".split()  # noqa: SIM905
 _MIXED = ["sliding_attention", "full_attention"] * 2
@@ -86,19 +86,21 @@ _SPECIAL: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_settings(config_class: Any, layers: int = 4) -> dict[str, Any]:
+def tiny_settings(
+    config_class: Any, layers: int = 4, sizes: dict[str, int] = TINY
+) -> dict[str, Any]:
     default = config_class()
     fields = {field.name for field in dataclasses.fields(default)}
     settings: dict[str, Any] = {}
     for name in fields:
         value = vars(default).get(name)
         if isinstance(value, transformers.PreTrainedConfig):
-            inner = tiny_settings(type(value), layers if "text" in name else 2)
+            inner = tiny_settings(type(value), layers if "text" in name else 2, sizes)
             settings[name] = type(value)(**inner)
         elif name in _DEPTHS:
             settings[name] = layers
-        elif name in _TINY and isinstance(value, int | list | tuple | None):
-            settings[name] = _TINY[name]
+        elif name in sizes and isinstance(value, int | list | tuple | None):
+            settings[name] = sizes[name]
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
             special = ("image", "video", "vision_start", "vision_end", "boi", "eoi", "audio")
             place = next((at for at, kind in enumerate(special) if name.startswith(kind)), None)

@@ -1,0 +1,133 @@
+"""A stand-in for the Hugging Face Hub that takes uploads, by Git LFS and commits."""
+
+import base64
+import hashlib
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+WRITER = "hf_" + "writes" * 6
+READER = "hf_" + "peruse" * 6
+Answer = tuple[int, Any]
+
+
+@dataclass
+class Repo:
+    is_private: bool
+    files: dict[str, bytes] = field(default_factory=dict)
+    history: list[set[str]] = field(default_factory=list)  # its files after each commit
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos: dict[str, Repo] = {}
+        self.objects: dict[str, bytes] = {}  # by SHA-256
+        self.uploads: list[str] = []
+        self.most_uploads = float("inf")  # it then hangs up on each
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Hub
+
+    def do_POST(self) -> None:
+        hub = self.server
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        path = self.path.partition("?")[0]
+        if not path.startswith("/objects/"):
+            status, answer = self._ask(path, body)
+        elif len(hub.uploads) >= hub.most_uploads:
+            return
+        else:
+            hub.uploads.append(digest := hashlib.sha256(body).hexdigest())
+            hub.objects[digest] = body
+            status, answer = 200, {}
+        content = json.dumps(answer).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_PUT = do_POST
+
+    def _ask(self, path: str, body: bytes) -> Answer:
+        token = (self.headers["Authorization"] or "").removeprefix("Bearer ")
+        if token not in (READER, WRITER):
+            return 401, {"error": "Invalid credentials"}
+        if path == "/api/validate-yaml":
+            return 200, {}
+        if path == "/api/repos/create":
+            return self._create(json.loads(body), token)
+        owner, name, action, *_ = path.removeprefix("/api/models").strip("/").split("/")
+        repo = self.server.repos[f"{owner}/{name.removesuffix('.git')}"]
+        if action == "tree":
+            return 200, [_entry(name, content) for name, content in repo.files.items()]
+        if action == "revision":
+            return 200, {"id": f"{owner}/{name}", "sha": "0" * 40}
+        if token != WRITER:
+            return 403, {"error": "Forbidden: you must use a write token"}
+        if action == "preupload":
+            names = [each["path"] for each in json.loads(body)["files"]]
+            modes = {name: "lfs" if _is_large(name) else "regular" for name in names}
+            files = [{"path": n, "uploadMode": modes[n], "shouldIgnore": False} for n in names]
+            return 200, {"files": files}
+        if action == "info":
+            return 200, {"objects": list(map(self._offer, json.loads(body)["objects"]))}
+        self._commit(repo, body)
+        return 200, {"commitUrl": f"{self.server.url}/{owner}/{name}/commit/0", "commitOid": "0"}
+
+    def _create(self, asked: dict[str, Any], token: str) -> Answer:
+        name = f"{asked.get('organization') or 'someone'}/{asked['name']}"
+        answer = {"url": f"{self.server.url}/{name}"}
+        if name in self.server.repos:
+            return 409, answer
+        if token != WRITER:
+            return 403, {"error": "You don't have the rights to create a model"}
+        self.server.repos[name] = Repo(asked.get("private") or asked.get("visibility") == "private")
+        return 200, answer
+
+    def _offer(self, wanted: dict[str, Any]) -> dict[str, Any]:
+        if wanted["oid"] in self.server.objects:
+            return wanted
+        upload = {"href": f"{self.server.url}/objects/{wanted['oid']}"}
+        return wanted | {"actions": {"upload": upload}}
+
+    def _commit(self, repo: Repo, body: bytes) -> None:
+        for line in map(json.loads, body.splitlines()):
+            value = line["value"]
+            if line["key"] == "file":
+                repo.files[value["path"]] = base64.b64decode(value["content"])
+            elif line["key"] == "lfsFile":
+                repo.files[value["path"]] = self.server.objects[value["oid"]]
+            elif line["key"] == "deletedFile":
+                del repo.files[value["path"]]
+        repo.history.append(set(repo.files))
+
+    def log_message(self, *_: Any) -> None:
+        """The repositories' histories are the log."""
+
+
+def _is_large(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def _entry(name: str, content: bytes) -> dict[str, Any]:
+    entry = {"type": "file", "path": name, "size": len(content), "oid": "0" * 40}
+    lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+    return entry | {"lfs": lfs} if _is_large(name) else entry
+
+
+@contextmanager
+def mock_hub() -> Iterator[Hub]:
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
