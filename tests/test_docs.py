@@ -19,7 +19,7 @@ from orchestrator.recipe import load_recipe
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-ELSEWHERE = re.compile(r"--address|--data \w+/\w|\bmeta-llama/")
+ELSEWHERE = re.compile(r"--address|--data \w+/\w|\bmeta-llama/|OWNER/NAME")
 
 
 def blocks(page, language):
@@ -79,6 +79,15 @@ def test_the_python_examples_run(desk, rows):
     assert names["html"].startswith("<!") and isinstance(names["sharded"], ShardedModel)
     assert json.loads(Path("saved/config.json").read_text())["model_type"] == "llama"
     assert all(load_recipe(_saved(text), {}) for text in blocks(ROOT / "docs/recipes.md", "yaml"))
+
+
+def test_the_scripts_for_those_who_switch_run(desk, tiny, rows):
+    names = {"MODEL": "MODEL", "MIXTURE": tiny("qwen3_moe", layers=1), "rows": rows}
+    for code in blocks(ROOT / "docs/from-llm-compressor.md", "python"):
+        exec(code, names)
+    configs = [json.loads(Path(out, "config.json").read_text()) for out in ("w4", "fp4")]
+    formats = [each["quantization_config"]["format"] for each in configs]
+    assert formats == ["pack-quantized", "nvfp4-pack-quantized"]
 
 
 def _saved(text):

@@ -10,6 +10,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.pruning import REAPPruningModifier
 from llmcompressor.pipelines.cache import IntermediatesCache
 from llmcompressor.utils import load_context
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -23,6 +24,8 @@ def main() -> None:
     parser.add_argument("--group-size", type=int, default=128)
     parser.add_argument("--recipe", help="a file, in place of W4A16 by GPTQ")
     parser.add_argument("--routed-only", action="store_true")
+    parser.add_argument("--prune-experts", type=float, help="by REAP, first")
+    parser.add_argument("--scheme", choices=["W4A16", "none"], default="W4A16")
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -35,13 +38,15 @@ def main() -> None:
     scheme.weights.group_size = args.group_size
     scheme.weights.observer = "imatrix_mse"
     usual = GPTQModifier(config_groups={"weights": scheme}, ignore=["lm_head", r"re:.*\.gate$"])
+    modifiers = [REAPPruningModifier(sparsity=args.prune_experts)] if args.prune_experts else []
+    modifiers += [] if args.scheme == "none" else [usual]
     if not torch.accelerator.is_available():  # its AWQ pins memory, which fails without one
         IntermediatesCache.pin_memory = lambda *_, **__: None
     with load_context():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     oneshot(
         model=model,
-        recipe=args.recipe or usual,
+        recipe=args.recipe or modifiers,
         dataset=Dataset.from_list(rows),
         processor=tokenizer,
         batch_size=2,

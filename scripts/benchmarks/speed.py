@@ -4,8 +4,8 @@
 
 A run is `peer` (llm-compressor), `peer-routed` (experts see only their own tokens), `autoround`, or
 a schedule and a number of one-thread workers, as in `pipeline-2`. `segments-2` is `sequential` with
-a segment for each worker. A recipe's settings may follow: `sequential-2,guided=true,tune=50`. The
-peers use every core. Ratios are to the first run.
+a segment for each worker. A recipe's settings may follow: `sequential-2,guided=true,tune=50`;
+llm-compressor takes `prune_experts` and `scheme=none`. The peers use every core. Ratios are to the first run.
 """
 
 import argparse
@@ -37,8 +37,8 @@ def peer_python(environment: Path) -> Path:
 
 def command_for(run: str, model: Path, out: Path, args: argparse.Namespace) -> list[object]:
     job = ["--data", args.data, "--samples", args.samples, "--seq-len", args.seq_len]
-    job += ["--group-size", args.group_size]
     name, *settings = run.split(",")
+    job += [] if "scheme=none" in settings else ["--group-size", args.group_size]
     tool, _, variant = name.partition("-")
     if tool == "autoround":
         start = [peer_python(args.peer_env), "-P", Path(__file__).with_name("autoround.py")]
@@ -46,6 +46,7 @@ def command_for(run: str, model: Path, out: Path, args: argparse.Namespace) -> l
         return [*start, model, "--out", out, *job, "--bits", args.bits, *blocks]
     if tool == "peer":
         start = [peer_python(args.peer_env), "-P", Path(__file__).with_name("peer.py")]
+        job += [f"--{each.replace('_', '-')}" for each in settings]
         return [*start, model, "--out", out, *job, *(["--routed-only"] if variant else [])]
     order = ["--segments", variant] if tool == "segments" else ["--schedule", tool]
     pool = [*order, "--workers", variant, "--threads", 1]

@@ -1,7 +1,9 @@
 import json
+import shlex
 import shutil
 import signal
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -136,3 +138,26 @@ def test_the_ready_recipes_load_and_flags_override_them():
     assert schemes >= {"W4A16", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "NVFP4", "MXFP4", "NONE"}
     recipe = load_recipe(recipes["w4a16-classic"], {"group_size": 64})
     assert (recipe.group_size, recipe.correction) == (64, False)
+
+
+def test_the_version_is_the_packages(shardline):
+    assert shardline("--version")[:2] == (0, f"shardline {version('shardline')}\n")
+
+
+@pytest.mark.parametrize("typed", [[], ["--group-size", "48"], ["--group-size=48"]], ids=str)
+def test_a_refusal_prints_a_command_that_runs(shardline, tiny, tmp_path, typed):
+    out = tmp_path / "it's $HOME"
+    status, _, said = shardline("quantize", tiny(), *typed, "--out", out, "--method", "rtn")
+    assert status == 2 and "does not divide" in said
+    command = said.partition("\ntry: ")[2].strip()
+    assert shardline(*shlex.split(command)[1:])[0] == 0
+    report = json.loads((out / "shardline-report.json").read_text())
+    assert (report["command"], report["recipe"]["group_size"]) == (command, 64)
+    assert report["versions"]["shardline"] == version("shardline")
+    assert report["versions"]["torch"] == torch.__version__
+
+
+def test_the_gate_exits_with_1(shardline, tiny, rows_file, tmp_path):
+    job = ("--out", tmp_path / "out", "--recipe", "fp8-dynamic", "--eval-data", rows_file)
+    status, _, said = shardline("quantize", tiny(), *job, "--max-kl", 0)
+    assert status == 1 and "past --max-kl 0" in said and not (tmp_path / "out").exists()
