@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    errors,
+    get_token,
+)
 from huggingface_hub.hf_api import RepoFile
 
 from workers.errors import InputError, RunError
@@ -58,7 +65,8 @@ class Repository:
     def commit(
         self, message: str, additions: list[CommitOperationAdd], deleted: Iterable[str] = ()
     ) -> None:
-        changes = [*additions, *(CommitOperationDelete(name, False) for name in deleted)]
+        changes: list[CommitOperation] = [*additions]
+        changes += [CommitOperationDelete(name, False) for name in deleted]
         self._ask(lambda: self._api.create_commit(self.name, changes, commit_message=message))
 
     def _ask(self, request: Callable[[], Answer]) -> Answer:

@@ -280,7 +280,8 @@ class _Translation:
                 if (args := group.take(side)) is not None:
                     found |= self._arguments(_Fields(f"{group.name}, {side}", args), side)
             if "weights" not in found and (found.get("input_activations") or scheme):
-                group.refuse("a group with no weights")
+                why = "of attention, only the keys and values are rounded, by kv_cache_scheme"
+                group.refuse("a group with no weights, as for quantized attention,", why)
             own = group.take("targets", targets)
             group.finish()
             if "weights" in found:

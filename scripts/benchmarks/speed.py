@@ -5,7 +5,8 @@
 A run is `peer` (llm-compressor), `peer-routed` (experts see only their own tokens), `autoround`, or
 a schedule and a number of one-thread workers, as in `pipeline-2`. `segments-2` is `sequential` with
 a segment for each worker. A recipe's settings may follow: `sequential-2,guided=true,tune=50`;
-llm-compressor takes `prune_experts` and `scheme=none`. The peers use every core. Ratios are to the first run.
+llm-compressor takes `prune_experts` and `scheme=none`. The peers use every core.
+Ratios are to the first run.
 """
 
 import argparse

@@ -102,5 +102,4 @@ def _encode(
     if axis == 0 and (rows is not None or len(tensor.shape) == 3):
         entries = [encoded(tensor, range(at, at + 1)) for at in order[wanted]]
         return entries[0] if len(entries) == 1 else Encoded.joined(entries, torch.cat)
-    index = (*[slice(None)] * axis, order)
-    return encoded(tensor).then(lambda whole: whole[index][wanted])
+    return encoded(tensor).then(lambda all_: all_.movedim(axis, 0)[order].movedim(0, axis)[wanted])

@@ -1,4 +1,4 @@
-"""llm-compressor's recipes as text, as objects and with Python tags; patterns that match nothing."""
+"""llm-compressor's recipes as text, as objects and with Python tags; dead patterns."""
 
 import pytest
 from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
