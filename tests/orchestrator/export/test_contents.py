@@ -59,9 +59,10 @@ def test_each_side_file_is_copied_and_counted_or_left_out_with_a_notice(run, sou
     out, report = run(source, **job)
 
     kept = {*KEPT.split(), "modules.json", "tokenization_own.py", "generation_config.json"}
-    written = {"config.json", "recipe.yaml", "model.safetensors.index.json"}
+    written = {"config.json", "recipe.yaml", "model.safetensors.index.json", "README.source.md"}
     assert {each["file"] for each in report["files"]} == kept | written
-    assert all((out / name).read_bytes() == (source / name).read_bytes() for name in kept)
+    copies = {name: out / name for name in kept} | {"README.md": out / "README.source.md"}
+    assert all(copy.read_bytes() == (source / name).read_bytes() for name, copy in copies.items())
     nbytes = sum((source / name).stat().st_size for name in kept)
     assert report["copied_bytes"] == plan["copied_bytes"] == nbytes
     assert (

@@ -77,7 +77,7 @@ def forge_checksums(out):
 def damage_a_file(out, rng):
     report = read(out / REPORT)
     names = [each["file"] for each in report["shards"] + report["files"]]
-    name = rng.choice([name for name in names if name != "README.md"])
+    name = rng.choice([name for name in names if not name.startswith("README")])
     data = bytearray((out / name).read_bytes())
     kind = rng.choice(["remove", "cut", "flip", "add"])
     if kind == "add":
@@ -207,7 +207,7 @@ def test_the_report_lists_every_file_and_what_no_loader_reads_may_change(out):
     own = {REPORT, "shardline-report.html", "shardline.log"}
     present = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
     assert listed.keys() == present - own - {each["file"] for each in report["shards"]}
-    assert listed["README.md"]["bytes"] == len(SIDE_FILES["README.md"])
+    assert listed["README.source.md"]["bytes"] == len(SIDE_FILES["README.md"])
     for name in ("README.md", "shardline-report.html", "shardline.log", ".gitattributes", "a.txt"):
         (out / name).write_text("changed")
     assert verify(out)["notices"] == ["not part of the export, and not checked: a.txt"]
