@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,6 +22,7 @@ from workers.storage.source_reader import Listing, SourceReader
 from workers.storage.uploader import ShardUploader
 
 WAYS = ("to_device", "to_host", "to_disk", "from_disk", "sent")
+Model = TypeVar("Model", bound=LocalModel)
 
 
 class WorkerContext:
@@ -59,11 +60,14 @@ class WorkerContext:
 
     def load(self, spec: ModelSpec, share: int = 1, **options: Any) -> LocalModel:
         """A model that may use one `share`-th of the budgets."""
+        return self.load_as(LocalModel, spec, share, **options)
+
+    def load_as(self, kind: type[Model], spec: ModelSpec, share: int = 1, **options: Any) -> Model:
         budget = Budget(self.budget.device // share, self.budget.host // share)
         with self.timeline.phase("load"):
             if spec.listing is not None:
                 options["checkpoint"] = self.source_reader(spec.listing).checkpoint(spec.decoded)
-            model = LocalModel(
+            model = kind(
                 spec, self.device, budget, self.scratch, self.timeline, self.copier, **options
             )
         self._models.append(model)

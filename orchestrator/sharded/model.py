@@ -1,11 +1,11 @@
 """`ShardedModel`: the public handle on a model whose blocks live on workers."""
 
-import itertools
 import logging
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,22 +15,23 @@ from torch import Tensor, nn
 from orchestrator.base.addresses import refuse_addresses
 from orchestrator.base.settings import Resources, Sampling, flags_as_settings
 from orchestrator.cluster.launch import open_pool
-from orchestrator.data.batches import default_batch_tokens, micro_batches
-from orchestrator.data.rows import select_rows
 from orchestrator.planning.hub import whole_folder
 from orchestrator.planning.loaded import open_source
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.sharded.calibration import CalibrationOptions, calibrate
+from orchestrator.sharded.forward import forward
+from orchestrator.sharded.generation import build_front, generate
 from orchestrator.sharded.owners import Owners
 from orchestrator.sharded.saving import save
-from workers.errors import InputError, RunError, size
-from workers.model.replay import BlockCall
+from orchestrator.sharded.splitting import Splitter
+from workers.errors import InputError, size
+from workers.owner.batches import Batch
 from workers.owner.role import Owner
 from workers.runtime.call import Call
 from workers.runtime.memory import free_host_bytes
 from workers.runtime.sizes import parse_size
 
 log = logging.getLogger("shardline")
-_UNSUPPORTED = ("use_cache", "past_key_values", "output_attentions", "output_router_logits")
 
 
 class ShardedModel:
@@ -40,7 +41,7 @@ class ShardedModel:
         """Use `from_pretrained`."""
         self._owners = owners
         self._close = weakref.finalize(self, resources.close)
-        self._serial = itertools.count()
+        self._splitter = Splitter(owners.model_info.model)
         self.config = owners.model_info.model.config
         self.block_names = list(owners.blocks)
 
@@ -77,18 +78,35 @@ class ShardedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def forward(self, input_ids: Tensor | None = None, **inputs: Any) -> Any:
-        """The model's own output, on the CPU and without gradients."""
+    def forward(
+        self, input_ids: Tensor | None = None, *, batch_tokens: int | None = None, **inputs: Any
+    ) -> Any:
+        """The model's own output, on the CPU and without gradients.
+
+        Rows go round the owners in micro-batches, of about `batch_tokens` if that is given.
+        """
         inputs = {k: v for k, v in {"input_ids": input_ids, **inputs}.items() if v is not None}
-        if asked := [name for name in _UNSUPPORTED if inputs.get(name, False) is not False]:
-            raise InputError(f"a sharded forward cannot give {' or '.join(asked)}")
-        count = len(self.block_names)
-        with self._feeding([inputs]) as tag:
-            for index in range(count):
-                self._owners.ask_one(index, Call(Owner.run, tag, index, 1))
-            return self._owners.ask_one(count, Call(Owner.output, tag))
+        tokens = Sampling.parse({"batch_tokens": batch_tokens}).batch_tokens
+        return forward(self._owners, self._splitter, inputs, tokens)
 
     __call__ = forward
+
+    def generate(self, *args: Any, **options: Any) -> Any:
+        """transformers' `generate`. Tokens are chosen here, and each owner keeps its own cache."""
+        return generate(self._owners, self._front, args, options)
+
+    @property
+    def generation_config(self) -> Any:
+        """The defaults of `generate`, which may be changed."""
+        return self._front.generation_config
+
+    @generation_config.setter
+    def generation_config(self, config: Any) -> None:
+        self._front.generation_config = config
+
+    @cached_property
+    def _front(self) -> Any:
+        return build_front(self._owners)
 
     def map_blocks(self, fn: Callable[[nn.Module, int], Any]) -> list[Any]:
         """Call `fn(block, index)` on each block's owner, and return the results.
@@ -96,41 +114,24 @@ class ShardedModel:
         If it raises, that block is as before and later rounds are not started: a `BlockError`.
         """
         results: dict[int, Any] = {}
-        with self._owners.pool.shipping(fn):
+        with self._owners.changing(fn):
             for indices in self._owners.rounds():
-                self._owners.expect_changes()
-                results |= self._owners.ask(
-                    {at: Call(Owner.edit, at, fn, None, 0) for at in indices}
-                )
+                results |= self._owners.ask({at: Call(Owner.edit, at, fn) for at in indices})
         return list(results.values())
 
     def calibrate(
-        self, data: Any, fn: Callable[[nn.Module, int, Sequence[BlockCall]], Any], **options: Any
+        self, data: Any, fn: Callable[[nn.Module, int, Sequence[Batch]], Any], **options: Any
     ) -> list[Any]:
-        """Call `fn(block, index, batches)` on each block in turn, and return the results.
+        """Call `fn(block, index, batches)` on each block, and return the results.
 
         Each batch unpacks as `args, kwargs` for the block: what the blocks before it give as `fn`
-        left them. None is padded. Keywords are as the flags that choose rows.
+        left them. With `schedule="pipeline"` it is what they gave before, so all owners work at
+        once. With `pad`, rows of unlike length share a batch, whose `mask` marks the real tokens.
+        With `gradients`, its `gradient` is the loss's at the block's output. Other keywords are as
+        the flags that choose rows.
         """
-        owners = self._owners
-        sampling = Sampling.parse(flags_as_settings(options))
-        if sampling.assistant_only:
-            raise InputError("assistant_only is for quantize and evaluate; fn sees whole rows")
-        samples = owners.model_info.encode(select_rows(data, sampling), sampling.seq_len)
-        for notice in samples.notices:
-            log.warning(notice)
-        tokens = sampling.batch_tokens or default_batch_tokens(owners.pool.device)
-        batches = micro_batches(samples, tokens, pad=False)
-        results = []
-        with owners.pool.shipping(fn), self._feeding(batches) as tag:
-            for index in range(len(self.block_names)):
-                if index:
-                    owners.ask_one(index - 1, Call(Owner.run, tag, index - 1, len(batches)))
-                owners.expect_changes()
-                results.append(
-                    owners.ask_one(index, Call(Owner.edit, index, fn, tag, len(batches)))
-                )
-        return results
+        parsed = CalibrationOptions.parse(flags_as_settings(options))
+        return calibrate(self._owners, data, fn, parsed)
 
     @property
     def weights_map(self) -> Mapping[str, Tensor]:
@@ -177,16 +178,3 @@ class ShardedModel:
         refuse_addresses({"out": save_directory})
         out = Path(save_directory).expanduser().absolute()
         save(self._owners, out, format_name, state_dict or {}, overwrite)
-
-    @contextmanager
-    def _feeding(self, batches: list[dict[str, Any]]) -> Iterator[str]:
-        """Send batches to the first block under a unique tag, so no stale activations are used."""
-        tag = f"forward {next(self._serial)}"
-        try:
-            for number, inputs in enumerate(batches):
-                self._owners.ask_one(0, Call(Owner.feed, tag, number, inputs))
-            self._owners.ask({at: Call(Owner.prefetch, at) for at in next(self._owners.rounds())})
-            yield tag
-        finally:
-            with suppress(RunError):  # a lost worker is reported by the call that needed it
-                self._owners.forget(tag)

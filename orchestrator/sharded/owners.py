@@ -1,7 +1,9 @@
 """The driver's calls to the owners of a model's blocks, and its record of what they hold."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,20 @@ import torch
 from torch import Tensor
 
 from orchestrator.cluster.pool import WorkerPool
+from orchestrator.cluster.remote import Ticket
 from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.errors import block_error
 from workers.errors import InputError, RunError, WorkerLost
 from workers.model.float32 import float32_keys
 from workers.owner.changes import Manifest
+from workers.owner.relay import Aborted
 from workers.owner.role import Failure, Owner
 from workers.runtime.call import Call, Result
 from workers.storage.decode import DecodedTensor
+from workers.worker import Worker
+
+log = logging.getLogger("shardline")
 
 
 class Owners(Mapping[str, Tensor]):
@@ -37,15 +44,25 @@ class Owners(Mapping[str, Tensor]):
         self._dtype = dtype
         self._float32 = float32_keys(model_info.model, model_info.layout, dtype) if dtype else ()
         self.blocks = model_info.traits.blocks
+        self.dtype = dtype or model_info.checkpoint.dtype
+        self.ranks = range(min(pool.size, len(self.blocks) + 1))  # those with a block or the head
+        self.head = len(self.blocks) % pool.size
+        self._serial = itertools.count()
         self.manifests: dict[int, Manifest] = {}
         self._weights: GlobalWeightsMap | None = None
         self._ended: str | None = None
         self.listing = model_info.listing()  # the version of the source that the blocks are of
         pool.serve(self.listing)
-        self._role = pool.assign(Owner)(model_info.spec(dtype or model_info.checkpoint.dtype))
+        self._role = pool.assign(Owner)(model_info.spec(self.dtype))
+        self._log_notices()
 
     def end(self) -> None:
         self._ended = "this ShardedModel is closed"
+
+    def finish(self) -> None:
+        """End, and leave the pool's workers free for another role."""
+        self._role.call_all(Owner.finish)
+        self.end()
 
     @contextmanager
     def alive(self) -> Iterator[None]:
@@ -60,32 +77,73 @@ class Owners(Mapping[str, Tensor]):
 
     def ask(self, calls: Mapping[int, Call[Owner, Result]]) -> dict[int, Result]:
         """Call the owners of these blocks. The first failure is raised once all have answered."""
-        role = self._role
         with self.alive():
-            tickets = [role.submit(at % role.size, Owner.attempt, calls[at]) for at in calls]
-            answers = role.gather(tickets)
-        results = {}
-        for index, answer in zip(calls, answers, strict=True):
-            if isinstance(answer, Failure):
-                self.weights(fresh=True)  # if a neighbour's death is the cause, say so
-                raise self._error(calls[index], index, answer)
-            results[index] = answer
-        return results
+            answers = self._role.gather([self._submit(at, call) for at, call in calls.items()])
+        return self._results(calls, dict(zip(calls, answers, strict=True)))
 
     def ask_one(self, index: int, call: Call[Owner, Result]) -> Result:
         return self.ask({index: call})[index]
 
-    def forget(self, tag: str) -> None:
+    def ask_all(self, call: Call[Owner, Result]) -> dict[int, Result]:
+        return self.ask(dict.fromkeys(self.ranks, call))
+
+    def ask_in_turn(self, calls: Sequence[Call[Owner, Result]], at_once: int) -> list[Result]:
+        """A call for each block, begun when the one `at_once` before it has succeeded.
+
+        So a failure or an interrupt leaves no more than that many to finish.
+        """
+        running: dict[Ticket[Result | Failure], int] = {}
+        answers: dict[int, Result | Failure] = {}
+
+        def wait() -> None:
+            labelled = {ticket: ticket for ticket in running}
+            ticket, answer = next(self._role.as_completed(labelled))
+            answers[running.pop(ticket)] = answer
+
         with self.alive():
-            self._role.call_all(Owner.forget, tag)
+            for index, call in enumerate(calls):
+                while index - at_once in running.values():
+                    wait()
+                if isinstance(answers.get(index - at_once), Failure):
+                    break
+                running[self._submit(index, call)] = index
+            while running:
+                wait()
+        return list(self._results(dict(enumerate(calls)), dict(sorted(answers.items()))).values())
+
+    @contextmanager
+    def tagged(self) -> Iterator[str]:
+        """A name for one of the user's calls. What the owners keep for it goes at the end."""
+        tag = f"call {next(self._serial)}"
+        try:
+            yield tag
+        finally:
+            with suppress(RunError), self.alive():  # the call that needed a lost worker reports it
+                self._role.call_all(Owner.forget, tag)
+
+    @contextmanager
+    def feeding(self, batches: list[dict[str, Any]]) -> Iterator[str]:
+        """Send micro-batches to the first block, while each owner loads its first."""
+        with self.tagged() as tag:
+            self.ask_all(Call(Owner.prefetch))
+            for number, inputs in enumerate(batches):
+                self.ask_one(0, Call(Owner.feed, tag, number, inputs))
+            yield tag
+
+    @contextmanager
+    def changing(self, fn: object) -> Iterator[None]:
+        """Around the calls that take a user's function to the blocks."""
+        try:
+            with self.pool.shipping(fn):
+                yield
+        finally:
+            self._weights = None
+        self._log_notices()
 
     def rounds(self) -> Iterator[range]:
         """Block indices in batches of one block per worker."""
         indices = range(len(self.blocks))
         return (indices[start : start + self.pool.size] for start in indices[:: self.pool.size])
-
-    def expect_changes(self) -> None:
-        self._weights = None
 
     def weights(self, fresh: bool = False) -> GlobalWeightsMap:
         with self.alive():
@@ -104,9 +162,28 @@ class Owners(Mapping[str, Tensor]):
                 weights.places[key] = OnWorker(info.shape, info.dtype, read)
         return weights
 
+    def _submit(self, index: int, call: Call[Owner, Result]) -> Ticket[Result | Failure]:
+        return self._role.submit(index % self._role.size, Owner.attempt, call)
+
+    def _results(
+        self, calls: Mapping[int, Call[Owner, Result]], answers: dict[int, Result | Failure]
+    ) -> dict[int, Result]:
+        failures = {at: each for at, each in answers.items() if isinstance(each, Failure)}
+        if failures:
+            self.weights(fresh=True)  # if a neighbour's death is the cause, say so
+            index = min(failures, key=lambda at: failures[at].kind is Aborted)
+            raise self._error(calls[index], index, failures[index])
+        return {at: each for at, each in answers.items() if not isinstance(each, Failure)}
+
+    def _log_notices(self) -> None:
+        with self.alive():
+            for notice in itertools.chain(*self.pool.call_all(Worker.take_notices)):
+                log.warning(notice)
+
     def _error(self, call: Call[Owner, Any], index: int, failure: Failure) -> Exception:
         if call.name == Owner.write.__name__ and failure.kind in (InputError, RunError):
             return failure.kind(failure.message)
+        index = index if failure.block is None else failure.block
         if index >= len(self.blocks):
             return block_error(failure, None, "after the last block")
         return block_error(failure, index, f"in block {index} ({self.blocks[index]})")

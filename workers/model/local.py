@@ -80,7 +80,7 @@ class LocalModel:
         self.dispatch = Dispatch(weights, device, budget.device_weights, predict=False)
         self.lookahead = Lookahead(self.dispatch, timeline, prefetch_depth)
         self.banks: list[list[ExpertBank]] = [
-            [] if experts_of is None else self._take_experts(block, name, experts_of)
+            self._take_experts(block, name, experts_of)
             for block, name in zip(self.blocks, self.names, strict=True)
         ]
         exact = kept_in_float32(self.module, spec.dtype)
@@ -163,8 +163,10 @@ class LocalModel:
         return read_onto(self.dispatch.weights.copier, self.layout, name, info)
 
     def _take_experts(
-        self, block: nn.Module, name: str, experts_of: Callable[[int], range]
+        self, block: nn.Module, name: str, experts_of: Callable[[int], range] | None
     ) -> list[ExpertBank]:
+        if experts_of is None:
+            return []
         banks = []
         for spec in find_experts(block, name):
             module = self.module.get_submodule(spec.name)

@@ -25,6 +25,15 @@ class Lookahead:
         self._queue = added | self._queue if first else self._queue | added
         self._fill()
 
+    def forget(self, module: nn.Module) -> None:
+        """It is being loaded in some other way, and must not be prefetched again afterwards."""
+        self._queue.pop(module, None)
+
+    def clear(self) -> None:
+        """Forget what was expected, and free what has been prefetched."""
+        self._queue.clear()
+        self.dispatch.prefetcher.drop()
+
     @contextmanager
     def holding(self, module: nn.Module) -> Iterator[None]:
         """Have a module on the device. The room that it leaves goes to the next ones."""

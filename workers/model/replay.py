@@ -189,12 +189,15 @@ class Replay:
         """The model's output, once every block has run."""
         return self._forward(activations, {}, more)
 
-    def _forward(
-        self,
-        activations: Activations,
-        forwards: dict[nn.Module, Callable[..., Any]],
-        more: dict[str, Any],
+    def resume(
+        self, activations: Activations, forwards: dict[nn.Module, Callable[..., Any]]
     ) -> Any:
+        """The model's output, with the blocks still to come really run unless in `forwards`."""
+        return self._forward(activations, dict(forwards), {}, runs_blocks=True)
+
+    def reviver(self) -> Callable[[Any], Any]:
+        """A function from a kept output to what the model is given in its place."""
+
         @cache
         def blank(like: Placeholder) -> Tensor:
             fill = torch.nan if like.dtype.is_floating_point else 0
@@ -204,6 +207,17 @@ class Replay:
             if isinstance(value, Placeholder):
                 return blank(value)
             return tree_map_only(Placeholder, blank, cloned(value))
+
+        return again
+
+    def _forward(
+        self,
+        activations: Activations,
+        forwards: dict[nn.Module, Callable[..., Any]],
+        more: dict[str, Any],
+        runs_blocks: bool = False,
+    ) -> Any:
+        again = self.reviver()
 
         def earlier_block(index: int, /, *args: Any, **kwargs: Any) -> Any:
             if index == len(activations.outputs) - 1:
@@ -219,7 +233,7 @@ class Replay:
             return output
 
         for index in range(len(activations.outputs)):
-            forwards[self.blocks[index]] = partial(earlier_block, index)
+            forwards.setdefault(self.blocks[index], partial(earlier_block, index))
         for name, module in self._outside.items():
             if name in activations.entry:
                 forwards[module] = partial(recorded, list(activations.entry[name]), module.forward)
@@ -228,7 +242,7 @@ class Replay:
         inputs = {name: each for name, each in activations.inputs.items() if name not in MARKS}
         if self.omits_mask and set(inputs) == {"input_ids", "attention_mask"}:
             inputs = {"input_ids": inputs["input_ids"]}
-        with overridden(forwards), _without_users_hooks(self.blocks):
+        with overridden(forwards), _without_users_hooks([] if runs_blocks else self.blocks):
             return self._model(**{**self._fixed, **inputs, **more})
 
 

@@ -1,27 +1,31 @@
-"""Running, editing and saving the blocks that one worker owns."""
+"""What the driver calls on the owner of some blocks."""
 
 import traceback
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from compressed_tensors.quantization import QuantizationScheme
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from workers.comm.group import Group
-from workers.comm.ring import Ring
 from workers.context import WorkerContext
 from workers.errors import InputError
 from workers.model.local import ModelSpec
-from workers.model.replay import BlockCall, Keep
-from workers.offload.contexts import without_hooks
-from workers.owner.changes import Manifest, as_stored, manifest_of, stored_name
-from workers.owner.compressed import compress, scheme_to_store
-from workers.owner.transaction import Transaction
+from workers.model.replay import Activations, Keep
+from workers.offload.contexts import align_module_device
+from workers.owner.changes import Manifest
+from workers.owner.decoding import Decoded, Decoder
+from workers.owner.edits import Edits
+from workers.owner.flow import Flow
+from workers.owner.model import OwnedModel
+from workers.owner.outlines import Outline
+from workers.owner.relay import Key, Relay
+from workers.owner.writing import write_block
 from workers.runtime.call import Call, Result
 from workers.storage.shards import Shard
 
@@ -33,24 +37,15 @@ class Failure:
     kind: type[Exception]
     message: str
     trace: str
+    block: int | None  # the one that the owner was working on
 
 
-class Batches(Sequence[BlockCall]):
-    """A block's calls, made one at a time from activations that may lie on disk."""
-
-    def __init__(self, count: int, make: Callable[[int], BlockCall]) -> None:
-        self._numbers = range(count)
-        self._make = make
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __getitem__(self, at: Any) -> Any:
-        chosen = self._numbers[at]
-        return list(map(self._make, chosen)) if isinstance(chosen, range) else self._make(chosen)
-
-    def __iter__(self) -> Iterator[BlockCall]:
-        return map(self._make, self._numbers)
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    tag: str
+    batches: int
+    is_pipeline: bool  # whether a block's outputs are taken before the function changes it
+    has_gradients: bool
 
 
 class Owner:
@@ -58,81 +53,108 @@ class Owner:
 
     def __init__(self, context: WorkerContext, group: Group, spec: ModelSpec) -> None:
         self._context = context
-        self._size = group.size
-        self._model = context.load(spec, experts_of=None)
-        self._ring = Ring(context, group)
-        self._touched: dict[int, set[str]] = defaultdict(set)
-        self._manifests: dict[int, Manifest] = defaultdict(Manifest)
+        self._model = context.load_as(OwnedModel, spec, rank=group.rank, owners=group.size)
+        self._relay = Relay(context, group)
+        self._flow = partial(Flow, context, group.alone(), self._model, self._relay)
+        self._edits = Edits(self._model)
+        self._decoders: dict[str, Decoder] = {}
 
     def attempt(self, call: Call["Owner", Result]) -> Result | Failure:
+        self._model.working_on = None
         try:
             return call.on(self)
         except Exception as error:
-            return Failure(type(error), str(error), "".join(traceback.format_exception(error)))
+            self._model.lookahead.clear()
+            trace = "".join(traceback.format_exception(error))
+            return Failure(type(error), str(error), trace, self._model.working_on)
+
+    def forget(self, tag: str) -> None:
+        """End one of the user's calls, and free whatever it has left."""
+        if (decoder := self._decoders.pop(tag, None)) is not None:
+            decoder.close()
+        self._model.lookahead.clear()
+        self._context.activations.clear()
+        self._context.keep_on_device(0)
+
+    def finish(self) -> None:
+        self._relay.close()
 
     # Forwards
 
     def feed(self, tag: str, number: int, inputs: dict[str, Any]) -> None:
-        activations = self._model.spec.traits.activations_of(inputs)
-        if inputs.get("output_hidden_states"):
-            activations = replace(activations, keep=Keep.ALL_OUTPUTS)
-        self._ring.feed(tag, number, activations)
+        self._relay.post(Key(tag, 0, number), self._activations_of(inputs))
 
-    def prefetch(self, index: int) -> None:
-        self._model.prefetch(index)
+    def prefetch(self) -> None:
+        self._model.prefetch(next(iter(self._model.owned), None))
 
-    def run(self, tag: str, index: int, count: int) -> None:
-        with self._model.onloaded(index, self._upcoming(index)):
-            self._ring.run_block(tag, self._model, index, count)
+    def forward(self, tag: str, batches: int) -> list[Any]:
+        with self._relay.awaited(tag):
+            return self._flow(tag, batches).forward()
 
-    def output(self, tag: str) -> Any:
-        activations = self._ring.take(tag, len(self._model.blocks), 0)
-        with self._model.head() as finish:
-            return tree_map_only(Tensor, Tensor.cpu, finish(activations))
+    def sweep(self, tag: str, batches: int, tokens: int, seed: int) -> None:
+        with self._relay.awaited(tag):
+            self._flow(tag, batches).sweep(tokens, seed)
 
-    def forget(self, tag: str) -> None:
-        self._ring.forget(tag)
+    def runs_users_code(self) -> bool:
+        return self._edits.added_code
+
+    # Generating
+
+    def start_decoding(self, tag: str) -> None:
+        self._decoders[tag] = Decoder(self._model, self._relay, tag)
+
+    def decode(
+        self, tag: str, number: int, cache_number: int, inputs: dict[str, Any] | None
+    ) -> Decoded | None:
+        """The first block's owner is given the inputs, and the head's gives the result."""
+        self._context.keep_on_device(self._context.budget.device // 8)
+        with self._relay.awaited(tag):
+            if inputs is not None:
+                self._relay.post(Key(tag, 0, number), (self._activations_of(inputs), None))
+            return self._decoders[tag].step(number, cache_number)
+
+    def change_cache(
+        self, tag: str, number: int, outline: Outline, method: str, args: Any, keys: list[Hashable]
+    ) -> None:
+        self._decoders[tag].change(number, outline, method, args, keys)
+
+    def encode(self, method: str, inputs: dict[str, Any]) -> Any:
+        """Run a tower, as generating does once before its first step."""
+        model = self._model.module.base_model
+        inputs = tree_map_only(Tensor, lambda each: each.to(self._model.device), inputs)
+        with align_module_device(model):
+            return tree_map_only(Tensor, Tensor.cpu, getattr(model, method)(**inputs))
 
     # Changes
 
-    def edit(self, index: int, fn: Callable[..., Any], tag: str | None, count: int) -> Any:
-        """Call `fn` on the plain, onloaded block; with a `tag`, also on its `count` batches."""
-        model = self._model
-        block = model.blocks[index]
-        prefix = f"{model.names[index]}."
+    def edit(self, index: int, fn: Callable[..., Any]) -> Any:
+        self._refuse_while_decoding()
+        with self._edits.opened(index):
+            return self._edits.apply(index, fn)
+
+    def calibrate(self, index: int, fn: Callable[..., Any], job: Calibration) -> Any:
+        """Call `fn` on a block and its micro-batches, and pass those on before or after."""
+        flow = self._flow(job.tag, job.batches)
+        goes_on = index + 1 < len(self._model.blocks)
         with ExitStack() as stack:
-            hooks = model.dispatch.hooks_under(block)
-            stack.enter_context(without_hooks(model.dispatch, hooks, model.device))
-            if (upcoming := self._upcoming(index)) is not None:
-                model.prefetch(upcoming)
-            before = stack.enter_context(Transaction(block, prefix))
-            more = []
-            if tag is not None:
-                call_for = stack.enter_context(model.trunk())
-                more.append(Batches(count, lambda n: call_for(self._ring.peek(tag, index, n))))
-            result = fn(block, index, *more)
-            if isinstance(result, nn.Module):
-                if result not in set(block.modules()):
-                    raise InputError("a returned module is not used; change the block in place")
-                result = None  # as `block.half()` and its like return
-            result = tree_map_only(Tensor, lambda t: t.detach().to("cpu", copy=True), result)
-            state = block.state_dict(prefix=prefix)
-            touched = self._touched[index] | before.differences(state)
-            self._manifests[index] = manifest_of(model.layout, state, touched)
-            self._touched[index] = touched
+            with self._relay.awaited(job.tag):
+                self._refuse_while_decoding()
+                stack.enter_context(self._edits.opened(index))
+                call_for = stack.enter_context(flow.calls(index))
+                if goes_on and job.is_pipeline:
+                    flow.pass_on(index, call_for, keep=True)
+            result = self._edits.apply(index, fn, flow.batches(index, call_for, job.has_gradients))
+        if goes_on and not job.is_pipeline:
+            with self._relay.awaited(job.tag):
+                flow.run_block(index)
+        flow.discard(index)
         return result
 
     def manifests(self) -> dict[int, Manifest]:
-        return dict(self._manifests)
+        return dict(self._edits.manifests)
 
     def read(self, index: int, key: str) -> Tensor:
-        manifest = self._manifests[index]
-        model = self._model
-        if key not in manifest.held:
-            return model.checkpoint.read(key)
-        values = {name: model.value(name) for name in manifest.names[key]}
-        stored = as_stored(model.layout, {**values})[key]
-        return stored.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return self._edits.read(index, key)
 
     def write(
         self,
@@ -145,29 +167,20 @@ class Owner:
 
         Returns the shards, and the scheme of each module that was stored with one.
         """
-        model = self._model
-        left = dict(dtypes)
+
+        def read(key: str) -> Tensor:
+            return given[key] if key in given else self.read(index, key)
+
         writer = self._context.uploader.writer(f"model-{index + 1:05d}")
-        schemes = {}
-
-        def take(key: str) -> Tensor:
-            return (given[key] if key in given else self.read(index, key)).to(left.pop(key))
-
-        for name, module in model.blocks[index].named_modules(prefix=model.names[index]):
-            if (scheme := scheme_to_store(name, module, layout)) is None:
-                continue
-            stem = stored_name(model.layout, f"{name}.weight").removesuffix(".weight")
-            keys = [key for key in left if key.rpartition(".")[0] == stem]
-            if f"{stem}.weight" not in keys:
-                raise InputError(f"{name} is not stored as a matrix of its own, to be compressed")
-            state = {key.rpartition(".")[2]: take(key) for key in keys}
-            for suffix, tensor in compress(stem, state, scheme).items():
-                writer.add(f"{stem}.{suffix}", tensor)
-            schemes[name] = scheme
-        for key in list(left):
-            writer.add(key, take(key))
+        schemes = write_block(self._model, index, dtypes, layout, read, writer.add)
         return writer.finish(), schemes
 
-    def _upcoming(self, index: int) -> int | None:
-        following = index + self._size
-        return following if following < len(self._model.blocks) else None
+    def _activations_of(self, inputs: dict[str, Any]) -> Activations:
+        activations = self._model.spec.traits.activations_of(inputs)
+        if inputs.get("output_hidden_states"):
+            return replace(activations, keep=Keep.ALL_OUTPUTS)
+        return activations
+
+    def _refuse_while_decoding(self) -> None:
+        if self._decoders:
+            raise InputError("a block cannot be changed while the model is generating")

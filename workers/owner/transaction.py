@@ -14,6 +14,8 @@ class Transaction(AbstractContextManager["Transaction"]):
     """Copies a plain module's attributes, hooks, children and values; an error restores them."""
 
     def __init__(self, module: nn.Module, prefix: str) -> None:
+        self._module = module
+        self._code = _code_of(module)
         self._attributes = [(each, dict(vars(each))) for each in module.modules()]
         self._containers = [
             (value, copy.copy(value))
@@ -37,6 +39,10 @@ class Transaction(AbstractContextManager["Transaction"]):
         changed = {name for name in kept if not _same(state[name], self._state[name])}
         return changed | (state.keys() ^ self._state.keys())
 
+    def adds_code(self) -> bool:
+        """Whether the module now runs other code: hooks, forwards or children of the user's."""
+        return _code_of(self._module) != self._code
+
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None:
             return
@@ -48,6 +54,13 @@ class Transaction(AbstractContextManager["Transaction"]):
             container.update(contents)
         for tensor, (data, value) in self._values.items():
             tensor.data = data.copy_(value)
+
+
+def _code_of(module: nn.Module) -> list[object]:
+    return [
+        (type(each), vars(each).get("forward"), *each._forward_pre_hooks, *each._forward_hooks)
+        for each in module.modules()
+    ]
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -1,0 +1,133 @@
+"""A model on the owner of some of its blocks, which are just what transformers would load."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from workers.errors import InputError
+from workers.model.expert_bank import ExpertBank
+from workers.model.experts import find_experts
+from workers.model.local import LocalModel, ModelSpec
+from workers.owner.experts import StreamedExperts
+from workers.owner.stacks import ExpertStacks
+from workers.runtime.budget import Budget
+
+_PREFETCHED = 4  # blocks or experts at most
+log = logging.getLogger("shardline.worker")
+
+
+class OwnedModel(LocalModel):
+    """A block loads whole if the budget for weights holds it, and else its experts are streamed."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        device: torch.device,
+        budget: Budget,
+        scratch: Path,
+        *more: Any,
+        rank: int,
+        owners: int,
+        **options: Any,
+    ) -> None:
+        count = len(spec.traits.blocks)
+        self.owned = range(rank, count, owners)
+        self.has_head = count % owners == rank
+        self.working_on: int | None = None  # the block to name if a call fails
+        self._scratch = scratch
+        self._whole_bytes: dict[int, int] = {}  # of each block as it is in the source
+        options |= {"experts_of": None, "prefetch_depth": _PREFETCHED}
+        super().__init__(spec, device, budget, scratch, *more, **options)
+
+    def streamed(self, index: int) -> list[StreamedExperts]:
+        return cast(list[StreamedExperts], list(self.banks[index]))
+
+    def after(self, index: int, step: int = 1) -> int | None:
+        """This owner's next block, or with a `step` of -1 the one before."""
+        other = index + step * self.owned.step
+        return other if other in self.owned else None
+
+    def prefetch(self, index: int | None) -> None:
+        """Without streamed experts: which of those are wanted is known only as the block runs."""
+        if index is not None:
+            self.lookahead.expect([self.blocks[index]])
+
+    @contextmanager
+    def onloaded(
+        self, index: int, upcoming: int | None = None, with_experts: bool = True
+    ) -> Iterator[nn.Module]:
+        self.working_on = index
+        with self.lookahead.holding(self.blocks[index]):
+            self.prefetch(upcoming)
+            yield self.blocks[index]
+
+    @contextmanager
+    def resident(self) -> Iterator[list[int]]:
+        """Keep as much on the device as the budget allows. Gives the blocks that are left out."""
+        blocks = [self.blocks[index] for index in self.owned]
+        wanted = list(dict.fromkeys([*self._ends(), *blocks]))
+        experts = [batch.nbytes for at in self.owned for batch in self.expert_batches(at)]
+        room = self._budget.device_weights - (1 + _PREFETCHED) * max(experts, default=0)
+        if _nbytes(wanted) > room:  # one block runs while the next loads
+            room -= 2 * max((_nbytes([block]) for block in blocks), default=0)
+        held: list[nn.Module] = []
+        for module in wanted:
+            if _nbytes([*held, module]) <= room:
+                held.append(module)
+        with ExitStack() as stack:
+            self.lookahead.expect(held)
+            for module in held:
+                stack.enter_context(self.lookahead.holding(module))
+            yield [index for index in self.owned if self.blocks[index] not in held]
+
+    def place_for_stacks(self, index: int) -> tuple[torch.device, Path | None]:
+        """Where a block's experts can lie whole: on which device, and if on disk in what folder."""
+        stacks = sum(bank.nbytes for bank in self.banks[index])
+        if self._whole_bytes[index] <= self._budget.device:
+            return self.device, None
+        return torch.device("cpu"), None if stacks <= self._budget.host else self._scratch
+
+    def value(self, name: str) -> Tensor:
+        for index in self.owned:
+            for experts in self.streamed(index):
+                if name.rpartition(".")[0] == experts.spec.name and name in experts.stacks.kept():
+                    return experts.stacks.kept()[name]
+        return super().value(name)
+
+    def _ends(self) -> list[nn.Module]:
+        """The large modules outside the blocks that this owner runs for every token."""
+        ends = [self.module.get_output_embeddings()] if self.has_head else []
+        if self.owned.start == 0:
+            ends += [each for each in self.module.modules() if isinstance(each, nn.Embedding)]
+        inside = {each for block in self.blocks for each in block.modules()}
+        return [each for each in ends if each is not None and each not in inside]
+
+    def _take_experts(
+        self, block: nn.Module, name: str, experts_of: Callable[[int], range] | None
+    ) -> list[ExpertBank]:
+        index = self.names.index(name)
+        self._whole_bytes[index] = _nbytes([block])
+        if index not in self.owned or self._whole_bytes[index] <= self._budget.device_weights:
+            return []
+        banks: list[ExpertBank] = []
+        for spec in find_experts(block, name):
+            module = self.module.get_submodule(spec.name)
+            try:
+                stacks = ExpertStacks(spec, self.layout, module, self.dispatch.weights)
+            except InputError as error:
+                log.warning("%s loads whole, past the device's budget: %s", spec.name, error)
+                continue
+            bank = StreamedExperts(module, stacks, self.lookahead, self.spec.dtype)
+            for batch in bank.batches:
+                self.dispatch.attach(batch, f"{spec.name}[{batch.experts.start}]", source=batch)
+            banks.append(bank)
+        return banks
+
+
+def _nbytes(modules: Iterable[nn.Module]) -> int:
+    return sum(each.nbytes for each in {p for module in modules for p in module.parameters()})

@@ -1,0 +1,81 @@
+"""The stacked matrices of experts that do not fit the device: in the source, or as changed."""
+
+import errno
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from workers.model.expert_layout import ExpertLayout
+from workers.model.experts import ExpertsSpec
+from workers.model.layout import Layout
+from workers.offload.weights_map import WeightsMap
+from workers.runtime.slabs import DiskArena, as_bytes
+from workers.runtime.tensor_info import TensorInfo
+from workers.storage.encoded import Encoded, Fill
+
+
+class ExpertStacks(ExpertLayout):
+    """A changed stack is kept whole in the weights map, and experts are then read from there."""
+
+    def __init__(
+        self, spec: ExpertsSpec, layout: Layout, module: nn.Module, weights: WeightsMap
+    ) -> None:
+        super().__init__(spec, layout)
+        self.infos = {leaf: TensorInfo.of(module.get_parameter(leaf)) for leaf in spec.leaves}
+        self._weights = weights
+
+    def name(self, leaf: str) -> str:
+        return f"{self.spec.name}.{leaf}"
+
+    def kept(self) -> dict[str, Tensor]:
+        """The changed stacks, by their names in the model. They are views of the map."""
+        changed = (leaf for leaf in self.spec.leaves if self._key(leaf) in self._weights)
+        return {self.name(leaf): self._weights[self._key(leaf)] for leaf in changed}
+
+    def keep(self, leaf: str, stack: Tensor) -> None:
+        self._weights[self._key(leaf)] = stack
+
+    def drop(self) -> None:
+        for leaf in self.spec.leaves:
+            self._weights.pop(self._key(leaf), None)
+
+    def fills(self, leaf: str, experts: range, out: Tensor) -> list[Fill]:
+        if (stack := self.kept().get(self.name(leaf))) is None:
+            return super().fills(leaf, experts, out)
+        pick = partial(torch.select, self.as_matrices(stack), 0)
+        return [
+            (view, Encoded((), partial(pick, expert)))
+            for view, expert in zip(out, experts, strict=True)
+        ]
+
+    def as_matrices(self, stack: Tensor) -> Tensor:
+        """A view of one of the module's stacks as `[experts, out, in]`."""
+        return stack.mT if self.spec.transposed else stack
+
+    def read(self, leaf: str, folder: Path | None) -> Tensor:
+        """A copy of a whole stack on the host: in memory, or mapped from a file in `folder`."""
+        info = self.infos[leaf]
+        if folder is None:
+            stack = torch.empty(info.shape, dtype=info.dtype)
+        elif shutil.disk_usage(folder).free < info.nbytes:  # a mapping would end the process
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+        else:
+            stack = DiskArena(folder).place(info).view
+        self.read_into(leaf, range(len(stack)), self.as_matrices(stack))
+        return stack
+
+    def differs(self, leaf: str, stack: Tensor) -> bool:
+        """It reads an expert at a time, and no further than the first difference."""
+        before = torch.empty(1, *stack.shape[1:], dtype=stack.dtype)
+        for expert in range(len(stack)):
+            self.read_into(leaf, range(expert, expert + 1), self.as_matrices(before))
+            if not torch.equal(as_bytes(before), as_bytes(stack[expert].cpu())):
+                return True
+        return False
+
+    def _key(self, leaf: str) -> str:
+        return f"{self.name(leaf)} as changed"
