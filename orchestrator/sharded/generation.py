@@ -17,7 +17,7 @@ from orchestrator.sharded.owners import Owners
 from workers.errors import InputError
 from workers.model.replay import overridden
 from workers.model.skeleton import build_skeleton
-from workers.owner.decoding import TheCache
+from workers.owner.decoding import CacheChange, TheCache
 from workers.owner.outlines import CHANGES, CacheTensors
 from workers.owner.role import Owner
 from workers.runtime.call import Call
@@ -95,14 +95,17 @@ class _Steps:
             setattr(cache, method, partial(self._change, cache, method))
         return tree_map_only(TheCache, lambda _: cache, decoded.output)
 
-    def _change(self, cache: Any, method: str, *args: Any) -> None:
-        outline = self._tensors.outline(cache)
-        getattr(type(cache), method)(cache, *args)
-        keys = self._tensors.name_absent(cache)
-        number = self._numbers[cache]
-        self._owners.ask_all(
-            Call(Owner.change_cache, self._tag, number, outline, method, args, keys)
+    def _change(self, cache: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
+        before = self._tensors.outline(cache)
+        getattr(type(cache), method)(cache, *args, **kwargs)
+        change = CacheChange(
+            cache_number=self._numbers[cache],
+            before=before,
+            method=method,
+            arguments=(args, kwargs),
+            keys=self._tensors.name_absent(cache),
         )
+        self._owners.ask_all(Call(Owner.change_cache, self._tag, change))
 
     def _refuse_other_state(self, output: Any) -> None:
         for name in ALL_CACHE_NAMES if self._owners.pool.size > 1 else ():
@@ -138,6 +141,11 @@ def _refuse_options(front: Any, args: tuple[Any, ...], options: dict[str, Any]) 
         raise InputError(
             f"a sharded model cannot generate with cache_implementation={kind!r}; each block's "
             "cache stays on its owner's device"
+        )
+    if kind not in ("", "dynamic") and "prefill_chunk_size" in settings:
+        raise InputError(
+            f"with prefill_chunk_size, transformers would make all of a {kind} cache on the "
+            'driver; pass cache_implementation="dynamic"'
         )
 
 

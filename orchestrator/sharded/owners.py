@@ -95,7 +95,7 @@ class Owners(Mapping[str, Tensor]):
         running: dict[Ticket[Result | Failure], int] = {}
         answers: dict[int, Result | Failure] = {}
 
-        def wait() -> None:
+        def wait() -> None:  # on all of them, as a pool drops answers that no one waits for
             labelled = {ticket: ticket for ticket in running}
             ticket, answer = next(self._role.as_completed(labelled))
             answers[running.pop(ticket)] = answer
@@ -115,11 +115,13 @@ class Owners(Mapping[str, Tensor]):
     def tagged(self) -> Iterator[str]:
         """A name for one of the user's calls. What the owners keep for it goes at the end."""
         tag = f"call {next(self._serial)}"
+        failed = True
         try:
             yield tag
+            failed = False
         finally:
             with suppress(RunError), self.alive():  # the call that needed a lost worker reports it
-                self._role.call_all(Owner.forget, tag)
+                self._role.call_all(Owner.forget, tag, failed)
 
     @contextmanager
     def feeding(self, batches: list[dict[str, Any]]) -> Iterator[str]:

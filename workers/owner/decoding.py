@@ -31,6 +31,17 @@ class Decoded:
     cache: Outline | None
 
 
+@dataclass(frozen=True, kw_only=True)
+class CacheChange:
+    """A call of one of the cache's methods, such as to reorder it for beams."""
+
+    cache_number: int
+    before: Outline
+    method: str
+    arguments: tuple[Any, Any]
+    keys: list[Hashable]  # for the tensors that it has afterwards
+
+
 class Decoder:
     """One generation. It may have several caches, as guidance by a negative prompt does."""
 
@@ -50,17 +61,16 @@ class Decoder:
     def step(self, number: int, cache_number: int) -> Decoded | None:
         """On the head's owner, the result of the forward."""
         step = _Step(self, number)
+        self._caches.pop(cache_number, None)  # or it would keep alive what the blocks replace
         decoded = step.run()
         self._caches[cache_number] = step.cache
         return decoded
 
-    def change(
-        self, cache_number: int, outline: Outline, method: str, args: Any, keys: list[Hashable]
-    ) -> None:
-        """Call a method of the cache. `keys` are for the tensors that it has afterwards."""
-        cache = self._caches[cache_number] = self.tensors.fill(outline)
-        getattr(cache, method)(*tree_map_only(Tensor, lambda x: x.to(self.model.device), args))
-        self.tensors.name_all(cache, keys)
+    def change(self, change: CacheChange) -> None:
+        cache = self._caches[change.cache_number] = self.tensors.fill(change.before)
+        args, kwargs = tree_map_only(Tensor, lambda x: x.to(self.model.device), change.arguments)
+        getattr(cache, change.method)(*args, **kwargs)
+        self.tensors.name_all(cache, change.keys)
 
     def upcoming(self, index: int) -> int | None:
         """The next block that has to be loaded, in this step or the next."""
@@ -69,6 +79,8 @@ class Decoder:
 
 
 class _Step:
+    """One forward. Until a block is called, the cache is as the step found it."""
+
     def __init__(self, decoder: Decoder, number: int) -> None:
         self._decoder = decoder
         self._model = decoder.model
@@ -78,13 +90,13 @@ class _Step:
         self._again = self._model.replay.reviver()
         self._onloaded = ExitStack()
         self._travelling: list[Tensor] = []  # what the cache has that no block made
-        self.cache: Any = None
         self._receive(self._model.owned.start)
+        self._inputs = tree_map_only(Outline, self._tensors.fill, self._activations.inputs)
+        self.cache = _cache_among(self._inputs.values())
 
     def run(self) -> Decoded | None:
         model = self._model
-        inputs = tree_map_only(Outline, self._tensors.fill, self._activations.inputs)
-        self.cache = _cache_among(inputs.values())
+        start = replace(self._activations, inputs=self._inputs)
         others: dict[nn.Module, Any] = {}
         with ExitStack() as hooks, self._onloaded:
             for index, block in enumerate(model.blocks):
@@ -97,7 +109,7 @@ class _Step:
                 )
                 hooks.enter_context(block.register_forward_hook(partial(self._after, index)))
             try:
-                output = model.replay.resume(replace(self._activations, inputs=inputs), others)
+                output = model.replay.resume(start, others)
             except Stop:
                 return None
         self._see(tree_leaves(output))

@@ -105,7 +105,7 @@ class Loan(AbstractContextManager["Loan"]):
         model = self._model
         modules = model.blocks[self._index].named_modules(prefix=model.names[self._index])
         name = next((name for name, each in modules if each is self._experts.module), None)
-        if name not in (None, self._stacks.spec.name):
+        if name != self._stacks.spec.name:  # what has taken its place may still call it
             self._load()
         parameters = dict(self._lent.data)
         stacks = {leaf: parameters.get(leaf) for leaf in self._stacks.infos}

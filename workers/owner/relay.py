@@ -38,9 +38,6 @@ class Relay:
         """The value's tensors must not change afterwards."""
         self._mailbox.post(key.block % self._size, key, value, replacing)
 
-    def finish_sending(self) -> None:
-        self._mailbox.finish_sending()
-
     def peek(self, key: Key) -> Any:
         """Wait for a value. The next micro-batch's is meanwhile on its way to the device."""
         while not self._mailbox.wait_for(key, _POLL_S):
@@ -68,8 +65,11 @@ class Relay:
         try:
             yield
         except Exception:
-            for rank in self._neighbours:
-                with suppress(WorkerLost):  # the driver reports a death
-                    self._mailbox.post(rank, (tag, Aborted), True)
+            self.abort(tag)
             raise
-        self.finish_sending()
+        self._mailbox.finish_sending()
+
+    def abort(self, tag: str) -> None:
+        for rank in self._neighbours:
+            with suppress(WorkerLost):  # the driver reports a death
+                self._mailbox.post(rank, (tag, Aborted), True)

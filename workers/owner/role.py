@@ -1,7 +1,7 @@
 """What the driver calls on the owner of some blocks."""
 
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,11 +19,10 @@ from workers.model.local import ModelSpec
 from workers.model.replay import Activations, Keep
 from workers.offload.contexts import align_module_device
 from workers.owner.changes import Manifest
-from workers.owner.decoding import Decoded, Decoder
+from workers.owner.decoding import CacheChange, Decoded, Decoder
 from workers.owner.edits import Edits
 from workers.owner.flow import Flow
 from workers.owner.model import OwnedModel
-from workers.owner.outlines import Outline
 from workers.owner.relay import Key, Relay
 from workers.owner.writing import write_block
 from workers.runtime.call import Call, Result
@@ -68,8 +67,10 @@ class Owner:
             trace = "".join(traceback.format_exception(error))
             return Failure(type(error), str(error), trace, self._model.working_on)
 
-    def forget(self, tag: str) -> None:
+    def forget(self, tag: str, failed: bool) -> None:
         """End one of the user's calls, and free whatever it has left."""
+        if failed:  # an interrupt may have come before this owner was given its part
+            self._relay.abort(tag)
         if (decoder := self._decoders.pop(tag, None)) is not None:
             decoder.close()
         self._model.lookahead.clear()
@@ -113,10 +114,8 @@ class Owner:
                 self._relay.post(Key(tag, 0, number), (self._activations_of(inputs), None))
             return self._decoders[tag].step(number, cache_number)
 
-    def change_cache(
-        self, tag: str, number: int, outline: Outline, method: str, args: Any, keys: list[Hashable]
-    ) -> None:
-        self._decoders[tag].change(number, outline, method, args, keys)
+    def change_cache(self, tag: str, change: CacheChange) -> None:
+        self._decoders[tag].change(change)
 
     def encode(self, method: str, inputs: dict[str, Any]) -> Any:
         """Run a tower, as generating does once before its first step."""

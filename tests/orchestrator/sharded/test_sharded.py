@@ -286,3 +286,20 @@ def test_changes_that_no_checkpoint_could_hold_are_refused(tiny):
         assert_same_state(model.state_dict(), read_tensors(tiny("mixtral")))
     with pytest.raises(RunError, match="closed"):
         model(IDS)
+
+
+def test_a_loaded_model_comes_with_its_changes_and_is_left_as_it_is(tiny, tmp_path):
+    loaded = edited(tiny(tie_word_embeddings=True), scale_up)
+    loaded.generation_config.max_new_tokens = 3
+    before = {name: value.clone() for name, value in loaded.state_dict().items()}
+    with ShardedModel.from_pretrained(loaded, threads=1, scratch_dir=tmp_path / "work") as model:
+        assert distance(logits(model), logits(loaded)) < 1e-6
+        assert torch.equal(model.generate(IDS), loaded.generate(IDS))
+        model.map_blocks(scale_up)
+        model.save_pretrained(tmp_path / "out")
+    assert_same_state(loaded.state_dict(), before)
+    saved = load(tmp_path / "out").state_dict()
+    assert torch.equal(saved[UP.format(1)], 3 * before[UP.format(1)])
+    assert not list((tmp_path / "work").rglob("*.safetensors"))
+    with pytest.raises(InputError, match="a loaded transformers model, not Linear"):
+        ShardedModel.from_pretrained(nn.Linear(2, 2))
