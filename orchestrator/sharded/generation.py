@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from orchestrator.sharded.owners import Owners
 from workers.errors import InputError
 from workers.model.replay import overridden
 from workers.model.skeleton import build_skeleton
+from workers.model.twin import probe_input, running
 from workers.owner.decoding import CacheChange, TheCache
 from workers.owner.outlines import CHANGES, CacheTensors
 from workers.owner.role import Owner
@@ -77,6 +79,8 @@ class _Steps:
         owners = self._owners
         inputs |= {} if input_ids is None else {"input_ids": input_ids}
         step = next(self._steps)
+        if not step and inputs.get("use_cache") and owners.pool.size > 1:
+            self._refuse_other_state(_output_with_cache(owners.model_info.model))
         given = next((each for each in inputs.values() if isinstance(each, Cache)), None)
         number = step if given is None else self._numbers.get(given, step)
         inputs = tree_map_only(Cache, self._tensors.outline, inputs)
@@ -110,12 +114,18 @@ class _Steps:
     def _refuse_other_state(self, output: Any) -> None:
         for name in ALL_CACHE_NAMES if self._owners.pool.size > 1 else ():
             state = getattr(output, name, None)
-            if state is not None and not isinstance(state, TheCache):
+            if state is not None and not isinstance(state, Cache | TheCache):
                 raise InputError(
                     f"{type(self._owners.model_info.model).__name__} keeps its {name} in a "
                     f"{type(state).__name__}, and only a transformers Cache can be spread over "
-                    "workers; pass use_cache=False, or use one worker"
+                    "workers; use one worker, or turn that state off, as by use_cache=False"
                 )
+
+
+def _output_with_cache(twin: Any) -> Any:
+    """None if the twin cannot tell, so that the real output has to."""
+    with suppress(Exception), running(twin), torch.random.fork_rng(devices=[]):
+        return twin(input_ids=probe_input(twin)["input_ids"], use_cache=True)
 
 
 def _encode(owners: Owners, method: str, /, **inputs: Any) -> Any:

@@ -12,7 +12,7 @@ from orchestrator.sharded.owners import Owners
 SMALL_DEVICE = 800_000
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def _two_workers(cluster, tmp_path_factory):
     resources = Resources(workers=2, threads=1, device_memory=SMALL_DEVICE)
     with open_pool(resources) as pool:
@@ -22,7 +22,7 @@ def _two_workers(cluster, tmp_path_factory):
 
 @pytest.fixture
 def on_two(_two_workers):
-    """`with on_two(folder)` is a `ShardedModel` on two actors, which start once for a file."""
+    """`with on_two(folder)` is a `ShardedModel` on two actors, which start once for this folder."""
 
     def load(folder):
         owners = Owners(_two_workers, ModelInfo(folder, False).check(), None, None)

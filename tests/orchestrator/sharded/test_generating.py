@@ -148,12 +148,12 @@ def test_an_image_is_encoded_on_a_worker(on_two, tiny):
 
 
 def test_state_that_is_no_cache_needs_one_worker_or_no_cache(on_one, on_two, tiny):
-    plain = load(tiny("rwkv"))
-    with on_two(tiny("rwkv")) as sharded:
-        with pytest.raises(InputError, match=r"RwkvForCausalLM keeps its state .* use_cache=False"):
+    plain = load(tiny("reformer"))
+    with on_two(tiny("reformer")) as sharded:
+        with pytest.raises(InputError, match=r"keeps its past_buckets_states .* use_cache=False"):
             sharded.generate(IDS[:1], **STEPS)
         assert_generates_alike(sharded, plain, IDS[:1], use_cache=False)
-    with on_one(tiny("rwkv")) as sharded:
+    with on_one(tiny("reformer")) as sharded:
         assert_generates_alike(sharded, plain, IDS[:1])
 
 
