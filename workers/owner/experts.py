@@ -23,7 +23,7 @@ Answer = Callable[[Tensor, Routing], Tensor | None]
 
 
 class StreamedExperts(ExpertBank):
-    """It becomes the module's forward for good, so a user's hooks and wrappers work as usual.
+    """It becomes the module's forward for good, so that it works in a block made plain too.
 
     Each expert is a unit of its own, as a step of generating needs only a few.
     """

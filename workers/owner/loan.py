@@ -56,6 +56,7 @@ class Loan(AbstractContextManager["Loan"]):
         self._lent = _OnDemand(self._own, experts.spec.leaves, self._load)
         self._changed: dict[str, Tensor] = {}  # by leaf
         self._ends_streaming = False
+        self._callers = self._code_around()
         vars(experts.module)["_parameters"] = self._lent
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -87,8 +88,8 @@ class Loan(AbstractContextManager["Loan"]):
             self._experts.is_whole = True
             self._model.banks[self._index].remove(self._experts)
             log.warning(
-                "%s was replaced, or given another name, shape or type, so its block now loads "
-                "whole, whatever the device's budget",
+                "%s has other code or another shape or type, so its block now loads whole, "
+                "whatever the device's budget",
                 self._stacks.spec.name,
             )
 
@@ -102,19 +103,25 @@ class Loan(AbstractContextManager["Loan"]):
         self._experts.is_whole = True
 
     def _take_back(self) -> None:
-        model = self._model
-        modules = model.blocks[self._index].named_modules(prefix=model.names[self._index])
-        name = next((name for name, each in modules if each is self._experts.module), None)
-        if name != self._stacks.spec.name:  # what has taken its place may still call it
+        is_replaced = self._code_around() != self._callers
+        if is_replaced:  # what has taken its place may call it, or read its stacks
             self._load()
         parameters = dict(self._lent.data)
         stacks = {leaf: parameters.get(leaf) for leaf in self._stacks.infos}
         infos = {leaf: TensorInfo.of(each) for leaf, each in stacks.items() if each is not None}
         is_reshaped = self._experts.is_whole and infos != self._stacks.infos
-        self._ends_streaming = is_reshaped or name != self._stacks.spec.name
+        self._ends_streaming = is_reshaped or is_replaced
         for leaf in () if self._ends_streaming else stacks:
             stack = parameters.pop(leaf)
             if stack is not None and self._stacks.differs(leaf, stack):
                 self._changed[leaf] = stack.detach()
         self._own.clear()
         self._own.update(parameters)
+
+    def _code_around(self) -> list[object]:
+        """What runs at the experts' place in the model, and at their parent's."""
+        name = self._stacks.spec.name
+        block = self._model.blocks[self._index]
+        modules = dict(block.named_modules(prefix=self._model.names[self._index]))
+        found = (modules.get(each) for each in (name, name.rpartition(".")[0]))
+        return [(each, type(each), vars(each).get("forward")) for each in found if each is not None]

@@ -43,6 +43,7 @@ class OwnedModel(LocalModel):
         self._whole_bytes: dict[int, int] = {}  # of each block as it is in the source
         options |= {"experts_of": None, "prefetch_depth": _PREFETCHED}
         super().__init__(spec, device, budget, scratch, *more, **options)
+        vars(self.module)["get_parameter"] = self._parameter
 
     def streamed(self, index: int) -> list[StreamedExperts]:
         return cast(list[StreamedExperts], list(self.banks[index]))
@@ -93,11 +94,18 @@ class OwnedModel(LocalModel):
         return torch.device("cpu"), None if stacks <= self._budget.host else self._scratch
 
     def value(self, name: str) -> Tensor:
-        for index in self.owned:
-            for experts in self.streamed(index):
-                if name.rpartition(".")[0] == experts.spec.name and name in experts.stacks.kept():
-                    return experts.stacks.kept()[name]
-        return super().value(name)
+        stacks = self._stacks_with(name)
+        return super().value(name) if stacks is None else stacks.kept()[name]
+
+    def _parameter(self, name: str) -> Tensor:
+        """transformers' converters ask for a stack's shape, and a streamed one is no parameter."""
+        if self._stacks_with(name) is None:
+            return nn.Module.get_parameter(self.module, name)
+        return torch.empty(self.layout.shapes[name], device="meta")
+
+    def _stacks_with(self, name: str) -> ExpertStacks | None:
+        every = (experts.stacks for index in self.owned for experts in self.streamed(index))
+        return next((each for each in every if name in map(each.name, each.infos)), None)
 
     def _ends(self) -> list[nn.Module]:
         """The large modules outside the blocks that this owner runs for every token."""

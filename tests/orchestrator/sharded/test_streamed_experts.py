@@ -25,7 +25,7 @@ def edited(folder, *fns):
     model = load(folder)
     with torch.no_grad():
         for fn in fns:
-            for index, block in enumerate(model.model.layers):
+            for index, block in enumerate(model.get_decoder().layers):
                 fn(block, index)
     return model
 
@@ -36,7 +36,7 @@ def streams(sharded):
 
 @pytest.mark.parametrize(
     ("family", "host_memory"),
-    [("mixtral", None), ("mixtral", 1), ("gpt_oss", None), ("granitemoe", None)],
+    [("mixtral", None), ("mixtral", 1), ("gpt_oss", None), ("qwen3_vl_moe", None)],
 )
 def test_streamed_experts_run_change_and_save(on_one, tiny, tmp_path, family, host_memory):
     source = tiny(family, layers=2)
@@ -136,7 +136,14 @@ def wrap(block, index):
     block.mlp.experts = Doubled(block.mlp.experts)
 
 
-@pytest.mark.parametrize("change", [narrow, wrap])
+def own_forward(block, index):
+    def forward(x):
+        return x @ block.mlp.experts.down_proj[0, :64], None
+
+    block.mlp.forward = forward
+
+
+@pytest.mark.parametrize("change", [narrow, wrap, own_forward])
 def test_experts_that_can_no_longer_be_streamed_load_whole(on_one, tiny, caplog, change):
     source = tiny("gpt_oss", layers=2)
     plain = edited(source, halve, change, halve)

@@ -130,6 +130,27 @@ def test_a_sharded_model_keeps_changes_made_on_the_device(tiny, rows, tmp_path):
     assert torch.equal(logits(load(tmp_path / "saved")), logits(plain))
 
 
+@pytest.mark.parametrize(("device_memory", "place"), [(600_000, "cuda"), (400_000, "cpu")])
+def test_a_sharded_model_streams_experts_and_generates(tiny, rows, device_memory, place):
+    def halve_experts(block, index, batches):
+        args, kwargs = batch = batches[0]
+        assert batch.mask.is_cuda and batch.gradient.is_cuda and batch.gradient.any()
+        streamed = block(*args, **kwargs)
+        stack = block.mlp.experts.down_proj
+        assert distance(block(*args, **kwargs), streamed) < 1e-3
+        return stack.mul_(0.5).device.type
+
+    plain = load(source := tiny("mixtral", layers=2))
+    for block in plain.model.layers:
+        block.mlp.experts.down_proj.data.mul_(0.5)
+    options = {"schedule": "pipeline", "gradients": True, "pad": True, "batch_tokens": 256}
+    prompt, steps = torch.tensor([[5, 6, 7]]), {"max_new_tokens": 3, "num_beams": 2}
+    with ShardedModel.from_pretrained(source, workers=1, device_memory=device_memory) as sharded:
+        assert sharded.calibrate(rows, halve_experts, **options) == [place] * 2
+        assert distance(logits(sharded), logits(plain)) < 1e-3
+        assert sharded.generate(prompt.cuda(), **steps).equal(plain.generate(prompt, **steps))
+
+
 @pytest.mark.parametrize("tier", ["cpu", "disk"])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_dispatched_model_runs_changes_and_comes_back(tiny, family, tier):
