@@ -19,6 +19,7 @@ from workers.model.replay import Activations, BlockCall, Stop, cloned
 from workers.owner.model import OwnedModel
 from workers.owner.outlines import CacheTensors, Outline
 from workers.owner.relay import Key, Relay
+from workers.owner.residency import Residency
 
 
 class TheCache:
@@ -45,14 +46,14 @@ class CacheChange:
 class Decoder:
     """One generation. It may have several caches, as guidance by a negative prompt does."""
 
-    def __init__(self, model: OwnedModel, relay: Relay, tag: str) -> None:
+    def __init__(self, model: OwnedModel, residency: Residency, relay: Relay, tag: str) -> None:
         self.model = model
         self.relay = relay
         self.tag = tag
         self.tensors = CacheTensors(model.owned.start, model.device)
         self._caches: dict[int, object] = {}  # they keep this owner's tensors between steps
         self._resident = ExitStack()
-        self._offloaded = self._resident.enter_context(model.resident())
+        self._offloaded = self._resident.enter_context(residency.held())
 
     def close(self) -> None:
         self._caches.clear()

@@ -20,9 +20,9 @@ from workers.owner.transaction import Transaction
 class Edits:
     def __init__(self, model: OwnedModel) -> None:
         self._model = model
-        self._touched: dict[int, set[str]] = defaultdict(set)
+        self.touched: dict[int, set[str]] = defaultdict(set)
         self.manifests: dict[int, Manifest] = defaultdict(Manifest)
-        self.added_code = False  # whether some block now runs hooks or modules of the user's
+        self.with_users_code: set[int] = set()  # blocks with hooks, forwards or modules of theirs
 
     @contextmanager
     def opened(self, index: int) -> Iterator[None]:
@@ -45,7 +45,7 @@ class Edits:
                 loans = [stack.enter_context(Loan(model, index, e)) for e in model.streamed(index)]
                 result = _for_the_driver(fn(block, index, *more), block)
             state = block.state_dict(prefix=prefix)
-            touched = self._touched[index] | before.differences(state)
+            touched = self.touched[index] | before.differences(state)
             for loan in loans:
                 state |= loan.state
                 touched |= loan.touched
@@ -53,8 +53,9 @@ class Edits:
             for loan in loans:
                 loan.commit()
             self.manifests[index] = manifest
-            self._touched[index] = touched
-            self.added_code |= before.adds_code()
+            self.touched[index] = touched
+            if before.adds_code():
+                self.with_users_code.add(index)
         return result
 
     def read(self, index: int, key: str) -> Tensor:

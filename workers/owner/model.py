@@ -1,8 +1,9 @@
 """A model on the owner of some of its blocks, which are just what transformers would load."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 
 from workers.errors import InputError
 from workers.model.expert_bank import ExpertBank
-from workers.model.experts import find_experts
+from workers.model.experts import ExpertsSpec, find_experts
 from workers.model.local import LocalModel, ModelSpec
 from workers.owner.experts import StreamedExperts
-from workers.owner.stacks import ExpertStacks
+from workers.owner.stacks import ExpertStacks, stack_infos
 from workers.runtime.budget import Budget
+from workers.runtime.tensor_info import TensorInfo
 
-_PREFETCHED = 4  # blocks or experts at most
+PREFETCHED = 4  # blocks or experts at most
 log = logging.getLogger("shardline.worker")
 
 
@@ -39,9 +41,11 @@ class OwnedModel(LocalModel):
         self.owned = range(rank, count, owners)
         self.has_head = count % owners == rank
         self.working_on: int | None = None  # the block to name if a call fails
+        # The experts that load with their block, by its index, and their stacks in the source.
+        self.whole_experts: dict[int, dict[ExpertsSpec, dict[str, TensorInfo]]] = defaultdict(dict)
         self._scratch = scratch
         self._whole_bytes: dict[int, int] = {}  # of each block as it is in the source
-        options |= {"experts_of": None, "prefetch_depth": _PREFETCHED}
+        options |= {"experts_of": None, "prefetch_depth": PREFETCHED}
         super().__init__(spec, device, budget, scratch, *more, **options)
         vars(self.module)["get_parameter"] = self._parameter
 
@@ -67,24 +71,12 @@ class OwnedModel(LocalModel):
             self.prefetch(upcoming)
             yield self.blocks[index]
 
-    @contextmanager
-    def resident(self) -> Iterator[list[int]]:
-        """Keep as much on the device as the budget allows. Gives the blocks that are left out."""
-        blocks = [self.blocks[index] for index in self.owned]
-        wanted = list(dict.fromkeys([*self._ends(), *blocks]))
-        experts = [batch.nbytes for at in self.owned for batch in self.expert_batches(at)]
-        room = self._budget.device_weights - (1 + _PREFETCHED) * max(experts, default=0)
-        if _nbytes(wanted) > room:  # one block runs while the next loads
-            room -= 2 * max((_nbytes([block]) for block in blocks), default=0)
-        held: list[nn.Module] = []
-        for module in wanted:
-            if _nbytes([*held, module]) <= room:
-                held.append(module)
-        with ExitStack() as stack:
-            self.lookahead.expect(held)
-            for module in held:
-                stack.enter_context(self.lookahead.holding(module))
-            yield [index for index in self.owned if self.blocks[index] not in held]
+    def stream(self, module: nn.Module, stacks: ExpertStacks) -> StreamedExperts:
+        """Take its stacks from a module, whose forward then loads an expert at a time."""
+        experts = StreamedExperts(module, stacks, self.lookahead, self.spec.dtype)
+        for batch in experts.batches:
+            self.dispatch.attach(batch, f"{stacks.spec.name}[{batch.experts.start}]", source=batch)
+        return experts
 
     def place_for_stacks(self, index: int) -> tuple[torch.device, Path | None]:
         """Where a block's experts can lie whole: on which device, and if on disk in what folder."""
@@ -107,35 +99,25 @@ class OwnedModel(LocalModel):
         every = (experts.stacks for index in self.owned for experts in self.streamed(index))
         return next((each for each in every if name in map(each.name, each.infos)), None)
 
-    def _ends(self) -> list[nn.Module]:
-        """The large modules outside the blocks that this owner runs for every token."""
-        ends = [self.module.get_output_embeddings()] if self.has_head else []
-        if self.owned.start == 0:
-            ends += [each for each in self.module.modules() if isinstance(each, nn.Embedding)]
-        inside = {each for block in self.blocks for each in block.modules()}
-        return [each for each in ends if each is not None and each not in inside]
-
     def _take_experts(
         self, block: nn.Module, name: str, experts_of: Callable[[int], range] | None
     ) -> list[ExpertBank]:
         index = self.names.index(name)
-        self._whole_bytes[index] = _nbytes([block])
-        if index not in self.owned or self._whole_bytes[index] <= self._budget.device_weights:
-            return []
+        self._whole_bytes[index] = nbytes_of([block])
         banks: list[ExpertBank] = []
-        for spec in find_experts(block, name):
+        for spec in find_experts(block, name) if index in self.owned else ():
             module = self.module.get_submodule(spec.name)
+            if self._whole_bytes[index] <= self._budget.device_weights:
+                self.whole_experts[index][spec] = stack_infos(spec, module)
+                continue
             try:
                 stacks = ExpertStacks(spec, self.layout, module, self.dispatch.weights)
             except InputError as error:
                 log.warning("%s loads whole, past the device's budget: %s", spec.name, error)
                 continue
-            bank = StreamedExperts(module, stacks, self.lookahead, self.spec.dtype)
-            for batch in bank.batches:
-                self.dispatch.attach(batch, f"{spec.name}[{batch.experts.start}]", source=batch)
-            banks.append(bank)
+            banks.append(self.stream(module, stacks))
         return banks
 
 
-def _nbytes(modules: Iterable[nn.Module]) -> int:
+def nbytes_of(modules: Iterable[nn.Module]) -> int:
     return sum(each.nbytes for each in {p for module in modules for p in module.parameters()})

@@ -24,6 +24,7 @@ from workers.owner.edits import Edits
 from workers.owner.flow import Flow
 from workers.owner.model import OwnedModel
 from workers.owner.relay import Key, Relay
+from workers.owner.residency import Residency
 from workers.owner.writing import write_block
 from workers.runtime.call import Call, Result
 from workers.storage.shards import Shard
@@ -56,6 +57,7 @@ class Owner:
         self._relay = Relay(context, group)
         self._flow = partial(Flow, context, group.alone(), self._model, self._relay)
         self._edits = Edits(self._model)
+        self._residency = Residency(self._model, self._edits, context.budget.device_weights)
         self._decoders: dict[str, Decoder] = {}
 
     def attempt(self, call: Call["Owner", Result]) -> Result | Failure:
@@ -97,12 +99,13 @@ class Owner:
             self._flow(tag, batches).sweep(tokens, seed)
 
     def runs_users_code(self) -> bool:
-        return self._edits.added_code
+        return bool(self._edits.with_users_code)
 
     # Generating
 
     def start_decoding(self, tag: str) -> None:
-        self._decoders[tag] = Decoder(self._model, self._relay, tag)
+        self._refuse_while_decoding()
+        self._decoders[tag] = Decoder(self._model, self._residency, self._relay, tag)
 
     def decode(
         self, tag: str, number: int, cache_number: int, inputs: dict[str, Any] | None
@@ -182,4 +185,4 @@ class Owner:
 
     def _refuse_while_decoding(self) -> None:
         if self._decoders:
-            raise InputError("a block cannot be changed while the model is generating")
+            raise InputError("this call cannot be made while the model is generating")

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from collections.abc import MutableMapping
 from functools import partial
 from pathlib import Path
 
@@ -12,27 +13,36 @@ from torch import Tensor, nn
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import ExpertsSpec
 from workers.model.layout import Layout
-from workers.offload.weights_map import WeightsMap
 from workers.runtime.slabs import DiskArena, as_bytes
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.encoded import Encoded, Fill
 
 
+def stack_infos(spec: ExpertsSpec, module: nn.Module) -> dict[str, TensorInfo]:
+    """The shape and type of those that the module has."""
+    own = dict(module.named_parameters(recurse=False))
+    return {leaf: TensorInfo.of(own[leaf]) for leaf in spec.leaves if leaf in own}
+
+
 class ExpertStacks(ExpertLayout):
-    """A changed stack is kept whole in the weights map, and experts are then read from there."""
+    """A changed stack is kept whole in `weights`, and experts are then read from there."""
 
     def __init__(
-        self, spec: ExpertsSpec, layout: Layout, module: nn.Module, weights: WeightsMap
+        self,
+        spec: ExpertsSpec,
+        layout: Layout,
+        module: nn.Module,
+        weights: MutableMapping[str, Tensor],
     ) -> None:
         super().__init__(spec, layout)
-        self.infos = {leaf: TensorInfo.of(module.get_parameter(leaf)) for leaf in spec.leaves}
+        self.infos = stack_infos(spec, module)
         self._weights = weights
 
     def name(self, leaf: str) -> str:
         return f"{self.spec.name}.{leaf}"
 
     def kept(self) -> dict[str, Tensor]:
-        """The changed stacks, by their names in the model. They are views of the map."""
+        """The changed stacks, by their names in the model. Do not change them."""
         changed = (leaf for leaf in self.spec.leaves if self._key(leaf) in self._weights)
         return {self.name(leaf): self._weights[self._key(leaf)] for leaf in changed}
 

@@ -189,6 +189,31 @@ def test_weights_that_fit_are_read_once_and_others_for_each_token(on_one, bytes_
         assert sharded._owners.pool.worker._role._model.dispatch.peak_bytes <= room
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_that_cannot_all_stay_are_read_as_routed_to(on_one, bytes_read, tiny, family):
+    def change(block, index):
+        for name, parameter in block.mlp.experts.named_parameters():
+            parameter.data.mul_(0.5 if index == 3 or "bias" in name else 1)
+
+    source = tiny(family, num_local_experts=16)
+    plain = load(source)
+    for index, block in enumerate(plain.model.layers):
+        change(block, index)
+    whole = sum(each.nbytes for each in plain.parameters())
+    expert = plain.model.layers[0].mlp.experts.down_proj[0].nbytes * 3
+    with on_one(source, device_memory=whole) as sharded:  # room for one block's experts
+        sharded.map_blocks(change)
+        for _ in range(2):
+            before = bytes_read(sharded)
+            assert_generates_alike(sharded, plain, IDS[:1, :1])
+            dense = whole - 4 * 16 * expert
+            routed = 5 * 2 * 2 * expert  # tokens, blocks that are in the source, and top-k
+            assert 0 < bytes_read(sharded) - before - 16 * expert - routed < 1.1 * dense
+        assert sharded._owners.pool.worker._role._model.dispatch.peak_bytes <= whole // 2
+        torch.testing.assert_close(sharded(IDS).logits, plain(IDS).logits)
+        assert all(sharded.map_blocks(lambda block, index: block.mlp.experts.down_proj.any()))
+
+
 def test_what_cannot_work_is_refused_by_name(on_one, tiny):
     with on_one(tiny()) as sharded:
         for options, message in (

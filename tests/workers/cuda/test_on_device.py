@@ -130,7 +130,9 @@ def test_a_sharded_model_keeps_changes_made_on_the_device(tiny, rows, tmp_path):
     assert torch.equal(logits(load(tmp_path / "saved")), logits(plain))
 
 
-@pytest.mark.parametrize(("device_memory", "place"), [(600_000, "cuda"), (400_000, "cpu")])
+@pytest.mark.parametrize(
+    ("device_memory", "place"), [(1_000_000, "cuda"), (600_000, "cuda"), (400_000, "cpu")]
+)
 def test_a_sharded_model_streams_experts_and_generates(tiny, rows, device_memory, place):
     def halve_experts(block, index, batches):
         args, kwargs = batch = batches[0]
