@@ -14,9 +14,9 @@ WEIGHTS = ct.QuantizationArgs(num_bits=4, strategy="group", group_size=32)
 
 def quantize_block(block: nn.Module, index: int, batches: Any) -> None:
     layers = [each for each in block.modules() if isinstance(each, nn.Linear)]
-    energy: dict[Any, Any] = {layer: layer.weight[0].float() * 0 + 1e-6 for layer in layers}
+    energy = {each: torch.zeros_like(each.weight[0], dtype=torch.float32) for each in layers}
 
-    def record(layer: nn.Module, args: Any) -> None:
+    def record(layer: nn.Linear, args: Any) -> None:
         energy[layer] += args[0].flatten(0, -2).float().square().sum(0)
 
     hooks = [layer.register_forward_pre_hook(record) for layer in layers]
