@@ -13,7 +13,7 @@ WEIGHTS = ct.QuantizationArgs(num_bits=4, strategy="group", group_size=32)
 
 
 def quantize_block(block: nn.Module, index: int, batches: Any) -> None:
-    layers = [each for each in block.modules() if isinstance(each, nn.Linear)]
+    layers: list[Any] = [each for each in block.modules() if isinstance(each, nn.Linear)]
     energy = {each: torch.zeros_like(each.weight[0], dtype=torch.float32) for each in layers}
 
     def record(layer: nn.Linear, args: Any) -> None:
