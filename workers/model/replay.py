@@ -124,10 +124,14 @@ def cloned(value: Any) -> Any:
 
 
 def without_cache(model: nn.Module) -> dict[str, bool]:
-    """The argument that turns off the model's key-value cache, if it takes one."""
+    """The arguments that turn off the key-value cache, and router logits left on from training."""
     parameters = inspect.signature(type(model).forward).parameters.values()
     takes = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
-    return {"use_cache": False} if takes else {}
+    off = {"use_cache": False} if takes else {}
+    config: Any = getattr(model, "config", None)
+    if takes and config and getattr(config.get_text_config(), "output_router_logits", False):
+        off["output_router_logits"] = False
+    return off
 
 
 def outside_modules(model: nn.Module, blocks: list[str], prefix: str = "") -> dict[str, nn.Module]:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 
 import pytest
+import torch
 
 from orchestrator import InputError
 from scripts.readback import WrongExport, check_export, distance, load, logits, read_tensors
@@ -115,3 +116,10 @@ def test_the_user_is_told_where_transformers_would_misread_an_export(run, tiny, 
         check_export(out, tiny(family))
     assert not report["loads_in_transformers"] and "must not load it" in report["notices"][-1]
     check_export(out, tiny(family), in_transformers=False)
+
+
+def test_a_config_that_still_asks_for_router_logits_changes_nothing(tiny, run):
+    trained, _ = run(tiny("mixtral", layers=2, output_router_logits=True))
+    plain, _ = run(tiny("mixtral", layers=2))
+    torch.testing.assert_close(read_tensors(trained), read_tensors(plain), rtol=0, atol=0)
+    assert json.loads((trained / "config.json").read_text())["output_router_logits"]
