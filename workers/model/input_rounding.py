@@ -31,7 +31,8 @@ def input_schemes(checkpoint: Checkpoint) -> list[tuple[list[str], QuantizationA
     return [(targets, args and QuantizationArgs.model_validate(args)) for targets, args in found]
 
 
-def round_inputs(model: nn.Module, layout: Layout) -> None:
+def round_inputs(model: nn.Module, layout: Layout, caches: bool = True) -> None:
+    """With `caches`, keys and values are rounded too, and the model cannot generate."""
     schemes = TargetIndex(input_schemes(layout.checkpoint))
     stored = layout.checkpoint.stored
 
@@ -45,7 +46,7 @@ def round_inputs(model: nn.Module, layout: Layout) -> None:
             continue
         if (args := schemes.find(name, stem)) is not None:
             module.register_forward_pre_hook(partial(_on_input, args, static(stem, "input")))
-    if cache := (layout.checkpoint.quantization or {}).get("kv_cache_scheme"):
+    if caches and (cache := (layout.checkpoint.quantization or {}).get("kv_cache_scheme")):
         args = QuantizationArgs.model_validate(cache)
         for name, stem in attention_stems(model, "", layout).items():
             if scales := static(stem, "k", "v"):

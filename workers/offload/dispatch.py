@@ -1,20 +1,35 @@
 """Moving a model's weights between its weights map and its device as its modules run."""
 
-import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workers.offload import packed
+from workers.offload.access import MapAccess, link_behind
 from workers.offload.device_property import report_execution_device
-from workers.offload.hooks import OffloadHook, Weight, detached_hooks, hook_of
+from workers.offload.hooks import OffloadHook, detached_hooks, hook_of, new_hook
 from workers.offload.keeper import kept_onloaded
+from workers.offload.placeholder import (
+    Placeholder,
+    StandIn,
+    Watched,
+    follow,
+    is_valueless,
+    parameter_like,
+    placeholder_for,
+    value_of,
+    was_exposed,
+    weight_of,
+)
 from workers.offload.prefetch import Prefetcher
-from workers.offload.weights_map import Tier, WeightsMap, WeightSource
-from workers.runtime.slabs import as_bytes
+from workers.offload.sources import WeightSource
+from workers.offload.weight import Weight
+from workers.offload.weights_map import Key, Tier, WeightsMap
 from workers.runtime.tensor_info import TensorInfo
 
 _LOOK_AHEAD = 8  # how many small or resident units prefetch may pass to reach the next block
@@ -26,6 +41,7 @@ class _Call:
 
     held: list[OffloadHook]
     unwrapped: list[OffloadHook]
+    by_hand: list[OffloadHook] = field(default_factory=list)
 
 
 @dataclass(eq=False, repr=False)
@@ -42,17 +58,19 @@ class Dispatch:
     transit_budget: int | None = None  # bytes that are onloaded or on their way
     staging_budget: int | None = None  # the part of those that came from disk
     predict: bool = True  # prefetch in the last forward's order; else the caller prefetches
+    watchful: bool = False  # users' code runs, which may keep parameters or write through `.data`
 
     def __post_init__(self) -> None:
         self.prefetcher = Prefetcher(self.weights, self.device)
-        self._onloaded: dict[str, int] = {}  # bytes by key
+        onload = partial(self._onload, None, device=self.device)
+        self.access = MapAccess(self.weights, self.prefetcher, self.device, onload, self._note_peak)
+        self._onloaded: dict[Key, int] = {}  # bytes by key
         self.peak_bytes = 0
         self.roots: list[nn.Module] = []
         self.successors: dict[OffloadHook, OffloadHook] = {}
         self._first: OffloadHook | None = None
         self._latest: OffloadHook | None = None
-        self._known = WeakIdKeyDictionary()  # a parameter, live or placeholder -> its weight
-        self._serial = itertools.count()
+        self._known = WeakIdKeyDictionary()  # a plain parameter -> the weight that it is or was
         self._calls: list[_Call] = []
 
     # Which modules and parameters the dispatch has
@@ -65,8 +83,12 @@ class Dispatch:
         source: WeightSource | None = None,
         tiers: dict[str, Tier] | None = None,
         parent: OffloadHook | None = None,
+        routed: Container[str] = (),
     ) -> None:
-        """Hook `module` and all below it. Meta parameters are linked to `source`, by name."""
+        """Hook `module` and all below it. Meta parameters are linked to `source`, by name.
+
+        `routed` are the names of the parameters of experts.
+        """
         roots = set(blocks)
         inside = {inner for block in roots for inner in block.modules()}
         if parent is None:
@@ -77,32 +99,38 @@ class Dispatch:
         for path, each in module.named_modules(prefix=name.removeprefix(".")):
             if hook_of(each) or each in detached_hooks:
                 continue
-            hook = OffloadHook(self, each, path)
-            hook.is_root = each is module and parent is None
+            hook = new_hook(self, each, path, is_root=each is module and parent is None)
             hook.is_block = each in roots
             hook.in_block = each in inside
             hook.attach()
             report_execution_device(each)
-            if not hook.in_block:
-                hook.load_on_access(True)
+            packed.keep_packed(each, hook_of)
+            hook.watch_lookups()
             for buffer_name, buffer in each._buffers.items():
                 if buffer is not None and not buffer.is_meta:
                     each._buffers[buffer_name] = buffer.to(self.device)
             self.adopt(hook, source, tiers)
+            for leaf, weight in hook.weights.items():
+                weight.routed |= f"{path}.{leaf}".removeprefix(".") in routed
 
     def remove(self, hooks: list[OffloadHook], copy: bool = True) -> None:
-        """Make these modules plain again, with copies of their weights or views of the map."""
+        """Make these modules plain again, with copies of their weights or views of the map.
+
+        Without `copy`, a weight that is still in a checkpoint stays a placeholder.
+        """
         going = set(hooks)
         for hook in hooks:
             self.adopt(hook)
         for hook in hooks:
             while hook.weights:  # one weight may go under several of this module's names
                 name, weight = next(iter(hook.weights.items()))
-                value = hook.weights_map[name]
-                parameter = _parameter(value.clone() if copy else value, weight.parameter)
-                leaving = [(owner, alias) for owner, alias in weight.owners if owner in going]
-                for owner, alias in leaving:
-                    self._unbind(owner, alias)
+                parameter = weight.placeholder
+                if copy or weight.live is not None or not self.is_linked(weight):
+                    value = hook.weights_map[name]
+                    parameter = parameter_like(value.clone() if copy else value, weight.parameter)
+                for owner, alias in [each for each in weight.owners if each[0] in going]:
+                    assert isinstance(owner, OffloadHook)
+                    self._unbind(owner, alias, parameter)
                     owner.parameters[alias] = parameter
             for buffer_name, buffer in hook.module._buffers.items():
                 if buffer is not None and not buffer.is_meta:
@@ -119,8 +147,12 @@ class Dispatch:
         hook: OffloadHook,
         source: WeightSource | None = None,
         tiers: dict[str, Tier] | None = None,
+        copied: Tensor | None = None,
     ) -> None:
-        """Catch up with parameters that were added, replaced, tied or deleted on a module."""
+        """Catch up with parameters that were added, replaced, tied or deleted on a module.
+
+        The objects go on standing for their weights, but for `copied`, which stays the caller's.
+        """
         current = {name: each for name, each in hook.parameters.items() if each is not None}
         stale = [n for n, w in hook.weights.items() if current.get(n) is not w.parameter]
         fresh = [name for name in current if name in stale or name not in hook.weights]
@@ -128,18 +160,21 @@ class Dispatch:
         found = {name: self._weight_for(hook, name, current[name], source, tiers) for name in fresh}
         for name, weight in found.items():
             weight.owners.append((hook, name))
+            if self.watchful and all(current[name] is not each for each in (copied, weight.live)):
+                follow(current[name], weight)
         for name in stale:
             self._unbind(hook, name)
         hook.weights |= found
         hook.offload = bool(hook.weights)
         if hook.holds and found:
-            self._onload(None, [hook], self.device)
+            self._onload(None, list(found.values()), self.device)
         for weight in found.values():
             weight.install()
 
     def update(self, weight: Weight, value: Tensor, tier: Tier | None = None) -> None:
         """Give a weight a new value, onloaded or not."""
-        self._store(weight, value, tier)
+        value = value_of(value)
+        self.access.write(weight, value, tier=tier)
         if weight.live is not None:
             if TensorInfo.of(weight.live) == TensorInfo.of(value):
                 weight.live.data.copy_(value.detach())
@@ -147,10 +182,13 @@ class Dispatch:
                 weight.live.data = value.detach().to(weight.live.device, copy=True)
             weight.stamp = _stamp(weight.live)
 
+    def is_linked(self, weight: Weight) -> bool:
+        return self.weights.link_of(weight.key) is not None
+
     def valueless(self, hook: OffloadHook) -> list[tuple[str, nn.Module, str]]:
         """Name, owner and leaf of each meta parameter in children that were added with no hook.
 
-        PEFT makes them, as it moves a new adapter to the device of the offloaded weight.
+        Code makes them if it puts a new module on the `device` of an offloaded weight.
         """
         return [
             (f"{path}.{leaf}", module, leaf)
@@ -158,7 +196,7 @@ class Dispatch:
             if hook_of(child) is None
             for path, module in child.named_modules(prefix=name)
             for leaf, parameter in module._parameters.items()
-            if parameter is not None and parameter.is_meta and parameter not in self._known
+            if parameter is not None and is_valueless(parameter)
         ]
 
     def _weight_for(
@@ -169,26 +207,46 @@ class Dispatch:
         source: WeightSource | None,
         tiers: dict[str, Tier] | None,
     ) -> Weight:
-        known: Weight | None = self._known.get(parameter)
-        if known is not None and not known.deleted:
+        if (known := self._own_weight(parameter)) is not None:
             return known
-        key = f"{hook.name}.{name}".removeprefix(".")
-        if key in self.weights:
-            key = f"{key}#{next(self._serial)}"
-        if not parameter.is_meta:
-            self.weights.put(key, parameter, (tiers or {}).get(key))
+        key = self.access.free_key(f"{hook.name}.{name}".removeprefix("."))
+        tier = (tiers or {}).get(key)
+        if (link := link_behind(parameter)) is not None:
+            self.weights.link(key, *link)
+        elif not is_valueless(parameter):
+            self.weights.put(key, value_of(parameter, torch.device("cpu")), tier)
         elif source is not None:
             self.weights.link(key, source, TensorInfo.of(parameter))
         else:
             raise ValueError(f"{key} is on the meta device, so it has no value to offload")
-        weight = Weight(key, _parameter(torch.empty_like(parameter, device="meta"), parameter))
-        self._known[parameter] = self._known[weight.placeholder] = weight
-        if hook.holds and not parameter.is_meta:  # the caller may go on using this very object
+        if tier == "cpu":
+            self.weights.take_over(key, tier)
+        weight = Weight(key, parameter, self.access)
+        weight.placeholder = placeholder_for(weight, parameter)
+        self._known[parameter] = weight
+        is_plain = not (parameter.is_meta or isinstance(parameter, StandIn))
+        if hook.holds and is_plain:  # the caller may go on using this very object
             parameter.data = parameter.data.to(self.device)
             self._set_live(weight, parameter)
         return weight
 
-    def _unbind(self, hook: OffloadHook, name: str) -> None:
+    def _own_weight(self, parameter: nn.Parameter) -> Weight | None:
+        """The weight that this dispatch already has for a parameter, if any."""
+        weight = weight_of(parameter)
+        if weight is None or weight.access is not self.access:
+            weight = self._known.get(parameter)
+            is_current = weight is not None and (weight.owners or weight.expiry is None)
+            return weight if is_current and weight.access is self.access else None
+        if weight.expiry is not None:  # it has an owner again
+            weight.expiry.detach()
+            weight.expiry = None
+            weight.placeholder = placeholder_for(weight, parameter)
+        elif isinstance(parameter, Placeholder) and parameter is not weight.placeholder:
+            weight.placeholder.requires_grad_(parameter.requires_grad)
+        return weight
+
+    def _unbind(self, hook: OffloadHook, name: str, successor: nn.Parameter | None = None) -> None:
+        """Tensors that stand for a weight with no owner keep its value, or follow `successor`."""
         weight = hook.weights.pop(name)
         weight.owners.remove((hook, name))
         if weight.owners:
@@ -196,15 +254,17 @@ class Dispatch:
             return
         self.prefetcher.drop(weight.key)
         self._onloaded.pop(weight.key, None)
-        del self.weights[weight.key]
-        weight.live = None
-        weight.deleted = True
-
-    def _store(self, weight: Weight, value: Tensor, tier: Tier | None = None) -> None:
-        self.prefetcher.drop(weight.key)
-        self.weights.put(weight.key, value, tier)
-        if TensorInfo.of(value) != TensorInfo.of(weight.placeholder):
-            weight.placeholder.data = torch.empty_like(value, device="meta")
+        if weight.live is not None:
+            self._known.pop(weight.live, None)
+        if successor is not None and successor is not weight.placeholder:
+            if self.watchful and weight.live is not None:
+                follow(weight.live, weight)
+            weight.live = successor
+        if weight.live is None:
+            self.access.disown(weight)
+        else:
+            del self.weights[weight.key]
+            weight.access = None
 
     # Onloading and offloading
 
@@ -223,19 +283,26 @@ class Dispatch:
             self.release(hooks)
 
     def hold(
-        self, hooks: list[OffloadHook], device: torch.device | None = None, unit: Hashable = None
+        self,
+        hooks: list[OffloadHook],
+        device: torch.device | None = None,
+        unit: Hashable = None,
+        experts: bool = True,
+        watched: bool = False,
     ) -> None:
+        """Onload these modules, with or without their `experts`. A forward's are `watched`."""
         for hook in hooks:
             self.adopt(hook)
-        self._onload(unit, hooks, device or self.device)
+        kind = Watched if watched and self.watchful else nn.Parameter
+        self._onload(unit, _offloaded(hooks, experts), device or self.device, kind)
         for hook in hooks:
             hook.holds += 1
 
     def release(self, hooks: list[OffloadHook], thorough: bool = False) -> None:
         """Offload what nothing else holds, writing changes back.
 
-        A change made through `.data` leaves no trace, so only a `thorough` release, which compares
-        the values, is sure to find it.
+        A change made through `.data` leaves no trace. So values are compared if the release is
+        `thorough`, or if a watched weight's `.data` was used.
         """
         kept = kept_onloaded.get()
         for hook in hooks:
@@ -256,7 +323,7 @@ class Dispatch:
         return self._prefetch(hook_of(module), self.hooks_under(module))
 
     def _prefetch(self, unit: Hashable, hooks: list[OffloadHook]) -> bool:
-        keys = [weight.key for weight in _offloaded(hooks)]
+        keys = [weight.key for weight in _offloaded(hooks, experts=False)]
         if not keys or self.prefetcher.is_in_place(keys, self.device) or unit in self.prefetcher:
             return True
         if not self._has_room(keys):
@@ -275,8 +342,14 @@ class Dispatch:
         staged = (nbytes for key, nbytes in sizes.items() if self.weights.tier(key) == "disk")
         return sum(staged) <= self.staging_budget
 
-    def _onload(self, unit: Hashable, hooks: list[OffloadHook], device: torch.device) -> None:
-        absent = _offloaded(hooks)
+    def _onload(
+        self,
+        unit: Hashable,
+        weights: list[Weight],
+        device: torch.device,
+        kind: type[nn.Parameter] = nn.Parameter,
+    ) -> None:
+        absent = [weight for weight in dict.fromkeys(weights) if weight.live is None]
         if not absent:
             return
         keys = [weight.key for weight in absent]
@@ -285,8 +358,8 @@ class Dispatch:
         tensors = self.prefetcher.take(unit, keys, device)
         with torch.inference_mode(False):  # inference tensors have no version to watch
             for weight in absent:
-                value = tensors[weight.key].to(weight.placeholder.dtype).data
-                self._set_live(weight, _parameter(value, weight.placeholder))
+                value = tensors[weight.key].data
+                self._set_live(weight, parameter_like(value, weight.placeholder, kind))
                 weight.install()
         self._note_peak()
 
@@ -298,25 +371,21 @@ class Dispatch:
 
     def _offload_if_idle(self, weight: Weight, thorough: bool) -> None:
         live = weight.live
-        if live is None or any(owner.holds for owner, _ in weight.owners):
+        if live is None or weight.is_held:
             return
-        if _stamp(live) != weight.stamp or (thorough and not self._is_stored(weight.key, live)):
-            self._store(weight, live)
-        weight.placeholder.requires_grad_(live.requires_grad)
+        compare = thorough or was_exposed(live)
+        if _stamp(live) != weight.stamp or (compare and not self.access.is_stored(weight, live)):
+            self.access.write(weight, live)
+        weight.placeholder.requires_grad_(live.requires_grad and live.is_floating_point())
         del self._onloaded[weight.key]
         weight.live = None
         weight.install()
+        if self.watchful:
+            follow(live, weight)
 
-    def _is_stored(self, key: str, live: Tensor) -> bool:
-        stored = self.weights.on_host([key])[key]
-        if TensorInfo.of(stored) != TensorInfo.of(live):
-            return False
-        same_memory = stored.data_ptr() == live.data_ptr() and live.is_contiguous()
-        return same_memory or torch.equal(as_bytes(stored), as_bytes(live.cpu()))
-
-    def _note_peak(self) -> None:
+    def _note_peak(self, passing_bytes: int = 0) -> None:
         occupied = sum(self._onloaded.values()) + sum(self.prefetcher.pending.values())
-        self.peak_bytes = max(self.peak_bytes, occupied)
+        self.peak_bytes = max(self.peak_bytes, occupied + passing_bytes)
 
     # Forwards
 
@@ -330,25 +399,45 @@ class Dispatch:
                     "dispatched, so it has no value; add modules such as adapters before "
                     "offloaded_dispatch, or inside disable_hf_hook"
                 )
-        loads = self.predict and bool(hook.is_block or _offloaded(hooks))
-        self.hold(hooks, unit=hook)
+        loads = self.predict and bool(hook.is_block or _offloaded(hooks, experts=False))
+        self._hold_for_forward(hooks, hook)
         # With the inner hooks unwrapped, torch.compile sees the same plain block every time.
         self._calls.append(_Call(hooks, [inner for inner in hooks[1:] if inner.unwrap()]))
         if loads:
             self._look_ahead(hook)
 
     def leave(self, hook: OffloadHook) -> None:
-        # Those who call the hooks by hand, as PEFT does, need not leave in reverse order.
         call = self._calls.pop(max(i for i, c in enumerate(self._calls) if c.held[0] is hook))
         for inner in call.unwrapped:
             inner.wrap()
+        for each in call.by_hand:
+            self.release_by_hand(each)
         self.release(call.held)
 
-    def borrow(self, hook: OffloadHook) -> None:
+    def borrow(self, hook: OffloadHook) -> bool:
         """Onload a module for the rest of the forward that is reading its weights, if any is."""
-        if self._calls and hook_of(hook.module) is hook:
-            self.hold([hook], unit=hook)
+        if self._calls and not hook.holds and hook_of(hook.module) is hook:
+            self._hold_for_forward([hook], hook)
             self._calls[-1].held.append(hook)
+        return bool(self._calls)
+
+    def hold_by_hand(self, hook: OffloadHook) -> None:
+        """Onload a module until `release_by_hand`, or the end of the running forward."""
+        if hook.by_hand:
+            return
+        self.hold([hook], unit=hook, watched=True)
+        hook.by_hand = True
+        if self._calls:
+            self._calls[-1].by_hand.append(hook)
+
+    def release_by_hand(self, hook: OffloadHook) -> None:
+        if hook.by_hand:
+            hook.by_hand = False
+            self.release([hook])
+
+    def _hold_for_forward(self, hooks: list[OffloadHook], unit: OffloadHook) -> None:
+        # What is kept past its forward is wanted whole.
+        self.hold(hooks, unit=unit, experts=kept_onloaded.get() is not None, watched=True)
 
     def unit(self, hook: OffloadHook) -> list[OffloadHook]:
         """The hooks whose weights load together with this one's."""
@@ -366,20 +455,14 @@ class Dispatch:
                 break
             ahead = self.successors[ahead]
             hooks = self.unit(ahead)
-            loads_a_block = ahead.is_block and bool(_offloaded(hooks))
+            loads_a_block = ahead.is_block and bool(_offloaded(hooks, experts=False))
             if not self._prefetch(ahead, hooks) or loads_a_block:
                 break
 
 
-def _offloaded(hooks: list[OffloadHook]) -> list[Weight]:
+def _offloaded(hooks: list[OffloadHook], experts: bool = True) -> list[Weight]:
     found = (weight for hook in hooks for weight in hook.weights.values() if weight.live is None)
-    return list(dict.fromkeys(found))
-
-
-def _parameter(value: Tensor, like: nn.Parameter) -> nn.Parameter:
-    parameter = nn.Parameter(value, requires_grad=like.requires_grad and value.is_floating_point())
-    vars(parameter).update(vars(like))
-    return parameter
+    return [weight for weight in dict.fromkeys(found) if experts or not weight.routed]
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:

@@ -2,47 +2,36 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from accelerate.hooks import AlignDevicesHook
+from accelerate.hooks import AlignDevicesHook, ModelHook
 from accelerate.utils import find_device, send_to_device
 from torch import Tensor, nn
+
+from workers.offload import packed
+from workers.offload.lookup import Loading, Unpacking
+from workers.offload.placeholder import StandIn
+from workers.offload.weight import Weight
 
 if TYPE_CHECKING:
     from workers.offload.dispatch import Dispatch
 
 
-@dataclass(eq=False)
-class Weight:
-    """One parameter, however many modules and names it has."""
-
-    key: str
-    placeholder: nn.Parameter  # on the meta device; what modules hold while it is offloaded
-    owners: list[tuple["OffloadHook", str]] = field(default_factory=list)
-    live: nn.Parameter | None = None  # on the execution device, while it is onloaded
-    stamp: tuple[int, int] = (0, 0)  # `live`'s version and address when it last matched the map
-    deleted: bool = False
-
-    @property
-    def parameter(self) -> nn.Parameter:
-        return self.placeholder if self.live is None else self.live
-
-    def install(self) -> None:
-        for hook, name in self.owners:
-            hook.parameters[name] = self.parameter
-
-
-class OffloadHook(AlignDevicesHook):
+class OffloadHook(ModelHook):
     """Follows accelerate's protocol, so that accelerate and transformers recognise the module.
 
     The loading itself is the dispatch's: accelerate's own empties the CUDA cache for every
     tensor, finds ties by address, and never writes a change back.
     """
 
+    offload = False
+    place_submodules = False
+
     def __init__(self, dispatch: "Dispatch", module: nn.Module, name: str) -> None:
-        super().__init__(execution_device=dispatch.device)
+        super().__init__()
+        self.execution_device = dispatch.device
         self.original_devices: dict[str, torch.device] = {}
         self.dispatch = dispatch
         self.module = module
@@ -52,9 +41,11 @@ class OffloadHook(AlignDevicesHook):
         self.is_block = False
         self.in_block = False
         self.is_root = False
+        self.by_hand = False  # held by a call of `pre_forward`
+        self._was_added_again = False
         self._own_forward: Callable[..., Any] | None = None
         self._wrapper: Callable[..., Any] | None = None
-        self._entry_points: list[str] = []
+        self._overridden: list[str] = []
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
 
     @property
@@ -85,6 +76,8 @@ class OffloadHook(AlignDevicesHook):
             self.module._register_state_dict_hook(_give_values),
             self.module.register_load_state_dict_pre_hook(_take_values),
         ]
+        if self.is_root:
+            state["_apply"] = self._convert
         self.wrap()
 
     def detach(self) -> None:
@@ -92,21 +85,26 @@ class OffloadHook(AlignDevicesHook):
         self.unwrap()
         for handle in self._handles:
             handle.remove()
-        for attribute in ("_hf_hook", "_old_forward"):
+        for attribute in ("_hf_hook", "_old_forward", "_apply"):
             vars(self.module).pop(attribute, None)
 
     def retire(self) -> None:
         """Detach for good."""
         self.detach()
         del detached_hooks[self.module]
-        self.load_on_access(False)
-        for method in self._entry_points:
+        vars(self.module)["_parameters"] = dict(self.parameters.items())
+        for method in self._overridden:
             vars(self.module).pop(method, None)
+        self._overridden = []
 
     def add_entry_point(self, method: str) -> None:
         """Have another method of the module load weights as its forward does."""
-        vars(self.module)[method] = self._loading(getattr(self.module, method))
-        self._entry_points.append(method)
+        self.override(method, self._loading(getattr(self.module, method)))
+
+    def override(self, name: str, method: Callable[..., Any]) -> None:
+        """Replace a method of the module for as long as it is dispatched."""
+        vars(self.module)[name] = method
+        self._overridden.append(name)
 
     def _loading(self, method: Callable[..., Any]) -> Callable[..., Any]:
         wrapper = functools.partial(_run_outside_graphs, self, method)
@@ -117,6 +115,7 @@ class OffloadHook(AlignDevicesHook):
 
     def unwrap(self) -> bool:
         """Put the module's own forward back, and say whether this hook's was there."""
+        self._reclaim_forward()
         state = vars(self.module)
         if state.get("forward") is not self._wrapper:
             return False
@@ -125,16 +124,53 @@ class OffloadHook(AlignDevicesHook):
             state["forward"] = self._own_forward
         return True
 
-    def load_on_access(self, enabled: bool) -> None:
+    def watch_lookups(self) -> None:
+        """A block loads whole, so inside one only a packed layer needs to know of a lookup."""
         current = dict(self.parameters.items())
-        vars(self.module)["_parameters"] = _Loading(self, current) if enabled else current
+        borrow = functools.partial(self.dispatch.borrow, self)
+        if packed.is_packed(self.module):
+            vars(self.module)["_parameters"] = Unpacking(current, borrow, self.module)
+        elif not self.in_block:
+            vars(self.module)["_parameters"] = Loading(current, borrow)
+
+    def _convert(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        """`Module._apply`. Offloaded weights are converted to another type, and never moved."""
+
+        def converted(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, StandIn):
+                return fn(tensor)
+            return tensor.to(fn(tensor.new_empty(0)).dtype)
+
+        return type(self.module)._apply(self.module, converted, recurse)
+
+    def init_hook(self, module: nn.Module) -> nn.Module:
+        """transformers hands a module's hook to the one that replaces it, or to itself again."""
+        if hook_of(self.module) is not self:
+            return module
+        if module is not self.module:
+            self.retire()
+            self.module = module
+            self.attach()
+            self.watch_lookups()
+        self.dispatch.adopt(self)
+        self._was_added_again = True
+        return module
+
+    def _reclaim_forward(self) -> None:
+        """accelerate wraps the forward after `init_hook`, in a way that outlives the hook."""
+        if self._was_added_again:
+            self._was_added_again = False
+            self.wrap()
 
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self.dispatch.enter(self)
-        return args, kwargs
+        """For other libraries, which call it by hand and may never call `post_forward`."""
+        if hook_of(self.module) is self:
+            self._reclaim_forward()
+            self.dispatch.hold_by_hand(self)
+        return _on_device(self.execution_device, args, kwargs)
 
     def post_forward(self, module: nn.Module, output: Any) -> Any:
-        self.dispatch.leave(self)
+        self.dispatch.release_by_hand(self)
         return output
 
     def detach_hook(self, module: nn.Module) -> nn.Module:
@@ -144,6 +180,18 @@ class OffloadHook(AlignDevicesHook):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a dispatched module cannot be copied or pickled: call remove_dispatch")
+
+
+class AligningHook(OffloadHook, AlignDevicesHook):
+    """The class by which accelerate and PEFT know that a module's weights are offloaded."""
+
+
+def new_hook(dispatch: "Dispatch", module: nn.Module, name: str, is_root: bool) -> OffloadHook:
+    # diffusers removes an `AlignDevicesHook` from a whole model, to put accelerate's back later.
+    is_model = is_root and isinstance(getattr(type(module), "device", None), property)
+    hook = (OffloadHook if is_model else AligningHook)(dispatch, module, name)
+    hook.is_root = is_root
+    return hook
 
 
 # The hook that each module will get back when `disable_hf_hook` ends.
@@ -165,7 +213,7 @@ class ModuleWeights(MutableMapping[str, Tensor]):
         weight = self.hook.weights[name]
         if weight.live is not None:
             return weight.live.detach().cpu()
-        return self.hook.dispatch.weights[weight.key].to(weight.placeholder.dtype)
+        return self.hook.dispatch.weights[weight.key]
 
     def __setitem__(self, name: str, value: Tensor) -> None:
         if name in self.hook.weights:
@@ -188,55 +236,54 @@ class ModuleWeights(MutableMapping[str, Tensor]):
         return len(self.hook.weights)
 
 
-class _Loading(dict[str, nn.Parameter | None]):
-    """Parameters that load when a running parent reads them without calling their module."""
-
-    def __init__(self, hook: OffloadHook, parameters: dict[str, nn.Parameter | None]) -> None:
-        super().__init__(parameters)
-        self._hook = hook
-
-    def __getitem__(self, name: str) -> nn.Parameter | None:
-        if not self._hook.holds:
-            self._hook.dispatch.borrow(self._hook)
-        return super().__getitem__(name)
-
-
 def _run(hook: OffloadHook, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     origin, args, kwargs = _eager_before(hook, args, kwargs)
     try:
         output = forward(*args, **kwargs)
     finally:  # accelerate's wrapper would leave the weights onloaded after an exception
-        _eager_after(hook, hook.module, None)
+        _eager_after(hook)
     return output if origin is None else _eager_send(output, origin)
 
 
 def _before(hook: OffloadHook, args: Any, kwargs: Any) -> tuple[torch.device | None, Any, Any]:
     device = hook.execution_device
-    origin = None  # where the inputs came from, and so where the output goes
-    if device.type != "cpu":
-        origin = find_device([args, kwargs]) if hook.is_root else None
-        # Mappings are passed as they are, since blocks may share state through them.
-        shared = [key for key, value in kwargs.items() if isinstance(value, MutableMapping)]
-        args = send_to_device(args, device)
-        kwargs = send_to_device(kwargs, device, skip_keys=shared)
-    hook.pre_forward(hook.module)
+    # Where the inputs came from, and so where the output goes.
+    origin = find_device([args, kwargs]) if hook.is_root and device.type != "cpu" else None
+    args, kwargs = _on_device(device, args, kwargs)
+    hook.dispatch.enter(hook)
     return (None if origin == device else origin), args, kwargs
+
+
+def _after(hook: OffloadHook) -> None:
+    hook.dispatch.leave(hook)
+
+
+def _on_device(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    if device.type == "cpu":
+        return args, kwargs
+    # Mappings are passed as they are, since blocks may share state through them.
+    shared = [key for key, value in kwargs.items() if isinstance(value, MutableMapping)]
+    return send_to_device(args, device), send_to_device(kwargs, device, skip_keys=shared)
 
 
 # torch.compile skips the wrapper and all of the loading, and still compiles the forward inside.
 _run_outside_graphs = torch.compiler.disable(_run, recursive=False)
 _eager_before = torch.compiler.disable(_before)
-_eager_after = torch.compiler.disable(OffloadHook.post_forward)
+_eager_after = torch.compiler.disable(_after)
 _eager_send = torch.compiler.disable(send_to_device)
 
 
 def _give_values(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """Make `state_dict` hold real tensors. They are views of the map, so nothing is copied."""
+    """Make `state_dict` hold views of the map. What is still in a checkpoint is read when used."""
     hook = hook_of(module)
     assert hook is not None
-    hook.dispatch.adopt(hook)
-    for name in hook.weights:
-        if prefix + name in state and state[prefix + name].is_meta:
+    dispatch = hook.dispatch
+    dispatch.adopt(hook)
+    for name, weight in hook.weights.items():
+        if prefix + name not in state or not isinstance(state[prefix + name], StandIn):
+            continue
+        if weight.live is not None or not (dispatch.watchful and dispatch.is_linked(weight)):
+            dispatch.prefetcher.drop(weight.key)  # the caller may write to the view
             state[prefix + name] = hook.weights_map[name].detach()
 
 

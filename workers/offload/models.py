@@ -1,6 +1,6 @@
 """Dispatching whole models, and undoing it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +13,10 @@ from workers.errors import InputError, size, some
 from workers.offload.dispatch import Dispatch
 from workers.offload.foreign import foreign_hook, stored_value
 from workers.offload.hooks import OffloadHook, hook_of
+from workers.offload.placeholder import StandIn, is_valueless, parameter_like, value_of, weight_of
 from workers.offload.placement import Unit, choose_resident, transit_bytes
+from workers.offload.routed import find_routed, passing_bytes
+from workers.offload.sources import CheckpointSource, Files
 from workers.offload.stacks import block_names
 from workers.offload.weights_map import Tier, WeightsMap
 from workers.runtime import copies
@@ -33,6 +36,7 @@ def offloaded_dispatch(
     pinned_memory: int | str | None = None,
     offload_dir: Path | str | None = None,
     entry_points: Iterable[str] = ("encode", "decode"),
+    checkpoint: Path | str | CheckpointSource | None = None,
 ) -> Models:
     """Offload a module's parameters, to be onloaded block by block as it runs.
 
@@ -40,6 +44,7 @@ def offloaded_dispatch(
     share the budgets. What `device_memory` and `host_memory` leave spare keeps blocks in that
     tier, and what passes `host_memory` goes to disk. `entry_points` are the methods, besides
     `forward`, that read parameters without calling their module. An earlier dispatch is replaced.
+    Parameters on the meta device take their values from `checkpoint`, which is only read.
     """
     device = as_device(execution_device)
     tier = as_tier(offload_device)
@@ -49,16 +54,25 @@ def offloaded_dispatch(
     roots = _roots(module)
     # All checks come first, so that a refusal leaves an earlier dispatch intact.
     limit = min((each for each in (on_device, on_host) if each is not None), default=None)
-    blocks = [block for root in roots.values() for block in _blocks(root, limit)]
-    units = _units(roots, blocks)
-    largest = max(units, key=lambda unit: unit.nbytes, default=None)
-    if limit is not None and largest is not None and largest.nbytes > limit:
+    experts = {
+        name: each for prefix in roots for name, each in find_routed(roots[prefix], prefix).items()
+    }
+    routed = {key: id(each) for matrices in experts.values() for key, each in matrices.items()}
+    apart = set(routed.values())
+    blocks = [block for root in roots.values() for block in _blocks(root, limit, apart)]
+    units = _units(roots, blocks, experts)
+    largest = max(units, key=lambda unit: unit.loaded_bytes, default=None)
+    if limit is not None and largest is not None and largest.loaded_bytes > limit:
         raise InputError(
-            f"{largest.name or 'the module'} has {size(largest.nbytes)} of weights, which must "
-            f"load together; the budget is {size(limit)}"
+            f"{largest.name or 'the module'} has {size(largest.loaded_bytes)} of weights, which "
+            f"must load together; the budget is {size(limit)}"
         )
+    source = _source(checkpoint, roots)
     for root in roots.values():
-        _refuse_valueless(root)
+        if source is None:
+            _refuse_valueless(root)
+        else:
+            source.prepare(root)
     _lift_hooks(roots.values(), copy=False)
 
     resident = [] if on_device is None else choose_resident(units, on_device)
@@ -66,6 +80,8 @@ def offloaded_dispatch(
         hosted = units if tier == "cpu" else []
     else:
         hosted = choose_resident(units, on_host)
+    if source is not None:  # in the map they would be decoded, and so cross to the device larger
+        hosted = [unit for unit in hosted if not any(map(source.is_packed, unit.keys))]
     hosted_bytes = sum(unit.nbytes for unit in hosted)
     passing = [unit for unit in units if unit not in hosted]
     spare = None if on_host is None else max(on_host - transit_bytes(passing), hosted_bytes)
@@ -77,7 +93,7 @@ def offloaded_dispatch(
     weights.disk.expected_bytes = sum(unit.nbytes for unit in passing)
     staging = None if on_host is None or not passing else on_host - hosted_bytes
     weights.staging.frugal |= staging is not None
-    dispatch = Dispatch(weights, device, transit_budget=on_device, staging_budget=staging)
+    dispatch = Dispatch(weights, device, on_device, staging, watchful=True)
     tiers: dict[str, Tier] = {key: "cpu" for unit in hosted for key in unit.keys}
     tiers |= {key: "disk" for unit in passing for key in unit.keys}
     weights.host.upcoming.extend(
@@ -88,7 +104,7 @@ def offloaded_dispatch(
     )
     try:
         for name, root in roots.items():
-            dispatch.attach(root, name, blocks, tiers=tiers)
+            dispatch.attach(root, name, blocks, source, tiers, routed=routed)
     except BaseException:  # a full disk, say: the weights moved so far come back
         _lift_hooks(roots.values(), copy=False)
         raise
@@ -96,12 +112,16 @@ def offloaded_dispatch(
     hooks = {hook.name: hook for root in roots.values() for hook in dispatch.hooks_under(root)}
     for unit in resident:
         hook = hooks[unit.name]
-        dispatch.hold(dispatch.hooks_under(hook.module) if unit.is_block else [hook])
+        are_experts = unit.passing_bytes is not None
+        held = dispatch.hooks_under(hook.module) if unit.is_block or are_experts else [hook]
+        dispatch.hold(held, experts=are_experts, watched=True)
     # Until a forward has shown their order, blocks are prefetched in the order of their definition.
     dispatch.successors = dict(pairwise(filter(None, map(hook_of, blocks))))
     for hook, name in product(hooks.values(), entry_points):
         if callable(getattr(type(hook.module), name, None)):
             hook.add_entry_point(name)
+    for name in roots.keys() & hooks.keys():
+        _save_through_source(hooks[name])
     return module
 
 
@@ -117,15 +137,16 @@ def offloaded_state_dict(module: nn.Module) -> dict[str, Tensor]:
     for path, each in module.named_modules(remove_duplicate=False):
         if foreign_hook(each) is not None:
             for name, value in each.state_dict(prefix=f"{path}." if path else "").items():
-                if state[name].is_meta and value.is_meta:
+                if is_valueless(state[name]) and value.is_meta:
                     local = name.removeprefix(f"{path}.") if path else name
                     state[name] = stored_value(each, local, default=value)
-    if valueless := [name for name, tensor in state.items() if tensor.is_meta]:
+    if valueless := [name for name, tensor in state.items() if is_valueless(tensor)]:
         raise ValueError(f"no weights map has a value for {some(valueless)}")
     copies: dict[tuple[Any, ...], Tensor] = {}
     full = {}
     for name, tensor in state.items():
-        identity = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        place = (weight_of(tensor) or name) if tensor.is_meta else tensor.data_ptr()
+        identity = (tensor.device, place, tensor.shape, tensor.stride(), tensor.dtype)
         if identity not in copies:
             copies[identity] = tensor.to("cpu", copy=True)
         full[name] = copies[identity]
@@ -162,18 +183,47 @@ def _roots(models: Any) -> dict[str, nn.Module]:
     raise TypeError(f"expected a module, or a list or mapping of them; got {type(models).__name__}")
 
 
-def _blocks(module: nn.Module, limit: int | None) -> list[nn.Module]:
+def _save_through_source(root: OffloadHook) -> None:
+    """A model that reads a checkpoint must not overwrite it, or be read whole in order to save."""
+    dispatch = root.dispatch
+    weights = (each for hook in dispatch.hooks_under(root.module) for each in hook.weights.values())
+    links = filter(None, (dispatch.weights.link_of(weight.key) for weight in weights))
+    source = next((link.source for link in links), None)
+    if not isinstance(source, CheckpointSource) or not hasattr(root.module, "save_pretrained"):
+        return
+
+    def save_pretrained(save_directory: Path | str, *args: Any, **options: Any) -> Any:
+        return source.save(root.module, Path(save_directory), *args, **options)
+
+    root.override("save_pretrained", save_pretrained)
+
+
+def _source(checkpoint: Any, roots: dict[str, nn.Module]) -> CheckpointSource | None:
+    if checkpoint is not None and list(roots) != [""]:
+        raise InputError("a checkpoint is of one module; dispatch each with its own")
+    return Files(Path(checkpoint)) if isinstance(checkpoint, Path | str) else checkpoint
+
+
+def _blocks(module: nn.Module, limit: int | None, routed: set[int]) -> list[nn.Module]:
     """The blocks of every stack. One that the budget cannot hold is taken apart."""
     blocks = []
     for block in map(module.get_submodule, block_names(module)):
-        too_large = limit is not None and _nbytes(block.parameters()) > limit
-        blocks += _blocks(block, limit) if too_large else [block]
+        whole = (each for each in block.parameters() if id(each) not in routed)
+        too_large = limit is not None and _nbytes(whole) > limit
+        blocks += _blocks(block, limit, routed) if too_large else [block]
     return blocks
 
 
-def _units(roots: dict[str, nn.Module], blocks: list[nn.Module]) -> list[Unit]:
-    units = []
-    seen = set()
+def _units(
+    roots: dict[str, nn.Module],
+    blocks: list[nn.Module],
+    experts: dict[str, dict[str, nn.Parameter]],
+) -> list[Unit]:
+    units = [
+        Unit(name, tuple(own), _nbytes(own.values()), False, passing_bytes([*own.values()]))
+        for name, own in experts.items()
+    ]
+    seen = {id(each) for own in experts.values() for each in own.values()}
     whole = set(blocks)
     for root_name, root in roots.items():
         for name, module in root.named_modules(prefix=root_name):
@@ -196,14 +246,14 @@ def _refuse_valueless(root: nn.Module) -> None:
         if (hook := hook_of(module) or foreign_hook(module)) is not None
         for parameter in module.parameters(recurse=hook.place_submodules)
     }
-    valueless = [name for name, p in root.named_parameters() if p.is_meta and p not in hooked]
+    valueless = [name for name, p in root.named_parameters() if is_valueless(p) and p not in hooked]
     if valueless:
         raise InputError(
             f"these parameters are on the meta device, with no value: {some(valueless)}"
         )
 
 
-def _lift_hooks(roots: Iterable[nn.Module], copy: bool) -> None:
+def _lift_hooks(roots: Collection[nn.Module], copy: bool) -> None:
     ours: dict[Dispatch, list[OffloadHook]] = {}
     for root in roots:
         for module in root.modules():
@@ -213,6 +263,24 @@ def _lift_hooks(roots: Iterable[nn.Module], copy: bool) -> None:
             _lift_foreign_hooks(root)
     for dispatch, hooks in ours.items():
         dispatch.remove(hooks, copy)
+    if copy:
+        _make_plain(roots)
+
+
+def _make_plain(roots: Iterable[nn.Module]) -> None:
+    """For weights that were moved to modules with no hook, as parametrizations move them."""
+    made: dict[object, nn.Parameter] = {}
+    for module in (each for root in roots for each in root.modules()):
+        for name, old in list(module._parameters.items()):
+            if not isinstance(old, StandIn):
+                continue
+            weight = weight_of(old)
+            identity = weight or id(old)
+            if weight is not None and weight.access is None and weight.live is not None:
+                made[identity] = weight.live
+            elif identity not in made:
+                made[identity] = parameter_like(value_of(old).to("cpu", copy=True), old)
+            module._parameters[name] = made[identity]
 
 
 def _lift_foreign_hooks(root: nn.Module) -> None:

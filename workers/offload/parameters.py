@@ -10,6 +10,7 @@ from workers.offload import foreign
 from workers.offload.foreign import align_hook, foreign_hook
 from workers.offload.hooks import ModuleWeights, detached_hooks, hook_of
 from workers.offload.models import as_tier, remove_dispatch
+from workers.offload.placeholder import is_valueless, value_of
 from workers.offload.stacks import block_names
 from workers.offload.weights_map import WeightsMap
 
@@ -29,7 +30,7 @@ def is_module_offloaded(module: nn.Module) -> bool:
 def get_execution_device(module: nn.Module) -> torch.device:
     """Where the module's inputs should be. The CPU, if it has no tensors at all."""
     for each in module.modules():
-        hook = align_hook(each)
+        hook = hook_of(each) or align_hook(each)
         if hook is not None and hook.execution_device is not None:
             return torch.device(hook.execution_device)
         if (parameter := next(each.parameters(recurse=False), None)) is not None:
@@ -61,7 +62,7 @@ def register_offload_parameter(
     module.register_parameter(name, parameter)
     try:
         if (hook := hook_of(module)) is not None:
-            hook.dispatch.adopt(hook)
+            hook.dispatch.adopt(hook, copied=parameter)
             if tier is not None:
                 hook.dispatch.update(hook.weights[name], hook.weights_map[name], tier)
         elif (hook := detached_hooks.get(module)) is not None and parameter.is_meta:
@@ -88,7 +89,7 @@ def update_offload_parameter(
     current = dict(module._parameters.items()).get(name, module._buffers.get(name))
     if current is None:
         raise AttributeError(f"{type(module).__name__} has no parameter or buffer {name!r}")
-    if data.is_meta:
+    if is_valueless(data):
         raise ValueError(f"the new value of {name!r} is on the meta device, so it has no data")
     if data.shape != current.shape:
         if data.numel() != 1 or current.numel() != 1:
@@ -97,7 +98,7 @@ def update_offload_parameter(
                 f"{tuple(data.shape)}; to change a shape, register the parameter again"
             )
         data = data.reshape(current.shape)
-    data = data.detach().to(current.dtype)
+    data = value_of(data).detach().to(current.dtype)
     if hook is not None and name in hook.weights:
         tier = None if offload_device is None else as_tier(offload_device)
         hook.dispatch.update(hook.weights[name], data, tier)
@@ -105,12 +106,12 @@ def update_offload_parameter(
     theirs = foreign_hook(module)
     if theirs is not None and (name in module._parameters or theirs.offload_buffers):
         foreign.store(theirs.weights_map, name, data, offload_device)
-    elif current.is_meta:
+    elif is_valueless(current):
         raise ValueError(
             f"{name!r} is on the meta device and its module has no weights map, so the update "
             "would be lost; if a parent's hook offloads it, call offloaded_dispatch on the model"
         )
-    if not current.is_meta:
+    if not is_valueless(current):
         current.data.copy_(data)
 
 

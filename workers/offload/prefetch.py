@@ -1,22 +1,23 @@
 """Bringing weights to the device on a second thread, ahead of their use."""
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from workers.offload.weights_map import WeightsMap
+from workers.offload.weights_map import Key, WeightsMap
 from workers.runtime.copies import Transfer
 
-_Loaded = tuple[dict[str, Tensor], Transfer | None]
+_Loaded = tuple[dict[Key, Tensor], Transfer | None]
 
 
 @dataclass(frozen=True)
 class _Load:
-    sizes: dict[str, int]
+    sizes: dict[Key, int]
     result: Future[_Loaded]
 
 
@@ -33,34 +34,34 @@ class Prefetcher:
         self.waited_s = 0.0
 
     @property
-    def pending(self) -> dict[str, int]:
+    def pending(self) -> dict[Key, int]:
         """Bytes by key of what is loading, or loaded and not yet taken."""
         return {key: n for load in self._loads.values() for key, n in load.sizes.items()}
 
     def __contains__(self, unit: Hashable) -> bool:
         return unit in self._loads
 
-    def is_in_place(self, keys: Sequence[str], device: torch.device) -> bool:
+    def is_in_place(self, keys: Sequence[Key], device: torch.device) -> bool:
         """Whether the weights can be used straight from host memory, with no copy."""
         copied = device == self._device and self._weights.copier is not None
         return device.type == "cpu" and not copied and {*map(self._weights.tier, keys)} <= {"cpu"}
 
-    def start(self, unit: Hashable, keys: Sequence[str]) -> None:
+    def start(self, unit: Hashable, keys: Sequence[Key]) -> None:
         sizes = {key: self._weights.info(key).nbytes for key in keys}
         result = self._thread.submit(self._load, keys, self._device)
         self._loads[unit] = _Load(sizes, result)
 
-    def provide(self, unit: Hashable, tensors: dict[str, Tensor]) -> None:
+    def provide(self, unit: Hashable, tensors: Mapping[Any, Tensor]) -> None:
         """Have the next `take` of this unit give these tensors, which are on the device."""
         result: Future[_Loaded] = Future()
-        result.set_result((tensors, None))
+        result.set_result((dict(tensors), None))
         self._loads[unit] = _Load({key: each.nbytes for key, each in tensors.items()}, result)
 
-    def take(self, unit: Hashable, keys: Sequence[str], device: torch.device) -> dict[str, Tensor]:
+    def take(self, unit: Hashable, keys: Sequence[Key], device: torch.device) -> dict[Any, Tensor]:
         """The weights on `device`, waiting for a prefetch or loading them now."""
         started = time.perf_counter()
         load = self._loads.pop(unit, None)
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[Key, Tensor] = {}
         if load is not None and device == self._device:
             tensors = self._usable(load.result)
             self.hits += 1
@@ -72,7 +73,7 @@ class Prefetcher:
         self.waited_s += time.perf_counter() - started
         return tensors
 
-    def drop(self, key: str | None = None) -> None:
+    def drop(self, key: Key | None = None) -> None:
         """Forget the loads that hold a weight about to change, or all of them."""
         for unit, load in list(self._loads.items()):
             if key is None or key in load.sizes:
@@ -80,7 +81,7 @@ class Prefetcher:
                 if not load.result.cancel():
                     load.result.exception()  # it must not go on reading what is being changed
 
-    def _load(self, keys: Sequence[str], device: torch.device) -> _Loaded:
+    def _load(self, keys: Sequence[Key], device: torch.device) -> _Loaded:
         copier = self._weights.copier
         if device != self._device or copier is None:
             return {key: each.to(device) for key, each in self._weights.on_host(keys).items()}, None
@@ -89,7 +90,7 @@ class Prefetcher:
         self._last_copy = transfer.event
         return dict(zip(keys, transfer.tensors, strict=True)), transfer
 
-    def _usable(self, load: Future[_Loaded]) -> dict[str, Tensor]:
+    def _usable(self, load: Future[_Loaded]) -> dict[Key, Tensor]:
         tensors, transfer = load.result()
         if transfer is not None and self._weights.copier is not None:
             self._weights.copier.use(transfer, "weights")

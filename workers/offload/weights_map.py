@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from workers.offload.direct import read_regions
+from workers.offload.geometry import row_bytes
+from workers.offload.sources import Link, WeightSource
 from workers.offload.upload import EncodedSource, upload
 from workers.runtime.copies import Copier, Transfer
 from workers.runtime.pinned_pool import HostPool
@@ -14,13 +17,17 @@ from workers.runtime.slabs import DiskArena, HostArena, Region
 from workers.runtime.tensor_info import TensorInfo
 
 Tier = Literal["cpu", "disk"]
+_BAND_BYTES = 8 << 20  # of a weight on its way from its source to the disk tier
 
 
-class WeightSource(Protocol):
-    """Weights that are already stored somewhere, such as in a checkpoint. It is only read."""
+class Rows(NamedTuple):
+    """A run of a weight's first dimension."""
 
-    def fill(self, tensors: dict[str, Tensor]) -> None:
-        """Write each named weight into the host tensor given for it."""
+    key: str
+    rows: range
+
+
+Key = str | Rows
 
 
 class WeightsMap(MutableMapping[str, Tensor]):
@@ -43,19 +50,26 @@ class WeightsMap(MutableMapping[str, Tensor]):
         self.disk = DiskArena(folder)
         self.staging = HostPool(pinner) if copier is None else copier.pool
         self._regions: dict[str, Region] = {}
-        self._linked: dict[str, tuple[WeightSource, TensorInfo]] = {}
+        self._linked: dict[str, Link] = {}
 
-    def link(self, key: str, source: WeightSource, info: TensorInfo) -> None:
-        """Say that `source` has this weight, without reading it."""
+    def link(
+        self, key: str, source: WeightSource, info: TensorInfo, name: str | None = None
+    ) -> None:
+        """Say that `source` has this weight, under `name` or the key, without reading it."""
         self._regions.pop(key, None)
-        self._linked[key] = (source, info)
+        self._linked[key] = Link(source, info, key if name is None else name)
 
-    def info(self, key: str) -> TensorInfo:
-        if key in self._linked:
-            return self._linked[key][1]
-        return TensorInfo.of(self._regions[key].view)
+    def link_of(self, key: Key) -> Link | None:
+        """Where the weight is, if it is still in its source."""
+        link = self._linked.get(_whole(key))
+        return link.of_rows(key.rows) if link is not None and isinstance(key, Rows) else link
 
-    def tier(self, key: str) -> Tier:
+    def info(self, key: Key) -> TensorInfo:
+        link = self.link_of(key)
+        return TensorInfo.of(self._region(key).view) if link is None else link.info
+
+    def tier(self, key: Key) -> Tier:
+        key = _whole(key)
         on_disk = key in self._linked or self._regions[key].slab.descriptor is not None
         return "disk" if on_disk else "cpu"
 
@@ -71,44 +85,73 @@ class WeightsMap(MutableMapping[str, Tensor]):
             or TensorInfo.of(region.view) != info
             or tier not in (None, self.tier(key))
         ):
-            needed = self.host.used_bytes + aligned(info.nbytes)
-            fits = self.host_budget is None or needed <= self.host_budget
-            arena = self.host if tier == "cpu" or (tier is None and fits) else self.disk
-            region = arena.place(info)
+            region = self._place(info, tier)
         self._write(key, region, value)
         self._regions[key] = region
         self._linked.pop(key, None)
 
-    def on_host(self, keys: Sequence[str]) -> dict[str, Tensor]:
-        """These weights in host memory: in place if they are there, else in one staging buffer."""
-        found = {key: self[key] for key in keys if self.tier(key) == "cpu"}
-        absent = [key for key in keys if key not in found]
-        if not absent:
-            return found
-        found |= zip(absent, self.staging.stage([self.info(key) for key in absent]), strict=True)
-        for key in absent:
-            if key in self._linked:
-                self._linked[key][0].fill({key: found[key]})
-            else:
-                self._regions[key].read_into(found[key])
+    def put_rows(self, part: Rows, value: Tensor) -> None:
+        self.take_over(part.key)
+        self._write(part.key, self._region(part), value)
+
+    def take_over(self, key: str, tier: Tier | None = None) -> None:
+        """Copy a weight from its source into the map, if it is not there yet."""
+        if (link := self._linked.get(key)) is None:
+            return
+        region = self._place(link.info, tier)
+        if region.slab.descriptor is None:
+            link.source.fill({link.name: region.view})
+        elif not link.has_rows or not (row := row_bytes(link.info)):
+            region.write(self[key])
+        else:
+            rows = range(link.info.shape[0])
+            height = max(1, _BAND_BYTES // row)
+            for band in (Rows(key, rows[top : top + height]) for top in rows[::height]):
+                _narrowed(region, band.rows).write(self.on_host([band])[band])
+        self._regions[key] = region
+        del self._linked[key]
+
+    def on_host(self, keys: Sequence[Key]) -> dict[Key, Tensor]:
+        """These weights in host memory: in place if they are there, else in staging buffers."""
+        found = {key: self._in_place(key) for key in keys if self.tier(key) == "cpu"}
+        links = {key: link for key in keys if (link := self.link_of(key)) is not None}
+        if links:
+            buffers = self.staging.stage([link.info for link in links.values()])
+            for (key, link), buffer in zip(links.items(), buffers, strict=True):
+                link.source.fill({link.name: buffer})
+                found[key] = buffer
+        if on_disk := {key: self._region(key) for key in keys if key not in found}:
+            found |= read_regions(on_disk, self.staging)
         return found
 
-    def to_device(self, keys: Sequence[str]) -> Transfer:
+    def to_device(self, keys: Sequence[Key]) -> Transfer:
         """Start copying these weights. Those of an `EncodedSource` are decoded on the device."""
         copier = self.copier
         assert copier is not None
         tensors = {}
         for key in keys:
-            if key not in self._linked:
-                continue
-            source, info = self._linked[key]
-            if isinstance(source, EncodedSource):
-                tensors[key] = upload(copier, source, key, info).tensors[0]
+            link = self.link_of(key)
+            if link is not None and isinstance(link.source, EncodedSource):
+                tensors[key] = upload(copier, link.source, link.name, link.info).tensors[0]
         hosted = self.on_host([key for key in keys if key not in tensors])
         rest = copier.to_device(list(hosted.values()))  # its event follows the uploads too
         tensors |= zip(hosted, rest.tensors, strict=True)
-        self._read |= dict.fromkeys(hosted, rest.event)
+        self._read |= dict.fromkeys(map(_whole, hosted), rest.event)
         return Transfer([tensors[key] for key in keys], rest.event)
+
+    def _place(self, info: TensorInfo, tier: Tier | None) -> Region:
+        needed = self.host.used_bytes + aligned(info.nbytes)
+        fits = self.host_budget is None or needed <= self.host_budget
+        return (self.host if tier == "cpu" or (tier is None and fits) else self.disk).place(info)
+
+    def _region(self, key: Key) -> Region:
+        region = self._regions[_whole(key)]
+        return _narrowed(region, key.rows) if isinstance(key, Rows) else region
+
+    def _in_place(self, key: Key) -> Tensor:
+        if self.copier is not None:
+            self.copier.settle(self._written.get(_whole(key)))
+        return self._region(key).view
 
     def _write(self, key: str, region: Region, value: Tensor) -> None:
         copier = self.copier
@@ -121,14 +164,12 @@ class WeightsMap(MutableMapping[str, Tensor]):
                 copier.streams.wait("compute", self._written[key], "weights")
                 return
             copier.settle(self._written.pop(key, None))
-        region.write(value)
+        region.write(value.clone() if _is_other_view(value, region.view) else value)
 
     def __getitem__(self, key: str) -> Tensor:
-        if key in self._regions:
-            if self.copier is not None:
-                self.copier.settle(self._written.get(key))
-            return self._regions[key].view
-        return self.on_host([key])[key]
+        if key not in self:
+            raise KeyError(key)
+        return self._in_place(key) if key in self._regions else self.on_host([key])[key]
 
     def __setitem__(self, key: str, value: Tensor) -> None:
         self.put(key, value)
@@ -144,3 +185,18 @@ class WeightsMap(MutableMapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._regions) + len(self._linked)
+
+
+def _whole(key: Key) -> str:
+    return key.key if isinstance(key, Rows) else key
+
+
+def _is_other_view(value: Tensor, stored: Tensor) -> bool:
+    """Whether it has the stored elements in another order, as their transpose does."""
+    offset = value.data_ptr() - stored.data_ptr()
+    return value.is_cpu and 0 <= offset < stored.nbytes and not value.is_contiguous()
+
+
+def _narrowed(region: Region, rows: range) -> Region:
+    offset = region.offset + rows.start * row_bytes(TensorInfo.of(region.view))
+    return Region(region.slab, offset, region.view[rows.start : rows.stop])

@@ -112,15 +112,26 @@ def test_a_lora_model_runs_and_saves(tier, adapter_first, tmp_path):
 
 
 @torch.no_grad()
-def test_a_new_adapter_on_offloaded_weights_is_refused_with_the_way_that_works():
+def test_a_new_adapter_is_made_beside_offloaded_weights_or_with_them():
+    config = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    models = []
+    for base in (offloaded_dispatch(tiny_model("llama"), "cpu"), tiny_model("llama")):
+        torch.manual_seed(0)
+        models.append(get_peft_model(base, config))
+    assert torch.equal(*(model(input_ids=IDS).logits for model in models))
     config = LoraConfig(r=4, target_modules=["q_proj"])
-    with pytest.raises(ValueError, match=r"lora_A.*inside disable_hf_hook"):
-        get_peft_model(offloaded_dispatch(tiny_model("llama"), "cpu"), config)(input_ids=IDS)
     base = offloaded_dispatch(tiny_model("llama"), "cpu")
     with disable_hf_hook(base):
         model = get_peft_model(base, config)
     assert torch.equal(model(input_ids=IDS).logits, tiny_model("llama")(IDS).logits)
     assert is_offloaded(model)
+
+
+def test_a_module_that_was_made_on_the_meta_device_is_refused():
+    model = offloaded_dispatch(stack(), "cpu")
+    model[0].append(nn.Linear(64, 64, device=model[0][0].weight.device))
+    with pytest.raises(ValueError, match=r"0\.2\.weight.*inside disable_hf_hook"):
+        model(torch.randn(3, 64))
 
 
 @torch.no_grad()

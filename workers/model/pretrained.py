@@ -1,0 +1,214 @@
+"""Loading a transformers checkpoint straight into offloaded dispatch, and saving it from there."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.dynamic_module_utils import custom_object_save
+
+from workers.errors import InputError, first_line, some
+from workers.model.expert_layout import ExpertLayout
+from workers.model.experts import find_experts
+from workers.model.float32 import kept_in_float32
+from workers.model.input_rounding import round_inputs
+from workers.model.layout import Layout, Origin
+from workers.model.skeleton import build_skeleton, stand_in_notice
+from workers.offload import offloaded_dispatch
+from workers.offload.access import link_behind
+from workers.offload.saving import Entry, band_rows, bands_of, write_checkpoint
+from workers.offload.sources import CheckpointSource, rows_of_whole
+from workers.runtime.sizes import parse_size
+from workers.runtime.tensor_info import TensorInfo
+from workers.storage.checkpoint import Checkpoint
+from workers.storage.decode import DecodedTensor
+from workers.storage.encoded import Fill
+
+log = logging.getLogger("shardline")
+
+
+def load_offloaded(
+    model: Path | str,
+    execution_device: torch.device | str | int,
+    offload_device: torch.device | str = "disk",
+    *,
+    dtype: torch.dtype | str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> Any:
+    """A dispatched model whose disk tier is its checkpoint: a folder, or a name on the Hub.
+
+    `dtype` is the checkpoint's by default. `options` are those of `offloaded_dispatch`.
+    """
+    wanted = None if dtype in (None, "auto") else _float_type(dtype)
+    checkpoint = Checkpoint(_folder(model, revision), wanted)
+    module = build_skeleton(checkpoint, wanted or checkpoint.dtype, trust_remote_code)
+    if notice := stand_in_notice(module):
+        log.warning(notice)
+    if module.can_generate() and (checkpoint.folder / "generation_config.json").exists():
+        module.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
+    source = _Pretrained(Layout(module, checkpoint), wanted or checkpoint.dtype)
+    round_inputs(module, source.layout, caches=False)
+    if (checkpoint.quantization or {}).get("kv_cache_scheme"):
+        log.warning("the key-value cache of %s is not quantized here, as it is when served", model)
+    return offloaded_dispatch(
+        module, execution_device, offload_device, checkpoint=source, **options
+    )
+
+
+def _float_type(dtype: Any) -> torch.dtype:
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise InputError(f"dtype must be a floating-point type such as 'bfloat16', not {dtype!r}")
+    return found
+
+
+def _folder(model: Path | str, revision: str | None) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise InputError(f"a revision is for a model on the Hub, and {path} is a folder")
+        return path.absolute()
+    if isinstance(model, Path) or path.exists():
+        raise InputError(f"no such model folder: {path}")
+    wanted = ["*.json", "*.py", "model*.safetensors"]
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=wanted))
+    except (OSError, HFValidationError) as error:
+        raise InputError(
+            f"{model} is no folder, and the Hub does not give it: {first_line(error)}"
+        ) from error
+
+
+class _Pretrained(CheckpointSource):
+    """A checkpoint under the model's names, with quantized weights decoded where they are used."""
+
+    def __init__(self, layout: Layout, dtype: torch.dtype) -> None:
+        super().__init__({tensor.file for tensor in layout.checkpoint.stored.values()})
+        self.layout = layout
+        self._dtype = dtype
+        self._experts: dict[str, ExpertLayout] = {}
+
+    def prepare(self, model: nn.Module) -> None:
+        layout = self.layout
+        self._tie(model)
+        if absent := [name for name, _ in model.named_parameters() if name not in layout.origins]:
+            raise InputError(f"{layout.checkpoint.folder} has no value for {some(absent)}")
+        for name, parameter in model.named_parameters():
+            if layout.origins[name].converter is None:
+                layout.fills(name, parameter.data)  # it refuses a wrong shape, and reads nothing
+        exact = kept_in_float32(model, self._dtype)
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            if name in layout.origins:
+                buffer.data = layout.read(name).to(torch.float32 if name in exact else buffer.dtype)
+        for spec in find_experts(model, ""):
+            with suppress(InputError):  # such stacks are then read whole
+                names = (f"{spec.name}.{leaf}" for leaf in spec.leaves)
+                self._experts |= dict.fromkeys(names, ExpertLayout(spec, layout))
+
+    def _tie(self, model: nn.Module) -> None:
+        """As transformers does, leave apart those that the checkpoint holds with other values."""
+        for leader, *others in self.layout.ties:
+            for name in others:
+                keys = [self.layout.key_of(each) for each in (leader, name)]
+                if keys[0] == keys[1] or self.layout.checkpoint.equal(*map(str, keys)):
+                    parent, _, leaf = name.rpartition(".")
+                    tied = model.get_parameter_or_buffer(leader)  # type: ignore[operator]
+                    setattr(model.get_submodule(parent), leaf, tied)
+
+    def is_packed(self, key: str) -> bool:
+        tensors = self.layout.checkpoint.tensors
+        return any(isinstance(tensors[k], DecodedTensor) for k in self.layout.origins[key].keys)
+
+    def fills(self, key: str, out: Tensor) -> list[Fill]:
+        return self.unchanged(self.layout.fills(key, out))
+
+    def row_fills(self, key: str, rows: range, out: Tensor) -> list[Fill]:
+        origin = self.layout.origins[key]
+        if (experts := self._experts.get(key)) is not None:
+            matrices = out.mT if experts.spec.transposed else out
+            return self.unchanged(experts.fills(key.rpartition(".")[2], rows, matrices))
+        if origin.converter is None:
+            return self.unchanged([(out, self.layout.checkpoint.encoded(origin.keys[0], rows))])
+        return self.unchanged(rows_of_whole(partial(self.layout.read, key), rows, out))
+
+    def save(self, model: Any, folder: Path, *args: Any, **options: Any) -> Any:
+        options.pop("safe_serialization", None)  # transformers ignores it too
+        if args or options.keys() - {"max_shard_size"} or model._hf_peft_config_loaded:
+            return super().save(model, folder, *args, **options)
+        self.refuse_own_folder(folder)
+        shard_bytes = parse_size(options.get("max_shard_size", "5GB"))
+        write_checkpoint(list(self._entries(model)), folder, shard_bytes)
+        model.config.dtype = model.dtype
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=model.config)
+        if self.layout.checkpoint.quantization:
+            log.warning("%s is saved dense, and its activations are not rounded", folder)
+        return None
+
+    def _entries(self, model: Any) -> Iterator[Entry]:
+        """The model's state under the checkpoint's names. Nothing is read yet."""
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        state = {name: parameters.get(name, each) for name, each in model.state_dict().items()}
+        for leader, *others in self.layout.ties:
+            for name in others:
+                if name in state and state[name] is state.get(leader):
+                    del state[name]
+        for name in model._keys_to_ignore_on_save or ():
+            state.pop(name, None)
+        done: set[str] = set()
+        for name, tensor in state.items():
+            origin = self.layout.origins.get(name)
+            group = self.layout.made_with(name)
+            if name in done:
+                continue
+            if origin is None or not self._is_own(name, origin):
+                yield Entry.of(name, tensor.detach())
+            elif origin.converter is None:
+                yield Entry.of(origin.keys[0], tensor.detach())
+            elif all(n in state and state[n].shape == self.layout.shapes[n] for n in group):
+                done.update(group)
+                yield from self._converted(origin, {n: state[n].detach() for n in group})
+            else:
+                yield Entry.of(name, tensor.detach())
+
+    def _is_own(self, name: str, origin: Origin) -> bool:
+        """Not so for a tie that was undone, or a stack that was made of an export's matrices."""
+        checkpoint = self.layout.checkpoint
+        for leader, *others in self.layout.ties:
+            if name in others and origin is self.layout.origins.get(leader):
+                return False
+        return origin.keys[0] in checkpoint.stored or origin.keys[0] in checkpoint.decoded
+
+    def _converted(self, origin: Origin, values: dict[str, Tensor]) -> Iterator[Entry]:
+        if origin.per_expert is not None:  # these are views
+            yield from (Entry.of(*each) for each in self.layout.revert(origin, values).items())
+            return
+        links = {name: link_behind(each) for name, each in values.items()}
+        same = all(link and (link.source, link.name) == (self, n) for n, link in links.items())
+        for key in origin.keys:
+            shape = self.layout.checkpoint.tensors[key].shape
+            bands = partial(self._stored, key) if same else partial(self._reverted, key, values)
+            yield Entry(key, TensorInfo(shape, next(iter(values.values())).dtype), bands)
+
+    def _stored(self, key: str) -> Iterator[Tensor]:
+        self.unchanged([])
+        tensor = self.layout.checkpoint.tensors[key]
+        return map(tensor.read, band_rows(tensor))
+
+    def _reverted(self, key: str, values: dict[str, Tensor]) -> Iterator[Tensor]:
+        origin = self.layout.origins[next(iter(values))]
+        real = {name: torch.cat([*bands_of(each)]) for name, each in values.items()}
+        return bands_of(self.layout.revert(origin, real)[key])

@@ -1,0 +1,52 @@
+"""Where a view lies in a contiguous weight, so that it can be kept without the weight's values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from workers.runtime.tensor_info import TensorInfo
+
+
+def meta_view(like: Tensor, offset_bytes: int) -> Tensor:
+    """A plain meta tensor of this shape, strides and type, that starts so far into its storage."""
+    offset = offset_bytes // like.itemsize
+    flat = torch.empty(offset + _span(like), dtype=like.dtype, device="meta")
+    return flat.as_strided(like.shape, like.stride(), offset)
+
+
+def start_of(view: Tensor) -> int:
+    return int(view.storage_offset()) * view.itemsize
+
+
+def row_bytes(info: TensorInfo) -> int:
+    return info.nbytes // info.shape[0] if info.shape and info.numel else 0
+
+
+def rows_under(views: Sequence[Tensor], info: TensorInfo) -> range | None:
+    """The run of the weight's first dimension that holds all these views. None for all of it."""
+    if not (row := row_bytes(info)) or not all(view.numel() for view in views):
+        return None
+    first = min(map(start_of, views))
+    end = max(start_of(view) + _span(view) * view.itemsize for view in views)
+    rows = range(first // row, -(-end // row))
+    return None if len(rows) >= info.shape[0] else rows
+
+
+def viewed(view: Tensor, values: Tensor, skipped_bytes: int = 0) -> Tensor:
+    """The same view of `values`, which are the weight without its first `skipped_bytes`."""
+    if view.dtype != values.dtype:
+        values = values.view(-1).view(view.dtype)
+    offset = values.storage_offset() + (start_of(view) - skipped_bytes) // view.itemsize
+    return values.as_strided(view.shape, view.stride(), offset)
+
+
+def shares_storage(a: Tensor, b: Tensor) -> bool:
+    return a.layout == torch.strided and a.untyped_storage() is b.untyped_storage()
+
+
+def _span(view: Tensor) -> int:
+    """The elements from its first to its last."""
+    if not view.numel():
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))

@@ -1,0 +1,115 @@
+"""Which of torch's operations need less than a weight's values.
+
+These kinds spare loads. An operation of no known kind gets all the values that it could read.
+"""
+
+import inspect
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class Kind(Enum):
+    METADATA = auto()
+    ADDRESS = auto()  # of the memory, which an offloaded weight does not have
+    COMPATIBILITY = auto()  # whether one tensor may be assigned to another's `.data`
+    FACTORY = auto()  # a new tensor like this one
+    VIEW = auto()  # or a copy, by its arguments
+    INDEX = auto()
+    MOVE = auto()
+    TO_HOST = auto()
+    COPY = auto()
+    LINEAR = auto()
+    GROUPED = auto()  # a product with one matrix of a stack for each run of rows
+    OTHER = auto()
+
+
+_NAMED = {
+    Kind.METADATA: """__len__ __dir__ __set__ __delete__ size stride dim ndimension numel nelement
+        storage_offset element_size is_floating_point is_complex is_signed is_contiguous is_conj
+        is_neg is_inference is_pinned is_shared get_device requires_grad_ retain_grad detach_
+        register_hook register_post_accumulate_grad_hook untyped_storage storage _is_view""",
+    Kind.ADDRESS: "data_ptr",
+    Kind.COMPATIBILITY: "_has_compatible_shallow_copy_type",
+    Kind.FACTORY: """empty_like zeros_like ones_like full_like rand_like randn_like new_empty
+        new_zeros new_ones new_full new_tensor""",
+    Kind.VIEW: "float double half bfloat16",
+    Kind.INDEX: "__getitem__",
+    Kind.MOVE: "to cuda",
+    Kind.TO_HOST: "cpu",
+    Kind.COPY: "copy_",
+    Kind.LINEAR: "linear",
+    Kind.GROUPED: "_grouped_mm grouped_mm grouped_mm_fallback",
+}
+_KINDS = {name: kind for kind, names in _NAMED.items() for name in names.split()}
+_VIEW_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real", "imag")
+_KEEP_VERSIONS = ("torch.nn.", "torch._tensor", "torch.functional")  # they call only torch's own
+
+
+@cache
+def kind_of(func: Callable[..., Any]) -> Kind:
+    name = _name(func)
+    if name == "__get__":
+        attribute = getattr(func.__self__, "__name__", None)  # type: ignore[attr-defined]
+        return Kind.VIEW if attribute in _VIEW_ATTRIBUTES else Kind.METADATA
+    if name in _KINDS:
+        return _KINDS[name]
+    is_view = name != "pin_memory" and any(each.is_view for each in _overloads(name))
+    return Kind.VIEW if is_view else Kind.OTHER
+
+
+@cache
+def changes_shapes(func: Callable[..., Any]) -> bool:
+    """Whether it gives a tensor another shape or storage in place, as `t_` and `resize_` do."""
+    return any(torch.Tag.inplace_view in each.tags for each in _overloads(_name(func)))
+
+
+@cache
+def may_write_unseen(func: Callable[..., Any]) -> bool:
+    """Collectives and fused optimizers write to a tensor and leave its version as it was."""
+    if inspect.isfunction(func):
+        return not func.__module__.startswith(_KEEP_VERSIONS)
+    return _name(func).endswith("_") and not _name(func).endswith("__")
+
+
+def with_plain_integers(index: Any) -> Any:
+    """An index whose 0-dimensional integer tensors are numbers, as torch takes them to be."""
+    return tree_map_only(Tensor, lambda t: int(t) if is_integer(t) and not t.ndim else t, index)
+
+
+def is_integer(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
+
+
+def names_a_device(func: Callable[..., Any], arguments: list[Any]) -> bool:
+    """Whether a `MOVE` asks for a real device, and not only for a type."""
+    devices = [each for each in arguments if isinstance(each, torch.device | str | Tensor)]
+    on_a_gpu = any(type(each) is int for each in arguments)
+    return _name(func) != "to" or on_a_gpu or not all(map(_is_meta, devices))
+
+
+def without_meta(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
+    """A weight that is sent to the device which it claims stays where it is."""
+    return tree_map_only(
+        (torch.device, str), lambda each: device if _is_meta(each) else each, (args, kwargs)
+    )
+
+
+def _is_meta(place: torch.device | str | Tensor) -> bool:
+    return place.is_meta if isinstance(place, Tensor) else str(place) == "meta"
+
+
+def _name(func: Callable[..., Any]) -> str:
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    return [getattr(packet, overload) for overload in packet.overloads()]

@@ -1,0 +1,418 @@
+"""The tensors that stand for an offloaded weight. Torch hands every operation on them to us.
+
+An operation gets the real values, and what it writes is stored. A result that would share memory
+with the weight is another placeholder, so a write through it is stored too.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from workers.offload import operations, routed
+from workers.offload.geometry import (
+    meta_view,
+    row_bytes,
+    rows_under,
+    shares_storage,
+    start_of,
+    viewed,
+)
+from workers.offload.operations import Kind
+from workers.offload.weight import Access, Reference, Weight
+from workers.runtime.tensor_info import TensorInfo
+
+_META = torch.device("meta")
+_CPU = torch.device("cpu")
+_OWN = ("_reference", "_is_param", "_exposed")  # attributes that other parameters do not inherit
+_plainly = torch._C.DisableTorchFunctionSubclass
+
+
+class StandIn(Tensor):
+    """Its values are those of its weight, wherever that is now."""
+
+    _reference: Reference
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _outside_graphs(func, args, kwargs or {})
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _replace(self, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self._plain_copy())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain_copy().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        key = self._reference.weight.key
+        return f"{type(self).__name__}({key!r}, size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def _plain_copy(self) -> Tensor:
+        value = value_of(self).clone()
+        return parameter_like(value, self) if isinstance(self, nn.Parameter) else value
+
+
+class Placeholder(StandIn):
+    """A weight on the meta device, or a view of one."""
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """For callers below Python, such as TorchScript and `torch.tensor`."""
+        if operations.kind_of(func) is Kind.COMPATIBILITY:
+            return True
+        first = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, StandIn))
+        device = _device_of(first._reference.weight)
+        return _on_values(func, *operations.without_meta(args, kwargs or {}, device))
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """Meta, but a module's own code asks in order to put tensors beside the weight."""
+        weight = self._reference.weight
+        if not (weight.routed and weight.is_held) and not _is_asked_by_a_module():
+            return _META
+        return _device_of(weight)
+
+
+class Former(StandIn, nn.Parameter):
+    """A parameter that was the weight, before dispatch or while onloaded, and that someone kept."""
+
+
+class Watched(nn.Parameter):
+    """An onloaded weight that notes any use of `.data`, through which writes leave no trace."""
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        self._exposed = True
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self._exposed = True
+        torch._C.TensorBase.data.__set__(self, value_of(value))  # type: ignore[attr-defined]
+
+
+def was_exposed(live: Tensor) -> bool:
+    return "_exposed" in vars(live)
+
+
+def placeholder_for(weight: Weight, like: Tensor) -> nn.Parameter:
+    placeholder: Any = _made(Reference(weight), _empty(like), like.requires_grad)
+    vars(placeholder).update(_attributes(like), _is_param=True)
+    return placeholder
+
+
+def parameter_like(
+    value: Tensor, like: Tensor, kind: type[nn.Parameter] = nn.Parameter
+) -> nn.Parameter:
+    parameter = kind(value, requires_grad=like.requires_grad and value.is_floating_point())
+    vars(parameter).update(_attributes(like))
+    return parameter
+
+
+def follow(parameter: nn.Parameter, weight: Weight) -> None:
+    """Have reads and writes of a parameter that modules no longer hold reach its weight."""
+    if type(parameter) in (nn.Parameter, Watched):
+        vars(parameter)["_reference"] = Reference(weight)
+        parameter.__class__ = Former
+
+
+def reshape(placeholder: Tensor, like: Tensor) -> None:
+    """Give a placeholder the shape and type of its weight's new value."""
+    if TensorInfo.of(placeholder) == TensorInfo.of(like):
+        return
+    empty = _empty(like)
+    if isinstance(placeholder, Placeholder):
+        empty = _made(placeholder._reference, empty)
+    with _plainly():
+        placeholder.requires_grad_(placeholder.requires_grad and like.is_floating_point())
+        torch._C.TensorBase.data.__set__(placeholder, empty)  # type: ignore[attr-defined]
+
+
+def weight_of(tensor: Tensor) -> Weight | None:
+    """The weight, if this stands for the whole of one."""
+    if not isinstance(tensor, StandIn):
+        return None
+    weight = tensor._reference.weight
+    same = TensorInfo.of(tensor) == TensorInfo.of(weight.parameter) and tensor.is_contiguous()
+    return weight if same or not tensor._reference.is_view else None
+
+
+def is_valueless(tensor: Tensor) -> bool:
+    return not isinstance(tensor, StandIn) and tensor.is_meta
+
+
+def value_of(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """A real tensor, for reading only. If it must be loaded, that is to `device` or its own."""
+    if not isinstance(tensor, StandIn):
+        return tensor
+    return _Loan.of([tensor], device).real(tensor).detach()
+
+
+def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    kind = operations.kind_of(func)
+    first = args[0] if args else None
+    if kind is Kind.COMPATIBILITY:  # so `Module.to` assigns to `.data`, and ties survive
+        return True
+    if kind is Kind.ADDRESS and isinstance(first, StandIn):
+        weight = first._reference.weight
+        if weight.access is not None and weight.is_held:  # a running forward's own kernel
+            weight.access.onload(weight)
+            return _on_values(func, args, kwargs)
+    if kind in (Kind.METADATA, Kind.ADDRESS):
+        with _plainly():
+            return func(*args, **kwargs)
+    if kind is Kind.COPY and first is args[-1] and len(args) == 2:
+        return first
+    if kind is Kind.FACTORY and isinstance(first, StandIn):
+        device = _device_of(first._reference.weight)
+        blank = torch.empty((), dtype=first.dtype, device=device).expand(first.shape)
+        return func(blank, *args[1:], **kwargs)
+    if kind is Kind.TO_HOST and isinstance(first, StandIn):  # it need not visit the device
+        return func(value_of(first, _CPU), *args[1:], **kwargs).clone()
+    if kind is Kind.INDEX:
+        args = (first, operations.with_plain_integers(args[1]))
+    leaves = tree_leaves((args[1:], kwargs))
+    is_move = kind is Kind.MOVE and operations.names_a_device(func, leaves)
+    if kind is Kind.MOVE and isinstance(first, StandIn):
+        device = _device_of(first._reference.weight)
+        args, kwargs = operations.without_meta(args, kwargs, device)
+    may_be_view = kind in (Kind.VIEW, Kind.INDEX) and isinstance(first, StandIn)
+    if may_be_view and not any(isinstance(leaf, Tensor) for leaf in leaves):
+        if (views := _views(func, args, kwargs)) is not None:
+            return views
+    elif (result := _on_some_rows(kind, func, args, kwargs)) is not None:
+        return result
+    return _on_values(func, args, kwargs, copies=is_move)
+
+
+_outside_graphs = torch.compiler.disable(_apply)
+
+
+def _views(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result, if it is only views. Nothing is loaded for those."""
+    source, *rest = args
+    shape = _shape_of(source)
+    result = func(shape, *rest, **kwargs)
+    if result is shape:
+        return source
+    if not all(_is_plain_view(each, shape) for each in tree_leaves(result)):
+        return None
+    reference = _for_views_of(source)
+    return tree_map_only(Tensor, lambda view: _made(reference, view), result)
+
+
+def _on_some_rows(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
+    """The result of an operation that picks experts, from those alone. None for any other."""
+    stand_ins = [each for each in args if isinstance(each, Placeholder)]
+    if not stand_ins:
+        return None
+    weight = stand_ins[0]._reference.weight
+    if not weight.routed or weight.live is not None or _access(weight).is_in_place(weight):
+        return None
+    if kind is Kind.LINEAR and args[0] is not stand_ins[0] and not args[0].numel():
+        return args[0].new_empty(*args[0].shape[:-1], len(stand_ins[0]))
+    stack = routed.Stack(_shape_of(stand_ins[0]), weight, _access(weight))
+    if len(stand_ins) > 1 or not stack.keeps_its_rows:
+        return None
+    if kind is Kind.INDEX and args[0] is stand_ins[0]:
+        return routed.gather(stack, args[1])
+    if kind is Kind.GROUPED and args[1] is stand_ins[0]:
+        return routed.grouped(stack, func, args, kwargs)
+    return None
+
+
+@dataclass
+class _Loan:
+    """The values behind some stand-ins of one weight, for one operation."""
+
+    weight: Weight
+    values: Tensor
+    rows: range | None = None
+    version: int = 0
+
+    @staticmethod
+    def of(stand_ins: list[StandIn], device: torch.device | None = None) -> "_Loan":
+        weight = stand_ins[0]._reference.weight
+        if weight.live is not None:
+            vars(weight.live)["_exposed"] = True
+            return _Loan(weight, weight.live)
+        rows = rows_under(list(map(_shape_of, stand_ins)), TensorInfo.of(weight.placeholder))
+        values = _access(weight).read(weight, rows, device)
+        return _Loan(weight, values, rows, values._version)
+
+    @property
+    def is_live(self) -> bool:
+        return self.values is self.weight.live
+
+    @property
+    def skipped_bytes(self) -> int:
+        return 0 if self.rows is None else self.rows.start * row_bytes(TensorInfo.of(self.values))
+
+    def real(self, stand_in: StandIn) -> Tensor:
+        if not stand_in._reference.is_view:
+            return self.values
+        if not self.values.is_contiguous():  # it was assigned to while onloaded
+            self.values.data = self.values.data.contiguous()
+        values = self.values.data if self.is_live else self.values
+        return viewed(_shape_of(stand_in), values, self.skipped_bytes)
+
+    def give_back(self, compare: bool) -> None:
+        if self.is_live:
+            return
+        access = _access(self.weight)
+        changed = self.values._version != self.version
+        if changed or (compare and not access.is_stored(self.weight, self.values, self.rows)):
+            access.write(self.weight, self.values, self.rows)
+
+    def view_for(self, result: Tensor) -> Tensor:
+        start = start_of(result) - start_of(self.values) + self.skipped_bytes
+        return _made(Reference.for_views(self.weight), meta_view(result, start))
+
+
+def _on_values(func: Callable[..., Any], args: Any, kwargs: Any, copies: bool = False) -> Any:
+    """Run it on the real values. With `copies`, results are real even where torch makes views."""
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    by_weight: dict[Weight, list[StandIn]] = {}
+    for tensor in tensors:
+        if isinstance(tensor, StandIn):
+            by_weight.setdefault(tensor._reference.weight, []).append(tensor)
+    if by_weight and any(map(is_valueless, tensors)):
+        raise RuntimeError(_valueless_message(next(iter(by_weight))))
+    loans = {weight: _Loan.of(stand_ins) for weight, stand_ins in by_weight.items()}
+    reals = {id(s): loans[weight].real(s) for weight, each in by_weight.items() for s in each}
+    given = {id(reals[id(s)]): s for each in by_weight.values() for s in each}
+    if operations.changes_shapes(func) and isinstance(args[0], StandIn):
+        _require_parameter(args[0])
+        changed = reals[id(args[0])].detach().clone()
+        func(changed, *tree_map_only(StandIn, lambda each: reals[id(each)], args[1:]), **kwargs)
+        _replace(args[0], changed)
+        return args[0]
+    args, kwargs = tree_map_only(StandIn, lambda each: reals[id(each)], (args, kwargs))
+    result = func(*args, **kwargs)
+    for loan in loans.values():
+        loan.give_back(compare=operations.may_write_unseen(func))
+    if isinstance(result, np.ndarray):
+        result.setflags(write=False)
+
+    def returned(tensor: Tensor) -> Tensor:
+        loan = next((each for each in loans.values() if shares_storage(tensor, each.values)), None)
+        if loan is None:
+            return tensor
+        if copies:
+            return tensor.clone()
+        if id(tensor) in given:
+            return given[id(tensor)]
+        if loan.is_live:
+            return tensor
+        return loan.view_for(tensor) if _is_plain_view(tensor, loan.values) else tensor.clone()
+
+    return tree_map_only(Tensor, returned, result)
+
+
+def _replace(stand_in: StandIn, value: Tensor) -> None:
+    """`parameter.data = value`. Views that were taken before keep the old values, as in torch."""
+    weight = stand_in._reference.weight
+    if weight_of(value) is weight:
+        return
+    _require_parameter(stand_in)
+    if is_valueless(value):
+        raise RuntimeError(_valueless_message(weight))
+    value = value_of(value).detach()
+    views = None if weight.views is None else weight.views()
+    if views is not None:
+        if weight.live is None:
+            views.target = _access(weight).copy_of(weight)
+        else:
+            old = nn.Parameter(weight.live.detach().clone(), requires_grad=False)
+            views.target = Weight(weight.key, old, None, live=old)
+        views.target.views = weight.views
+        weight.views = None
+    if weight.live is not None:
+        weight.live.data = value.to(weight.live.device, copy=True)
+    else:
+        _access(weight).write(weight, value)
+    reshape(weight.placeholder, value)
+    if isinstance(stand_in, Placeholder):
+        reshape(stand_in, value)
+
+
+def _require_parameter(stand_in: StandIn) -> None:
+    if stand_in._reference.is_view:
+        raise RuntimeError(
+            f"a view of the offloaded {stand_in._reference.weight.key} cannot take another shape "
+            "or storage; assign to the parameter's .data, or use align_module_device"
+        )
+
+
+def _valueless_message(weight: Weight) -> str:
+    return (
+        f"the offloaded {weight.key} is used with a tensor on the meta device, which has no value; "
+        "put tensors on get_execution_device(module), not on an offloaded parameter's .device"
+    )
+
+
+def _is_asked_by_a_module() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code.co_name.endswith(("<genexpr>", "comp>")):
+        frame = frame.f_back
+    return isinstance(frame.f_locals.get("self"), nn.Module)
+
+
+def _is_plain_view(result: Any, of: Tensor) -> bool:
+    is_view = isinstance(result, Tensor) and shares_storage(result, of)
+    return is_view and not (result.is_conj() or result.is_neg())
+
+
+def _for_views_of(stand_in: StandIn) -> Reference:
+    reference = stand_in._reference
+    return reference if reference.is_view else Reference.for_views(reference.weight)
+
+
+def _shape_of(stand_in: StandIn) -> Tensor:
+    """A plain meta tensor that lies in the weight as this does."""
+    with _plainly():
+        if stand_in._reference.is_view:
+            return meta_view(stand_in, start_of(stand_in))
+        return _empty(stand_in._reference.weight.parameter)
+
+
+def _empty(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device=_META)
+
+
+def _made(reference: Reference, shape: Tensor, requires_grad: bool = False) -> Placeholder:
+    with torch.inference_mode(False):
+        normal = meta_view(shape, start_of(shape)) if shape.is_inference() else shape
+        placeholder = Tensor._make_subclass(Placeholder, normal, requires_grad)
+    placeholder._reference = reference
+    return placeholder
+
+
+def _attributes(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN}
+
+
+def _access(weight: Weight) -> Access:
+    assert weight.access is not None, "a weight that has left its dispatch is live"
+    return weight.access
+
+
+def _device_of(weight: Weight) -> torch.device:
+    return _access(weight).device if weight.live is None else weight.live.device

@@ -1,0 +1,93 @@
+"""One offloaded parameter, and what it needs of the dispatch that keeps it."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+
+class Owner(Protocol):
+    """The hook of a module that has the weight."""
+
+    holds: int
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter | None]: ...
+
+
+class Access(Protocol):
+    """Reads and writes of weights that are not onloaded. `rows` are of the first dimension."""
+
+    device: torch.device
+
+    def read(
+        self, weight: "Weight", rows: range | None = None, device: torch.device | None = None
+    ) -> Tensor: ...
+
+    def each_row(self, weight: "Weight", rows: Sequence[int]) -> Iterator[Tensor]: ...
+
+    def write(self, weight: "Weight", value: Tensor, rows: range | None = None) -> None: ...
+
+    def is_stored(self, weight: "Weight", value: Tensor, rows: range | None = None) -> bool: ...
+
+    def is_in_place(self, weight: "Weight") -> bool: ...
+
+    def copy_of(self, weight: "Weight") -> "Weight": ...
+
+    def onload(self, weight: "Weight") -> None: ...
+
+
+@dataclass(eq=False)
+class Weight:
+    """One parameter, however many modules and names it has.
+
+    With no owners left, its value stays in the map for as long as a tensor refers to it.
+    """
+
+    key: str
+    placeholder: nn.Parameter  # on the meta device; what modules hold while it is offloaded
+    access: Access | None  # None once it has left the dispatch; `live` is then its value
+    owners: list[tuple[Owner, str]] = field(default_factory=list)
+    live: nn.Parameter | None = None  # on the execution device, while it is onloaded
+    stamp: tuple[int, int] = (0, 0)  # `live`'s version and address when it last matched the map
+    routed: bool = False  # of experts: a forward loads only the rows that it uses
+    views: "weakref.ref[Any] | None" = None  # the `Reference` that all of its views share
+    expiry: "weakref.finalize[Any, Any] | None" = None  # deletes the value of an ownerless one
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return self.placeholder if self.live is None else self.live
+
+    @property
+    def is_held(self) -> bool:
+        return any(owner.holds for owner, _ in self.owners)
+
+    def install(self) -> None:
+        for owner, name in self.owners:
+            owner.parameters[name] = self.parameter
+
+
+@dataclass(eq=False)
+class Reference:
+    """What a tensor that stands for a weight, or for a view of one, knows of it."""
+
+    target: Weight
+    is_view: bool = False
+
+    @property
+    def weight(self) -> Weight:
+        """A weight that has left its dispatch may since have joined another."""
+        while (onward := getattr(self.target.live, "_reference", None)) is not None:
+            self.target = onward.target
+        return self.target
+
+    @staticmethod
+    def for_views(weight: Weight) -> "Reference":
+        shared = None if weight.views is None else weight.views()
+        if shared is None:
+            shared = Reference(weight, is_view=True)
+            weight.views = weakref.ref(shared)
+        return shared
