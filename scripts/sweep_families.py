@@ -33,6 +33,7 @@ WRONG = "WRONG"
 _UNGUIDED = " Without gradients: "
 # Multimodal families that have no causal class, and a form that no other family has.
 _MULTIMODAL = ("idefics3", "minimax_m3_vl", "smolvlm", "step3p7")
+FAMILIES = sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_MULTIMODAL])
 
 
 def try_family(family: str) -> tuple[str, str]:
@@ -125,9 +126,7 @@ def table(outcomes: dict[str, tuple[str, str]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "families", nargs="*", default=sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_MULTIMODAL])
-    )
+    parser.add_argument("families", nargs="*", default=FAMILIES)
     parser.add_argument("--table", type=Path)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()

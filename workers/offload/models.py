@@ -10,6 +10,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
 from workers.errors import InputError, size, some
+from workers.offload import packed
 from workers.offload.dispatch import Dispatch
 from workers.offload.foreign import foreign_hook, stored_value
 from workers.offload.hooks import OffloadHook, hook_of
@@ -52,6 +53,8 @@ def offloaded_dispatch(
     on_host = None if host_memory is None else parse_size(host_memory)
     pin_cap = None if pinned_memory is None else parse_size(pinned_memory)
     roots = _roots(module)
+    for each in (inner for root in roots.values() for inner in root.modules()):
+        packed.lift_offloading(each)
     # All checks come first, so that a refusal leaves an earlier dispatch intact.
     limit = min((each for each in (on_device, on_host) if each is not None), default=None)
     experts = {

@@ -35,5 +35,14 @@ def keep_packed(model: nn.Module, is_dispatched: Callable[[nn.Module], object]) 
         hooks[handle.id] = partial(_unless, is_dispatched, hooks[handle.id])
 
 
+def lift_offloading(module: nn.Module) -> None:
+    """Unpacking a model also puts the library's own offloading on it, which ours replaces."""
+    if isinstance(module._parameters, dict):
+        return
+    from compressed_tensors.offload.module import remove_module_offload
+
+    remove_module_offload(module, onload_tensors=True)
+
+
 def _unless(test: Callable[..., object], hook: Any, module: nn.Module, args: Any) -> Any:
     return None if test(module) else hook(module, args)
