@@ -83,9 +83,7 @@ def _outputs(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
     return torch.stack([getattr(each, "logits", each[0]) for each in outputs])
 
 
-def _outcome(
-    make: Maker, inputs: dict[str, Any], expected: torch.Tensor
-) -> tuple[str, str]:
+def _outcome(make: Maker, inputs: dict[str, Any], expected: torch.Tensor) -> tuple[str, str]:
     try:
         got = _outputs(model := make(), inputs)
     except Exception as error:

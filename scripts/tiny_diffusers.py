@@ -63,7 +63,11 @@ MODELS: dict[str, tuple[dict[str, Any], Callable[[], dict[str, Any]]]] = {
             "pooled_projection_dim": 8,
             "out_channels": 4,
         },
-        lambda: {"hidden_states": randn(1, 4, 8, 8), "pooled_projections": randn(1, 8), **_prompt()},
+        lambda: {
+            "hidden_states": randn(1, 4, 8, 8),
+            "pooled_projections": randn(1, 8),
+            **_prompt(),
+        },
     ),
     "FluxTransformer2DModel": (
         _HEADS

@@ -30,7 +30,9 @@ class MapAccess:
     onload_weights: Callable[[list[Weight]], None]
     note_loaded: Callable[[int], None]  # told the bytes that an operation has, beside the onloaded
 
-    def read(self, weight: Weight, rows: range | None = None, device: torch.device | None = None) -> Tensor:
+    def read(
+        self, weight: Weight, rows: range | None = None, device: torch.device | None = None
+    ) -> Tensor:
         key = _key(weight, rows)
         with torch.inference_mode(False):  # inference tensors have no version to watch
             value = self.prefetcher.take(key, [key], device or self.device)[key].data
@@ -99,7 +101,7 @@ class MapAccess:
 
 
 def link_behind(tensor: Tensor) -> Link | None:
-    """Where a weight is in its source, if this stands for one that has not been loaded or changed."""
+    """Where a weight is in its source, if this stands for one that is still only there."""
     weight = weight_of(tensor)
     if weight is None or weight.live is not None or not isinstance(weight.access, MapAccess):
         return None

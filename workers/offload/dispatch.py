@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,7 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workers.offload import packed
 from workers.offload.access import MapAccess, link_behind
 from workers.offload.device_property import report_execution_device
-from workers.offload.hooks import OffloadHook, detached_hooks, hook_of, new_hook
+from workers.offload.forwards import Forwards
+from workers.offload.hooks import OffloadHook, detached_hooks, hook_of, new_hook, offloaded_weights
 from workers.offload.keeper import kept_onloaded
 from workers.offload.placeholder import (
     Placeholder,
@@ -31,17 +32,6 @@ from workers.offload.sources import WeightSource
 from workers.offload.weight import Weight
 from workers.offload.weights_map import Key, Tier, WeightsMap
 from workers.runtime.tensor_info import TensorInfo
-
-_LOOK_AHEAD = 8  # how many small or resident units prefetch may pass to reach the next block
-
-
-@dataclass
-class _Call:
-    """One running forward: the hooks that it holds, and the inner ones that it has unwrapped."""
-
-    held: list[OffloadHook]
-    unwrapped: list[OffloadHook]
-    by_hand: list[OffloadHook] = field(default_factory=list)
 
 
 @dataclass(eq=False, repr=False)
@@ -67,11 +57,8 @@ class Dispatch:
         self._onloaded: dict[Key, int] = {}  # bytes by key
         self.peak_bytes = 0
         self.roots: list[nn.Module] = []
-        self.successors: dict[OffloadHook, OffloadHook] = {}
-        self._first: OffloadHook | None = None
-        self._latest: OffloadHook | None = None
+        self.forwards = Forwards(self)
         self._known = WeakIdKeyDictionary()  # a plain parameter -> the weight that it is or was
-        self._calls: list[_Call] = []
 
     # Which modules and parameters the dispatch has
 
@@ -294,7 +281,7 @@ class Dispatch:
         for hook in hooks:
             self.adopt(hook)
         kind = Watched if watched and self.watchful else nn.Parameter
-        self._onload(unit, _offloaded(hooks, experts), device or self.device, kind)
+        self._onload(unit, offloaded_weights(hooks, experts), device or self.device, kind)
         for hook in hooks:
             hook.holds += 1
 
@@ -316,14 +303,14 @@ class Dispatch:
                 self._offload_if_idle(weight, thorough)
 
     def offloaded_keys(self, module: nn.Module) -> list[str]:
-        return [weight.key for weight in _offloaded(self.hooks_under(module))]
+        return [weight.key for weight in offloaded_weights(self.hooks_under(module))]
 
     def prefetch(self, module: nn.Module) -> bool:
         """Start loading all of a module's weights. False if the budget has no room."""
-        return self._prefetch(hook_of(module), self.hooks_under(module))
+        return self.prefetch_unit(hook_of(module), self.hooks_under(module))
 
-    def _prefetch(self, unit: Hashable, hooks: list[OffloadHook]) -> bool:
-        keys = [weight.key for weight in _offloaded(hooks, experts=False)]
+    def prefetch_unit(self, unit: Hashable, hooks: list[OffloadHook]) -> bool:
+        keys = [weight.key for weight in offloaded_weights(hooks, experts=False)]
         if not keys or self.prefetcher.is_in_place(keys, self.device) or unit in self.prefetcher:
             return True
         if not self._has_room(keys):
@@ -387,82 +374,9 @@ class Dispatch:
         occupied = sum(self._onloaded.values()) + sum(self.prefetcher.pending.values())
         self.peak_bytes = max(self.peak_bytes, occupied + passing_bytes)
 
-    # Forwards
-
-    def enter(self, hook: OffloadHook) -> None:
-        """A module starts to run. A block loads whole, since parents read children's weights."""
-        hooks = self.unit(hook)
-        for each in hooks:
-            for name, _, _ in self.valueless(each):
-                raise ValueError(
-                    f"{each.name}.{name} was put on the meta device after the model was "
-                    "dispatched, so it has no value; add modules such as adapters before "
-                    "offloaded_dispatch, or inside disable_hf_hook"
-                )
-        loads = self.predict and bool(hook.is_block or _offloaded(hooks, experts=False))
-        self._hold_for_forward(hooks, hook)
-        # With the inner hooks unwrapped, torch.compile sees the same plain block every time.
-        self._calls.append(_Call(hooks, [inner for inner in hooks[1:] if inner.unwrap()]))
-        if loads:
-            self._look_ahead(hook)
-
-    def leave(self, hook: OffloadHook) -> None:
-        call = self._calls.pop(max(i for i, c in enumerate(self._calls) if c.held[0] is hook))
-        for inner in call.unwrapped:
-            inner.wrap()
-        for each in call.by_hand:
-            self.release_by_hand(each)
-        self.release(call.held)
-
-    def borrow(self, hook: OffloadHook) -> bool:
-        """Onload a module for the rest of the forward that is reading its weights, if any is."""
-        if self._calls and not hook.holds and hook_of(hook.module) is hook:
-            self._hold_for_forward([hook], hook)
-            self._calls[-1].held.append(hook)
-        return bool(self._calls)
-
-    def hold_by_hand(self, hook: OffloadHook) -> None:
-        """Onload a module until `release_by_hand`, or the end of the running forward."""
-        if hook.by_hand:
-            return
-        self.hold([hook], unit=hook, watched=True)
-        hook.by_hand = True
-        if self._calls:
-            self._calls[-1].by_hand.append(hook)
-
-    def release_by_hand(self, hook: OffloadHook) -> None:
-        if hook.by_hand:
-            hook.by_hand = False
-            self.release([hook])
-
-    def _hold_for_forward(self, hooks: list[OffloadHook], unit: OffloadHook) -> None:
-        # What is kept past its forward is wanted whole.
-        self.hold(hooks, unit=unit, experts=kept_onloaded.get() is not None, watched=True)
-
     def unit(self, hook: OffloadHook) -> list[OffloadHook]:
         """The hooks whose weights load together with this one's."""
         return self.hooks_under(hook.module) if hook.is_block else [hook]
-
-    def _look_ahead(self, hook: OffloadHook) -> None:
-        """Record that `hook` follows the last unit, and prefetch what followed `hook` last time."""
-        if self._first is None:
-            self._first = hook
-        elif self._latest is not None and hook not in (self._first, self._latest):
-            self.successors[self._latest] = hook
-        self._latest = ahead = hook
-        for _ in range(_LOOK_AHEAD):
-            if ahead not in self.successors:
-                break
-            ahead = self.successors[ahead]
-            hooks = self.unit(ahead)
-            loads_a_block = ahead.is_block and bool(_offloaded(hooks, experts=False))
-            if not self._prefetch(ahead, hooks) or loads_a_block:
-                break
-
-
-def _offloaded(hooks: list[OffloadHook], experts: bool = True) -> list[Weight]:
-    found = (weight for hook in hooks for weight in hook.weights.values() if weight.live is None)
-    return [weight for weight in dict.fromkeys(found) if experts or not weight.routed]
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:

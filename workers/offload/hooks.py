@@ -41,7 +41,6 @@ class OffloadHook(ModelHook):
         self.is_block = False
         self.in_block = False
         self.is_root = False
-        self.by_hand = False  # held by a call of `pre_forward`
         self._was_added_again = False
         self._own_forward: Callable[..., Any] | None = None
         self._wrapper: Callable[..., Any] | None = None
@@ -127,7 +126,7 @@ class OffloadHook(ModelHook):
     def watch_lookups(self) -> None:
         """A block loads whole, so inside one only a packed layer needs to know of a lookup."""
         current = dict(self.parameters.items())
-        borrow = functools.partial(self.dispatch.borrow, self)
+        borrow = functools.partial(self.dispatch.forwards.borrow, self)
         if packed.is_packed(self.module):
             vars(self.module)["_parameters"] = Unpacking(current, borrow, self.module)
         elif not self.in_block:
@@ -166,11 +165,11 @@ class OffloadHook(ModelHook):
         """For other libraries, which call it by hand and may never call `post_forward`."""
         if hook_of(self.module) is self:
             self._reclaim_forward()
-            self.dispatch.hold_by_hand(self)
+            self.dispatch.forwards.hold_by_hand(self)
         return _on_device(self.execution_device, args, kwargs)
 
     def post_forward(self, module: nn.Module, output: Any) -> Any:
-        self.dispatch.release_by_hand(self)
+        self.dispatch.forwards.release_by_hand(self)
         return output
 
     def detach_hook(self, module: nn.Module) -> nn.Module:
@@ -201,6 +200,11 @@ detached_hooks: dict[nn.Module, OffloadHook] = {}
 def hook_of(module: nn.Module) -> OffloadHook | None:
     hook = vars(module).get("_hf_hook")
     return hook if isinstance(hook, OffloadHook) else None
+
+
+def offloaded_weights(hooks: list[OffloadHook], experts: bool = True) -> list[Weight]:
+    found = (weight for hook in hooks for weight in hook.weights.values() if weight.live is None)
+    return [weight for weight in dict.fromkeys(found) if experts or not weight.routed]
 
 
 @dataclass(eq=False)
@@ -250,12 +254,12 @@ def _before(hook: OffloadHook, args: Any, kwargs: Any) -> tuple[torch.device | N
     # Where the inputs came from, and so where the output goes.
     origin = find_device([args, kwargs]) if hook.is_root and device.type != "cpu" else None
     args, kwargs = _on_device(device, args, kwargs)
-    hook.dispatch.enter(hook)
+    hook.dispatch.forwards.enter(hook)
     return (None if origin == device else origin), args, kwargs
 
 
 def _after(hook: OffloadHook) -> None:
-    hook.dispatch.leave(hook)
+    hook.dispatch.forwards.leave(hook)
 
 
 def _on_device(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:

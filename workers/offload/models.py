@@ -56,6 +56,12 @@ def offloaded_dispatch(
     for each in (inner for root in roots.values() for inner in root.modules()):
         packed.lift_offloading(each)
     # All checks come first, so that a refusal leaves an earlier dispatch intact.
+    source = _source(checkpoint, roots)
+    for root in roots.values():
+        if source is None:
+            _refuse_valueless(root)
+        else:
+            source.prepare(root)
     limit = min((each for each in (on_device, on_host) if each is not None), default=None)
     experts = {
         name: each for prefix in roots for name, each in find_routed(roots[prefix], prefix).items()
@@ -70,12 +76,6 @@ def offloaded_dispatch(
             f"{largest.name or 'the module'} has {size(largest.loaded_bytes)} of weights, which "
             f"must load together; the budget is {size(limit)}"
         )
-    source = _source(checkpoint, roots)
-    for root in roots.values():
-        if source is None:
-            _refuse_valueless(root)
-        else:
-            source.prepare(root)
     _lift_hooks(roots.values(), copy=False)
 
     resident = [] if on_device is None else choose_resident(units, on_device)
@@ -119,7 +119,7 @@ def offloaded_dispatch(
         held = dispatch.hooks_under(hook.module) if unit.is_block or are_experts else [hook]
         dispatch.hold(held, experts=are_experts, watched=True)
     # Until a forward has shown their order, blocks are prefetched in the order of their definition.
-    dispatch.successors = dict(pairwise(filter(None, map(hook_of, blocks))))
+    dispatch.forwards.successors = dict(pairwise(filter(None, map(hook_of, blocks))))
     for hook, name in product(hooks.values(), entry_points):
         if callable(getattr(type(hook.module), name, None)):
             hook.add_entry_point(name)

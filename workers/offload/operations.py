@@ -22,7 +22,6 @@ class Kind(Enum):
     VIEW = auto()  # or a copy, by its arguments
     INDEX = auto()
     MOVE = auto()
-    TO_HOST = auto()
     COPY = auto()
     LINEAR = auto()
     GROUPED = auto()  # a product with one matrix of a stack for each run of rows
@@ -40,8 +39,7 @@ _NAMED = {
         new_zeros new_ones new_full new_tensor""",
     Kind.VIEW: "float double half bfloat16",
     Kind.INDEX: "__getitem__",
-    Kind.MOVE: "to cuda",
-    Kind.TO_HOST: "cpu",
+    Kind.MOVE: "to cpu cuda",
     Kind.COPY: "copy_",
     Kind.LINEAR: "linear",
     Kind.GROUPED: "_grouped_mm grouped_mm grouped_mm_fallback",
@@ -86,11 +84,16 @@ def is_integer(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64)
 
 
-def names_a_device(func: Callable[..., Any], arguments: list[Any]) -> bool:
-    """Whether a `MOVE` asks for a real device, and not only for a type."""
-    devices = [each for each in arguments if isinstance(each, torch.device | str | Tensor)]
-    on_a_gpu = any(type(each) is int for each in arguments)
-    return _name(func) != "to" or on_a_gpu or not all(map(_is_meta, devices))
+def destination(func: Callable[..., Any], arguments: list[Any]) -> str | None:
+    """The kind of real device that a `MOVE` asks for. None if it asks only for a type."""
+    if _name(func) != "to":
+        return _name(func)
+    for each in arguments:
+        if type(each) is int:
+            return "cuda"
+        if isinstance(each, torch.device | str | Tensor) and not _is_meta(each):
+            return (each.device if isinstance(each, Tensor) else torch.device(each)).type
+    return None
 
 
 def without_meta(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:

@@ -37,11 +37,13 @@ def keep_packed(model: nn.Module, is_dispatched: Callable[[nn.Module], object]) 
 
 def lift_offloading(module: nn.Module) -> None:
     """Unpacking a model also puts the library's own offloading on it, which ours replaces."""
-    if isinstance(module._parameters, dict):
+    cache: Any = module._parameters
+    if not hasattr(cache, "offloaded_values"):
         return
     from compressed_tensors.offload.module import remove_module_offload
 
-    remove_module_offload(module, onload_tensors=True)
+    on_disk = any(each is not None and each.is_meta for each in cache.offloaded_values.values())
+    remove_module_offload(module, onload_tensors=on_disk)
 
 
 def _unless(test: Callable[..., object], hook: Any, module: nn.Module, args: Any) -> Any:

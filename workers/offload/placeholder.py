@@ -184,22 +184,23 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         device = _device_of(first._reference.weight)
         blank = torch.empty((), dtype=first.dtype, device=device).expand(first.shape)
         return func(blank, *args[1:], **kwargs)
-    if kind is Kind.TO_HOST and isinstance(first, StandIn):  # it need not visit the device
-        return func(value_of(first, _CPU), *args[1:], **kwargs).clone()
     if kind is Kind.INDEX:
         args = (first, operations.with_plain_integers(args[1]))
+    if not isinstance(first, StandIn):
+        return _computed(kind, func, args, kwargs)
     leaves = tree_leaves((args[1:], kwargs))
-    is_move = kind is Kind.MOVE and operations.names_a_device(func, leaves)
-    if kind is Kind.MOVE and isinstance(first, StandIn):
-        device = _device_of(first._reference.weight)
-        args, kwargs = operations.without_meta(args, kwargs, device)
-    may_be_view = kind in (Kind.VIEW, Kind.INDEX) and isinstance(first, StandIn)
+    target = operations.destination(func, leaves) if kind is Kind.MOVE else None
+    if target is not None:  # a copy, as from any other device
+        moved = func(value_of(first, _CPU if target == "cpu" else None), *args[1:], **kwargs)
+        return moved.clone() if moved.is_cpu or first._reference.weight.live is not None else moved
+    may_be_view = kind in (Kind.VIEW, Kind.INDEX, Kind.MOVE)
     if may_be_view and not any(isinstance(leaf, Tensor) for leaf in leaves):
-        if (views := _views(func, args, kwargs)) is not None:
+        views = _views(func, args, kwargs)
+        if views is not None:
             return views
-    elif (result := _on_some_rows(kind, func, args, kwargs)) is not None:
-        return result
-    return _on_values(func, args, kwargs, copies=is_move)
+    if kind is Kind.MOVE:
+        args, kwargs = operations.without_meta(args, kwargs, _device_of(first._reference.weight))
+    return _computed(kind, func, args, kwargs)
 
 
 _outside_graphs = torch.compiler.disable(_apply)
@@ -218,10 +219,15 @@ def _views(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     return tree_map_only(Tensor, lambda view: _made(reference, view), result)
 
 
-def _on_some_rows(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
+def _computed(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    result = _from_experts(kind, func, args, kwargs)
+    return _on_values(func, args, kwargs) if result is None else result
+
+
+def _from_experts(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
     """The result of an operation that picks experts, from those alone. None for any other."""
     stand_ins = [each for each in args if isinstance(each, Placeholder)]
-    if not stand_ins:
+    if not stand_ins or kind not in (Kind.LINEAR, Kind.INDEX, Kind.GROUPED):
         return None
     weight = stand_ins[0]._reference.weight
     if not weight.routed or weight.live is not None or _access(weight).is_in_place(weight):
@@ -286,8 +292,8 @@ class _Loan:
         return _made(Reference.for_views(self.weight), meta_view(result, start))
 
 
-def _on_values(func: Callable[..., Any], args: Any, kwargs: Any, copies: bool = False) -> Any:
-    """Run it on the real values. With `copies`, results are real even where torch makes views."""
+def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run it on the real values, and store what it has written."""
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     by_weight: dict[Weight, list[StandIn]] = {}
     for tensor in tensors:
@@ -315,8 +321,6 @@ def _on_values(func: Callable[..., Any], args: Any, kwargs: Any, copies: bool = 
         loan = next((each for each in loans.values() if shares_storage(tensor, each.values)), None)
         if loan is None:
             return tensor
-        if copies:
-            return tensor.clone()
         if id(tensor) in given:
             return given[id(tensor)]
         if loan.is_live:

@@ -94,7 +94,11 @@ def _write(entries: list[Entry], path: Path) -> None:
         start = end
         end += entry.info.nbytes
         dtype = DTYPE_NAMES[entry.info.dtype]
-        header[entry.name] = {"dtype": dtype, "shape": entry.info.shape, "data_offsets": [start, end]}
+        header[entry.name] = {
+            "dtype": dtype,
+            "shape": entry.info.shape,
+            "data_offsets": [start, end],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

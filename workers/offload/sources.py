@@ -97,7 +97,9 @@ class CheckpointSource(FillingSource):
     def refuse_own_folder(self, folder: Path) -> None:
         homes = {each.parent for file in self._stamps for each in (file, file.resolve())}
         if folder.resolve() in {home.resolve() for home in homes}:
-            raise InputError(f"the model reads its weights from {folder}; save it in another folder")
+            raise InputError(
+                f"the model reads its weights from {folder}; save it in another folder"
+            )
 
     def unchanged(self, fills: list[Fill]) -> list[Fill]:
         """These fills, if their files are still the ones whose headers were read."""
@@ -140,7 +142,9 @@ class Files(CheckpointSource):
             if is_valueless(tensor) or not isinstance(tensor, nn.Parameter)
         }
         valueless = (*model.named_parameters(), *model.named_buffers())
-        if absent := [n for n, each in valueless if is_valueless(each) and stored.get(each) is None]:
+        if absent := [
+            n for n, each in valueless if is_valueless(each) and stored.get(each) is None
+        ]:
             raise InputError(f"{self._path} has no value for {some(absent)}")
         found = {tensor: each for tensor, each in stored.items() if each is not None}
         for tensor, each in found.items():

@@ -65,7 +65,10 @@ def test_an_export_gives_its_plain_logits_and_crosses_the_bus_packed(run, tiny, 
     offloaded_dispatch(model, "cpu", "disk")  # that forward has unpacked it, as any plain one does
     assert torch.equal(model(IDS).logits, expected)
     assert all(each.is_meta for each in model.parameters())
-    for make in (lambda: offloaded_dispatch(load(out), "cpu"), lambda: load_offloaded(out, "cpu", "cpu")):
+    for make in (
+        lambda: offloaded_dispatch(load(out), "cpu"),
+        lambda: load_offloaded(out, "cpu", "cpu"),
+    ):
         moved = bus()
         torch.testing.assert_close(make()(IDS).logits, expected)
         assert 0.9 * stored < moved["to_device"] < 1.02 * stored
@@ -103,7 +106,9 @@ def test_a_parent_that_reads_a_quantized_childs_weight_gets_it_dense(run, tiny):
     ],
 )
 @torch.no_grad()
-def test_a_checkpoint_is_loaded_run_changed_and_saved(tiny, tmp_path, monkeypatch, family, settings):
+def test_a_checkpoint_is_loaded_run_changed_and_saved(
+    tiny, tmp_path, monkeypatch, family, settings
+):
     monkeypatch.setattr(saving, "_BAND_BYTES", 5000)
     source = tiny(family, **{"layers": 2} | settings)
     plain, before = load(source), read_tensors(source)
@@ -162,12 +167,18 @@ def test_a_checkpoint_that_cannot_fill_the_model_is_refused(tiny, tmp_path):
         with pytest.raises(InputError, match=message) as refusal:
             load_offloaded(source, "cpu")
         assert "model.norm.weight" in str(refusal.value)
-    for options, message in (({"dtype": "int8"}, "floating-point"), ({"revision": "v2"}, "a folder")):
+    for options, message in (
+        ({"dtype": "int8"}, "floating-point"),
+        ({"revision": "v2"}, "a folder"),
+    ):
         with pytest.raises(InputError, match=message):
             load_offloaded(source, "cpu", **options)
     with pytest.raises(InputError, match="no such model folder"):
         load_offloaded(tmp_path / "absent", "cpu")
     save_file({"weight": torch.ones(2, 2)}, file := tmp_path / "layer.safetensors")
-    for layer, message in ((nn.Linear(2, 2), "no value for bias"), (nn.Linear(3, 2, False), "shape")):
+    for layer, message in (
+        (nn.Linear(2, 2), "no value for bias"),
+        (nn.Linear(3, 2, False), "shape"),
+    ):
         with pytest.raises(InputError, match=message):
             offloaded_dispatch(layer.to("meta"), "cpu", checkpoint=file)

@@ -53,7 +53,9 @@ def lora(tmp_path_factory):
     pipe, layers = pipeline(), {}
     for name, targets in (("unet", ["to_q", "to_v", "conv1"]), ("text_encoder", ["v_proj"])):
         model = getattr(pipe, name)
-        model.add_adapter(LoraConfig(r=2, lora_alpha=2, target_modules=targets, init_lora_weights=False))
+        model.add_adapter(
+            LoraConfig(r=2, lora_alpha=2, target_modules=targets, init_lora_weights=False)
+        )
         layers[f"{name}_lora_layers"] = get_peft_model_state_dict(model)
     pipe.save_lora_weights(folder := tmp_path_factory.mktemp("lora"), **layers)
     return folder / "pytorch_lora_weights.safetensors"
@@ -96,7 +98,9 @@ def test_lora_calls_work_before_and_after_dispatch(lora, plainly, tier, dispatch
     for name in ("unet", "vae", "text_encoder"):
         ours = getattr(pipe, name)
         assert all(each.is_meta for each in ours.parameters())
-        torch.testing.assert_close(offloaded_state_dict(ours), dict(getattr(plain, name).state_dict()))
+        torch.testing.assert_close(
+            offloaded_state_dict(ours), dict(getattr(plain, name).state_dict())
+        )
     assert not hook_of(pipe.vae).holds
     pipe.unet.save_pretrained(tmp_path)
     saved = type(plain.unet).from_pretrained(tmp_path)

@@ -201,7 +201,11 @@ def test_a_parameter_that_was_kept_still_stands_for_its_weight(tier):
     with offload.align_module_device(ours[1][0]):
         onloaded = ours[1][0].weight
     kept = [early, onloaded, ours[2][0].weight]
-    for change in (lambda m: m, lambda m: offload.offloaded_dispatch(m, "cpu"), offload.remove_dispatch):
+    for change in (
+        lambda m: m,
+        lambda m: offload.offloaded_dispatch(m, "cpu"),
+        offload.remove_dispatch,
+    ):
         change(ours)
         for weight, block in zip(kept, plain, strict=True):
             weight.data[0] += 1
@@ -237,7 +241,10 @@ REPARAMETRIZATIONS = {
     "spectral_norm": (nn.utils.spectral_norm, nn.utils.remove_spectral_norm),
     "new weight_norm": (parametrizations.weight_norm, None),
     "new spectral_norm": (parametrizations.spectral_norm, None),
-    "prune": (lambda m: prune.l1_unstructured(m, "weight", 0.5), lambda m: prune.remove(m, "weight")),
+    "prune": (
+        lambda m: prune.l1_unstructured(m, "weight", 0.5),
+        lambda m: prune.remove(m, "weight"),
+    ),
 }
 
 
