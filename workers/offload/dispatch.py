@@ -16,7 +16,7 @@ from workers.offload.forwards import Forwards
 from workers.offload.hooks import OffloadHook, detached_hooks, hook_of, new_hook, offloaded_weights
 from workers.offload.keeper import kept_onloaded
 from workers.offload.placeholder import (
-    Placeholder,
+    OffloadedTensor,
     StandIn,
     Watched,
     follow,
@@ -228,7 +228,7 @@ class Dispatch:
             weight.expiry.detach()
             weight.expiry = None
             weight.placeholder = placeholder_for(weight, parameter)
-        elif isinstance(parameter, Placeholder) and parameter is not weight.placeholder:
+        elif isinstance(parameter, OffloadedTensor) and parameter is not weight.placeholder:
             weight.placeholder.requires_grad_(parameter.requires_grad)
         return weight
 

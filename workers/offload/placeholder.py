@@ -67,7 +67,7 @@ class StandIn(Tensor):
         return parameter_like(value, self) if isinstance(self, nn.Parameter) else value
 
 
-class Placeholder(StandIn):
+class OffloadedTensor(StandIn):
     """A weight on the meta device, or a view of one."""
 
     @classmethod
@@ -138,7 +138,7 @@ def reshape(placeholder: Tensor, like: Tensor) -> None:
     if TensorInfo.of(placeholder) == TensorInfo.of(like):
         return
     empty = _empty(like)
-    if isinstance(placeholder, Placeholder):
+    if isinstance(placeholder, OffloadedTensor):
         empty = _made(placeholder._reference, empty)
     with _plainly():
         placeholder.requires_grad_(placeholder.requires_grad and like.is_floating_point())
@@ -226,7 +226,7 @@ def _computed(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> A
 
 def _from_experts(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
     """The result of an operation that picks experts, from those alone. None for any other."""
-    stand_ins = [each for each in args if isinstance(each, Placeholder)]
+    stand_ins = [each for each in args if isinstance(each, OffloadedTensor)]
     if not stand_ins or kind not in (Kind.LINEAR, Kind.INDEX, Kind.GROUPED):
         return None
     weight = stand_ins[0]._reference.weight
@@ -353,7 +353,7 @@ def _replace(stand_in: StandIn, value: Tensor) -> None:
     else:
         _access(weight).write(weight, value)
     reshape(weight.placeholder, value)
-    if isinstance(stand_in, Placeholder):
+    if isinstance(stand_in, OffloadedTensor):
         reshape(stand_in, value)
 
 
@@ -401,10 +401,10 @@ def _empty(like: Tensor) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device=_META)
 
 
-def _made(reference: Reference, shape: Tensor, requires_grad: bool = False) -> Placeholder:
+def _made(reference: Reference, shape: Tensor, requires_grad: bool = False) -> OffloadedTensor:
     with torch.inference_mode(False):
         normal = meta_view(shape, start_of(shape)) if shape.is_inference() else shape
-        placeholder = Tensor._make_subclass(Placeholder, normal, requires_grad)
+        placeholder = Tensor._make_subclass(OffloadedTensor, normal, requires_grad)
     placeholder._reference = reference
     return placeholder
 

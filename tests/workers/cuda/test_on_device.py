@@ -10,7 +10,7 @@ from torch import nn
 from orchestrator import ShardedModel, evaluate
 from scripts.readback import decode, distance, load, logits, read_tensors
 from scripts.tiny import tiny_model, token_rows
-from workers import worker
+from workers import load_offloaded, worker
 from workers.offload import (
     align_module_device,
     disable_hf_hook,
@@ -166,3 +166,24 @@ def test_a_routing_bias_reaches_the_device_in_float32(run, tmp_path, schedule):
     model.save_pretrained(tmp_path / "source")
     _, report = run(tmp_path / "source", data=HELD_OUT, dtype="bfloat16", schedule=schedule)
     assert report["tokens_per_expert"]["model.layers.1.mlp.experts"] == [512, 0, 0, 512]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@torch.no_grad()
+def test_offloaded_weights_and_exports_are_used_from_anywhere(run, tiny, tmp_path, family):
+    plain = load(source := tiny(family, layers=2))
+    model = load_offloaded(source, "cuda", host_memory="1MB")
+    for each in (model, plain):
+        for parameter in each.to(each.device).model.layers[1].parameters():
+            parameter.data[1] *= 2
+        each.resize_token_embeddings(250)
+    assert model.device.type == (model.lm_head.weight * 2).device.type == "cuda"
+    assert torch.equal(model.lm_head.weight.cpu(), plain.lm_head.weight)
+    for how in ("eager", "grouped_mm", "batched_mm") if family == "mixtral" else ("eager",):
+        model.set_experts_implementation(how)
+        assert distance(logits(model), logits(plain)) < 1e-3
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(load(tmp_path / "saved")), logits(plain))
+    out, _ = run(source, data=None, method="rtn", workers=1)
+    for packed in (offloaded_dispatch(load(out), "cuda"), load_offloaded(out, "cuda")):
+        assert distance(logits(packed), logits(load(out))) < 1e-3
