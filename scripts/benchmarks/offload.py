@@ -59,11 +59,19 @@ class Contestant:
         threading.Thread(target=watch).start()
         read = process.io_counters().read_bytes
         started = time.perf_counter()
+        computed = time.process_time()
         self.model(torch.arange(TOKENS)[None] + 100, use_cache=False)
         seconds = time.perf_counter() - started
+        computed = time.process_time() - computed
         done.set()
         read = process.io_counters().read_bytes - read
-        return {"seconds": seconds, "rss": max(sizes), "read": read, "slabs": self._slab_bytes()}
+        return {
+            "seconds": seconds,
+            "cpu": computed,
+            "rss": max(sizes),
+            "read": read,
+            "slabs": self._slab_bytes(),
+        }
 
     def _slab_bytes(self) -> int:
         if (hook := hook_of(self.model)) is None:
@@ -100,11 +108,15 @@ def main() -> None:
         for pool in pools.values():
             pool.shutdown()
     print(f"host budget {budget / MIB:.0f} MiB; medians of {ROUNDS} forwards")
-    print("Model | Seconds | Ratio | Read from disk, MiB | Peak RSS, MiB | Slabs, MiB")
+    print(
+        "Model | Seconds | Ratio | CPU seconds | Read from disk, MiB | Peak RSS, MiB | Slabs, MiB"
+    )
     seconds = {kind: statistics.median(each[kind]["seconds"] for each in rounds) for kind in KINDS}
     for kind, took in seconds.items():
         sizes = [max(each[kind][key] for each in rounds) // MIB for key in ("read", "rss", "slabs")]
-        print(kind, f"{took:.2f}", f"{took / seconds['resident']:.2f}", *sizes, sep=" | ")
+        cpu = statistics.median(each[kind]["cpu"] for each in rounds)
+        times = (f"{each:.2f}" for each in (took, took / seconds["resident"], cpu))
+        print(kind, *times, *sizes, sep=" | ")
 
 
 if __name__ == "__main__":

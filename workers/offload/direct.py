@@ -89,7 +89,7 @@ def _is_mostly_cached(run: _Run) -> bool:
     flags = np.zeros((run.end - run.start) // PAGE, np.uint8)
     mapped = run.slab.raw[run.start : run.end]
     _libc().mincore(*_extent(mapped), ctypes.c_void_p(flags.ctypes.data))
-    return 2 * np.count_nonzero(flags & 1) > len(flags)
+    return 2 * int(np.count_nonzero(flags & 1)) > len(flags)
 
 
 def _extent(memory: np.ndarray) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:

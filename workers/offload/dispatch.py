@@ -13,12 +13,14 @@ from workers.offload import packed
 from workers.offload.access import MapAccess, link_behind
 from workers.offload.device_property import report_execution_device
 from workers.offload.forwards import Forwards
+from workers.offload.geometry import has_other_views
 from workers.offload.hooks import OffloadHook, detached_hooks, hook_of, new_hook, offloaded_weights
 from workers.offload.keeper import kept_onloaded
 from workers.offload.placeholder import (
     OffloadedTensor,
     StandIn,
     Watched,
+    expose,
     follow,
     is_valueless,
     parameter_like,
@@ -55,6 +57,7 @@ class Dispatch:
         onload = partial(self._onload, None, device=self.device)
         self.access = MapAccess(self.weights, self.prefetcher, self.device, onload, self._note_peak)
         self._onloaded: dict[Key, int] = {}  # bytes by key
+        self._lent: set[Weight] = set()
         self.peak_bytes = 0
         self.roots: list[nn.Module] = []
         self.forwards = Forwards(self)
@@ -154,6 +157,7 @@ class Dispatch:
         hook.weights |= found
         hook.offload = bool(hook.weights)
         if hook.holds and found:
+            self._recall([hook], self.device)
             self._onload(None, list(found.values()), self.device)
         for weight in found.values():
             weight.install()
@@ -241,6 +245,8 @@ class Dispatch:
             return
         self.prefetcher.drop(weight.key)
         self._onloaded.pop(weight.key, None)
+        self._lent.discard(weight)
+        weight.lent = False
         if weight.live is not None:
             self._known.pop(weight.live, None)
         if successor is not None and successor is not weight.placeholder:
@@ -280,6 +286,7 @@ class Dispatch:
         """Onload these modules, with or without their `experts`. A forward's are `watched`."""
         for hook in hooks:
             self.adopt(hook)
+        self._recall(hooks, device or self.device)
         kind = Watched if watched and self.watchful else nn.Parameter
         self._onload(unit, offloaded_weights(hooks, experts), device or self.device, kind)
         for hook in hooks:
@@ -301,6 +308,22 @@ class Dispatch:
             hook.holds -= 1
             for weight in hook.weights.values():
                 self._offload_if_idle(weight, thorough)
+
+    def _recall(self, hooks: list[OffloadHook], device: torch.device) -> None:
+        """Give these modules their lent weights back, and offload those with no views left."""
+        for weight in list(self._lent):
+            assert weight.live is not None
+            is_wanted = any(owner in hooks for owner, _ in weight.owners)
+            if not is_wanted and has_other_views(weight.live):
+                continue
+            self._lent.remove(weight)
+            weight.lent = False
+            if is_wanted and device == self.device:
+                expose(weight.live)
+                weight.install()
+            else:
+                weight.loaded_at = 0
+                self._offload_if_idle(weight, thorough=True)
 
     def offloaded_keys(self, module: nn.Module) -> list[str]:
         return [weight.key for weight in offloaded_weights(self.hooks_under(module))]
@@ -347,6 +370,7 @@ class Dispatch:
             for weight in absent:
                 value = tensors[weight.key].data
                 self._set_live(weight, parameter_like(value, weight.placeholder, kind))
+                weight.loaded_at = value.data_ptr()
                 weight.install()
         self._note_peak()
 
@@ -358,17 +382,29 @@ class Dispatch:
 
     def _offload_if_idle(self, weight: Weight, thorough: bool) -> None:
         live = weight.live
-        if live is None or weight.is_held:
+        if live is None or weight.is_held or weight.lent:
             return
         compare = thorough or was_exposed(live)
+        lends = compare and self._must_lend(weight, live)
         if _stamp(live) != weight.stamp or (compare and not self.access.is_stored(weight, live)):
             self.access.write(weight, live)
         weight.placeholder.requires_grad_(live.requires_grad and live.is_floating_point())
+        if lends:
+            self._lent.add(weight)
+            weight.lent = True
+            weight.stamp = _stamp(live)
+            weight.install()
+            return
         del self._onloaded[weight.key]
         weight.live = None
         weight.install()
         if self.watchful:
             follow(live, weight)
+
+    def _must_lend(self, weight: Weight, live: Tensor) -> bool:
+        """Whether a view of the loaded copy outlives its context, and so may yet be written to."""
+        is_a_copy = live.data_ptr() == weight.loaded_at and not self.access.is_in_place(weight)
+        return self.watchful and is_a_copy and live.device == self.device and has_other_views(live)
 
     def _note_peak(self, passing_bytes: int = 0) -> None:
         occupied = sum(self._onloaded.values()) + sum(self.prefetcher.pending.values())

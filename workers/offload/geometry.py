@@ -45,6 +45,11 @@ def shares_storage(a: Tensor, b: Tensor) -> bool:
     return a.layout == torch.strided and a.untyped_storage() is b.untyped_storage()
 
 
+def has_other_views(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor's own, and `storage`
+
+
 def _span(view: Tensor) -> int:
     """The elements from its first to its last."""
     if not view.numel():

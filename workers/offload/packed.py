@@ -16,7 +16,7 @@ def is_packed(module: nn.Module) -> bool:
     return "quantization_scheme" in state and state.get("quantization_status") == "compressed"
 
 
-def unpacked(module: nn.Module, stored: Mapping[str, Tensor]) -> nn.Parameter | None:
+def unpacked(module: nn.Module, stored: Mapping[str, Tensor | None]) -> nn.Parameter | None:
     """The layer's dense weight, made on the device that its stored tensors are on."""
     from compressed_tensors.compressors import BaseCompressor
 

@@ -89,6 +89,11 @@ class OffloadedTensor(StandIn):
             return _META
         return _device_of(weight)
 
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        """True, but not for `torch.nn`, whose initializers would skip the weight in silence."""
+        return not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.nn.")
+
 
 class Former(StandIn, nn.Parameter):
     """A parameter that was the weight, before dispatch or while onloaded, and that someone kept."""
@@ -99,13 +104,17 @@ class Watched(nn.Parameter):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        self._exposed = True
+        expose(self)
         return super().data
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self._exposed = True
+        expose(self)
         torch._C.TensorBase.data.__set__(self, value_of(value))  # type: ignore[attr-defined]
+
+
+def expose(live: Tensor) -> None:
+    vars(live)["_exposed"] = True
 
 
 def was_exposed(live: Tensor) -> bool:
@@ -181,9 +190,7 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if kind is Kind.COPY and first is args[-1] and len(args) == 2:
         return first
     if kind is Kind.FACTORY and isinstance(first, StandIn):
-        device = _device_of(first._reference.weight)
-        blank = torch.empty((), dtype=first.dtype, device=device).expand(first.shape)
-        return func(blank, *args[1:], **kwargs)
+        return func(_blank(first), *args[1:], **kwargs)
     if kind is Kind.INDEX:
         args = (first, operations.with_plain_integers(args[1]))
     if not isinstance(first, StandIn):
@@ -233,7 +240,7 @@ def _from_experts(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) 
     if not weight.routed or weight.live is not None or _access(weight).is_in_place(weight):
         return None
     if kind is Kind.LINEAR and args[0] is not stand_ins[0] and not args[0].numel():
-        return args[0].new_empty(*args[0].shape[:-1], len(stand_ins[0]))
+        return func(*tree_map_only(StandIn, _blank, args), **kwargs)
     stack = routed.Stack(_shape_of(stand_ins[0]), weight, _access(weight))
     if len(stand_ins) > 1 or not stack.keeps_its_rows:
         return None
@@ -257,7 +264,7 @@ class _Loan:
     def of(stand_ins: list[StandIn], device: torch.device | None = None) -> "_Loan":
         weight = stand_ins[0]._reference.weight
         if weight.live is not None:
-            vars(weight.live)["_exposed"] = True
+            expose(weight.live)
             return _Loan(weight, weight.live)
         rows = rows_under(list(map(_shape_of, stand_ins)), TensorInfo.of(weight.placeholder))
         values = _access(weight).read(weight, rows, device)
@@ -395,6 +402,12 @@ def _shape_of(stand_in: StandIn) -> Tensor:
         if stand_in._reference.is_view:
             return meta_view(stand_in, start_of(stand_in))
         return _empty(stand_in._reference.weight.parameter)
+
+
+def _blank(stand_in: StandIn) -> Tensor:
+    """For an operation that reads none of its values. It takes no memory."""
+    device = _device_of(stand_in._reference.weight)
+    return torch.empty((), dtype=stand_in.dtype, device=device).expand(stand_in.shape)
 
 
 def _empty(like: Tensor) -> Tensor:

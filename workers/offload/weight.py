@@ -53,13 +53,15 @@ class Weight:
     owners: list[tuple[Owner, str]] = field(default_factory=list)
     live: nn.Parameter | None = None  # on the execution device, while it is onloaded
     stamp: tuple[int, int] = (0, 0)  # `live`'s version and address when it last matched the map
+    lent: bool = False  # modules have let `live` go, but someone still has a view of its memory
+    loaded_at: int = 0  # the address to which it was last loaded
     routed: bool = False  # of experts: a forward loads only the rows that it uses
     views: "weakref.ref[Any] | None" = None  # the `Reference` that all of its views share
     expiry: "weakref.finalize[Any, Any] | None" = None  # deletes the value of an ownerless one
 
     @property
     def parameter(self) -> nn.Parameter:
-        return self.placeholder if self.live is None else self.live
+        return self.placeholder if self.live is None or self.lent else self.live
 
     @property
     def is_held(self) -> bool:

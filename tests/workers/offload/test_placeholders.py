@@ -150,6 +150,9 @@ WRITES = {
     "foreach": lambda layer: torch._foreach_mul_(list(layer.parameters()), 3),
     "fused": step_an_optimizer,
     "init": lambda layer: layer.reset_parameters(),
+    "init that skips meta": lambda layer: nn.init.orthogonal_(layer.weight),
+    "truncated init": lambda layer: nn.init.trunc_normal_(layer.bias),
+    "vector": lambda layer: nn.utils.vector_to_parameters(torch.rand(42), layer.parameters()),
     "assign": assign,
     "restore": swap_and_restore,
     "transpose": swap_and_transpose,
@@ -212,6 +215,25 @@ def test_a_parameter_that_was_kept_still_stands_for_its_weight(tier):
             block[0].weight.data[0] += 1
             assert torch.equal(weight, block[0].weight)
         assert_same(ours, plain)
+
+
+@pytest.mark.parametrize("context", [offload.align_module_device, offload.disable_hf_hook])
+@torch.no_grad()
+def test_a_view_that_outlives_its_context_is_still_of_the_weight(dispatched, context):
+    ours = dispatched(plain := network())
+    with context(ours[1][0]):
+        row = ours[1][0].weight.data[2]
+    for _ in range(2):
+        assert all(each.is_meta for each in ours.parameters())
+        for each in (row, plain[1][0].weight[2], ours[1][0].weight, plain[1][0].weight):
+            each.add_(1)
+        assert torch.equal(ours(X), plain(X)) and torch.equal(row, plain[1][0].weight[2])
+    row.neg_()
+    plain[1][0].weight[2].neg_()
+    del row
+    ours[0](X)
+    assert hook_of(ours[1][0]).weights["weight"].live is None
+    assert_same(ours, plain)
 
 
 @torch.no_grad()
