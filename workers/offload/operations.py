@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import cache
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 
 class Kind(Enum):
+    SHAPE = auto()  # or type
     METADATA = auto()
     ADDRESS = auto()  # of the memory, which an offloaded weight does not have
     COMPATIBILITY = auto()  # whether one tensor may be assigned to another's `.data`
@@ -29,10 +31,11 @@ class Kind(Enum):
 
 
 _NAMED = {
-    Kind.METADATA: """__len__ __dir__ __set__ __delete__ size stride dim ndimension numel nelement
-        storage_offset element_size is_floating_point is_complex is_signed is_contiguous is_conj
-        is_neg is_inference is_pinned is_shared get_device requires_grad_ retain_grad detach_
-        register_hook register_post_accumulate_grad_hook untyped_storage storage _is_view""",
+    Kind.SHAPE: "__len__ size dim ndimension numel nelement element_size is_floating_point",
+    Kind.METADATA: """__dir__ __set__ __delete__ stride storage_offset is_complex is_signed
+        is_contiguous is_conj is_neg is_inference is_pinned is_shared get_device requires_grad_
+        retain_grad detach_ register_hook register_post_accumulate_grad_hook untyped_storage storage
+        _is_view""",
     Kind.ADDRESS: "data_ptr",
     Kind.COMPATIBILITY: "_has_compatible_shallow_copy_type",
     Kind.FACTORY: """empty_like zeros_like ones_like full_like rand_like randn_like new_empty
@@ -45,7 +48,8 @@ _NAMED = {
     Kind.GROUPED: "_grouped_mm grouped_mm grouped_mm_fallback",
 }
 _KINDS = {name: kind for kind, names in _NAMED.items() for name in names.split()}
-_VIEW_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real", "imag")
+_ATTRIBUTES = dict.fromkeys(["data", "T", "mT", "H", "mH", "real", "imag"], Kind.VIEW)
+_ATTRIBUTES |= dict.fromkeys(["shape", "dtype", "ndim", "nbytes", "itemsize"], Kind.SHAPE)
 _KEEP_VERSIONS = ("torch.nn.", "torch._tensor", "torch.functional")  # they call only torch's own
 
 
@@ -53,8 +57,8 @@ _KEEP_VERSIONS = ("torch.nn.", "torch._tensor", "torch.functional")  # they call
 def kind_of(func: Callable[..., Any]) -> Kind:
     name = _name(func)
     if name == "__get__":
-        attribute = getattr(func.__self__, "__name__", None)  # type: ignore[attr-defined]
-        return Kind.VIEW if attribute in _VIEW_ATTRIBUTES else Kind.METADATA
+        attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+        return _ATTRIBUTES.get(attribute, Kind.METADATA)
     if name in _KINDS:
         return _KINDS[name]
     is_view = name != "pin_memory" and any(each.is_view for each in _overloads(name))
@@ -78,6 +82,12 @@ def may_write_unseen(func: Callable[..., Any]) -> bool:
 def with_plain_integers(index: Any) -> Any:
     """An index whose 0-dimensional integer tensors are numbers, as torch takes them to be."""
     return tree_map_only(Tensor, lambda t: int(t) if is_integer(t) and not t.ndim else t, index)
+
+
+def is_basic(index: Any) -> bool:
+    """Whether indexing by it gives a view."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(isinstance(part, int | slice | EllipsisType | None) for part in parts)
 
 
 def is_integer(tensor: Tensor) -> bool:

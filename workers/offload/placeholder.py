@@ -144,9 +144,10 @@ def follow(parameter: nn.Parameter, weight: Weight) -> None:
 
 def reshape(placeholder: Tensor, like: Tensor) -> None:
     """Give a placeholder the shape and type of its weight's new value."""
-    if TensorInfo.of(placeholder) == TensorInfo.of(like):
-        return
     empty = _empty(like)
+    with _plainly():
+        if TensorInfo.of(placeholder) == TensorInfo.of(empty):
+            return
     if isinstance(placeholder, OffloadedTensor):
         empty = _made(placeholder._reference, empty)
     with _plainly():
@@ -184,7 +185,9 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if weight.access is not None and weight.is_held:  # a running forward's own kernel
             weight.access.onload(weight)
             return _on_values(func, args, kwargs)
-    if kind in (Kind.METADATA, Kind.ADDRESS):
+    if kind is Kind.SHAPE and isinstance(first, StandIn) and not first._reference.is_view:
+        args = (first._reference.weight.parameter, *args[1:])  # it may have changed since
+    if kind in (Kind.SHAPE, Kind.METADATA, Kind.ADDRESS):
         with _plainly():
             return func(*args, **kwargs)
     if kind is Kind.COPY and first is args[-1] and len(args) == 2:
@@ -200,7 +203,9 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if target is not None:  # a copy, as from any other device
         moved = func(value_of(first, _CPU if target == "cpu" else None), *args[1:], **kwargs)
         return moved.clone() if moved.is_cpu or first._reference.weight.live is not None else moved
-    may_be_view = kind in (Kind.VIEW, Kind.INDEX, Kind.MOVE)
+    may_be_view = (
+        operations.is_basic(args[1]) if kind is Kind.INDEX else kind in (Kind.VIEW, Kind.MOVE)
+    )
     if may_be_view and not any(isinstance(leaf, Tensor) for leaf in leaves):
         views = _views(func, args, kwargs)
         if views is not None:
@@ -360,8 +365,6 @@ def _replace(stand_in: StandIn, value: Tensor) -> None:
     else:
         _access(weight).write(weight, value)
     reshape(weight.placeholder, value)
-    if isinstance(stand_in, OffloadedTensor):
-        reshape(stand_in, value)
 
 
 def _require_parameter(stand_in: StandIn) -> None:

@@ -1,6 +1,8 @@
 """Checkpoints as the disk tier, and compressed ones, beside what transformers loads."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -182,3 +184,13 @@ def test_a_checkpoint_that_cannot_fill_the_model_is_refused(tiny, tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             offloaded_dispatch(layer.to("meta"), "cpu", checkpoint=file)
+
+
+def test_the_manuals_examples_run(tiny, tmp_path):
+    page = (Path(__file__).parents[3] / "docs/offload.md").read_text().replace('"cuda"', '"cpu"')
+    dispatching, loading, _ = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    source = tiny(layers=2)
+    for code, name in ((dispatching, "lm_head.weight"), (loading, "model.norm.weight")):
+        exec(code, {"model": load(source), "source": source, "ids": IDS, "folder": tmp_path})
+        saved, before = read_tensors(tmp_path), read_tensors(source)
+        assert [key for key in before if not torch.equal(saved[key], before[key])] == [name]

@@ -62,6 +62,7 @@ READS = {
     "convolution": lambda w: functional.conv1d(X[None], w[:4, :4, None]),
     "rows": lambda w: w[2:5, ::2].sum(0),
     "listed rows": lambda w: w[[4, 0]],
+    "listed mask": lambda w: w[[True, False] * 3],
     "mask": lambda w: w[w > 0],
     "diagonal": lambda w: w.data.diagonal().clone(),
     "bytes": lambda w: w.detach().view(torch.uint8)[3].clone(),
@@ -215,6 +216,8 @@ def test_a_parameter_that_was_kept_still_stands_for_its_weight(tier):
             block[0].weight.data[0] += 1
             assert torch.equal(weight, block[0].weight)
         assert_same(ours, plain)
+    early.data = X
+    assert early.shape == ours[0][0].weight.shape == X.shape
 
 
 @pytest.mark.parametrize("context", [offload.align_module_device, offload.disable_hf_hook])
