@@ -7,7 +7,7 @@ import torch
 from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 from torch import nn
 
-from workers.offload import foreign
+from workers.offload import foreign, packed
 from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import OffloadHook, hook_of
 from workers.offload.keeper import Keeper, kept_onloaded
@@ -82,6 +82,8 @@ def without_hooks(
             yield
     finally:
         for hook in hooks:
+            if packed.lift_offloading(hook.module):
+                hook.watch_lookups()
             hook.attach()
         for hook in hooks:
             for name, child in hook.module.named_children():

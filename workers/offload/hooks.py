@@ -166,7 +166,7 @@ class OffloadHook(ModelHook):
         if hook_of(self.module) is self:
             self._reclaim_forward()
             self.dispatch.forwards.hold_by_hand(self)
-        return _on_device(self.execution_device, args, kwargs)
+        return _on_device(self.dispatch.device, args, kwargs)
 
     def post_forward(self, module: nn.Module, output: Any) -> Any:
         self.dispatch.forwards.release_by_hand(self)
@@ -250,7 +250,7 @@ def _run(hook: OffloadHook, forward: Callable[..., Any], /, *args: Any, **kwargs
 
 
 def _before(hook: OffloadHook, args: Any, kwargs: Any) -> tuple[torch.device | None, Any, Any]:
-    device = hook.execution_device
+    device = hook.dispatch.device
     # Where the inputs came from, and so where the output goes.
     origin = find_device([args, kwargs]) if hook.is_root and device.type != "cpu" else None
     args, kwargs = _on_device(device, args, kwargs)

@@ -58,6 +58,7 @@ def offloaded_dispatch(
     # All checks come first, so that a refusal leaves an earlier dispatch intact.
     source = _source(checkpoint, roots)
     for root in roots.values():
+        packed.warn_of_a_part(root)
         if source is None:
             _refuse_valueless(root)
         else:

@@ -3,12 +3,15 @@
 Left alone, that library unpacks the whole model for good at its first forward.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+log = logging.getLogger("shardline")
 
 
 def is_packed(module: nn.Module) -> bool:
@@ -35,15 +38,27 @@ def keep_packed(model: nn.Module, is_dispatched: Callable[[nn.Module], object]) 
         hooks[handle.id] = partial(_unless, is_dispatched, hooks[handle.id])
 
 
-def lift_offloading(module: nn.Module) -> None:
-    """Unpacking a model also puts the library's own offloading on it, which ours replaces."""
+def warn_of_a_part(root: nn.Module) -> None:
+    """The library's hook is on the whole model, which a part of it cannot reach."""
+    modules = list(root.modules())
+    if any(map(is_packed, modules)) and not any("ct_decompress_hook" in vars(m) for m in modules):
+        log.warning(
+            "this %s has compressed layers. If it is a part of a model, dispatch the whole model: "
+            "compressed-tensors fails to unpack one that is partly offloaded",
+            type(root).__name__,
+        )
+
+
+def lift_offloading(module: nn.Module) -> bool:
+    """Remove the library's own offloading, which unpacking adds, and say if there was any."""
     cache: Any = module._parameters
     if not hasattr(cache, "offloaded_values"):
-        return
+        return False
     from compressed_tensors.offload.module import remove_module_offload
 
     on_disk = any(each is not None and each.is_meta for each in cache.offloaded_values.values())
     remove_module_offload(module, onload_tensors=on_disk)
+    return True
 
 
 def _unless(test: Callable[..., object], hook: Any, module: nn.Module, args: Any) -> Any:

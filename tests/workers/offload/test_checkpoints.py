@@ -15,6 +15,7 @@ from scripts.testbed.late_device import late_copier
 from workers import load_offloaded
 from workers.errors import InputError, SourceChanged
 from workers.offload import (
+    disable_hf_hook,
     get_offloaded_device,
     offloaded_dispatch,
     offloaded_state_dict,
@@ -96,6 +97,31 @@ def test_a_parent_that_reads_a_quantized_childs_weight_gets_it_dense(run, tiny):
         mlp.register_forward_hook(lambda mlp, *_: seen.append(mlp.up_proj.weight))
         model(IDS)
     assert torch.equal(*seen)
+
+
+@torch.no_grad()
+def test_an_export_that_unpacks_itself_in_a_context_is_offloaded_again(run, tiny, caplog):
+    out, _ = run(tiny(layers=1), data=None, method="rtn")
+    model = offloaded_dispatch(load(out), "cpu", "disk")
+    with disable_hf_hook(model):
+        expected = model(IDS).logits
+    assert torch.equal(model(IDS).logits, expected)
+    assert all(each.is_meta for each in model.parameters())
+    assert "dispatch the whole model" not in caplog.text
+    offloaded_dispatch(load(out).model, "cpu")
+    assert "dispatch the whole model" in caplog.text
+
+
+@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "FP8_BLOCK"])
+def test_some_rows_of_a_quantized_weight_are_read_and_changed(run, tiny, scheme):
+    source = tiny(layers=1, hidden_size=128, intermediate_size=256, head_dim=32)
+    out, _ = run(source, data=None, method="rtn", scheme=scheme, group_size=None)
+    weight = load_offloaded(out, "cpu").model.layers[0].mlp.up_proj.weight
+    whole = weight.clone()
+    assert torch.equal(weight[100:141], whole[100:141])
+    for each in (weight, whole):
+        each[127:130] += 1
+    assert torch.equal(weight, whole)
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,18 @@ def test_it_replaces_accelerates_dispatch():
     assert remove_dispatch(model).lm_head.weight is model.model.embed_tokens.weight
 
 
+@torch.no_grad()
+def test_accelerates_own_helpers_work_on_it():
+    plain = stack()
+    model = offloaded_dispatch(copy.deepcopy(plain), "cpu", "disk")
+    with accelerate.utils.align_module_device(model[1][0], "cpu"):
+        assert not model[1][0].weight.is_meta
+        for each in (model, plain):
+            each[1][0].weight.data.mul_(2)
+    assert is_offloaded(model)
+    torch.testing.assert_close(offloaded_state_dict(model), dict(plain.state_dict()))
+
+
 def test_each_stack_is_found():
     assert list(find_stacks(build("t5")[0])) == ["encoder.block", "decoder.block"]
 
