@@ -20,18 +20,16 @@ from workers.offload.placeholder import (
     OffloadedTensor,
     StandIn,
     Watched,
-    expose,
     follow,
     is_valueless,
     parameter_like,
     placeholder_for,
     value_of,
-    was_exposed,
     weight_of,
 )
 from workers.offload.prefetch import Prefetcher
 from workers.offload.sources import WeightSource
-from workers.offload.weight import Weight
+from workers.offload.weight import Weight, expose, was_exposed
 from workers.offload.weights_map import Key, Tier, WeightsMap
 from workers.runtime.tensor_info import TensorInfo
 

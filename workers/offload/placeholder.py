@@ -6,7 +6,6 @@ with the weight is another placeholder, so a write through it is stored too.
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from workers.offload import operations, routed
 from workers.offload.geometry import (
     meta_view,
-    row_bytes,
-    rows_under,
     shares_storage,
     start_of,
-    viewed,
 )
+from workers.offload.loan import Loan
 from workers.offload.operations import Kind
-from workers.offload.weight import Access, Reference, Weight
+from workers.offload.weight import Reference, Weight, expose
 from workers.runtime.tensor_info import TensorInfo
 
 _META = torch.device("meta")
@@ -113,14 +110,6 @@ class Watched(nn.Parameter):
         torch._C.TensorBase.data.__set__(self, value_of(value))  # type: ignore[attr-defined]
 
 
-def expose(live: Tensor) -> None:
-    vars(live)["_exposed"] = True
-
-
-def was_exposed(live: Tensor) -> bool:
-    return "_exposed" in vars(live)
-
-
 def placeholder_for(weight: Weight, like: Tensor) -> nn.Parameter:
     placeholder: Any = _made(Reference(weight), _empty(like), like.requires_grad)
     vars(placeholder).update(_attributes(like), _is_param=True)
@@ -172,7 +161,7 @@ def value_of(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """A real tensor, for reading only. If it must be loaded, that is to `device` or its own."""
     if not isinstance(tensor, StandIn):
         return tensor
-    return _Loan.of([tensor], device).real(tensor).detach()
+    return _real(tensor, _loan_for([tensor], device)).detach()
 
 
 def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -242,11 +231,11 @@ def _from_experts(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) 
     if not stand_ins or kind not in (Kind.LINEAR, Kind.INDEX, Kind.GROUPED):
         return None
     weight = stand_ins[0]._reference.weight
-    if not weight.routed or weight.live is not None or _access(weight).is_in_place(weight):
+    if not weight.routed or weight.live is not None or weight.stored.is_in_place(weight):
         return None
     if kind is Kind.LINEAR and args[0] is not stand_ins[0] and not args[0].numel():
         return func(*tree_map_only(StandIn, _blank, args), **kwargs)
-    stack = routed.Stack(_shape_of(stand_ins[0]), weight, _access(weight))
+    stack = routed.Stack(_shape_of(stand_ins[0]), weight, weight.stored)
     if len(stand_ins) > 1 or not stack.keeps_its_rows:
         return None
     if kind is Kind.INDEX and args[0] is stand_ins[0]:
@@ -256,52 +245,12 @@ def _from_experts(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) 
     return None
 
 
-@dataclass
-class _Loan:
-    """The values behind some stand-ins of one weight, for one operation."""
+def _loan_for(stand_ins: list[StandIn], device: torch.device | None = None) -> Loan:
+    return Loan(stand_ins[0]._reference.weight, list(map(_shape_of, stand_ins)), device)
 
-    weight: Weight
-    values: Tensor
-    rows: range | None = None
-    version: int = 0
 
-    @staticmethod
-    def of(stand_ins: list[StandIn], device: torch.device | None = None) -> "_Loan":
-        weight = stand_ins[0]._reference.weight
-        if weight.live is not None:
-            expose(weight.live)
-            return _Loan(weight, weight.live)
-        rows = rows_under(list(map(_shape_of, stand_ins)), TensorInfo.of(weight.placeholder))
-        values = _access(weight).read(weight, rows, device)
-        return _Loan(weight, values, rows, values._version)
-
-    @property
-    def is_live(self) -> bool:
-        return self.values is self.weight.live
-
-    @property
-    def skipped_bytes(self) -> int:
-        return 0 if self.rows is None else self.rows.start * row_bytes(TensorInfo.of(self.values))
-
-    def real(self, stand_in: StandIn) -> Tensor:
-        if not stand_in._reference.is_view:
-            return self.values
-        if not self.values.is_contiguous():  # it was assigned to while onloaded
-            self.values.data = self.values.data.contiguous()
-        values = self.values.data if self.is_live else self.values
-        return viewed(_shape_of(stand_in), values, self.skipped_bytes)
-
-    def give_back(self, compare: bool) -> None:
-        if self.is_live:
-            return
-        access = _access(self.weight)
-        changed = self.values._version != self.version
-        if changed or (compare and not access.is_stored(self.weight, self.values, self.rows)):
-            access.write(self.weight, self.values, self.rows)
-
-    def view_for(self, result: Tensor) -> Tensor:
-        start = start_of(result) - start_of(self.values) + self.skipped_bytes
-        return _made(Reference.for_views(self.weight), meta_view(result, start))
+def _real(stand_in: StandIn, loan: Loan) -> Tensor:
+    return loan.values_of(_shape_of(stand_in)) if stand_in._reference.is_view else loan.values
 
 
 def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -313,8 +262,8 @@ def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             by_weight.setdefault(tensor._reference.weight, []).append(tensor)
     if by_weight and any(map(is_valueless, tensors)):
         raise RuntimeError(_valueless_message(next(iter(by_weight))))
-    loans = {weight: _Loan.of(stand_ins) for weight, stand_ins in by_weight.items()}
-    reals = {id(s): loans[weight].real(s) for weight, each in by_weight.items() for s in each}
+    loans = {weight: _loan_for(stand_ins) for weight, stand_ins in by_weight.items()}
+    reals = {id(s): _real(s, loans[weight]) for weight, each in by_weight.items() for s in each}
     given = {id(reals[id(s)]): s for each in by_weight.values() for s in each}
     if operations.changes_shapes(func) and isinstance(args[0], StandIn):
         _require_parameter(args[0])
@@ -337,7 +286,9 @@ def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             return given[id(tensor)]
         if loan.is_live:
             return tensor
-        return loan.view_for(tensor) if _is_plain_view(tensor, loan.values) else tensor.clone()
+        if not _is_plain_view(tensor, loan.values):
+            return tensor.clone()
+        return _made(Reference.for_views(loan.weight), loan.view_of(tensor))
 
     return tree_map_only(Tensor, returned, result)
 
@@ -354,7 +305,7 @@ def _replace(stand_in: StandIn, value: Tensor) -> None:
     views = None if weight.views is None else weight.views()
     if views is not None:
         if weight.live is None:
-            views.target = _access(weight).copy_of(weight)
+            views.target = weight.stored.copy_of(weight)
         else:
             old = nn.Parameter(weight.live.detach().clone(), requires_grad=False)
             views.target = Weight(weight.key, old, None, live=old)
@@ -363,7 +314,7 @@ def _replace(stand_in: StandIn, value: Tensor) -> None:
     if weight.live is not None:
         weight.live.data = value.to(weight.live.device, copy=True)
     else:
-        _access(weight).write(weight, value)
+        weight.stored.write(weight, value)
     reshape(weight.placeholder, value)
 
 
@@ -429,10 +380,5 @@ def _attributes(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _OWN}
 
 
-def _access(weight: Weight) -> Access:
-    assert weight.access is not None, "a weight that has left its dispatch is live"
-    return weight.access
-
-
 def _device_of(weight: Weight) -> torch.device:
-    return _access(weight).device if weight.live is None else weight.live.device
+    return weight.stored.device if weight.live is None else weight.live.device

@@ -64,6 +64,11 @@ class Weight:
         return self.placeholder if self.live is None or self.lent else self.live
 
     @property
+    def stored(self) -> Access:
+        assert self.access is not None, "a weight that has left its dispatch is live"
+        return self.access
+
+    @property
     def is_held(self) -> bool:
         return any(owner.holds for owner, _ in self.owners)
 
@@ -93,3 +98,12 @@ class Reference:
             shared = Reference(weight, is_view=True)
             weight.views = weakref.ref(shared)
         return shared
+
+
+def expose(live: Tensor) -> None:
+    """Note that an onloaded weight may be changed in a way that leaves its version as it is."""
+    vars(live)["_exposed"] = True
+
+
+def was_exposed(live: Tensor) -> bool:
+    return "_exposed" in vars(live)
