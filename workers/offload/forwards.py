@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from workers.errors import some
 from workers.offload.hooks import OffloadHook, hook_of, offloaded_weights
 from workers.offload.keeper import kept_onloaded
+from workers.offload.lookup import Unpacking
 
 if TYPE_CHECKING:
     from workers.offload.dispatch import Dispatch
@@ -55,6 +57,12 @@ class Forwards:
         for each in call.by_hand:
             self.release_by_hand(each)
         self._dispatch.release(call.held)
+        packed = {h.name: h.parameters for h in call.held if isinstance(h.parameters, Unpacking)}
+        if changed := [name for name, each in packed.items() if each.was_written()]:
+            raise RuntimeError(
+                f"the unpacked weight of {some(changed)} was changed, which cannot be kept; change "
+                "its stored tensors, or load the model with load_offloaded"
+            )
 
     def borrow(self, hook: OffloadHook) -> bool:
         """Onload a module for the rest of the running forward, and say whether there is one."""

@@ -99,6 +99,22 @@ def test_a_parent_that_reads_a_quantized_childs_weight_gets_it_dense(run, tiny):
     assert torch.equal(*seen)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_an_unpacked_weight_raises(run, tiny, mode):
+    out, _ = run(tiny(layers=1), data=None, method="rtn")
+    model = offloaded_dispatch(AutoModelForCausalLM.from_pretrained(out), "cpu", "disk")
+
+    def erase(mlp, _):
+        mlp.up_proj.weight.data[0] = 0
+
+    with mode():
+        expected = model(IDS).logits
+        hook = model.model.layers[0].mlp.register_forward_pre_hook(erase)
+        with hook, pytest.raises(RuntimeError, match=r"weight of .*mlp\.up_proj was changed"):
+            model(IDS)
+        assert torch.equal(model(IDS).logits, expected)
+
+
 @torch.no_grad()
 def test_an_export_that_unpacks_itself_in_a_context_is_offloaded_again(run, tiny, caplog):
     out, _ = run(tiny(layers=1), data=None, method="rtn")
