@@ -21,6 +21,9 @@ _CHUNK = 1 << 18  # characters
 # `json.dump` writes a frame's empty cell as NaN, which ijson refuses.
 _NAN_FIELD = re.compile(r'":(?<![\\\s:,\[]":) ?NaN')  # after a quote that ends a key
 _INSIDE_NAN_FIELD = re.compile(r'([\\ :,\[]|"[: Na]*)\Z')  # where a chunk must not end
+# ijson's C parser can crash on an integer past Python's 4,300 digits. Escaping a digit changes no
+# string, and ends a number. A number may lie in two chunks, so each gets half of that limit.
+_MANY_DIGITS = re.compile(r"([0-9][0-9]{2148})([0-9])")  # a plain first digit is found faster
 
 
 class Document:
@@ -47,7 +50,8 @@ class Document:
                 raise too_long(str(self))
             if not _INSIDE_NAN_FIELD.search(self._chunk[-7:]):
                 break
-        return _NAN_FIELD.sub('":null', self._chunk).encode()
+        escaped = _MANY_DIGITS.sub(r"\1\\u003\2", self._chunk)
+        return _NAN_FIELD.sub('":null', escaped).encode()
 
     def records(self) -> Iterator[Record]:
         rows = (row for start in self._events for row in self._rows(*start))
@@ -58,8 +62,10 @@ class Document:
                 yield Record(row, where, self._path.parent)
         except (ijson.JSONError, RecursionError, UnicodeError) as error:
             cause = "nested too deeply" if isinstance(error, RecursionError) else str(error)
+            if "invalid char in json text" in cause and _MANY_DIGITS.search(self._chunk):
+                raise InputError(f"{self}: a number is too long") from None
             raise InputError(f"{self}: not valid JSON ({cause.splitlines()[0]})") from None
-        except (ArithmeticError, SystemError):  # from Decimal, and from int past 4,300 digits
+        except ArithmeticError:  # from Decimal, for an exponent
             raise InputError(f"{self}: a number is too long") from None
 
     def _children(self) -> Iterator[tuple[Any, Any]]:

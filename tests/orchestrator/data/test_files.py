@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -220,6 +221,20 @@ def test_a_document_is_read_alike_wherever_its_chunks_end(save, monkeypatch, str
     monkeypatch.setattr(json_rows, "_CHUNK", data.draw(strategies.integers(1, 50)))
     rows = [{"score": -1.5e-7, "text": each, "ok": None} for each in strings]
     assert texts(save("a.json", json.dumps({"n": 1.25e30, "data": rows}, indent=1))) == strings
+
+
+@pytest.mark.parametrize("chunk", [2200, 2600, 1 << 18])
+def test_ijson_is_never_given_an_integer_that_python_refuses(save, monkeypatch, chunk):
+    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+    document = json_rows.Document(save("a.json", '[{"n": %s}]' % ("9" * 4301)), None)
+    given = b"".join(iter(lambda: document.read(1), b""))
+    assert max(map(len, re.findall(rb"[0-9]+", given))) <= 4300
+    assert given.count(b"9") == 4301
+
+
+def test_a_text_of_many_digits_is_read_whole(save):
+    strings = ["pi: " + "3141592653" * 1000, "\x01" + "7" * 5000]
+    assert texts(save("a.json", json.dumps([{"text": each} for each in strings]))) == strings
 
 
 BROKEN = [
