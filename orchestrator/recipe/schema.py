@@ -260,6 +260,10 @@ class Recipe(Precision):
     _notes: tuple[str, ...] = PrivateAttr(())
     _optional_ignores: frozenset[str] = PrivateAttr(frozenset())
 
+    def __eq__(self, other: object) -> bool:
+        """Whichever tool's format they were read from."""
+        return isinstance(other, Recipe) and (vars(self), self.notes) == (vars(other), other.notes)
+
     @property
     def notes(self) -> tuple[str, ...]:
         """Warnings about how the recipe was interpreted."""
