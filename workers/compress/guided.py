@@ -24,6 +24,8 @@ ROW_BLOCKS = 32  # in a tile
 _SHRINKAGE = 2.0
 _DAMPING = 0.001
 _LEAST_WEIGHT = 0.05  # of a token, beside the median one
+_LARGEST_SHARE = 128  # of a token in the Hessian's trace, beside the median one
+_LONGEST_MOVE = 1.0  # of a row, beside the error that rounding alone would give it
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,19 @@ def tile_bounds(rows: int, height: int) -> list[tuple[int, int]]:
     return list(pairwise(rows * at // count for at in range(count + 1)))
 
 
-def token_weights(squares_T: Tensor) -> Tensor | None:
-    """What each token's input is multiplied by, given its `‖g‖²`. None if all of those are zero."""
+def token_weights(squares_T: Tensor, sizes_T: Tensor | None = None) -> Tensor | None:
+    """What each token's input is multiplied by, given `‖g‖²` and `‖x‖²`. None if all `g` are zero.
+
+    A token with massive activations would be nearly all of the Hessian. GPTQ would then wreck whole
+    rows to be exact for it, which holds for no other token that takes its place.
+    """
     reached = squares_T > 0
     if not reached.any():
         return None
-    return (squares_T / squares_T[reached].median() + _LEAST_WEIGHT).pow_(0.25).mul_(reached)
+    counts_T = (squares_T / squares_T[reached].median() + _LEAST_WEIGHT).sqrt_().mul_(reached)
+    if sizes_T is not None and (usual := (counts_T * sizes_T)[reached].median()) > 0:
+        counts_T.clamp_(max=_LARGEST_SHARE * usual / sizes_T)
+    return counts_T.sqrt_()
 
 
 def round_guided(
@@ -86,8 +95,8 @@ def round_guided(
             target, keep, hessian_Bnn, factors, settings, dtype, own, unbias, guided=True
         )
         heights = [each.shape[1] for each in targets]
-        for state, rounded in zip(active, part.dense().split(heights), strict=True):
-            state.settle(block, rounded)
+        for state, aim, rounded in zip(active, targets, part.dense().split(heights), strict=True):
+            state.settle(block, aim, rounded)
         parts.append(part)
         solved.append(rows)
     quantized = Quantized.stack_rows(parts).rows(torch.cat(solved).argsort())
@@ -111,12 +120,22 @@ class _Progress:
         within = torch.block_diag(*(unit_hh[each, each] for each in self.blocks))
         self._feedback_hh = torch.linalg.solve_triangular(within, unit_hh, upper=True, left=False)
         self._error_hn = w_nm.T[self.order]  # holds w until a row is rounded, then w - q
+        self._norm_h = self._error_hn.norm(dim=1)
+        self._missed_h = torch.zeros_like(self._norm_h)  # how far rounding was from its target
 
     def target(self, block: int) -> Tensor:
+        """The rows, moved to make up for the errors of earlier ones, but only so far.
+
+        A row that few tokens use seems free to take any error, which ruins it for other text.
+        """
         rows = self.blocks[block]
         earlier = slice(rows.start)
-        feedback = self._feedback_hh[earlier, rows]
-        return torch.addmm(self._error_hn[rows].T, self._error_hn[earlier].T, feedback)
+        move = self._error_hn[earlier].T @ self._feedback_hh[earlier, rows]
+        usual = self._missed_h[earlier].sum() / self._norm_h[earlier].sum()
+        room = _LONGEST_MOVE * usual * self._norm_h[rows] / move.norm(dim=0)
+        return torch.addcmul(self._error_hn[rows].T, move, room.nan_to_num_(0).clamp_(max=1))
 
-    def settle(self, block: int, rounded: Tensor) -> None:
-        self._error_hn[self.blocks[block]] -= rounded
+    def settle(self, block: int, target: Tensor, rounded: Tensor) -> None:
+        rows = self.blocks[block]
+        self._missed_h[rows] = (target.T - rounded).norm(dim=1)
+        self._error_hn[rows] -= rounded

@@ -97,6 +97,29 @@ def test_a_token_counts_by_the_root_of_its_gradients_size():
     assert token_weights(torch.zeros(3)) is None
 
 
+def test_a_token_with_massive_activations_counts_for_only_so_many_others():
+    sizes = torch.tensor([5e5, 100, 1, 1, 1, 1, 0])
+    shares = token_weights(torch.ones(7), sizes) ** 2 * sizes
+    torch.testing.assert_close(shares / shares[2], torch.tensor([128, 100, 1, 1, 1, 1, 0.0]))
+    assert token_weights(torch.ones(7), torch.zeros(7)).min() > 1
+
+
+@pytest.mark.parametrize("name", ["int3", "int4 asymmetric", "nvfp4"])
+def test_rows_that_one_token_alone_uses_are_not_ruined_for_all_others(name):
+    """Its gradient is large in one row and small in a few, which can then take that row's error."""
+    outputs = torch.eye(ROWS)
+    g = torch.zeros(ROWS)
+    g[0] = 10
+    g[1:4] = 0.1
+    outputs[:4] = 0
+    settings = SolverSettings(grid=GRIDS[name])
+    plain, guided = (
+        (solved(settings, tiles).quantized.dense() - WEIGHT).norm(dim=1).max()
+        for tiles in (None, [OutputTile(outputs + g.outer(g), 4096)])
+    )
+    assert guided < 2 * plain
+
+
 def test_nvfp4_scales_by_the_groups_hessians_beat_scales_chosen_beforehand():
     settings = SolverSettings(grid=NVFP4)
     local, beforehand = solved(settings), solved(replace(settings, search="mse"))

@@ -1,6 +1,7 @@
 """The sweep's results, against one backward through the whole model as transformers runs it."""
 
 import json
+import shutil
 from collections import defaultdict
 
 import pytest
@@ -20,7 +21,10 @@ SEED = 5
 
 
 def whole_backward(folder, rows, counted=None):
-    """By module: the gradient at its output and its input, with a row for each token."""
+    """By module: the gradient at its output and its input, with a row for each token.
+
+    For a module of experts, its output stands for the input.
+    """
     model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
     draws = torch.rand(sum(map(len, rows)), generator=torch.Generator().manual_seed(SEED))
     seen = defaultdict(list)
@@ -28,7 +32,7 @@ def whole_backward(folder, rows, counted=None):
     def keep(name):
         def hook(_, args, output):
             output.retain_grad()
-            seen[name].append((output, args[0]))
+            seen[name].append((output, output if name.endswith(".experts") else args[0]))
             return output.clone()
 
         return hook
@@ -93,7 +97,9 @@ def assert_matches(weights, tiles, gradients, inputs, counted=None):
             sharers = [other for other in tiles if torch.equal(inputs[other], inputs[name])]
             squares = sum(gradients[other].square().sum(1) for other in sharers)
         squares = squares if counted is None else squares * counted
-        wanted = (squares / squares[squares > 0].median() + 0.05) ** 0.25 * (squares > 0)
+        wanted = (squares / squares[squares > 0].median() + 0.05) ** 0.5 * (squares > 0)
+        sizes = inputs[name].detach().square().sum(1)
+        wanted = wanted.minimum(128 * (wanted * sizes)[squares > 0].median() / sizes) ** 0.5
         reached = squares > 1e-9 * squares.median()  # the first token's query is only noise
         torch.testing.assert_close(found[reached], wanted[reached], rtol=5e-3, atol=0, msg=name)
         assert counted is None or not found[~counted].any()
@@ -128,6 +134,25 @@ def test_experts_that_do_not_fit_give_the_same_and_load_as_often_for_any_micro_b
         assert_matches(weights, tiles, gradients, inputs)
         read.append(report["workers"][0]["source_bytes"]["local"])
     assert read[0] < 1.2 * read[1]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_token_with_massive_activations_is_held_back(swept, tiny, rows, family, tmp_path):
+    """Only that token has the first channel, which the first block's MLP then makes large."""
+    model = AutoModelForCausalLM.from_pretrained(tiny(family)).requires_grad_(False)
+    embedding = model.model.embed_tokens.weight
+    embedding[:, 0] = 0
+    embedding[rows[0][0], 0] = 0.1
+    block = model.model.layers[0]
+    block.self_attn.o_proj.weight[0] = 0
+    block.post_attention_layernorm.weight[0] = 1000
+    folder = shutil.copytree(tiny(family), tmp_path / "model")
+    model.save_pretrained(folder)
+    weights, tiles, _ = swept(folder)
+    _, gradients, inputs = whole_backward(folder, rows)
+    assert_matches(weights, tiles, gradients, inputs)
+    name = "model.layers.0.mlp." + ("experts" if family == "mixtral" else "down_proj")
+    assert weights[name][0] < 0.1 * weights[name].median()
 
 
 def test_masked_tokens_are_left_out(swept, tiny, rows):

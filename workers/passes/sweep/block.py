@@ -140,7 +140,7 @@ class SweptBlock:
             else:
                 total = experts.run(x, routing, meter)
             if meter is not None:
-                total = self._tapped(total, meter.experts_output(experts.bank.spec.name))
+                total = self._tapped(total, meter.experts_output(experts.bank.spec.name, total))
             return (total + routing.passed_on(x)).view(first_tensor((args, kwargs)).shape)
 
         answers: dict[nn.Module, Callable[..., Any]] = {

@@ -69,10 +69,10 @@ class _GuidanceMeter(Meter[Guidance | None]):
         self._tile_rows = tile_rows
         self._tunes = tunes
         self._experts = {spec.name for spec in plan.experts if plan.solvers[spec.name].is_gptq}
-        # `‖g‖²` of each token, by the first of the modules that have one input.
-        self._squares: dict[str, Tensor] = defaultdict(
-            partial(torch.zeros, sweep.tokens, device=context.device)
-        )
+        # `‖g‖²` and `‖x‖²` of each token, by the first of the modules that have one input.
+        zeros = partial(torch.zeros, sweep.tokens, device=context.device)
+        self._squares: dict[str, Tensor] = defaultdict(zeros)
+        self._sizes: dict[str, Tensor] = defaultdict(zeros)
         self._leaders: dict[str, str] = {}
         self._recent: list[tuple[Tensor, str]] = []
         self._tiles: dict[str, list[Hessian]] = {}
@@ -82,17 +82,23 @@ class _GuidanceMeter(Meter[Guidance | None]):
             earlier = (by for seen, by in self._recent if same_tensor(seen, x))
             self._leaders[name] = next(earlier, name)
             self._recent.append((x.detach(), self._leaders[name]))
+        places = self.masks.places
+        assert places is not None
+        if self._leaders[name] == name and is_by_token(x, *places.shape):
+            self._add(self._sizes[name], x.detach().reshape(1, places.numel(), -1))
         return partial(self._see, name)
 
-    def experts_output(self, name: str) -> See | None:
-        """Experts that are not `routed` each have a row for every token."""
+    def experts_output(self, name: str, output: Tensor) -> See | None:
+        """Massive activations inside an expert show in its output, which stands for its input.
+
+        Experts that are not `routed` each have a row for every token.
+        """
+        if name not in self._experts:
+            return None
         assert self.masks.places is not None
-        tokens = self.masks.places.numel()
-
-        def see(g: Tensor) -> None:
-            self._add_squares(name, _norms(g).square_().view(-1, tokens).sum(0))
-
-        return see if name in self._experts else None
+        shape = (-1, self.masks.places.numel(), output.shape[-1])
+        self._add(self._sizes[name], output.detach().reshape(shape))
+        return lambda g: self._add(self._squares[name], g.reshape(shape))
 
     def block_output(self) -> See | None:
         """Tuning measures its error there."""
@@ -104,7 +110,7 @@ class _GuidanceMeter(Meter[Guidance | None]):
             weights: dict[str, Stored] = {}
             for name, squares in self._squares.items():
                 require_finite_activations(squares, f"{name}'s gradient", self._dtype)
-                if (found := token_weights(squares)) is not None:
+                if (found := token_weights(squares, self._sizes.get(name))) is not None:
                     weights[name] = draft.add(found)
             weights |= {name: weights[by] for name, by in self._leaders.items() if by in weights}
             tiles = {
@@ -125,7 +131,8 @@ class _GuidanceMeter(Meter[Guidance | None]):
         with self._context.timeline.phase("statistics"):
             by_token = is_by_token(g, *places.shape)
             if by_token:
-                self._add_squares(name, _norms(g.reshape(places.numel(), -1)).square_())
+                total = self._squares[self._leaders.get(name, name)]
+                self._add(total, g.reshape(1, places.numel(), -1))
             g = real_tokens(g, counted if by_token else None)
             norms = _norms(g)[:, None]
             g = weighted(g, norms.rsqrt().where(norms > 0, 0))
@@ -135,14 +142,16 @@ class _GuidanceMeter(Meter[Guidance | None]):
             for tile, (start, stop) in zip(self._tiles[name], bounds, strict=True):
                 tile.add(g[:, start:stop])
 
-    def _add_squares(self, name: str, squares: Tensor) -> None:
+    def _add(self, total: Tensor, values: Tensor) -> None:
+        """Each token's sum of squares, of `values` as `[copies, tokens, width]`."""
+        squares = _norms(values).square_().sum(0)
         _, counted, places = self.masks
         assert places is not None
         places = places.flatten()
         if counted is not None:
             places = places[counted.flatten()]
             squares = squares[counted.flatten()]
-        self._squares[self._leaders.get(name, name)][places] += squares
+        total[places] += squares
 
 
 def _norms(rows: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Meter(ABC, Generic[Found]):
     ) -> See | None:
         return None
 
-    def experts_output(self, name: str) -> See | None:
+    def experts_output(self, name: str, output: Tensor) -> See | None:
         return None
 
     def block_output(self) -> See | None:
