@@ -1,4 +1,4 @@
-"""How much each token counts where no gradient says so."""
+"""How much each token counts, by the size of the residual stream there."""
 
 import torch
 from torch import Tensor
@@ -13,9 +13,29 @@ def importance(residual: Tensor, before_cut: bool) -> Tensor:
     massive activations is an attention sink, whose error shifts every token of its row alike. Later
     blocks cancel that shift, but not from behind a cut, so there it counts for the whole row.
     """
-    weights = residual.square().mean(-1, keepdim=True).add_(1e-6).rsqrt_()
+    weights = _inverse_size(residual)
     if not before_cut:
         return weights
-    usual = weights.log().mean(-2, keepdim=True).exp_()
+    usual = _usual(weights)
     raised = torch.minimum(weights * weights.shape[-2] ** 0.5, usual)
     return torch.where(weights * _MASSIVE < usual, raised, weights)
+
+
+def guided_limit(residual: Tensor, before_cut: bool) -> Tensor:
+    """The most that a guided weight may be: a massive token's `importance` over the usual one.
+
+    Such a token's drift is massive too. A projection that cancelled it would add the same to every
+    token that is like it once normalized, whatever that one's size.
+    """
+    weights = _inverse_size(residual)
+    usual = _usual(weights)
+    limit = importance(residual, before_cut) if before_cut else weights
+    return torch.where(weights * _MASSIVE < usual, limit / usual, torch.inf)
+
+
+def _inverse_size(residual: Tensor) -> Tensor:
+    return residual.square().mean(-1, keepdim=True).add_(1e-6).rsqrt_()
+
+
+def _usual(weights: Tensor) -> Tensor:
+    return weights.log().mean(-2, keepdim=True).exp_()

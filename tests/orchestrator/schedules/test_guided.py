@@ -7,6 +7,7 @@ from functools import wraps
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 from orchestrator import plan_job
@@ -15,6 +16,7 @@ from orchestrator.run.guidance import Guiding
 from scripts.readback import check_export, decode, load, read_tensors
 from scripts.tiny import token_rows
 from workers.errors import InputError, RunError
+from workers.passes.sequential import pairing
 from workers.passes.snapshots.saver import Saver
 from workers.passes.sweep.role import SweepPass
 
@@ -71,6 +73,31 @@ def test_both_work_with_other_steps_and_families(run, tiny, family, options):
     check_export(out, source, in_transformers=False)
     assert not [each for each in report["modules"] if each["fallback"]]
     assert not [each for each in report["notices"] if "gradient" in each]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_massive_tokens_drift_is_not_cancelled_as_if_it_were_any_other(
+    run, tiny, tmp_path, monkeypatch, family
+):
+    model = AutoModelForCausalLM.from_pretrained(tiny(family, layers=2)).requires_grad_(False)
+    model.model.embed_tokens.weight[3] *= 300
+    source = shutil.copytree(tiny(family, layers=2), tmp_path / "model")
+    model.save_pretrained(source)
+    rows = [[3, *(max(4, token) for token in row)] for row in token_rows([63] * 16)]
+
+    def drift():
+        out, _ = run(source, data=rows, samples=16, guided=True, scheme="W2A16")
+        states = (
+            each(torch.tensor(rows), output_hidden_states=True).hidden_states[1].detach()
+            for each in (model, load(out))
+        )
+        sizes = torch.sub(*states).norm(dim=-1)
+        return sizes[:, 0].mean(), sizes[:, 1:].mean()
+
+    massive, others = drift()
+    monkeypatch.setattr(pairing, "guided_limit", lambda x, _: x[..., :1] * 0 + torch.inf)
+    massive_unlimited, others_unlimited = drift()
+    assert massive > 1.15 * massive_unlimited and others < 1.02 * others_unlimited
 
 
 def test_tuned_weights_keep_their_pruning(run, tiny):

@@ -205,8 +205,7 @@ def test_an_attention_sink_is_rounded_more_exactly_before_a_cut(run, tiny, tmp_p
             each(torch.tensor([[3]]), output_hidden_states=True).hidden_states[1].detach()
             for each in (model, load(out))
         )
-        print(r := float(torch.sub(*states).norm()))
-        return r
+        return float(torch.sub(*states).norm())
 
     assert sinks_error(2) < 0.7 * sinks_error(1)
 

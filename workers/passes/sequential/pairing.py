@@ -16,7 +16,7 @@ from workers.passes.sequential.pair import MicroBatch
 from workers.passes.sequential.stages import Stage
 from workers.steps.block import BlockState
 from workers.steps.experts.tokens import DRIFT, Tokens, Variant, without_padding
-from workers.steps.importance import importance
+from workers.steps.importance import guided_limit, importance
 from workers.steps.statistics import Statistics
 
 
@@ -49,9 +49,11 @@ class PairedInput:
         drift = self.statistics.drift
         if drift is not None and original_x is not None and original_x.shape == x.shape:
             residual, gap = batch.residual(self._stage) or (None, None)
-            if residual is not None and weights is None:
-                weights = importance(residual, self._block.before_cut)
-                weights = real_tokens(weights.view(*x.shape[:-1], 1), mask)
+            if residual is not None:
+                by_size = importance if weights is None else guided_limit
+                found = by_size(residual, self._block.before_cut).view(*x.shape[:-1], 1)
+                found = real_tokens(found, mask)
+                weights = found if weights is None else weights.minimum(found)
             if drift.by_outputs:
                 partner = self._wanted(original_x, original_y, gap)
             else:
@@ -113,6 +115,7 @@ def paired_tokens(
     squares[routing.rows, routing.experts] = routing.weights.float().square()
     drift = pair[1].view(x.shape) / (stage.factor * squares.sum(1, True).clamp(min=1e-12))
     columns[DRIFT] = drift.bfloat16() if on_tensor_cores(x) else drift
-    if weights is None:
-        weights = importance(pair[0], batch.block.before_cut).view(-1)
+    by_size = importance if weights is None else guided_limit
+    found = by_size(pair[0], batch.block.before_cut).view(-1)
+    weights = found if weights is None else weights.minimum(found)
     return Tokens(columns, routings, weights, counted), shape
