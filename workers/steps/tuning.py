@@ -14,7 +14,7 @@ from workers.model.replay import BlockCall, first_tensor, overridden
 from workers.model.tokens import Masks, for_rows, is_by_token
 from workers.steps.block import BlockState
 from workers.steps.experts.tokens import Variant
-from workers.steps.importance import guided_limit, importance
+from workers.steps.importance import importance
 from workers.steps.solved import trainable
 
 _TARGET = "tuning target"
@@ -134,7 +134,7 @@ class BlockTuning:
         if weights is None or not is_by_token(gap, *weights.shape):
             weights = importance(target, block.before_cut)
         else:
-            weights = _spread(weights, gap).minimum(guided_limit(target, block.before_cut))
+            weights = _spread(weights, gap)
         if masks.counted is not None and is_by_token(gap, *masks.counted.shape):
             weights = weights * _spread(masks.counted, gap)
         slope = gap.mul_(weights)
