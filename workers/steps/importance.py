@@ -17,8 +17,7 @@ def importance(residual: Tensor, before_cut: bool) -> Tensor:
     if not before_cut:
         return weights
     usual = _usual(weights)
-    raised = torch.minimum(weights * weights.shape[-2] ** 0.5, usual)
-    return torch.where(weights * _MASSIVE < usual, raised, weights)
+    return torch.where(weights * _MASSIVE < usual, _for_whole_row(weights, usual), weights)
 
 
 def guided_limit(residual: Tensor, before_cut: bool) -> Tensor:
@@ -29,7 +28,7 @@ def guided_limit(residual: Tensor, before_cut: bool) -> Tensor:
     """
     weights = _inverse_size(residual)
     usual = _usual(weights)
-    limit = importance(residual, before_cut) if before_cut else weights
+    limit = _for_whole_row(weights, usual) if before_cut else weights
     return torch.where(weights * _MASSIVE < usual, limit / usual, torch.inf)
 
 
@@ -39,3 +38,7 @@ def _inverse_size(residual: Tensor) -> Tensor:
 
 def _usual(weights: Tensor) -> Tensor:
     return weights.log().mean(-2, keepdim=True).exp_()
+
+
+def _for_whole_row(weights: Tensor, usual: Tensor) -> Tensor:
+    return torch.minimum(weights * weights.shape[-2] ** 0.5, usual)

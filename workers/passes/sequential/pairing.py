@@ -50,10 +50,7 @@ class PairedInput:
         if drift is not None and original_x is not None and original_x.shape == x.shape:
             residual, gap = batch.residual(self._stage) or (None, None)
             if residual is not None:
-                by_size = importance if weights is None else guided_limit
-                found = by_size(residual, self._block.before_cut).view(*x.shape[:-1], 1)
-                found = real_tokens(found, mask)
-                weights = found if weights is None else weights.minimum(found)
+                weights = _token_weights(weights, residual, self._block.before_cut, x, mask)
             if drift.by_outputs:
                 partner = self._wanted(original_x, original_y, gap)
             else:
@@ -115,7 +112,14 @@ def paired_tokens(
     squares[routing.rows, routing.experts] = routing.weights.float().square()
     drift = pair[1].view(x.shape) / (stage.factor * squares.sum(1, True).clamp(min=1e-12))
     columns[DRIFT] = drift.bfloat16() if on_tensor_cores(x) else drift
-    by_size = importance if weights is None else guided_limit
-    found = by_size(pair[0], batch.block.before_cut).view(-1)
-    weights = found if weights is None else weights.minimum(found)
+    weights = _token_weights(weights, pair[0], batch.block.before_cut, x, None).view(-1)
     return Tokens(columns, routings, weights, counted), shape
+
+
+def _token_weights(
+    guided: Tensor | None, residual: Tensor, before_cut: bool, x: Tensor, mask: Tensor | None
+) -> Tensor:
+    """A column, for the rows of `x` that count, where the output joins the residual stream."""
+    by_size = importance if guided is None else guided_limit
+    found = real_tokens(by_size(residual, before_cut).view(*x.shape[:-1], 1), mask)
+    return found if guided is None else found.minimum(guided.view_as(found))
