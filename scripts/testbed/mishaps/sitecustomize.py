@@ -1,7 +1,7 @@
 """On the path of a test cluster's nodes: slows their workers, or makes one fail.
 
-The folder MISHAPS_FOLDER may hold `pause`, the seconds that each solve waits, and
-`failing`, the GPU on which every forward raises.
+The folder MISHAPS_FOLDER may hold `pause`, the seconds that each solve waits, `hold`, which keeps
+it waiting until the file is gone, and `failing`, the GPU on which every forward raises.
 """
 
 import os
@@ -23,6 +23,8 @@ def _read(name: str) -> str | None:
 def _troubled(self: Timeline, name: str) -> Any:
     if name == "solve":
         time.sleep(float(_read("pause") or 0))
+        while (_FOLDER / "hold").exists():
+            time.sleep(0.05)
     if name == "forward" and _read("failing") == os.environ.get("CUDA_VISIBLE_DEVICES", "none"):
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     return _PHASE(self, name)

@@ -49,9 +49,17 @@ def terminate(node):
         if "raylet" in process.name():
             process.terminate()
 
+def join():
+    # A worker that went on meanwhile would leave the new node no work.
+    (folder / "hold").touch()
+    node = bed.add()
+    time.sleep(2 * membership._POLL_S)
+    (folder / "hold").unlink()
+    steps[11] = lambda: terminate(node)
+
 with two_nodes() as bed:
     steps[1] = drain
-    steps[5] = lambda: steps.update({11: lambda node=bed.add(): terminate(node)})
+    steps[5] = join
     print(json.dumps(run(bed)))
 """
 GIVING_BACK = """
