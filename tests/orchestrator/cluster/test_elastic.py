@@ -39,27 +39,44 @@ def run(bed):
 
 Journal.commit = commit_and_step
 """
+# Each set of workers meets one event, at its first commit, and is held until it is replaced. So no
+# two events share a restart, and work is left for the last, however fast the machine is.
 LEAVING_AND_JOINING = """
-def drain():
+from orchestrator.cluster.elastic_pool import ElasticPool
+
+def until(is_seen):
+    while not is_seen():
+        time.sleep(0.05)
+
+def drain(cluster):
     client = ray._private.worker.global_worker.gcs_client
     assert client.drain_node(bed.second.node_id, 2, "spot", int(time.time() + 90) * 1000)[0]
+    until(lambda: bed.second.node_id in cluster.leaving)
 
-def terminate(node):
-    for process in bed.processes(node):
+def join(cluster):
+    bed.second = bed.add()
+    until(lambda: bed.second.node_id in [node.id for node in cluster.nodes])
+
+def terminate(cluster):
+    for process in bed.processes(bed.second):
         if "raylet" in process.name():
             process.terminate()
+    until(lambda: bed.second.node_id in cluster.leaving)
 
-def join():
-    # A worker that went on meanwhile would leave the new node no work.
-    (folder / "hold").touch()
-    node = bed.add()
-    time.sleep(2 * membership._POLL_S)
-    (folder / "hold").unlink()
-    steps[11] = lambda: terminate(node)
+events, launch = [drain, join, terminate], ElasticPool._launch
 
+def launch_and_plan(pool, placement):
+    def step():
+        (folder / "hold").touch()
+        events.pop(0)(pool._membership)
+
+    (folder / "hold").unlink(missing_ok=True)
+    launch(pool, placement)
+    if events:
+        steps[len(commits) + 1] = step
+
+ElasticPool._launch = launch_and_plan
 with two_nodes() as bed:
-    steps[1] = drain
-    steps[5] = join
     print(json.dumps(run(bed)))
 """
 GIVING_BACK = """
@@ -115,7 +132,7 @@ def report_of(process):
 def test_nodes_leave_with_notice_and_join_at_no_cost(scenario, run, tiny):
     model = tiny(layers=24)
     options = {"segments": 4, "max_restarts": 0}
-    report, _ = report_of(scenario(LEAVING_AND_JOINING, model, 0.12, workers=2, **options))
+    report, _ = report_of(scenario(LEAVING_AND_JOINING, model, 0.04, workers=2, **options))
     kinds = [change.partition(") ")[2].split()[:2] for change in report["worker_changes"]]
     assert kinds == [["is", "being"], ["has", "joined,"], ["is", "being"]]
     assert report["restarts"] == [] and len(report["workers"]) == 1
