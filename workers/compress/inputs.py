@@ -26,6 +26,15 @@ class InputGrid:
         return not self.dynamic or self.grid.scale_format == "e4m3"
 
     @property
+    def is_noise(self) -> bool:
+        """Whether it neither clips large values nor, like integers, flushes most small ones to 0.
+
+        Later stages cannot cancel such an error, and would only fit the calibration text by trying.
+        """
+        clips = self.grid.scale_format == "e8m0" or (self.is_observed and self.observer != "minmax")
+        return self.grid.kind == "float" and not clips
+
+    @property
     def needs(self) -> Needs:
         observed = self.is_observed
         return Needs(ranges=observed, histogram=observed and self.observer != "minmax")

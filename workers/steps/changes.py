@@ -30,14 +30,21 @@ class Changes:
             self._roundings[self._model.get_submodule(name)] = inputs
 
     @contextmanager
-    def applied(self, trained: Iterable[nn.Parameter] = ()) -> Iterator[None]:
-        """Within this the block runs as the compressed model's, and `trained` take gradients."""
+    def applied(
+        self, trained: Iterable[nn.Parameter] = (), with_noise: bool = False
+    ) -> Iterator[None]:
+        """Within this the block runs as the compressed model's, and `trained` take gradients.
+
+        Inputs whose rounding `is_noise` are rounded only `with_noise`.
+        """
         with ExitStack() as stack:
             stack.enter_context(swapped(self._values))
             for parameter in trained:
                 stack.callback(parameter.requires_grad_().requires_grad_, False)
-            for module in self._roundings:
-                stack.enter_context(module.register_forward_pre_hook(self._round, with_kwargs=True))
+            for module, rounding in self._roundings.items():
+                if with_noise or not rounding.inputs.is_noise:
+                    hook = module.register_forward_pre_hook(self._round, with_kwargs=True)
+                    stack.enter_context(hook)
             for context in self.contexts:
                 stack.enter_context(context())
             stack.callback(setattr, self, "_last", None)

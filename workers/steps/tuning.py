@@ -78,7 +78,7 @@ class BlockTuning:
         if self._training:
             number = self._training[step % len(self._training)]
             target = self._target(number)
-            with block.changes.applied(trained=parameters), differentiating(block.module):
+            with block.changes.applied(parameters, with_noise=True), differentiating(block.module):
                 output, masks = self._output("compressed", number)
                 _, slope = self._error(output.detach(), target, masks)
                 found = list(gradients_of([output], [slope.to(output.dtype)], list(parameters)))
@@ -95,7 +95,7 @@ class BlockTuning:
         total = torch.zeros((), device=self._block.device)
         for number in self._held_out:
             target = self._target(number)
-            with self._block.changes.applied():
+            with self._block.changes.applied(with_noise=True):
                 output, masks = self._output("compressed", number)
             total += self._error(output, target, masks)[0]
         return sum(self._block.group.all_gather(float(total)))

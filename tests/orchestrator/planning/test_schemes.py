@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from orchestrator import InputError, RunError, evaluate, verify
 from scripts.peer_layouts import MODEL, layout_of
 from scripts.readback import decode, distance, in_float32, load, logits, read_tensors
 from scripts.tiny import token_rows
+from workers.compress.inputs import Rounding
 from workers.steps.writer import BlockWriter
 
 PEER = json.loads(Path(__file__).with_name("peer_layouts.json").read_text())
@@ -133,6 +135,35 @@ def test_under_sequential_later_blocks_see_the_exports_own_activations(go, tiny,
     for name in (f"{ATTENTION}.o_proj", "model.layers.1.mlp.down_proj"):
         x = inputs_of(load(out), name, rows)
         assert read_tensors(out)[f"{name}.input_scale"].allclose((x.max() - x.min()) / 15, 1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_later_blocks_see_the_rounded_weights_but_not_the_noise_of_float_inputs(
+    go, tiny, rows, tmp_path, family
+):
+    source = tiny(family, layers=2)
+    out, _ = go(source, scheme="FP8")
+    (weights_only := tmp_path / "weights-only").mkdir()
+    shutil.copy(source / "config.json", weights_only)
+    save_file(decode(out), weights_only / "model.safetensors", {"format": "pt"})
+    name = f"{ATTENTION}.o_proj"
+    expected, original = (
+        inputs_of(load(m), name, rows).abs().max() for m in (weights_only, source)
+    )
+    largest = read_tensors(out)[f"{name}.input_scale"] * 448
+    assert largest.allclose(expected, 1e-5) and not largest.allclose(original, 1e-4)
+
+
+def test_tuning_trains_a_block_with_that_noise(go, tiny, monkeypatch):
+    rounded, round_inputs = [], Rounding.__call__
+
+    def recording(self, x):
+        rounded.append(x.requires_grad)
+        return round_inputs(self, x)
+
+    monkeypatch.setattr(Rounding, "__call__", recording)
+    go(tiny(layers=1), data=token_rows([32] * 16), scheme="NVFP4", tune=1, batch_tokens=64)
+    assert any(rounded)
 
 
 @pytest.mark.parametrize("observer", ["percentile", "mse"])

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -75,6 +76,18 @@ def test_activations_round_as_in_compressed_tensors(preset):
     static = {f"input_{name}": value for name, value in rounding.static.items()}
     module = SimpleNamespace(quantization_status=QuantizationStatus.FROZEN, **static)
     torch.testing.assert_close(rounding(x[None]), forward_quantize(module, x[None], "input", args))
+
+
+def test_only_floats_that_clip_nothing_count_as_noise():
+    presets = ["W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP8"]
+    grids = {
+        name: input_grid_of(preset_name_to_scheme(name, ["Linear"]).input_activations)
+        for name in presets
+    }
+    noisy = [name for name, grid in grids.items() if grid.is_noise]
+    assert noisy == ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4"]
+    observed = [name for name in noisy if not replace(grids[name], observer="mse").is_noise]
+    assert observed == ["FP8", "NVFP4"]
 
 
 @pytest.mark.parametrize("observer", ["minmax", "percentile", "mse"])

@@ -68,7 +68,7 @@ class ExpertExchange:
         up_leaf, down_leaf = self._bank.spec.leaves
         for at, expert in enumerate(batch.experts):
             for chunk in self.tokens.all_chunks(variant, expert):
-                if roundings:
+                if roundings and not roundings[up_leaf, expert].inputs.is_noise:
                     x = roundings[up_leaf, expert](self.tokens.read(variant, chunk))
                     inner = roundings[down_leaf, expert](math.inner(expert, x, up[at]))
                 else:
