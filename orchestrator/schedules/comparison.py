@@ -15,7 +15,7 @@ from orchestrator.planning.source import ModelSource
 from orchestrator.schedules.finite import require_finite
 from orchestrator.schedules.ring import run_ring
 from workers.errors import InputError, RunError
-from workers.model.input_rounding import input_schemes
+from workers.model.input_rounding import activation_schemes
 from workers.passes.evaluation import EvaluationPass
 
 _LARGEST_NLL = 700  # whose exponential is still a float
@@ -29,13 +29,13 @@ class Comparison:
             raise InputError("evaluation needs a row of at least two tokens")
         if not original.model.can_generate():
             raise InputError(f"{original.folder} has no language-model head to evaluate")
-        input_schemes(original.checkpoint)
+        activation_schemes(original.checkpoint)
 
     def admit(self, source: ModelSource) -> ModelInfo:
         """Refuse a checkpoint that is not a version of the original."""
         original = self._original
         candidate = ModelInfo(source, original.trust_remote_code).check()
-        input_schemes(candidate.checkpoint)
+        activation_schemes(candidate.checkpoint)
         for what, of in (
             ("blocks", lambda model_info: len(model_info.traits.blocks)),
             ("tokens", lambda model_info: model_info.model.config.get_text_config().vocab_size),

@@ -78,27 +78,35 @@ def see_expanded(attention: Any, see: See) -> RemovableHandle:
 
 
 def through_cache(attention: nn.Module, see: See) -> RemovableHandle:
-    """Pass the module's keys and values through `see`, after their rotation, as a cache would."""
+    """Pass the module's keys and values through `see`, after their rotation, as a cache would.
+
+    If the module is called with a real cache, that stores what `see` returns.
+    """
     names = list(inspect.signature(type(attention).forward).parameters)[1:]
     argument = "past_key_values" if "past_key_values" in names else "past_key_value"
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         at = names.index(argument) if argument in names else len(args)
         if at < len(args):
-            return (*args[:at], _Cache(see), *args[at + 1 :]), kwargs
-        return args, {**kwargs, argument: _Cache(see)}
+            return (*args[:at], _Cache(see, args[at]), *args[at + 1 :]), kwargs
+        return args, {**kwargs, argument: _Cache(see, kwargs.get(argument))}
 
     return attention.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 @dataclass(eq=False)
 class _Cache:
-    """The part of transformers' cache interface that attention calls. It stores nothing."""
+    """Stands before the `real` cache. Without one it stores nothing, and is always empty."""
 
     see: See
+    real: Any
 
-    def get_seq_length(self, *_: Any, **__: Any) -> int:
-        return 0
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("real"), name)
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self.see("k", keys), self.see("v", values)
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        return 0 if self.real is None else self.real.get_seq_length(*args, **kwargs)
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        seen = (self.see("k", keys), self.see("v", values))
+        return seen if self.real is None else self.real.update(*seen, *args, **kwargs)

@@ -162,8 +162,7 @@ class ExpertMath:
 
     def inner(self, expert: int, x: Tensor, up: Tensor, product: Product = linear) -> Tensor:
         """The input of the expert's down projection."""
-        bias = self.bias(self._spec.up)
-        projected = product(x, up, None if bias is None else bias[expert])
+        projected = self._project(self._spec.up, expert, x, up, product)
         if self._spec.up == "up_proj":
             return self._module.act_fn(projected)
         if hasattr(self._module, "_apply_gate"):
@@ -180,9 +179,17 @@ class ExpertMath:
         return bool(gap <= max(1e-4, 4 * torch.finfo(x.dtype).eps) * wanted.norm())
 
     def outer(self, expert: int, inner: Tensor, down: Tensor, product: Product = linear) -> Tensor:
-        bias = self.bias("down_proj")
-        output = product(inner, down, None if bias is None else bias[expert])
+        output = self._project("down_proj", expert, inner, down, product)
         return self._module.post_expert_norm(output) if self.is_normed else output
+
+    def _project(
+        self, leaf: str, expert: int, x: Tensor, weight: Tensor, product: Product
+    ) -> Tensor:
+        """One product, within the roundings that `round_activations` has given the module."""
+        bias = self.bias(leaf)
+        arguments = (x, weight, None if bias is None else bias[expert])
+        rounding = vars(self._module).get("activation_roundings", {}).get((leaf, expert))
+        return product(*arguments) if rounding is None else rounding(product, *arguments)
 
     def add_outputs(
         self,
@@ -205,6 +212,20 @@ class ExpertMath:
             if self.on_output is not None:
                 self.on_output(expert, output, routing.weights[span, None])
             total.index_add_(0, rows, (output * routing.weights[span, None]).to(total.dtype))
+
+
+def forward_by_expert(spec: ExpertsSpec, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """An experts module's forward by `ExpertMath`. Its stacks may lie on another device."""
+    x, routing = routing_of(spec, args, kwargs)
+    math = ExpertMath(spec, module)
+    total = routing.passed_on(x)
+    for expert, span in routing.spans(range(spec.count)):
+        up, down = (getattr(module, leaf)[expert].to(x.device) for leaf in spec.leaves)
+        up, down = (up.T, down.T) if spec.transposed else (up, down)
+        rows = routing.rows[span]
+        output = math.outer(expert, math.inner(expert, x[rows], up), down)
+        total.index_add_(0, rows, (output * routing.weights[span, None]).to(total.dtype))
+    return total.view((*args, *kwargs.values())[0].shape)
 
 
 def zero_output(*args: Any, **kwargs: Any) -> Tensor:

@@ -15,6 +15,7 @@ from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import find_experts
 from workers.model.float32 import float32_routing_biases, kept_in_float32
+from workers.model.input_rounding import round_activations
 from workers.model.layout import Layout
 from workers.model.lookahead import Lookahead
 from workers.model.replay import Activations, BlockCall, Replay, overridden
@@ -50,7 +51,8 @@ class LocalModel:
     """Loads blocks on demand, and at most `prefetch_depth` blocks or expert batches ahead.
 
     `experts_of` maps a module's number of experts to those that this worker owns. Unless it is
-    None, fused experts are taken out of their blocks and run in batches.
+    None, fused experts are taken out of their blocks and run in batches. With `as_served`, the
+    activations are rounded as the checkpoint's config says.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class LocalModel:
         experts_of: Callable[[int], range] | None = range,
         checkpoint: Checkpoint | None = None,
         prefetch_depth: int | None = None,
+        as_served: bool = False,
     ) -> None:
         self.spec = spec
         self.device = device
@@ -73,6 +76,8 @@ class LocalModel:
         self.layout = Layout(self.module, self.checkpoint)
         if device.type == "cpu" and experts_of is not None:  # else user code gets the blocks
             speed_up_linears(self.module)
+        if as_served:
+            round_activations(self.module, self.layout)
         self.names = spec.traits.blocks
         self.replay = Replay(self.module, self.names, device)
         self.blocks = self.replay.blocks

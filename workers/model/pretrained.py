@@ -18,7 +18,7 @@ from workers.errors import InputError, first_line, some
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import find_experts
 from workers.model.float32 import kept_in_float32
-from workers.model.input_rounding import round_inputs
+from workers.model.input_rounding import round_activations
 from workers.model.layout import Layout, Origin
 from workers.model.skeleton import build_skeleton, stand_in_notice
 from workers.offload import offloaded_dispatch
@@ -56,9 +56,8 @@ def load_offloaded(
     if module.can_generate() and (checkpoint.folder / "generation_config.json").exists():
         module.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
     source = _Pretrained(Layout(module, checkpoint), wanted or checkpoint.dtype)
-    round_inputs(module, source.layout, caches=False)
-    if (checkpoint.quantization or {}).get("kv_cache_scheme"):
-        log.warning("the key-value cache of %s is not quantized here, as it is when served", model)
+    for quantizer in round_activations(module, source.layout):
+        quantizer.read_scales()  # the model may outlive its dispatch, and its files
     return offloaded_dispatch(
         module, execution_device, offload_device, checkpoint=source, **options
     )

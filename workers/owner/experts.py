@@ -12,7 +12,7 @@ from workers.comm.group import Group
 from workers.context import WorkerContext
 from workers.model.expert_bank import ExpertBank
 from workers.model.expert_batch import ExpertBatch
-from workers.model.experts import ExpertMath, Routing, routing_of
+from workers.model.experts import Routing, forward_by_expert, routing_of
 from workers.model.lookahead import Lookahead
 from workers.model.replay import Stop, cloned, first_tensor
 from workers.owner.stacks import ExpertStacks
@@ -91,12 +91,11 @@ class StreamedExperts(ExpertBank):
 
     def _forward_of(self, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         hidden = first_tensor((args, kwargs))
-        is_whole = self.is_whole or module is not self.module
-        if is_whole and module.down_proj.device == hidden.device:
-            return type(module).forward(module, *args, **kwargs)
-        x, routing = routing_of(self.spec, args, kwargs)
-        total = self._from_host(module, x, routing) if is_whole else self._streamed(x, routing)
-        return total.view(hidden.shape)
+        if not self.is_whole and module is self.module:
+            return self._streamed(*routing_of(self.spec, args, kwargs)).view(hidden.shape)
+        if module.down_proj.device != hidden.device or hasattr(module, "activation_roundings"):
+            return forward_by_expert(self.spec, module, *args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
 
     def _streamed(self, x: Tensor, routing: Routing) -> Tensor:
         has_graph = x.requires_grad or routing.weights.requires_grad
@@ -105,16 +104,6 @@ class StreamedExperts(ExpertBank):
         total = routing.passed_on(x)
         for batch in self._loading(expert for expert, _ in routing.spans(self.owned)):
             self.math.add_outputs(total, x, routing, batch.experts, batch.up, batch.down)
-        return total
-
-    def _from_host(self, module: nn.Module, x: Tensor, routing: Routing) -> Tensor:
-        """With stacks that a user's function is working on, and that the device has no room for."""
-        math = ExpertMath(self.spec, module)
-        stacks = [self.stacks.as_matrices(getattr(module, leaf)) for leaf in self.spec.leaves]
-        total = routing.passed_on(x)
-        for expert, _ in routing.spans(self.owned):
-            up, down = (stack[expert : expert + 1].to(x.device) for stack in stacks)
-            math.add_outputs(total, x, routing, range(expert, expert + 1), up, down)
         return total
 
     def _loading(self, experts: Iterable[int]) -> Iterator[ExpertBatch]:

@@ -45,7 +45,7 @@ class OwnedModel(LocalModel):
         self.whole_experts: dict[int, dict[ExpertsSpec, dict[str, TensorInfo]]] = defaultdict(dict)
         self._scratch = scratch
         self._whole_bytes: dict[int, int] = {}  # of each block as it is in the source
-        options |= {"experts_of": None, "prefetch_depth": PREFETCHED}
+        options |= {"experts_of": None, "prefetch_depth": PREFETCHED, "as_served": True}
         super().__init__(spec, device, budget, scratch, *more, **options)
         vars(self.module)["get_parameter"] = self._parameter
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from workers.comm.group import Group
 from workers.context import WorkerContext
-from workers.model.input_rounding import round_inputs
 from workers.model.local import ModelSpec
 from workers.model.logits import logit_spans
 from workers.model.replay import Activations
@@ -42,9 +41,10 @@ class EvaluationPass(RingPass[None, Scores]):
         self._batches = batches
         self._logits_at_once = context.budget.logits_at_once(context.device)
         specs = {"original": original, "candidate": candidate}
-        self._models = {name: context.load(spec, share=2) for name, spec in specs.items()}
+        self._models = {
+            name: context.load(spec, share=2, as_served=True) for name, spec in specs.items()
+        }
         for model in self._models.values():
-            round_inputs(model.module, model.layout)
             model.replay.omits_mask = not model.spec.traits.needs_mask
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
