@@ -17,7 +17,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-COMMANDS = ("quantize", "plan", "eval", "verify", "doctor", "--help")
+COMMANDS = ("quantize", "plan", "eval", "verify", "push", "doctor", "--help", "--version")
 
 
 def find_code() -> Path:
@@ -86,7 +86,7 @@ def rejoined(arguments: list[str]) -> list[str]:
             continue
         is_in_flags = is_flag or any(each.startswith("--") for each in joined)
         joined.append(word)
-        is_open = ("=" in word or not is_flag) and (is_in_flags or command != "eval")
+        is_open = ("=" in word or not is_flag) and (is_in_flags or command not in ("eval", "push"))
     return [command, *joined]
 
 

@@ -39,13 +39,9 @@ class Progress:
         # rich would believe FORCE_COLOR, which job runners set for output that goes to a file.
         terminal = None if sys.stderr is not None and sys.stderr.isatty() else False
         self._console = Console(
-            stderr=True,
-            quiet=quiet,
-            force_terminal=terminal,
-            markup=False,
-            highlight=False,
-            emoji=False,
+            stderr=True, force_terminal=terminal, markup=False, highlight=False, emoji=False
         )
+        self._quiet = quiet
         self.notices: list[str] = []
         self._unlogged: list[str] = []
         self._log: LogFile | None = None
@@ -59,14 +55,19 @@ class Progress:
 
     def show(self, text: str) -> None:
         """Print what must stay out of the log, which is uploaded with the export."""
-        self._console.print(harmless(text, keep="\n\t"), soft_wrap=True)
+        if not self._quiet:
+            self._print(text)
 
     def notice(self, *messages: str) -> None:
-        """Warnings, which also go into the report."""
+        """Print warnings, even under `--quiet`, and keep them for the log and the report."""
         for message in map(redact, messages):
             if message not in self.notices:
                 self.notices.append(message)
-                self.say(f"warning: {message}")
+                self._print(f"warning: {message}")
+                self._record(f"warning: {message}")
+
+    def _print(self, text: str) -> None:
+        self._console.print(harmless(text, keep="\n\t"), soft_wrap=True)
 
     @contextmanager
     def log_to(self, path: Path) -> Iterator[None]:
@@ -96,7 +97,7 @@ class Progress:
         self._unlogged.clear()
         if (cause := self._log.append(text)) and not self._log_failed:
             self._log_failed = True
-            self.show(f"warning: cannot write the log {self._log.path}: {cause}")
+            self._print(f"warning: cannot write the log {self._log.path}: {cause}")
 
     @contextmanager
     def blocks(
@@ -106,8 +107,9 @@ class Progress:
         started = time.perf_counter()
         count = 0
         columns = (TextColumn(verb), BarColumn(), TextColumn("{task.description}"))
-        drawn = self._console.is_terminal and not self._console.is_dumb_terminal
-        with Bars(*columns, console=self._console, disable=not drawn) as bars:
+        console = self._console
+        drawn = console.is_terminal and not (console.is_dumb_terminal or self._quiet)
+        with Bars(*columns, console=console, disable=not drawn) as bars:
             bar = bars.add_task(f"block {done}/{total}", total=total, completed=done)
 
             def advance(detail: str = "") -> None:

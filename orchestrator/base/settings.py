@@ -1,8 +1,12 @@
-"""A job's settings, checked before anything heavy is imported."""
+"""A job's settings, which are both the Python keywords and the command's flags.
+
+They are checked before anything heavy is imported.
+"""
 
 import difflib
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,7 +26,29 @@ from orchestrator.base.redaction import redact
 from workers.errors import InputError
 from workers.runtime.sizes import parse_size
 
+MAX_THREADS = 1024
+MAX_WORKERS = 4096
+MAX_NODES = 512
+MAX_ROWS = 1 << 20
+MAX_TOKENS = 1 << 24  # in one row or one micro-batch
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "auto": None}
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Marks a setting that the command line offers, under its name with dashes.
+
+    Attributes:
+        help: The line that `--help` shows. A default that is not None is added to it.
+        value: What `--help` calls the flag's value. A flag without one is a switch.
+        switch: The switch's spelling, if that is not the setting's name.
+        repeats: Whether the flag may be given several times, for a list.
+    """
+
+    help: str
+    value: str | None = None
+    switch: str | None = None
+    repeats: bool = False
 
 
 def _dtype_name(value: Any) -> str | None:
@@ -66,12 +92,29 @@ def _repo_name(value: Any) -> str:
 
 
 RepoName = Annotated[str, BeforeValidator(_repo_name)]
+Threads = Annotated[int, Field(gt=0, le=MAX_THREADS)]
+Workers = Annotated[int, Field(gt=0, le=MAX_WORKERS)]
+Nodes = Annotated[int, Field(gt=0, le=MAX_NODES)]
+Rows = Annotated[int, Field(gt=0, le=MAX_ROWS)]
+Tokens = Annotated[int, Field(gt=0, le=MAX_TOKENS)]
 Count = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Address = Annotated[str | None, BeforeValidator(_address)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 Folder = Annotated[Path, BeforeValidator(_folder)]
 Place = Annotated[Path | BucketUrl, PlainValidator(lambda at: bucket_url(at) or _folder(at))]
+Device = Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_device_name)]
+OnOrOff = Annotated[Literal["on", "off"], BeforeValidator(_on_or_off)]
+GpuName = Annotated[str, BeforeValidator(_gpu_name)]
+Schedule = Literal["sequential", "pipeline"]
+HangTimeout = Annotated[
+    Annotated[Seconds, Field(ge=3)] | None, Flag("Until a silent worker is lost.", "SECONDS")
+]
+Data = Annotated[
+    Any,
+    Flag("A file, folder or glob, also in a bucket, or a Hub dataset.", "SOURCE", repeats=True),
+]
+Quiet = Annotated[bool, Flag("Print no progress. Warnings are still printed.")]
 DType = Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_dtype_name)]
 
 
@@ -103,66 +146,81 @@ class Settings(BaseModel):
 class Resources(Settings):
     """Where and with what a job runs."""
 
-    device: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_device_name)] = "auto"
-    workers: Count | None = None
-    threads: Count | None = None
-    address: Address = Field(default_factory=lambda: _address(os.environ.get("RAY_ADDRESS")))
-    wait: Seconds | None = None
-    hang_timeout: Annotated[Seconds, Field(ge=3)] | None = None
-    nccl: Annotated[Literal["on", "off"], BeforeValidator(_on_or_off)] = "on"
-    revision: str | None = None
-    device_memory: Size | None = None
-    host_memory: Size | None = None
-    scratch_dir: Folder | None = None
-    dtype: DType = None
-    trust_remote_code: bool = False
-    quiet: bool = False
+    device: Annotated[Device, Flag("cuda waits for GPUs.", "auto|cuda|cpu")] = "auto"
+    workers: Annotated[Workers | None, Flag("By default one per GPU, or else one.", "N")] = None
+    threads: Annotated[Threads | None, Flag("Per worker. By default its share.", "N")] = None
+    address: Annotated[
+        Address, Flag("A Ray cluster. By default RAY_ADDRESS.", "auto|HOST:PORT")
+    ] = Field(default_factory=lambda: _address(os.environ.get("RAY_ADDRESS")))
+    wait: Annotated[Seconds | None, Flag("For room on the cluster.", "SECONDS")] = None
+    hang_timeout: HangTimeout = None
+    nccl: Annotated[OnOrOff, Flag("off sends all tensors by gloo.", "on|off")] = "on"
+    revision: Annotated[str | None, Flag("Of a model on the Hub.", "NAME")] = None
+    device_memory: Annotated[Size | None, Flag("Budget per worker, as in 20GiB.", "SIZE")] = None
+    host_memory: Annotated[Size | None, Flag("Budget per worker; the rest spills.", "SIZE")] = None
+    scratch_dir: Annotated[Folder | None, Flag("Where activations spill.", "DIR")] = None
+    dtype: Annotated[DType, Flag("Compute type: float32, bfloat16 or float16.", "NAME")] = None
+    trust_remote_code: Annotated[bool, Flag("Run the model's own Python code.")] = False
+    quiet: Quiet = False
 
 
 class Sampling(Settings):
     """Which rows of the data are used."""
 
-    samples: Count = 512
-    seq_len: Count = 2048
-    shuffle: bool = True
-    seed: int = 0
-    batch_tokens: Count | None = None
-    column: str | None = None
-    pack: bool = False
-    assistant_only: bool = False
-    data_config: str | None = None
-    split: str | None = None
+    column: Annotated[str | None, Flag("The column that holds each row.", "NAME")] = None
+    data_config: Annotated[str | None, Flag("A Hub dataset's config.", "NAME")] = None
+    split: Annotated[str | None, Flag("A dataset's split.", "NAME")] = None
+    pack: Annotated[bool, Flag("Join short rows up to --seq-len.")] = False
+    assistant_only: Annotated[bool, Flag("Count only the answers' or masked tokens.")] = False
+    samples: Annotated[Rows, Flag("Rows to calibrate on.", "N")] = 512
+    seq_len: Annotated[Tokens, Flag("Tokens kept of each row.", "N")] = 2048
+    shuffle: Annotated[bool, Flag("Take the first rows.", switch="--no-shuffle")] = True
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63), Flag("For drawing rows.", "N")] = 0
+    batch_tokens: Annotated[Tokens | None, Flag("Tokens in a micro-batch.", "N")] = None
 
 
 class Watched(Resources):
     """Resources with the watchdog on by default: with no user code, a long silence is a hang."""
 
-    hang_timeout: Annotated[Seconds, Field(ge=3)] | None = 120
+    hang_timeout: HangTimeout = 120
 
 
 class Evaluation(Watched, Sampling):
     """The first rows of the data, so that two checkpoints are judged on the same text."""
 
-    samples: Count = 16
-    shuffle: bool = False
+    samples: Annotated[Rows, Flag("The first rows to use.", "N")] = 16
+    shuffle: Annotated[bool, Flag("Always so here.", switch="--no-shuffle")] = False
+    seed: int = 0
 
 
 class JobOptions(Watched, Sampling):
     """What `plan` and `quantize` both take."""
 
-    data: Any = None
-    schedule: Literal["sequential", "pipeline"] = "sequential"
-    segments: Count | None = None
-    eval_data: Any = None
-    eval_samples: Count = 16
-    max_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    push_to_hub: RepoName | None = None
-    max_blocks: Count | None = None
-    max_restarts: Annotated[int, Field(ge=0)] = 10
-    serve_tp: Count | None = None
-    serve_on: Annotated[str, BeforeValidator(_gpu_name)] | None = None
-    compress: bool = True
-    overwrite: bool = False
+    data: Data = None
+    schedule: Annotated[
+        Schedule, Flag("sequential loses least, and pipeline is faster.", "NAME")
+    ] = "sequential"
+    segments: Annotated[Count | None, Flag("Runs of blocks calibrated at once.", "N")] = None
+    eval_data: Annotated[Any, Flag("Measure the loss on these rows.", "SOURCE")] = None
+    eval_samples: Annotated[Rows, Flag("Rows of --eval-data.", "N")] = 16
+    max_kl: Annotated[
+        float | None,
+        Field(ge=0, allow_inf_nan=False),
+        Flag("Fail if the KL on --eval-data is higher.", "X"),
+    ] = None
+    push_to_hub: Annotated[
+        RepoName | None, Flag("Upload the export; a new repository is private.", "REPO")
+    ] = None
+    max_blocks: Annotated[Count | None, Flag("Stop after this many; a rerun goes on.", "N")] = None
+    max_restarts: Annotated[int, Field(ge=0), Flag("After lost workers.", "N")] = 10
+    serve_tp: Annotated[
+        Workers | None, Flag("Refuse unless it serves at this tensor-parallel size.", "N")
+    ] = None
+    serve_on: Annotated[
+        GpuName | None, Flag("Refuse unless vLLM loads it there, such as h100.", "GPU")
+    ] = None
+    compress: Annotated[bool, Flag("Store weights unpacked.", switch="--no-compress")] = True
+    overwrite: Annotated[bool, Flag("Replace DIR's export.")] = False
 
     @model_validator(mode="after")
     def _gate_has_data(self) -> Self:
@@ -172,24 +230,27 @@ class JobOptions(Watched, Sampling):
 
 
 class Job(JobOptions):
-    out: Place
+    out: Annotated[Place, Flag("A folder, or s3://, gs:// or az://.", "DIR")]
 
 
 class PushRequest(Settings):
     repo: RepoName
-    overwrite: bool = False
-    quiet: bool = False
+    overwrite: Annotated[bool, Flag("Replace REPO's model.")] = False
+    quiet: Quiet = False
 
 
 class PlanRequest(JobOptions):
     """A job to be planned, on the present cluster or on one that is described."""
 
-    out: Place | None = None
-    gpu: Annotated[str, BeforeValidator(lambda name: str(name).lower())] | None = None
-    nodes: Count | None = None
-    link: Size | None = None
-    disk: Size | None = None
-    download: Size | None = None
+    out: Annotated[Place | None, Flag("Check that the export fits there.", "DIR")] = None
+    gpu: Annotated[
+        Annotated[str, BeforeValidator(lambda name: str(name).lower())] | None,
+        Flag("Describe a cluster of these, such as h100.", "GPU"),
+    ] = None
+    nodes: Annotated[Nodes | None, Flag("Of that cluster. By default 8 workers each.", "N")] = None
+    link: Annotated[Size | None, Flag("Per second between nodes.", "SIZE")] = None
+    disk: Annotated[Size | None, Flag("Per second, of a node's disk.", "SIZE")] = None
+    download: Annotated[Size | None, Flag("Per second, to a node.", "SIZE")] = None
 
 
 def flags_as_settings(options: dict[str, Any]) -> dict[str, Any]:

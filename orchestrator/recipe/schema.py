@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.base.settings import Settings
+from orchestrator.base.settings import Flag, Settings
 from orchestrator.recipe.files import with_plain_keys
 from workers.errors import InputError
 
@@ -125,15 +125,17 @@ Arguments = Annotated[dict[str, Any], AfterValidator(with_plain_keys)]
 class Precision(Settings):
     """How some matrices are quantized. In a group, what is not set is as in the recipe."""
 
-    scheme: Scheme = "W4A16"
-    group_size: int | None = None
+    scheme: Annotated[Scheme, Flag("W8A8, FP8, NVFP4, MXFP4, none and more.", "NAME")] = "W4A16"
+    group_size: Annotated[
+        int | None, Flag("Columns that share a scale, by default 128; -1 for a whole row.", "N")
+    ] = None
     weights: Arguments | None = None
     input_activations: Arguments | None = None
     format: Annotated[str | None, Word] = None
-    observer: Observer = None
+    observer: Annotated[Observer, Flag("Of static scales.", "minmax|percentile|mse")] = None
     scale_search: Annotated[Literal["none", "mse", "weighted"] | None, Word] = None
     reorder: bool | None = None
-    ignore: Patterns = ()
+    ignore: Annotated[Patterns, Flag("Keep these layers dense.", "PATTERN", repeats=True)] = ()
 
     @property
     def quantizes(self) -> bool:
@@ -215,46 +217,83 @@ class Recipe(Precision):
     IGNORE_LISTS: ClassVar = ("ignore", "pruning_ignore", "smoothing_ignore")
 
     version: Literal[1] = 1
-    method: Method = "gptq"
+    method: Annotated[Method, Flag("rtn is plain rounding.", "gptq|awq|rtn")] = "gptq"
     damping: Damping = 0.01
     correction: bool = True
     negative_scales: bool = False
     max_fallbacks: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    guided: Annotated[bool | None, AfterValidator(_or_off)] = None
+    guided: Annotated[
+        bool | None,
+        AfterValidator(_or_off),
+        Flag("Round by the model's gradients.", switch="--guided/--no-guided"),
+    ] = None
     guided_tile: Annotated[int | None, Field(ge=16)] = None  # rows
     tune: Annotated[
-        Annotated[int, Field(ge=0), BeforeValidator(_steps)] | None, AfterValidator(_or_off)
+        Annotated[int, Field(ge=0, le=100_000), BeforeValidator(_steps)] | None,
+        AfterValidator(_or_off),
+        Flag("Train each block's rounding; for 2 and 3 bits.", "STEPS"),
     ] = None
 
     groups: Annotated[tuple[Group, ...] | None, _each(Group)] = None
-    target_bits: Annotated[float | None, Field(ge=2, le=16)] = None
+    target_bits: Annotated[
+        float | None,
+        Field(ge=2, le=16),
+        Flag("Choose each layer's bits; X counts scales too.", "X"),
+    ] = None
     bit_choices: Annotated[
         tuple[Annotated[int, Field(ge=2, le=8)], ...] | None,
         BeforeValidator(_listed),
         Field(min_length=1),
     ] = None
-    kv_cache: Annotated[Literal["fp8", "fp8_head"] | None, WordOrOff] = None
+    kv_cache: Annotated[
+        Literal["fp8", "fp8_head"] | None,
+        WordOrOff,
+        Flag("fp8_head has a scale per head.", "fp8|fp8_head"),
+    ] = None
     kv_observer: Observer = None
-    mtp: bool | None = None  # multi-token-prediction layers are quantized too
+    mtp: Annotated[
+        bool | None, Flag("Quantize multi-token prediction too.", switch="--mtp/--no-mtp")
+    ] = None
 
-    smoothing: Annotated[Literal["smoothquant", "awq"] | None, WordOrOff] = None
+    smoothing: Annotated[
+        Literal["smoothquant", "awq"] | None,
+        WordOrOff,
+        Flag("Before any method.", "smoothquant|awq"),
+    ] = None
     smoothing_strength: Annotated[float | None, Field(ge=0, le=1)] = None
     smoothing_steps: Annotated[int | None, Field(ge=2, le=1000)] = None
     duo_scaling: bool | Literal["both"] | None = None
     smoothing_mappings: Annotated[tuple[Mapping, ...] | None, _each(Mapping)] = None
     smoothing_ignore: Patterns | None = None
 
-    pruning: Annotated[Literal["sparsegpt", "wanda", "magnitude"] | None, Word] = None
-    sparsity: Annotated[float | str, BeforeValidator(_sparsity)] | None = None
+    pruning: Annotated[
+        Literal["sparsegpt", "wanda", "magnitude"] | None,
+        Word,
+        Flag("sparsegpt by default, wanda or magnitude.", "NAME"),
+    ] = None
+    sparsity: Annotated[
+        Annotated[float | str, BeforeValidator(_sparsity)] | None,
+        Flag("Prune first: a share such as 0.5, or 2:4.", "SHARE"),
+    ] = None
     pruning_targets: Patterns | None = None
     pruning_ignore: Patterns | None = None
     pruning_damping: Damping | None = None
-    sparse_format: Annotated[Literal["sparse-bitmask", "sparse-24-bitmask"] | None, WordOrOff] = (
-        None
-    )
+    sparse_format: Annotated[
+        Literal["sparse-bitmask", "sparse-24-bitmask"] | None,
+        WordOrOff,
+        Flag("sparse-bitmask or sparse-24-bitmask.", "NAME"),
+    ] = None
 
-    prune_experts: Annotated[float | None, BeforeValidator(_share)] = None
-    expert_score: Annotated[Literal["energy", "reap"] | None, Word] = None
+    prune_experts: Annotated[
+        float | None,
+        BeforeValidator(_share),
+        Flag("Drop each layer's least useful experts, as in 0.25.", "SHARE"),
+    ] = None
+    expert_score: Annotated[
+        Literal["energy", "reap"] | None,
+        Word,
+        Flag("To rank them: energy by default, or reap.", "NAME"),
+    ] = None
 
     earlier: tuple[Any, ...] | None = None  # the recipes that made the source, oldest first
     _notes: tuple[str, ...] = PrivateAttr(())

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -100,7 +101,8 @@ def test_bad_input_is_refused_before_any_compute(
     Path("taken").mkdir()
     Path("taken/notes.jsonl").write_text("mine")
     Path("typo.yaml").write_text("shceme: W8A16")
-    usual = ("--out", "out", "--data", rows_file, "--group-size", 32)
+    defaults = {"--out": "out", "--data": rows_file, "--group-size": 32}
+    usual = [word for pair in defaults.items() if pair[0] not in words.split() for word in pair]
     with Destination(tmp_path / "busy", False, []).claimed():
         before = files_under(tmp_path)
         status, _, said = shardline("quantize", *usual, *words.split())
@@ -155,6 +157,44 @@ def test_a_refusal_prints_a_command_that_runs(shardline, tiny, tmp_path, typed):
     assert (report["command"], report["recipe"]["group_size"]) == (command, 64)
     assert report["versions"]["shardline"] == version("shardline")
     assert report["versions"]["torch"] == torch.__version__
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--scheme W8A16 --scheme W4A16",
+        "--scheme=W8A16 --method rtn --scheme W4A16",
+        "--eval-data a.jsonl --eval-data b.jsonl",
+        "--guided --no-guided",
+        "--out second",
+    ],
+)
+def test_a_flag_with_one_value_is_refused_when_repeated(shardline, tiny, tmp_path, flags):
+    status, _, message = shardline("quantize", tiny(), "--out", tmp_path / "out", *flags.split())
+    assert status == 2 and re.match(f"error: {re.split('[ =]', flags)[0]} .*only once", message)
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_flags_that_take_lists_repeat(shardline, tiny):
+    ignored = ("--ignore", "re:.*o_proj", "--ignore", "re:.*down_proj")
+    _, printed, _ = shardline("plan", tiny(), "--group-size", 32, *ignored, "--json")
+    assert json.loads(printed)["matrices"] == 20
+
+
+def test_quiet_drops_progress_and_keeps_warnings(shardline, tiny, rows_file, tmp_path):
+    flags = ("--method", "rtn", "--group-size", 32, "--data", rows_file, "--quiet")
+    status, _, printed = shardline("quantize", tiny(), "--out", tmp_path / "out", *flags)
+    assert status == 0 and "warning: plain rounding does not use the calibration data" in printed
+    assert all(line.startswith("warning: ") for line in printed.splitlines())
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["threads", "workers", "nodes", "samples", "eval-samples", "seq-len", "batch-tokens", "tune"],
+)
+def test_a_number_past_its_limit_is_refused(shardline, flag):
+    status, _, message = shardline("plan", "./nowhere", f"--{flag}", 10**9)
+    assert status == 2 and f"{flag.replace('-', '_')}: input should be less than" in message
 
 
 def test_the_gate_exits_with_1(shardline, tiny, rows_file, tmp_path):

@@ -14,7 +14,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import drain_node
 
 from orchestrator import verify
-from scripts.submit import lost_with_the_job, rejoined
+from orchestrator.cli import app
+from scripts.submit import COMMANDS, lost_with_the_job, rejoined
 from scripts.testbed.gateway import gateway_to
 
 ROOT = Path(__file__).parents[3]
@@ -36,14 +37,12 @@ def test_rays_validator_takes_the_config(name):
 def test_the_kuberay_job_runs_a_command_that_parses(monkeypatch):
     from typer.testing import CliRunner
 
-    from orchestrator.cli import app
-
     job, calls = yaml.safe_load((CONFIGS / "rayjob.yaml").read_text()), []
-    monkeypatch.setattr("orchestrator.api.quantize", lambda **options: calls.append(options))
+    monkeypatch.setattr("orchestrator.api.quantize", lambda _, **options: calls.append(options))
     assert CliRunner().invoke(app, shlex.split(job["spec"]["entrypoint"])[2:]).exit_code == 0
     (group,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
     gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
-    assert (job["kind"], calls[0]["workers"]) == ("RayJob", group["replicas"] * int(gpus))
+    assert (job["kind"], int(calls[0]["workers"])) == ("RayJob", group["replicas"] * int(gpus))
 
 
 def test_no_config_leaves_out_what_its_cluster_needs_to_start():
@@ -73,6 +72,12 @@ def test_no_config_leaves_out_what_its_cluster_needs_to_start():
 )
 def test_values_with_spaces_survive_ray_submit(words):
     assert rejoined(shlex.split(" ".join(words))) == words == rejoined(words)
+
+
+def test_submit_passes_on_every_command():
+    assert {each.name for each in app.registered_commands} <= set(COMMANDS)
+    words = ["push", "exports/w4", "owner/name", "--overwrite"]
+    assert rejoined(words) == words
 
 
 def test_a_bucket_is_not_in_the_jobs_working_folder(tmp_path, monkeypatch):
