@@ -13,20 +13,22 @@ import json
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from scripts.testbed.warm import Forks
+from scripts.testbed.loopback import Nodes, two_nodes
+from scripts.testbed.warm import WarmProcess, warm_starts
+from scripts.tiny import save_tiny, token_rows
 
 ROOT = Path(__file__).parents[1]
 HANG_S = 5
@@ -101,10 +103,7 @@ def seeded(seed: int) -> Iterator[Fault]:
 
 
 class Trial:
-    def __init__(self, nodes: Any, forks: Forks, work: Path) -> None:
-        from scripts.tiny import save_tiny, token_rows  # each fork imports this file again
-
-        self._forks = forks
+    def __init__(self, nodes: Nodes, work: Path) -> None:
         self._nodes = nodes
         self._work = work
         self._serial = itertools.count()
@@ -139,9 +138,9 @@ class Trial:
             )
         return _compare(fault, _report(out), expected)
 
-    def _strike(self, fault: Fault, driver: BaseProcess) -> bool:
+    def _strike(self, fault: Fault, driver: WarmProcess) -> bool:
         while (fired := next((self._work / "trap").glob("fired-*"), None)) is None:
-            if not driver.is_alive():
+            if driver.poll() is not None:
                 return False
             time.sleep(0.02)
         if fault.blow == "stall":  # it stays in the trap, still sending heartbeats
@@ -152,7 +151,7 @@ class Trial:
         else:
             victims = [caught if fault.role == "worker" else self._second_worker()]
         if fault.victim == "node":
-            victims = self._second_node()
+            victims = self._nodes.processes(self._nodes.second)
         for victim in victims:
             with suppress(psutil.NoSuchProcess):
                 victim.send_signal(SIGNALS[fault.blow])
@@ -172,7 +171,7 @@ class Trial:
             sys.exit(f"the undisturbed run failed:\n{out.with_suffix('.log').read_text()}")
         return _report(out)
 
-    def _start(self, schedule: str, family: str, out: Path) -> BaseProcess:
+    def _start(self, schedule: str, family: str, out: Path) -> WarmProcess:
         self._nodes.wait_until_idle()
         flags = {
             "out": out,
@@ -188,19 +187,13 @@ class Trial:
         }
         words = [str(ROOT / "orchestrator/__main__.py"), "quantize", str(self._model(family))]
         words += [f"--{name}={value}" for name, value in flags.items()]
-        return self._forks.start(words, dict(os.environ), out.with_suffix(".log"))
-
-    def _second_node(self) -> list[psutil.Process]:
-        found = self._nodes.processes(self._nodes.second)
-        for pid in filter(None, [self._forks.stand_ins.get(each.pid) for each in found]):
-            with suppress(psutil.NoSuchProcess):
-                found.append(psutil.Process(pid))
-        return found
+        with out.with_suffix(".log").open("ab") as log:
+            return WarmProcess(words, os.environ, stdout=log, stderr=log)
 
     def _second_worker(self) -> psutil.Process:
         """Once it has sent its first heartbeat."""
         while True:
-            for process in self._second_node():
+            for process in self._nodes.processes(self._nodes.second):
                 with suppress(psutil.Error):
                     if "".join(process.cmdline()).startswith("ray::WorkerActor"):
                         time.sleep(1)
@@ -208,9 +201,10 @@ class Trial:
             time.sleep(0.05)
 
 
-def _status(driver: BaseProcess) -> int | None:
-    driver.join(300)
-    return driver.exitcode
+def _status(driver: WarmProcess) -> int | None:
+    with suppress(subprocess.TimeoutExpired):
+        driver.wait(300)
+    return driver.returncode
 
 
 def _report(out: Path) -> dict[str, Any]:
@@ -241,18 +235,13 @@ def main() -> None:
     parser.add_argument("--only", type=Fault.parse, nargs="+", help="faults, as they are printed")
     args = parser.parse_args()
     faults = args.only or list(itertools.islice(seeded(args.seed), args.skip, args.runs))
-    from scripts.testbed.loopback import two_nodes  # a fork must import Ray in its own environment
-
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cluster is ended
     lost = 0
     with tempfile.TemporaryDirectory(prefix="shardline-faults-") as name:
         (trap := Path(name) / "trap").mkdir()
         path = os.pathsep.join(map(str, (ROOT / "scripts/testbed/trap", ROOT)))
-        with (
-            two_nodes({"PYTHONPATH": path, "TRAP_FOLDER": str(trap)}) as nodes,
-            closing(Forks(Path(name) / "forks")) as forks,
-        ):
-            trial = Trial(nodes, forks, Path(name))
+        with warm_starts(), two_nodes({"PYTHONPATH": path, "TRAP_FOLDER": str(trap)}) as nodes:
+            trial = Trial(nodes, Path(name))
             for fault in faults:
                 started = time.monotonic()
                 right, how = trial.judge(fault)

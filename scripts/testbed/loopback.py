@@ -11,6 +11,7 @@ import psutil
 from ray.cluster_utils import Cluster
 
 from orchestrator.cluster.embedded import bare_nodes, on_loopback
+from scripts.testbed.warm import fork_of, warm_path
 
 _NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
 
@@ -36,6 +37,9 @@ class Nodes:
             with suppress(psutil.Error):
                 parent = psutil.Process(started.process.pid)
                 found += [parent, *parent.children(recursive=True)]
+        for fork in filter(None, [fork_of(process.pid) for process in found]):
+            with suppress(psutil.Error):
+                found.append(psutil.Process(fork))
         return found
 
     def replace_second(self) -> None:
@@ -65,4 +69,5 @@ def two_nodes(environment: dict[str, str] | None = None, **settings: Any) -> Ite
         os.mkdir(f"{folder}/ray")  # where Ray notes the address that `auto` stands for
         added = {"RAY_TMPDIR": folder, "RAY_enable_worker_prestart": "0", **(environment or {})}
         with mock.patch.dict(os.environ, added):
+            os.environ["PYTHONPATH"] = warm_path(os.environ["PYTHONPATH"])
             yield Nodes(folder, **settings)

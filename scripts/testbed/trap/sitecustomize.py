@@ -9,7 +9,6 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
-from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +31,3 @@ def _trapped(self: Timeline, name: str) -> Any:
 
 
 Timeline.phase = _trapped  # type: ignore[method-assign, assignment]
-
-if "".join(sys.orig_argv[1:2]).endswith("default_worker.py"):  # see warm.py
-    with Client(str(_FOLDER.with_name("forks"))) as link, suppress(EOFError):
-        link.send((os.getpid(), sys.orig_argv[1:], dict(os.environ)))
-        link.recv()
-    os._exit(0)
