@@ -7,12 +7,13 @@ from fnmatch import fnmatchcase
 
 from orchestrator.recipe import Recipe
 from workers.errors import InputError
+from workers.storage.patterns import name_pattern
 
 
 def matches(pattern: str, name: str) -> bool:
     """`re:` and a regular expression, or a name or glob that also covers all below it."""
     if pattern.startswith("re:"):
-        return re.match(pattern[3:], name) is not None
+        return name_pattern(pattern[3:]).matches(name)
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
@@ -25,7 +26,7 @@ class DeadPatterns:
 
     def add(self, setting: str, pattern: str, names: Collection[str]) -> None:
         """Refuse a pattern that matches none of the names, unless it may."""
-        words = re.sub(r"^re:|[^\w.]|^\.", "", pattern).strip(".")
+        words = re.sub(r"^re:|[^\w.]|^\.", "", pattern).strip(".")[:200]
         ending = [name for name in names if name.endswith(words)]
         near = ending[:3] or difflib.get_close_matches(words, set(names), 3, 0)
         problem = (

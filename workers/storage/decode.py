@@ -1,6 +1,5 @@
 """Quantized sources, seen as the dense checkpoints they stand for."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +18,7 @@ from workers.runtime.tensor_info import TensorInfo
 from workers.storage.encoded import Encoded, Part
 from workers.storage.headers import StoredTensor
 from workers.storage.interleaved import as_separate
+from workers.storage.patterns import name_pattern
 from workers.storage.scaled import EXPONENTS, FP4_PAIRS, FP8, Scaled
 
 T = TypeVar("T")
@@ -106,11 +106,11 @@ class TargetIndex(Generic[T]):
     def __init__(self, groups: list[tuple[list[str], T]]) -> None:
         self._by_target = {target: value for targets, value in groups for target in targets}
         patterns = sorted(target for target in self._by_target if target.startswith("re:"))
-        self._patterns = {pattern: re.compile(pattern[3:]) for pattern in patterns}
+        self._patterns = {pattern: name_pattern(pattern[3:]) for pattern in patterns}
 
     def find(self, *names: str) -> T | None:
         named = (name for name in names if name in self._by_target)
-        matched = (p for p, regex in self._patterns.items() for name in names if regex.match(name))
+        matched = (p for p, each in self._patterns.items() for name in names if each.matches(name))
         return self._by_target.get(next(named, None) or next(matched, "Linear"))
 
 
