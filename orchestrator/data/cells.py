@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from orchestrator.data.limits import MAX_DEPTH, excess_of
+
 _SPACED_NUMBERS = re.compile(r"\[?(?:\d{1,18}\b|[\s,])*+\]?")
 _LONGEST_LITERAL = 4 << 20  # Python's parser needs a hundred times a text's size in memory
 
@@ -19,7 +21,9 @@ def parse_cell(value: Any) -> Any:
     if not text.startswith(("[", "{")):
         return value if text else None
     try:
-        return json.loads(text, strict=False)
+        parsed = json.loads(text, strict=False)
+        may_be_deep = text.count("[") + text.count("{") > MAX_DEPTH
+        return value if may_be_deep and excess_of(parsed) else parsed
     except (ValueError, RecursionError):
         if len(text) > _LONGEST_LITERAL:
             return value

@@ -12,9 +12,7 @@ from orchestrator.base.settings import Sampling
 from orchestrator.data.chat.turns import shortened
 from orchestrator.data.forms import Row, read_row
 from orchestrator.data.records import Piece, Reader, Request
-from workers.errors import InputError
 
-_MAX_EMPTY = 1_000_000  # consecutive rows, from a source that may never end
 _MAX_VISITS = 4096  # pieces; in a file of very long lines, most hold no row's start
 _CHARACTERS_PER_TOKEN = 8  # twice the usual, as too many rows cost little and too few do
 
@@ -104,13 +102,10 @@ class Draw:
                 yield row
 
     def _usable(self, piece: Piece) -> Iterator[Row]:
-        empty = 0
         for record in piece():
             if (row := read_row(record, self.request)) is not None:
-                empty = 0
+                self.request.budget.count_usable(row.size)
                 yield row
-                continue
-            self.skipped += 1
-            empty += 1
-            if self.reader.endless and empty >= _MAX_EMPTY:
-                raise InputError(f"{record.where}: the last {empty:,} rows were all empty")
+            else:
+                self.skipped += 1
+                self.request.budget.count_empty(record.where)

@@ -46,6 +46,12 @@ class RowEncoder:
         self._trust = trust_remote_code
         self._day = day
 
+    def close(self) -> None:
+        """End the templates' processes. A later row starts them again."""
+        for name in ("_template", "_image_template"):
+            if template := vars(self).pop(name, None):
+                template.close()
+
     def encode(self, row: Row, length: int, masked: bool) -> Encoded:
         """At least `length` tokens are right. If `masked`, with the row's mask or its answers'."""
         answers = masked and row.mask is None

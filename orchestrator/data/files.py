@@ -1,15 +1,17 @@
 """Telling a file's format, and handing it to that format's reader."""
 
+import codecs
 import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from orchestrator.data import columnar, json_rows, tables, text
 from orchestrator.data.forms import has_content
-from orchestrator.data.records import MAX_PIECES, SPREAD, Piece, Reader, Record, Request
+from orchestrator.data.records import MAX_PIECES, SPREAD, WHOLE, Piece, Reader, Record, Request
 from workers.errors import InputError
 
 WHOLE_BYTES = 512 << 20  # up to this, a draw reads everything
@@ -22,6 +24,7 @@ FORMATS = {  # by suffix
 }
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _EXPANSION = 4  # what compressed text is taken to grow by
+_WHOLE_ROWS = 1_000_000  # that a draw reads even of the smallest file
 _SMALLEST_WINDOW = 16 << 10  # bytes, in a piece of a large file
 _SNIFFED = 4 << 20  # characters of a line that are read to tell the format
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -44,7 +47,10 @@ def read_files(paths: list[Path], request: Request) -> Reader:
 
     total = sum(map(_text_bytes, paths))
     if total <= WHOLE_BYTES:
-        return Reader(records)
+        # A small compressed file can hold billions of rows, though no real row is under 8 bytes.
+        is_plain = total == (stored := sum(path.stat().st_size for path in paths))
+        rows = WHOLE.rows if is_plain else max(_WHOLE_ROWS, stored // 8)
+        return Reader(records, replace(WHOLE, rows=rows))
     window = max(_SMALLEST_WINDOW, total // MAX_PIECES)
     pieces = (piece for path in paths for piece in _pieces(path, request, window))
     return Reader(records, SPREAD, pieces)
@@ -57,53 +63,68 @@ def _text_bytes(path: Path) -> int:
 
 def _records(path: Path, request: Request) -> Iterator[Record]:
     kind = _format(path, request)
+    request.budget.empty_rows = 0  # each of a folder's spreadsheets may end in empty rows
     if kind in ("parquet", "arrow"):
-        return columnar.read(path, kind, request.column)
+        return columnar.read(path, kind, request)
+    encoding = _encoding(path, request)
+    if encoding == text.WINDOWS_1252 and not request.encoding:
+        if kind in ("json", "jsonl"):  # JSON is Unicode by its standard
+            encoding = "utf-8"
+        else:
+            request.notice("not UTF-8, so it was read as Windows-1252")
     if kind == "json":
-        return json_rows.Document(path, request.column).records()
-    # JSON is Unicode by its standard; what Excel and Notepad save need not be.
-    encoding = text.encoding_of(path, cp1252=kind != "jsonl")
-    if encoding == "cp1252":
-        request.notice("not UTF-8, so it was read as Windows-1252")
+        return json_rows.Document(path, encoding, request).records()
     if kind == "table":
         return tables.read_table(path, encoding, request)
-    lines = enumerate(text.read_lines(path, encoding), 1)
-    return _by_line(path, kind, ((f"{path}, line {number}", line) for number, line in lines))
+    lines = enumerate(text.read_lines(path, encoding, request.budget), 1)
+    name = str(path)
+    return _by_line(path, kind, ((f"{name}, line {at}", line) for at, line in lines), request)
 
 
-def _by_line(path: Path, kind: str, lines: Iterable[tuple[text.Where, str]]) -> Iterator[Record]:
+def _encoding(path: Path, request: Request) -> str:
+    request.applied.add("encoding")
+    return codecs.lookup(request.encoding or text.encoding_of(path)).name
+
+
+def _by_line(
+    path: Path, kind: str, lines: Iterable[tuple[text.Where, str]], request: Request
+) -> Iterator[Record]:
+    folder = path.parent
     for where, line in lines:
+        if not line or line.isspace():
+            request.budget.count_empty(where)
+            continue
         try:
-            if line.strip():
-                value = json.loads(line) if kind == "jsonl" else line.rstrip("\n")
-                yield Record(value, where, path.parent)
+            value = json.loads(line) if kind == "jsonl" else line.rstrip("\n")
         except (ValueError, RecursionError) as error:
+            cause = "nested too deeply" if isinstance(error, RecursionError) else error
             raise InputError(
-                f"{where}: not valid JSON ({getattr(error, 'msg', error)}); each line must be a "
+                f"{where}: not valid JSON ({getattr(cause, 'msg', cause)}); each line must be a "
                 'row such as {"text": "..."}'
             ) from None
+        yield Record(value, where, folder)
 
 
 def _pieces(path: Path, request: Request, window: int) -> list[Piece]:
     size = path.stat().st_size
     kind = _format(path, request) if size > window and not text.is_compressed(path) else None
     if kind == "parquet":
-        return columnar.parquet_pieces(path, request.column)
-    if kind not in ("jsonl", "text") or not _can_seek_lines(path, kind):
+        return columnar.parquet_pieces(path, request)
+    if kind not in ("jsonl", "text") or not _can_seek_lines(path, request):
         return [functools.partial(_records, path, request)]
     text.refuse_giant_lines(path)
 
     def read(start: int) -> Iterator[Record]:
-        return _by_line(path, kind, text.lines_between(path, start, start + window))
+        return _by_line(path, kind, text.lines_between(path, start, start + window), request)
 
     return [functools.partial(read, start) for start in range(0, size, window)]
 
 
-def _can_seek_lines(path: Path, kind: str) -> bool:
+def _can_seek_lines(path: Path, request: Request) -> bool:
     with text.open_bytes(path) as file:
         head = file.read(1 << 20)
     has_line_feeds = b"\n" in head or b"\r" not in head
-    return has_line_feeds and text.encoding_of(path, cp1252=kind == "text") == "utf_8"
+    return has_line_feeds and _encoding(path, request) in ("utf-8", "utf-8-sig")
 
 
 def _format(path: Path, request: Request) -> str:
@@ -121,10 +142,10 @@ def _format(path: Path, request: Request) -> str:
             return kind
     if named in ("parquet", "arrow"):
         return named
-    encoding = text.encoding_of(path, cp1252=True)
-    if start.count(0) > 2 and not encoding.startswith(("utf_16", "utf_32")):
+    encoding = _encoding(path, request)
+    if start.count(0) > 2 and not encoding.startswith(("utf-16", "utf-32")):
         raise InputError(f"{path} is not text; unpack an archive, or save a sheet as CSV")
-    lines = filter(str.strip, text.read_lines(path, encoding, _SNIFFED))
+    lines = filter(str.strip, text.read_lines(path, encoding, request.budget, _SNIFFED))
     first = next(lines, "")
     value = _parsed(first)
     is_ids = isinstance(value, list) and len(value) > 1 and set(map(type, value)) == {int}

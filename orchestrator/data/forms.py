@@ -10,18 +10,26 @@ from typing import Any
 
 from orchestrator.base.redaction import harmless
 from orchestrator.data.cells import as_text, is_missing, parse_cell, parse_ids
-from orchestrator.data.chat.turns import Message, is_nonempty, is_turn, read_turns
+from orchestrator.data.chat.turns import Message, has_known_role, is_nonempty, is_turn, read_turns
 from orchestrator.data.images import bytes_held, find_images
+from orchestrator.data.limits import MAX_LINE, excess_of, too_long
 from orchestrator.data.masks import MASKS, read_mask
 from orchestrator.data.records import Record, Request
-from orchestrator.data.text import MAX_LINE, Where, too_long
+from orchestrator.data.text import Where
 from workers.errors import InputError, some
 
 _CHATS = ("messages", "conversations", "conversation")
 CONTENT = ("input_ids", *_CHATS, "text", "instruction")  # of those that a row has, the first counts
 _INPUTS = ("input", "context")
-_OUTPUTS = ("output", "response")
-_OF_CHATS = ("tools", "functions", "system", "history", "function_call", *_INPUTS, *_OUTPUTS)
+_ANSWERS = (  # of those that a row has, the first counts
+    *("output", "response", "completion", "answer", "assistant", "reply", "chosen", "solution"),
+    *("target", "outputs", "responses", "completions", "answers", "targets"),
+)
+_LIKE_AN_ANSWER = re.compile(  # such as `gpt4_response`, but not `response_id`
+    r"(output|response|completion|answer|assistant|reply|solution|generat(ion|ed)|ground_truth)"
+    r"s?(_?(text|message|content|[ab]|\d+))?$"
+)
+_OF_CHATS = ("tools", "functions", "system", "history", "function_call", *_INPUTS, *_ANSWERS)
 _AUXILIARY = ("attention_mask", "image", "images", *MASKS, *_OF_CHATS)
 _NAMES_IDS = re.compile(r"(?:^|_)(?:ids|tokens)$")
 
@@ -39,6 +47,7 @@ class Row:
     source: int = 0  # its source's place in a mix
     mask: bytes | None = None  # the row's own, nonzero at the tokens that count
     revised: bool = False  # whether the first release read it otherwise
+    gained_turns: bool = False  # whether earlier releases dropped its answer, or printed its turns
 
     @property
     def size(self) -> int:
@@ -72,9 +81,13 @@ def has_content(value: Any, column: str | None) -> bool:
 def useful_columns(names: Collection[str], column: str | None) -> list[str]:
     """Those worth reading; all of them if none makes a row, so that the refusal lists them."""
     content = content_names(column)
-    if content.isdisjoint(map(normalize_name, names)):
+    plain = set(map(normalize_name, names))
+    # Beside an instruction, the answer may be in any column.
+    lacks_answer = not column and content & plain == {"instruction"} and plain.isdisjoint(_ANSWERS)
+    if lacks_answer or not content & plain:
         return list(names)
-    return [name for name in names if normalize_name(name) in {*content, *_AUXILIARY}]
+    useful = {*content, *_AUXILIARY, *filter(_LIKE_AN_ANSWER.search, plain)}
+    return [name for name in names if normalize_name(name) in useful]
 
 
 def unknown_columns(names: Iterable[Any], column: str | None, where: Where) -> InputError:
@@ -102,16 +115,41 @@ def read_row(record: Record, request: Request) -> Row | None:
     given = {name: each for name, each in columns.items() if not is_missing(each)}
     row = _token_ids(given, where) if "input_ids" in given else None
     if row is None:
-        row = _text_or_chat(given, record, request)
+        row = _text_or_chat(given, record, request) if given else None
         if row is not None and (mask := read_mask(given, None)) is not None:
             row = replace(row, mask=mask)
-    if row is None and columns and columns.keys().isdisjoint(CONTENT):
-        raise unknown_columns(value, None, where)
-    if row is not None and row.size > MAX_LINE and not row.images:
+    if row is None:
+        if columns and columns.keys().isdisjoint(CONTENT):
+            raise unknown_columns(value, None, where)
+        return None
+    if row.size > MAX_LINE and not row.images:
         raise too_long(where)
-    if row is not None and row.messages and _text(given, "text", where, strict=False).strip():
+    if row.messages and _text(given, "text", where, strict=False).strip():
         request.notice("its rows have both turns and text; the turns are used (see --column)")
+    if row.messages and not request.column and not _ends_with_answer(row.messages):
+        _refuse_unused_answer(columns, where)
     return row
+
+
+def _ends_with_answer(turns: list[Message]) -> bool:
+    return turns[-1]["role"].lower() in ("assistant", "model") and is_nonempty(turns[-1])
+
+
+def _refuse_unused_answer(columns: dict[str, Any], where: Where) -> None:
+    """Refuse a prompt with no answer if a column that is not read seems to hold one."""
+    if not columns.keys().isdisjoint(_ANSWERS):
+        return  # the data has a column for answers, and this row's is empty
+    prompt = next((name for name in _CHATS if columns.get(name) is not None), "instruction")
+    for name, value in columns.items():
+        if name in CONTENT or name in _AUXILIARY or is_missing(value):
+            continue
+        is_sentence = isinstance(value, str) and len(value.split(None, 4)) > 4
+        if _LIKE_AN_ANSWER.search(name) or (prompt == "instruction" and is_sentence):
+            shown = harmless(name[:40])
+            raise InputError(
+                f"{where}: the column {shown!r} may hold the answer to its {prompt}; use it with "
+                f"--column {prompt}+{shown}, or leave it out with --column {prompt}"
+            )
 
 
 def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict[str, Any]:
@@ -126,8 +164,9 @@ def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict
             raise InputError(f"{where}: has the columns {twins}; choose one with --column")
     if column is None or not columns:
         return columns
-    rest = {name: each for name, each in columns.items() if name not in CONTENT}
     name = normalize_name(column)
+    dropped = CONTENT if name == "instruction" else (*CONTENT, *_ANSWERS)
+    rest = {name: each for name, each in columns.items() if name not in dropped}
     try:
         if name in columns or "+" not in column:
             chosen = _look_up(columns, column)
@@ -137,9 +176,11 @@ def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict
         asked, answered = (_look_up(columns, each) for each in column.split("+", 1))
     except KeyError:
         raise unknown_columns(value, column, where) from None
-    if isinstance(asked, list) and isinstance(answered, list):
-        return rest | {"messages": asked + answered}
-    return rest | dict.fromkeys(_INPUTS + _OUTPUTS) | {"instruction": asked, "output": answered}
+    return (
+        rest
+        | dict.fromkeys(_INPUTS)
+        | {"instruction": "" if is_missing(asked) else asked, "output": answered}
+    )
 
 
 def _look_up(columns: dict[str, Any], column: str) -> Any:
@@ -178,14 +219,30 @@ def _text_or_chat(given: dict[str, Any], record: Record, request: Request) -> Ro
     images = find_images(given.get("images", given.get("image")), folder, where)
     turns = next(filter(None, (parse_cell(given[name]) for name in _CHATS if name in given)), None)
     text = "" if turns else _text(given, "text", where)
-    revised = "functions" in given
-    if not turns and not text.strip() and "instruction" in given:
-        turns = _history(given, request) + _instruction(given)
-        plain = all(isinstance(given.get(n, ""), str) for n in ("instruction", *_INPUTS, *_OUTPUTS))
-        revised = revised or not plain or "history" in given or "function_call" in given
-    if not turns:
+    if not turns and (text.strip() or "instruction" not in given):
         return Row(where, text=text, images=images) if text.strip() or images else None
-    messages = read_turns(turns, images, folder, where)
+    parts = [turns, *(given[name] for name in ("instruction", *_OF_CHATS) if name in given)]
+    if excess := excess_of(parts):
+        raise InputError(f"{where}: the conversation {excess}, which is the limit")
+    revised = "functions" in given
+    answer = next((given[name] for name in _ANSWERS if _cell_text(given.get(name))), None)
+    gained = answer is not None and (
+        bool(turns or _turns_in(answer) or _turns_in(given.get("instruction")))
+        or all(answer is not given.get(name) for name in ("output", "response"))
+    )
+    if turns:
+        messages = read_turns(turns, images, folder, where)
+    else:
+        messages = read_turns(_history(given, request) + _prompt(given), images, folder, where)
+        plain = all(isinstance(given.get(n, ""), str) for n in ("instruction", *_INPUTS, *_ANSWERS))
+        revised = revised or not plain or "history" in given or "function_call" in given
+    if turns and _ends_with_answer(messages):
+        gained = False
+        if isinstance(answer, str) and answer.strip() not in as_text(messages[-1]["content"]):
+            request.notice("its conversations end with an answer, so a column of answers is unused")
+    else:
+        answered = read_turns(_answer(answer, given.get("function_call")), images, folder, where)
+        messages = _followed_by(messages, answered)
     if not images and not any(map(is_nonempty, messages)):
         return None
     system = _text(given, "system", where, strict=False)
@@ -196,7 +253,9 @@ def _text_or_chat(given: dict[str, Any], record: Record, request: Request) -> Ro
     if not tools and isinstance(functions := parse_cell(given.get("functions")), list):
         tools = [{"type": "function", "function": parse_cell(each)} for each in functions]
     tools = tools and [parse_cell(each) for each in tools]
-    return Row(where, messages=messages, tools=tools, images=images, revised=revised)
+    return Row(
+        where, messages=messages, tools=tools, images=images, revised=revised, gained_turns=gained
+    )
 
 
 def _history(given: dict[str, Any], request: Request) -> list[Message]:
@@ -216,19 +275,55 @@ def _history(given: dict[str, Any], request: Request) -> list[Message]:
     return turns
 
 
-def _instruction(given: dict[str, Any]) -> list[Message]:
-    def first(*names: str) -> str:
-        values = (given.get(name, "") for name in names)
-        texts = (as_text(each) if isinstance(each, dict | list) else str(each) for each in values)
-        return next(filter(None, texts), "")
+def _turns_in(value: Any) -> list[Any]:
+    """Return the turns in a cell that holds one or a list of them, perhaps as JSON, or else []."""
+    parsed = parse_cell(value)
+    listed = list(parsed) if isinstance(parsed, list | tuple) else [parsed]
+    if not listed or not is_turn(listed[0]):
+        return []
+    # An answer in JSON may have fields named as a turn's by chance.
+    return listed if isinstance(value, list | tuple) or has_known_role(listed[0]) else []
 
-    prompt = "\n\n".join(filter(None, (first("instruction"), first(*_INPUTS))))
-    pairs = (("user", prompt), ("assistant", first(*_OUTPUTS)))
-    turns: list[Message] = [{"role": role, "content": text} for role, text in pairs if text]
-    if isinstance(call := parse_cell(given.get("function_call")), dict | list) and call:
-        answer = turns.pop() if first(*_OUTPUTS) else {"role": "assistant", "content": ""}
-        turns.append(answer | {"function_call": call})
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, str | int | float):
+        return str(value)
+    parsed = parse_cell(value)
+    return "" if isinstance(parsed, list | tuple) and not parsed else as_text(parsed)
+
+
+def _prompt(given: dict[str, Any]) -> list[Message]:
+    """Return the turns of `instruction` and its input, which share a turn if both are text."""
+    context = next((given[name] for name in _INPUTS if _cell_text(given.get(name))), None)
+    cells = [given["instruction"], context]
+    if not any(map(_turns_in, cells)):
+        cells = ["\n\n".join(filter(None, map(_cell_text, cells)))]
+    return [turn for cell in cells for turn in _as_turns(cell, "user")]
+
+
+def _answer(value: Any, function_call: Any) -> list[Message]:
+    turns = _as_turns(value, "assistant")
+    if isinstance(call := parse_cell(function_call), dict | list) and call:
+        last = turns.pop() if turns else {"role": "assistant", "content": ""}
+        turns.append({**last, "function_call": call})
     return turns
+
+
+def _as_turns(value: Any, role: str) -> list[Message]:
+    if turns := _turns_in(value):
+        return turns
+    return [{"role": role, "content": text}] if (text := _cell_text(value)) else []
+
+
+def _followed_by(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """Join turns. Preference datasets repeat the prompt at the start of each answer."""
+    if answer and prompt and prompt[-1]["role"] == "assistant" and not is_nonempty(prompt[-1]):
+        prompt = prompt[:-1]  # a placeholder for the answer
+    own = [turn for turn in answer if turn["role"] != "system"]
+    asked = [turn for turn in prompt if turn["role"] != "system"]
+    if asked and own[: len(asked)] == asked:
+        return answer if len(own) < len(answer) else prompt + own[len(asked) :]
+    return prompt + answer
 
 
 def _text(given: dict[str, Any], name: str, where: Where, strict: bool = True) -> str:

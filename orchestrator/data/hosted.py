@@ -40,7 +40,7 @@ def read_hosted(name: str | Path, request: Request) -> Reader:
     def records(at: int) -> Iterator[Record]:
         with _explained(name):
             if stream is None:
-                rows = _parquet(files[split][at], request.column)
+                rows = _parquet(files[split][at], request)
             else:
                 rows = enumerate(map(without_nulls, stream.shard(stream.num_shards, at)), 1)
             for number, row in rows:
@@ -58,12 +58,12 @@ def parse_name(text: str) -> tuple[str, str | None, str | None]:
     return found[1], found[2] and unquote(found[2]), found[3] or None
 
 
-def _parquet(address: str, column: str | None) -> Numbered:
+def _parquet(address: str, request: Request) -> Numbered:
     """`datasets` would read ahead on threads, which abort a process that ends before they do."""
     import fsspec
 
     with fsspec.open(address, expand=False) as file:
-        yield from parquet_rows(file, column)
+        yield from parquet_rows(file, request.name, request)
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from orchestrator.data.cells import parse_cell
 from orchestrator.data.text import Where
 from workers.errors import InputError
 
+MAX_PIXELS = 64 << 20  # a processor needs about 20 bytes for each
+
 
 def find_images(value: Any, folder: Path, where: Where) -> list[Any]:
     """Each as a path, as bytes or as it was given. None is opened yet."""
@@ -52,6 +54,8 @@ def open_image(image: Any, where: Where) -> Any:
         return image.convert("RGB")
     try:
         with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+            if opened.width * opened.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, the limit")
             return opened.convert("RGB")
-    except (OSError, AttributeError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, AttributeError, Image.DecompressionBombError) as error:
         raise InputError(f"{where}: cannot open the image: {error}") from None

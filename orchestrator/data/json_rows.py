@@ -11,8 +11,9 @@ import ijson
 
 from orchestrator.data.chat.turns import is_turn
 from orchestrator.data.forms import content_names, has_content, normalize_name, useful_columns
-from orchestrator.data.records import HELD_OUT, Record
-from orchestrator.data.text import MAX_LINE, encoding_of, read_lines, too_long
+from orchestrator.data.limits import MAX_LINE, too_long
+from orchestrator.data.records import HELD_OUT, Record, Request
+from orchestrator.data.text import read_lines
 from workers.errors import InputError
 
 _WRAPPERS = {"data", "rows", "records", "examples", "samples", "items", "texts", "train"}
@@ -27,10 +28,11 @@ _MANY_DIGITS = re.compile(r"([0-9][0-9]{2148})([0-9])")  # a plain first digit i
 
 
 class Document:
-    def __init__(self, path: Path, column: str | None) -> None:
+    def __init__(self, path: Path, encoding: str, request: Request) -> None:
         self._path = path
-        self._column = column
-        self._lines = filter(None, read_lines(path, encoding_of(path), _CHUNK))
+        self._column = request.column
+        self._budget = request.budget
+        self._lines = filter(None, read_lines(path, encoding, request.budget, _CHUNK))
         self._line = 1
         self._chunk = ""
         self._held = 0  # characters read for the row or column that is being built
@@ -100,6 +102,7 @@ class Document:
             if beside and name in HELD_OUT:
                 for _ in self._items():  # one at a time, as a split may be too large to hold
                     self._held = 0
+                    self._budget.count_empty(self)
             elif nested and name == "text" and name in content:
                 found = True  # this column needs no other, so it is streamed
                 yield from ({key: each} for each in self._items())
@@ -119,6 +122,8 @@ class Document:
             elif len(fields) < _MAX_FIELDS:
                 fields[key] = value
                 is_row = is_row or (name in content and not _is_column(value))
+            else:
+                self._budget.count_empty(self)
         if is_row or not (found or has_content(fields, self._column)):
             yield fields
         elif not found:

@@ -44,7 +44,7 @@ def read_object(data: Any, request: Request) -> Reader:
 
     if not indexed:
         in_memory = isinstance(data, Sized) and not is_a(data, *_STREAMS)
-        return Reader(records) if in_memory else Reader(records, STREAM, endless=True)
+        return Reader(records) if in_memory else Reader(records, STREAM)
     every = range(len(values))
     in_order = records if isinstance(values, Iterable) else functools.partial(records, every)
     if len(every) <= WHOLE_ROWS:
@@ -67,7 +67,7 @@ def _values(data: Any, request: Request) -> tuple[Any, bool]:
         rows = data.itertuples(index=False, name=None)
         return (dict(zip(data.columns, row, strict=True)) for row in rows), False
     if is_a(data, "pyarrow", "Table"):
-        return rows_of(data.to_batches()), False
+        return (row for _, row in rows_of(data.to_batches(), request)), False
     if isinstance(data, Mapping):
         return [data], False
     indexable = isinstance(data, Sized) and hasattr(data, "__getitem__")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from orchestrator.data.limits import ReadBudget
 from orchestrator.data.text import Where
 from workers.errors import InputError, some
 
@@ -46,7 +47,6 @@ class Reader:
     records: Piece  # all of them, in order
     limit: ReadLimit = WHOLE
     pieces: Iterable[Piece] | None = None  # to be read in any order
-    endless: bool = False  # a stream that may never end
 
 
 @dataclass
@@ -58,6 +58,8 @@ class Request:
     config: str | None = None
     split: str | None = None
     format: str | None = None
+    encoding: str | None = None
+    budget: ReadBudget = field(default_factory=ReadBudget)
     applied: set[str] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
 

@@ -76,6 +76,7 @@ def _request(source: Source, at: int, among: int, sampling: Sampling) -> Request
         config=source.config or sampling.data_config,
         split=source.split or sampling.split,
         format=source.format,
+        encoding=source.encoding,
     )
 
 
@@ -102,8 +103,9 @@ def _require_options_applied(
     sources: list[Source], requests: list[Request], sampling: Sampling
 ) -> None:
     """An option for all sources must mean something to one of them."""
-    shared = {"config": sampling.data_config, "split": sampling.split, "format": None}
-    for option, for_all in shared.items():
+    shared = {"config": sampling.data_config, "split": sampling.split}
+    for option in (*shared, "format", "encoding"):
+        for_all = shared.get(option)
         used = any(option in request.applied for request in requests)
         for source, request in zip(sources, requests, strict=True):
             own = getattr(source, option)

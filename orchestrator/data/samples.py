@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
@@ -58,6 +59,13 @@ class Samples:
             return self.inputs
         return [row | {COUNTED: mask} for row, mask in zip(self.inputs, self.masks, strict=True)]
 
+    def distinct(self) -> tuple[int, int, int]:
+        """Return the number of different rows, of their tokens, and of those that count."""
+        rows = {_digest([row]): row for row in self.with_masks()}.values()
+        tokens = sum(row["input_ids"].numel() for row in rows)
+        counted = tokens if self.masks is None else sum(int(row[COUNTED].sum()) for row in rows)
+        return len(rows), tokens, counted
+
     def counts(self) -> dict[str, Any]:
         rows = len(self.inputs)
         counts: dict[str, Any] = {"rows": rows, "tokens": self.tokens}
@@ -106,10 +114,12 @@ class Encoder:
         """Cut each row to `length` tokens. With packing, rows are first joined to fill it."""
         tally = _Tally([0] * selection.sources)
         usable = self._usable(selection, length, tally)
-        if selection.pack_into:
-            made = list(itertools.islice(self._packed(usable, length, tally), selection.pack_into))
-        else:
-            made = [_cut(encoded, length, tally) for _, encoded in usable]
+        with closing(self._rows):
+            if selection.pack_into:
+                packed = self._packed(usable, length, tally)
+                made = list(itertools.islice(packed, selection.pack_into))
+            else:
+                made = [_cut(encoded, length, tally) for _, encoded in usable]
         notices = [f"in {n} of {tally.seen} rows, {remark}" for remark, n in tally.remarks.items()]
         if 2 * tally.remarks[_REJECTED] > tally.seen:
             count = f"{tally.remarks[_REJECTED]} of {tally.seen} rows are rejected"
@@ -159,6 +169,8 @@ class Encoder:
             return [self._rows.encode(Row(row.where, "a picture", images=[image]), 0, False).inputs]
         except Rejected as error:
             raise InputError(f"{row.where}: {error}") from error
+        finally:
+            self._rows.close()
 
     def _usable(
         self, selection: Selection, length: int, tally: _Tally

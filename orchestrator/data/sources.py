@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,10 @@ from orchestrator.base.redaction import harmless, redact
 from orchestrator.data import buckets, folders, hosted
 from orchestrator.data.files import FORMATS, read_files, suffix_of
 from orchestrator.data.objects import is_dataset, read_object
-from orchestrator.data.records import STREAM, Reader, Request
+from orchestrator.data.records import STREAM, Reader, Record, Request
 from workers.errors import InputError
 
-_OPTIONS = ("weight", "column", "config", "split", "format")
+_OPTIONS = ("weight", "column", "config", "split", "format", "encoding")
 _LAST_OPTION = re.compile(r"(.+),\s*(\w+)=([^,]*)")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@(refs/(convert|pr)/)?[\w.-]+)?")
 _SLICE = re.compile(r"(.+)\[(\d*):(\d*)\]")
@@ -26,7 +26,17 @@ _SLICE = re.compile(r"(.+)\[(\d*):(\d*)\]")
 
 @dataclass(frozen=True)
 class Source:
-    """Data with options of its own. As text: `rows.csv,weight=3,column=body`."""
+    """Data with options of its own. As text: `rows.csv,weight=3,column=body`.
+
+    Args:
+        data: Anything that `quantize` takes as data.
+        weight: Its share of the rows in a mix, relative to the other sources' weights.
+        column: The column to read, as for `--column`.
+        config: The config of a dataset on the Hub.
+        split: The split to read, as for `--split`.
+        format: A suffix such as `txt` or `csv`, for files whose names do not give their format.
+        encoding: The encoding of its text files, by any name that Python knows, such as `cp1250`.
+    """
 
     data: Any
     weight: float = 1
@@ -34,12 +44,20 @@ class Source:
     config: str | None = None
     split: str | None = None
     format: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.weight, int | float) or not 0 < self.weight < math.inf:
             raise InputError(f"{self.name}: weight must be a number above 0, not {self.weight!r}")
         if self.format is not None and self.format not in FORMATS:
             raise InputError(f"{self.name}: format must be one of {', '.join(FORMATS)}")
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, TypeError, ValueError):
+            raise InputError(
+                f"{self.name}: unknown encoding {self.encoding!r}; examples are utf-8, cp1250, "
+                "shift_jis and gb18030"
+            ) from None
 
     @property
     def name(self) -> str:
@@ -90,7 +108,15 @@ def open_source(data: Any, request: Request) -> Reader:
     span = (int(sliced[2] or 0), int(sliced[3] or 1 << 62))
     whole = _open(data, request)
     limit = STREAM if whole.pieces else whole.limit
-    return Reader(lambda: itertools.islice(whole.records(), *span), limit, None, whole.endless)
+
+    def records() -> Iterator[Record]:
+        for at, record in enumerate(itertools.islice(whole.records(), span[1])):
+            if at >= span[0]:
+                yield record
+            else:  # the user asked to pass over it
+                request.budget.count_usable(0)
+
+    return Reader(records, limit)
 
 
 def _open(data: Any, request: Request) -> Reader:

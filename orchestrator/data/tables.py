@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.forms import content_names, normalize_name, unknown_columns
+from orchestrator.data.limits import MAX_LINE, too_long
 from orchestrator.data.records import Record, Request
-from orchestrator.data.text import MAX_LINE, read_lines
+from orchestrator.data.text import read_lines
 from workers.errors import InputError
 
 _HEADER_WITHIN = 100  # lines
@@ -21,11 +22,22 @@ _OPENS_WITH_SPEECH = re.compile(r'(?:^|\t)"[^"\t]+"[^"\t\n]')  # a quote that en
 def read_table(path: Path, encoding: str, request: Request) -> Iterator[Record]:
     # The limit is the whole process's, and refuses cells of more than 128 KiB unless raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    head = itertools.islice(read_lines(path, encoding), 2 * _HEADER_WITHIN)
+    head = itertools.islice(read_lines(path, encoding, request.budget), 2 * _HEADER_WITHIN)
     top, names, dialect = _find_header(path, [line[:_SAMPLE] for line in head], request.column)
-    lines = itertools.islice(read_lines(path, encoding), top, None)
-    reader = csv.reader(lines, strict=True, **dialect)
+    header = _plain(names)
+    folder = path.parent
     number = top + 1  # the line that the row starts on
+
+    def lines() -> Iterator[str]:
+        start = length = 0
+        for line in itertools.islice(read_lines(path, encoding, request.budget), top, None):
+            length = len(line) + (length if start == number else 0)
+            start = number
+            if length > MAX_LINE:  # cells in quotes can spread one row over any number of lines
+                raise too_long(f"{path}, line {number}")
+            yield line
+
+    reader = csv.reader(lines(), strict=True, **dialect)
     warned = False
     try:
         for cells in reader:
@@ -41,9 +53,12 @@ def read_table(path: Path, encoding: str, request: Request) -> Iterator[Record]:
                     f"{where}: {len(cells)} cells, but the header has {len(names)}; a cell that "
                     f"holds {dialect['delimiter']!r} must be in double quotes"
                 )
-            if cells and _plain(cells) != _plain(names):  # files joined end to end repeat it
-                row = itertools.zip_longest(names, cells)
-                yield Record({name: cell or None for name, cell in row if name}, where, path.parent)
+            # Files that were joined end to end repeat the header.
+            if not cells or (len(cells) == len(names) and _plain(cells) == header):
+                request.budget.count_empty(where)
+            else:
+                row = itertools.zip_longest(names, cells[: len(names)])
+                yield Record({name: cell or None for name, cell in row if name}, where, folder)
             number = top + reader.line_num + 1
     except csv.Error as error:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Turning files into lines: xopen decompresses them, and charset-normalizer names the encoding."""
+"""Turning files into lines: xopen decompresses them, and chardet names the encoding."""
 
 import io
 import os
@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+import chardet
 from xopen import xopen
 
+from orchestrator.data import limits
+from orchestrator.data.limits import MAX_LINE, ReadBudget, too_long
 from workers.errors import InputError
 
-MAX_LINE = 64 << 20  # characters, in a line or in a row of any format
-_SAMPLE = 4 << 20  # bytes from which the encoding is told
-_MOST_MESS = 1.1  # the library's default refuses Finnish, and 2 takes Cyrillic for Western text
-_INSIDE_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # of UTF-8 or UTF-16
+WINDOWS_1252 = "cp1252"
+_SAMPLE = 4 << 20  # bytes from which the encoding is detected
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a bad byte
 
 
@@ -38,15 +38,14 @@ class LineAt:
 Where = str | LineAt  # a row's place, for messages
 
 
-def too_long(where: Where) -> InputError:
-    return InputError(f"{where}: longer than {MAX_LINE:,} characters, the limit for a row")
-
-
-def checked(line: str, where: Where) -> str:
+def _checked(line: str, encoding: str, where: Where) -> str:
     if len(line) > MAX_LINE:
         raise too_long(where)
     if not line.isascii() and _UNDECODED.search(line):
-        raise InputError(f"{where}: not UTF-8 text; save the file as UTF-8")
+        raise InputError(
+            f"{where}: not {encoding.upper().removesuffix('-SIG')} text; correct that line, save "
+            "the file as UTF-8, or for data name its encoding, as in FILE,encoding=cp1250"
+        )
     return line.removeprefix("\ufeff")  # files joined end to end have a mark on later lines too
 
 
@@ -70,31 +69,67 @@ def is_compressed(path: Path) -> bool:
         return not isinstance(getattr(file, "raw", None), io.FileIO)
 
 
-def encoding_of(path: Path, cp1252: bool = False) -> str:
-    """UTF-8 if no candidate fits, so that reading names the line of the first bad byte."""
+def encoding_of(path: Path) -> str:
+    """Detect a Unicode encoding or Windows-1252, which is what Excel and Notepad save.
+
+    Other code pages cannot be told apart reliably. For those, and for damaged UTF-8, the answer
+    is UTF-8, so that reading refuses the first line with a bad byte.
+    """
     with open_bytes(path) as file:
-        head = file.read(_SAMPLE + 2)
-    end = next((at for at in range(_SAMPLE, 0, -4) if not _INSIDE_CHARACTER.match(head, at)), 0)
-    # Nearly any bytes are valid UTF-16, but only real UTF-16 and UTF-32 text has zero bytes.
-    wide = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if b"\0" in head else []
-    candidates = ["utf_8", *wide, *(["cp1252"] if cp1252 else [])]
-    best = from_bytes(
-        head[:end], threshold=_MOST_MESS, cp_isolation=candidates, preemptive_behaviour=False
-    ).best()
-    return best.encoding if best else "utf_8"
+        sample = file.read(_SAMPLE)
+    if b"\0" not in sample:  # ASCII lines fit every code page, and would outweigh the others
+        sample = b"\n".join(line for line in sample.splitlines() if not line.isascii())
+    # DOS's Hebrew is excluded because chardet takes a lone euro sign for its aleph.
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, prefer_superset=True, exclude_encodings=["cp862", "cp856"]
+    )
+    best = str(guesses[0]["encoding"] or "utf-8").lower()
+    if best.startswith("utf"):
+        return best
+    # Code pages share many letters, so Windows-1252 need only read alike or be a close second.
+    score = next((each["confidence"] for each in guesses if each["encoding"] == "Windows-1252"), 0)
+    reads_alike = sample.decode(best, "replace") == sample.decode(WINDOWS_1252, "replace")
+    fits = reads_alike or 2 * score >= guesses[0]["confidence"]
+    return WINDOWS_1252 if fits and not sample.isascii() and not _has_utf8(sample) else "utf-8"
 
 
-def read_lines(path: Path, encoding: str, most: int | None = None) -> Iterator[str]:
-    """With `most`, a longer line comes in pieces of so many characters."""
+def _has_utf8(sample: bytes) -> bool:
+    """Whether more of its bytes above 127 form UTF-8 characters than chance would have it."""
+    plain = len(sample.decode("ascii", "ignore"))
+    return 20 * (len(sample.decode("utf-8", "ignore")) - plain) > len(sample) - plain
+
+
+def read_lines(
+    path: Path, encoding: str, budget: ReadBudget, most: int | None = None
+) -> Iterator[str]:
+    """Yield a file's lines with their ends. With `most`, longer lines come in pieces that long."""
     number = 1
+    blank = expanded = allowed = 0
     with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
         while line := file.readline(most or MAX_LINE + 1):
-            yield checked(line, f"{path}, line {number}")
+            if len(line) > MAX_LINE or not line.isascii():
+                line = _checked(line, encoding, f"{path}, line {number}")
+            if (expanded := expanded + len(line) + 1) > allowed:
+                stored = os.lseek(raw.fileno(), 0, os.SEEK_CUR)
+                allowed = budget.check_expansion(expanded, stored, f"{path}, line {number}")
+            if (blank := 0 if line and not line.isspace() else blank + 1) > limits.MAX_EMPTY:
+                raise InputError(
+                    f"{path}, line {number}: over {limits.MAX_EMPTY:,} blank lines in a row, "
+                    "which is the limit"
+                )
+            yield line
             number += line.endswith("\n")
 
 
-def read_text(path: Path) -> str:
-    return "".join(read_lines(path, encoding_of(path)))
+def read_text(path: Path, most: int = MAX_LINE) -> str:
+    """Read a Unicode file of at most `most` characters, which may be compressed."""
+    encoding = encoding_of(path).replace(WINDOWS_1252, "utf-8")
+    text = io.StringIO()
+    for line in read_lines(path, encoding, ReadBudget(), most + 1):
+        text.write(line)
+        if text.tell() > most:
+            raise InputError(f"{path} is too large; the limit is {most >> 20} MiB of text")
+    return text.getvalue()
 
 
 def refuse_giant_lines(path: Path) -> None:
@@ -117,4 +152,5 @@ def lines_between(path: Path, start: int, stop: int) -> Iterator[tuple[LineAt, s
             where = LineAt(path, offset)
             if len(raw) > MAX_LINE:
                 raise too_long(where)
-            yield where, checked(raw.decode(errors="surrogateescape"), where).rstrip("\r\n")
+            line = _checked(raw.decode(errors="surrogateescape"), "utf-8", where)
+            yield where, line.rstrip("\r\n")

@@ -1,8 +1,54 @@
-"""Whether a plan's statistics can be kept to the tokens that count."""
+"""Refusing calibration data from which a plan's statistics cannot be taken."""
+
+from collections.abc import Iterator
 
 from orchestrator.data.samples import Samples
 from orchestrator.planning.plan import Plan
+from orchestrator.planning.routed import top_k_of
 from workers.errors import InputError, some
+from workers.model.experts import find_experts
+
+_LEAST_TOKENS = 8
+_LEAST_FOR_A_CHOICE = 32  # for what is read off the data directly, with no damping to soften it
+_CHANNELS_PER_TOKEN = 8
+_TOKENS_PER_EXPERT = 8
+
+
+def refuse_too_little(plan: Plan, samples: Samples, asked: int, seq_len: int) -> None:
+    """Refuse data with far too few tokens for a step, unless `asked` rows of `seq_len` are so few.
+
+    The floors are far below what gives a good result. They catch a wrong file, split or column.
+    """
+    rows, tokens, counted = samples.distinct()
+    for step, least, takes_all in _floors(plan):
+        needed = max(least, (plan.model_info.hidden_size or 0) // _CHANNELS_PER_TOKEN)
+        found = tokens if takes_all else counted
+        is_asked_for = rows >= asked or asked <= min(len(samples.inputs), needed)
+        if found < needed <= asked * seq_len and not is_asked_for:
+            raise InputError(
+                f"the data has only {found} tokens{' that count' * (found < tokens)} in {rows} "
+                f"different rows, and {step} needs at least {needed} for this model; give more "
+                f"data, or pass --samples {rows} to calibrate on so little"
+            )
+
+
+def _floors(plan: Plan) -> Iterator[tuple[str, int, bool]]:
+    """Yield each step, the fewest tokens it accepts, and whether it ignores `--assistant-only`."""
+    recipe = plan.recipe
+    if recipe.prune_experts:
+        model = plan.model_info.model
+        experts = max((spec.count for spec in find_experts(model, "")), default=0)
+        top_k = top_k_of(model.config.get_text_config()) or 1
+        least = max(_LEAST_FOR_A_CHOICE, _TOKENS_PER_EXPERT * experts // top_k)
+        yield "choosing experts", least, True
+    if recipe.kv_cache:
+        yield "measuring the cache's static scales", _LEAST_FOR_A_CHOICE, True
+    if any(each.quantizes and each.has_static_inputs for each in recipe.precisions):
+        yield "measuring static scales", _LEAST_FOR_A_CHOICE, False
+    if recipe.target_bits:
+        yield "choosing bits", _LEAST_FOR_A_CHOICE, False
+    if step := recipe.model_copy(update={"kv_cache": None}).calibrator:
+        yield step, _LEAST_TOKENS, False
 
 
 def refuse_unmasked(plan: Plan, samples: Samples) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from orchestrator.data.limits import excess_of
 from orchestrator.data.text import read_text
 from workers.errors import InputError
 
@@ -16,9 +17,7 @@ MAX_VALUES = 50_000  # with every alias counted as what it stands for
 
 
 def read_recipe_file(path: Path) -> dict[str, Any]:
-    if path.is_file() and path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is too large for a recipe; the limit is 1 MiB")
-    return parse_recipe_text(read_text(path), str(path))
+    return parse_recipe_text(read_text(path, MAX_BYTES), str(path))
 
 
 def parse_recipe_text(text: str, name: str) -> dict[str, Any]:
@@ -33,7 +32,14 @@ def parse_recipe_text(text: str, name: str) -> dict[str, Any]:
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(written, dict):
         raise InputError(f"{name} must hold settings such as `scheme: W4A16`")
-    return written
+    return within_limits(written, name)
+
+
+def within_limits(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return the settings, unless they are too deep or too large with their aliases expanded."""
+    if excess := excess_of(settings, MAX_DEPTH, MAX_VALUES):
+        raise InputError(f"{name} {excess}, which is the limit")
+    return settings
 
 
 def with_plain_keys(values: Mapping[Any, Any]) -> dict[str, Any]:

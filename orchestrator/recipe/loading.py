@@ -8,7 +8,12 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
-from orchestrator.recipe.files import parse_recipe_text, read_recipe_file, with_plain_keys
+from orchestrator.recipe.files import (
+    parse_recipe_text,
+    read_recipe_file,
+    with_plain_keys,
+    within_limits,
+)
 from orchestrator.recipe.llm_compressor import from_stages, is_staged
 from orchestrator.recipe.modifier_objects import stages_of
 from orchestrator.recipe.schema import Precision, Recipe
@@ -33,6 +38,7 @@ def load_recipe(source: Any, overrides: dict[str, Any]) -> Recipe:
     """`overrides` replace the recipe's settings, except `ignore`, which is extended."""
     where = f"{source}: " if isinstance(source, str | Path) and not is_text(source) else ""
     written = _written(source)
+    within_limits(overrides, "the recipe")
     try:
         settings, notes = from_stages(written) if is_staged(written) else (written, ())
         settings = with_plain_keys(settings)
@@ -62,7 +68,7 @@ def _written(source: Any) -> dict[str, Any]:
     if isinstance(source, Recipe):
         return source.model_dump()
     if isinstance(source, Mapping):
-        return dict(source)
+        return within_limits(dict(source), "the recipe")
     if not isinstance(source, str | Path):
         return stages_of(source)
     if is_text(source):

@@ -20,7 +20,7 @@ from orchestrator.forecast.hardware import DOWNLOAD_BYTES_PER_S, Hardware
 from orchestrator.forecast.requirements import Requirements
 from orchestrator.forecast.workload import shapes_of
 from orchestrator.planning.building import make_plan
-from orchestrator.planning.counting import refuse_unmasked
+from orchestrator.planning.counting import refuse_too_little, refuse_unmasked
 from orchestrator.planning.gradients import refuse_nothing_held_out
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
@@ -53,6 +53,7 @@ def dry_run(
     if samples is not None:
         refuse_unmasked(plan, samples)
         refuse_nothing_held_out(plan, len(samples.inputs))
+        refuse_too_little(plan, samples, job.samples, job.seq_len)
         notices += samples.notices
         progress = Progress(job.quiet)
         progress.show(samples.summary())

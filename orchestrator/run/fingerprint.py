@@ -53,6 +53,12 @@ FIXES: list[Fix] = [
         summary="the scales of latent and shared caches now span all that vLLM stores under them",
         applies=lambda job: bool(job.recipe.kv_cache) and _has_special_caches(job.plan),
     ),
+    Fix(
+        name="answers-in-other-columns",
+        summary="an answer or turns in a column beside the prompt now reach the model",
+        applies=lambda job: job.rows is not None and any(r.gained_turns for r in job.rows.rows),
+        alters=("data",),
+    ),
 ]
 
 

@@ -9,7 +9,7 @@ from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
 from orchestrator.export.output import Output
 from orchestrator.planning.building import make_plan
-from orchestrator.planning.counting import refuse_unmasked
+from orchestrator.planning.counting import refuse_too_little, refuse_unmasked
 from orchestrator.planning.gradients import refuse_nothing_held_out
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
@@ -134,6 +134,7 @@ def plan_run(
     if samples is not None:
         refuse_unmasked(plan, samples)
         refuse_nothing_held_out(plan, len(samples.inputs))
+        refuse_too_little(plan, samples, job.samples, job.seq_len)
     judged = model_info.encode(eval_rows, job.seq_len) if eval_rows else None
     comparison = Comparison(model_info, judged) if judged else None
     files = SourceFiles(model_info, stamps)

@@ -5,14 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from orchestrator.data.chat.marks import MARK, mark
 from orchestrator.data.chat.template import Rejected, Rendered, Template
 from orchestrator.data.chat.turns import Message
 from orchestrator.data.masks import shared_length
 
-_GENERATION = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _OPEN_TAG = re.compile(r"<[^<>]*\Z")  # what two different tags have in common
 _OTHER = mark(0)
 
@@ -23,20 +20,7 @@ def answer_spans(template: Template, rendered: Rendered) -> Iterator[tuple[int, 
     An answer is what `{% generation %}` encloses. Without that, it runs from where any other answer
     would be written differently to the end of its turn, so it has its reasoning and its calls.
     """
-    source = template.owner.chat_template
-    if isinstance(source, dict):
-        has_own = rendered.chat.tools is not None and "tool_use" in source
-        source = source["tool_use" if has_own else "default"]
-    if _GENERATION.search(source):
-        tokenizer = getattr(template.owner, "tokenizer", template.owner)
-        _, (spans,) = render_jinja_template(
-            [template.turns_of(rendered.chat)],
-            rendered.chat.tools,
-            chat_template=source,
-            return_assistant_tokens_mask=True,
-            **tokenizer.special_tokens_map,
-            **template.clock,
-        )
+    if (spans := template.generation_spans(rendered.chat)) is not None:
         yield from spans
         return
     # Only a mark's first place, as a tool's result may repeat the name in its call.

@@ -6,16 +6,18 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from typing import Any
+
+from transformers.utils.chat_template_utils import get_json_schema, render_jinja_template
 
 from orchestrator.data.cells import as_text
 from orchestrator.data.chat.forms import MOVES, Chat, Form, forms_of, has_parts, in_form, standard
 from orchestrator.data.chat.marks import MARK, Marked
-from orchestrator.data.chat.turns import REASONING
+from orchestrator.data.chat.renderer import Rejected, Renderer
+from orchestrator.data.chat.turns import REASONING, Message
 
-
-class Rejected(Exception):
-    """The template takes a conversation in no form. The message may quote the conversation."""
+_GENERATION = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,20 @@ class _Trial:
 class Template:
     def __init__(self, owner: Any, day: date) -> None:
         """`owner` is a tokenizer or a processor. A template that writes the date gets `day`."""
-        self.owner = owner
-        self.clock = {"strftime_now": day.strftime}
+        self._templates = owner.chat_template  # one, or several by name
+        self._renderer = Renderer(partial(_render, owner, day))
         self._source = str(owner.chat_template)
         self._reasoning = [n for n in REASONING if re.search(rf"""[.'"]{n}\b""", self._source)]
         # By shape, the forms that searches gave, with what each still lost.
         self._forms: dict[Hashable, list[tuple[Form, set[str]]]] = defaultdict(list)
 
+    def close(self) -> None:
+        self._renderer.close()
+
     def render(self, stored: Chat) -> Rendered:
+        if stored.tools:  # a function cannot be sent to the renderer's process
+            tools = [get_json_schema(each) if callable(each) else each for each in stored.tools]
+            stored = Chat(stored.turns, tools)
         chat = standard(stored, knows_developer="developer" in self._source)
         trial = self._best(Marked(chat, self._source))
         chat = in_form(chat, trial.form)
@@ -75,15 +83,19 @@ class Template:
         return Rendered(self.write(chat), chat, trial.text, trial.chat, [*dict.fromkeys(remarks)])
 
     def write(self, chat: Chat) -> str:
-        try:
-            turns = self.turns_of(chat)
-            return self.owner.apply_chat_template(
-                turns, tools=chat.tools, tokenize=False, **self.clock
-            )
-        except Exception as error:  # templates raise what they like
-            raise Rejected(f"the chat template rejects it: {error}") from error
+        return self._renderer(self._turns_of(chat), chat.tools)
 
-    def turns_of(self, chat: Chat) -> list[dict[str, Any]]:
+    def generation_spans(self, chat: Chat) -> list[tuple[int, int]] | None:
+        """Return the characters inside `{% generation %}`, or None if the template has none."""
+        source = self._templates
+        if isinstance(source, dict):
+            has_own = chat.tools is not None and "tool_use" in source
+            source = source["tool_use" if has_own else "default"]
+        if not _GENERATION.search(source):
+            return None
+        return self._renderer(self._turns_of(chat), chat.tools, source)
+
+    def _turns_of(self, chat: Chat) -> list[Message]:
         """With their reasoning under each name that this template reads."""
         name = REASONING[0]
         return [t | dict.fromkeys(self._reasoning, t[name]) if name in t else t for t in chat.turns]
@@ -120,6 +132,25 @@ class Template:
         chat = in_form(marked.chat, form)
         text = self.write(chat)
         return _Trial(form, chat, text, _printed(chat, text), marked.missing_from(text))
+
+
+def _render(
+    owner: Any, day: date, turns: list[Message], tools: Any, spans_in: str | None = None
+) -> Any:
+    """Return the text, or with `spans_in` the spans that this template marks as generated."""
+    if spans_in is None:
+        return owner.apply_chat_template(
+            turns, tools=tools, tokenize=False, strftime_now=day.strftime
+        )
+    _, (spans,) = render_jinja_template(
+        [turns],
+        tools,
+        chat_template=spans_in,
+        return_assistant_tokens_mask=True,
+        strftime_now=day.strftime,
+        **getattr(owner, "tokenizer", owner).special_tokens_map,
+    )
+    return spans
 
 
 def _shape(chat: Chat) -> Hashable:

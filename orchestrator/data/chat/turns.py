@@ -27,6 +27,11 @@ def is_turn(value: Any) -> bool:
     return {"from", "value"} <= names or ("role" in names and bool(names & (_FIELDS - {"role"})))
 
 
+def has_known_role(turn: Mapping[Any, Any]) -> bool:
+    roles = (value for name, value in turn.items() if str(name).strip().lower() in ("role", "from"))
+    return any(str(role).strip().lower() in _ROLES for role in roles)
+
+
 def read_turns(turns: Any, images: list[Any], folder: Path, where: Where) -> list[Message]:
     """Images named inside the turns are moved to `images`."""
     if not isinstance(turns, list | tuple) or not all(isinstance(turn, Mapping) for turn in turns):

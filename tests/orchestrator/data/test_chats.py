@@ -351,7 +351,7 @@ def model(tiny, tmp_path):
 
 
 def test_a_row_is_shown_on_standard_error_and_kept_nowhere(model, run, capfd):
-    rows = [chat(turn("user", f"Hushed {n}"), ANSWER) for n in range(2)]
+    rows = [chat(turn("user", f"Hushed {n}"), ANSWER) for n in range(4)]
     rows.append(chat(ASK, turn("user", "Hushed")))
     options = {"assistant_only": True, "no_shuffle": True, "quiet": False}
     line = "first row (30 tokens, of which the 4 in «» count): [user]Hushed 0|[assistant]«In.|»"
@@ -360,13 +360,19 @@ def test_a_row_is_shown_on_standard_error_and_kept_nowhere(model, run, capfd):
     assert line in printed.err and "Hushed" not in printed.out + json.dumps(plan)
     out, report = run(model, data=rows, **options)
     assert line in capfd.readouterr().err
-    assert report["data"] == {"rows": 2, "tokens": 60, "cut": 0, "skipped": 1, "counted_tokens": 8}
+    assert report["data"] == {
+        "rows": 4,
+        "tokens": 120,
+        "cut": 0,
+        "skipped": 1,
+        "counted_tokens": 16,
+    }
     assert not [file for file in out.rglob("*.*") if b"Hushed" in file.read_bytes()]
 
 
 def test_a_run_from_before_the_fix_starts_again_only_if_its_tokens_changed(model, run, tmp_path):
     def begun_before_the_fix(name, rows):
-        run(model, tmp_path / name, rows, max_blocks=1)
+        run(model, tmp_path / name, rows, max_blocks=1, samples=1)
         journal = tmp_path / f"{name}.partial/.shardline/journal.jsonl"
         journal.write_text(journal.read_text().replace('"rows-as-served"', ""))
         return tmp_path / name
@@ -375,7 +381,7 @@ def test_a_run_from_before_the_fix_starts_again_only_if_its_tokens_changed(model
     assert run(model, begun_before_the_fix("same", as_parts), as_parts)[1]["resumed_blocks"] == 1
     out = begun_before_the_fix("changed", [{"instruction": "Tide?"}])
     with pytest.raises(InputError, match="different data"):
-        run(model, out, [{"instruction": "Wind?"}])
+        run(model, out, [{"instruction": "Wind?"}], samples=1)
     _, report = run(model, out, [{"instruction": "Tide?", "history": [["Hi", "Aye"]]}])
     assert report["resumed_blocks"] == 0 and "rows-as-served" in str(report["notices"])
 

@@ -18,8 +18,9 @@ from pyarrow import feather, parquet
 
 from orchestrator import InputError
 from orchestrator.base.settings import Sampling
-from orchestrator.data import json_rows, tables, text
-from orchestrator.data.rows import local_paths, select_rows
+from orchestrator.data import json_rows, limits, tables, text
+from orchestrator.data.records import Request
+from orchestrator.data.rows import Source, local_paths, select_rows
 
 SAVED = Path(__file__).parent / "saved"
 TEXTS = ['She said "café", then left; fine', "two\nlines,\ta tab", "007", "NA"]
@@ -128,7 +129,9 @@ def test_files_saved_by_windows_programs_give_the_clean_rows(path):
 @pytest.mark.parametrize(
     ("last", "encoding"),
     [
-        ("£5 ½ ±3 °C", "cp1252"),
+        ("It costs £5, or ½ of that at ±3 °C", "cp1252"),
+        ("5 € each", "cp1252"),
+        ("José", "cp1252"),
         ("ação é não", "cp1252"),
         ("Hyvää päivää, tänään sää on kaunis ja järvellä näkyy jäätä.", "cp1252"),
         ("ação é não", "utf-8"),
@@ -149,6 +152,56 @@ def test_the_sample_for_the_encoding_may_end_in_a_character(save, monkeypatch, e
     monkeypatch.setattr(text, "_SAMPLE", sample)
     rows = ["a good day 😀 €"] * 40
     assert texts(save("a.txt", "\n".join(rows).encode(encoding))) == rows
+
+
+FRENCH = "Le café était très agréable, même en été, près de la forêt."
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+@pytest.mark.parametrize("bad", [b"\xc3", b"\xff", b"caf\xe9", b"it\x92s"])
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (0, 200), (1, 0), (200, 0), (100, 100)])
+def test_one_bad_byte_in_utf8_is_refused_by_its_line(save, name, bad, before, after):
+    lines = [b"text", *[FRENCH.encode()] * before, bad, *[FRENCH.encode()] * after]
+    with pytest.raises(InputError, match=f"line {before + 2}: not UTF-8"):
+        select(save(name, b"\n".join(lines)))
+
+
+@pytest.mark.parametrize("english_rows", [0, 300])
+@pytest.mark.parametrize(
+    ("row", "encoding"),
+    [
+        ("Dzień dobry, to jest piękny dzień w Łodzi.", "cp1250"),
+        ("Ő nagyon erős, és gyönyörű a kertje.", "cp1250"),
+        ("Teşekkür ederim, değil mi, çok güzel bir gün.", "cp1254"),
+        ("Жизнь прекрасна", "cp1251"),
+        ("Καλημέρα κόσμε", "cp1253"),
+        ("今天天气很好", "gbk"),
+        (FRENCH, "mac_roman"),
+        (FRENCH, "cp850"),
+        ("£5 ½ ±3 °C", "cp1252"),  # with no word to go by
+    ],
+)
+def test_another_code_page_is_refused_until_it_is_named(save, row, encoding, english_rows):
+    rows = ["The river does most of its work in a few days."] * english_rows + [row]
+    path = save("a.txt", "\n".join(rows).encode(encoding))
+    with pytest.raises(InputError, match=f"line {len(rows)}: not UTF-8.*,encoding="):
+        select(path)
+    named = select(f"{path},encoding={encoding}")
+    assert [each.text for each in named.rows] == rows and not named.notices
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.csv"])
+def test_every_text_format_takes_an_encoding(save, name):
+    content = json.dumps(ROWS, ensure_ascii=False) if name == "array.json" else SAME_ROWS[name]
+    assert texts(Source(save(name, content.encode("cp850")), encoding="CP850")) == TEXTS
+
+
+def test_an_encoding_must_exist_and_apply(save):
+    for encoding in ("latin-99", "hex", ""):
+        with pytest.raises(InputError, match="unknown encoding"):
+            select(f"{save('a.txt', 'a')},encoding={encoding}")
+    with pytest.raises(InputError, match="has no encoding 'cp1250' to choose"):
+        select(f"{save('a.parquet', SAME_ROWS['a.parquet'])},encoding=cp1250")
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 1000])
@@ -226,7 +279,9 @@ def test_a_document_is_read_alike_wherever_its_chunks_end(save, monkeypatch, str
 @pytest.mark.parametrize("chunk", [2200, 2600, 1 << 18])
 def test_ijson_is_never_given_an_integer_that_python_refuses(save, monkeypatch, chunk):
     monkeypatch.setattr(json_rows, "_CHUNK", chunk)
-    document = json_rows.Document(save("a.json", '[{"n": %s}]' % ("9" * 4301)), None)
+    document = json_rows.Document(
+        save("a.json", '[{"n": %s}]' % ("9" * 4301)), "utf-8", Request("a")
+    )
     given = b"".join(iter(lambda: document.read(1), b""))
     assert max(map(len, re.findall(rb"[0-9]+", given))) <= 4300
     assert given.count(b"9") == 4301
@@ -287,7 +342,7 @@ def test_a_broken_file_is_refused_with_its_line_and_cause(save, name, content, m
     ],
 )
 def test_a_row_over_the_limit_is_refused(save, monkeypatch, name, content):
-    for module in (text, json_rows, tables):
+    for module in (text, json_rows, tables, limits):
         monkeypatch.setattr(module, "MAX_LINE", 1000)
     with pytest.raises(InputError, match=r"line 2.*longer than 1,000 characters"):
         select(save(name, content % ("x" * (1 << 20))))

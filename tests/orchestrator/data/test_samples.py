@@ -218,5 +218,5 @@ def test_the_answers_of_rows_with_images_count(run, tiny, tmp_path):
     for inputs, mask in zip(samples.inputs, samples.masks, strict=True):
         assert inputs["input_ids"][mask].tolist() == [5, 6, 21]
     for schedule in ("pipeline", "sequential"):
-        _, report = run(source, data=rows, schedule=schedule, assistant_only=True)
+        _, report = run(source, data=rows, schedule=schedule, assistant_only=True, samples=2)
         assert {module["tokens"] for module in report["modules"]} == {6}

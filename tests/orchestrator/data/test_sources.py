@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from orchestrator import InputError
 from orchestrator.base.settings import Sampling
-from orchestrator.data import draw, files, objects
+from orchestrator.data import draw, files, limits, objects
 from orchestrator.data.hosted import parse_name
 from orchestrator.data.records import ReadLimit
 from orchestrator.data.rows import Mix, Source, select_rows
@@ -272,7 +272,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(objects, "WHOLE_ROWS", 1000)
     monkeypatch.setattr(files, "WHOLE_BYTES", 1000)
     monkeypatch.setattr(files, "_SMALLEST_WINDOW", 100)
-    monkeypatch.setattr(draw, "_MAX_EMPTY", 1000)
+    monkeypatch.setattr(limits, "MAX_EMPTY", 1000)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "txt", "parquet", "folder", "dataset"])
@@ -309,6 +309,7 @@ def test_a_line_found_by_seeking_is_named_by_its_number(tmp_path, small_limits):
 
 def test_a_giant_line_is_refused_before_the_draw_begins(tmp_path, small_limits, monkeypatch):
     monkeypatch.setattr("orchestrator.data.text.MAX_LINE", 1000)
+    monkeypatch.setattr(limits, "MAX_LINE", 1000)
     monkeypatch.setattr("orchestrator.data.text.lines_between", None)
     with pytest.raises(InputError, match="line 2: longer than 1,000 characters"):
         select(lines(tmp_path / "a.jsonl", ["a", "x" * 9000]), shuffle=True)
@@ -318,7 +319,7 @@ def test_an_endless_source_is_drawn_from_its_start(small_limits):
     chosen = select(map(str, itertools.count()), shuffle=True, samples=8)
     assert len(chosen.rows) == 8 and 8 < max(int(row.text) for row in chosen.rows) <= 400
     assert "the draw is from its first 40" in chosen.notices[0]
-    with pytest.raises(InputError, match="1,000 rows were all empty"):
+    with pytest.raises(InputError, match="1,001 rows so far are empty"):
         select(itertools.repeat(""))
 
 

@@ -27,7 +27,7 @@ JOBS = {
     "experts": ("deepseek_v3", {}, {"group_size": 16, "scheme": "W4A16_ASYM"}),
     "stacked": ("gpt_oss", {}, {"scheme": "MXFP4A16"}),
     "interleaved": ("gpt_oss", {}, {"group_size": 32}),
-    "static": ("qwen3", {}, {"scheme": "FP8", "kv_cache": "fp8", "data": token_rows([16])}),
+    "static": ("qwen3", {}, {"scheme": "FP8", "kv_cache": "fp8", "data": token_rows([32])}),
 }
 SIDE_FILES = {
     "tokenizer.json": (RELEASED / "llama/tokenizer.json").read_text(),

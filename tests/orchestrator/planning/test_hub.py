@@ -283,7 +283,7 @@ def test_an_unlisted_models_side_files_reach_the_export(mirror, run):
     }
     for name, text in (side_files | {"notes.txt": "nothing names this"}).items():
         (mirror.folder / name).write_text(text)
-    out, report = run(NAME, data=[{"messages": [{"role": "user", "content": "3 4 5"}]}])
+    out, report = run(NAME, data=[{"messages": [{"role": "user", "content": "3 4 5"}]}], samples=1)
     assert report["data"]["tokens"] == 4
     exported, source = files_of(out), files_of(mirror.folder)
     left = {name for name in source if exported.get(name) != source[name]}

@@ -236,7 +236,9 @@ def test_experts_take_each_grid_and_the_run_says_if_transformers_reads_them(
 @SCHEDULES
 def test_an_expert_with_no_token_gets_valid_static_scales(go, tiny, schedule):
     source = tiny("mixtral", layers=1, num_local_experts=8, num_experts_per_tok=1)
-    out, report = go(source, data=[[5, 6]], scheme="FP8", method="rtn", schedule=schedule)
+    out, report = go(
+        source, data=[[5, 6]], samples=1, scheme="FP8", method="rtn", schedule=schedule
+    )
     scales = [v for k, v in read_tensors(out).items() if k.endswith("w2.input_scale")]
     assert len(scales) == 8 and all(0 < scale < 1 for scale in scales)
     assert 0 in report["tokens_per_expert"].popitem()[1]

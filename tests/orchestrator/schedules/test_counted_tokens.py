@@ -87,7 +87,7 @@ def test_a_mask_of_all_tokens_changes_no_byte(run, tiny):
 
 def test_the_caches_scales_span_the_prompt_too(run, tiny):
     data = marked(lambda at: at == HALF)
-    options = {"data": data, "kv_cache": "fp8", "schedule": "pipeline"}
+    options = {"data": data, "kv_cache": "fp8", "schedule": "pipeline", "samples": len(data)}
     whole, masked = (
         tensors_of(run(tiny(layers=2), assistant_only=each, **options)[0]) for each in (False, True)
     )

@@ -25,7 +25,7 @@ def test_each_expert_is_calibrated_on_the_tokens_routed_to_it(run, tiny, rows):
 @SCHEDULES
 def test_an_expert_with_no_token_gets_valid_scales_and_a_warning(run, tiny, schedule):
     source = tiny("mixtral", num_local_experts=16, layers=2)
-    out, report = run(source, data=[[5, 6, 7]], schedule=schedule)
+    out, report = run(source, data=[[5, 6, 7]], samples=1, schedule=schedule)
     assert all(0 in counts for counts in report["tokens_per_expert"].values())
     assert "starved" in " ".join(report["notices"])
     check_export(out, source)
