@@ -1,10 +1,11 @@
 """Renders `shardline-report.html` from the JSON report, with the template `page.html`."""
 
 import json
+from functools import cache
 from statistics import fmean, median
 from typing import Any
 
-from jinja2 import Environment, PackageLoader
+from jinja2 import Environment, PackageLoader, Template
 
 from orchestrator.base.progress import duration
 from orchestrator.base.redaction import harmless, redact
@@ -15,6 +16,19 @@ from workers.errors import size
 
 def render_page(report: dict[str, Any]) -> str:
     """One HTML file that needs no script and no other file. What the report lacks is left out."""
+    html = _template().render(
+        report={key: value for key, value in report.items() if value is not None},
+        serving_command=serving_command(report, "."),
+        serving_hardware=serving_hardware(report),
+        charts=charts,
+    )
+    # As ASCII, the page reads the same in whatever encoding it is written or served.
+    return html.encode("ascii", "xmlcharrefreplace").decode() + "\n"
+
+
+@cache
+def _template() -> Template:
+    """Compile the template once, as that takes far longer than rendering it."""
     environment = Environment(
         loader=PackageLoader("orchestrator.report", "."),
         autoescape=True,
@@ -33,14 +47,7 @@ def render_page(report: dict[str, Any]) -> str:
         redact=redact,
         size=size,
     )
-    html = environment.get_template("page.html").render(
-        report={key: value for key, value in report.items() if value is not None},
-        serving_command=serving_command(report, "."),
-        serving_hardware=serving_hardware(report),
-        charts=charts,
-    )
-    # As ASCII, the page reads the same in whatever encoding it is written or served.
-    return html.encode("ascii", "xmlcharrefreplace").decode() + "\n"
+    return environment.get_template("page.html")
 
 
 def _printable(value: Any) -> Any:
