@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from scripts.testbed.s3 import NO_CLOUD, Objects, s3_server
+from scripts.testbed.warm import WarmProcess, warm_starts
 from scripts.tiny import save_tiny, token_rows
 
 ROOT = Path(__file__).parent.parent
@@ -22,6 +24,21 @@ os.environ.update(NO_CLOUD)
 # oneDNN then leaves a CPU's bfloat16 units unused, here and in every process that a test starts, so
 # jobs compute in float32 on any machine. The fixture `bfloat16_units` gives the other default.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that torch and transformers have made
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_starts():
+    """Ray's workers are forks of a process that has the libraries loaded."""
+    with warm_starts():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -113,20 +130,27 @@ def real_model():
 
 @pytest.fixture(scope="session")
 def python():
-    """`python(*args)` starts an interpreter in the repository's root."""
+    """`python(*args)` starts an interpreter in the repository's root.
 
-    def start(*args, env=None):
-        merged = os.environ | (env or {})
+    It is a fork with torch, transformers and Shardline already imported. `cold=True` starts it and
+    its Ray workers as a user's are, which a test of imports or of the process tree needs. A
+    variable that `env` sets to None is removed.
+    """
+
+    def start(*args, env=None, cold=False):
+        words = list(map(str, args))
+        merged = os.environ | (env or {}) | ({"WARM_FOLDER": None} if cold else {})
+        merged = {name: value for name, value in merged.items() if value is not None}
+        options = {"cwd": ROOT, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        if not cold:
+            return WarmProcess(words, merged, **options)
         return subprocess.Popen(
-            [sys.executable, *map(str, args)],
-            cwd=ROOT,
-            env={name: value for name, value in merged.items() if value is not None},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
+            [sys.executable, *words],
+            env=merged,
             start_new_session=True,
             # A shell's background job ignores Ctrl-C, and its children would inherit that.
             preexec_fn=functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
+            **options,
         )
 
     return start

@@ -22,8 +22,9 @@ PANELS_70B = (3 * 8192 + 28672) // 128
 def rehearsal(python):
     """`rehearsal(words)` gives the finished process, its output and its errors."""
 
-    def call(words):
-        process = python("-c", WITHOUT_TRITON, *words.split(), env={"OMP_NUM_THREADS": "1"})
+    def call(words, cold=False):
+        env = {"OMP_NUM_THREADS": "1"}
+        process = python("-c", WITHOUT_TRITON, *words.split(), env=env, cold=cold)
         return process, *process.communicate()
 
     return call
@@ -33,8 +34,8 @@ def rehearsal(python):
 def rehearse(rehearsal):
     """`rehearse(words)` gives the figures of a job that never ran out of memory."""
 
-    def call(words):
-        process, printed, said = rehearsal(words)
+    def call(words, cold=False):
+        process, printed, said = rehearsal(words, cold)
         assert process.returncode == 0, printed + said
         figures = json.loads(printed.splitlines()[-1])
         assert figures["restarts"] == 0, said
@@ -76,7 +77,7 @@ def test_without_fusion_every_column_is_launched_and_the_profile_says_where(rehe
 
 
 def test_405b_fits_and_no_block_leaves_memory_behind(rehearse):
-    figures = rehearse("Llama-3-405B --max-blocks 4")
+    figures = rehearse("Llama-3-405B --max-blocks 4", cold=True)  # so Triton is never imported
     peaks = [part["allocated_bytes"] for part in figures["parts"].values()]
     assert len(peaks) == 4 and min(peaks) > 2 * 4 * 53248**2  # the Hessian and its factor
     assert peaks[3] < peaks[1] + GIB

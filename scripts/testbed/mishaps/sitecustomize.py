@@ -12,18 +12,18 @@ from typing import Any
 
 from workers.runtime.timeline import Timeline
 
-_FOLDER = Path(os.environ["MISHAPS_FOLDER"])
 _PHASE = Timeline.phase
 
 
 def _read(name: str) -> str | None:
-    return (_FOLDER / name).read_text() if (_FOLDER / name).exists() else None
+    file = Path(os.environ["MISHAPS_FOLDER"], name)  # a fork has another folder than its server
+    return file.read_text() if file.exists() else None
 
 
 def _troubled(self: Timeline, name: str) -> Any:
     if name == "solve":
         time.sleep(float(_read("pause") or 0))
-        while (_FOLDER / "hold").exists():
+        while _read("hold") is not None:
             time.sleep(0.05)
     if name == "forward" and _read("failing") == os.environ.get("CUDA_VISIBLE_DEVICES", "none"):
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")

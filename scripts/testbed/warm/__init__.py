@@ -1,12 +1,13 @@
 """Start Python processes as forks of one that has already imported torch and transformers.
 
-Those imports take about five seconds, which is most of what a tiny job costs. Inside
+Those imports take several seconds, which is most of what a tiny job costs. Inside
 `warm_starts()`, a Ray worker or a `WarmProcess` starts as usual, but at once asks a server for a
 fork to run in its place (`site/sitecustomize.py`). The fork takes over its arguments, environment,
 folder and standard streams, and when either of the two ends, so does the other (`server.py`).
 
-A fork is no child of the process that asked for it, and it has the libraries loaded. So a test of
-imports, of peak memory or of the process tree must start its processes in the ordinary way.
+A fork is no child of the process that asked for it, and it has the libraries and this checkout's
+code loaded. So a test of imports, of shipping code, of peak memory or of the process tree must
+start its processes in the ordinary way.
 """
 
 import os

@@ -4,6 +4,7 @@ Its argument is the descriptor of a listening socket. It ends with the process t
 `warm_starts`, or when nothing has asked for a while.
 """
 
+import atexit
 import fcntl
 import gc
 import importlib
@@ -121,11 +122,30 @@ def run(words: list[str]) -> None:
         runpy.run_path(words[0], run_name="__main__")
 
 
-if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).parents[3]))
+def main() -> None:
+    status = 1
+
+    @atexit.register  # as the first to be registered, it is the last to run
+    def leave() -> None:
+        """Skip the teardown of the modules, which takes a second."""
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
+
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA's own check would spoil it for forks
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # or each fork's collector would copy every page
     gc.enable()
-    run(take_over(serve(socket.socket(fileno=int(sys.argv[1])))))
+    try:
+        run(take_over(serve(socket.socket(fileno=int(sys.argv[1])))))
+        status = 0
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        raise
+
+
+if __name__ == "__main__":
+    main()

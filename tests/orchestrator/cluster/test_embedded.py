@@ -42,7 +42,7 @@ class Command:
         env = dict.fromkeys(name for name in os.environ if name.startswith(("RAY_", "GLOO_")))
         env |= {"PYTHONPATH": str(folder / "guard")}
         env |= {"CONTACTS": str(self.contacts), "GUARDED": str(self.guarded)}
-        self.driver = python("-m", "orchestrator", "quantize", *args, env=env)
+        self.driver = python("-m", "orchestrator", "quantize", *args, env=env, cold=True)
         self.seen, self.addresses = set(), set()
 
     def watchdog(self, until):
@@ -116,5 +116,6 @@ def test_a_stopped_run_leaves_no_process_and_resumes(start, run, tiny, rows_file
 
 def test_one_worker_does_not_import_ray(python, tiny, tmp_path):
     code = "import orchestrator as o, sys; o.quantize(*sys.argv[1:], method='rtn', group_size=32)"
-    process = python("-c", f"{code}; print('ray' in sys.modules)", tiny(), tmp_path / "out")
+    code += "; print('ray' in sys.modules)"
+    process = python("-c", code, tiny(), tmp_path / "out", cold=True)
     assert process.communicate()[0] == "False\n"

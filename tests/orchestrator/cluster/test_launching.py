@@ -108,7 +108,7 @@ def test_a_spot_notice_drains_the_node(tmp_path):
 def test_the_script_alone_outlives_its_terminal(python, tiny, tmp_path):
     script = shutil.copy(ROOT / "scripts/submit.py", tmp_path)
     flags = ("--out", tmp_path / "out", "--method", "rtn", "--group-size", 32)
-    process = python(script, "--", tiny(layers=40), *flags, env={"RAY_ADDRESS": "local"})
+    process = python(script, "--", tiny(layers=40), *flags, env={"RAY_ADDRESS": "local"}, cold=True)
     assert "matrices" in process.stderr.readline()
     process.stderr.close()
     os.killpg(process.pid, signal.SIGHUP)  # the group is the script's own

@@ -11,9 +11,10 @@ def on_a_gpu(python):
     if not real and (reason := build.unavailable()):
         pytest.skip(reason)
 
-    def call(code, *args):
+    def call(code, *args, cold=False):
         env = {"OMP_NUM_THREADS": "1", "PRETEND_GPU_ATOMICS": "1"}
-        process = python("-c", code, *args, env=env if real else env | build.environment())
+        env |= {} if real else build.environment()
+        process = python("-c", code, *args, env=env, cold=cold or real)
         printed, said = process.communicate()
         assert process.returncode == 0, printed + said
         return printed

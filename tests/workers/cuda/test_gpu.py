@@ -30,7 +30,8 @@ NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_GPU)])
 def test_the_check_runs_without_ray_or_datasets(python, device):
     words = ("scripts/gpu_check.py", "--device", device, "--tiny")
-    process = python("-c", WITHOUT, *words, env={"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"})
+    env = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    process = python("-c", WITHOUT, *words, env=env, cold=True)
     printed, said = process.communicate()
     assert process.returncode == 0, printed + said
     assert printed.count("right:") >= 5 and "WRONG" not in printed

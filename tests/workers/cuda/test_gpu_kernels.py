@@ -60,7 +60,7 @@ def test_a_cpu_takes_the_torch_code_and_a_gpu_the_kernels(
     on_a_gpu, run, tiny, rows_file, tmp_path, monkeypatch
 ):
     folders = [each for family in FAMILIES for each in (tiny(family), tmp_path / family)]
-    printed = on_a_gpu(JOBS, rows_file, *folders)
+    printed = on_a_gpu(JOBS, rows_file, *folders, cold=True)  # its packages precede transformers
     assert printed.splitlines() == ["fails torch kernel"] * len(FAMILIES)
     monkeypatch.setattr("workers.worker.local_device", lambda: torch.device("cpu"))
     without, _ = run(tiny(FAMILIES[0]), data=rows_file, method="awq", workers=1)

@@ -14,10 +14,11 @@ import zlib
 from contextlib import suppress
 
 _HERE = os.path.dirname(__file__)
+_ROOT = os.path.normpath(f"{_HERE}/../../../..")
 _PATH = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
 # No preloaded library reads these as it is imported. Any other variable may be read, so each set
 # of values gets a server of its own.
-_READ_LATER = ("RAY_", "AWS_", "PYTEST_", "WARM_", "NO_PROXY", "PYTHONPATH", "SPT_NOENV", "OTEL_")
+_READ_LATER = ("RAY_", "AWS_", "PYTEST_", "WARM_", "MISHAPS_", "NO_PROXY", "PYTHONPATH", "SPT_")
 
 
 def _other_sites() -> list[str]:
@@ -54,6 +55,8 @@ def _start_server(address: str) -> None:
         server = [sys.executable, "-P", os.path.join(os.path.dirname(_HERE), "server.py")]
         subprocess.run(
             ["sh", "-c", '"$@" &', "-", *server, str(listener.fileno())],
+            # A job may have shipped a copy of the code, which is deleted with its cluster.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([_ROOT, *_PATH])},
             pass_fds=[listener.fileno()],
             stdout=log,
             stderr=log,
