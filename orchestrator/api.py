@@ -30,6 +30,7 @@ from workers.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from orchestrator.export.verify import Checksums
+    from orchestrator.planning.side_files import SideFiles
 
 Options = TypeVar("Options", bound=JobOptions)
 
@@ -87,7 +88,7 @@ def quantize(
                 with timeline.phase("plan"):
                     day = noted_day(destination)
                     planned = plan_run(job, chosen, source, rows, eval_rows, day, command)
-                    _check_repository(job)
+                    _check_repository(job, planned.plan.model_info.side_files)
                 report = run_job(planned, destination, progress, pool, timeline, started)
             if report["status"] != "complete":
                 return report
@@ -173,7 +174,8 @@ def push(folder: str | Path, repo: str, **options: Any) -> dict[str, Any]:
     finished_export(export)
     repository = Repository(request.repo)
     read_back(export)
-    return push_export(export, repository, request.overwrite, Progress(request.quiet))
+    progress = Progress(request.quiet)
+    return push_export(export, repository, request.overwrite, progress, request.include_files)
 
 
 def verify(folder: str | Path, checksums: "Checksums | None" = None) -> dict[str, Any]:
@@ -184,12 +186,12 @@ def verify(folder: str | Path, checksums: "Checksums | None" = None) -> dict[str
     return read_back(folder, checksums)
 
 
-def _check_repository(job: Job) -> None:
+def _check_repository(job: Job, side_files: "SideFiles") -> None:
     if job.push_to_hub is not None:
-        from orchestrator.publishing.push import refuse_other_model
+        from orchestrator.publishing.push import check_before_work
         from orchestrator.publishing.repository import Repository
 
-        refuse_other_model(Repository(job.push_to_hub), job.overwrite)
+        check_before_work(Repository(job.push_to_hub), side_files, job.overwrite)
 
 
 def _push_if_asked(job: Job, progress: Progress) -> None:

@@ -24,7 +24,7 @@ def redact(text: str) -> str:
     """Hide Hub tokens, credentials in addresses, and secrets that the environment holds."""
     for name, value in os.environ.items():
         secret = value.strip()
-        if len(secret) >= _SHORTEST_SECRET and secret in text and _is_secret(name.upper()):
+        if len(secret) >= _SHORTEST_SECRET and secret in text and is_secret_variable(name):
             text = text.replace(secret, HIDDEN)
     return _SECRETS.sub(HIDDEN, text)
 
@@ -41,5 +41,6 @@ def harmless(text: str, keep: str = "") -> str:
     )
 
 
-def _is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not name.endswith(_NAMES_A_PLACE)
+def is_secret_variable(name: str) -> bool:
+    """Whether the name of an environment variable says that it holds a credential."""
+    return bool(_SECRET_NAME.search(name.upper())) and not name.upper().endswith(_NAMES_A_PLACE)

@@ -91,6 +91,12 @@ def _repo_name(value: Any) -> str:
     return name
 
 
+def globs(value: Any) -> Any:
+    """One glob may be given without a list around it."""
+    listed = [value] if isinstance(value, str | Path) else value
+    return tuple(map(str, listed)) if isinstance(listed, list | tuple | set) else listed
+
+
 RepoName = Annotated[str, BeforeValidator(_repo_name)]
 Threads = Annotated[int, Field(gt=0, le=MAX_THREADS)]
 Workers = Annotated[int, Field(gt=0, le=MAX_WORKERS)]
@@ -113,6 +119,11 @@ HangTimeout = Annotated[
 Data = Annotated[
     Any,
     Flag("A file, folder or glob, also in a bucket, or a Hub dataset.", "SOURCE", repeats=True),
+]
+IncludeFiles = Annotated[
+    tuple[str, ...],
+    BeforeValidator(globs),
+    Flag("Also take these files, which no loader reads.", "GLOB", repeats=True),
 ]
 Quiet = Annotated[bool, Flag("Print no progress. Warnings are still printed.")]
 DType = Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_dtype_name)]
@@ -220,6 +231,7 @@ class JobOptions(Watched, Sampling):
         GpuName | None, Flag("Refuse unless vLLM loads it there, such as h100.", "GPU")
     ] = None
     compress: Annotated[bool, Flag("Store weights unpacked.", switch="--no-compress")] = True
+    include_files: IncludeFiles = ()
     overwrite: Annotated[bool, Flag("Replace DIR's export.")] = False
 
     @model_validator(mode="after")
@@ -235,7 +247,8 @@ class Job(JobOptions):
 
 class PushRequest(Settings):
     repo: RepoName
-    overwrite: Annotated[bool, Flag("Replace REPO's model.")] = False
+    include_files: IncludeFiles = ()
+    overwrite: Annotated[bool, Flag("Replace REPO's model, and what was edited there.")] = False
     quiet: Quiet = False
 
 

@@ -1,7 +1,6 @@
 """Completing an export from the source's files, once its blocks are committed."""
 
 import json
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,11 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 from torch import nn
 
+from orchestrator.base.secrets import clean_settings
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export.output import Output
 from orchestrator.export.weights_map import GlobalWeightsMap
 from orchestrator.planning.model_info import ModelInfo
-from workers.errors import RunError
 from workers.model.mtp import dense_mtp_names
 from workers.storage.durable import sync
 from workers.storage.headers import INDEX, StoredTensor, read_json
@@ -41,7 +40,8 @@ def complete(
     _copy_remaining(pool, model_info, weights, destination)
     _write_index(weights, folder)
     _write_config(model_info, weights, folder, schemes, quantized_modules, entries or {}, sparsity)
-    _copy_side_files(model_info, folder)
+    destination.record(model_info.side_files.removed)  # the others are known as the source's copies
+    model_info.side_files.write(folder)
     return [INDEX, "config.json", *model_info.side_files.copied]
 
 
@@ -80,15 +80,6 @@ def _write_index(weights: GlobalWeightsMap, folder: Path) -> None:
     write_json(folder / INDEX, {"metadata": {"total_size": weights.nbytes}, "weight_map": files})
 
 
-def _copy_side_files(model_info: ModelInfo, folder: Path) -> None:
-    """As real files, even where the source has links."""
-    for name in model_info.side_files.copied:
-        if not (path := model_info.folder / name).is_file():
-            raise RunError(f"{path} was removed during the run")
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        sync(Path(shutil.copyfile(path, folder / name)))
-
-
 def _write_config(
     model_info: ModelInfo,
     weights: GlobalWeightsMap,
@@ -100,6 +91,7 @@ def _write_config(
 ) -> None:
     """The source's config, with a `quantization_config` if there are schemes."""
     config = json.loads(json.dumps(model_info.checkpoint.config))
+    config, _ = clean_settings(config, model_info.side_files.needed_keys)
     if weights.dtype is not None:
         _set_dtype(config, str(weights.dtype).removeprefix("torch."))
     write_json(folder / "config.json", config)

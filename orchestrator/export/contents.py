@@ -50,6 +50,7 @@ def describe_contents(
         "files": [file_entry(folder, name) for name in sorted(files)],
         "trust_remote_code": model_info.trust_remote_code,
         "model_type": model_info.checkpoint.config.get("model_type"),
+        "included": side_files.included,
         "left_out": side_files.left_out,
         "source_tensors": _account(model_info, weights),
         "tensor_types": count_types(weights.places),

@@ -43,6 +43,40 @@ LOADED = (
         config_sentence_transformers.json additional_chat_templates/* *_tokenizer/* tokenizer.*
         *.tiktoken modeling_*.py configuration_*.py tokenization_*.py *processing_*.py"""),
 )
+# The next lists say what an export takes from its source, beside what the model itself names.
+SIDE_FILES = (
+    *CONFIGS,
+    *TOKENIZER_FILES,
+    *_here("""generation_config.json chat_template.json chat_template*.jinja
+        audio_tokenizer_config.json tokenizer.model.v[0-9]* tokenizer.[0-9]*.json tokenizer.jsonl
+        *.tiktoken tekken*.json params.json modules.json sentence_*_config.json router_config.json
+        config_sentence_transformers.json spk_dict.pt sparse_linear.pt colbert_linear.pt
+        alphabet.json adapter.*.bin speaker_embeddings_path.json"""),
+)
+NESTED_SIDE_FILES = _here("""additional_chat_templates/*.jinja custom_generate/requirements.txt
+    speaker_embeddings/*.npy language_model/attrs.json language_model/unigrams.txt
+    language_model/*.arpa language_model/*gram*.bin""")
+# A processor's second tokenizer and the modules of sentence-transformers each have a folder.
+PART_FOLDERS = _here("*_tokenizer/ [0-9]_pooling/ [0-9]_dense/ [0-9]_normalize/")
+PART_FILES = (
+    *SIDE_FILES,
+    *PICKLED_WEIGHTS,
+    *_here("""model.safetensors model-*.safetensors model.safetensors.index.json cnn_config.json
+        lstm_config.json wordembedding_config.json *tokenizer_config.json"""),
+)
+# Servers import these by a flag, so no config names them.
+PLUGINS = _here("*tool_parser*.py *tool*call_parser*.py *reasoning_parser*.py")
+SETTINGS = (
+    *_anywhere("config.json params.json modules.json config_sentence_transformers.json"),
+    *_anywhere("special_tokens_map.json chat_template.json *_config.json"),
+)
+_DOCUMENT = re.compile(
+    r"(?i:readme(\.source(-\d+)?|[._-]([a-z]{2}([_-][a-z]{2,4})?))?(\.(md|txt|rst))?"
+    r"|([\w .-]*[ _-])?(licen[cs]es?|notices?|use[_-]policy|copying|copyright|eula)"
+    r"([ _-][\w -]*(\.\d+)*)?(\.(md|txt|rst|html|pdf|docx))?"
+    r"|licenses/[^/]+\.(md|txt))"
+    r"|(LICEN[CS]E|COPYING)\.[A-Z]\w*"
+)
 # These two kinds are not even downloaded.
 OTHER_WEIGHTS = _here("""*.gguf *.ggml *.h5 *.keras *.mlmodel *.mlpackage/* *.msgpack *.nemo *.onnx
     *.onnx_data *.onnx.data *.ot *.tflite *.engine *.llamafile consolidated* coreml/* metal/* onnx/*
@@ -60,6 +94,12 @@ SECRETS = _anywhere("""*.env env.local *.pem *.key *.p12 *.pfx *.ppk *.kdbx *.tf
 HIDDEN = _anywhere(".* __pycache__/*")
 DATA = _here("*.jsonl *.jsonl.* *.ndjson *.parquet *.arrow *.csv *.csv.* *.tsv *.tfrecord*")
 TENSORS = _here("*.safetensors *.bin *.pt *.pth *.npz *.pkl *.pdparams")
+
+
+def is_document(name: str) -> bool:
+    """Whether it is a model card, a licence or a legal notice."""
+    is_key = is_kind(name, (*SECRETS, "*[ _-]key", "*[ _-]key[.s]*"))
+    return _DOCUMENT.fullmatch(name) is not None and not is_key
 
 
 def is_kind(name: str, patterns: Iterable[str]) -> bool:

@@ -1,13 +1,13 @@
 """Fetching a model file by file, from a mirror of the Hub that will not list its files."""
 
-import ast
-from collections.abc import Collection, Iterable, Iterator
+import json
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from orchestrator.planning.file_kinds import CARD, CONFIGS, OTHER_SETTINGS, TOKENIZER_FILES
+from orchestrator.planning.references import code_named_by, named_by_code
 from workers.errors import InputError, some
 from workers.storage.headers import INDEX, read_json
 from workers.storage.hub import HubRepo
@@ -16,23 +16,31 @@ _REQUESTS = 8  # files asked for at once
 _DOCUMENTS = ("recipe.yaml", CARD, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 # A processor with two tokenizers keeps the second in a folder.
 _TOKENIZER_FOLDERS = ("qformer_tokenizer", "protein_tokenizer")
+_POOLING = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 _TEMPLATE_FOLDER = "additional_chat_templates"
 
 
 def fetch_side_files(repo: HubRepo, folder: Path) -> None:
     """Download into `folder`, the revision's place in the cache, all but the weights."""
-    known = [*CONFIGS, *TOKENIZER_FILES, *OTHER_SETTINGS, *_DOCUMENTS, INDEX]
+    known = [*CONFIGS, *TOKENIZER_FILES, *OTHER_SETTINGS, *_POOLING, *_DOCUMENTS, INDEX]
     _fetch(repo, [*known, *_extra_templates(repo)])
     for inner in _TOKENIZER_FOLDERS:
         if repo.download_if_present(f"{inner}/tokenizer_config.json"):
             _fetch(repo, [f"{inner}/{name}" for name in TOKENIZER_FILES])
     configs = [read_json(folder / name) for name in CONFIGS if (folder / name).exists()]
-    wanted = {name for config in configs for name in _named_by_config(config)}
+    wanted = {name for config in configs for name in config.get("fast_tokenizer_files") or ()}
+    with suppress(OSError, ValueError, TypeError, KeyError):  # only sentence-transformers has it
+        modules = json.loads((folder / "modules.json").read_bytes())
+        paths = [each["path"] for each in modules if each["path"]]
+        wanted |= {f"{path}/{name}" for path in paths for name in _MODULE_FILES}
+        configs += modules
+    wanted |= {name for config in configs for name in code_named_by(config)}
     asked = set(known)
     while wanted := wanted - asked:
         asked |= wanted
-        modules = [path for path in _fetch(repo, wanted).values() if path.suffix == ".py"]
-        wanted = {name for module in modules for name in _named_by_code(module)}
+        code = {name: path for name, path in _fetch(repo, wanted).items() if path.suffix == ".py"}
+        wanted = {each for name in code for each in named_by_code(code[name].read_bytes(), name)}
 
 
 def fetch_weights(repo: HubRepo, skipped: Collection[str]) -> None:
@@ -76,32 +84,3 @@ def _extra_templates(repo: HubRepo) -> list[str]:
         entries = api.list_repo_tree(repo.name, _TEMPLATE_FOLDER, revision=repo.revision)
         return [entry.path for entry in entries if entry.path.endswith(".jinja")]
     return []
-
-
-def _named_by_config(config: dict[str, Any]) -> Iterator[str]:
-    yield from config.get("fast_tokenizer_files") or ()
-    auto_map = config.get("auto_map") or {}
-    # A tokenizer's entry is a slow and a fast class, and in old configs that pair is the whole map.
-    for entry in auto_map.values() if isinstance(auto_map, dict) else auto_map:
-        for reference in entry if isinstance(entry, list) else [entry]:
-            # transformers itself fetches `repository--module.Class` from that other repository.
-            if isinstance(reference, str) and "--" not in reference:
-                yield reference.rpartition(".")[0] + ".py"
-
-
-def _named_by_code(module: Path) -> Iterator[str]:
-    """A module's relative imports and its tokenizer's vocabulary files. It is read, never run."""
-    try:
-        tree = ast.parse(module.read_bytes())
-    except (SyntaxError, ValueError):
-        return  # transformers reports it if the module is ever needed
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.level == 1:
-            imported = [node.module] if node.module else [alias.name for alias in node.names]
-            yield from (name.replace(".", "/") + ".py" for name in imported)
-        elif isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if ast.unparse(target).lower() == "vocab_files_names":
-                for value in node.value.values:
-                    if isinstance(value, ast.Constant) and isinstance(value.value, str):
-                        yield value.value.removeprefix("./")

@@ -3,7 +3,7 @@
 import copy
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -63,15 +63,17 @@ class ModelInfo:
         for out in [each.resolve() for each in outputs]:
             beside = (f"{glob.escape(out.name)}.{end}" for end in ("partial", "old-*", "kept-*"))
             outputs += [path for pattern in beside for path in out.parent.glob(pattern)]
-        model_info.side_files = model_info.sort_files(data, outputs)
+        model_info.side_files = model_info.sort_files(job.include_files, data, outputs)
         return model_info
 
     @cached_property
     def side_files(self) -> SideFiles:
         return self.sort_files()
 
-    def sort_files(self, data: Iterable[Path] = (), outputs: Iterable[Path] = ()) -> SideFiles:
-        return sort_side_files(self.checkpoint, self.source.files, data, outputs)
+    def sort_files(
+        self, include: Collection[str] = (), data: Iterable[Path] = (), outputs: Iterable[Path] = ()
+    ) -> SideFiles:
+        return sort_side_files(self.source, self.shards, include, data, outputs)
 
     def check(self, examples: list[dict[str, Any]] | None = None) -> "ModelInfo":
         """Refuse a model that cannot be run block by block, or whose weights are not all there."""

@@ -1,25 +1,35 @@
-"""What of an export is pushed: no log, and reports with no command, path or name of a node."""
+"""The public copy of an export: what loaders read, with no log, credential, path or node's name.
+
+An earlier release may have made the export, so its files are chosen and checked again here.
+"""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from orchestrator.export.contents import files_in
-from orchestrator.export.ownership import LOG, PAGE, REPORT, read_report
-from orchestrator.planning.file_kinds import CARD, HIDDEN, is_kind
+import yaml
+
+from orchestrator.base.secrets import clean_document, clean_settings
+from orchestrator.export.ownership import PAGE, REPORT, read_report
+from orchestrator.planning.file_kinds import CARD, SETTINGS, is_kind
+from orchestrator.planning.side_files import SideFiles, require_no_secret, sort_side_files
 from orchestrator.planning.source import ModelSource
+from orchestrator.recipe.files import parse_recipe_text
+from orchestrator.recipe.history import RECIPE, understood
 from orchestrator.report.card import render_card
 from orchestrator.report.page import render_page
-from workers.errors import InputError
+from workers.errors import InputError, some
 from workers.storage.bucket import UNIQUE_SHARD
+from workers.storage.headers import INDEX
 
 # A key is private until it is listed here.
 _PUBLIC_KEYS = """format status saved_by model versions trust_remote_code schedule cuts dtype
     batch_tokens data resumed_blocks replayed_blocks swept_blocks seconds driver_peak_rss_bytes
     precisions recipe loads_in_transformers serve_tp serving source_bytes bits_per_weight sparsity
     source_sparsity smoothed tokens_per_expert modules output_bytes copied_bytes shards files
-    model_type source_tensors tensor_types unmatched_tensors evaluation card
+    model_type source_tensors tensor_types unmatched_tensors evaluation card included
     pruned_experts""".split()  # noqa: SIM905
 
 
@@ -28,7 +38,7 @@ class PublicCopy:
     shards: dict[str, str]  # their SHA-256, by name
     copied: list[str]  # the other files that go as they are
     rewritten: dict[str, bytes]
-    left_out: list[str]  # files in the folder that are no part of the export
+    notices: list[str]  # on what was left out or removed
 
     @property
     def names(self) -> set[str]:
@@ -44,31 +54,76 @@ def finished_export(export: ModelSource) -> dict[str, Any]:
     return report
 
 
-def public_copy(export: ModelSource, repo: str) -> PublicCopy:
+def public_copy(export: ModelSource, repo: str, include: Collection[str] = ()) -> PublicCopy:
+    """Decide what is pushed to `repo`. `include` has globs for further files of the folder."""
     report = finished_export(export)
-    present = {*files_in(export.folder), *export.files} - {REPORT, PAGE, LOG}
     shards = {entry["file"]: entry["sha256"] for entry in report["shards"]}
-    others = {
-        name
-        for name in present - shards.keys()
-        if not is_kind(name, HIDDEN) and not UNIQUE_SHARD.fullmatch(name)
-    }
     recorded = {entry["file"]: entry for entry in report.get("files", ())}
-    # The first release recorded only the shards.
-    copied = others & {*recorded, CARD} if recorded else others
+    side = _side_files(export, report, include)
+    refuse_local_parts(side)
+    store = export.store()
     public = public_report(report)
-    rewritten = {}
-    if "card" in report and CARD in copied:
-        is_edited = export.store().checksum(export.folder / CARD) != recorded[CARD]["sha256"]
+    rewritten = dict(side.texts)
+    for name in (INDEX, RECIPE):
+        if store.stat(export.folder / name) is not None:
+            rewritten[name] = store.read_all(export.folder / name)
+    if RECIPE in rewritten:
+        rewritten[RECIPE] = _public_recipe(rewritten[RECIPE])
+    if "card" in report and CARD in rewritten:
+        is_edited = store.checksum(export.folder / CARD) != recorded[CARD]["sha256"]
         if not is_edited:
-            card = rewritten[CARD] = render_card(public, repo).encode()
-            recorded[CARD] = {"file": CARD, "bytes": len(card), "sha256": sha256(card).hexdigest()}
-    if recorded:
-        public["files"] = [entry for name, entry in recorded.items() if name in copied]
+            rewritten[CARD] = clean_document(render_card(public, repo).encode())
+    copied = sorted(side.copied.keys() - rewritten.keys())
+    # A later push knows by these checksums whether a file has been edited on the Hub.
+    sums = {name: (len(text), sha256(text).hexdigest()) for name, text in rewritten.items()}
+    for name in copied:
+        known = recorded.get(name, {}).get("sha256")
+        sums[name] = (side.copied[name], known or store.checksum(export.folder / name))
+    public["files"] = [{"file": n, "bytes": b, "sha256": s} for n, (b, s) in sorted(sums.items())]
+    public["included"] = side.included
+    public = json.loads(clean_document(json.dumps(public).encode()))
     rewritten[REPORT] = json.dumps(public, indent=2).encode() + b"\n"
     if "saved_by" not in report:
         rewritten[PAGE] = render_page(public).encode()
-    return PublicCopy(shards, sorted(copied - rewritten.keys()), rewritten, sorted(others - copied))
+    for name in rewritten.keys() & {INDEX, RECIPE, REPORT, PAGE}:
+        require_no_secret(export, name, rewritten[name])
+    return PublicCopy(shards, copied, rewritten, side.notices)
+
+
+def refuse_local_parts(side: SideFiles) -> None:
+    """An export keeps a local path that the model needs, but it must not be published."""
+    for name in (name for name in side.texts if is_kind(name, SETTINGS)):
+        try:
+            _, keys = clean_settings(json.loads(side.texts[name]))
+        except ValueError:
+            continue
+        if keys:
+            raise InputError(
+                f"{name} has a local path under {some(keys)}, which the model reads and nobody "
+                "else could open; replace it in the source with a name on the Hub"
+            )
+
+
+def _side_files(export: ModelSource, report: dict[str, Any], include: Collection[str]) -> SideFiles:
+    # A bucket also has the shards of a run that is replacing the export, or of a late worker.
+    shards = {each["file"] for each in report["shards"]}
+    shards |= set(filter(UNIQUE_SHARD.fullmatch, export.files))
+    asked = [n for n in report.get("included", ()) if export.store().stat(export.folder / n)]
+    side = sort_side_files(export, shards, [*asked, *include])
+    # The Hub keeps a `.gitattributes` of its own.
+    side.copied.pop(".gitattributes", None)
+    side.metadata = {}
+    return side
+
+
+def _public_recipe(written: bytes) -> bytes:
+    """Earlier releases kept a source's `recipe.yaml` under `earlier`, whatever it held."""
+    recipe = parse_recipe_text(written.decode(errors="replace"), RECIPE)
+    if not isinstance(earlier := recipe.pop("earlier", None), list):
+        return written
+    if kept := [each for each in map(understood, earlier) if each is not None]:
+        recipe["earlier"] = kept
+    return yaml.safe_dump(recipe, sort_keys=False).encode()
 
 
 def public_report(report: dict[str, Any]) -> dict[str, Any]:

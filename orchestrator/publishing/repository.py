@@ -1,8 +1,10 @@
 """A model's repository on the Hugging Face Hub, as a place to write."""
 
+import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+from urllib.parse import quote
 
 from huggingface_hub import (
     CommitOperation,
@@ -11,12 +13,13 @@ from huggingface_hub import (
     HfApi,
     errors,
     get_token,
+    utils,
 )
 from huggingface_hub.hf_api import RepoFile
 
 from workers.errors import InputError, RunError
 from workers.storage.hub import patiently
-from workers.storage.retries import without_secrets
+from workers.storage.retries import stall_seconds, without_secrets
 
 Answer = TypeVar("Answer")
 
@@ -24,6 +27,13 @@ Answer = TypeVar("Answer")
 class RemoteFile(NamedTuple):
     size: int
     sha256: str | None  # only of a large file
+    blob_id: str  # git's hash
+
+    def holds(self, content: bytes) -> bool:
+        if self.sha256 is not None:
+            return self.sha256 == hashlib.sha256(content).hexdigest()
+        git_hash = hashlib.sha1 if len(self.blob_id) == 40 else hashlib.sha256
+        return self.blob_id == git_hash(b"blob %d\0" % len(content) + content).hexdigest()
 
 
 class Repository:
@@ -49,7 +59,23 @@ class Repository:
             except errors.RevisionNotFoundError:  # it has no commit yet
                 return {}
             found = (each for each in tree if isinstance(each, RepoFile))
-            return {f.path: RemoteFile(f.size, f.lfs.sha256 if f.lfs else None) for f in found}
+            return {
+                f.path: RemoteFile(f.size, f.lfs.sha256 if f.lfs else None, f.blob_id)
+                for f in found
+            }
+
+        return self._ask(ask)
+
+    def read(self, name: str) -> bytes:
+        """Return a file of the main branch, which must not come from the client's cache."""
+
+        def ask() -> bytes:
+            url = f"{self.url}/resolve/main/{quote(name)}"
+            answer = utils.get_session().get(
+                url, headers=utils.build_hf_headers(), timeout=stall_seconds()
+            )
+            utils.hf_raise_for_status(answer)
+            return answer.content
 
         return self._ask(ask)
 

@@ -1,10 +1,10 @@
 """Recipe history: an export's recipe lists, under `earlier`, those that made its source."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from orchestrator.recipe.files import MAX_BYTES, read_recipe_file
+from orchestrator.base.secrets import clean_settings, first_secret
+from orchestrator.recipe.files import read_recipe_file
 from orchestrator.recipe.loading import load_recipe
 from orchestrator.recipe.schema import Recipe
 from workers.errors import InputError
@@ -21,41 +21,58 @@ def with_history(recipe: Recipe, source: Path) -> Recipe:
     An export's recipe may be run on a model that has not had its earlier steps. Pruning and
     smoothing are then done again in this run.
     """
-    history = _history(source)
+    history, is_complete = _history(source)
     values = recipe.model_dump()
     notes = recipe.notes
-    for entry in recipe.earlier or ():
+    if not is_complete:
+        notes += (f"what is not understood as a recipe in the source's {RECIPE} is left out",)
+    for entry in map(understood, recipe.earlier or ()):
         if entry in history:
             continue
-        if (steps := _repeatable(entry, Recipe.parse(values))) is None:
+        if entry is None or (steps := _repeatable(entry, Recipe.parse(values))) is None:
             notes += ("an entry under the recipe's `earlier` is only a record, and is not run",)
         else:
             values |= steps
             notes += ("the source lacks the recipe's earlier steps, so they are done in this run",)
     whole = Recipe.parse(values | {"earlier": history or None})
+    if first_secret([whole.to_yaml().encode()]):
+        raise InputError("the recipe holds a token or a key, which the export would publish")
     return whole.noting(notes, recipe.optional_ignores)
 
 
-def _history(source: Path) -> list[Any]:
-    path = source / RECIPE
-    if not path.is_file():
-        return []
-    try:
-        last = read_recipe_file(path)
-    except InputError:  # it is only a record here, so it is kept as it is written
-        with path.open(encoding="utf-8", errors="replace") as file:
-            return [file.read(MAX_BYTES // 4)]
-    before = last.pop("earlier") if isinstance(last.get("earlier"), list) else []
-    return json.loads(json.dumps([*before, last], default=str, skipkeys=True))
+def understood(entry: Any) -> dict[str, Any] | None:
+    """Return the settings that Shardline reads from a written recipe, or None if it is no recipe.
 
-
-def _repeatable(entry: Any, now: Recipe) -> dict[str, Any] | None:
-    """The settings of an earlier run that only pruned or smoothed, unless `now` conflicts."""
+    Only these are carried on. The text itself may be anything, such as a trainer's settings.
+    """
+    if not isinstance(entry, dict) or not entry.keys() - {"earlier"}:
+        return None
     try:
-        then = load_recipe(entry, {}) if isinstance(entry, dict) else None
+        recipe = load_recipe(entry, {})
     except InputError:
         return None
-    if then is None or then.rounds_anything:
+    settings = recipe.model_dump(mode="json")
+    settings.pop("earlier", None)
+    return None if clean_settings(settings)[1] else settings
+
+
+def _history(source: Path) -> tuple[list[dict[str, Any]], bool]:
+    """The recipes that made the source, oldest first, and whether all of its file was such."""
+    if not (source / RECIPE).is_file():
+        return [], True
+    try:
+        last = read_recipe_file(source / RECIPE)
+    except InputError:
+        return [], False
+    before = last.pop("earlier") if isinstance(last.get("earlier"), list) else []
+    entries = [understood(each) for each in (*before, last)]
+    return [each for each in entries if each is not None], None not in entries
+
+
+def _repeatable(entry: dict[str, Any], now: Recipe) -> dict[str, Any] | None:
+    """The settings of an earlier run that only pruned or smoothed, unless `now` conflicts."""
+    then = load_recipe(entry, {})
+    if then.rounds_anything:
         return None
     if (then.sparsity and now.sparsity) or (then.smoothing and now.smoothing_method):
         return None

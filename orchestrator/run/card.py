@@ -5,22 +5,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from orchestrator.base.redaction import harmless
 from orchestrator.data.sources import sources_of
-from orchestrator.data.text import read_text
 from orchestrator.export.assemble import write_text
 from orchestrator.export.contents import file_entry
 from orchestrator.planning.file_kinds import CARD
 from orchestrator.planning.loaded import LoadedSource
 from orchestrator.report.card import render_card
 from orchestrator.run.preparation import PreparedJob
-from workers.errors import InputError, first_line
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
-_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
 def write_card(prepared: PreparedJob, report: dict[str, Any]) -> None:
@@ -29,18 +22,10 @@ def write_card(prepared: PreparedJob, report: dict[str, Any]) -> None:
     files = {entry["file"]: entry for entry in report["files"]}
     kept = _unused_name(files) if CARD in files else None
     prepared.destination.record(filter(None, [CARD, kept]))
-    inherited = {}
     if kept is not None:
         (folder / CARD).replace(folder / kept)
         files[kept] = files[CARD] | {"file": kept}
-        try:
-            inherited = _inherited(folder / kept)
-        except (InputError, yaml.YAMLError, ValueError) as error:
-            prepared.progress.notice(
-                "the card states no licence, as the metadata of the source's cannot be read: "
-                + first_line(error)
-            )
-            report["notices"] = list(prepared.progress.notices)
+    inherited = prepared.plan.model_info.side_files.metadata or {}
     report["card"] = _facts(prepared, inherited) | {"source_card": kept}
     write_text(folder / CARD, render_card(report))
     files[CARD] = file_entry(folder, CARD)
@@ -78,20 +63,3 @@ def _unused_name(taken: dict[str, Any]) -> str:
     """The source may itself be an export."""
     later = (f"README.source-{number}.md" for number in itertools.count(2))
     return next(name for name in itertools.chain(["README.source.md"], later) if name not in taken)
-
-
-def _inherited(card: Path) -> dict[str, Any]:
-    """Those entries of the source's metadata that also hold for the export."""
-    found = _FRONT_MATTER.match(read_text(card))
-    # With every scalar as text, Norwegian's code `no` does not become False.
-    metadata = yaml.load(found[1], yaml.BaseLoader) if found else None
-    if not isinstance(metadata, dict):
-        return {}
-    inherited: dict[str, Any] = {}
-    for key in _INHERITED:
-        value = metadata.get(key)
-        if isinstance(value, list):
-            inherited[key] = [harmless(each) for each in value if isinstance(each, str)]
-        elif isinstance(value, str) and not value.startswith(("/", "~", "file:")):
-            inherited[key] = harmless(value)
-    return inherited

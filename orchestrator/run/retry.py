@@ -89,5 +89,6 @@ def _options(planned: PlannedJob) -> dict[str, Any]:
     return {
         **{flag(name): value for name, value in Settled.given_in(planned.job)},
         "--segments": planned.job.segments,
+        "--include-files": sorted(planned.job.include_files) or None,
         "--eval-data": planned.judged and planned.judged.digest(),
     }

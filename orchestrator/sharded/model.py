@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base.addresses import refuse_addresses
-from orchestrator.base.settings import Resources, Sampling, flags_as_settings
+from orchestrator.base.settings import Resources, Sampling, flags_as_settings, globs
 from orchestrator.cluster.launch import open_pool
 from orchestrator.planning.hub import whole_folder
 from orchestrator.planning.loaded import open_source
@@ -166,15 +166,17 @@ class ShardedModel:
         quantization_format: str | None = None,
         state_dict: Mapping[str, Tensor] | None = None,
         overwrite: bool = False,
+        include_files: str | Sequence[str] = (),
     ) -> None:
         """Stream a checkpoint to a folder, which takes its name once it has been read back.
 
         Layers with a `quantization_scheme` and scales are compressed, in `quantization_format` or
         the one that suits each. Tensors in `state_dict` are saved in place of the model's own.
+        `include_files` has globs for files of the source that no loader reads, to be copied too.
         """
         if not save_compressed and quantization_format not in (None, "dense"):
             raise InputError(f"save_compressed=False cannot write {quantization_format}")
         format_name = quantization_format if save_compressed else "dense"
         refuse_addresses({"out": save_directory})
         out = Path(save_directory).expanduser().absolute()
-        save(self._owners, out, format_name, state_dict or {}, overwrite)
+        save(self._owners, out, format_name, state_dict or {}, overwrite, globs(include_files))

@@ -1,7 +1,7 @@
 """Saving a sharded model: each owner writes its blocks, and the rest comes from the source."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from compressed_tensors.quantization import QuantizationScheme
@@ -24,7 +24,12 @@ log = logging.getLogger("shardline")
 
 
 def save(
-    owners: Owners, out: Path, format_name: str | None, state: Mapping[str, Tensor], overwrite: bool
+    owners: Owners,
+    out: Path,
+    format_name: str | None,
+    state: Mapping[str, Tensor],
+    overwrite: bool,
+    include: Collection[str],
 ) -> None:
     model_info = owners.model_info
     destination = Destination(out, overwrite, [], owners.scratch_dir)
@@ -41,7 +46,9 @@ def save(
         folder = destination.partial
         # A weight that has scales may shrink when it is compressed, so it is not counted.
         fixed = [key for key in weights if format_name == "dense" or f"{key}_scale" not in weights]
-        side = model_info.side_files = model_info.sort_files(outputs=[destination.out, folder])
+        side = model_info.side_files = model_info.sort_files(
+            include, outputs=[destination.out, folder]
+        )
         destination.require_space(sum(weights.info(key).nbytes for key in fixed) + side.nbytes)
         destination.begin_export(keep=set())
         inbox = destination.open_inbox()

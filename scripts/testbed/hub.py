@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+from urllib.parse import unquote
 
 WRITER = "hf_" + "writes" * 6
 READER = "hf_" + "peruse" * 6
@@ -47,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
             hub.uploads.append(digest := hashlib.sha256(body).hexdigest())
             hub.objects[digest] = body
             status, answer = 200, {}
-        content = json.dumps(answer).encode()
+        content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
@@ -64,10 +65,12 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, {}
         if path == "/api/repos/create":
             return self._create(json.loads(body), token)
-        owner, name, action, *_ = path.removeprefix("/api/models").strip("/").split("/")
+        owner, name, action, *rest = path.removeprefix("/api/models").strip("/").split("/")
         repo = self.server.repos[f"{owner}/{name.removesuffix('.git')}"]
         if action == "tree":
             return 200, [_entry(name, content) for name, content in repo.files.items()]
+        if action == "resolve":
+            return 200, repo.files[unquote("/".join(rest[1:]))]
         if action == "revision":
             return 200, {"id": f"{owner}/{name}", "sha": "0" * 40}
         if token != WRITER:
@@ -118,7 +121,8 @@ def _is_large(name: str) -> bool:
 
 
 def _entry(name: str, content: bytes) -> dict[str, Any]:
-    entry = {"type": "file", "path": name, "size": len(content), "oid": "0" * 40}
+    blob = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+    entry = {"type": "file", "path": name, "size": len(content), "oid": blob}
     lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
     return entry | {"lfs": lfs} if _is_large(name) else entry
 

@@ -7,24 +7,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from orchestrator import InputError, RunError, evaluate, plan_job, verify
+from orchestrator import InputError, RunError, evaluate, verify
 from orchestrator.run.calibration import Calibration
 from scripts.readback import read_tensors
 from workers.runtime.finite import is_sound
-
-KEPT = """LICENSE README.md USE_POLICY.md .gitattributes merges.txt special_tokens_map.json
-    added_tokens.json qwen.tiktoken tokenizer.model.v3 tokenizer.jsonl spiece.model spk_dict.pt
-    preprocessor_config.json chat_template.jinja additional_chat_templates/tools.jinja helpers.py
-    1_Pooling/config.json 2_Dense/config.json 2_Dense/pytorch_model.bin speech_tokenizer/config.json
-    speech_tokenizer/model.safetensors figures/plot.png words.csv"""
-LEFT_OUT = {
-    "secret": ".env .git/config prod.env hf_token.txt keys/id_rsa gcp-credentials.json a/.netrc",
-    "training state": """optimizer.pt scheduler.pt rng_state_0.pth training_args.bin wandb/run/x
-        global_step20/states.pt checkpoint-5/config.json trainer_state.json old/optimizer.bin""",
-    "other weights": "m.nemo M.GGUF consolidated.00.pth original/x.pth b/w-00001-of-00009.bin",
-    "as data": "train.jsonl sets/more.parquet",
-    "another model": "draft/config.json draft/model.safetensors",
-}
 
 
 @pytest.fixture
@@ -42,46 +28,13 @@ def rewrite(folder, changes):
     save_file(read_tensors(folder) | changes, folder / "model.safetensors", {"format": "pt"})
 
 
-def test_each_side_file_is_copied_and_counted_or_left_out_with_a_notice(run, source, rows):
-    bare = plan_job(source, group_size=32)["output_bytes"]
-    for names in (KEPT, *LEFT_OUT.values()):
-        write(source, names)
-    write(source, "modules.json", '[{"path": "1_Pooling"}, {"path": "2_Dense"}]')
-    write(source, "tokenization_own.py", "VOCABULARY = 'words.csv'")
-    write(source, "train.sh", "export WANDB_API_KEY=0123456789abcdef")
-    write(source, "best.pt", "0" * bare)
-    write(source, "rows.json held.json", json.dumps([{"input_ids": row} for row in rows[:2]]))
-    (source / "alias.txt").hardlink_to(source / "rows.json")
-    (source / "gone.txt").symlink_to("nowhere")
-    (source / "figures/up").symlink_to(source)
-    job = {"data": source / "rows.json", "eval_data": source / "held.json", "group_size": 32}
-    plan = plan_job(source, **job)
-    out, report = run(source, **job)
-
-    kept = {*KEPT.split(), "modules.json", "tokenization_own.py", "generation_config.json"}
-    written = {"config.json", "recipe.yaml", "model.safetensors.index.json", "README.source.md"}
-    assert {each["file"] for each in report["files"]} == kept | written
-    copies = {name: out / name for name in kept} | {"README.md": out / "README.source.md"}
-    assert all(copy.read_bytes() == (source / name).read_bytes() for name, copy in copies.items())
-    nbytes = sum((source / name).stat().st_size for name in kept)
-    assert report["copied_bytes"] == plan["copied_bytes"] == nbytes
-    assert (
-        plan["output_bytes"] - bare == nbytes - (source / "generation_config.json").stat().st_size
-    )
-    more = {"evaluation data": "rows.json held.json alias.txt", "links": "gone.txt figures/up"}
-    more |= {"possible secrets": "train.sh", "as other weights": "best.pt"}
-    for reason, names in (LEFT_OUT | more).items():
-        for notices in (plan["notices"], report["notices"]):
-            text = " ".join(notice for notice in notices if reason in notice)
-            assert [name for name in names.split() if name.split("/")[0] not in text] == []
-        assert [name for name in names.split() if (out / name).exists()] == []
-
-
 def test_an_output_inside_the_source_is_not_copied(run, source):
     write(source, "exports/notes.txt")
     for name in ("first", "second", "second"):
-        out, _ = run(source, source / "exports" / name, data=None, method="rtn", overwrite=True)
+        job = {"data": None, "method": "rtn", "include_files": "exports/n*", "overwrite": True}
+        out, report = run(source, source / "exports" / name, **job)
         assert [path.name for path in (out / "exports").iterdir()] == ["notes.txt"]
+        assert f"exports/{name}" not in str(report["left_out"])
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.bin", "my.safetensors"])

@@ -86,7 +86,7 @@ def test_side_files_are_copied_as_real_files(run, source, tmp_path):
     (source / "notes").mkdir()
     (source / "notes/unknown.dat").write_bytes(b"\0\1")
     (source / "model.gguf").write_bytes(b"other weights")
-    out, report = run(source, method="rtn", data=None)
+    out, report = run(source, method="rtn", data=None, include_files="notes")
     for name in ("chat_template.jinja", "notes/unknown.dat", "generation_config.json"):
         assert (out / name).read_bytes() == (source / name).read_bytes()
         assert not (out / name).is_symlink()

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from orchestrator import verify
+from orchestrator import InputError, plan_job, verify
 
 THEIRS = "---\nlicense: other\nlicense_name: tiny-1.0\nlanguage: [no, en]\n---\n# Tiny\n"
 
@@ -61,3 +61,31 @@ def test_a_sources_unreadable_metadata_is_a_notice(source, run):
     out, report = run(source, data=None, method="rtn")
     assert any("states no licence" in each for each in report["notices"])
     assert ModelCard.load(out / "README.md").data.license is None
+
+
+def test_a_mistake_in_another_entry_does_not_lose_the_licence(source, run):
+    (source / "README.md").write_text("---\ntitle: a: b: [\nlicense: mit\nlanguage:\n- en\n---\n")
+    out, report = run(source, data=None, method="rtn")
+    assert not report["notices"]
+    data = ModelCard.load(out / "README.md").data
+    assert (data.license, data.language) == ("mit", ["en"])
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    ["tags: " + "[" * 5000 + "]" * 5000, "tags:\n" + "- " * 5000 + "x", BOMB + "language: *a40"],
+    ids=["brackets", "dashes", "aliases"],
+)
+def test_excessive_metadata_is_refused_before_the_work(source, metadata):
+    (source / "README.md").write_text(f"---\n{metadata}\n---\n")
+    with pytest.raises(InputError, match=r"metadata of .*README\.md is too large"):
+        plan_job(source, group_size=32)
+
+
+def test_a_card_with_many_results_is_read(source, run):
+    results = "  - task: {type: a}\n    metrics: [{type: b, value: 1}]\n" * 6000
+    (source / "README.md").write_text(f"---\nmodel-index:\n{results}license: mit\n---\n")
+    assert run(source, data=None, method="rtn")[1]["card"]["metadata"]["license"] == "mit"
