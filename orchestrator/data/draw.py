@@ -45,7 +45,7 @@ class Quota:
             fits = row.mask and len(row.mask) == len(row.ids)
             mask = row.mask and row.mask[: kept // 16 if fits else 0]
             return replace(row, ids=row.ids[: kept // 16], mask=mask)
-        if row.messages is not None and replace(row, images=[]).size > kept:
+        if row.messages is not None and row.size > kept and replace(row, images=[]).size > kept:
             # Each image needs its place in a turn.
             turns = shortened(row.messages, kept, keeps_turns=bool(row.images))
             return replace(row, messages=turns, revised=True)
@@ -91,7 +91,8 @@ class Draw:
                 break
             before = used
             for count, row in enumerate(self._usable(piece)):
-                if missing <= 0 and used - before >= per_piece:
+                is_far = count + self.request.budget.empty_rows >= limit.lines
+                if missing <= 0 and (is_far or used - before >= per_piece):
                     if len(pieces) == 1:
                         self.request.notice(
                             f"it is long, so the draw is from its first {count:,} rows"

@@ -49,8 +49,8 @@ def read_files(paths: list[Path], request: Request) -> Reader:
     if total <= WHOLE_BYTES:
         # A small compressed file can hold billions of rows, though no real row is under 8 bytes.
         is_plain = total == (stored := sum(path.stat().st_size for path in paths))
-        rows = WHOLE.rows if is_plain else max(_WHOLE_ROWS, stored // 8)
-        return Reader(records, replace(WHOLE, rows=rows))
+        lines = WHOLE.lines if is_plain else max(_WHOLE_ROWS, stored // 8)
+        return Reader(records, replace(WHOLE, lines=lines))
     window = max(_SMALLEST_WINDOW, total // MAX_PIECES)
     pieces = (piece for path in paths for piece in _pieces(path, request, window))
     return Reader(records, SPREAD, pieces)

@@ -30,6 +30,7 @@ _LIKE_AN_ANSWER = re.compile(  # such as `gpt4_response`, but not `response_id`
     r"s?(_?(text|message|content|[ab]|\d+))?$"
 )
 _OF_CHATS = ("tools", "functions", "system", "history", "function_call", *_INPUTS, *_ANSWERS)
+_BESIDE_TURNS = frozenset(("instruction", *_OF_CHATS))
 _AUXILIARY = ("attention_mask", "image", "images", *MASKS, *_OF_CHATS)
 _NAMES_IDS = re.compile(r"(?:^|_)(?:ids|tokens)$")
 
@@ -49,7 +50,7 @@ class Row:
     revised: bool = False  # whether the first release read it otherwise
     gained_turns: bool = False  # whether earlier releases dropped its answer, or printed its turns
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """In characters, roughly."""
         held = sum(map(bytes_held, self.images)) if self.images else 0
@@ -221,28 +222,29 @@ def _text_or_chat(given: dict[str, Any], record: Record, request: Request) -> Ro
     text = "" if turns else _text(given, "text", where)
     if not turns and (text.strip() or "instruction" not in given):
         return Row(where, text=text, images=images) if text.strip() or images else None
-    parts = [turns, *(given[name] for name in ("instruction", *_OF_CHATS) if name in given)]
-    if excess := excess_of(parts):
+    beside = {name: value for name, value in given.items() if name in _BESIDE_TURNS}
+    if (beside or not _is_flat(turns)) and (excess := excess_of([turns, *beside.values()])):
         raise InputError(f"{where}: the conversation {excess}, which is the limit")
     revised = "functions" in given
-    answer = next((given[name] for name in _ANSWERS if _cell_text(given.get(name))), None)
+    answer = _first_filled(beside, _ANSWERS)
     gained = answer is not None and (
         bool(turns or _turns_in(answer) or _turns_in(given.get("instruction")))
-        or all(answer is not given.get(name) for name in ("output", "response"))
+        or answer is not _first_filled(beside, ("output", "response"))
     )
     if turns:
         messages = read_turns(turns, images, folder, where)
     else:
         messages = read_turns(_history(given, request) + _prompt(given), images, folder, where)
-        plain = all(isinstance(given.get(n, ""), str) for n in ("instruction", *_INPUTS, *_ANSWERS))
+        texts = (beside.get(name, "") for name in ("instruction", *_INPUTS, "output", "response"))
+        plain = all(isinstance(each, str) for each in texts)
         revised = revised or not plain or "history" in given or "function_call" in given
-    if turns and _ends_with_answer(messages):
+    if beside and not (turns and _ends_with_answer(messages)):
+        answered = read_turns(_answer(answer, given.get("function_call")), images, folder, where)
+        messages = _followed_by(messages, answered)
+    elif answer is not None:
         gained = False
         if isinstance(answer, str) and answer.strip() not in as_text(messages[-1]["content"]):
             request.notice("its conversations end with an answer, so a column of answers is unused")
-    else:
-        answered = read_turns(_answer(answer, given.get("function_call")), images, folder, where)
-        messages = _followed_by(messages, answered)
     if not images and not any(map(is_nonempty, messages)):
         return None
     system = _text(given, "system", where, strict=False)
@@ -256,6 +258,18 @@ def _text_or_chat(given: dict[str, Any], record: Record, request: Request) -> Ro
     return Row(
         where, messages=messages, tools=tools, images=images, revised=revised, gained_turns=gained
     )
+
+
+def _is_flat(turns: Any) -> bool:
+    """Whether these are a few turns of plain strings, which need no check of their size."""
+    if type(turns) is not list or len(turns) > 1000 or set(map(type, turns)) != {dict}:
+        return False
+    return {type(value) for turn in turns for value in turn.values()} == {str}
+
+
+def _first_filled(given: dict[str, Any], names: Iterable[str]) -> Any:
+    cells = (given[name] for name in names if name in given) if given else ()
+    return next((cell for cell in cells if _cell_text(cell)), None)
 
 
 def _history(given: dict[str, Any], request: Request) -> list[Message]:
@@ -294,8 +308,7 @@ def _cell_text(value: Any) -> str:
 
 def _prompt(given: dict[str, Any]) -> list[Message]:
     """Return the turns of `instruction` and its input, which share a turn if both are text."""
-    context = next((given[name] for name in _INPUTS if _cell_text(given.get(name))), None)
-    cells = [given["instruction"], context]
+    cells = [given["instruction"], _first_filled(given, _INPUTS)]
     if not any(map(_turns_in, cells)):
         cells = ["\n\n".join(filter(None, map(_cell_text, cells)))]
     return [turn for cell in cells for turn in _as_turns(cell, "user")]

@@ -31,6 +31,7 @@ class ReadLimit:
     rows: float
     characters: float
     spread: int = 1  # over at least so many pieces, if there are that many
+    lines: float = math.inf  # rows and empty rows together
 
 
 WHOLE = ReadLimit(math.inf, 2 << 30)

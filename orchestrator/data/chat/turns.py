@@ -11,8 +11,9 @@ from workers.errors import InputError, some
 
 Message = dict[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{role: role for role in _USUAL_ROLES},
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
     "human": "user",
@@ -46,6 +47,8 @@ def is_nonempty(message: Message) -> bool:
 
 
 def _message(turn: Any, images: list[Any], folder: Path, where: Where) -> Message:
+    if len(turn) == 2 and turn.get("role") in _USUAL_ROLES and type(turn.get("content")) is str:
+        return {"role": turn["role"], "content": turn["content"]}  # most turns, and much faster
     message = {
         plain if (plain := str(name).strip().lower()) in _FIELDS else name: value
         for name, value in turn.items()

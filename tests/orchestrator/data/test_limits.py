@@ -78,6 +78,7 @@ def test_sparse_and_repetitive_files_are_read(draw):
 
 def test_a_draw_stops_in_a_small_file_of_countless_rows(draw):
     assert "the draw is from its first 10,0" in draw("a.txt.gz", "a\n" * 100_000).notices[0]
+    assert "its first 512 rows" in draw("a.txt.gz", ("a" + "\n" * 50) * 2000).notices[0]
 
 
 def repeated(text, count):
