@@ -10,16 +10,23 @@ _SHORTEST_SHARE = 0.75  # of a micro-batch's longest row; a shorter row would wa
 
 
 def default_batch_tokens(device: str, hidden: int | None = None) -> int:
-    """On a CPU, a model with a narrow `hidden` state needs more to repay each call's overhead."""
+    """Return the default micro-batch size in tokens.
+
+    On a CPU, a model with a narrow `hidden` state needs more tokens to repay each call's overhead.
+    """
     if device != "cpu":
         return 8192
     return next((tokens for tokens in (4096, 2048) if hidden and tokens * hidden <= 1 << 22), 1024)
 
 
 def micro_batches(samples: Samples, tokens: int, pad: bool, placed: bool = False) -> list[Inputs]:
-    """Rows of like length go together, padded on the right. Without `pad`, only equal ones do.
+    """Group rows of similar length into micro-batches, padded on the right.
 
-    If they are `placed`, each token has an index that does not depend on the grouping.
+    Args:
+        samples: The tokenized rows.
+        tokens: The most tokens in a micro-batch, padding included.
+        pad: Whether the model allows padding. If not, only rows of equal length are grouped.
+        placed: Whether to give each token an index that does not depend on the grouping.
     """
     every = _with_places(samples.with_masks()) if placed else samples.with_masks()
     alone = [row for row in every if row.keys() - {"input_ids", *MARKS}]
@@ -36,7 +43,7 @@ def micro_batches(samples: Samples, tokens: int, pad: bool, placed: bool = False
 
 
 def held_out(count: int) -> range:
-    """An eighth of so many micro-batches, for tuning to be judged on: those of middling length."""
+    """Choose an eighth of `count` micro-batches, of medium length, to validate tuning on."""
     return range(count // 2, count // 2 + max(1, count // 8))
 
 

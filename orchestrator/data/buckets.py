@@ -12,7 +12,7 @@ from workers.storage.bucket import Bucket
 
 
 def local_copy(url: BucketUrl) -> str:
-    """The path or the glob that stands for it."""
+    """Download the objects that `url` names, and return the matching local path or glob."""
     scheme, _, bucket, *parts = url.split("/")
     top = f"{scheme}//{bucket}"
     plain = Path(*takewhile(lambda part: not glob.has_magic(part), parts))

@@ -14,7 +14,7 @@ _LONGEST_LITERAL = 4 << 20  # Python's parser needs a hundred times a text's siz
 
 
 def parse_cell(value: Any) -> Any:
-    """What a string spells in JSON, or as pandas writes it; else the value as it is."""
+    """Parse a list or object stored as JSON or as pandas prints it. Other values pass through."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     text = value.strip()
@@ -36,21 +36,21 @@ def parse_cell(value: Any) -> Any:
 
 
 def parse_ids(value: Any) -> Any:
-    """As `parse_cell`, and also `1 2 3` or `[1 2 3]`."""
+    """Parse a cell of token ids, which may also be written as `1 2 3` or `[1 2 3]`."""
     if isinstance(value, str) and value.strip() and _SPACED_NUMBERS.fullmatch(value.strip()):
         return [int(each) for each in re.findall(r"\d+", value)]
     return parse_cell(value)
 
 
 def as_text(value: Any) -> str:
-    """A string as it is, and anything else in JSON: a model never meets Python's way to print."""
+    """Return a string unchanged and anything else as JSON, so the model never sees a repr."""
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def is_missing(value: Any) -> bool:
-    """None, or what pandas puts in its place."""
+    """Whether a value is None, or the NaN or NA that pandas uses for an empty cell."""
     is_nan = isinstance(value, float) and value != value
     return is_nan or value is None or type(value).__name__ == "NAType"
 

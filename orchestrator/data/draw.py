@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.base.settings import Sampling
-from orchestrator.data.chat.turns import shortened
+from orchestrator.data.chat.turns import truncate_turns
 from orchestrator.data.forms import Row, read_row
 from orchestrator.data.records import Piece, Reader, Request
 
@@ -19,7 +19,7 @@ _CHARACTERS_PER_TOKEN = 8  # twice the usual, as too many rows cost little and t
 
 @dataclass(frozen=True)
 class Quota:
-    """How much to choose. Its unit is a row, or for packing an estimated token."""
+    """How much data to choose, in rows, or in estimated tokens when rows are packed."""
 
     sampling: Sampling
 
@@ -36,8 +36,8 @@ class Quota:
         tokens = len(row.ids) if row.ids else row.size // _CHARACTERS_PER_TOKEN + 1
         return min(tokens, self.sampling.seq_len)
 
-    def trimmed(self, row: Row) -> Row:
-        """Drop what lies far past `seq_len`, or 512 books would be held whole."""
+    def truncate(self, row: Row) -> Row:
+        """Drop what lies far past `seq_len`, so that 512 books are not held in memory whole."""
         kept = max(256 << 10, 128 * self.sampling.seq_len)  # characters
         if row.text is not None and len(row.text) > kept and not row.images:
             return replace(row, text=row.text[:kept])
@@ -47,20 +47,23 @@ class Quota:
             return replace(row, ids=row.ids[: kept // 16], mask=mask)
         if row.messages is not None and row.size > kept and replace(row, images=[]).size > kept:
             # Each image needs its place in a turn.
-            turns = shortened(row.messages, kept, keeps_turns=bool(row.images))
+            turns = truncate_turns(row.messages, kept, keeps_turns=bool(row.images))
             return replace(row, messages=turns, revised=True)
         return row
 
 
 @dataclass
 class Draw:
+    """Chooses rows from one opened source."""
+
     reader: Reader
     request: Request
     quota: Quota
     skipped: int = 0  # empty rows among those read
 
     def first(self) -> Generator[Row, None, None]:
-        return (self.quota.trimmed(row) for row in self._usable(self.reader.records))
+        """Yield the usable rows in order."""
+        return (self.quota.truncate(row) for row in self._usable(self.reader.records))
 
     def at_random(self, seed: int | str) -> Generator[Row, None, None]:
         """Reservoir sampling: each row read gets a random key, and the smallest keys are held."""
@@ -71,7 +74,7 @@ class Draw:
             key = keys.random()
             if units >= self.quota.total and key >= -held[0][0]:
                 continue
-            row = self.quota.trimmed(row)
+            row = self.quota.truncate(row)
             heapq.heappush(held, (-key, -number, self.quota.units(row), row))
             units += self.quota.units(row)
             while units - held[0][2] >= self.quota.total:
@@ -79,7 +82,7 @@ class Draw:
         yield from (row for *_, row in sorted(held, reverse=True))
 
     def _candidates(self, order: random.Random) -> Iterator[Row]:
-        """Rows from pieces in random order, until the quota is met and the read limit reached."""
+        """Yield rows from pieces in random order, until the quota and the read limit are met."""
         limit = self.reader.limit
         pieces = [self.reader.records] if self.reader.pieces is None else list(self.reader.pieces)
         order.shuffle(pieces)

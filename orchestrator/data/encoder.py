@@ -17,7 +17,7 @@ from orchestrator.data.chat.template import Rejected, Template
 from orchestrator.data.chat.turns import with_image_parts
 from orchestrator.data.forms import Row
 from orchestrator.data.images import open_image
-from orchestrator.data.masks import carried_over, mask_of_spans
+from orchestrator.data.masks import align_mask, mask_of_spans
 from workers.errors import InputError
 
 Inputs = dict[str, Tensor]
@@ -38,7 +38,7 @@ class Encoded:
 
 
 class RowEncoder:
-    """The tokenizer and the processor are loaded only if some row needs them."""
+    """Tokenizes rows. The tokenizer and the processor are loaded only if some row needs them."""
 
     def __init__(self, folder: Path, config: Any, trust_remote_code: bool, day: date) -> None:
         self._folder = folder
@@ -53,7 +53,10 @@ class RowEncoder:
                 template.close()
 
     def encode(self, row: Row, length: int, masked: bool) -> Encoded:
-        """At least `length` tokens are right. If `masked`, with the row's mask or its answers'."""
+        """Encode a row, of which at least the first `length` tokens are exact.
+
+        With `masked`, the result has the row's own loss mask, or else one for its answers.
+        """
         answers = masked and row.mask is None
         try:
             if row.images:
@@ -72,7 +75,7 @@ class RowEncoder:
             raise InputError(f"{row.where}: token ids must be from 0 to {vocabulary - 1}")
         if not masked or row.mask is None:
             return encoded
-        is_partial = not row.ids and min(len(ids), len(row.mask)) >= _enough(length)
+        is_partial = not row.ids and min(len(ids), len(row.mask)) >= _tokens_needed(length)
         if len(row.mask) != len(ids) and not is_partial:
             raise InputError(
                 f"{row.where}: its mask or labels must be a list with a number for each token"
@@ -80,7 +83,7 @@ class RowEncoder:
         return replace(encoded, mask=[bool(each) for each in row.mask[: len(ids)]])
 
     def separator(self, last: int, row: Row) -> list[int]:
-        """The end-of-text token after a packed row, unless it has one. Templates write theirs."""
+        """Return the end-of-text token to put after a packed row, unless it already has one."""
         if row.messages is not None:
             return []
         end = getattr(self._config.get_text_config(), "eos_token_id", None)
@@ -94,7 +97,7 @@ class RowEncoder:
         return bool(ids) if token is None else token in ids
 
     def _text(self, row: Row, length: int) -> Encoded:
-        """Text that was rendered elsewhere has the start tokens already."""
+        """Tokenize text. If it already begins with the start token, it gets no second one."""
         ids = self._tokenize(row.text or "", length, add_special_tokens=True)["input_ids"]
         start = self._start_tokens
         doubled = bool(start) and ids[: 2 * len(start)] == 2 * start
@@ -149,15 +152,15 @@ class RowEncoder:
             return_tensors="pt",
         )
         inputs = {name: value for name, value in made.items() if isinstance(value, Tensor)}
-        mask = plain.mask and carried_over(plain.mask, plain.ids, inputs["input_ids"][0].tolist())
+        mask = plain.mask and align_mask(plain.mask, plain.ids, inputs["input_ids"][0].tolist())
         return Encoded(inputs, mask, plain.remarks, plain.revised or bool(row.tools))
 
     def _tokenize(self, text: str, length: int, **options: bool) -> Any:
-        """Of a long text, tokenize only so much that the rest cannot change the first `length`."""
-        taken = 8 * _enough(length)
+        """Tokenize only enough of a long text that the rest cannot change the first `length`."""
+        taken = 8 * _tokens_needed(length)
         while True:
             encoding = self.tokenizer(text[:taken], verbose=False, **options)
-            if taken >= len(text) or len(encoding["input_ids"]) > _enough(length):
+            if taken >= len(text) or len(encoding["input_ids"]) > _tokens_needed(length):
                 return encoding
             taken *= 4
 
@@ -203,7 +206,7 @@ class RowEncoder:
             raise InputError(f"cannot load the {what} of {self._folder}: {error}") from error
 
 
-def _enough(length: int) -> int:
+def _tokens_needed(length: int) -> int:
     return 2 * length + _SPARE_TOKENS
 
 

@@ -36,12 +36,14 @@ _UNSUPPORTED = {
 
 
 def suffix_of(path: Path) -> str:
-    """`jsonl` for `a.JSONL.gz`."""
+    """Return the suffix that gives a file's format, such as `jsonl` for `a.JSONL.gz`."""
     name = Path(path.name.lower())
     return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix[1:]
 
 
 def read_files(paths: list[Path], request: Request) -> Reader:
+    """Open files as one source. Large ones are split into pieces to be sampled at random."""
+
     def records() -> Iterator[Record]:
         return itertools.chain.from_iterable(_records(path, request) for path in paths)
 
@@ -128,7 +130,7 @@ def _can_seek_lines(path: Path, request: Request) -> bool:
 
 
 def _format(path: Path, request: Request) -> str:
-    """By the first bytes where they leave no doubt, and else by the name."""
+    """Detect a file's format by its first bytes if they are conclusive, and else by its name."""
     with text.open_bytes(path) as file:
         start = file.read(512)
     suffix = request.format or suffix_of(path)

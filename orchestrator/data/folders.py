@@ -22,11 +22,11 @@ _PICTURES = {"png", "jpg", "jpeg", "webp", "gif", "bmp"}  # rows name them; they
 
 
 def matches(pattern: str) -> list[Path]:
-    return sorted(map(Path, glob.glob(pattern, recursive=True)), key=_natural)
+    return sorted(map(Path, glob.glob(pattern, recursive=True)), key=_natural_order)
 
 
 def has_hub_configs(folder: Path) -> bool:
-    """Whether its dataset card lays out configs, as in a copy of a Hub dataset."""
+    """Whether the folder's dataset card defines configs, as in a copy of a Hub dataset."""
     try:
         card = (folder / "README.md").read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
@@ -59,7 +59,7 @@ def _is_saved(folder: Path) -> bool:
 
 
 def _saved_files(folder: Path, request: Request) -> list[Path]:
-    """The files that `save_to_disk` listed. The folder may also hold caches."""
+    """List the files that `save_to_disk` recorded, as the folder may also hold caches."""
     try:
         if (splits := folder / "dataset_dict.json").is_file():
             folder /= request.choose_split(json.loads(read_text(splits))["splits"])
@@ -82,12 +82,12 @@ def _walk(folder: Path, request: Request, above: frozenset[Path] = frozenset()) 
         raise InputError(f"cannot read {folder}: {error.strerror}") from None
     if above and "shardline-report.json" in names:  # an export saved among the data
         return []
-    paths = sorted((folder / name for name in names if not _is_ignored(name)), key=_natural)
+    paths = sorted((folder / name for name in names if not _is_ignored(name)), key=_natural_order)
     return [file for path in paths for file in _walk(path, request, above | {real})]
 
 
 def _is_ignored(name: str) -> bool:
-    """Hidden, temporary and backup files, unfinished exports, and documentation."""
+    """Whether a file is hidden, temporary, a backup, an unfinished export or documentation."""
     if name.startswith((".", "__", "~$")) or name.endswith(("~", ".partial")):
         return True
     is_rows = FORMATS.get(suffix_of(Path(name)), "text") != "text" and not name.endswith(".json")
@@ -106,7 +106,7 @@ def _data_among(files: list[Path], request: Request) -> list[Path]:
 
 
 def _of_split(files: list[Path], folder: Path, request: Request) -> list[Path]:
-    """By their names, as on the Hub: `train.csv`, `data/test-0001.parquet`, `valid/a.txt`."""
+    """Select a split's files by name, as the Hub does: `train.csv`, `valid/a.txt`."""
 
     def named(split: str) -> list[Path]:
         word = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")
@@ -127,7 +127,7 @@ def _of_split(files: list[Path], folder: Path, request: Request) -> list[Path]:
     return [file for file in files if file not in held_out]
 
 
-def _natural(path: Path) -> list[Any]:
-    """`part-2` comes before `part-10`."""
+def _natural_order(path: Path) -> list[Any]:
+    """Return a sort key by which `part-2` comes before `part-10`."""
     parts = re.split(r"([0-9]+)", str(path))
     return [(int(part), part) if at % 2 else part for at, part in enumerate(parts)]

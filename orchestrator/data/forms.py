@@ -37,7 +37,7 @@ _NAMES_IDS = re.compile(r"(?:^|_)(?:ids|tokens)$")
 
 @dataclass(frozen=True)
 class Row:
-    """Exactly one of `text`, `messages` and `ids` is set."""
+    """One row of calibration data. Exactly one of `text`, `messages` and `ids` is set."""
 
     where: Where
     text: str | None = None
@@ -52,7 +52,7 @@ class Row:
 
     @functools.cached_property
     def size(self) -> int:
-        """In characters, roughly."""
+        """The row's approximate size in characters."""
         held = sum(map(bytes_held, self.images)) if self.images else 0
         if self.messages is not None:
             return held + sum(len(str(value)) for each in self.messages for value in each.values())
@@ -61,7 +61,7 @@ class Row:
 
 @functools.lru_cache(maxsize=1024)
 def normalize_name(name: Any) -> str:
-    """`Input IDs` is `input_ids`."""
+    """Normalize a column's name, so that `Input IDs` becomes `input_ids`."""
     return re.sub(r"[\s-]+", "_", str(name).strip("\ufeff\u200b").strip().lower())
 
 
@@ -80,7 +80,7 @@ def has_content(value: Any, column: str | None) -> bool:
 
 
 def useful_columns(names: Collection[str], column: str | None) -> list[str]:
-    """Those worth reading; all of them if none makes a row, so that the refusal lists them."""
+    """Return the columns worth reading. If none has content, return all, for the error to list."""
     content = content_names(column)
     plain = set(map(normalize_name, names))
     # Beside an instruction, the answer may be in any column.
@@ -105,7 +105,7 @@ def unknown_columns(names: Iterable[Any], column: str | None, where: Where) -> I
 
 
 def read_row(record: Record, request: Request) -> Row | None:
-    """None for a row with nothing in it."""
+    """Interpret a stored record as a row, or return None if it is empty."""
     value, where, _ = record
     if isinstance(value, Mapping):
         columns = _columns(value, request.column, where)
@@ -154,7 +154,7 @@ def _refuse_unused_answer(columns: dict[str, Any], where: Where) -> None:
 
 
 def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict[str, Any]:
-    """The row under normalized names. With `column`, that is its only content."""
+    """Return the record under normalized names, with `column` as its only content if given."""
     columns: dict[str, Any] = {}
     for name, each in value.items():
         plain = normalize_name(name)
@@ -173,7 +173,7 @@ def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict
             chosen = _look_up(columns, column)
             if name in CONTENT and (name != "text" or isinstance(chosen, str)):
                 return rest | {name: chosen}
-            return rest | _under_form_name(name, chosen)
+            return rest | _rename_by_content(name, chosen)
         asked, answered = (_look_up(columns, each) for each in column.split("+", 1))
     except KeyError:
         raise unknown_columns(value, column, where) from None
@@ -197,8 +197,8 @@ def _look_up(columns: dict[str, Any], column: str) -> Any:
     return found
 
 
-def _under_form_name(name: str, value: Any) -> dict[str, Any]:
-    """A column of another name, under the name of the form that it holds."""
+def _rename_by_content(name: str, value: Any) -> dict[str, Any]:
+    """Rename a user's column to `text`, `messages` or `input_ids`, by what it holds."""
     if isinstance(value, str):
         # Prose may look like a list of numbers, so ids in a string also need a fitting name.
         inside = parse_ids(value) if _NAMES_IDS.search(name) else parse_cell(value)
@@ -273,7 +273,7 @@ def _first_filled(given: dict[str, Any], names: Iterable[str]) -> Any:
 
 
 def _history(given: dict[str, Any], request: Request) -> list[Message]:
-    """The turns before an instruction: pairs of a question and its answer, or turns."""
+    """Return the turns before an instruction, stored as turns or as question-answer pairs."""
     history = parse_cell(given.get("history")) or []
     turns = []
     for each in map(parse_cell, history if isinstance(history, list | tuple) else [None]):

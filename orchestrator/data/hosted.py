@@ -20,13 +20,13 @@ _NAME = re.compile(r"([^/@]*(?:/[^/@]*)?)(?:@((?:refs/(?:convert|pr)/)?[^/]+)?)?
 
 
 def read_hosted(name: str | Path, request: Request) -> Reader:
-    """`name` is a folder, or `owner/name[@revision][/files]`."""
+    """Open a dataset for streaming. `name` is a folder, or `owner/name[@revision][/files]`."""
     options: dict[str, Any] = {}
     if isinstance(name, str):
         name, revision, files_asked = parse_name(name)
         options = {"revision": revision, "data_files": files_asked}
     request.applied.add("config")
-    with _explained(name):
+    with _as_input_errors(name):
         import datasets
 
         builder = datasets.load_dataset_builder(str(name), request.config, **options)
@@ -38,7 +38,7 @@ def read_hosted(name: str | Path, request: Request) -> Reader:
     folder = name if isinstance(name, Path) else Path()
 
     def records(at: int) -> Iterator[Record]:
-        with _explained(name):
+        with _as_input_errors(name):
             if stream is None:
                 rows = _parquet(files[split][at], request)
             else:
@@ -52,14 +52,14 @@ def read_hosted(name: str | Path, request: Request) -> Reader:
 
 
 def parse_name(text: str) -> tuple[str, str | None, str | None]:
-    """The dataset, its revision and its files. The Hub's own references have slashes too."""
+    """Split a name into dataset, revision and files. A revision may contain slashes."""
     found = _NAME.fullmatch(text.removeprefix(PREFIX))
     assert found is not None
     return found[1], found[2] and unquote(found[2]), found[3] or None
 
 
 def _parquet(address: str, request: Request) -> Numbered:
-    """`datasets` would read ahead on threads, which abort a process that ends before they do."""
+    """Read Parquet directly, as the read-ahead threads of `datasets` can abort Python at exit."""
     import fsspec
 
     with fsspec.open(address, expand=False) as file:
@@ -67,8 +67,8 @@ def _parquet(address: str, request: Request) -> Numbered:
 
 
 @contextmanager
-def _explained(name: str | Path) -> Iterator[None]:
-    """Errors from `datasets` are of any class and may quote a token, so they are rewritten."""
+def _as_input_errors(name: str | Path) -> Iterator[None]:
+    """Turn errors from `datasets` into `InputError`, removing any access token they quote."""
     try:
         yield
     except InputError:

@@ -16,7 +16,7 @@ MAX_PIXELS = 64 << 20  # a processor needs about 20 bytes for each
 
 
 def find_images(value: Any, folder: Path, where: Where) -> list[Any]:
-    """Each as a path, as bytes or as it was given. None is opened yet."""
+    """Return a cell's images as paths, bytes or image objects, without opening them."""
     if isinstance(value, str):
         value = parse_cell(value)
     listed = value if isinstance(value, list) else [value]

@@ -28,6 +28,8 @@ _MANY_DIGITS = re.compile(r"([0-9][0-9]{2148})([0-9])")  # a plain first digit i
 
 
 class Document:
+    """A JSON file whose rows are parsed one at a time."""
+
     def __init__(self, path: Path, encoding: str, request: Request) -> None:
         self._path = path
         self._column = request.column
@@ -42,7 +44,7 @@ class Document:
         return f"{self._path}, line {self._line}"
 
     def read(self, size: int) -> bytes:
-        """ijson's input. It counts no lines, so it is given one at a time."""
+        """Give ijson its next input, one line at a time, so that errors can name the line."""
         self._line += self._chunk.endswith("\n")
         self._chunk = ""
         for piece in self._lines if size else ():
@@ -71,7 +73,7 @@ class Document:
             raise InputError(f"{self}: a number is too long") from None
 
     def _children(self) -> Iterator[tuple[Any, Any]]:
-        """The key (None in an array) and first event of each child, which the caller consumes."""
+        """Yield each child's key (None in an array) and first event. The caller reads the rest."""
         while (event := next(self._events))[0] not in ("end_map", "end_array"):
             yield (event[1], next(self._events)) if event[0] == "map_key" else (None, event)
 
@@ -86,7 +88,7 @@ class Document:
         return float(value) if isinstance(value, Decimal) else value
 
     def _rows(self, event: str, value: Any) -> Iterator[Any]:
-        """An object is a row, a table by columns, rows by their ids, or a wrapper around rows."""
+        """Yield a value's rows. An object may be a row, columns, rows by id, or a wrapper."""
         if event != "start_map":
             yield from self._items() if event == "start_array" else [value]
             return
@@ -136,13 +138,13 @@ class Document:
 
 
 def _named(row: Any, names: Any) -> Any:
-    """pandas may write the columns' names once, and each row as a list."""
+    """Name a row's values, where pandas wrote the column names once and each row as a list."""
     fits = isinstance(row, list) and isinstance(names, list) and len(row) == len(names)
     return dict(zip(map(str, names), row, strict=True)) if fits else row
 
 
 def _is_column(value: Any) -> bool:
-    """A list, or values under their indices as pandas writes them; not one row's ids or turns."""
+    """Whether a value is a whole column (a list, or pandas' index map) and not one row's cell."""
     if isinstance(value, dict):
         return all(key.isdigit() for key in value)
     return isinstance(value, list) and not any(map(is_part_of_row, value[:1]))

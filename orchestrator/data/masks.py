@@ -13,7 +13,10 @@ _IGNORED = -100  # as a label
 
 
 def read_mask(given: dict[str, Any], ids: int | None) -> bytes | None:
-    """A byte for each token; empty if the mask is no list of numbers. `ids` is their count."""
+    """Return the row's loss mask, a byte for each of its `ids` tokens, or None if it has none.
+
+    A mask that is not a list of numbers comes back empty, and is refused only if it is used.
+    """
     for name in (name for name in MASKS if name in given):
         values = _numbers(given[name])
         are_classes = name == "labels" and len(values) != ids and _IGNORED not in values
@@ -25,7 +28,7 @@ def read_mask(given: dict[str, Any], ids: int | None) -> bytes | None:
 
 
 def _numbers(value: Any) -> list[float]:
-    """NaN stands for whatever is no number."""
+    """Parse a list of numbers, with NaN for each item that is not one."""
     if isinstance(value, str):  # in JSON, or as Python or NumPy prints it
         words = value.lower().translate(str.maketrans("[],", "   ")).split()
         value = [{"true": 1, "false": 0}.get(word, word) for word in words]
@@ -45,7 +48,7 @@ def _number(value: Any) -> float:
 def mask_of_spans(
     tokenizer: Any, text: str, encoding: Any, spans: Iterable[tuple[int, int]], length: int
 ) -> list[bool]:
-    """True at each of the first `length` tokens of the encoded `text` that a span touches."""
+    """Mark the tokens that overlap the character `spans` of `text`, at least up to `length`."""
     ids = encoding["input_ids"]
     mask = [False] * len(ids)
     offsets = encoding.get("offset_mapping")
@@ -55,7 +58,7 @@ def mask_of_spans(
             last = bisect.bisect_left(offsets, end, key=lambda each: each[0])
         else:  # a tokenizer in Python gives no offsets
             before = tokenizer(text[:start], add_special_tokens=False, verbose=False)["input_ids"]
-            first = shared_length(before, ids)
+            first = common_prefix_length(before, ids)
             last = len(tokenizer(text[:end], add_special_tokens=False, verbose=False)["input_ids"])
         if first >= min(length, len(ids)):
             break
@@ -63,14 +66,14 @@ def mask_of_spans(
     return mask
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Of their common start."""
+def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Return the length of the longest common prefix."""
     differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 
 
-def carried_over(mask: list[bool], ids: list[int], expanded: list[int]) -> list[bool]:
-    """The mask for the tokens that a processor makes of the same text, with its images' added."""
+def align_mask(mask: list[bool], ids: list[int], expanded: list[int]) -> list[bool]:
+    """Align a mask over `ids` with `expanded`, the same text with its image tokens inserted."""
     carried = [False] * len(expanded)
     matcher = difflib.SequenceMatcher(None, expanded, ids, autojunk=False)
     for there, here, size in matcher.get_matching_blocks():

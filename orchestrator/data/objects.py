@@ -55,7 +55,7 @@ def read_object(data: Any, request: Request) -> Reader:
 
 
 def _values(data: Any, request: Request) -> tuple[Any, bool]:
-    """What to iterate over, and whether it is a dataset with an index."""
+    """Return what to iterate over, and whether it supports random access by index."""
     if is_a(data, "datasets", "Dataset", "IterableDataset"):
         # A transform may make the useful columns out of the others.
         if data.column_names and getattr(data, "format", {}).get("type") != "custom":
@@ -77,7 +77,7 @@ def _values(data: Any, request: Request) -> tuple[Any, bool]:
 
 
 def _uncollated(loader: Any) -> Iterable[Any]:
-    """torch's own collation transposes lists and fails on unequal ones, so it is left out."""
+    """Bypass torch's default collation, which transposes lists and fails on unequal lengths."""
     from torch.utils.data import IterableDataset, default_collate
 
     if loader.collate_fn is not default_collate or loader.batch_sampler is None:
@@ -88,7 +88,7 @@ def _uncollated(loader: Any) -> Iterable[Any]:
 
 
 def _unbatched(value: Any, column: str | None) -> list[Any]:
-    """The rows of a value, which may be a batch as a tokenizer or a `DataLoader` gives it."""
+    """Split a batch from a tokenizer or a `DataLoader` into rows. A single row passes through."""
     if isinstance(value, Mapping):
         content = content_names(column)
         main: Any = next((v for name, v in value.items() if normalize_name(name) in content), None)
@@ -120,7 +120,7 @@ def _is_batch(value: Any) -> bool:
 
 
 def _is_with_labels(value: Any) -> bool:
-    """`(ids, mask)`, `(ids, labels)` or `(text, label)`, as against a batch of a few rows."""
+    """Whether it is `(ids, mask)`, `(ids, labels)` or `(text, label)`, and not a small batch."""
     if isinstance(value[0], str):
         return not isinstance(value[-1], str | None)
     dimensions = getattr(value[0], "ndim", 0)

@@ -14,7 +14,7 @@ HELD_OUT = frozenset({"test", "testing", "validation", "valid", "val", "dev", "e
 
 
 class Record(NamedTuple):
-    """A value as it was stored, not yet understood as a row."""
+    """A value as it was stored, before it is interpreted as a row."""
 
     value: Any
     where: Where
@@ -26,7 +26,7 @@ Piece = Callable[[], Iterator[Record]]  # reads one part of a source, such as a 
 
 @dataclass(frozen=True)
 class ReadLimit:
-    """How much of a source a draw reads. It counts no time, so that a seed fixes the result."""
+    """How much of a source a draw reads. It has no time limit, so a seed fixes the result."""
 
     rows: float
     characters: float
@@ -65,12 +65,12 @@ class Request:
     notices: list[str] = field(default_factory=list)
 
     def notice(self, message: str) -> None:
-        """For the report, so it must hold no text from the data."""
+        """Record a warning. It goes into the report, so it must not quote the data."""
         if (line := f"{self.name}: {message}") not in self.notices:
             self.notices.append(line)
 
     def choose_split(self, names: Collection[str]) -> str:
-        """The one asked for; else the only one, or the only one for training."""
+        """Return the requested split, or else the only split or the only training split."""
         self.applied.add("split")
         listed = some(names, 12)
         if self.split is not None:

@@ -18,6 +18,8 @@ __all__ = ["Mix", "Row", "Selection", "Source", "local_paths", "select_rows"]
 
 @dataclass(frozen=True)
 class Selection:
+    """The rows that were chosen from all sources, before tokenization."""
+
     rows: list[Row]
     skipped: int  # empty rows among those read
     pack_into: int | None = None  # how many full rows to make of these
@@ -29,7 +31,12 @@ class Selection:
 
 
 def select_rows(source: Any, sampling: Sampling) -> Selection:
-    """The first usable rows, or a seeded draw. Only the chosen stay in memory."""
+    """Choose the first usable rows, or a seeded random sample. Only those stay in memory.
+
+    Args:
+        source: A path, a Hub name, a Python object with rows, a `Source` or a `Mix`.
+        sampling: How many rows to choose, and how.
+    """
     sources = sources_of(source)
     quota = Quota(sampling)
     if not sources:
@@ -83,7 +90,7 @@ def _request(source: Source, at: int, among: int, sampling: Sampling) -> Request
 def _interleave(
     streams: list[Iterator[Row]], weights: list[float], quota: Quota
 ) -> tuple[list[Row], list[int]]:
-    """The rows, ordered so that every prefix keeps the weights, and the streams that ran out."""
+    """Mix streams so that every prefix keeps the weights. Also return those that ran out."""
     rows: list[Row] = []
     given = [0] * len(streams)
     left = list(range(len(streams)))
@@ -102,7 +109,7 @@ def _interleave(
 def _require_options_applied(
     sources: list[Source], requests: list[Request], sampling: Sampling
 ) -> None:
-    """An option for all sources must mean something to one of them."""
+    """Refuse an option that had no effect. A shared one must apply to at least one source."""
     shared = {"config": sampling.data_config, "split": sampling.split}
     for option in (*shared, "format", "encoding"):
         for_all = shared.get(option)

@@ -40,6 +40,8 @@ _MASK_UNUSED = (
 
 @dataclass(frozen=True)
 class Samples:
+    """Tokenized calibration rows, with counts of what was cut or skipped."""
+
     inputs: list[Inputs]  # each a batch of one
     cut: int
     skipped: int
@@ -90,8 +92,8 @@ class Samples:
 
 
 @dataclass
-class _Tally:
-    """What became of the rows so far."""
+class _RowCounts:
+    """Running counts of the rows that were used, cut or skipped."""
 
     used: list[int]  # by source
     seen: int = 0
@@ -102,6 +104,8 @@ class _Tally:
 
 
 class Encoder:
+    """Turns selected rows into `Samples` with a model's tokenizer and chat template."""
+
     def __init__(self, folder: Path, config: Any, trust_remote_code: bool) -> None:
         self.day = date.today()  # for chat templates; a resumed run sets it before any row
         self._arguments = (folder, config, trust_remote_code)
@@ -112,7 +116,7 @@ class Encoder:
 
     def encode(self, selection: Selection, length: int) -> Samples:
         """Cut each row to `length` tokens. With packing, rows are first joined to fill it."""
-        tally = _Tally([0] * selection.sources)
+        tally = _RowCounts([0] * selection.sources)
         usable = self._usable(selection, length, tally)
         with closing(self._rows):
             if selection.pack_into:
@@ -132,7 +136,7 @@ class Encoder:
                 "or labels; this data has neither"
             )
         inputs = [each.inputs for each in made]
-        notices += _too_little(inputs, selection.asked, length)
+        notices += _shortage_notices(inputs, selection.asked, length)
         return Samples(
             inputs,
             tally.cut,
@@ -146,7 +150,7 @@ class Encoder:
         )
 
     def preview(self, samples: Samples) -> str:
-        """The first row as the model sees it, on one short line. It is for standard error alone."""
+        """Show the first row as the model sees it. It quotes the data, so it must not be stored."""
         ids = samples.inputs[0]["input_ids"][0].tolist()
         counted = [False] * len(ids) if samples.masks is None else samples.masks[0][0].tolist()
         text = ""
@@ -160,7 +164,7 @@ class Encoder:
         return f"first row ({len(ids)} tokens{marked}): {harmless(text)}{rejection}"
 
     def small_examples(self, selection: Selection) -> list[Inputs]:
-        """A short input with an image, if the data has any, for the check of replay."""
+        """Return a short input with an image, if the data has any, for checking the model."""
         row = next((row for row in selection.rows if row.images), None)
         if row is None:
             return []
@@ -173,7 +177,7 @@ class Encoder:
             self._rows.close()
 
     def _usable(
-        self, selection: Selection, length: int, tally: _Tally
+        self, selection: Selection, length: int, tally: _RowCounts
     ) -> Iterator[tuple[Row, Encoded]]:
         for row in selection.rows:
             tally.seen += 1
@@ -199,7 +203,7 @@ class Encoder:
                 yield row, encoded
 
     def _packed(
-        self, usable: Iterator[tuple[Row, Encoded]], length: int, tally: _Tally
+        self, usable: Iterator[tuple[Row, Encoded]], length: int, tally: _RowCounts
     ) -> Iterator[Encoded]:
         ids: list[int] = []  # of the packed row that is being filled
         mask: list[bool] = []
@@ -232,7 +236,7 @@ def _mask(encoded: Encoded) -> list[bool]:
     return encoded.mask or [True] * encoded.inputs["input_ids"].numel()
 
 
-def _cut(encoded: Encoded, length: int, tally: _Tally) -> Encoded:
+def _cut(encoded: Encoded, length: int, tally: _RowCounts) -> Encoded:
     shape = encoded.inputs["input_ids"].shape
     tally.cut += shape[1] > length
     inputs = {
@@ -241,8 +245,8 @@ def _cut(encoded: Encoded, length: int, tally: _Tally) -> Encoded:
     return Encoded(inputs, encoded.mask and encoded.mask[:length])
 
 
-def _too_little(inputs: list[Inputs], asked: int | None, length: int) -> list[str]:
-    """Too few different tokens leave the Hessians short of rank, which nothing later shows."""
+def _shortage_notices(inputs: list[Inputs], asked: int | None, length: int) -> list[str]:
+    """Warn of few or repeated rows, which leave the Hessians short of rank with no error."""
     if asked is None:
         return []
     notices = []

@@ -61,7 +61,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        """Without its folders, since it may go into the report."""
+        """The source's name for the report, without local folders or secrets."""
         if not isinstance(self.data, str | os.PathLike):
             return "the data"
         text = os.fspath(self.data)
@@ -70,7 +70,11 @@ class Source:
 
 @dataclass(frozen=True)
 class Mix:
-    """Sources that each give a share of the rows: an even one, or by their weights."""
+    """Several sources that each give a share of the rows.
+
+    Args:
+        sources: Anything that `quantize` takes as data. Use `Source` to give one a weight.
+    """
 
     sources: Sequence[Any]
 
@@ -146,7 +150,7 @@ def _open(data: Any, request: Request) -> Reader:
 
 
 def _is_hosted(data: Any) -> bool:
-    """A mistyped path is not sent to the Hub, if its suffix or its folder shows it to be one."""
+    """Whether it names a Hub dataset. What looks like a mistyped path is not sent to the Hub."""
     if not isinstance(data, str):
         return False
     if data.startswith(hosted.PREFIX):
@@ -156,7 +160,7 @@ def _is_hosted(data: Any) -> bool:
 
 
 def _parse(given: Any) -> Source:
-    """A file whose name only looks like options is still that file."""
+    """Split `path,option=value` into a source, unless a file has that whole name."""
     text = os.fspath(given)
     options: dict[str, Any] = {}
     while not os.path.exists(os.path.expanduser(text)) and (last := _LAST_OPTION.fullmatch(text)):
@@ -174,7 +178,7 @@ def _parse(given: Any) -> Source:
 
 
 def _lists_sources(items: Sequence[Any]) -> bool:
-    """Strings are rows of text, unless all look like paths and one is a data file."""
+    """Whether a list holds sources and not rows: all look like paths, and at least one exists."""
     if any(isinstance(each, Source | Mix | os.PathLike) or is_dataset(each) for each in items[:64]):
         return True
     if not all(isinstance(each, str) and len(each) < 4096 and "\n" not in each for each in items):

@@ -72,7 +72,7 @@ def _plain(cells: list[str]) -> list[str]:
 
 
 def _find_header(path: Path, head: list[str], column: str | None) -> tuple[int, list[str], Any]:
-    """The number, names and dialect of the line that names a column and fits the rows below."""
+    """Find the line that names a usable column, and return its number, names and dialect."""
     declared = re.match(r'"?sep=(.)', head[0], re.IGNORECASE)
     starts = [at for at in range(bool(declared), len(head)) if head[at].strip()][:_HEADER_WITHIN]
     if not starts:

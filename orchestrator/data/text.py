@@ -133,7 +133,7 @@ def read_text(path: Path, most: int = MAX_LINE) -> str:
 
 
 def refuse_giant_lines(path: Path) -> None:
-    """Probe eight places, as a draw could pass through gigabytes before it met such a line."""
+    """Probe for overlong lines first, as a random draw could read gigabytes before meeting one."""
     size = path.stat().st_size
     with open_bytes(path) as file:
         for offset in range(0, size - MAX_LINE, max(MAX_LINE, size // 8)):
@@ -143,7 +143,7 @@ def refuse_giant_lines(path: Path) -> None:
 
 
 def lines_between(path: Path, start: int, stop: int) -> Iterator[tuple[LineAt, str]]:
-    """The lines that begin in a range of bytes, so that a long line is no likelier than a short."""
+    """Yield the lines that begin in a byte range, so that long lines are not sampled more often."""
     with open_bytes(path) as file:
         if start:  # skip the rest of a line that began earlier
             file.seek(start - 1)

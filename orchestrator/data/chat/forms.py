@@ -24,8 +24,8 @@ Rewrite = Callable[[Chat], Chat]
 Form = tuple[Rewrite, ...]
 
 
-def standard(chat: Chat, knows_developer: bool) -> Chat:
-    """As a server hands a request to the template, whatever names the dataset had for things."""
+def normalize_chat(chat: Chat, knows_developer: bool) -> Chat:
+    """Normalize roles, parts, calls and reasoning to what a server would give the template."""
     roles = _ROLES if knows_developer else _ROLES | {"developer": "system"}
     turns = []
     for stored in chat.turns:
@@ -42,19 +42,19 @@ def standard(chat: Chat, knows_developer: bool) -> Chat:
 
 
 def forms_of(chat: Chat) -> list[Form]:
-    """Every combination of the rewrites that change this conversation, the fewest first."""
+    """List every combination of the rewrites that change this conversation, shortest first."""
     groups = [[None, *(each for each in group if each(chat) != chat)] for group in _ALTERNATIVES]
     return sorted((tuple(filter(None, each)) for each in itertools.product(*groups)), key=len)
 
 
-def in_form(chat: Chat, form: Form) -> Chat:
+def apply_form(chat: Chat, form: Form) -> Chat:
     for rewrite in form:
         chat = rewrite(chat)
     return chat
 
 
 def has_parts(turn: Message) -> bool:
-    """Any other list is data, such as a tool's result."""
+    """Whether a turn's content is a list of parts, and not data such as a tool's result."""
     if not isinstance(content := turn["content"], list):
         return False
     if turn["role"] == "tool":
@@ -91,7 +91,7 @@ def _each_call(change: Callable[[Message], Message]) -> Rewrite:
 
 
 def _with_content(as_parts: tuple[str, ...], turn: Message) -> Message:
-    """Parts for these roles and wherever there is an image; else one string, as vLLM joins it."""
+    """Use parts for these roles and for images, and otherwise one string, as vLLM joins it."""
     parts = _parts_of(turn)
     if turn["role"] in as_parts or any(part.get("type") == "image" for part in parts):
         return turn | {"content": parts or [{"type": "text", "text": ""}]}
@@ -118,7 +118,7 @@ def _flat(call: Message) -> Message:
 
 
 def _wrapped_tools(chat: Chat) -> Chat:
-    """As OpenAI's API lists them, with the fields that it takes as optional."""
+    """Wrap tools as OpenAI's API does, and fill in the fields that it treats as optional."""
     blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
     tools = []
     for tool in chat.tools or ():
@@ -130,8 +130,8 @@ def _wrapped_tools(chat: Chat) -> Chat:
     return replace(chat, tools=tools or chat.tools)
 
 
-def _linked(chat: Chat) -> Chat:
-    """Each result names its call, by an id of the nine characters that Mistral's demand."""
+def _link_calls(chat: Chat) -> Chat:
+    """Link each result to its call by a nine-character id, as Mistral's templates require."""
     numbers = itertools.count()
     waiting: list[tuple[Any, Message]] = []  # the stored id of each call, and what a result needs
     turns = []
@@ -169,7 +169,7 @@ def _one_system_turn(chat: Chat) -> Chat:
 
 
 def _as_user(roles: tuple[str, ...], chat: Chat) -> Chat:
-    """They join the user's turns beside them, since many templates demand that roles alternate."""
+    """Merge these roles' turns into the user's, as many templates require roles to alternate."""
     turns: list[Message] = []
     was_moved = False
     for turn in chat.turns:
@@ -195,7 +195,7 @@ _SPEAKERS = ("user", "assistant")
 # A form takes at most one of each group, in this order.
 _ALTERNATIVES: list[list[Rewrite]] = [
     [_each_turn(_developer_as_system), _one_system_turn, _system_as_user],
-    [_linked, _results_as_user],
+    [_link_calls, _results_as_user],
     [
         _each_turn(partial(_with_content, roles))
         for roles in ((), (*_SPEAKERS, *_INSTRUCTING, "tool"), _SPEAKERS, ("user",))

@@ -20,7 +20,7 @@ def mark(number: int) -> str:
 
 
 class Marked:
-    """`chat` is a copy of a standard one with the marks, and `kinds` says what each stands at."""
+    """A copy of a conversation with marks around its texts. `kinds` describes each mark."""
 
     def __init__(self, chat: Chat, template: str) -> None:
         self.kinds: dict[str, str] = {}
@@ -72,7 +72,7 @@ class Marked:
         return map_strings(value, lambda text: self._text(text, kind))
 
     def _text(self, text: str, kind: str) -> str:
-        """Templates trim a text and split it at their own tags, so the marks lie inside those."""
+        """Mark a text inside its whitespace and tags, as templates trim and split it at those."""
         pieces = []
         start = 0
         for tag in (tag for tag in _TAG.finditer(text) if tag[0] in self._template):

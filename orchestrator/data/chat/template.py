@@ -12,7 +12,15 @@ from typing import Any
 from transformers.utils.chat_template_utils import get_json_schema, render_jinja_template
 
 from orchestrator.data.cells import as_text
-from orchestrator.data.chat.forms import MOVES, Chat, Form, forms_of, has_parts, in_form, standard
+from orchestrator.data.chat.forms import (
+    MOVES,
+    Chat,
+    Form,
+    apply_form,
+    forms_of,
+    has_parts,
+    normalize_chat,
+)
 from orchestrator.data.chat.marks import MARK, Marked
 from orchestrator.data.chat.renderer import Rejected, Renderer
 from orchestrator.data.chat.turns import REASONING, Message
@@ -53,6 +61,8 @@ class _Trial:
 
 
 class Template:
+    """A model's chat template, which is given each conversation in the form that loses least."""
+
     def __init__(self, owner: Any, day: date) -> None:
         """`owner` is a tokenizer or a processor. A template that writes the date gets `day`."""
         self._templates = owner.chat_template  # one, or several by name
@@ -69,9 +79,9 @@ class Template:
         if stored.tools:  # a function cannot be sent to the renderer's process
             tools = [get_json_schema(each) if callable(each) else each for each in stored.tools]
             stored = Chat(stored.turns, tools)
-        chat = standard(stored, knows_developer="developer" in self._source)
+        chat = normalize_chat(stored, knows_developer="developer" in self._source)
         trial = self._best(Marked(chat, self._source))
-        chat = in_form(chat, trial.form)
+        chat = apply_form(chat, trial.form)
         remarks = [
             *(
                 f"text is left out, as the chat template has no place for {k}"
@@ -96,12 +106,12 @@ class Template:
         return self._renderer(self._turns_of(chat), chat.tools, source)
 
     def _turns_of(self, chat: Chat) -> list[Message]:
-        """With their reasoning under each name that this template reads."""
+        """Return the turns with their reasoning under every name that this template reads."""
         name = REASONING[0]
         return [t | dict.fromkeys(self._reasoning, t[name]) if name in t else t for t in chat.turns]
 
     def _best(self, marked: Marked) -> _Trial:
-        """A search may render hundreds of forms, so its result serves later rows of that shape."""
+        """Find the best form. A search takes up to hundreds of renderings, so it is cached."""
         shape = _shape(marked.chat)
         for form, lost in self._forms[shape]:
             with suppress(Rejected):
@@ -129,7 +139,7 @@ class Template:
         return best
 
     def _try(self, marked: Marked, form: Form) -> _Trial:
-        chat = in_form(marked.chat, form)
+        chat = apply_form(marked.chat, form)
         text = self.write(chat)
         return _Trial(form, chat, text, _printed(chat, text), marked.missing_from(text))
 
@@ -154,7 +164,7 @@ def _render(
 
 
 def _shape(chat: Chat) -> Hashable:
-    """What decides the best form, but for the number of turns and their text."""
+    """Return a cache key of what decides the best form: roles and fields, but not the text."""
     turns = frozenset(
         (before, turn["role"], type(turn["content"]), bool(turn["content"]), frozenset(turn))
         for before, turn in zip([None, *(t["role"] for t in chat.turns)], chat.turns, strict=False)
@@ -163,7 +173,7 @@ def _shape(chat: Chat) -> Hashable:
 
 
 def _printed(chat: Chat, text: str) -> list[str]:
-    """A template that expects a string prints a list or a mapping without failing."""
+    """List the kinds of values that the template printed as raw lists or mappings."""
     values = [("tools", t.get("function", t)) for t in chat.tools or () if isinstance(t, dict)]
     shown = []
     for turn in chat.turns:

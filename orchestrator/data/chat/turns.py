@@ -34,7 +34,7 @@ def has_known_role(turn: Mapping[Any, Any]) -> bool:
 
 
 def read_turns(turns: Any, images: list[Any], folder: Path, where: Where) -> list[Message]:
-    """Images named inside the turns are moved to `images`."""
+    """Normalize stored turns. Images that they name are appended to `images`."""
     if not isinstance(turns, list | tuple) or not all(isinstance(turn, Mapping) for turn in turns):
         raise InputError(f"{where}: messages must be a list of turns with a role and content")
     return [_message(turn, images, folder, where) for turn in turns]
@@ -86,7 +86,7 @@ def _part(part: Any, images: list[Any], folder: Path, where: Where) -> Any:
 
 
 def with_image_parts(stored: list[Message], images: int) -> list[Message]:
-    """The turns with content as parts. Images with no place get one in the first user turn."""
+    """Convert content to parts. Images that no turn refers to go in the first user turn."""
     messages = []
     for message in stored:
         content = message.get("content") or ""
@@ -99,7 +99,7 @@ def with_image_parts(stored: list[Message], images: int) -> list[Message]:
 
 
 def calls_of(turn: Message) -> list[Message]:
-    """Each as `{"type": "function", "function": {"name": ..., "arguments": {...}}}`."""
+    """Return the tool calls as `{"type": "function", "function": {"name", "arguments"}}`."""
     stored = turn.get("tool_calls") or parse_cell(turn.get("function_call")) or []
     calls = []
     for call in map(parse_cell, stored if isinstance(stored, list | tuple) else [stored]):
@@ -117,7 +117,7 @@ def calls_of(turn: Message) -> list[Message]:
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy with each string changed, other than the keys."""
+    """Return a copy of nested data with `change` applied to each string but the keys."""
     if isinstance(value, Mapping):
         return {key: map_strings(each, change) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -125,10 +125,10 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def shortened(turns: list[Message], characters: int, keeps_turns: bool) -> list[Message]:
-    """The first so many characters, and stubs of the turns from the user's last one on.
+def truncate_turns(turns: list[Message], characters: int, keeps_turns: bool) -> list[Message]:
+    """Keep the first `characters` of a conversation, and stubs from the last user turn on.
 
-    Those stay because a template may write earlier turns otherwise if they are the last.
+    The stubs stay because templates may render a turn differently when it is the last.
     """
     left = characters
 
