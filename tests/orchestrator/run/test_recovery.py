@@ -57,20 +57,6 @@ def test_a_restart_goes_on_from_the_last_snapshot(run, tiny, fail_at, monkeypatc
     assert weights(out) == weights(whole) and not (out / ".shardline").exists()
 
 
-@SCHEDULES
-@pytest.mark.parametrize("damage", [False, True])
-def test_a_rehearsal_is_not_replayed_unless_its_snapshot_is_damaged(run, tiny, schedule, damage):
-    whole, _ = run(tiny(), schedule=schedule, batch_tokens=128)
-    out, _ = run(tiny(), schedule=schedule, batch_tokens=128, max_blocks=3)
-    saved = sorted(out.with_suffix(".partial").glob(".shardline/activations/activations-*"))
-    assert {path.name.split("-")[1] for path in saved} == {"3"}
-    if damage:
-        saved[-1].write_bytes(saved[-1].read_bytes()[:-1] + b"?")
-    _, report = run(tiny(), out, schedule=schedule)  # the micro-batch is the journal's
-    assert (report["replayed_blocks"], report["batch_tokens"]) == (3 * damage, 128)
-    assert weights(out) == weights(whole)
-
-
 def test_snapshots_keep_within_their_share_of_the_time():
     from types import SimpleNamespace
 

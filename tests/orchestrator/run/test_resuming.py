@@ -132,8 +132,9 @@ def test_a_new_setting_at_its_default_is_no_difference(tiny, rows, tmp_path):
     for package in ("orchestrator", "workers"):
         shutil.copytree(ROOT / package, tmp_path / package)
     (schema,) = (p for p in tmp_path.rglob("*.py") if "\nclass Group(Precision)" in p.read_text())
-    field = '    scheme: Scheme = "W4A16"\n'  # which recipes and their groups both inherit
-    schema.write_text(schema.read_text().replace(field, f"{field}    novel: int = 3\n"))
+    before, base, after = schema.read_text().partition("\nclass Precision(Settings):\n")
+    assert base  # recipes and their groups both inherit from it
+    schema.write_text(f"{before}{base}    novel: int = 3\n{after}")
     command = [sys.executable, "-c", LATER_VERSION, json.dumps([*job, options])]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

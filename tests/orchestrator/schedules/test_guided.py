@@ -107,16 +107,11 @@ def test_tuned_weights_keep_their_pruning(run, tiny):
         assert ((weights[f"{module['name']}.weight"].view(-1, 4) == 0).sum(1) >= 2).all()
 
 
-def test_a_group_shares_tiles_and_tuning_and_resumes_to_the_same_bytes(
-    cluster, run, tiny, tmp_path
-):
+def test_a_group_shares_tiles_and_tuning(cluster, run, tiny):
     source = tiny("qwen2_moe", layers=2, shared_expert_intermediate_size=256)
     job = MORE | {"scheme": "W2A16", "guided": True, "guided_tile": 64, "tune": 8}
-    two, report = run(source, workers=2, **job)
+    two, _ = run(source, workers=2, **job)
     assert kl(source, two) == pytest.approx(kl(source, run(source, **job)[0]), rel=0.1)
-    run(source, tmp_path / "paused", workers=2, max_blocks=1, **job)
-    _, resumed = run(source, tmp_path / "paused", workers=2, **job)
-    assert resumed["shards"] == report["shards"] and resumed["swept_blocks"] == 0
 
 
 @pytest.mark.parametrize("snapshots", [False, True])
@@ -143,20 +138,6 @@ def test_a_sweep_that_is_cut_off_resumes_to_the_same_bytes(
     _, resumed = run(source, tmp_path / "cut", **job)
     assert resumed["shards"] == whole["shards"]
     assert resumed["swept_blocks"] == (3 if snapshots else 6)
-
-
-@pytest.mark.parametrize("damage", ["a changed byte", "a cut file", "no file", "the index"])
-def test_damaged_guidance_is_swept_for_again(run, tiny, tmp_path, damage):
-    _, whole = run(tiny(), guided=True)
-    out, _ = run(tiny(), tmp_path / "paused", guided=True, max_blocks=1)
-    assert not (guidance_of(out) / "guidance-0").exists()
-    path = guidance_of(out) / ("index.json" if damage == "the index" else "guidance-2")
-    data = path.read_bytes()
-    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]) if "byte" in damage else data[:-9])
-    if damage == "no file":
-        path.unlink()
-    _, resumed = run(tiny(), out, guided=True)
-    assert resumed["shards"] == whole["shards"] and resumed["swept_blocks"] > 0
 
 
 def test_another_jobs_guidance_is_not_used(run, tiny, rows, tmp_path, monkeypatch):

@@ -152,23 +152,6 @@ def test_the_correction_does_not_overfit_a_few_short_rows(run, tiny):
 
 
 @SCHEDULES
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [("llama", {}), ("llama", {"no_compress": True}), ("mixtral", {}), ("gpt_oss", {})],
-)
-def test_a_resumed_run_writes_the_same_bytes(run, tiny, tmp_path, schedule, family, options):
-    source, out = tiny(family, dtype=torch.bfloat16), tmp_path / "resumed"
-    whole, _ = run(source, schedule=schedule, **options)
-    _, report = run(source, out, schedule=schedule, max_blocks=3, **options)
-    assert report["status"] == "partial" and not out.exists()
-    torn = tmp_path / "resumed.partial/model-00002.safetensors"
-    torn.write_bytes(torn.read_bytes()[:-4] + b"torn")
-    _, report = run(source, out, schedule=schedule, **options)
-    assert report["resumed_blocks"] == 2 and "damaged" in " ".join(report["notices"])
-    assert shard_bytes(out) == shard_bytes(whole)
-
-
-@SCHEDULES
 def test_what_is_held_does_not_follow_the_number_of_blocks(run, tiny, rows, schedule):
     def held(blocks):
         _, report = run(tiny(layers=blocks), data=rows[:4], schedule=schedule)

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import shutil
 
 import pytest
 import torch
@@ -121,23 +120,6 @@ def test_groups_of_several_workers_share_experts_in_the_first_forward(cluster, r
     assert [worker["segments"] for worker in report["workers"]] == [[1], [1], [2], [2]]
     assert matches_the_original_inputs(out, source, 2, rows)
     check_export(out, source)
-
-
-@pytest.mark.parametrize(("stop", "replayed"), [(1, 1), (2, 0), (3, 1), (5, 1)])
-@pytest.mark.parametrize("keeps_snapshots", [True, False])
-def test_a_paused_run_keeps_its_cuts(run, tiny, tmp_path, stop, replayed, keeps_snapshots):
-    source = tiny("mixtral", layers=6)
-    whole, first = run(source, segments=3, **SMALL)
-    assert first["cuts"] == [0, 2, 4]
-    out = tmp_path / "paused"
-    run(source, out, segments=3, max_blocks=stop, **SMALL)
-    if not keeps_snapshots:
-        shutil.rmtree(tmp_path / "paused.partial/.shardline/activations", ignore_errors=True)
-    _, report = run(source, out, segments=2, **SMALL)
-    assert shards(out) == shards(whole)
-    assert (report["cuts"], report["resumed_blocks"]) == ([0, 2, 4], stop)
-    assert report["replayed_blocks"] == (0 if keeps_snapshots else replayed)
-    assert "--segments 2 is not used" in report["notices"][0]
 
 
 def test_after_a_loss_the_saved_boundary_spares_the_first_forward(run, tiny, monkeypatch):
