@@ -44,7 +44,7 @@ def test_the_log_holds_what_was_said_but_no_row_and_no_secret(tmp_path, monkeypa
     assert all(re.match(r"\d{4}-\d\d-\d\dT[\d:+-]+ ", line) for line in text.splitlines())
     assert all(each in text for each in (" before\n", "block 1/1", "KeyError: '[hidden]'"))
     assert "a row" not in text and "s3cret" not in text + progress.notices[0]
-    assert capsys.readouterr().err == ""
+    assert capsys.readouterr().err == f"warning: {progress.notices[0]}\n"  # even when quiet
 
 
 def test_the_log_survives_a_kill_and_no_escape_code_reaches_a_pipe(tmp_path, python):
