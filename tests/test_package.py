@@ -46,6 +46,7 @@ def as_git_url(work):
     return f"git+{repository.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packaged", [as_wheel, as_git_url])
 def test_an_installed_copy_runs_a_ready_recipe_on_two_workers(tiny, rows_file, tmp_path, packaged):
     venv.create(home := tmp_path / "venv")

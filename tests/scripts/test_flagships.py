@@ -26,6 +26,7 @@ def test_there_are_as_many_tensors_and_values_as_in_the_published_files(config, 
     assert (len(tensors), sum(each.numel for each in tensors.values())) == (count, values)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not client.interpreter().exists(), reason="needs scripts/vllm_check/setup.sh")
 def test_vllm_loads_a_flagship_and_its_draft(tmp_path, capsys):
     with client.judges(["H100"]) as panel:

@@ -8,7 +8,10 @@ from orchestrator import plan_job
 from scripts.shaped import SHAPES, save_shaped
 from scripts.testbed.pretend_gpu import build
 
-pytestmark = pytest.mark.skipif(bool(build.unavailable()), reason=str(build.unavailable()))
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(build.unavailable()), reason=str(build.unavailable())),
+]
 GIB = 1 << 30
 WITHOUT_TRITON = """
 import runpy, sys

@@ -12,6 +12,7 @@ from scripts import readback, tiny
 from scripts.vllm_check import cases, client, sweep
 from scripts.vllm_check.protocol import REFUSED, RIGHT, UNJUDGED, WRONG, Request
 
+pytestmark = pytest.mark.slow
 LAYER = "model.layers.0"
 GPT_OSS = {"family": "gpt_oss", "layers": 2, "hidden_size": 256, "intermediate_size": 256}
 

@@ -15,6 +15,7 @@ from scripts.testbed import machines as testbed
 from scripts.testbed.machines import ROOT
 from scripts.testbed.s3 import NO_CLOUD, SECRET
 
+pytestmark = pytest.mark.slow
 ENDPOINT = {"AWS_ENDPOINT_URL": "http://10.99.0.1:9000"}
 JOB = {"group-size": 32, "batch-tokens": 128, "samples": 8, "segments": 2, "threads": 1}
 MODEL = {"layers": 12, "hidden_size": 256, "intermediate_size": 512}

@@ -85,6 +85,7 @@ def start(python, tiny, rows_file, tmp_path):
     return lambda *more: Command(python, tmp_path, *job, "--batch-tokens", 64, *more)
 
 
+@pytest.mark.slow
 def test_ray_stays_on_loopback_and_leaves_nothing(start, tmp_path):
     command = start("--workers", 2, "--schedule", "pipeline")
     status, said = command.finish()
@@ -96,6 +97,7 @@ def test_ray_stays_on_loopback_and_leaves_nothing(start, tmp_path):
     assert len(command.seen) >= 4 and not command.survivors()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["Ctrl-C", "a dead worker"])
 def test_a_stopped_run_leaves_no_process_and_resumes(start, run, tiny, rows_file, tmp_path, fault):
     command, journal = (

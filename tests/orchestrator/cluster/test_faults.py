@@ -2,6 +2,8 @@
 
 from itertools import islice
 
+import pytest
+
 from scripts.faults import BLOWS, PHASES, seeded
 
 FEW = (
@@ -12,6 +14,7 @@ FEW = (
 )
 
 
+@pytest.mark.slow
 def test_struck_runs_finish_with_the_undisturbed_bytes(python):
     process = python("-m", "scripts.faults", "--only", *FEW)
     printed, said = process.communicate()

@@ -105,6 +105,7 @@ def test_a_spot_notice_drains_the_node(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_script_alone_outlives_its_terminal(python, tiny, tmp_path):
     script = shutil.copy(ROOT / "scripts/submit.py", tmp_path)
     flags = ("--out", tmp_path / "out", "--method", "rtn", "--group-size", 32)

@@ -10,6 +10,7 @@ from scripts.readback import check_export
 from scripts.testbed import machines as testbed
 from scripts.testbed.machines import ROOT, unavailable
 
+pytestmark = pytest.mark.slow
 ADDRESS = "10.99.0.1:6379"
 SMALL = ("--group-size", 32, "--no-shuffle", "--batch-tokens", 128, "--workers", 2)
 

@@ -27,6 +27,7 @@ print((there[here.long()] + here[0]).tolist())
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_GPU)])
 def test_the_check_runs_without_ray_or_datasets(python, device):
     words = ("scripts/gpu_check.py", "--device", device, "--tiny")
@@ -53,6 +54,7 @@ def test_the_pretend_gpu_refuses_what_a_real_one_does(python, pretending):
     assert printed.split() == ["refused"] * 5 + ["[2.0,", "2.0]"], printed + said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["test_on_device.py", "test_decoding.py", "test_traffic.py"])
 def test_the_gpu_tests_pass_on_the_pretend_gpu(python, pretending, file):
     words = ("-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/workers/cuda/{file}")

@@ -133,11 +133,13 @@ def table(python, action, **env):
     return [line.split(" | ") for line in printed.splitlines()]
 
 
+@pytest.mark.slow
 def test_the_kernels_agree_with_their_references_under_the_interpreter(python):
     assert table(python, "compare") == [[str(case), "0"] for case in comparison.CASES]
     assert {case.kernel for case in comparison.CASES} == set(REFERENCES)
 
 
+@pytest.mark.slow
 def test_each_kernel_compiles_once_for_ampere_and_hopper_with_no_spill_and_no_tf32(
     python, tmp_path
 ):
@@ -166,6 +168,7 @@ def both_ways(python, tiny, rows_file, tmp_path_factory):
     return folder, json.loads(printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_a_whole_job_on_the_kernels_agrees_with_torch(both_ways, name):
     """A near tie may change a row. Under `pipeline` that does not reach the other matrices."""
