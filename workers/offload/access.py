@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from workers.offload.placeholder import reshape, value_of, weight_of
+from workers.offload.geometry import laid_out, meta_view
+from workers.offload.placeholder import parameter_like, reshape, value_of, weight_of
 from workers.offload.prefetch import Prefetcher
 from workers.offload.routed import EXPERTS_AHEAD
 from workers.offload.sources import Link
@@ -36,6 +37,7 @@ class MapAccess:
         key = _key(weight, rows)
         with torch.inference_mode(False):  # inference tensors have no version to watch
             value = self.prefetcher.take(key, [key], device or self.device)[key].data
+            value = laid_out(value, weight.strides).data
         self.note_loaded(value.nbytes)
         return value
 
@@ -61,7 +63,7 @@ class MapAccess:
             self.weights.put_rows(Rows(weight.key, rows), value)
             return
         self.weights.put(weight.key, value_of(value), tier)
-        reshape(weight.placeholder, value)
+        reshape(weight.placeholder, value, keep_format=True)
 
     def is_stored(self, weight: Weight, value: Tensor, rows: range | None = None) -> bool:
         key = _key(weight, rows)
@@ -72,7 +74,8 @@ class MapAccess:
         return same_memory or torch.equal(as_bytes(stored), as_bytes(value.cpu()))
 
     def is_in_place(self, weight: Weight) -> bool:
-        return self.prefetcher.is_in_place([weight.key], self.device)
+        is_hosted = self.prefetcher.is_in_place([weight.key], self.device)
+        return is_hosted and weight.placeholder.is_contiguous()
 
     def onload(self, weight: Weight) -> None:
         self.onload_weights([weight])
@@ -89,10 +92,8 @@ class MapAccess:
 
     def disown(self, weight: Weight) -> None:
         """Keep its value only for as long as a tensor refers to it."""
-        info = TensorInfo.of(weight.placeholder)
         # Its own placeholder refers to it, and so would keep it until the collector runs.
-        empty = torch.empty(info.shape, dtype=info.dtype, device="meta")
-        weight.placeholder = nn.Parameter(empty, requires_grad=False)
+        weight.placeholder = parameter_like(meta_view(weight.placeholder, 0), weight.placeholder)
         weight.expiry = weakref.finalize(weight, self.weights.__delitem__, weight.key)
         weight.expiry.atexit = False
 

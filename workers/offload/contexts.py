@@ -8,10 +8,9 @@ from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 from torch import nn
 
 from workers.offload import foreign, packed
-from workers.offload.dispatch import Dispatch
+from workers.offload.dispatch import Dispatch, as_device
 from workers.offload.hooks import OffloadHook, hook_of
 from workers.offload.keeper import Keeper, kept_onloaded
-from workers.offload.models import as_device
 
 
 @contextmanager
@@ -56,13 +55,21 @@ def disable_offloading() -> Iterator[None]:
 @contextmanager
 def disable_hf_hook(module: nn.Module) -> Iterator[None]:
     """Make a module and all below it plain, on the CPU. What is added inside is offloaded after."""
-    ours: dict[Dispatch, list[OffloadHook]] = {}
     with ExitStack() as stack:
         for each in module.modules():
-            if (hook := hook_of(each)) is not None:
-                ours.setdefault(hook.dispatch, []).append(hook)
-            elif "_hf_hook" in vars(each):
+            if hook_of(each) is None and "_hf_hook" in vars(each):
                 stack.enter_context(_without_foreign_hook(each))
+        stack.enter_context(without_our_hooks(module))
+        yield
+
+
+@contextmanager
+def without_our_hooks(module: nn.Module) -> Iterator[None]:
+    """`disable_hf_hook`, except that accelerate's own hooks stay."""
+    ours: dict[Dispatch, list[OffloadHook]] = {}
+    for hook in filter(None, map(hook_of, module.modules())):
+        ours.setdefault(hook.dispatch, []).append(hook)
+    with ExitStack() as stack:
         for dispatch, hooks in ours.items():
             stack.enter_context(without_hooks(dispatch, hooks, torch.device("cpu")))
         yield

@@ -4,11 +4,13 @@ from collections.abc import Container, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workers.errors import InputError
 from workers.offload import packed
 from workers.offload.access import MapAccess, link_behind
 from workers.offload.device_property import report_execution_device
@@ -20,10 +22,14 @@ from workers.offload.placeholder import (
     OffloadedTensor,
     StandIn,
     Watched,
+    attributes_of,
     follow,
+    inherit,
     is_valueless,
     parameter_like,
     placeholder_for,
+    reshape,
+    split_off_views,
     value_of,
     weight_of,
 )
@@ -212,6 +218,10 @@ class Dispatch:
             self.weights.take_over(key, tier)
         weight = Weight(key, parameter, self.access)
         weight.placeholder = placeholder_for(weight, parameter)
+        if (earlier := weight_of(parameter)) is not None and earlier.expiry is not None:
+            # It comes from an earlier dispatch, and an optimizer may still have its placeholder.
+            weight.grad = earlier.grad
+            cast(StandIn, parameter)._reference.target = weight
         self._known[parameter] = weight
         is_plain = not (parameter.is_meta or isinstance(parameter, StandIn))
         if hook.holds and is_plain:  # the caller may go on using this very object
@@ -229,8 +239,9 @@ class Dispatch:
         if weight.expiry is not None:  # it has an owner again
             weight.expiry.detach()
             weight.expiry = None
-            weight.placeholder = placeholder_for(weight, parameter)
-        elif isinstance(parameter, OffloadedTensor) and parameter is not weight.placeholder:
+            weight.placeholder = placeholder_for(weight, weight.placeholder)
+            vars(weight.placeholder).update(attributes_of(parameter))
+        if isinstance(parameter, OffloadedTensor) and parameter is not weight.placeholder:
             weight.placeholder.requires_grad_(parameter.requires_grad)
         return weight
 
@@ -248,9 +259,10 @@ class Dispatch:
         if weight.live is not None:
             self._known.pop(weight.live, None)
         if successor is not None and successor is not weight.placeholder:
-            if self.watchful and weight.live is not None:
-                follow(weight.live, weight)
-            weight.live = successor
+            former = weight.live
+            weight.set_live(successor)
+            if self.watchful and former is not None:
+                follow(former, weight)
         if weight.live is None:
             self.access.disown(weight)
         else:
@@ -368,12 +380,12 @@ class Dispatch:
             for weight in absent:
                 value = tensors[weight.key].data
                 self._set_live(weight, parameter_like(value, weight.placeholder, kind))
-                weight.loaded_at = value.data_ptr()
+                weight.loaded_at = weight.parameter.data_ptr()
                 weight.install()
         self._note_peak()
 
     def _set_live(self, weight: Weight, parameter: nn.Parameter) -> None:
-        weight.live = parameter
+        weight.set_live(parameter)
         weight.stamp = _stamp(parameter)
         self._known[parameter] = weight
         self._onloaded[weight.key] = parameter.nbytes
@@ -384,9 +396,12 @@ class Dispatch:
             return
         compare = thorough or was_exposed(live)
         lends = compare and self._must_lend(weight, live)
+        if live.stride() != weight.strides:  # it was given another memory format
+            split_off_views(weight)
+            reshape(weight.placeholder, live)
         if _stamp(live) != weight.stamp or (compare and not self.access.is_stored(weight, live)):
             self.access.write(weight, live)
-        weight.placeholder.requires_grad_(live.requires_grad and live.is_floating_point())
+        inherit(weight.placeholder, live)
         if lends:
             self._lent.add(weight)
             weight.lent = True
@@ -411,6 +426,15 @@ class Dispatch:
     def unit(self, hook: OffloadHook) -> list[OffloadHook]:
         """The hooks whose weights load together with this one's."""
         return self.hooks_under(hook.module) if hook.is_block else [hook]
+
+
+def as_device(device: torch.device | str | int) -> torch.device:
+    found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if found.type == "cuda" and not torch.cuda.is_available():
+        raise InputError(f"the execution device is {found}, but CUDA is not available")
+    if found.type == "cuda" and found.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if found.type == "cpu" else found
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from functools import partial, update_wrapper
 from typing import Any
 from weakref import WeakSet
 
 import torch
-from accelerate.hooks import AlignDevicesHook, SequentialHook
+from accelerate.hooks import AlignDevicesHook, CpuOffload, SequentialHook, remove_hook_from_module
 from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset
 from torch import Tensor, nn
 
@@ -17,11 +18,32 @@ paused: WeakSet[Any] = WeakSet()  # foreign hooks that leave their modules onloa
 
 def align_hook(module: nn.Module) -> Any:
     """The module's `AlignDevicesHook`, which may lie in a chain of hooks, or None."""
+    found = [hook for hook in _chain(module) if isinstance(hook, AlignDevicesHook)]
+    return next((hook for hook in found if hook.offload), found[0] if found else None)
+
+
+def remove_placing_hooks(module: nn.Module) -> None:
+    """Remove accelerate's hooks from a module. Those that do not place weights go on running."""
+    placing = (AlignDevicesHook, CpuOffload, OffloadHook)
+    if others := [hook for hook in _chain(module) if not isinstance(hook, placing)]:
+        chain = SequentialHook(*(hook for hook in _chain(module) if hook not in others))
+        vars(module)["_hf_hook"] = chain
+    remove_hook_from_module(module)
+    if others:
+        forward = partial(_run_hooked, SequentialHook(*others), module, module.forward)
+        vars(module)["forward"] = update_wrapper(forward, module.forward)
+
+
+def _run_hooked(hook: Any, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = hook.pre_forward(module, *args, **kwargs)
+    return hook.post_forward(module, forward(*args, **kwargs))
+
+
+def _chain(module: nn.Module) -> list[Any]:
     hooks = [vars(module).get("_hf_hook")]
     while any(isinstance(hook, SequentialHook) for hook in hooks):
         hooks = [inner for hook in hooks for inner in getattr(hook, "hooks", [hook])]
-    found = [hook for hook in hooks if isinstance(hook, AlignDevicesHook)]
-    return next((hook for hook in found if hook.offload), found[0] if found else None)
+    return hooks
 
 
 def foreign_hook(module: nn.Module) -> Any:

@@ -1,4 +1,4 @@
-"""Where a view lies in a contiguous weight, so that it can be kept without the weight's values."""
+"""Where a view lies in a weight's memory, so that it can be kept without the weight's values."""
 
 from collections.abc import Sequence
 
@@ -23,9 +23,28 @@ def row_bytes(info: TensorInfo) -> int:
     return info.nbytes // info.shape[0] if info.shape and info.numel else 0
 
 
-def rows_under(views: Sequence[Tensor], info: TensorInfo) -> range | None:
+def laid_out(values: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """The values of a weight, or of some of its rows, in a memory format such as channels-last.
+
+    The weights map is always contiguous, so this copies where the order of the elements differs.
+    """
+    if values.stride() == strides:
+        return values
+    if torch.empty_strided(values.shape, strides, device="meta").is_contiguous():
+        return values.contiguous().as_strided(values.shape, strides)
+    return values.new_empty_strided(values.shape, strides).copy_(values)
+
+
+def has_whole_rows(weight: Tensor) -> bool:
+    """Whether each index of the first dimension is one run of memory, unlike in a transpose."""
+    return weight.stride(0) * weight.itemsize == row_bytes(TensorInfo.of(weight))
+
+
+def rows_under(views: Sequence[Tensor], weight: Tensor) -> range | None:
     """The run of the weight's first dimension that holds all these views. None for all of it."""
-    if not (row := row_bytes(info)) or not all(view.numel() for view in views):
+    info = TensorInfo.of(weight)
+    row = row_bytes(info)
+    if not row or not has_whole_rows(weight) or not all(view.numel() for view in views):
         return None
     first = min(map(start_of, views))
     end = max(start_of(view) + _span(view) * view.itemsize for view in views)
@@ -36,7 +55,7 @@ def rows_under(views: Sequence[Tensor], info: TensorInfo) -> range | None:
 def viewed(view: Tensor, values: Tensor, skipped_bytes: int = 0) -> Tensor:
     """The same view of `values`, which are the weight without its first `skipped_bytes`."""
     if view.dtype != values.dtype:
-        values = values.view(-1).view(view.dtype)
+        values = values.as_strided((values.numel(),), (1,)).view(view.dtype)
     offset = values.storage_offset() + (start_of(view) - skipped_bytes) // view.itemsize
     return values.as_strided(view.shape, view.stride(), offset)
 

@@ -44,7 +44,7 @@ class OffloadHook(ModelHook):
         self._was_added_again = False
         self._own_forward: Callable[..., Any] | None = None
         self._wrapper: Callable[..., Any] | None = None
-        self._overridden: list[str] = []
+        self._overridden: dict[str, tuple[Any, Any]] = {}  # ours, and what the instance had before
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
 
     @property
@@ -68,9 +68,7 @@ class OffloadHook(ModelHook):
         state = vars(self.module)
         state["_hf_hook"] = self
         state["_old_forward"] = self.module.forward
-        # While it was detached, the module may have been given another forward.
-        self._own_forward = state.get("forward")
-        self._wrapper = self._loading(self.module.forward)
+        self._wrapper = None
         self._handles = [
             self.module._register_state_dict_hook(_give_values),
             self.module.register_load_state_dict_pre_hook(_take_values),
@@ -92,9 +90,13 @@ class OffloadHook(ModelHook):
         self.detach()
         del detached_hooks[self.module]
         vars(self.module)["_parameters"] = dict(self.parameters.items())
-        for method in self._overridden:
-            vars(self.module).pop(method, None)
-        self._overridden = []
+        state = vars(self.module)
+        for name, (ours, earlier) in self._overridden.items():
+            if state.get(name) is ours:  # else someone has wrapped or replaced it since
+                del state[name]
+                if earlier is not None:
+                    state[name] = earlier
+        self._overridden = {}
 
     def add_entry_point(self, method: str) -> None:
         """Have another method of the module load weights as its forward does."""
@@ -102,15 +104,21 @@ class OffloadHook(ModelHook):
 
     def override(self, name: str, method: Callable[..., Any]) -> None:
         """Replace a method of the module for as long as it is dispatched."""
+        self._overridden[name] = method, vars(self.module).get(name)
         vars(self.module)[name] = method
-        self._overridden.append(name)
 
     def _loading(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        wrapper = functools.partial(_run_outside_graphs, self, method)
+        """Another library may keep the wrapper for good, so it looks up the hook at each call."""
+        wrapper = functools.partial(_run_outside_graphs, self.module, method)
         return functools.update_wrapper(wrapper, method)
 
     def wrap(self) -> None:
-        vars(self.module)["forward"] = self._wrapper
+        """Wrap the module's forward, which may be a new one since it was unwrapped."""
+        state = vars(self.module)
+        if self._wrapper is None or state.get("forward") is not self._own_forward:
+            self._own_forward = state.get("forward")
+            self._wrapper = self._loading(self.module.forward)
+        state["forward"] = self._wrapper
 
     def unwrap(self) -> bool:
         """Put the module's own forward back, and say whether this hook's was there."""
@@ -133,12 +141,13 @@ class OffloadHook(ModelHook):
             vars(self.module)["_parameters"] = Loading(current, borrow)
 
     def _convert(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        """`Module._apply`. Offloaded weights are converted to another type, and never moved."""
+        """`Module._apply`. Offloaded weights change their type or memory format, and never move."""
 
         def converted(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, StandIn):
                 return fn(tensor)
-            return tensor.to(fn(tensor.new_empty(0)).dtype)
+            dtype = fn(tensor.new_empty(0)).dtype
+            return tensor.to(dtype, memory_format=_format_asked_by(fn, tensor))
 
         return type(self.module)._apply(self.module, converted, recurse)
 
@@ -159,7 +168,7 @@ class OffloadHook(ModelHook):
         """accelerate wraps the forward after `init_hook`, in a way that outlives the hook."""
         if self._was_added_again:
             self._was_added_again = False
-            self.wrap()
+            vars(self.module)["forward"] = self._wrapper
 
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """For other libraries, which call it by hand and may never call `post_forward`."""
@@ -183,6 +192,18 @@ class OffloadHook(ModelHook):
 
 class AligningHook(OffloadHook, AlignDevicesHook):
     """The class by which accelerate and PEFT know that a module's weights are offloaded."""
+
+
+def _format_asked_by(convert: Callable[[Tensor], Tensor], weight: Tensor) -> torch.memory_format:
+    """The format that `Module.to` was given: the one into which it turns both kinds of input."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(weight.ndim)
+    if last is None:
+        return torch.preserve_format
+    probe = weight.new_empty((2,) * weight.ndim)
+    if not convert(probe).is_contiguous():
+        return last
+    undoes = convert(probe.contiguous(memory_format=last)).is_contiguous()
+    return torch.contiguous_format if undoes else torch.preserve_format
 
 
 def new_hook(dispatch: "Dispatch", module: nn.Module, name: str, is_root: bool) -> OffloadHook:
@@ -240,7 +261,10 @@ class ModuleWeights(MutableMapping[str, Tensor]):
         return len(self.hook.weights)
 
 
-def _run(hook: OffloadHook, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    hook = _eager_hook_of(module)
+    if hook is None:
+        return forward(*args, **kwargs)
     origin, args, kwargs = _eager_before(hook, args, kwargs)
     try:
         output = forward(*args, **kwargs)
@@ -272,6 +296,7 @@ def _on_device(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 # torch.compile skips the wrapper and all of the loading, and still compiles the forward inside.
 _run_outside_graphs = torch.compiler.disable(_run, recursive=False)
+_eager_hook_of = torch.compiler.disable(hook_of)
 _eager_before = torch.compiler.disable(_before)
 _eager_after = torch.compiler.disable(_after)
 _eager_send = torch.compiler.disable(send_to_device)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from workers.offload.geometry import meta_view, row_bytes, rows_under, start_of, viewed
+from workers.offload.geometry import laid_out, meta_view, row_bytes, rows_under, start_of, viewed
+from workers.offload.gradients import tracked
 from workers.offload.weight import Weight, expose
 from workers.runtime.tensor_info import TensorInfo
 
@@ -23,14 +24,20 @@ class Loan:
             expose(weight.live)
             self.values = weight.live
             return
-        self._rows = rows_under(views, TensorInfo.of(weight.placeholder))
+        self._rows = rows_under(views, weight.placeholder)
         self.values = weight.stored.read(weight, self._rows, device)
         self._version = self.values._version
 
-    def values_of(self, view: Tensor) -> Tensor:
-        if not self.values.is_contiguous():  # it was assigned to while onloaded
-            self.values.data = self.values.data.contiguous()
-        return viewed(view, self.values.data if self.is_live else self.values, self._skipped_bytes)
+    def values_of(self, view: Tensor | None, with_grad: bool = False) -> Tensor:
+        """The values under a meta view, or all of them. `with_grad` lets autograd track them."""
+        if view is None and self.is_live:
+            return self.values
+        if self.is_live and self.values.stride() != (strides := self.weight.strides):
+            self.values.data = laid_out(self.values.data, strides)  # it was assigned to
+        values = self.values.data if self.is_live else self.values
+        if with_grad:
+            values = tracked(values, self.weight, self._rows)
+        return values if view is None else viewed(view, values, self._skipped_bytes)
 
     def view_of(self, values: Tensor) -> Tensor:
         """The reverse of `values_of`."""

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
 from workers.errors import InputError, size, some
 from workers.offload import packed
-from workers.offload.dispatch import Dispatch
-from workers.offload.foreign import foreign_hook, stored_value
+from workers.offload.contexts import without_our_hooks
+from workers.offload.dispatch import Dispatch, as_device
+from workers.offload.foreign import foreign_hook, remove_placing_hooks, stored_value
 from workers.offload.hooks import OffloadHook, hook_of
 from workers.offload.placeholder import StandIn, is_valueless, parameter_like, value_of, weight_of
 from workers.offload.placement import Unit, choose_resident, transit_bytes
@@ -58,7 +58,6 @@ def offloaded_dispatch(
     # All checks come first, so that a refusal leaves an earlier dispatch intact.
     source = _source(checkpoint, roots)
     for root in roots.values():
-        packed.warn_of_a_part(root)
         if source is None:
             _refuse_valueless(root)
         else:
@@ -78,6 +77,8 @@ def offloaded_dispatch(
             f"must load together; the budget is {size(limit)}"
         )
     _lift_hooks(roots.values(), copy=False)
+    if any(packed.is_packed(each) for root in roots.values() for each in root.modules()):
+        packed.unpack_inside(without_our_hooks)
 
     resident = [] if on_device is None else choose_resident(units, on_device)
     if on_host is None:
@@ -157,15 +158,6 @@ def offloaded_state_dict(module: nn.Module) -> dict[str, Tensor]:
     return full
 
 
-def as_device(device: torch.device | str | int) -> torch.device:
-    found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if found.type == "cuda" and not torch.cuda.is_available():
-        raise InputError(f"the execution device is {found}, but CUDA is not available")
-    if found.type == "cuda" and found.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu") if found.type == "cpu" else found
-
-
 def as_tier(device: torch.device | str) -> Tier:
     if str(device) == "disk":
         return "disk"
@@ -196,8 +188,13 @@ def _save_through_source(root: OffloadHook) -> None:
     if not isinstance(source, CheckpointSource) or not hasattr(root.module, "save_pretrained"):
         return
 
+    model: Any = root.module
+    plain = model.save_pretrained
+
     def save_pretrained(save_directory: Path | str, *args: Any, **options: Any) -> Any:
-        return source.save(root.module, Path(save_directory), *args, **options)
+        if hook_of(model) is None:  # another library's wrapper has outlived the dispatch
+            return plain(save_directory, *args, **options)
+        return source.save(model, Path(save_directory), *args, **options)
 
     root.override("save_pretrained", save_pretrained)
 
@@ -298,9 +295,9 @@ def _lift_foreign_hooks(root: nn.Module) -> None:
         if hook is not None:
             for name, old in module.named_parameters(recurse=hook.place_submodules):
                 value = stored_value(module, name) if old.is_meta else old.data
-                parameter = nn.Parameter(value, requires_grad=old.requires_grad)
+                parameter = parameter_like(value, old)
                 values[name] = restored.setdefault(value.data_ptr() or id(old), parameter)
-        remove_hook_from_module(module)
+        remove_placing_hooks(module)
         for name, parameter in values.items():
             parent, _, leaf = name.rpartition(".")
             module.get_submodule(parent)._parameters[leaf] = parameter

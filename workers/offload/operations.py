@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 
 class Kind(Enum):
-    SHAPE = auto()  # or type
+    SHAPE = auto()  # or anything else that the parameter which modules now hold must answer
     METADATA = auto()
     ADDRESS = auto()  # of the memory, which an offloaded weight does not have
     COMPATIBILITY = auto()  # whether one tensor may be assigned to another's `.data`
@@ -26,15 +26,16 @@ class Kind(Enum):
     MOVE = auto()
     COPY = auto()
     LINEAR = auto()
+    GRADIENT = auto()  # autograd is asked for its gradient by name
     GROUPED = auto()  # a product with one matrix of a stack for each run of rows
     OTHER = auto()
 
 
 _NAMED = {
-    Kind.SHAPE: "__len__ size dim ndimension numel nelement element_size is_floating_point",
-    Kind.METADATA: """__dir__ __set__ __delete__ stride storage_offset is_complex is_signed
-        is_contiguous is_conj is_neg is_inference is_pinned is_shared get_device requires_grad_
-        retain_grad detach_ register_hook register_post_accumulate_grad_hook untyped_storage storage
+    Kind.SHAPE: """__len__ size dim ndimension numel nelement element_size is_floating_point stride
+        is_contiguous requires_grad_ register_hook register_post_accumulate_grad_hook""",
+    Kind.METADATA: """__dir__ __delete__ storage_offset is_complex is_signed is_conj is_neg
+        is_inference is_pinned is_shared get_device retain_grad detach_ untyped_storage storage
         _is_view""",
     Kind.ADDRESS: "data_ptr",
     Kind.COMPATIBILITY: "_has_compatible_shallow_copy_type",
@@ -45,18 +46,20 @@ _NAMED = {
     Kind.MOVE: "to cpu cuda",
     Kind.COPY: "copy_",
     Kind.LINEAR: "linear",
+    Kind.GRADIENT: "grad backward",
     Kind.GROUPED: "_grouped_mm grouped_mm grouped_mm_fallback",
 }
 _KINDS = {name: kind for kind, names in _NAMED.items() for name in names.split()}
 _ATTRIBUTES = dict.fromkeys(["data", "T", "mT", "H", "mH", "real", "imag"], Kind.VIEW)
 _ATTRIBUTES |= dict.fromkeys(["shape", "dtype", "ndim", "nbytes", "itemsize"], Kind.SHAPE)
+_ATTRIBUTES["requires_grad"] = Kind.SHAPE
 _KEEP_VERSIONS = ("torch.nn.", "torch._tensor", "torch.functional")  # they call only torch's own
 
 
 @cache
 def kind_of(func: Callable[..., Any]) -> Kind:
     name = _name(func)
-    if name == "__get__":
+    if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
         return _ATTRIBUTES.get(attribute, Kind.METADATA)
     if name in _KINDS:
@@ -77,6 +80,10 @@ def may_write_unseen(func: Callable[..., Any]) -> bool:
     if inspect.isfunction(func):
         return not func.__module__.startswith(_KEEP_VERSIONS)
     return _name(func).endswith("_") and not _name(func).endswith("__")
+
+
+def is_differentiable(func: Callable[..., Any]) -> bool:
+    return _name(func) not in ("numpy", "__array__", "__dlpack__")
 
 
 def with_plain_integers(index: Any) -> Any:

@@ -3,15 +3,13 @@
 Left alone, that library unpacks the whole model for good at its first forward.
 """
 
-import logging
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-log = logging.getLogger("shardline")
 
 
 def is_packed(module: nn.Module) -> bool:
@@ -38,25 +36,33 @@ def keep_packed(model: nn.Module, is_dispatched: Callable[[nn.Module], object]) 
         hooks[handle.id] = partial(_unless, is_dispatched, hooks[handle.id])
 
 
-def warn_of_a_part(root: nn.Module) -> None:
-    """The library's hook is on the whole model, which a part of it cannot reach."""
-    modules = list(root.modules())
-    if any(map(is_packed, modules)) and not any("ct_decompress_hook" in vars(m) for m in modules):
-        log.warning(
-            "this %s has compressed layers. If it is a part of a model, dispatch the whole model: "
-            "compressed-tensors fails to unpack one that is partly offloaded",
-            type(root).__name__,
-        )
+@cache
+def unpack_inside(context: Callable[[nn.Module], AbstractContextManager[None]]) -> None:
+    """Have the library unpack a model only inside this context, which makes the model plain.
+
+    Its hook is on the whole model, so `keep_packed` cannot reach it if only a part is dispatched,
+    and it fails on offloaded weights. A part does not know its model, so the class is changed.
+    """
+    from compressed_tensors.compressors import ModelCompressor
+
+    unpack = ModelCompressor.decompress_model
+
+    @wraps(unpack)
+    def decompress_model(self: Any, model: nn.Module) -> None:
+        with context(model):
+            unpack(self, model)
+
+    ModelCompressor.decompress_model = decompress_model  # type: ignore[method-assign]
 
 
 def lift_offloading(module: nn.Module) -> bool:
     """Remove the library's own offloading, which unpacking adds, and say if there was any."""
-    cache: Any = module._parameters
-    if not hasattr(cache, "offloaded_values"):
+    stored: Any = module._parameters
+    if not hasattr(stored, "offloaded_values"):
         return False
     from compressed_tensors.offload.module import remove_module_offload
 
-    on_disk = any(each is not None and each.is_meta for each in cache.offloaded_values.values())
+    on_disk = any(each is not None and each.is_meta for each in stored.offloaded_values.values())
     remove_module_offload(module, onload_tensors=on_disk)
     return True
 

@@ -5,6 +5,7 @@ with the weight is another placeholder, so a write through it is stored too.
 """
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from workers.offload import operations, routed
-from workers.offload.geometry import (
-    meta_view,
-    shares_storage,
-    start_of,
-)
+from workers.offload import gradients, operations, routed
+from workers.offload.geometry import laid_out, meta_view, shares_storage, start_of
 from workers.offload.loan import Loan
 from workers.offload.operations import Kind
 from workers.offload.weight import Reference, Weight, expose
@@ -28,6 +25,7 @@ _META = torch.device("meta")
 _CPU = torch.device("cpu")
 _OWN = ("_reference", "_is_param", "_exposed")  # attributes that other parameters do not inherit
 _plainly = torch._C.DisableTorchFunctionSubclass
+_own_grad: Any = torch._C.TensorBase.grad  # what autograd has left on that very tensor
 
 
 class StandIn(Tensor):
@@ -49,6 +47,23 @@ class StandIn(Tensor):
     def data(self, value: Tensor) -> None:
         _replace(self, value)
 
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        weight = self._reference.weight
+        with _plainly():
+            if _own_grad.__get__(self) is not None:
+                _refuse_gradient(self)
+        if weight_of(self) is not None:
+            return weight.grad if isinstance(self, nn.Parameter) else None
+        if isinstance(self, nn.Parameter) and self.requires_grad and weight.grad is not None:
+            raise gradients.unsupported(weight, "train a part of it as another parameter")
+        return None
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if (weight := weight_of(self)) is not None and isinstance(self, nn.Parameter):
+            weight.grad = grad
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return memo.setdefault(id(self), self._plain_copy())
 
@@ -61,7 +76,11 @@ class StandIn(Tensor):
 
     def _plain_copy(self) -> Tensor:
         value = value_of(self).clone()
-        return parameter_like(value, self) if isinstance(self, nn.Parameter) else value
+        if not isinstance(self, nn.Parameter):
+            return value
+        copy = nn.Parameter(value, self.requires_grad)
+        vars(copy).update(attributes_of(self))
+        return copy
 
 
 class OffloadedTensor(StandIn):
@@ -76,7 +95,8 @@ class OffloadedTensor(StandIn):
             return True
         first = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, StandIn))
         device = _device_of(first._reference.weight)
-        return _on_values(func, *operations.without_meta(args, kwargs or {}, device))
+        with torch.no_grad():  # autograd has seen this operation already
+            return _on_values(func, *operations.without_meta(args, kwargs or {}, device))
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -109,33 +129,91 @@ class Watched(nn.Parameter):
         expose(self)
         torch._C.TensorBase.data.__set__(self, value_of(value))  # type: ignore[attr-defined]
 
+    def detach(self) -> Tensor:
+        """A plain tensor, except for `nn.Parameter(weight)`, which insists on the same class."""
+        detached = super().detach()
+        is_wrapped = sys._getframe(1).f_globals.get("__name__") == "torch.nn.parameter"
+        return Watched(detached, requires_grad=False) if is_wrapped else detached
+
 
 def placeholder_for(weight: Weight, like: Tensor) -> nn.Parameter:
-    placeholder: Any = _made(Reference(weight), _empty(like), like.requires_grad)
-    vars(placeholder).update(_attributes(like), _is_param=True)
+    placeholder: Any = _made(Reference(weight), _empty(like))
+    placeholder._is_param = True
+    inherit(placeholder, like)
     return placeholder
 
 
 def parameter_like(
     value: Tensor, like: Tensor, kind: type[nn.Parameter] = nn.Parameter
 ) -> nn.Parameter:
-    parameter = kind(value, requires_grad=like.requires_grad and value.is_floating_point())
-    vars(parameter).update(_attributes(like))
+    """A parameter with this value, and all else that `like` has."""
+    with _plainly():
+        strides = like.stride() if like.shape == value.shape else value.stride()
+    if strides != value.stride():
+        value = laid_out(value, _empty(like).stride())
+    parameter = kind(value, requires_grad=False)
+    inherit(parameter, like)
     return parameter
 
 
+def inherit(parameter: Tensor, like: Tensor) -> None:
+    """Give a parameter the attributes, gradient hooks and `requires_grad` of the one before it."""
+    vars(parameter).update(attributes_of(like))
+    with _plainly():
+        is_differentiable = parameter.is_floating_point() or parameter.is_complex()
+        parameter.requires_grad_(like.requires_grad and is_differentiable)
+        for name in gradients.HOOKS:
+            if (hooks := getattr(like, name)) and -1 not in hooks:
+                setattr(parameter, name, hooks)  # the same dictionary, so that handles remove them
+
+
 def follow(parameter: nn.Parameter, weight: Weight) -> None:
-    """Have reads and writes of a parameter that modules no longer hold reach its weight."""
-    if type(parameter) in (nn.Parameter, Watched):
-        vars(parameter)["_reference"] = Reference(weight)
-        parameter.__class__ = Former
+    """Have reads, writes and gradients of a parameter that modules no longer hold reach its weight.
+
+    A backward comes after the forward has let its weights go, so it finds them in this state.
+    """
+    if type(parameter) not in (nn.Parameter, Watched):
+        return
+    vars(parameter)["_reference"] = Reference(weight)
+    _hand_over_gradient(parameter)
+    if parameter.requires_grad:
+        parameter._post_accumulate_grad_hooks = _AFTER_BACKWARD
+    parameter.__class__ = Former
 
 
-def reshape(placeholder: Tensor, like: Tensor) -> None:
-    """Give a placeholder the shape and type of its weight's new value."""
+def _hand_over_gradient(former: Any) -> None:
+    with _plainly():
+        grad = _own_grad.__get__(former)
+        _own_grad.__set__(former, None)
+    if grad is not None:
+        gradients.accumulate(former._reference.weight, grad)
+
+
+def _after_backward(former: StandIn) -> None:
+    _hand_over_gradient(former)
+    gradients.refuse_hooks(former._reference.weight)
+
+
+def _refuse_gradient(stand_in: StandIn) -> None:
+    raise gradients.unsupported(
+        stand_in._reference.weight, "keep the gradient from TorchScript or a custom Function"
+    )
+
+
+# Hooks of this module's own, which no parameter inherits. torch's keys are never negative.
+_AFTER_BACKWARD = OrderedDict({-1: _after_backward})
+_AFTER_BACKWARD_OF_VIEW = OrderedDict({-1: _refuse_gradient})
+
+
+def reshape(placeholder: Tensor, like: Tensor, keep_format: bool = False) -> None:
+    """Give a placeholder the shape, type and memory format of its weight's new value.
+
+    With `keep_format`, a value of the same shape and type changes nothing, as in `copy_`.
+    """
     empty = _empty(like)
     with _plainly():
-        if TensorInfo.of(placeholder) == TensorInfo.of(empty):
+        is_alike = TensorInfo.of(placeholder) == TensorInfo.of(empty)
+        if is_alike and (keep_format or placeholder.stride() == empty.stride()):
             return
     if isinstance(placeholder, OffloadedTensor):
         empty = _made(placeholder._reference, empty)
@@ -149,8 +227,10 @@ def weight_of(tensor: Tensor) -> Weight | None:
     if not isinstance(tensor, StandIn):
         return None
     weight = tensor._reference.weight
-    same = TensorInfo.of(tensor) == TensorInfo.of(weight.parameter) and tensor.is_contiguous()
-    return weight if same or not tensor._reference.is_view else None
+    if not tensor._reference.is_view:
+        return weight
+    is_alike = TensorInfo.of(tensor) == TensorInfo.of(weight.parameter)
+    return weight if is_alike and tensor.stride() == weight.strides else None
 
 
 def is_valueless(tensor: Tensor) -> bool:
@@ -175,7 +255,13 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
             weight.access.onload(weight)
             return _on_values(func, args, kwargs)
     if kind is Kind.SHAPE and isinstance(first, StandIn) and not first._reference.is_view:
-        args = (first._reference.weight.parameter, *args[1:])  # it may have changed since
+        current = first._reference.weight.parameter  # it may have changed since
+        with _plainly():
+            result = func(current, *args[1:], **kwargs)
+        return first if result is current else result
+    if kind is Kind.GRADIENT:
+        asked = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, StandIn))
+        raise gradients.unsupported(asked._reference.weight, "be given it as one of `inputs`")
     if kind in (Kind.SHAPE, Kind.METADATA, Kind.ADDRESS):
         with _plainly():
             return func(*args, **kwargs)
@@ -190,7 +276,8 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     leaves = tree_leaves((args[1:], kwargs))
     target = operations.destination(func, leaves) if kind is Kind.MOVE else None
     if target is not None:  # a copy, as from any other device
-        moved = func(value_of(first, _CPU if target == "cpu" else None), *args[1:], **kwargs)
+        loan = _loan_for([first], _CPU if target == "cpu" else None)
+        moved = func(_real(first, loan, _needs_grad(first)), *args[1:], **kwargs)
         return moved.clone() if moved.is_cpu or first._reference.weight.live is not None else moved
     may_be_view = (
         operations.is_basic(args[1]) if kind is Kind.INDEX else kind in (Kind.VIEW, Kind.MOVE)
@@ -210,14 +297,14 @@ _outside_graphs = torch.compiler.disable(_apply)
 def _views(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """The result, if it is only views. Nothing is loaded for those."""
     source, *rest = args
-    shape = _shape_of(source)
+    shape = _shape_of(source).requires_grad_(_needs_grad(source))
     result = func(shape, *rest, **kwargs)
     if result is shape:
         return source
     if not all(_is_plain_view(each, shape) for each in tree_leaves(result)):
         return None
     reference = _for_views_of(source)
-    return tree_map_only(Tensor, lambda view: _made(reference, view), result)
+    return tree_map_only(Tensor, lambda view: _made(reference, view, view.requires_grad), result)
 
 
 def _computed(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -235,7 +322,7 @@ def _from_experts(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) 
         return None
     if kind is Kind.LINEAR and args[0] is not stand_ins[0] and not args[0].numel():
         return func(*tree_map_only(StandIn, _blank, args), **kwargs)
-    stack = routed.Stack(_shape_of(stand_ins[0]), weight, weight.stored)
+    stack = routed.Stack(_shape_of(stand_ins[0]), weight, weight.stored, _needs_grad(stand_ins[0]))
     if len(stand_ins) > 1 or not stack.keeps_its_rows:
         return None
     if kind is Kind.INDEX and args[0] is stand_ins[0]:
@@ -249,8 +336,12 @@ def _loan_for(stand_ins: list[StandIn], device: torch.device | None = None) -> L
     return Loan(stand_ins[0]._reference.weight, list(map(_shape_of, stand_ins)), device)
 
 
-def _real(stand_in: StandIn, loan: Loan) -> Tensor:
-    return loan.values_of(_shape_of(stand_in)) if stand_in._reference.is_view else loan.values
+def _real(stand_in: StandIn, loan: Loan, with_grad: bool = False) -> Tensor:
+    return loan.values_of(_shape_of(stand_in) if stand_in._reference.is_view else None, with_grad)
+
+
+def _needs_grad(stand_in: StandIn) -> bool:
+    return torch.is_grad_enabled() and stand_in.requires_grad
 
 
 def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -263,7 +354,12 @@ def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if by_weight and any(map(is_valueless, tensors)):
         raise RuntimeError(_valueless_message(next(iter(by_weight))))
     loans = {weight: _loan_for(stand_ins) for weight, stand_ins in by_weight.items()}
-    reals = {id(s): _real(s, loans[weight]) for weight, each in by_weight.items() for s in each}
+    differentiable = operations.is_differentiable(func)
+    reals = {
+        id(stand_in): _real(stand_in, loans[weight], differentiable and _needs_grad(stand_in))
+        for weight, stand_ins in by_weight.items()
+        for stand_in in stand_ins
+    }
     given = {id(reals[id(s)]): s for each in by_weight.values() for s in each}
     if operations.changes_shapes(func) and isinstance(args[0], StandIn):
         _require_parameter(args[0])
@@ -288,7 +384,7 @@ def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             return tensor
         if not _is_plain_view(tensor, loan.values):
             return tensor.clone()
-        return _made(Reference.for_views(loan.weight), loan.view_of(tensor))
+        return _made(Reference.for_views(loan.weight), loan.view_of(tensor), tensor.requires_grad)
 
     return tree_map_only(Tensor, returned, result)
 
@@ -302,20 +398,26 @@ def _replace(stand_in: StandIn, value: Tensor) -> None:
     if is_valueless(value):
         raise RuntimeError(_valueless_message(weight))
     value = value_of(value).detach()
-    views = None if weight.views is None else weight.views()
-    if views is not None:
-        if weight.live is None:
-            views.target = weight.stored.copy_of(weight)
-        else:
-            old = nn.Parameter(weight.live.detach().clone(), requires_grad=False)
-            views.target = Weight(weight.key, old, None, live=old)
-        views.target.views = weight.views
-        weight.views = None
+    split_off_views(weight)
     if weight.live is not None:
         weight.live.data = value.to(weight.live.device, copy=True)
     else:
         weight.stored.write(weight, value)
     reshape(weight.placeholder, value)
+
+
+def split_off_views(weight: Weight) -> None:
+    """Give the views of a weight a copy of it, before it takes another storage."""
+    views = None if weight.views is None else weight.views()
+    if views is None:
+        return
+    if weight.live is None:
+        views.target = weight.stored.copy_of(weight)
+    else:
+        old = nn.Parameter(laid_out(weight.live.detach().clone(), weight.strides), False)
+        views.target = Weight(weight.key, old, None, live=old)
+    views.target.views = weight.views
+    weight.views = None
 
 
 def _require_parameter(stand_in: StandIn) -> None:
@@ -355,7 +457,9 @@ def _shape_of(stand_in: StandIn) -> Tensor:
     with _plainly():
         if stand_in._reference.is_view:
             return meta_view(stand_in, start_of(stand_in))
-        return _empty(stand_in._reference.weight.parameter)
+        weight = stand_in._reference.weight
+        shape, dtype = weight.parameter.shape, weight.parameter.dtype
+        return torch.empty_strided(shape, weight.strides, dtype=dtype, device=_META)
 
 
 def _blank(stand_in: StandIn) -> Tensor:
@@ -365,18 +469,22 @@ def _blank(stand_in: StandIn) -> Tensor:
 
 
 def _empty(like: Tensor) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device=_META)
+    """A plain meta tensor of this shape, type and memory format."""
+    return torch.empty_like(meta_view(like, 0))
 
 
 def _made(reference: Reference, shape: Tensor, requires_grad: bool = False) -> OffloadedTensor:
     with torch.inference_mode(False):
         normal = meta_view(shape, start_of(shape)) if shape.is_inference() else shape
         placeholder = Tensor._make_subclass(OffloadedTensor, normal, requires_grad)
+    if requires_grad:  # a view, which autograd takes for a leaf
+        with _plainly():
+            placeholder._post_accumulate_grad_hooks = _AFTER_BACKWARD_OF_VIEW
     placeholder._reference = reference
     return placeholder
 
 
-def _attributes(tensor: Tensor) -> dict[str, Any]:
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _OWN}
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.offload.geometry import row_bytes, start_of, viewed
+from workers.offload.geometry import has_whole_rows, row_bytes, start_of, viewed
+from workers.offload.gradients import tracked
 from workers.offload.operations import is_integer
 from workers.offload.weight import Access, Weight
 from workers.runtime.tensor_info import TensorInfo
@@ -51,6 +52,7 @@ class Stack:
     shape: Tensor  # on the meta device
     weight: Weight
     access: Access
+    with_grad: bool
 
     @property
     def keeps_its_rows(self) -> bool:
@@ -59,11 +61,14 @@ class Stack:
         view = self.shape
         if view.ndim < 3 or len(view) != info.shape[0] or start_of(view):
             return False
-        return view.stride(0) * view.itemsize == row_bytes(info) == view[0].nbytes
+        is_aligned = view.stride(0) * view.itemsize == row_bytes(info) == view[0].nbytes
+        return is_aligned and has_whole_rows(self.weight.placeholder)
 
     def each(self, experts: Sequence[int]) -> Iterator[Tensor]:
         """These experts on the device, each as a stack of one."""
-        for values in self.access.each_row(self.weight, experts):
+        for expert, values in zip(experts, self.access.each_row(self.weight, experts), strict=True):
+            if self.with_grad:
+                values = tracked(values, self.weight, range(expert, expert + 1))
             yield viewed(self.shape[:1], values)
 
 

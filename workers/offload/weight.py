@@ -58,10 +58,19 @@ class Weight:
     routed: bool = False  # of experts: a forward loads only the rows that it uses
     views: "weakref.ref[Any] | None" = None  # the `Reference` that all of its views share
     expiry: "weakref.finalize[Any, Any] | None" = None  # deletes the value of an ownerless one
+    _offloaded_grad: Tensor | None = None
 
     @property
     def parameter(self) -> nn.Parameter:
         return self.placeholder if self.live is None or self.lent else self.live
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The memory format in which the weight loads, and to which its views refer."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if self.live is None or self.live.shape == self.placeholder.shape:
+                return self.placeholder.stride()
+        return torch.empty(self.live.shape, device="meta").stride()
 
     @property
     def stored(self) -> Access:
@@ -71,6 +80,25 @@ class Weight:
     @property
     def is_held(self) -> bool:
         return any(owner.holds for owner, _ in self.owners)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient, which outlasts each onloaded copy. It is never offloaded itself."""
+        return self._offloaded_grad if self.live is None else self.live.grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if self.live is None:
+            self._offloaded_grad = grad
+        else:
+            self.live.grad = None if grad is None else grad.to(self.live)
+
+    def set_live(self, parameter: nn.Parameter) -> None:
+        """Make this parameter the weight's value, and hand it the gradient so far."""
+        grad, self._offloaded_grad = self._offloaded_grad, None
+        self.live = parameter
+        if grad is not None and grad.shape == parameter.shape:
+            self.grad = grad
 
     def install(self) -> None:
         for owner, name in self.owners:

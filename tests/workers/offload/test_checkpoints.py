@@ -116,16 +116,19 @@ def test_a_write_to_an_unpacked_weight_raises(run, tiny, mode):
 
 
 @torch.no_grad()
-def test_an_export_that_unpacks_itself_in_a_context_is_offloaded_again(run, tiny, caplog):
+def test_an_export_that_unpacks_itself_in_a_context_is_offloaded_again(run, tiny):
     out, _ = run(tiny(layers=1), data=None, method="rtn")
     model = offloaded_dispatch(load(out), "cpu", "disk")
     with disable_hf_hook(model):
         expected = model(IDS).logits
     assert torch.equal(model(IDS).logits, expected)
     assert all(each.is_meta for each in model.parameters())
-    assert "dispatch the whole model" not in caplog.text
-    offloaded_dispatch(load(out).model, "cpu")
-    assert "dispatch the whole model" in caplog.text
+    for name in ("model", "model.layers.0.mlp"):  # a part cannot keep its model from unpacking
+        model = load(out)
+        part = offloaded_dispatch(model.get_submodule(name), "cpu", "disk")
+        for _ in range(2):
+            assert torch.equal(model(IDS).logits, expected)
+            assert all(each.is_meta for each in part.parameters())
 
 
 @pytest.mark.parametrize("scheme", ["W4A16_ASYM", "FP8_BLOCK"])
