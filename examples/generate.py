@@ -1,14 +1,16 @@
-"""Load an export in stock transformers, and answer a question with it.
+"""Load an export, and answer a question with it.
 
 python examples/generate.py EXPORT "Why is the sky blue?" [--host-memory 200MB]
 
-With `--host-memory`, the weights stay in the export's files and are read as the model runs.
+Stock transformers loads the export, unless its config says that transformers cannot. Then, and with
+`--host-memory`, `load_offloaded` does: the weights stay in the export's files, and are read as the
+model runs.
 """
 
 import argparse
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from workers import load_offloaded
 
@@ -20,8 +22,14 @@ def main() -> None:
     parser.add_argument("--host-memory")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.export)
-    if args.host_memory is None:
-        model = AutoModelForCausalLM.from_pretrained(args.export, dtype=torch.float32)
+    config = AutoConfig.from_pretrained(args.export)
+    if args.host_memory is None and not hasattr(config, "transformers_weights"):
+        # transformers decodes FP4 and MX weights, whose scales have a type of their own, to
+        # bfloat16. For the others, float32 is faster on most CPUs.
+        groups = getattr(config, "quantization_config", {}).get("config_groups", {}).values()
+        is_micro = any(group["weights"].get("scale_dtype") for group in groups)
+        dtype = torch.bfloat16 if is_micro else torch.float32
+        model = AutoModelForCausalLM.from_pretrained(args.export, dtype=dtype)
     else:
         model = load_offloaded(args.export, "cpu", dtype="float32", host_memory=args.host_memory)
     inputs = tokenizer.apply_chat_template(

@@ -59,7 +59,9 @@ def read_exports(work: Path) -> bool:
     for expected in sorted(work.glob("*.expected")):
         export = str(work / expected.stem)
         if "24" in expected.stem:
-            model = AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32)
+            config = AutoConfig.from_pretrained(export)
+            del config.transformers_weights  # as the error of `from_pretrained` says
+            model = AutoModelForCausalLM.from_pretrained(export, config=config, dtype=torch.float32)
         else:  # `from_pretrained` takes these steps on the meta device, where this format fails
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(work / "source"))
             compressor = ModelCompressor.from_pretrained(export)

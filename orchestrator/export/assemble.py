@@ -6,18 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
-from torch import nn
+from compressed_tensors.quantization import QuantizationScheme
 
 from orchestrator.base.secrets import clean_settings
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export.output import Output
 from orchestrator.export.weights_map import GlobalWeightsMap
+from orchestrator.planning.export_config import config_entries
 from orchestrator.planning.model_info import ModelInfo
-from workers.model.mtp import dense_mtp_names
 from workers.storage.durable import sync
-from workers.storage.headers import INDEX, StoredTensor, read_json
+from workers.storage.headers import INDEX, StoredTensor
 from workers.storage.shards import SHARD_BYTES, Shard
 from workers.worker import Worker
 
@@ -94,48 +92,9 @@ def _write_config(
     config, _ = clean_settings(config, model_info.side_files.needed_keys)
     if weights.dtype is not None:
         _set_dtype(config, str(weights.dtype).removeprefix("torch."))
-    write_json(folder / "config.json", config)
-    if schemes or entries:
-        formats = {getattr(scheme.format, "value", scheme.format) for scheme in schemes}
-        formats = formats or {"dense"}
-        quantization = QuantizationConfig(
-            config_groups={f"group_{at}": scheme for at, scheme in enumerate(schemes)},
-            format=next(iter(formats)) if len(formats) == 1 else "mixed-precision",
-            quantization_status="frozen" if schemes and formats == {"dense"} else "compressed",
-            ignore=_dense_names(model_info, weights, set(quantized_modules)) if schemes else [],
-            **entries,
-        )
-        ModelCompressor(quantization_config=quantization).update_config(str(folder))
-        sync(folder / "config.json")
-    if sparsity:  # compressed-tensors does not write `sparsity_config`
-        config = read_json(folder / "config.json")
-        written = config.setdefault("quantization_config", {"quant_method": "compressed-tensors"})
-        written["sparsity_config"] = sparsity
-        write_json(folder / "config.json", config)
-
-
-def _dense_names(
-    model_info: ModelInfo, weights: GlobalWeightsMap, quantized: set[str]
-) -> list[str]:
-    """Every dense projection: by module name for transformers, and by stored name for vLLM."""
-    names = []
-    embeddings = set()
-    for name, module in model_info.model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear) and name not in quantized:
-            names.append(name)
-        elif isinstance(module, nn.Embedding):
-            embeddings.add(model_info.layout.key_of(f"{name}.weight"))
-    for key in sorted(weights):
-        stem, _, suffix = key.rpartition(".")
-        rank = len(weights.info(key).shape)
-        is_matrix = rank == 2 and suffix in ("weight", "bitmask") and key not in embeddings
-        if is_matrix and f"{stem}.weight_scale" not in weights:
-            names.append(stem)
-        elif rank == 3 and ("experts" in stem or stem.endswith(("put_linear", "moe.down_proj"))):
-            parent = stem if "experts" in stem else f"{stem.rpartition('.')[0]}.experts"
-            names += [parent, "re:" + parent.replace(".", r"\.") + r"\..*"]
-    names += dense_mtp_names(names, weights, len(model_info.traits.blocks))
-    return list(dict.fromkeys(names))
+    tensors = {name: weights.info(name) for name in weights}
+    config |= config_entries(model_info, tensors, schemes, {*quantized_modules}, entries, sparsity)
+    write_json(folder / "config.json", dict(sorted(config.items())))
 
 
 def _set_dtype(config: dict[str, Any], dtype: str, top: bool = True) -> None:

@@ -16,10 +16,10 @@ from orchestrator.export.ownership import LOG, PAGE, REPORT, STATE, parse_report
 from orchestrator.planning.file_kinds import LOADED, PICKLED_WEIGHTS, is_kind
 from workers.errors import InputError, some
 from workers.storage.bucket import UNIQUE_SHARD, Bucket, BucketObject, unique_mark
+from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS
 
 _INDEX = "model.safetensors.index.json"
 _CONFIG = "config.json"
-_POINTER = "transformers_weights"  # a config may name its own index
 _LEDGER = f"{STATE}/written.json"
 _KEPT = f"{STATE}-kept-"
 _REQUESTS = 16
@@ -88,7 +88,8 @@ class Publisher:
             list(pool.map(self._upload, files - {_INDEX, _CONFIG}))
         if _CONFIG in self._files:
             # The old config may not suit the new shards, so one put switches both.
-            config = json.loads((self._root / _CONFIG).read_bytes()) | {_POINTER: passing_index}
+            config = json.loads((self._root / _CONFIG).read_bytes())
+            config.setdefault(TRANSFORMERS_WEIGHTS, passing_index)  # unless it is to be refused
             self._put(passing_index, (self._root / _INDEX).read_bytes())
             self._put(_CONFIG, json.dumps(config).encode())
         self._upload(_INDEX)

@@ -1,5 +1,6 @@
 """An export's tensors against its config, with allowance for what its source already had."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,23 +11,24 @@ from compressed_tensors.utils import get_num_kv_heads
 from torch import nn
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from orchestrator.base.redaction import harmless
 from orchestrator.export import model_check
 from orchestrator.export.contents import Record, count_types
 from orchestrator.export.mtp_check import mtp_misfits, outside_mtp
 from orchestrator.export.scheme_check import Quantization
+from orchestrator.planning.export_config import MISREAD, TRANSFORMERS_MISREADS, refusal
 from orchestrator.planning.export_traits import Export
-from orchestrator.planning.readers import reader_warnings
+from orchestrator.planning.transformers_load import transformers_problem
+from orchestrator.planning.vllm_faults import vllm_problem
 from workers.errors import InputError, some
 from workers.model.experts import find_experts
 from workers.model.layout import Layout
 from workers.model.pieces import stored_stems
 from workers.model.skeleton import build_skeleton
 from workers.runtime.finite import is_sound
-from workers.storage.checkpoint import Checkpoint, take_quantization_config
+from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS, Checkpoint, take_quantization_config
 from workers.storage.headers import StoredTensor, read_json
 from workers.storage.interleaved import is_interleaved
-
-_CACHE_ALONE = "it fails on a config that quantizes the cache and no weights"
 
 
 class TensorCheck:
@@ -37,6 +39,7 @@ class TensorCheck:
         self._record = record
         self._stored = stored
         self._config = read_json(folder / "config.json")
+        self._as_written = copy.deepcopy(self._config)
         self.quantization = Quantization(stored, take_quantization_config(self._config) or {})
         self.notices: list[str] = []
 
@@ -118,7 +121,18 @@ class TensorCheck:
         if scaled := outside_mtp(quantization.cache_scales, quantization.tensors):
             yield from model_check.caches_without_scales(model, layout, scaled)
             self.notices += model_check.cache_warnings(model, layout, quantization.cache_scales)
-        self.notices += reader_warnings(self._as_export(model, layout, names))
+        self.notices += self._transformers_warnings(model, layout)
+        if problem := vllm_problem(self._as_export(model, layout, names)):
+            self.notices.append(f"vLLM {MISREAD}: {problem}")
+
+    def _transformers_warnings(self, model: Any, layout: Layout) -> Iterator[str]:
+        """An export of an earlier release does not make transformers raise, so it is judged."""
+        said = str(self._as_written.get(TRANSFORMERS_WEIGHTS))
+        settings = self._as_written.get("quantization_config") or {}
+        if said.startswith(TRANSFORMERS_MISREADS):
+            yield harmless(said)
+        elif problem := transformers_problem(model, layout, settings, self._stored):
+            yield refusal(problem)
 
     def _dense_matrices(self, tables: Iterable[str | None]) -> list[str]:
         """The stems by which vLLM looks up whether a layer is quantized."""
@@ -187,22 +201,18 @@ class TensorCheck:
             stems = (key.removesuffix(".weight"), key.replace(".down_proj", ".0.down_proj"))
             for stem in schemes.keys() & stems:
                 experts[spec.name] = schemes[stem]
-        is_cache_alone = quantization.cache is not None and not quantization.groups
         head = model.get_output_embeddings()
         heads = (stem for stem, name in names.items() if model.get_submodule(name) is head)
         return Export(
             model=model,
-            layout=layout,
             dtype=str(self._config.get("dtype") or self._config.get("torch_dtype")),
             head=schemes.get(next(heads, "")),
             cache_strategy=quantization.cache and quantization.cache.strategy,
             interleaves_experts=any(map(is_interleaved, self._stored)),
             schemes=[scheme for scheme in quantization.groups if scheme.weights is not None],
             sparse_format=quantization.sparsity.get("format") if quantization.masked else None,
-            step_problems=[_CACHE_ALONE] if is_cache_alone else [],
             projections=projections,
             experts=experts,
-            compressed={f"{stem}.weight" for stem in schemes},
             is_packed=any(scheme.format != "dense" for scheme in quantization.groups),
         )
 

@@ -11,18 +11,14 @@ from compressed_tensors.quantization import QuantizationScheme
 
 from orchestrator.planning.bit_choice import BitChoice
 from orchestrator.planning.expert_pruning import plan_pruning
+from orchestrator.planning.export_config import MISREAD
 from orchestrator.planning.folds import with_folds
 from orchestrator.planning.gradients import probe_notices, refuse_without_gradients
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.mtp import with_mtp
 from orchestrator.planning.patterns import DeadPatterns
 from orchestrator.planning.plan import Member, Plan
-from orchestrator.planning.readers import (
-    MISREAD,
-    joined_on_loading,
-    planned_export,
-    transformers_problem,
-)
+from orchestrator.planning.readers import joined_on_loading, planned_export, planned_refusal
 from orchestrator.planning.refusals import refuse_ragged, refuse_split_layers, refuse_unmaskable
 from orchestrator.planning.routed import dense_model_notices
 from orchestrator.planning.schemes import Treatment, serving_notices, treatment_of
@@ -132,7 +128,7 @@ def make_plan(
         problem = f"vLLM {MISREAD}: {problem}"
     plan = replace(
         plan,
-        transformers_problem=transformers_problem(export),
+        transformers_problem=planned_refusal(plan),
         unserved_on=frozenset(gpu for fault in vllm_faults(export) for gpu in fault.gpus),
     )
     notices += _notices(plan, targets) + probe_notices(plan)
@@ -162,10 +158,8 @@ def _notices(plan: Plan, targets: Targets) -> list[str]:
             f"only compressed-tensors up to 0.14 reads {plan.recipe.sparse_format}; later "
             "versions, and so today's transformers and vLLM, do not"
         )
-    elif problem := plan.transformers_problem:
-        notices.append(
-            f"this export is for readers like vLLM; transformers must not load it: {problem}"
-        )
+    if problem := plan.transformers_problem:
+        notices.append(problem)
     elif any(m.experts and _has_input_scales(m.treatment.solver) for m in plan.members):
         notices.append("transformers drops the experts' input scales, and does not round those")
     notices += dict.fromkeys(n for m in plan.members for n in serving_notices(m.treatment.solver))

@@ -67,7 +67,7 @@ class Plan:
     scheme: QuantizationScheme | None  # the most common one
     schemes: list[QuantizationScheme]  # the export's `config_groups`
     open_target: float | None  # `target_bits`, until each layer's bits are chosen
-    transformers_problem: str | None = None  # why stock transformers cannot load the export
+    transformers_problem: str | None = None  # the error that stock transformers will give
     serve_tp: int | None = None
     serve_on: str | None = None
     unserved_on: frozenset[str] = frozenset()  # the GPUs on which vLLM cannot load the export

@@ -134,7 +134,7 @@ def closing_summary(report: dict[str, Any], out: str | Path) -> str:
     if command and not masked and len(sizes) > 1:
         rows.append(("", f"--tensor-parallel-size may be {', '.join(map(str, sizes))}"))
     if not report.get("loads_in_transformers", True):
-        rows.append(("note", "transformers cannot load this export; a warning says why"))
+        rows.append(("note", "transformers cannot load this export; in Python, use load_offloaded"))
     head = (
         f"wrote {out}: {size(before)} to {size(after)} ({after / max(before, 1):.0%}) "
         f"in {duration(report['seconds']['total'])}"

@@ -11,6 +11,7 @@ from orchestrator.export.contents import file_entry
 from orchestrator.planning.file_kinds import CARD
 from orchestrator.planning.loaded import LoadedSource
 from orchestrator.report.card import render_card
+from orchestrator.report.serving_command import serving_command
 from orchestrator.run.preparation import PreparedJob
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -26,13 +27,15 @@ def write_card(prepared: PreparedJob, report: dict[str, Any]) -> None:
         (folder / CARD).replace(folder / kept)
         files[kept] = files[CARD] | {"file": kept}
     inherited = prepared.plan.model_info.side_files.metadata or {}
-    report["card"] = _facts(prepared, inherited) | {"source_card": kept}
+    report["card"] = _facts(prepared, report, inherited) | {"source_card": kept}
     write_text(folder / CARD, render_card(report))
     files[CARD] = file_entry(folder, CARD)
     report["files"] = [files[name] for name in sorted(files)]
 
 
-def _facts(prepared: PreparedJob, inherited: dict[str, Any]) -> dict[str, Any]:
+def _facts(
+    prepared: PreparedJob, report: dict[str, Any], inherited: dict[str, Any]
+) -> dict[str, Any]:
     job = prepared.job
     data = _names(job.data) if prepared.samples is not None else []
     # The Hub rejects a card whose base model or dataset is not in the form of one of its names.
@@ -41,7 +44,7 @@ def _facts(prepared: PreparedJob, inherited: dict[str, Any]) -> dict[str, Any]:
         "base_model_relation": "quantized",
         **inherited,
         "datasets": [found[0] for name in data if (found := _HUB_NAME.match(name))],
-        "library_name": "transformers",
+        "library_name": _library(report),
         "tags": ["compressed-tensors", "shardline"],
     }
     return {
@@ -51,6 +54,13 @@ def _facts(prepared: PreparedJob, inherited: dict[str, Any]) -> dict[str, Any]:
         "data": data,
         "eval_data": _names(job.eval_data),
     }
+
+
+def _library(report: dict[str, Any]) -> str:
+    """The Hub shows how to load a model with this library, and assumes transformers for none."""
+    if report["loads_in_transformers"]:
+        return "transformers"
+    return "vllm" if serving_command(report, ".") else "shardline"
 
 
 def _names(data: Any) -> list[str]:

@@ -10,7 +10,7 @@ from orchestrator.export.assemble import write_json, write_text
 from orchestrator.export.destination import PAGE, REPORT
 from orchestrator.export.mtp import round_mtp
 from orchestrator.export.verify import verify
-from orchestrator.planning.readers import MISREAD
+from orchestrator.planning.export_config import MISREAD, TRANSFORMERS_MISREADS
 from orchestrator.planning.source import ModelSource
 from orchestrator.report.page import render_page
 from orchestrator.run.card import write_card
@@ -19,6 +19,8 @@ from orchestrator.run.preparation import PreparedJob
 from orchestrator.schedules.finite import require_finite
 from workers.protocol import BlockResult, Task
 from workers.runtime.timeline import Timeline
+from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS
+from workers.storage.headers import read_json
 
 
 def check_copied_tensors(prepared: PreparedJob, pool: WorkerPool) -> None:
@@ -69,6 +71,9 @@ class Exporter:
             notices = verify(self._export, checksums)["notices"]
         # The plan has named the readers' faults, at the start.
         self._progress.notice(*(notice for notice in notices if MISREAD not in notice))
+        refusals = [notice for notice in notices if notice.startswith(TRANSFORMERS_MISREADS)]
+        if self._prepared.plan.transformers_problem is None:
+            self._progress.notice(*refusals)
 
     def evaluate(self, batch_tokens: int) -> dict[str, Any]:
         """Returns the report's entry on the loss, if the job has `--eval-data`."""
@@ -88,6 +93,8 @@ class Exporter:
         job = self._prepared.job
         if is_past_gate(job, report):
             report["status"] = "rejected"
+        config = read_json(self._folder / "config.json")
+        report["loads_in_transformers"] = TRANSFORMERS_WEIGHTS not in config
         write_card(self._prepared, report)
         write_json(self._folder / REPORT, report)
         write_text(self._folder / PAGE, render_page(report))

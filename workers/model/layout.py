@@ -1,10 +1,10 @@
 """Which tensors of the checkpoint make each tensor of the model, and the way back.
 
 transformers has no public call for loading part of a model. This is the one module that uses its
-conversion internals.
+conversion internals, other than to ask for a model's conversions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -50,6 +50,15 @@ class Origin:
             return None
         return [self.by_pattern.get(pattern, []) for pattern in self.converter.source_patterns]
 
+    def convert(self, values: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+        """Makes the model's tensors from the `values` of `keys`, as transformers does."""
+        converter = deepcopy(self.converter)
+        for pattern, keys in self.by_pattern.items():
+            for key in keys:
+                converter.add_tensor(self.target, key, pattern, values[key])
+        made = converter.convert(self.target, model=model, config=model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
 
 class Layout:
     """A checkpoint as a `WeightSource`, under the model's names."""
@@ -59,16 +68,16 @@ class Layout:
         self._model = model
         state = model.state_dict(keep_vars=True)
         transforms = get_model_conversion_mapping(model)
-        self._renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
         self._converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
-        self.origins = self._match(state)
+        self.origins = match_origins(model, transforms, checkpoint.tensors, state)
         for spec in find_experts(model, ""):
             origin = self.origins.get(f"{spec.name}.{spec.up}")
             if origin and (parts := origin.per_expert):
                 drop_unstored_identities(model.get_submodule(spec.name), spec, len(parts[0]))
         self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
         absent = [s for s in find_experts(model, "") if f"{s.name}.down_proj" not in self.origins]
-        stacked = restack(checkpoint.tensors, absent, lambda key: self._rename(key, state)[0])
+        rename = _renamer(model, transforms, state)
+        stacked = restack(checkpoint.tensors, absent, lambda key: rename(key)[0])
         self.origins |= {name: Origin(name, None, {key: [key]}) for name, key in stacked.items()}
         self.ties = _ties(model, state)
         for names in self.ties:
@@ -101,7 +110,7 @@ class Layout:
         origin = self._origin(name)
         if origin.converter is None:
             return self.checkpoint.read(origin.keys[0])
-        return self._convert(origin, {key: self.checkpoint.read(key) for key in origin.keys})[name]
+        return origin.convert({k: self.checkpoint.read(k) for k in origin.keys}, self._model)[name]
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
         for name, out in tensors.items():
@@ -156,7 +165,7 @@ class Layout:
             return {key: piece.view(info.shape) for (key, info), piece in pieces}
 
         flat = first.new_empty(sum(sizes))
-        for name, positions in self._convert(origin, split(torch.arange(len(flat)))).items():
+        for name, positions in origin.convert(split(torch.arange(len(flat))), self._model).items():
             flat[positions] = values[name].to(flat)
         return split(flat)
 
@@ -178,35 +187,42 @@ class Layout:
         _check_shape(name, value.shape, shape)
         return value
 
-    def _convert(self, origin: Origin, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        converter = deepcopy(origin.converter)
-        for pattern, keys in origin.by_pattern.items():
-            for key in keys:
-                converter.add_tensor(origin.target, key, pattern, values[key])
-        made = converter.convert(origin.target, model=self._model, config=self._model.config)
-        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
-    def _rename(self, key: str, state: dict[str, Tensor]) -> tuple[str, str | None]:
-        """The model's name for a key, and the converter's pattern that it matched, if any."""
+def match_origins(
+    model: Any, transforms: list[Any], keys: Iterable[str], state: dict[str, Tensor]
+) -> dict[str, Origin]:
+    """Finds the stored `keys` that transformers' `transforms` load into each tensor of `state`."""
+    rename = _renamer(model, transforms, state)
+    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+    by_pattern = {p: each for each in converters for p in each.source_patterns}
+    origins: dict[str, Origin] = {}
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = rename(key)
+        if name not in state:
+            continue
+        converter = by_pattern.get(pattern)
+        if name not in origins:
+            origins[name] = Origin(name, converter)
+            targets = [] if converter is None else converter.target_patterns
+            origins |= {name.replace(targets[0], each): origins[name] for each in targets[1:]}
+        origins[name].by_pattern.setdefault(pattern or key, []).append(key)
+    return origins
+
+
+def _renamer(
+    model: Any, transforms: list[Any], state: dict[str, Tensor]
+) -> Callable[[str], tuple[str, str | None]]:
+    """Gives the model's name for a key, and the converter's pattern that it matched, if any."""
+    renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+
+    def rename(key: str) -> tuple[str, str | None]:
         name, pattern = loading.rename_source_key(
-            key, self._renamings, self._converters, self._model.base_model_prefix, state
+            key, renamings, converters, model.base_model_prefix, state
         )
         return (key, None) if name not in state and key in state else (name, pattern)
 
-    def _match(self, state: dict[str, Tensor]) -> dict[str, Origin]:
-        by_pattern = {p: each for each in self._converters for p in each.source_patterns}
-        origins: dict[str, Origin] = {}
-        for key in sorted(self.checkpoint.tensors, key=loading.dot_natural_key):
-            name, pattern = self._rename(key, state)
-            if name not in state:
-                continue
-            converter = by_pattern.get(pattern)
-            if name not in origins:
-                origins[name] = Origin(name, converter)
-                targets = [] if converter is None else converter.target_patterns
-                origins |= {name.replace(targets[0], each): origins[name] for each in targets[1:]}
-            origins[name].by_pattern.setdefault(pattern or key, []).append(key)
-        return origins
+    return rename
 
 
 def _check_shape(name: str, stored: Sequence[int], expected: Sequence[int]) -> None:

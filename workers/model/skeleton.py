@@ -14,7 +14,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from workers.errors import InputError, first_line
 from workers.model.gpu_kernels import choose_kernels_by_device
-from workers.storage.checkpoint import Checkpoint
+from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS, Checkpoint
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 _STANDS_IN = "_shardline_stands_in"
@@ -87,7 +87,7 @@ def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     custom = next((name for name in _AUTO_CLASSES if name in checkpoint.config["auto_map"]), None)
     if custom is None:
         return _from_built_in(config, dtype)
-    vars(config).pop("quantization_config", None)
+    _unquantize(config)
     return getattr(transformers, custom).from_config(config, dtype=dtype, trust_remote_code=True)
 
 
@@ -101,11 +101,16 @@ def _as_viewed(config: Any, checkpoint: Checkpoint) -> Any:
 
 
 def _from_built_in(config: Any, dtype: torch.dtype) -> Any:
-    vars(config).pop("quantization_config", None)
+    _unquantize(config)
     model_class = _named_class(config.architectures) or _usual_class(config)
     if model_class.config_class is type(config.get_text_config()):
         config = config.get_text_config()
     return model_class._from_config(config, dtype=dtype)
+
+
+def _unquantize(config: Any) -> None:
+    for key in ("quantization_config", TRANSFORMERS_WEIGHTS):
+        vars(config).pop(key, None)
 
 
 def _named_class(architectures: list[str] | None) -> Any:

@@ -68,11 +68,6 @@ class CacheScalesPlan(StepPlan):
     def depends_on(self, module: str) -> bool:
         return any(module.startswith(f"{name}.") for stems in self.stems for name in stems)
 
-    def transformers_problem(self, quantizes_weights: bool) -> str | None:
-        if quantizes_weights:
-            return None
-        return "it fails on a config that quantizes the cache and no weights"
-
 
 def plan_cache_scales(
     model: nn.Module, layout: Layout, blocks: list[str], kind: str, observer: Any

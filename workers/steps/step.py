@@ -61,7 +61,3 @@ class StepPlan(ABC):
     def depends_on(self, module: str) -> bool:
         """Whether its results would be wrong if smoothing then rescaled this module's output."""
         return False
-
-    def transformers_problem(self, quantizes_weights: bool) -> str | None:
-        """Why stock transformers could not load the export."""
-        return None

@@ -15,6 +15,9 @@ from workers.storage.kept_experts import KeptExperts
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _COMPARED_BYTES = 64 << 20
+# What an export's config may have for transformers alone; `planning.export_config` says why.
+TRANSFORMERS_WEIGHTS = "transformers_weights"
+TRANSFORMERS_GROUP = "group_for_transformers"
 
 
 class Checkpoint:
@@ -89,6 +92,10 @@ class Checkpoint:
 def take_quantization_config(config: dict[str, Any]) -> dict[str, Any] | None:
     """Remove the quantization settings from a model's config, at any depth, and return them."""
     config.pop("expert_dtype", None)  # DeepSeek-V4 has this one outside the others
+    config.pop(TRANSFORMERS_WEIGHTS, None)
     found = [config.pop(key, None) for key in ("quantization_config", "compression_config")]
+    for settings in found:
+        if isinstance(settings, dict) and isinstance(groups := settings.get("config_groups"), dict):
+            groups.pop(TRANSFORMERS_GROUP, None)
     found += [take_quantization_config(v) for v in config.values() if isinstance(v, dict)]
     return next((settings for settings in found if settings), None)

@@ -277,5 +277,5 @@ def test_a_readers_fault_on_a_narrow_matrix_is_a_warning_and_no_damage(run, tiny
     assert not report["loads_in_transformers"]
     key = "model.layers.0.self_attn.k_proj.weight"
     torch.testing.assert_close(Checkpoint(out).read(key), decode(out)[key])
-    with pytest.raises(RuntimeError, match="stride"):
+    with pytest.raises(ValueError, match="load_offloaded"):
         check_export(out, source)

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from orchestrator import InputError
-from scripts.readback import WrongExport, check_export, distance, load, logits, read_tensors
+from scripts.readback import check_export, distance, load, logits, read_tensors
 
 IN_TRANSFORMERS = ["llama", "qwen3", "qwen3_moe", "qwen3_next", "mixtral", "deepseek_v3"]
 IN_TRANSFORMERS += ["glm4_moe", "gemma3_text", "gemma3", "phi3", "llava", "qwen3_vl"]
+IN_TRANSFORMERS += ["llama4_text", "llama4"]
 # transformers has no reader for these families' quantized experts.
-BY_DECODE = ["gpt_oss", "llama4_text", "llama4", "granitemoe"]
+BY_DECODE = ["gpt_oss", "granitemoe"]
 SUFFIXES = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
 FUSED = (
     {"q_proj", "k_proj", "v_proj"},
@@ -76,7 +77,7 @@ def assert_vllm_can_load(export, source):
 def test_the_export_is_right(run, tiny, family, schedule):
     out, report = run(tiny(family), schedule=schedule)
     assert report["loads_in_transformers"] == (family in IN_TRANSFORMERS)
-    assert family in IN_TRANSFORMERS or "must not load it" in report["notices"][0]
+    assert family in IN_TRANSFORMERS or "load_offloaded" in report["notices"][0]
     assert {module["method"] for module in report["modules"]} == {"gptq"}
     check_export(out, tiny(family), report["loads_in_transformers"])
     assert_vllm_can_load(out, tiny(family))
@@ -99,23 +100,6 @@ def test_transformers_reads_the_other_forms_of_those_families(run, tiny, family,
         assert distance(logits(load(out)), logits(load(tiny(family)))) < 0.6
     else:
         check_export(out, tiny(family))
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("qwen3_moe", {"scheme": "W4A16_ASYM"}),
-        ("qwen3_moe", {"ignore": ["*.experts"]}),
-        ("falcon", {}),
-        ("olmo_hybrid", {}),
-    ],
-)
-def test_the_user_is_told_where_transformers_would_misread_an_export(run, tiny, family, options):
-    out, report = run(tiny(family), method="rtn", **options)
-    with pytest.raises((WrongExport, AttributeError, RuntimeError)):
-        check_export(out, tiny(family))
-    assert not report["loads_in_transformers"] and "must not load it" in report["notices"][-1]
-    check_export(out, tiny(family), in_transformers=False)
 
 
 def test_a_config_that_still_asks_for_router_logits_changes_nothing(tiny, run):

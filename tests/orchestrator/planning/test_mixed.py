@@ -38,7 +38,7 @@ def test_experts_and_attention_can_differ_and_transformers_still_reads_them(run,
     assert schemes(report)["0.self_attn.q_proj"] == "int8" and report["loads_in_transformers"]
     check_export(out, source)
     out, report = run(source, groups=[{"targets": "re:.*1.block_sparse_moe", "scheme": "W8A16"}])
-    assert "these have several" in report["notices"][0]
+    assert "cannot decode model.layers.1.mlp.experts" in report["notices"][0]
     check_export(out, source, in_transformers=False)
 
 

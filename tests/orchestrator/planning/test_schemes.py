@@ -71,7 +71,7 @@ def test_the_peers_recipe_gives_the_peers_layout_and_loads_with_the_solvers_valu
     assert formats_only(ours["config"]) == formats_only(theirs["config"])
     assert report["loads_in_transformers"] == bool(solved)
     if not solved:
-        with pytest.raises(IndexError):  # as the run has warned
+        with pytest.raises(ValueError, match="load_offloaded"):  # as the run has warned
             load(out)
         return
     model, decoded = load(out, dtype=torch.bfloat16), decode(out)
@@ -210,8 +210,8 @@ def test_a_resumed_run_writes_the_same_bytes(go, tiny, tmp_path, schedule, famil
 @pytest.mark.parametrize(
     ("scheme", "loads"),
     [
-        *((each, True) for each in ("W3A16", "FP8_DYNAMIC", "MXFP4")),
-        *((each, False) for each in ("W8A8", "FP8_BLOCK", "NVFP4", "MXFP8")),
+        *((each, True) for each in ("W3A16", "W8A8", "FP8_DYNAMIC", "MXFP4")),
+        *((each, False) for each in ("FP8_BLOCK", "NVFP4", "MXFP8")),
     ],
 )
 def test_experts_take_each_grid_and_the_run_says_if_transformers_reads_them(

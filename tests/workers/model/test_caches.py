@@ -72,7 +72,7 @@ def test_layers_that_share_a_cache_have_its_scales(run, tiny, family, schedule):
         loads = (
             AutoModelForCausalLM.from_pretrained(out)(torch.tensor(ROWS)).logits.isfinite().all()
         )
-    except RuntimeError:
+    except ValueError:
         loads = False
     assert report["loads_in_transformers"] == loads
     rewrite(out, lambda tensors: [tensors.pop(key) for key in keys[2] + keys[3]])
