@@ -3,7 +3,7 @@
 import gc
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from workers.runtime.copies import Copier
 from workers.runtime.idle import IdleMeter
 from workers.runtime.tiers import Tiers
 from workers.runtime.timeline import Timeline
-from workers.storage.file_server import FileClient
+from workers.storage.file_server import FileClient, FileService
 from workers.storage.source_reader import Listing, SourceReader
 from workers.storage.uploader import ShardUploader
 
@@ -27,6 +27,7 @@ Model = TypeVar("Model", bound=LocalModel)
 
 class WorkerContext:
     uploader: ShardUploader  # set once the driver has named its folder
+    on_report: Callable[[Any], None]  # set by a driver that is in this process, while it listens
 
     def __init__(
         self,
@@ -82,6 +83,13 @@ class WorkerContext:
         reader = self.source_readers[listing.folder]
         reader.listing = listing  # the same files may now be seen with other experts
         return reader
+
+    def report(self, message: Any) -> None:
+        """Give the driver a message of plain data in the middle of a call, from any thread."""
+        if self._file_client is None:
+            self.on_report(message)
+        else:
+            self._file_client.call(FileService.report, message)
 
     def keep_on_device(self, nbytes: int) -> None:
         """Let so many bytes of activations stay on the device, where that is not the host."""

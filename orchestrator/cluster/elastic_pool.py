@@ -126,10 +126,11 @@ class ElasticPool(RayPool):
             self._leave_at = self._leave_at or time.time() + _finishing_seconds(leaving.values())
             if time.time() >= self._leave_at:
                 self._change = _notice(leaving)
-        if self._change is not None and not ray.wait(list(self._pending()), timeout=0)[0]:
+        arrived = super()._arrivals(watched)
+        if self._change is not None and not arrived:
             self.broken = True
             raise self._change  # only now that all that is finished has been handed over
-        return super()._arrivals(watched)
+        return arrived
 
     def _take(self, rank: int) -> Any:
         try:

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from workers.storage.source_reader import Listing
     from workers.worker import Worker, WorkerSettings
 
+OnReport = Callable[[Any], None]
 GroupsOf = Callable[[Sequence[str]], list[list[int]]]  # from each rank's node to groups of ranks
 
 
@@ -69,6 +70,7 @@ class WorkerPool(Remote["Worker"]):
         self._nccl_failures: dict[str, str] = {}  # a notice for each scope that stays on gloo
         self.files = JobFiles()
         self.checksums = Checksums()
+        self._on_report: OnReport | None = None
 
     @abstractmethod
     def slots(self) -> list[WorkerSlot]:
@@ -113,6 +115,19 @@ class WorkerPool(Remote["Worker"]):
     def shipping(self, function: Any) -> Iterator[None]:
         """A user's function goes with its module's code, which workers may be unable to import."""
         yield
+
+    @contextmanager
+    def listening(self, on_report: OnReport) -> Iterator[None]:
+        """Pass the workers' reports to `on_report`, one at a time, while calls are waited for.
+
+        A call's reports come before its result or its failure. What `on_report` raises ends the
+        wait, and the workers must then be restarted or closed.
+        """
+        self._on_report = on_report
+        try:
+            yield
+        finally:
+            self._on_report = None
 
     def start(self, resources: Resources, scratch: Path, groups_of: GroupsOf | None = None) -> None:
         """Give the workers their ranks and budgets, and connect them.
@@ -308,6 +323,31 @@ class InProcessPool(WorkerPool):
             if is_out_of_memory(error):
                 raise OutOfMemory.of(error) from None
             raise
+
+    @contextmanager
+    def listening(self, on_report: OnReport) -> Iterator[None]:
+        """The worker calls `on_report` from its writing thread, and stops at its next commit if
+        that raises. The driver then gets its own error back, and not the worker's account of it.
+        """
+        failures: list[Exception] = []
+
+        def deliver(message: Any) -> None:
+            try:
+                on_report(message)
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        self.worker.context.on_report = deliver
+        try:
+            yield
+        except Exception as error:
+            if failures and failures[0] is not error:
+                raise failures.pop() from None
+            raise
+        finally:
+            failures.clear()  # a traceback would keep the failed call's tensors
+            del self.worker.context.on_report
 
     def slots(self) -> list[WorkerSlot]:
         return [WorkerSlot("", self.worker.host, None)]

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _START_S = 600
 _CLOSE_S = 5
+_POLL_S = 0.05  # the longest that a worker's report waits for the driver
 _CAUSE_S = 2  # to wait for the death behind a broken link, which is noticed first
 
 
@@ -202,9 +203,13 @@ class RayPool(WorkerPool):
         """Poll for results. All workers are polled, as one's failure can block the others."""
         self._membership.require_head()
         oldest = self._pending()
-        ready, _ = ray.wait(list(oldest), timeout=0.5)
-        if ready or (self._server and self._server.is_working) or not watched:
+        ready, _ = ray.wait(list(oldest), timeout=_POLL_S)
+        assert self._server is not None
+        reports = self._server.service.reports
+        if ready or reports or self._server.is_working or not watched:
             self._watchdog.progress()
+        while reports and self._on_report is not None:  # first, as a failure would lose them
+            self._on_report(reports.popleft())
         try:
             if ready:
                 return [(ticket, self._take(oldest[ticket])) for ticket in ready]

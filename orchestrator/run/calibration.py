@@ -1,26 +1,36 @@
-"""Taking a run's unfinished blocks through its schedule, and committing each."""
+"""The driver's side of the block loop: start it on every worker, and commit what they report."""
 
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.batches import held_out
 from orchestrator.data.samples import Inputs
+from orchestrator.report.summary import require_few_fallbacks
 from orchestrator.run.checks import Checks
 from orchestrator.run.guidance import Guiding
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.run.scaling import Scaling
 from orchestrator.run.snapshots import Snapshots, hidden_state_bytes, pace_of, snapshot_layout
-from orchestrator.schedules.schedule import BlockRange, Idle, RemainingWork, Snapshot
+from orchestrator.schedules.schedule import Snapshot
 from orchestrator.schedules.segments import segments_of
 from workers.errors import size
+from workers.passes.loop import BlockLoop, BlockRange, Report, SavedInputs, Work
 from workers.passes.snapshots.saver import Pace
-from workers.protocol import BlockResult, Task
+from workers.protocol import BlockResult, ModuleRecord, Task
+
+_REPORT = TypeAdapter(Report)
 
 
 class Calibration:
+    """Takes a run's unfinished blocks through its schedule, once for each set of workers."""
+
     def __init__(
         self,
         prepared: PreparedJob,
@@ -36,52 +46,75 @@ class Calibration:
         self._started = started
         self.replayed = 0  # committed blocks that were run again for their outputs
 
-    def run(self, task: Task, batches: list[Inputs], wanted: list[int]) -> Iterator[BlockResult]:
-        """Yield each block's result, and commit it unless the caller stops."""
+    def run(self, task: Task, batches: list[Inputs], wanted: list[int]) -> None:
+        """Have the workers calibrate the `wanted` blocks, and commit each as it is reported."""
         prepared = self._prepared
         schedule = prepared.schedule
+        pool = self._pool
         snapshots, pace = self._open_snapshots(task, batches)
-        task = replace(task, held_out=held_out(len(batches)))
-        cuts = schedule.cuts
+        work = self._work(wanted, len(batches), snapshots, pace)
+        if batches:
+            self.replayed += sum(each.end - each.start - len(each.wanted) for each in work.ranges)
+        scaling = Scaling(pool, schedule, wanted, prepared.progress)
+        fallbacks: list[ModuleRecord] = []
+
+        def commit(saved: BlockResult | Snapshot) -> None:
+            self._checks.poll()
+            if isinstance(saved, Snapshot):
+                prepared.take_folder()
+                snapshots.add(saved)
+                snapshots.prune(prepared.unfinished, schedule.cuts)
+                return
+            plan = prepared.plan
+            fallbacks.extend(module for module in saved.modules if module.fallback)
+            require_few_fallbacks(fallbacks, len(plan.matrices), plan.recipe.max_fallbacks)
+            prepared.take_folder()
+            for shard in saved.shards:
+                prepared.destination.adopt(shard.file)
+            prepared.journal.commit(saved)
+            self._guiding.release(saved.index)
+            snapshots.prune(prepared.unfinished, schedule.cuts)
+            advance(self._by_segment())
+            scaling.committed(saved.index)
+
+        counts = (len(prepared.plan.blocks), len(prepared.journal.blocks))
+        at_once = round(len(wanted) / schedule.rounds(wanted, pool.nodes))
+        with (
+            prepared.progress.blocks("quantized", *counts, at_once) as advance,
+            pool.listening(_joining_parts(commit)),
+        ):
+            task = replace(task, held_out=held_out(len(batches)))
+            loop, fed = schedule.assign(pool, task, work, batches)
+            tickets = {
+                loop.submit(rank, BlockLoop.run, {n: batches[n] for n in fed.get(rank, ())}): rank
+                for rank in range(pool.size)
+            }
+            for rank, _ in loop.as_completed(tickets):
+                scaling.finished(rank)
+
+    def _work(
+        self, wanted: list[int], batches: int, snapshots: Snapshots, pace: Pace | None
+    ) -> Work:
+        """Group the `wanted` blocks into ranges, each from the nearest snapshot or cut."""
+        prepared = self._prepared
+        cuts = prepared.schedule.cuts
         ranges = []
         for start, grouped in groupby(wanted, lambda block: snapshots.start_for(block, cuts)):
             indices = list(grouped)
             pauses = indices[-1] == wanted[-1] < prepared.unfinished[-1]
             saves_end = pauses and pace is not None and indices[-1] + 1 not in cuts
             ranges.append(BlockRange(start, indices, saves_end))
-        if batches:
-            self.replayed += sum(each.end - each.start - len(each.wanted) for each in ranges)
-        work = RemainingWork(
+        return Work(
             run=prepared.destination.scratch.name,
+            plans=prepared.plan.blocks,
+            steps=prepared.plan.steps,
             ranges=ranges,
-            committed=dict(prepared.journal.blocks),
+            batches=batches,
+            committed={index: each.shards for index, each in prepared.journal.blocks.items()},
             snapshots=dict(snapshots.by_block),
-            folder=snapshots.folder,
+            snapshot_folder=snapshots.folder,
             pace=pace,
         )
-        counts = (len(prepared.plan.blocks), len(prepared.journal.blocks))
-        at_once = round(len(wanted) / schedule.rounds(wanted, self._pool.nodes))
-        scaling = Scaling(self._pool, schedule, wanted, prepared.progress)
-        with prepared.progress.blocks("quantized", *counts, at_once) as advance:
-            for result in schedule.run(self._pool, prepared.plan, task, batches, work):
-                self._checks.poll()
-                if isinstance(result, Idle):
-                    scaling.idle(result.ranks)
-                    continue
-                if isinstance(result, Snapshot):
-                    prepared.take_folder()
-                    snapshots.add(result)
-                    continue
-                yield result
-                prepared.take_folder()
-                for shard in result.shards:
-                    prepared.destination.adopt(shard.file)
-                prepared.journal.commit(result)
-                self._guiding.release(result.index)
-                snapshots.prune(prepared.unfinished, cuts)
-                advance(self._by_segment())
-                scaling.committed(result.index)
-        snapshots.prune(prepared.unfinished, cuts)
 
     def _by_segment(self) -> str:
         prepared = self._prepared
@@ -116,3 +149,23 @@ class Calibration:
         return snapshots, pace_of(
             plan, task, batches, time.perf_counter() - self._started, variants
         )
+
+
+def _joining_parts(commit: Callable[[BlockResult | Snapshot], None]) -> Callable[[Any], None]:
+    """Return a listener that calls `commit` once all members of a group have sent their parts."""
+    arrived: dict[tuple[type, int], dict[int, Any]] = defaultdict(dict)
+
+    def receive(message: Any) -> None:
+        report = _REPORT.validate_python(message)
+        kind, index = key = type(report.saved), report.saved.index
+        arrived[key][report.member] = report.saved
+        if len(arrived[key]) < report.members:
+            return
+        parts = [part for _, part in sorted(arrived.pop(key).items())]
+        if kind is SavedInputs:
+            commit(Snapshot(index, [part.files for part in parts]))
+        else:
+            shards = [shard for part in parts for shard in part.shards]
+            commit(BlockResult(index, shards, [each for part in parts for each in part.modules]))
+
+    return receive

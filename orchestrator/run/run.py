@@ -226,13 +226,9 @@ class Run:
 
     def _calibrate(self) -> None:
         plan = self._prepared.plan
-        limits = (len(plan.matrices), plan.recipe.max_fallbacks)
         if wanted := [index for index in self._wanted if index not in self._journal.blocks]:
-            failed: list[ModuleRecord] = []
-            for result in self._calibration.run(self._task, self._sizing.batches(), wanted):
-                failed += [module for module in result.modules if module.fallback]
-                summary.require_few_fallbacks(failed, *limits)
-        summary.require_few_fallbacks(self._modules, *limits)
+            self._calibration.run(self._task, self._sizing.batches(), wanted)
+        summary.require_few_fallbacks(self._modules, len(plan.matrices), plan.recipe.max_fallbacks)
         self._progress.notice(*summary.warnings_about(self._modules, plan.recipe.largest_damping))
         if plan.recipe.tune:
             self._progress.say(summary.describe_tuning(self._modules))

@@ -21,7 +21,7 @@ class Scaling:
         self._progress = progress
         self._left = list(wanted)
         self._done: list[int] = []
-        self._idle: list[int] = []
+        self._finished: set[int] = set()  # ranks whose loop has ended
         self._started = time.monotonic()
 
     def committed(self, block: int) -> None:
@@ -29,19 +29,27 @@ class Scaling:
         self._done.append(block)
         if self._left:
             self._pool.between_blocks(self._helps)
-        self.idle([])
+        self._give_back_idle()
 
-    def idle(self, ranks: list[int]) -> None:
-        self._idle += ranks
-        if not (self._idle and self._left and self._done):
+    def finished(self, rank: int) -> None:
+        """Note that this worker's loop has ended, while those of others may go on."""
+        self._finished.add(rank)
+        self._give_back_idle()
+
+    def _give_back_idle(self) -> None:
+        """End the groups that have no work left, if the others need longer than a restart."""
+        if not (self._finished and self._left and self._done):
             return
         nodes = self._pool.nodes
+        groups = self._schedule.groups(nodes)
+        idle = [rank for group in groups if self._finished.issuperset(group) for rank in group]
         each = (time.monotonic() - self._started) / self._schedule.rounds(self._done, nodes)
         is_worth_it = each * self._schedule.rounds(self._left, nodes) > RESTART_S
-        if is_worth_it and self._pool.give_back(self._idle):
-            names = some(map(str, sorted(self._idle)), 8)
-            self._progress.say(f"workers {names} have no work left, and are given back")
-            self._idle = []
+        if idle and is_worth_it and self._pool.give_back(idle):
+            self._progress.say(
+                f"workers {some(map(str, idle), 8)} have no work left, and are given back"
+            )
+            self._finished -= set(idle)
 
     def _helps(self, nodes: Sequence[str]) -> bool:
         now = self._schedule.rounds(self._left, self._pool.nodes)

@@ -1,22 +1,21 @@
 """`pipeline`: each block is solved by its owner alone, on the original model's activations."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.cluster.remote import Remote, Ticket
+from orchestrator.cluster.remote import Remote
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.costs import TRIANGLE, CostModel, Moves, Tiering
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.launches import Launches
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from orchestrator.planning.plan import Plan
-from orchestrator.schedules.ring import turns
-from orchestrator.schedules.schedule import BlockRange, RemainingWork, Schedule, Snapshot
+from orchestrator.schedules.schedule import Schedule
 from workers.model.experts import ExpertsSpec
+from workers.passes.loop import BlockLoop, Work
 from workers.passes.pipeline import PipelinePass
-from workers.protocol import BlockResult, Task
+from workers.protocol import Task
 
 
 class PipelineCosts(CostModel):
@@ -105,44 +104,8 @@ class Pipeline(Schedule):
     def costs(self, workload: Workload, hardware: Hardware) -> CostModel:
         return PipelineCosts(workload, hardware)
 
-    def run(
-        self, pool: WorkerPool, plan: Plan, task: Task, batches: list[Inputs], work: RemainingWork
-    ) -> Iterator[BlockResult | Snapshot]:
-        for blocks in work.ranges:
-            role = pool.assign(PipelinePass)(task, plan.steps, len(batches))
-            work.enable_snapshots(role)
-            for number, inputs in enumerate(batches):
-                work.load(role, blocks.start % pool.size, blocks.start, number, inputs)
-            yield from self._run_range(role, plan, blocks, bool(batches), work.pace is not None)
-
-    def _run_range(
-        self,
-        role: Remote[PipelinePass],
-        plan: Plan,
-        blocks: BlockRange,
-        has_data: bool,
-        saves: bool,
-    ) -> Iterator[BlockResult | Snapshot]:
-        # A committed block is still run, for its outputs, when there is data to take past it.
-        indices = range(blocks.start, blocks.end) if has_data else blocks.wanted
-        tickets: dict[Ticket[Any], int | None] = {}  # a snapshot's is labelled with its block
-        for rank, index, upcoming in turns(indices, role.size):
-            # One worker takes all snapshots, as the whole ring waits for each.
-            if saves and index > blocks.start and rank == blocks.start % role.size:
-                tickets[role.submit(rank, PipelinePass.save, index, always=False)] = index
-            block = plan.blocks[index]
-            last = blocks.drops_outputs(index)
-            wanted = index in blocks.wanted
-            tickets[role.submit(rank, PipelinePass.run_block, block, upcoming, last, wanted)] = None
-            role.submit(rank, PipelinePass.resume)
-        for rank in range(role.size):
-            tickets[role.submit(rank, PipelinePass.collect)] = None
-        if blocks.saves_end:
-            end = blocks.end
-            tickets[role.submit(end % role.size, PipelinePass.save, end, always=True)] = end
-        for saved_block, result in role.as_completed(tickets):
-            if saved_block is not None:
-                yield Snapshot(saved_block, [result])
-            elif result is not None:  # that of the worker's block before this one
-                yield result
-        role.call_all(PipelinePass.finish)
+    def assign(
+        self, pool: WorkerPool, task: Task, work: Work, batches: list[Inputs]
+    ) -> tuple[Remote[BlockLoop], Mapping[int, Sequence[int]]]:
+        fed = {0: range(len(batches))} if work.ranges[0].start == 0 else {}
+        return pool.assign(PipelinePass)(task, work), fed

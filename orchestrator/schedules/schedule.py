@@ -1,9 +1,7 @@
-"""What every schedule offers a run: its loop over the blocks, and its costs."""
+"""What every schedule offers a run: which workers take which blocks, and what that costs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -15,9 +13,9 @@ from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.workload import Workload, workload_of
 from orchestrator.planning.plan import Plan
-from workers.passes.calibration import CalibrationPass
-from workers.passes.snapshots.saver import Pace, Saved
-from workers.protocol import BlockResult, Task
+from workers.passes.loop import BlockLoop, Work
+from workers.passes.snapshots.saver import Saved
+from workers.protocol import Task
 
 SnapshotFiles = dict[int, Saved]  # by the number of the micro-batch
 
@@ -27,62 +25,6 @@ class Snapshot(NamedTuple):
 
     block: int
     parts: list[SnapshotFiles | None]
-
-
-class Idle(NamedTuple):
-    """A group that has done all of its work, while others may not have."""
-
-    ranks: list[int]
-
-
-@dataclass(frozen=True)
-class BlockRange:
-    """Consecutive blocks that are taken in one go, from a cut or from a snapshot."""
-
-    start: int
-    wanted: list[int]  # the others are committed, and are run only for their outputs
-    saves_end: bool  # a later run goes on from `end`
-
-    @property
-    def end(self) -> int:
-        return self.wanted[-1] + 1
-
-    def drops_outputs(self, index: int) -> bool:
-        return index == self.end - 1 and not self.saves_end
-
-
-@dataclass(frozen=True, kw_only=True)
-class RemainingWork:
-    """What an attempt is to do, and what earlier ones left for it."""
-
-    run: str  # a random name, the same for all of a run's attempts
-    ranges: list[BlockRange]
-    committed: Mapping[int, BlockResult]
-    snapshots: Mapping[int, SnapshotFiles]  # by the block whose inputs they are
-    folder: Path  # of the snapshots
-    pace: Pace | None  # None: no more are taken
-
-    def lacks_inputs(self, block: int) -> bool:
-        return block > 0 and block not in self.snapshots
-
-    def enable_snapshots(self, role: Remote[CalibrationPass]) -> None:
-        if self.pace is not None:
-            role.call_all(CalibrationPass.enable_snapshots, self.pace)
-
-    def load(
-        self,
-        role: Remote[CalibrationPass],
-        rank: int,
-        block: int,
-        number: int,
-        inputs: Inputs | None,
-    ) -> None:
-        """Give a worker a micro-batch at this block. One with no `inputs` is only in snapshots."""
-        if block > 0:
-            saved = self.snapshots[block][number]
-            role.submit(rank, CalibrationPass.restore, block, number, self.folder, saved)
-        elif inputs is not None:
-            role.submit(rank, CalibrationPass.feed, number, inputs)
 
 
 class Schedule(ABC):
@@ -122,10 +64,13 @@ class Schedule(ABC):
         """These blocks take as long as so many of them one after another."""
 
     @abstractmethod
-    def run(
-        self, pool: WorkerPool, plan: Plan, task: Task, batches: list[Inputs], work: RemainingWork
-    ) -> Iterator[BlockResult | Snapshot | Idle]:
-        """Yield each wanted block's result, and each snapshot, once it is written."""
+    def assign(
+        self, pool: WorkerPool, task: Task, work: Work, batches: list[Inputs]
+    ) -> tuple[Remote[BlockLoop], Mapping[int, Sequence[int]]]:
+        """Make the block loop on every worker.
+
+        Returns it, and by rank the micro-batches whose tokens are fed to the first block.
+        """
 
     @abstractmethod
     def costs(self, workload: Workload, hardware: Hardware) -> CostModel:

@@ -65,6 +65,19 @@ def to_least_loaded(costs: Sequence[float], takers: int) -> list[int]:
     return dealt
 
 
+def deal(tokens: Sequence[int], workers: int) -> list[list[int]]:
+    """Return each worker's micro-batches, given the `tokens` of each.
+
+    The largest goes first, always to the worker with the fewest tokens so far.
+    """
+    shares: list[list[int]] = [[] for _ in range(workers)]
+    order = sorted(range(len(tokens)), key=lambda at: -tokens[at])
+    ranks = to_least_loaded([tokens[number] for number in order], workers)
+    for number, rank in zip(order, ranks, strict=True):
+        shares[rank].append(number)
+    return shares
+
+
 def first_dealing(cuts: Sequence[int], blocks: int, groups: int) -> list[tuple[range, int]]:
     """Each segment with the group that takes it, when none is done yet."""
     segments = segments_of(cuts, blocks)

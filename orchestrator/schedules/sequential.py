@@ -1,22 +1,22 @@
 """`sequential`: a group's workers share the samples, and take each block of a segment together."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from orchestrator.base.gpus import GPUS
 from orchestrator.cluster.pool import WorkerPool
+from orchestrator.cluster.remote import Remote
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.timing import block_cost
 from orchestrator.forecast.workload import Workload
 from orchestrator.planning.plan import Plan
-from orchestrator.schedules.schedule import Idle, RemainingWork, Schedule, Snapshot
-from orchestrator.schedules.segment_calls import GroupCalls, SegmentWork
+from orchestrator.schedules.schedule import Schedule
 from orchestrator.schedules.segments import (
     balanced,
+    deal,
     default_count,
     first_dealing,
     form_groups,
@@ -24,8 +24,11 @@ from orchestrator.schedules.segments import (
     to_least_loaded,
 )
 from orchestrator.schedules.sequential_costs import SequentialCosts
-from workers.passes.sequential.role import PROBE, SequentialPass
-from workers.protocol import BlockResult, Task
+from workers.passes.loop import BlockLoop, Work
+from workers.passes.sequential.role import PROBE, Assignment, Segment, SequentialPass
+from workers.protocol import Task
+
+_FORWARD_SHARE = 0.2  # of a block's calibration
 
 
 @dataclass(frozen=True)
@@ -70,51 +73,41 @@ class Sequential(Schedule):
     def costs(self, workload: Workload, hardware: Hardware) -> CostModel:
         return SequentialCosts(workload, hardware, self.cuts)
 
-    def run(
-        self, pool: WorkerPool, plan: Plan, task: Task, batches: list[Inputs], work: RemainingWork
-    ) -> Iterator[BlockResult | Snapshot | Idle]:
+    def assign(
+        self, pool: WorkerPool, task: Task, work: Work, batches: list[Inputs]
+    ) -> tuple[Remote[BlockLoop], Mapping[int, Sequence[int]]]:
         groups = self.groups(pool.nodes)
-        segments = self._segment_work(len(plan.blocks), work)
-        role = pool.assign(SequentialPass)(task, plan.steps, groups, self.cuts[-1])
-        work.enable_snapshots(role)
-        calls = [GroupCalls(role, ranks, plan.blocks, batches, work) for ranks in groups]
-        self._submit(calls, segments)
-        tickets = {ticket: answer for each in calls for ticket, answer in each.tickets.items()}
-        arrived: dict[tuple[type, int], dict[int, Any]] = defaultdict(dict)
-        for (kind, index, member, members), part in role.as_completed(tickets):
-            arrived[kind, index][member] = part
-            if len(arrived[kind, index]) < members:
-                continue
-            parts = [part for _, part in sorted(arrived.pop((kind, index)).items())]
-            if kind is Snapshot:
-                yield Snapshot(index, parts)
-            elif kind is Idle:
-                yield Idle(groups[index])
-            elif None not in parts:
-                written = [shard for each in parts for shard in each.shards]
-                yield BlockResult(index, written, [m for each in parts for m in each.modules])
+        segments = self._segments_left(work)
+        takers = [groups[at] for at in to_least_loaded(list(map(_cost, segments)), len(groups))]
+        tokens = [inputs["input_ids"].numel() for inputs in batches]
+        numbers = {
+            rank: share
+            for group in groups
+            for rank, share in zip(group, deal(tokens, len(group)), strict=True)
+        }
+        assignment = Assignment(
+            groups=groups,
+            segments=list(zip(segments, takers, strict=True)),
+            numbers=numbers,
+            last_cut=self.cuts[-1],
+        )
+        starts_from_tokens = segments[0].blocks.start == 0 and segments[0].starts_at_cut
+        fed = {rank: numbers[rank] for rank in takers[0] if starts_from_tokens}
+        return pool.assign(SequentialPass)(task, work, assignment), fed
 
-    def _submit(self, groups: list[GroupCalls], segments: list[SegmentWork]) -> None:
-        """A group takes its segments in order, and waits only for earlier ones: no deadlock."""
-        takers = [groups[at] for at in to_least_loaded([s.cost for s in segments], len(groups))]
-        sent = [at for at, segment in enumerate(segments) if segment.forwards]
-        for group in groups if len(self.cuts) > 1 else ():
-            group.expect([takers[at] for at in sent if takers[at + 1] is group is not takers[at]])
-            group.read_ahead([s for s, by in zip(segments, takers, strict=True) if by is group])
-        for at, segment in enumerate(segments):
-            receiver = takers[at + 1] if segment.forwards else takers[at]
-            takers[at].submit(segment, at - 1 in sent, receiver)
-        for at, group in enumerate(groups if len(groups) > 1 else ()):
-            group.finish(at)
-
-    def _segment_work(self, blocks: int, work: RemainingWork) -> list[SegmentWork]:
-        """The segments that have blocks to calibrate, or that a later one needs a forward of."""
+    def _segments_left(self, work: Work) -> list[Segment]:
+        """Return those that have blocks to calibrate, or that a later one needs a forward of."""
         found = []
         forwards = False
-        for segment in reversed(segments_of(self.cuts, blocks)):
-            ranges = [each for each in work.ranges if each.start in segment]
-            if ranges or forwards:
-                found.append(SegmentWork(segment, ranges, forwards))
-            starts_at_cut = forwards or any(each.start == segment.start for each in ranges)
-            forwards = starts_at_cut and work.lacks_inputs(segment.start)
+        for blocks in reversed(segments_of(self.cuts, len(work.plans))):
+            segment = Segment(blocks, [r for r in work.ranges if r.start in blocks], forwards)
+            if segment.ranges or forwards:
+                found.append(segment)
+            forwards = segment.starts_at_cut and blocks.start not in work.snapshots
         return found[::-1]
+
+
+def _cost(segment: Segment) -> float:
+    """In blocks. A forward beside a calibration is left out, as nearly all segments have one."""
+    calibrated = sum(each.end - each.start for each in segment.ranges)
+    return calibrated or _FORWARD_SHARE * len(segment.blocks)

@@ -9,11 +9,10 @@ from orchestrator.forecast.costs import TRIANGLE, CostModel, Moves, Tiering, Tra
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.launches import Launches
 from orchestrator.forecast.workload import BlockWorkload, Workload
-from orchestrator.schedules.segment_calls import CHUNKS
 from orchestrator.schedules.segments import first_dealing, form_groups
 from workers.errors import size
 from workers.model.experts import ExpertsSpec
-from workers.passes.sequential.role import PREFETCH_DEPTH
+from workers.passes.sequential.role import CHUNKS, PREFETCH_DEPTH
 from workers.steps.experts.pool import SAMPLE_TOKENS
 from workers.steps.pooling import writers_of
 

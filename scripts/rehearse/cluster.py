@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,12 +14,11 @@ from orchestrator.cluster.remote import Ticket
 from scripts.rehearse.host import HollowPool, HollowReader, HollowUploader
 from scripts.rehearse.peers import MirrorChannel, MirrorGroup
 from scripts.rehearse.tally import Tally
-from workers.passes.calibration import CalibrationPass
 from workers.passes.evaluation import EvaluationPass
 from workers.passes.finite import FinitePass
+from workers.passes.loop import BlockLoop
 from workers.passes.sequential.role import SequentialPass
 from workers.passes.sweep.role import Sweep, SweepPass
-from workers.protocol import BlockResult
 from workers.runtime.budget import Budget
 from workers.runtime.call import Call, Result
 from workers.storage.bucket import Bucket
@@ -49,7 +49,6 @@ class HollowWorker(Worker):
         self.timeline = self.tally.timeline
         self.tally.begin_attempt()
         self._answers: dict[str, Any] = {}
-        self._block = 0
 
     def answer(self, rank: int, call: Call[Worker, Any]) -> Any:
         """Make the driver's call on this rank. Outside a role, all answer as rank 0 did."""
@@ -76,30 +75,33 @@ class HollowWorker(Worker):
             self.group = MirrorGroup(channel, self.device, self.timeline)
         args = [replace(a, owners=[0] * len(a.owners)) if isinstance(a, Sweep) else a for a in args]
         super().assign(role, args, kwargs)
+        if isinstance(self._role, BlockLoop):
+            vars(self._role)["run_block"] = partial(self._count_block, self._role.run_block)
+            # No block is committed, as a restart would read its shards back, and they are empty.
+            self.context.on_report = lambda _: None
+
+    def _count_block(
+        self, run_block: Callable[..., None], index: int, *args: Any, **kwargs: Any
+    ) -> None:
+        if index == self.blocks:
+            raise Rehearsed
+        with self.tally.counting(f"block {index}"):
+            run_block(index, *args, **kwargs)
 
     def act(self, call: Call[Any, Any]) -> Any:
         if isinstance(self._role, FinitePass):
             return []  # it would only read gigabytes of zeros on the host
         name = self._part_of(call)
         with nullcontext() if name is None else self.tally.counting(name):
-            result = super().act(call)
-        # No block is committed, as a restart would read its shards back, and they are empty.
-        return None if isinstance(result, BlockResult) else result
+            return super().act(call)
 
     def _stands_in(self, call: Call[Any, Any]) -> bool:
         """Whether to make another rank's call. Rank 0's turn has taken all of a sweep's rows."""
-        return not isinstance(self._role, SequentialPass) and call.name != SweepPass.turn.__name__
+        return not isinstance(self._role, BlockLoop) and call.name != SweepPass.turn.__name__
 
     def _part_of(self, call: Call[Any, Any]) -> str | None:
         """The name under which a call is counted."""
         match self._role, call.name, call.args:
-            case CalibrationPass(), "run_block", (plan, *_):
-                self._block = plan.index
-                if self._block == self.blocks:
-                    raise Rehearsed
-                return f"block {self._block}"
-            case CalibrationPass(), "resume", _:
-                return f"block {self._block}"
             case SweepPass(), "forward" | "backward", (index, *_):
                 return f"sweep of block {index}"
             case SweepPass(), "turn", _:

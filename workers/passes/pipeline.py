@@ -1,9 +1,8 @@
 """The pipeline schedule on one worker: observe a block, pass its outputs on, then solve it."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,20 +15,19 @@ from workers.model.experts import routing_of
 from workers.model.replay import Activations, BlockCall, Stop, overridden
 from workers.model.targets import BlockPlan
 from workers.model.tokens import Masks
-from workers.passes.calibration import BlockRun, CalibrationPass
-from workers.passes.snapshots.saver import Saved, load
-from workers.protocol import BlockResult, Task
+from workers.passes.loop import BlockLoop, BlockRange, Work
+from workers.protocol import Task
 from workers.steps.block import BlockState
 from workers.steps.experts.exchange import ExpertExchange
 from workers.steps.experts.step import ExpertsStep
 from workers.steps.experts.tokens import Tokens, Variant, without_padding
 from workers.steps.observer import Observer
 from workers.steps.projections import ProjectionsStep
-from workers.steps.step import Step, StepPlan
+from workers.steps.step import Step
 from workers.steps.tuning import BlockTuning, TuningRows
+from workers.storage.shards import Shard
 
 _TAG = "calibration"
-_PAUSE_S = 0.1
 CallFor = Callable[[Activations], BlockCall]
 
 
@@ -46,112 +44,92 @@ class _RingRows(TuningRows):
         return self._call_for(activations), activations.masks
 
 
-class PipelinePass(CalibrationPass):
-    """Also rounds plainly, which is this schedule with no micro-batches."""
+class PipelinePass(BlockLoop):
+    """Block `i` is run by worker `i % size` alone. A job without data has no micro-batches."""
 
-    def __init__(
-        self,
-        context: WorkerContext,
-        group: Group,
-        task: Task,
-        steps: Sequence[StepPlan],
-        batches: int,
-    ) -> None:
-        super().__init__(context, task, steps)
-        self._alone = group.alone()
-        self._batches = batches
+    def __init__(self, context: WorkerContext, world: Group, task: Task, work: Work) -> None:
+        super().__init__(context, world.alone(), task, work)
+        self._world = world
+        self._batches = work.batches
         self._model = context.load(task.model)
         self._model.replay.omits_mask = not task.model.traits.needs_mask
-        self._ring = Ring(context, group)
+        self._ring = Ring(context, world)
 
-    def feed(self, number: int, inputs: dict[str, Any]) -> None:
-        self._ring.feed(_TAG, number, self._task.model.traits.activations_of(inputs))
-
-    def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
-        self._ring.feed(_TAG, number, load(self._context, folder, saved))
-
-    def save(self, block: int, always: bool) -> dict[int, Saved] | None:
-        if not always and not self._saver.is_due:
-            return None
-        numbers = range(self._batches)
-        with self._context.counting(block):
-            for number in numbers:
-                self._ring.wait_for(_TAG, block, number)
-            values = ((number, self._ring.on_host(_TAG, block, number)) for number in numbers)
-            return self._saver.save(block, values)
-
-    def run_block(
-        self, plan: BlockPlan, upcoming: int | None, last: bool, wanted: bool
-    ) -> BlockResult | None:
-        """Run a block on every micro-batch, and solve it if it is `wanted`, not yet committed."""
-        return self._start(self._run_block(plan, upcoming, last, wanted))
-
-    def finish(self) -> None:
+    def ranges(self) -> Iterator[BlockRange]:
+        for blocks in self.work.ranges:
+            for number in range(self._batches) if self.runs(blocks.start) else ():
+                self._ring.feed(_TAG, number, self.load_inputs(blocks.start, number))
+            yield blocks
         self._ring.close()
 
-    def _run_block(
-        self, plan: BlockPlan, upcoming: int | None, last: bool, wanted: bool
-    ) -> BlockRun:
-        model = self._model
-        with self._context.counting(plan.index), model.onloaded(plan.index, upcoming):
-            block = BlockState(self._context, self._alone, self._task, model, plan, in_order=False)
-            steps = self._steps(block) if wanted else []
-            rounding = block.matrices.coarse_rounding() if self._task.correction else None
-            observer = Observer(block, steps, share=True, rounding=rounding)
-            with self._phase("forward"):
-                yield from self._observe(
-                    block, observer, last, wanted and self._task.tune_steps > 0
-                )
-            if not wanted:
-                return None
-            observed = observer.finish()
-            if upcoming is not None:  # behind this block's experts, which load once more
-                streamed = [bank for bank in block.banks if not bank.is_resident]
-                model.lookahead.expect((b for bank in streamed for b in bank.batches), first=True)
-                model.prefetch(upcoming)
-            while steps:
-                with self._phase("solve"):
-                    steps.pop(0).apply(observed)
-                yield
-            if block.untuned:
-                with model.trunk() as call_for:
-                    rows = _RingRows(self._ring, plan.index, self._batches, call_for)
-                    BlockTuning(block, rows).apply()
-            self._ring.discard(_TAG, plan.index, self._batches)
-            return block.finish()
+    def runs(self, index: int) -> bool:
+        return index % self._world.size == self._world.rank
 
-    def _observe(
-        self, block: BlockState, observer: Observer, last: bool, keep: bool
-    ) -> Generator[None, None, None]:
+    @contextmanager
+    def onloaded(self, plan: BlockPlan, later: list[int]) -> Iterator[BlockState]:
+        self._upcoming = next(iter(later), None)
+        with self._model.onloaded(plan.index, self._upcoming):
+            yield BlockState(self.context, self.group, self.task, self._model, plan, in_order=False)
+
+    def calibrate(self, block: BlockState, needs_outputs: bool) -> None:
+        model = self._model
         index = block.plan.index
-        while self._batches and not self._ring.wait_for(_TAG, index, 0, _PAUSE_S):
-            yield
+        steps = self._steps(block)
+        rounding = block.matrices.coarse_rounding() if self.task.correction else None
+        observer = Observer(block, steps, share=True, rounding=rounding)
+        with self.phase("forward"):
+            self._observe(block, observer, not needs_outputs, keep=self.task.tune_steps > 0)
+        observed = observer.finish()
+        if self._upcoming is not None:  # behind this block's experts, which load once more
+            streamed = [bank for bank in block.banks if not bank.is_resident]
+            model.lookahead.expect((b for bank in streamed for b in bank.batches), first=True)
+            model.prefetch(self._upcoming)
+        while steps:
+            with self.phase("solve"):
+                steps.pop(0).apply(observed)
+        if block.untuned:
+            with model.trunk() as call_for:
+                BlockTuning(block, _RingRows(self._ring, index, self._batches, call_for)).apply()
+        self._ring.discard(_TAG, index, self._batches)
+
+    def replay(self, block: BlockState, shards: list[Shard]) -> None:
+        """The next block is calibrated on the original model, so the shards are not read."""
+        with self.phase("forward"):
+            self._observe(block, Observer(block, []), last=False, keep=False)
+
+    def inputs_of(self, index: int) -> Iterator[tuple[int, Activations]]:
+        numbers = range(self._batches)
+        for number in numbers:  # first, so that the wait is not timed as the snapshot's cost
+            self._ring.wait_for(_TAG, index, number)
+        return ((number, self._ring.on_host(_TAG, index, number)) for number in numbers)
+
+    def _observe(self, block: BlockState, observer: Observer, last: bool, keep: bool) -> None:
+        index = block.plan.index
         with self._model.trunk() as call_for:
             known: list[ExpertBank] = []
             for bank in block.banks if self._batches else ():
                 if not bank.is_resident:
-                    yield from self._run_experts(block, bank, known, call_for)
+                    self._run_experts(block, bank, known, call_for)
                     known.append(bank)
             for number, activations in self._ring.arrivals(_TAG, index, self._batches, keep):
                 call = call_for(activations)
-                answers = self._answers(known, number, self._context.activations.take)
+                answers = self._answers(known, number, self.context.activations.take)
                 with overridden(answers), observer.watching(activations.masks, not last):
                     output = block.module(*call.args, **call.kwargs)
                     if not last:
                         advanced = self._model.replay.advance(activations, call, output)
                         self._ring.pass_on(_TAG, number, advanced, keep)
                 block.sample_call = partial(self._call_for, activations)
-                yield
 
     def _run_experts(
         self, block: BlockState, bank: ExpertBank, known: list[ExpertBank], call_for: CallFor
-    ) -> Generator[None, None, None]:
+    ) -> None:
         """Experts that do not fit the device run on all tokens at once, so that each loads once.
 
         The forwards that follow take their outputs from the store.
         """
-        store = self._context.activations
-        exchange = ExpertExchange(self._context, self._alone, bank)
+        store = self.context.activations
+        exchange = ExpertExchange(self.context, self.group, bank)
 
         def catch(mask: Tensor | None, /, *args: Any, **kwargs: Any) -> None:
             x, routing = routing_of(bank.spec, args, kwargs)
@@ -166,12 +144,10 @@ class PipelinePass(CalibrationPass):
             forwards[bank.module] = partial(catch, activations.padding_mask)
             with suppress(Stop), overridden(forwards):
                 block.module(*call.args, **call.kwargs)
-            yield
         exchange.tokens.sort()
         exchange.tokens.open_outputs()
         for batch in bank.onloaded():
             exchange.run("original", batch, batch.up, batch.down)
-            yield
         for number, outputs in zip(reached, exchange.outputs(["original"]), strict=True):
             store.put((bank.spec.name, number), outputs["original"])
 
@@ -191,7 +167,7 @@ class PipelinePass(CalibrationPass):
         return {
             bank.module: partial(answer, bank, [fetch(key)])
             for bank, key in keys.items()
-            if key in self._context.activations
+            if key in self.context.activations
         }
 
     def _call_for(self, activations: Activations) -> BlockCall:
@@ -201,4 +177,4 @@ class PipelinePass(CalibrationPass):
     def _steps(self, block: BlockState) -> list[Step]:
         plan = block.plan
         experts = [ExpertsStep(block, bank) for bank in block.banks if bank.spec in plan.experts]
-        return [*self._preparing_steps(block), ProjectionsStep(block, plan.projections), *experts]
+        return [*self.preparing_steps(block), ProjectionsStep(block, plan.projections), *experts]

@@ -1,7 +1,7 @@
 """The driver's file server, through which workers read and write the files of its node.
 
 It runs on the driver's own threads, so it sees what the driver sees and ends with it. Heartbeats
-use the same server.
+and workers' reports use the same server.
 """
 
 import io
@@ -11,6 +11,7 @@ import secrets
 import socket
 import threading
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -51,10 +52,15 @@ class FileService:
         self._checksums: dict[tuple[Path, Stamp], str] = {}
         self._hashing = threading.Lock()
         self.leaving: set[int] = set()
+        self.reports: deque[object] = deque()  # until the driver's main thread takes them
         self._copies: dict[tuple[str, Path, Stamp], Future[str]] = {}
 
     def heartbeat(self, rank: int, advancing: bool) -> None:
         self._on_heartbeat(rank, advancing)
+
+    def report(self, message: object) -> None:
+        """Leave a message for the driver, such as a block to commit."""
+        self.reports.append(message)
 
     def leave(self, rank: int) -> None:
         """This worker has been told to end."""

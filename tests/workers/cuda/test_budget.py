@@ -19,9 +19,9 @@ def job(name):
 def fill_the_cache():
     torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
-@functools.wraps(begin := SequentialPass.begin)
-def run_out_of_memory(*_):
-    SequentialPass.begin = begin
+@functools.wraps(calibrate := SequentialPass.calibrate)
+def run_out_of_memory(*_, **__):
+    SequentialPass.calibrate = calibrate
     held = [torch.empty(256 << 20, dtype=torch.uint8, device="cuda")]
     held.append(held)  # a cycle, as hooks and modules make
     torch.empty(1 << 50, dtype=torch.uint8, device="cuda")
@@ -33,7 +33,7 @@ kept = torch.empty(2 << 20, dtype=torch.uint8, device="cuda")  # its whole segme
 found["second"] = job("second")
 fill_the_cache()
 found["planned"] = plan_job(model, rows, **options)["device_budget_bytes"]
-SequentialPass.begin = run_out_of_memory
+SequentialPass.calibrate = run_out_of_memory
 found["restarted"] = job("restarted")
 print(json.dumps(found))
 """

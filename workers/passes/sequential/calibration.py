@@ -1,6 +1,6 @@
 """One block under `sequential`: its stages in order, each solved on what the ones before give."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -19,8 +19,6 @@ from workers.steps.projections import ProjectionsStep
 from workers.steps.step import Step
 from workers.steps.tuning import BlockTuning
 
-Pauses = Iterator[None]  # one after each micro-batch or stage
-
 
 class BlockCalibration:
     """With the block's `committed` tensors, it only gives the compressed variant their values."""
@@ -33,28 +31,27 @@ class BlockCalibration:
         self._rounds = rounds
         self._committed = committed
 
-    def run(self, preparing: list[Step], stages: list[Stage]) -> Pauses:
+    def run(self, preparing: list[Step], stages: list[Stage]) -> None:
         # Routed experts live on other workers, and nothing that these steps watch reads them.
-        yield from self._unpaired(preparing, zero_output)
+        self._unpaired(preparing, zero_output)
         for stage in stages:
             if stage.kind == "experts":
                 self._tune()  # first, as that changes the experts' inputs
-                yield from self._experts(stage)
+                self._experts(stage)
             elif stage.kind == "irregular":  # they cannot be paired, so they are not corrected
                 projections = [p for p in self._block.plan.projections if p.name in stage.names]
-                yield from self._unpaired([ProjectionsStep(self._block, projections)], _stop)
+                self._unpaired([ProjectionsStep(self._block, projections)], _stop)
             else:
-                yield from self._projections(stage)
+                self._projections(stage)
             self._pair.mark_solved(stage)
-            yield
         self._tune()
 
-    def forward(self, stages: list[Stage]) -> Pauses:
+    def forward(self, stages: list[Stage]) -> None:
         """For a block that is left as it is: run only its experts, which other workers hold."""
         last = max((at for at, stage in enumerate(stages) if stage.kind == "experts"), default=-1)
         for stage in stages[: last + 1]:
             if stage.kind == "experts":
-                yield from self._experts(stage)
+                self._experts(stage)
             self._pair.mark_solved(stage)
 
     def _tune(self) -> None:
@@ -62,7 +59,7 @@ class BlockCalibration:
             self._pair.forget_projections()
             BlockTuning(self._block, PairedRows(self._pair)).apply()
 
-    def _unpaired(self, steps: Sequence[Step], experts: Callable[..., Any]) -> Pauses:
+    def _unpaired(self, steps: Sequence[Step], experts: Callable[..., Any]) -> None:
         """Steps that observe the compressed model alone. `experts` stands for those not yet run."""
         observer = Observer(self._block, steps)
         waiting = {bank.spec.name: bank.module for bank in self._block.banks}
@@ -74,21 +71,20 @@ class BlockCalibration:
                 call = batch.call("compressed")
                 with overridden(forwards), observer.watching(batch.masks):
                     batch.run("compressed", call)
-                yield
         self._settle(steps, observer.finish())
 
-    def _projections(self, stage: Stage) -> Pauses:
+    def _projections(self, stage: Stage) -> None:
         block = self._block
         groups = block.matrices.alike(stage.names)
         observed = Observed(block.device)
         if self._committed is None:
             pairs = [PairedInput(block, stage, alike) for alike in groups]
-            yield from self._observe_pairs(stage, pairs)
+            self._observe_pairs(stage, pairs)
             for alike, pair in zip(groups, pairs, strict=True):
                 observed.inputs |= {each.name: pair.statistics for each in alike}
         self._settle([ProjectionsStep(block, alike) for alike in groups], observed)
 
-    def _observe_pairs(self, stage: Stage, pairs: list[PairedInput]) -> Pauses:
+    def _observe_pairs(self, stage: Stage, pairs: list[PairedInput]) -> None:
         for batch in self._pair.at_stage(stage):
             inputs = {s: first_tensor(tuple(call)) for s, call in batch.arguments(stage).items()}
             original_x = inputs.get("original")
@@ -101,9 +97,8 @@ class BlockCalibration:
                     batch.keep_input(stage, x)
                 for pair in pairs:
                     pair.add(batch, x, original_x, original_y)
-            yield
 
-    def _experts(self, stage: Stage) -> Pauses:
+    def _experts(self, stage: Stage) -> None:
         block = self._block
         pair = self._pair
         (bank,) = (each for each in block.banks if each.spec.name in stage.names)
@@ -114,7 +109,6 @@ class BlockCalibration:
             tokens, shape = paired_tokens(batch, stage, bank, pair.variants, observes)
             step.send(tokens, observes)
             shapes.append(shape)
-            yield
         for _ in range(self._rounds - len(shapes)):
             step.send(None)
         self._settle([step], Observed(block.device))

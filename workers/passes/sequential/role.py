@@ -1,11 +1,11 @@
-"""What the driver calls on each worker under `sequential`."""
+"""`sequential` on one worker: its group takes each block of a segment together."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from pathlib import Path
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,230 +17,269 @@ from workers.model.replay import Activations, BlockCall, overridden
 from workers.model.targets import BlockPlan
 from workers.model.twin import probe_input
 from workers.offload.hooks import hook_of
-from workers.passes.calibration import BlockRun, CalibrationPass
+from workers.passes.loop import BlockLoop, BlockRange, Work
 from workers.passes.sequential.calibration import BlockCalibration
 from workers.passes.sequential.inputs import BlockInputs
 from workers.passes.sequential.pair import ActivationPair, activations_key
 from workers.passes.sequential.stages import Stage, find_structure
-from workers.passes.snapshots.saver import Saved, load
-from workers.protocol import BlockResult, Task
+from workers.protocol import Task
 from workers.runtime.serializing import serialize
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.experts.tokens import Variant
-from workers.steps.step import StepPlan
 from workers.storage.shards import Shard
 
 PROBE = -1  # in a snapshot, the number of the few tokens on which stages are found
 # Each batch of experts is used once, so more of them ahead would only take activations' room.
 PREFETCH_DEPTH = 8
+# The first forward passes rows on in so many parts, so that the groups overlap. Each part loads
+# the weights again. It is fixed, as experts' products would round differently for another number.
+CHUNKS = 4
 CallFor = Callable[[Activations], BlockCall]
 
 
-class SequentialPass(CalibrationPass):
-    """Its group takes one range of blocks at a time, from inputs that were fed, saved or sent."""
+@dataclass(frozen=True)
+class Segment:
+    """The blocks from one cut to the next, and what is left to do with them."""
+
+    blocks: range
+    ranges: list[BlockRange]  # to calibrate
+    forwards: bool  # whether the next segment needs the original model's activations from it
+
+    @property
+    def starts_at_cut(self) -> bool:
+        """Whether it needs the inputs of its first block, and not only later snapshots."""
+        return self.forwards or any(each.start == self.blocks.start for each in self.ranges)
+
+    @property
+    def blocks_read(self) -> list[int]:
+        if self.forwards:
+            return list(self.blocks)
+        return sorted({index for each in self.ranges for index in range(each.start, each.end)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """Which workers take each segment, and which micro-batches each worker holds."""
+
+    groups: list[list[int]]  # of ranks
+    segments: list[tuple[Segment, list[int]]]  # in order, each with the group that takes it
+    numbers: dict[int, list[int]]  # each rank's micro-batches
+    last_cut: int
+
+    def holders(self, group: list[int]) -> dict[int, int]:
+        """Return the rank in this group that holds each micro-batch, and the probe."""
+        return {PROBE: group[0]} | {n: rank for rank in group for n in self.numbers[rank]}
+
+
+class SequentialPass(BlockLoop):
+    """A group takes its segments in order and waits only for earlier ones, so none deadlocks."""
 
     def __init__(
-        self,
-        context: WorkerContext,
-        world: Group,
-        task: Task,
-        steps: Sequence[StepPlan],
-        groups: list[list[int]],
-        last_cut: int,
+        self, context: WorkerContext, world: Group, task: Task, work: Work, assignment: Assignment
     ) -> None:
-        super().__init__(context, task, steps)
-        self._last_cut = last_cut
+        groups = assignment.groups
         self._inputs = BlockInputs(context, world.side_channel() if len(groups) > 1 else None)
-        self._group = world.subgroup(next(each for each in groups if world.rank in each))
+        (self._members,) = (each for each in groups if world.rank in each)
+        super().__init__(context, world.subgroup(self._members), task, work)
+        self._assignment = assignment
         self._store = context.activations
         self._variants: list[Variant] = ["compressed"]
         if task.correction:
             self._variants.append("original")
-        self._numbers: list[int] = []  # of its micro-batches in the present range
-        self._rounds = 0  # the most micro-batches that any member has
-        self._forwarded: dict[int, list[int]] = defaultdict(list)  # by the block that they reach
-        self._stages: dict[int, list[Stage]] = {}  # of the blocks of the first forward
+        self._numbers = assignment.numbers[world.rank]
+        # All members exchange tokens with the experts as often as the one with most micro-batches.
+        self._rounds = max(len(assignment.numbers[rank]) for rank in self._members)
+        self._probes = [PROBE] if self.group.rank == 0 else []  # only the first member has one
         self._model = context.load(
-            task.model, experts_of=self._group.share_of, prefetch_depth=PREFETCH_DEPTH
+            task.model, experts_of=self.group.share_of, prefetch_depth=PREFETCH_DEPTH
         )
         self._model.replay.omits_mask = not task.model.traits.needs_mask
-        if self._group.rank == 0:
-            probe = task.model.traits.activations_of(probe_input(self._model.module))
-            self._inputs.put(0, PROBE, probe)
 
-    def read_ahead(self, blocks: list[int], run: str) -> None:
-        """Start fetching this worker's share of these blocks, which it will load several times."""
-        group = self._group
+    def ranges(self) -> Iterator[BlockRange]:
+        segments = self._assignment.segments
+        if self._assignment.last_cut:
+            self._start_receiving()
+            self._read_ahead()
+        for at, (segment, group) in enumerate(segments):
+            if group != self._members:
+                continue
+            cut = segment.blocks.start
+            is_sent = at > 0 and segments[at - 1][0].forwards
+            if segment.starts_at_cut and not is_sent:
+                self._load(cut)
+            if segment.forwards:
+                self._first_forward(segment.blocks, receivers=segments[at + 1][1])
+            if all(blocks.start != cut for blocks in segment.ranges):
+                self._inputs.discard(cut)
+            for blocks in segment.ranges:
+                if blocks.start != cut:
+                    self._load(blocks.start)
+                self._begin(blocks.start)
+                yield blocks
+                for variant in self._variants:
+                    for number in self._numbers:
+                        self._store.discard(activations_key(variant, number))
+
+    def runs(self, index: int) -> bool:
+        return True
+
+    @contextmanager
+    def onloaded(self, plan: BlockPlan, later: list[int]) -> Iterator[BlockState]:
+        self._share_block(plan.index)
+        with self._model.onloaded(plan.index, with_experts=False), self.phase("forward"):
+            self._look_ahead(plan.index, later)
+            before_cut = plan.index < self._assignment.last_cut
+            yield BlockState(
+                self.context, self.group, self.task, self._model, plan, True, before_cut
+            )
+
+    def calibrate(self, block: BlockState, needs_outputs: bool) -> None:
+        self._run_stages(block, needs_outputs, committed=None)
+
+    def replay(self, block: BlockState, shards: list[Shard]) -> None:
+        committed = Committed(self.task.folder, shards, self.context.uploader.store)
+        self._run_stages(block, True, committed)
+
+    def inputs_of(self, index: int) -> Iterator[tuple[int, Any]]:
+        for number in self._probes:
+            yield number, serialize(self._probe).deserialize()
+        for n in self._numbers:
+            yield n, {v: self._store.on_host(activations_key(v, n)) for v in self._variants}
+
+    def _run_stages(self, block: BlockState, goes_on: bool, committed: Committed | None) -> None:
+        with self._model.trunk() as call_for:
+            stages = self._find_stages(block, block.plan, call_for)
+            pair = ActivationPair(block, stages, self._variants, self._numbers, call_for, goes_on)
+            calibration = BlockCalibration(block, pair, self._rounds, committed)
+            calibration.run(self.preparing_steps(block), stages)
+            pair.finish()
+
+    def _start_receiving(self) -> None:
+        """Listen for the inputs that other groups' first forwards will send to this worker."""
+        own = [*self._probes, *self._numbers]
+        senders = [
+            self._assignment.holders(sending)
+            for (segment, sending), (_, receiving) in pairwise(self._assignment.segments)
+            if segment.forwards and sending != receiving == self._members
+        ]
+        self._inputs.expect(Counter(holders[number] for holders in senders for number in own))
+
+    def _read_ahead(self) -> None:
+        """Start fetching this worker's share of its segments, which it will load several times."""
+        group = self.group
         parts = [
             part
-            for index in blocks
+            for segment, members in self._assignment.segments
+            if members == self._members
+            for index in segment.blocks_read
             for part in self._model.stored_parts(index, dense=index % group.size == group.rank)
         ]
-        assert self._task.model.listing is not None
-        self._context.source_reader(self._task.model.listing).read_ahead(parts, run)
+        assert self.task.model.listing is not None
+        self.context.source_reader(self.task.model.listing).read_ahead(parts, self.work.run)
 
-    def feed(self, number: int, inputs: dict[str, Any]) -> None:
-        self._inputs.put(0, number, {"original": self._task.model.traits.activations_of(inputs)})
+    def _load(self, index: int) -> None:
+        """Get this worker's inputs of a block from the tokens, or from a snapshot."""
+        if index == 0 and self._probes:
+            probe = self.task.model.traits.activations_of(probe_input(self._model.module))
+            self._inputs.put(0, PROBE, probe)
+        for number in [*self._probes, *self._numbers] if index else self._numbers:
+            value = self.load_inputs(index, number)
+            self._inputs.put(index, number, value if index else {"original": value})
 
-    def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
-        self._inputs.put(block, number, load(self._context, folder, saved))
-
-    def expect(self, counts: Mapping[int, int]) -> None:
-        """So many micro-batches will come from each of these ranks, for all of its segments."""
-        self._inputs.expect(counts)
-
-    def forward(self, plans: list[BlockPlan], numbers: list[int], rounds: int) -> None:
-        """Take some micro-batches through a segment of the original model."""
-        start = plans[0].index
-        end = plans[-1].index + 1
-        self._end_range()
-        has_probe = self._group.rank == 0 and start not in self._stages
-        if has_probe:
-            self._set_probe(self._inputs.get(start, PROBE))
-        for number in numbers:
-            original = self._inputs.get(start, number)["original"]
-            self._store.put(activations_key("compressed", number), original)
-        for plan in plans:
-            self._forward_block(plan, end, numbers, rounds)
-        for number in numbers:
-            key = activations_key("compressed", number)
-            self._inputs.put(end, number, {"original": self._store.get(key)})
-            self._store.discard(key)
-        if has_probe:
-            self._inputs.put(end, PROBE, self._probe)
-        self._forwarded[end] += [PROBE, *numbers] if has_probe else numbers
-
-    def send(self, block: int, receivers: Mapping[int, int]) -> None:
-        """Pass some of a block's inputs on to the next group, by micro-batch and rank."""
-        self._inputs.send(block, receivers)
-
-    def save_inputs(self, block: int) -> dict[int, Saved] | None:
-        """Save what the first forward gave, so that a resumed segment need not wait for it."""
-        values = ((n, self._inputs.on_host(block, n)) for n in self._forwarded[block])
-        with self._context.counting(block - 1):
-            return self._saver.save(block, values)
-
-    def finish(self) -> None:
-        """Once this returns, no other group needs anything of this worker."""
-        self._inputs.finish_sending()
-
-    def discard(self, block: int) -> None:
-        """Drop inputs that only the first forward needed."""
-        self._inputs.finish_sending()
-        self._inputs.discard(block)
-
-    def begin(self, block: int, numbers: list[int], rounds: int) -> None:
-        """Start a range of blocks, once their inputs are there."""
-        self._end_range()
-        self._numbers = numbers
-        self._rounds = rounds
-        if self._group.rank == 0:
-            self._set_probe(self._inputs.get(block, PROBE))
-        for number in numbers:
-            pair = self._inputs.get(block, number)
+    def _begin(self, index: int) -> None:
+        """Make a block's inputs the present activations, once they have arrived."""
+        if self._probes:
+            self._set_probe(self._inputs.get(index, PROBE))
+        for number in self._numbers:
+            pair = self._inputs.get(index, number)
             for variant in self._variants:  # at a cut, both start as the original
                 value = pair.get(variant) or pair["original"]
                 self._store.put(activations_key(variant, number), value)
-        self._inputs.discard(block)
+        self._inputs.discard(index)
 
-    def save(self, block: int, always: bool) -> dict[int, Saved] | None:
-        """It is due only if every worker finds so."""
-        with self._context.counting(block):
-            if not all(self._group.all_gather(self._saver.is_due)) and not always:
-                return None
-            probe = [(PROBE, serialize(self._probe).deserialize())] if self._group.rank == 0 else []
-            values = (
-                (
-                    number,
-                    {s: self._store.on_host(activations_key(s, number)) for s in self._variants},
-                )
-                for number in self._numbers
-            )
-            return self._saver.save(block, chain(probe, values))
+    def _first_forward(self, blocks: range, receivers: list[int]) -> None:
+        """Take the micro-batches through a segment of the original model, to the next segment."""
+        end = blocks.stop
+        holders = self._assignment.holders(receivers)
+        chunks = min(CHUNKS, self._rounds)
+        stages: dict[int, list[Stage]] = {}  # by block; the first chunk finds them on the probe
+        if self._probes:
+            self._set_probe(self._inputs.get(blocks.start, PROBE))
+        for chunk in range(chunks):
+            numbers = self._numbers[chunk::chunks]
+            self._forward_chunk(blocks, numbers, len(range(chunk, self._rounds, chunks)), stages)
+            if chunk == 0 and self._probes:
+                self._inputs.put(end, PROBE, self._probe)
+                numbers = [PROBE, *numbers]
+            if receivers != self._members:
+                self._inputs.send(end, {number: holders[number] for number in numbers})
+        if self.saver is not None:  # so that a resumed segment need not wait for this forward
+            own = [*self._probes, *self._numbers]
+            with self.context.counting(end - 1):
+                self.save_inputs(end, ((n, self._inputs.on_host(end, n)) for n in own))
+        if receivers != self._members:
+            self._inputs.finish_sending()
+            self._inputs.discard(end)
 
-    def run_block(
-        self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None
-    ) -> BlockResult | None:
-        """Solve a block, or with its committed `shards` only take the activations past it.
+    def _forward_chunk(
+        self, blocks: range, numbers: list[int], rounds: int, stages: dict[int, list[Stage]]
+    ) -> None:
+        keys = {number: activations_key("compressed", number) for number in numbers}
+        for number, key in keys.items():
+            self._store.put(key, self._inputs.get(blocks.start, number)["original"])
+        for index in blocks:
+            self._forward_block(index, list(range(index + 1, blocks.stop)), numbers, rounds, stages)
+        for number, key in keys.items():
+            self._inputs.put(blocks.stop, number, {"original": self._store.get(key)})
+            self._store.discard(key)
 
-        No block from `end` on is run, and the outputs of the `last` are not needed.
-        """
-        return self._start(self._run_block(plan, end, last, shards))
-
-    def _run_block(
-        self, plan: BlockPlan, end: int, last: bool, shards: list[Shard] | None
-    ) -> BlockRun:
-        with self._opened(plan, end) as (block, call_for):
-            stages = self._find_stages(block, plan, call_for)
-            pair = ActivationPair(block, stages, self._variants, self._numbers, call_for, not last)
-            committed = None
-            if shards is not None:
-                committed = Committed(self._task.folder, shards, self._context.uploader.store)
-            calibration = BlockCalibration(block, pair, self._rounds, committed)
-            yield from calibration.run(self._preparing_steps(block), stages)
-            saving = block.finish() if committed is None else None
+    def _forward_block(
+        self,
+        index: int,
+        later: list[int],
+        numbers: list[int],
+        rounds: int,
+        stages: dict[int, list[Stage]],
+    ) -> None:
+        plan = self.work.plans[index]
+        with (
+            self.context.counting(index),
+            self.onloaded(BlockPlan(index, plan.name, (), (), (), ()), later) as block,
+            self._model.trunk() as call_for,
+        ):
+            if index not in stages:
+                stages[index] = self._find_stages(block, plan, call_for)
+            pair = ActivationPair(block, stages[index], ["compressed"], numbers, call_for, True)
+            BlockCalibration(block, pair, rounds, None).forward(stages[index])
             pair.finish()
-        return saving
-
-    def _end_range(self) -> None:
-        for number in self._numbers:
-            for variant in self._variants:
-                self._store.discard(activations_key(variant, number))
-        self._numbers = []
-
-    def _forward_block(self, plan: BlockPlan, end: int, numbers: list[int], rounds: int) -> None:
-        unchanged = BlockPlan(plan.index, plan.name, (), (), (), ())
-        with self._opened(unchanged, end) as (block, call_for):
-            if plan.index not in self._stages:
-                self._stages[plan.index] = self._find_stages(block, plan, call_for)
-            stages = self._stages[plan.index]
-            pair = ActivationPair(block, stages, ["compressed"], numbers, call_for, goes_on=True)
-            deque(BlockCalibration(block, pair, rounds, None).forward(stages), maxlen=0)
-            pair.finish()
-
-    @contextmanager
-    def _opened(self, plan: BlockPlan, end: int) -> Iterator[tuple[BlockState, CallFor]]:
-        context = self._context
-        model = self._model
-        with context.counting(plan.index):
-            self._share_block(plan.index)
-            with (
-                model.onloaded(plan.index, with_experts=False),
-                context.timeline.phase("forward"),
-                model.trunk() as call_for,
-            ):
-                self._look_ahead(plan.index, end)
-                before_cut = plan.index < self._last_cut
-                block = BlockState(context, self._group, self._task, model, plan, True, before_cut)
-                yield block, call_for
 
     def _set_probe(self, activations: Activations) -> None:
-        self._probe: Activations = serialize(activations).deserialize(self._context.device)
+        self._probe: Activations = serialize(activations).deserialize(self.context.device)
 
-    def _look_ahead(self, index: int, end: int) -> None:
+    def _look_ahead(self, index: int, later: list[int]) -> None:
         """Each worker loads the blocks that it owns, and its share of every block's experts."""
         model = self._model
-        owned = index + 1 + (self._group.rank - index - 1) % self._group.size
+        owned = [each for each in later if each % self.group.size == self.group.rank]
         model.lookahead.expect(model.expert_batches(index), first=True)
-        if owned < end:
-            model.lookahead.expect([model.blocks[owned]])
-        if index + 1 < end:
-            model.lookahead.expect(model.expert_batches(index + 1))
+        if owned:
+            model.lookahead.expect([model.blocks[owned[0]]])
+        if later:
+            model.lookahead.expect(model.expert_batches(later[0]))
 
     def _share_block(self, index: int) -> None:
         """Only its owner reads a block. The others get it from that one's device.
 
         This is not done beside the compute, as two of NCCL's transfers at once may deadlock.
         """
-        group = self._group
+        group = self.group
         if group.size == 1:
             return
         dispatch = self._model.dispatch
         module = self._model.blocks[index]
-        device = self._context.device
+        device = self.context.device
         infos = {key: dispatch.weights.info(key) for key in dispatch.offloaded_keys(module)}
-        with self._context.timeline.phase("load"):
+        with self.phase("load"):
             if index % group.size == group.rank:
                 tensors = dispatch.prefetcher.take(hook_of(module), list(infos), device)
             else:
@@ -255,7 +294,7 @@ class SequentialPass(CalibrationPass):
     def _find_stages(self, block: BlockState, plan: BlockPlan, call_for: CallFor) -> list[Stage]:
         """One worker looks and tells the others, so that all run the same collectives."""
         stages: list[Stage] = []
-        if self._group.rank == 0:
+        if self.group.rank == 0:
             with overridden({bank.module: partial(stand_in, bank.spec) for bank in block.banks}):
                 stages, call, output = find_structure(
                     block.module,
@@ -266,4 +305,4 @@ class SequentialPass(CalibrationPass):
                     [bank.spec.name for bank in block.banks],
                 )
             self._probe = self._model.replay.advance(self._probe, call, output)
-        return self._group.from_first(stages)
+        return self.group.from_first(stages)
