@@ -1,9 +1,13 @@
-"""A `WorkerPool` of Ray actors: placing, calling and watching them."""
+"""Workers as Ray actors: placing, calling and watching them, and replacing them during a run.
+
+Nodes may leave or join, and GPUs may fail or fall idle. Every such change takes the same way: all
+workers end, and new ones are placed on what there is.
+"""
 
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,16 +17,18 @@ from weakref import WeakKeyDictionary
 
 import ray
 from ray import cloudpickle
+from ray.util.placement_group import remove_placement_group
 
 from orchestrator.base.settings import Resources
 from orchestrator.cluster import autoscaler, nodes
 from orchestrator.cluster.actor import Message, WorkerActor, pack, unpack
 from orchestrator.cluster.membership import Membership
-from orchestrator.cluster.placement import Placement, place_workers
-from orchestrator.cluster.pool import WorkerPool, WorkerSlot
+from orchestrator.cluster.placement import Node, Placement, place_workers, room
+from orchestrator.cluster.pool import Verdict, WorkerPool, WorkersChange, WorkerSlot
+from orchestrator.cluster.quarantine import Quarantine, is_device_fault
 from orchestrator.cluster.remote import Label, Ticket
 from orchestrator.cluster.watchdog import Watchdog
-from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost
+from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost, some
 from workers.runtime.call import Call, Result
 from workers.storage.credentials import Credentials, scheme_of
 from workers.storage.durable import Stamp
@@ -35,6 +41,10 @@ _START_S = 600
 _CLOSE_S = 5
 _POLL_S = 0.05  # the longest that a worker's report waits for the driver
 _CAUSE_S = 2  # to wait for the death behind a broken link, which is noticed first
+_FINISHING_S = 10  # after a node's notice, for a block that is nearly done
+_MOST_FINISHING_S = 60
+_HANDING_BACK_S = 10
+_PROBE_S = 30
 
 
 class RayPool(WorkerPool):
@@ -52,9 +62,7 @@ class RayPool(WorkerPool):
         self._say = say
         self._reserves = resources.address is not None
         self._request = nodes.request_for(resources)
-        if (
-            not self._reserves
-        ):  # nothing can join, and `start` refuses CPUs where GPUs are asked for
+        if not self._reserves:  # nothing can join, and `start` refuses CPUs in place of GPUs
             has_gpus = bool(ray.cluster_resources().get("GPU"))
             self._request = replace(self._request, gpus=self._request.gpus and has_gpus)
         elif resources.device == "auto" and not self._request.gpus and autoscaler.is_hidden():
@@ -64,7 +72,13 @@ class RayPool(WorkerPool):
         self._queues: list[deque[Any]] = []
         self._server: FileServer | None = None
         self._packed: WeakKeyDictionary[Call[Any, Any], Message] = WeakKeyDictionary()
-        self.broken = False
+        self._has_failed = False  # the present workers cannot be asked to close
+        self._quarantine = Quarantine()
+        self._signalled: set[str] = set()  # nodes whose workers have had a SIGTERM
+        self._demand: Any = None  # the placement group that asks an autoscaler for nodes
+        self._may_grow = self._reserves
+        self._launches = 0
+        self._change: WorkersChange | None = None  # raised once all that is finished has arrived
         if (placement := self._place(nodes.list_nodes())) is not None:
             self._launch(placement)
 
@@ -131,16 +145,83 @@ class RayPool(WorkerPool):
                 raise InputError(f"{function!r} cannot be sent to a worker: {error}") from error
             yield
 
+    def restart(self) -> None:
+        self._membership.require_head()
+        self._kill_actors()
+        self._quarantine.hold()
+        probe = min(self._timeout or _PROBE_S, _PROBE_S)
+        while True:
+            left, request = nodes.what_is_left(self._request, probe, self._usable)
+            if (placement := self._place(left, request.workers)) is not None:
+                return self._launch(placement)
+            try:  # for one worker; the node that comes may have room for more
+                nodes.wait_for_room(request, self._resources.wait, self._say, self._usable)
+            except InputError as error:
+                raise RunError(f"no worker can be started again: {error}") from None
+
+    def blame(self) -> Verdict:
+        if self._suspect is None:
+            return Verdict()
+        node = self._placement.nodes[self._suspect]
+        gpu = None
+        with suppress(ray.exceptions.RayError):
+            gpu = ray.get(self._gpus[self._suspect], timeout=1)
+        if not self._quarantine.has_room_without(node, gpu, self._request):
+            return Verdict()
+        return Verdict(True, self._quarantine.blame(node, gpu, self._request))
+
+    def between_blocks(self, helps: Callable[[Sequence[str]], bool]) -> None:
+        if leaving := self._leaving():
+            self._change = _notice(leaving)
+        if self._change is not None or not self._may_grow:
+            return
+        known = self._nodes_at_launch
+        joined = self._quarantine.usable([n for n in self._membership.nodes if n.id not in known])
+        slots = [node.id for node in joined for _ in range(self._room(node))]
+        most = self._resources.workers or (None if self._request.gpus else 1)
+        grown = [*self.nodes, *slots][:most]
+        if len(grown) > self.size and helps(grown):
+            self._request = replace(self._request, workers=most or len(grown))
+            self._change = WorkersChange(f"the node {_names(joined)} has joined, and takes work")
+        each = self.nodes.count(self.nodes[0])
+        lost = [f"lost {at // each}" for at in range((self._request.workers or 0) - self.size)]
+        self._ask_for(len(lost) if lost and helps([*self.nodes, *lost]) else 0)
+
+    def give_back(self, ranks: Collection[int]) -> bool:
+        from workers.worker import Worker
+
+        if not self._reserves:
+            return False
+        asked = {rank: self.submit(rank, Worker.summary).handle for rank in ranks}
+        closing = [self.submit(rank, Worker.close).handle for rank in ranks]
+        ray.wait(closing, num_returns=len(closing), timeout=_HANDING_BACK_S)
+        for rank in ranks:
+            with suppress(ray.exceptions.RayError):  # the report then lacks this worker
+                self._summaries[rank] = unpack(ray.get(asked[rank], timeout=0.1))
+            self._queues[rank].clear()
+            self._watchdog.forget(rank)
+            ray.kill(self.actors[rank])
+        self.given_back |= set(ranks)
+        self._may_grow = False
+        self._ask_for(0)
+        self._request = replace(self._request, workers=self.size - len(self.given_back))
+        return True
+
+    def summaries(self) -> dict[int, dict[str, Any]]:
+        return dict(sorted((super().summaries() | self._summaries).items()))
+
     def close(self) -> None:
-        if self.actors and not (self._pending() or self.broken or self._membership.is_lost):
+        if self.actors and not (self._pending() or self._has_failed or self._membership.is_lost):
             from workers.worker import Worker
 
             with suppress(ray.exceptions.RayError):  # idle workers remove their own scratch files
                 closing = [self.submit(rank, Worker.close).handle for rank in self._live_ranks]
                 ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_S)
         self._kill_actors()
+        if not self._membership.is_lost:
+            self._quarantine.close()
 
-    def _place(self, found: list[nodes.Node], most: int | None = None) -> Placement | None:
+    def _place(self, found: list[Node], most: int | None = None) -> Placement | None:
         if self._reserves:
             return place_workers(
                 found, replace(self._request, workers=most or self._request.workers)
@@ -161,7 +242,7 @@ class RayPool(WorkerPool):
     def _launch(self, placement: Placement) -> None:
         self._placement = placement
         self.size = len(placement.nodes)
-        self.broken = False
+        self._has_failed = False
         self.given_back = set()
         if self._reserves:  # a restart keeps these threads and devices, so results do not change
             workers = self._request.workers or self.size
@@ -185,11 +266,19 @@ class RayPool(WorkerPool):
         self._gpus = [each.gpu.remote() for each in self.actors]
         self._queues = [deque([each.load.remote()]) for each in self.actors]
         self._loading = self._pending()
+        self._launches += 1
+        self._suspect: int | None = None  # the first rank whose device has failed
+        self._change = None
+        self._leave_at: float | None = None
+        self._summaries: dict[int, dict[str, Any]] = {}  # of the ranks that were given back
+        self._nodes_at_launch = {node["NodeID"] for node in ray.nodes()}
 
     def _kill_actors(self) -> None:
         self.checksums.stop()
-        for actor in () if self._membership.is_lost else self.actors:
-            ray.kill(actor)
+        if not self._membership.is_lost:  # or these calls would never return
+            self._ask_for(0)
+            for actor in self.actors:
+                ray.kill(actor)
         if self._server is not None:
             self._server.close()
         self.actors = []
@@ -202,6 +291,10 @@ class RayPool(WorkerPool):
     def _arrivals(self, watched: bool = True) -> list[tuple[Any, Any]]:
         """Poll for results. All workers are polled, as one's failure can block the others."""
         self._membership.require_head()
+        if self.can_restart and (leaving := self._leaving()):
+            self._leave_at = self._leave_at or time.time() + _finishing_seconds(leaving.values())
+            if time.time() >= self._leave_at:
+                self._change = _notice(leaving)
         oldest = self._pending()
         ready, _ = ray.wait(list(oldest), timeout=_POLL_S)
         assert self._server is not None
@@ -218,28 +311,35 @@ class RayPool(WorkerPool):
                 self._timeout = 2 * (self._timeout or 0)  # in case it was only a slow disk
                 who = "the workers hang" if rank is None else f"{self._name(rank)} hangs"
                 raise WorkerDied(f"{who}: {symptom}")
-        except RunError as error:
-            self.broken = True
+            if self._change is not None:
+                raise self._change
+        except (RunError, InputError) as error:
+            self._has_failed = True
             raise self._cause(error) from None
-        except InputError:
-            self.broken = True
-            raise
         return []
 
     def _take(self, rank: int) -> Any:
+        """Return the result of this worker's oldest call, or raise its failure as one of ours."""
+        name = self._name(rank)
+        error: Exception
         try:
             return ray.get(self._queues[rank].popleft())
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, InputError | RunError):
-                raise error.cause from None
-            raise WorkerCrashed(f"{self._name(rank)} failed: {error}") from None
-        except ray.exceptions.RuntimeEnvSetupError as error:
-            raise RunError(f"{self._name(rank)} cannot get its code: {error}") from None
-        except ray.exceptions.RayError as error:
-            cause = " ".join(str(error).strip().splitlines()[-1].split()[:60])
-            raise WorkerDied(f"{self._name(rank)} died: {cause}") from None
+        except ray.exceptions.RayTaskError as failure:
+            is_ours = isinstance(failure.cause, InputError | RunError)
+            error = failure.cause if is_ours else WorkerCrashed(f"{name} failed: {failure}")
+        except ray.exceptions.RuntimeEnvSetupError as failure:
+            error = RunError(f"{name} cannot get its code: {failure}")
+        except ray.exceptions.RayError as failure:
+            cause = " ".join(str(failure).strip().splitlines()[-1].split()[:60])
+            error = WorkerDied(f"{name} died: {cause}")
+        # A GPU that cannot be used at the start is a mistake, and later a fault.
+        if is_device_fault(error) and not (isinstance(error, InputError) and self._launches == 1):
+            self._suspect = rank if self._suspect is None else self._suspect
+            raise WorkerCrashed(f"{name}: {error}")
+        raise error
 
-    def _cause(self, error: RunError) -> RunError:
+    def _cause(self, error: Exception) -> Exception:
+        """Return what lies behind a lost worker: another's failure, or a node's notice."""
         if type(error) is WorkerLost:
             oldest = self._pending()
             for ticket in ray.wait(list(oldest), num_returns=len(oldest), timeout=_CAUSE_S)[0]:
@@ -247,7 +347,41 @@ class RayPool(WorkerPool):
                     self._take(oldest[ticket])
                 except RunError as other:
                     error = other if type(other) is not WorkerLost else error
+        if self.can_restart and isinstance(error, WorkerLost):
+            self._membership.refresh()
+            if leaving := self._leaving():
+                return _notice(leaving)
         return error
+
+    def _leaving(self) -> dict[Node, float | None]:
+        """The nodes of the present workers that are about to end."""
+        assert self._server is not None
+        ours = {at: n for at, n in enumerate(self._placement.nodes) if at not in self.given_back}
+        known = self._membership.leaving
+        signalled = [ours[rank] for rank in list(self._server.service.leaving) if rank in ours]
+        self._signalled |= {node.id for node in signalled}
+        return dict.fromkeys(signalled) | {n: known[n.id] for n in ours.values() if n.id in known}
+
+    def _usable(self) -> list[Node]:
+        """A SIGTERM may have been meant for one worker, so its node serves if no other can."""
+        found = self._quarantine.usable()
+        others = [node for node in found if node.id not in self._signalled]
+        return others if any(map(self._room, others)) else found
+
+    def _room(self, node: Node) -> int:
+        emptied = replace(node, cpus=node.all_cpus, gpus=node.all_gpus)
+        return room(emptied, self._request.gpus, self._request.threads or 1)
+
+    def _ask_for(self, workers: int) -> None:
+        """Have the autoscaler replace so many. What it brings is held until they can take work."""
+        if workers and self._demand is None:
+            self._demand = autoscaler.exists() and autoscaler.demand(
+                replace(self._request, workers=workers)
+            )
+        elif not workers:
+            if self._demand:
+                remove_placement_group(self._demand)
+            self._demand = None
 
     def _name(self, rank: int) -> str:
         return f"worker {rank} on {self._placement.nodes[rank].host}"
@@ -255,3 +389,20 @@ class RayPool(WorkerPool):
 
 class WorkerDied(WorkerLost):
     """A worker died or hangs. A plain `WorkerLost` may be just a broken link to that worker."""
+
+
+def _notice(leaving: Collection[Node]) -> WorkersChange:
+    return WorkersChange(
+        f"the node {_names(leaving)} is being taken away; the run goes on without it"
+    )
+
+
+def _names(some_nodes: Collection[Node]) -> str:
+    return some(f"{node.host} ({node.id[:8]})" for node in some_nodes)
+
+
+def _finishing_seconds(ends: Collection[float | None]) -> float:
+    now = time.time()
+    return min(
+        _FINISHING_S if at is None else min((at - now) / 2, _MOST_FINISHING_S) for at in ends
+    )

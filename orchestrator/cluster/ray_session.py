@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 import ray
 
 from orchestrator.base.settings import Resources
-from orchestrator.cluster.elastic_pool import ElasticPool
 from orchestrator.cluster.embedded import embedded_ray
 from orchestrator.cluster.imports import importing_in_background
 from orchestrator.cluster.joining import joined_ray
 from orchestrator.cluster.membership import Membership
+from orchestrator.cluster.ray_pool import RayPool
 
 
 @contextmanager
@@ -23,12 +23,12 @@ def on_ray(address: str | None, cpus: int) -> Iterator[None]:
 
 
 @contextmanager
-def ray_pool(resources: Resources, cpus: int, say: Callable[[str], None]) -> Iterator[ElasticPool]:
+def ray_pool(resources: Resources, cpus: int, say: Callable[[str], None]) -> Iterator[RayPool]:
     membership = Membership()
     with membership.guarding(), ExitStack() as stack:
         with importing_in_background():
             stack.enter_context(on_ray(resources.address, cpus))
             stack.enter_context(membership.polling())
-            pool = ElasticPool(resources, say, membership)
+            pool = RayPool(resources, say, membership)
             stack.callback(pool.close)
         yield pool

@@ -42,7 +42,7 @@ Journal.commit = commit_and_step
 # Each set of workers meets one event, at its first commit, and is held until it is replaced. So no
 # two events share a restart, and work is left for the last, however fast the machine is.
 LEAVING_AND_JOINING = """
-from orchestrator.cluster.elastic_pool import ElasticPool
+from orchestrator.cluster.ray_pool import RayPool
 
 def until(is_seen):
     while not is_seen():
@@ -63,7 +63,7 @@ def terminate(cluster):
             process.terminate()
     until(lambda: bed.second.node_id in cluster.leaving)
 
-events, launch = [drain, join, terminate], ElasticPool._launch
+events, launch = [drain, join, terminate], RayPool._launch
 
 def launch_and_plan(pool, placement):
     def step():
@@ -75,7 +75,7 @@ def launch_and_plan(pool, placement):
     if events:
         steps[len(commits) + 1] = step
 
-ElasticPool._launch = launch_and_plan
+RayPool._launch = launch_and_plan
 with two_nodes() as bed:
     print(json.dumps(run(bed)))
 """
