@@ -1,10 +1,10 @@
 """Asking a Ray cluster what it has, and waiting for it to have room."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.util.placement_group import remove_placement_group
@@ -23,7 +23,7 @@ from orchestrator.cluster.placement import (
     shortage,
 )
 from orchestrator.cluster.ray_compat import draining_nodes, free_resources
-from workers.errors import InputError
+from workers.errors import InputError, RunError
 
 WAIT_S = 20
 AUTOSCALING_WAIT_S = 1800
@@ -31,6 +31,8 @@ _SETTLE_S = 15  # for Ray to take back what ended actors held
 _FREED_S = 3
 _POLL_S = 0.2
 _REMIND_S = 15
+_FETCH_S = 0.1  # for a result that is ready
+Key = TypeVar("Key")
 
 
 def list_nodes() -> list[Node]:
@@ -57,6 +59,25 @@ def list_nodes() -> list[Node]:
 
 def on_node(node: Node) -> Any:
     return NodeAffinitySchedulingStrategy(node.id, soft=False)
+
+
+def answers(calls: Mapping[Key, Any], timeout: float) -> dict[Key, Any]:
+    """Wait for calls that run on several nodes at once, of which any may fail or hang.
+
+    Args:
+        calls: Ray's reference for each call.
+        timeout: The seconds to wait for all of them together.
+
+    Returns each call's result, or the exception that stands for it.
+    """
+    ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout)
+    found = {}
+    for key, call in calls.items():
+        try:
+            found[key] = ray.get(call, timeout=_FETCH_S)
+        except (ray.exceptions.RayError, RunError) as error:
+            found[key] = error
+    return found
 
 
 def request_for(resources: Resources) -> ResourceRequest:
@@ -138,15 +159,9 @@ def _answering(nodes: list[Node], timeout: float) -> list[Node]:
     """Ray takes a minute to give up on a frozen node, and would place actors on it meanwhile."""
     probe = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
     others = [node for node in nodes if not node.is_drivers]
-    tickets = {probe.options(scheduling_strategy=on_node(n)).remote(): n for n in others}
-    found = [node for node in nodes if node.is_drivers]
-    for ticket in ray.wait(list(tickets), num_returns=len(tickets), timeout=timeout)[0]:
-        try:
-            ray.get(ticket)
-        except ray.exceptions.RayError:
-            continue
-        found.append(tickets[ticket])
-    return found
+    calls = {node: probe.options(scheduling_strategy=on_node(node)).remote() for node in others}
+    found = answers(calls, timeout)
+    return [node for node in nodes if not isinstance(found.get(node), Exception)]
 
 
 def _can_grow(nodes: list[Node], request: ResourceRequest) -> bool:

@@ -1,18 +1,17 @@
 """Running `Checkup` on every node of a Ray cluster, for `shardline doctor`."""
 
-from collections.abc import Callable
-from contextlib import closing
-from typing import Any, Concatenate
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from typing import Any
 
 import ray
 
 from orchestrator.base.settings import Resources
 from orchestrator.cluster import nodes
 from orchestrator.cluster.checkup import Checkup
+from orchestrator.cluster.placement import Node
 from orchestrator.cluster.ray_session import on_ray
-from orchestrator.cluster.remote import Ticket
-from workers.errors import RunError
-from workers.runtime.call import Args, Result
+from workers.runtime.call import Call, Result
 from workers.storage.credentials import Credentials, scheme_of
 from workers.storage.file_server import FileServer
 from workers.storage.job_files import JobFiles
@@ -21,101 +20,86 @@ _ANSWER_S = 120
 
 
 def examine_cluster(resources: Resources, url: str | None) -> list[dict[str, Any]]:
-    """The actors reserve nothing, so this works beside a running job."""
-    timeout = resources.wait or _ANSWER_S
-    with on_ray(resources.address, 0):
+    """Return a report for each node. With a `url`, each also tries to write to that bucket."""
+    files = JobFiles(bucket_schemes=set() if url is None else {scheme_of(url)})
+    with on_ray(resources.address, 0), ExitStack() as stack:
+        cluster = stack.enter_context(closing(_EveryNode(resources.wait or _ANSWER_S)))
+        server = stack.enter_context(
+            closing(FileServer(ray.util.get_node_ip_address(), files=files))
+        )
+        reports = cluster.reports
+        examine = Call(Checkup.examine, resources.scratch_dir)
+        for node, found in cluster.run("it", dict.fromkeys(reports, examine)).items():
+            reports[node] |= found
+        healthy = [node for node, report in reports.items() if not report["errors"]]
+        for node in healthy:  # one at a time, as they share the driver's link
+            download = {node: Call(Checkup.from_driver, server.address)}
+            speeds = cluster.run("its link to the driver", download)
+            reports[node]["from_driver_bytes_per_s"] = speeds.get(node)
+        if len(healthy) > 1:
+            _measure_links(cluster, healthy)
+        if url is not None:
+            credentials = Credentials.here(files.bucket_schemes)
+            write = Call(Checkup.try_bucket, url, credentials, server.address)
+            cluster.check("bucket", "its use of the bucket", dict.fromkeys(healthy, write))
+        return list(reports.values())
+
+
+class _EveryNode:
+    """A `Checkup` on each node. Its actors reserve nothing, so it works beside a running job."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         found = sorted(nodes.list_nodes(), key=lambda node: (not node.is_drivers, node.host))
         sees_gpus = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
         actor = ray.remote(num_cpus=0, runtime_env=sees_gpus)(Checkup)
-        actors = [actor.options(scheduling_strategy=nodes.on_node(n)).remote(n.host) for n in found]
-        try:
-            reports: list[dict[str, Any]] = [{"host": node.host, "errors": []} for node in found]
-            tickets = [_submit(each, Checkup.examine, resources.scratch_dir) for each in actors]
-            ray.wait([each.handle for each in tickets], num_returns=len(tickets), timeout=timeout)
-            for node, report, ticket in zip(found, reports, tickets, strict=True):
-                report |= _answer(ticket, report, "it", 0) or {}
-                report |= {"node": node.id[:8], "ray_gpus": node.all_gpus}
-            healthy = [(a, r) for a, r in zip(actors, reports, strict=True) if not r["errors"]]
-            _measure_links(healthy, timeout)
-            if url is not None:
-                _try_bucket(healthy, url, timeout)
-            return reports
-        finally:
-            for each in actors:
-                ray.kill(each)
+        self._actors = {
+            n: actor.options(scheduling_strategy=nodes.on_node(n)).remote(n.host) for n in found
+        }
+        self.reports: dict[Node, dict[str, Any]] = {
+            n: {"host": n.host, "errors": [], "node": n.id[:8], "ray_gpus": n.all_gpus}
+            for n in found
+        }
+
+    def run(self, what: str, calls: Mapping[Node, Call[Checkup, Result]]) -> dict[Node, Result]:
+        """Make the calls at once. A node that fails has no result, and an error about `what`."""
+        started = {n: getattr(self._actors[n], c.name).remote(*c.args) for n, c in calls.items()}
+        results = {}
+        for node, answer in nodes.answers(started, self._timeout).items():
+            errors = self.reports[node]["errors"]
+            if isinstance(answer, ray.exceptions.GetTimeoutError):
+                errors.append(f"{what} does not answer")
+            elif isinstance(answer, Exception):
+                errors.append(f"{what} fails: {str(answer).strip().splitlines()[-1]}")
+            else:
+                results[node] = answer
+        return results
+
+    def check(self, key: str, what: str, calls: Mapping[Node, Call[Checkup, str | None]]) -> None:
+        """Make calls that return an obstacle or None, and note under `key` if `what` works."""
+        obstacles = self.run(what, calls)
+        for node in calls:
+            if obstacle := obstacles.get(node):
+                self.reports[node]["errors"].append(f"{what} fails: {obstacle}")
+            self.reports[node][key] = "works" if node in obstacles and not obstacle else "fails"
+
+    def close(self) -> None:
+        for actor in self._actors.values():
+            ray.kill(actor)
 
 
-def _measure_links(healthy: list[tuple[Any, dict[str, Any]]], timeout: float) -> None:
-    with closing(FileServer(ray.util.get_node_ip_address())) as server:
-        for actor, report in healthy:
-            ticket = _submit(actor, Checkup.from_driver, server.address)
-            speed = _answer(ticket, report, "its link to the driver", timeout)
-            report["from_driver_bytes_per_s"] = speed
-    if len(healthy) < 2:
+def _measure_links(cluster: _EveryNode, healthy: list[Node]) -> None:
+    """Time a ring of the nodes, and try NCCL among those that have GPUs."""
+    reports = cluster.reports
+    store = cluster.run("its store", {healthy[0]: Call(Checkup.open_rendezvous)}).get(healthy[0])
+    if store is None:
         return
-    first, report = healthy[0]
-    rendezvous = _answer(_submit(first, Checkup.open_rendezvous), report, "its store", timeout)
-    if rendezvous is None:
-        return
-    tickets = [
-        _submit(actor, Checkup.from_neighbour, rank, len(healthy), rendezvous)
-        for rank, (actor, _) in enumerate(healthy)
-    ]
-    ray.wait([each.handle for each in tickets], num_returns=len(tickets), timeout=timeout)
-    for ticket, (_, report) in zip(tickets, healthy, strict=True):
-        report["from_neighbour_bytes_per_s"] = _answer(ticket, report, "its link to the others", 0)
-    with_gpus = [(actor, report) for actor, report in healthy if report["devices"] != ["cpu"]]
-    tickets_of_nccl = [
-        _submit(actor, Checkup.try_nccl, rank, len(with_gpus), rendezvous)
-        for rank, (actor, _) in enumerate(with_gpus if len(with_gpus) > 1 else ())
-    ]
-    _note(with_gpus, tickets_of_nccl, "nccl", "NCCL between the nodes", timeout)
-
-
-def _try_bucket(healthy: list[tuple[Any, dict[str, Any]]], url: str, timeout: float) -> None:
-    files = JobFiles(bucket_schemes={scheme_of(url)})
-    credentials = Credentials.here(files.bucket_schemes)
-    with closing(FileServer(ray.util.get_node_ip_address(), files=files)) as server:
-        tickets = [
-            _submit(actor, Checkup.try_bucket, url, credentials, server.address)
-            for actor, _ in healthy
-        ]
-        _note(healthy, tickets, "bucket", "its use of the bucket", timeout)
-
-
-def _note(
-    asked: list[tuple[Any, dict[str, Any]]],
-    tickets: list[Ticket[str | None]],
-    key: str,
-    what: str,
-    timeout: float,
-) -> None:
-    """Each answer is an obstacle, or None."""
-    ray.wait([each.handle for each in tickets], num_returns=len(tickets), timeout=timeout)
-    for ticket, (_, report) in zip(tickets, asked, strict=False):
-        before = len(report["errors"])
-        if obstacle := _answer(ticket, report, what, 0):
-            report["errors"].append(f"{what} fails: {obstacle}")
-        report[key] = "works" if len(report["errors"]) == before else "fails"
-
-
-def _submit(
-    actor: Any,
-    method: Callable[Concatenate[Checkup, Args], Result],
-    *args: Args.args,
-    **kwargs: Args.kwargs,
-) -> Ticket[Result]:
-    return Ticket(getattr(actor, method.__name__).remote(*args, **kwargs))
-
-
-def _answer(
-    ticket: Ticket[Result], report: dict[str, Any], what: str, timeout: float
-) -> Result | None:
-    """A failure is added to the node's `report`, and gives None."""
-    try:
-        return ray.get(ticket.handle, timeout=max(timeout, 0.1))
-    except ray.exceptions.GetTimeoutError:
-        report["errors"].append(f"{what} does not answer")
-    except (ray.exceptions.RayError, RunError) as error:
-        report["errors"].append(f"{what} fails: {str(error).strip().splitlines()[-1]}")
-    return None
+    ring = {
+        n: Call(Checkup.from_neighbour, at, len(healthy), store) for at, n in enumerate(healthy)
+    }
+    speeds = cluster.run("its link to the others", ring)
+    for node in healthy:
+        reports[node]["from_neighbour_bytes_per_s"] = speeds.get(node)
+    if len(gpus := [node for node in healthy if reports[node]["devices"] != ["cpu"]]) > 1:
+        probes = {n: Call(Checkup.try_nccl, at, len(gpus), store) for at, n in enumerate(gpus)}
+        cluster.check("nccl", "NCCL between the nodes", probes)
