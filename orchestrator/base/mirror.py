@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from workers.errors import InputError, size
+from workers.runtime.scratch import Scratch
 from workers.storage.bucket import BucketFolder, BucketObject
 
 _REQUESTS = 8
@@ -16,8 +17,9 @@ _PIECE_BYTES = 64 << 20
 
 def new_mirror() -> Path:
     """A private folder, which lasts as long as this process."""
-    folder = Path(tempfile.mkdtemp(prefix="shardline-bucket-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    scratch = Scratch()
+    atexit.register(scratch.remove)
+    (folder := scratch.folder / "bucket").mkdir()
     return folder
 
 

@@ -10,8 +10,9 @@ from orchestrator.base.settings import Resources
 from orchestrator.cluster.pool import InProcessPool, WorkerPool
 from workers.errors import InputError
 from workers.runtime.gpus import machine_has_gpus, usable_gpus, why_gpus_are_idle
-from workers.runtime.memory import usable_cores
+from workers.runtime.memory import total_host_bytes, usable_cores
 
+_LEAST_WORKER_BYTES = 512 << 20  # a process that has imported torch, transformers and Ray
 _make_pool: ContextVar[Callable[[], InProcessPool] | None] = ContextVar("make_pool", default=None)
 
 
@@ -53,10 +54,18 @@ def open_pool(
 
 def _for_this_machine(resources: Resources) -> Resources:
     """With the number of its workers, unless it needs the GPUs of the caller's own cluster."""
+    ray = sys.modules.get("ray")
+    has_joined = ray is not None and ray.is_initialized()
+    most = max(1, total_host_bytes() // _LEAST_WORKER_BYTES)
+    if not has_joined and (resources.workers or 0) > most:
+        raise InputError(
+            f"--workers {resources.workers} is more than this machine's memory can start, which is "
+            f"at most {most}; give fewer, or --address for a cluster"
+        )
     counts_gpus = resources.device == "auto" and not resources.workers and machine_has_gpus()
     gpus = usable_gpus() if counts_gpus or resources.device == "cuda" else 0
     if resources.device == "cuda" and not gpus:
-        if (ray := sys.modules.get("ray")) is not None and ray.is_initialized():
+        if ray is not None and has_joined:
             return resources.model_copy(update={"address": ray.get_runtime_context().gcs_address})
         reason = why_gpus_are_idle() or "give --address for a cluster that has or can add some"
         raise InputError(f"--device cuda was given, and this machine has no usable GPU: {reason}")

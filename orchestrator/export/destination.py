@@ -1,6 +1,6 @@
 """The output folder. Work happens in `OUT.partial`, which takes the name once it is whole.
 
-All that is deleted at the output is deleted here, and only if `ownership` says that it is ours.
+Nothing is deleted at the output unless `ownership` says that it is ours.
 """
 
 import itertools
@@ -53,13 +53,14 @@ class Destination(Output):
         self._temporary = self.state / "scratch"
         self.scratch = self._temporary / uuid.uuid4().hex
         self._inbox: Path | None = None
+        self._inputs = list(inputs)
         self._source: Path | None = None
         self._replaced: Path | None = None  # where the earlier `out` goes
         self._announced: set[str] = set()  # of the files that are kept there
         self._is_whole = False
         self._claim = ExitStack()
         try:
-            obstacles.refuse_inputs_in([self.out, self.partial], inputs)
+            obstacles.refuse_inputs_in([self.out, self.partial], self._inputs)
             obstacles.refuse_mounts(self.out, self.partial)
             self._refuse_scratch(scratch_dir)
             self._refuse_if_taken()
@@ -187,26 +188,19 @@ class Destination(Output):
             with ExitStack() as undo:
                 if self.out.exists() and not _is_empty(self.out):
                     self._replaced = self._replaced or self._unused_name("old")
+                    ownership.note_replaced(self.partial, self.out, self._replaced.name)
                     undo.callback(self.out.replace(self._replaced).replace, self.out)
                 publish(self.partial, self.out)
                 undo.pop_all()
         except (InputError, OSError) as error:
             raise RunError(f"{error}. The finished export is in {self.partial}") from None
         self._claim.close()
-        ownership.delete(self.out, filter(ownership.is_state, ownership.contents(self.out)))
-        self._remove_replaced()
+        ownership.finish_replacing(self.out, self._source, self._inputs)
+        if self._replaced is not None:
+            self._announce_kept(ownership.contents(self._replaced).keys())
 
     def _still_needed(self, nbytes: int) -> int:
         return nbytes - _bytes_of(self.partial.glob("model-*.safetensors"))
-
-    def _remove_replaced(self) -> None:
-        if self._replaced is None or not self._replaced.exists():
-            return
-        own = ownership.export_files(self._replaced, self._source, reads_shards=True)
-        ownership.delete(self._replaced, own)
-        self._announce_kept(ownership.contents(self._replaced).keys())
-        with suppress(OSError):
-            self._replaced.rmdir()
 
     def _announce_kept(self, names: Iterable[str]) -> None:
         if unannounced := sorted(set(names) - self._announced):

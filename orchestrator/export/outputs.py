@@ -12,21 +12,34 @@ from orchestrator.export import bucket_publishing
 from orchestrator.export.bucket_output import BucketOutput
 from orchestrator.export.destination import Destination
 from orchestrator.export.output import Output
-from orchestrator.export.ownership import read_report
+from orchestrator.export.ownership import finish_replacing, read_report
 from workers.errors import refusing
 
 
 def output_for(job: Job, inputs: list[Any], progress: Progress) -> Output:
     """Refuse one that holds the job's data, or any of the other `inputs`."""
-    data = [each for each in (job.data, job.eval_data) if each is not None]
-    named = [each for each in inputs if isinstance(each, str | Path)]
     if isinstance(job.out, BucketUrl):
-        named += [source.data for each in data for source in sources_of(each)]
+        named = [each for each in inputs if isinstance(each, str | Path)]
+        named += [source.data for each in _data(job) for source in sources_of(each)]
         return BucketOutput(job.out, job.overwrite, filter(None, map(bucket_url, named)), progress)
-    paths = [Path(os.path.expanduser(each)) for each in named]
-    paths += [path for each in data for path in local_paths(each)]
-    existing = [path for path in paths if os.path.exists(path)]  # a recipe may be text
-    return Destination(job.out, job.overwrite, existing, job.scratch_dir, progress.notice)
+    paths = _local_inputs(job, inputs)
+    return Destination(job.out, job.overwrite, paths, job.scratch_dir, progress.notice)
+
+
+def remove_leftovers(job: Job, source: Path, inputs: list[Any]) -> None:
+    """Finish cleaning up for a run that was killed just after its export took its name."""
+    if isinstance(job.out, Path):
+        finish_replacing(Path(os.path.realpath(job.out)), source, _local_inputs(job, inputs))
+
+
+def _data(job: Job) -> list[Any]:
+    return [each for each in (job.data, job.eval_data) if each is not None]
+
+
+def _local_inputs(job: Job, inputs: list[Any]) -> list[Path]:
+    paths = [Path(os.path.expanduser(each)) for each in inputs if isinstance(each, str | Path)]
+    paths += [path for each in _data(job) for path in local_paths(each)]
+    return [path for path in paths if os.path.exists(path)]  # a recipe may be text
 
 
 def finished_report(out: Path | BucketUrl) -> dict[str, Any]:

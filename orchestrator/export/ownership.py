@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from workers.storage.durable import checksum, stamp_of
+from workers.storage.store import DISK
 
 STATE = ".shardline"
 REPORT = "shardline-report.json"
@@ -23,12 +24,13 @@ LOG = "shardline.log"
 # Beside the shards, every export has these, which are no copies of the source's.
 GENERATED = ("config.json", "model.safetensors.index.json", "recipe.yaml", PAGE, REPORT)
 _STATE_FILES = re.compile(
-    r"\.shardline(/(lock|journal\.(jsonl|tmp)|written\.jsonl"
+    r"\.shardline(/(lock|journal\.(jsonl|tmp)|written\.jsonl|replaced\.json(\.\w+\.tmp)?"
     r"|\.(filelock-|fuse_hidden|nfs)[\w-]+"  # what a lock leaves on a network or FUSE mount
     r"|(activations|guidance)(/((activations|guidance)-[-\d]+|index\.(tmp|json(\.\w+\.tmp)?)))?"
     r"|scratch(/[0-9a-f]{32}(/.*)?)?))?",
     re.DOTALL,
 )
+_REPLACED = f"{STATE}/replaced.json"
 _PIECE_BYTES = 8 << 20
 
 
@@ -132,6 +134,52 @@ def export_files(folder: Path, source: Path | None, reads_shards: bool) -> set[s
     names = [name for name, is_plain in contents(folder).items() if is_plain]
     with ThreadPoolExecutor(4) as pool:
         return {name for name, own in zip(names, pool.map(is_own, names), strict=True) if own}
+
+
+def note_replaced(partial: Path, out: Path, name: str) -> None:
+    """Record in the new export's state that `out` is about to be moved aside as `name`.
+
+    If the run is killed before it has deleted the old export, the next run then knows that folder
+    from a user's own copy.
+    """
+    noted = _replaced_exports(out) | _replaced_exports(partial) | {name: _report_checksum(out)}
+    note = partial / _REPLACED
+    DISK.put(note, [json.dumps(noted).encode()], replaces=DISK.stat(note))
+
+
+def finish_replacing(out: Path, source: Path | None, inputs: Iterable[Path]) -> None:
+    """Delete the exports that `out` has replaced, and then what is left of its run's state.
+
+    Args:
+        out: A finished export.
+        source: The model's folder, by which the first release's side files are recognised.
+        inputs: The job's other inputs. An old export that holds an input is kept.
+    """
+    used = [Path(os.path.realpath(each)) for each in (source, *inputs) if each is not None]
+    for name, report_checksum in _replaced_exports(out).items():
+        if not re.fullmatch(rf"{re.escape(out.name)}\.old-\d+", name):
+            continue  # `out` is a copy, or has been renamed
+        old = out.with_name(name)
+        if old.is_symlink() or any(each.is_relative_to(old) for each in used):
+            continue
+        if _report_checksum(old) == report_checksum:
+            own = export_files(old, source, reads_shards=True)
+            delete(old, sorted(own, key=REPORT.__eq__))  # the report, which lists the others, last
+        with suppress(OSError):
+            old.rmdir()
+    delete(out, filter(is_state, contents(out)))
+
+
+def _replaced_exports(folder: Path) -> dict[str, str | None]:
+    """The checksum of each one's report, by its folder's name."""
+    note = folder / _REPLACED
+    with suppress(OSError, ValueError, TypeError):  # without the note, they are only kept
+        return dict(json.loads(note.read_bytes()))
+    return {}
+
+
+def _report_checksum(folder: Path) -> str | None:
+    return checksum(folder / REPORT) if (folder / REPORT).is_file() else None
 
 
 def _children(path: Path) -> list[Path]:

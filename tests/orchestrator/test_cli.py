@@ -197,6 +197,16 @@ def test_a_number_past_its_limit_is_refused(shardline, flag):
     assert status == 2 and f"{flag.replace('-', '_')}: input should be less than" in message
 
 
+def test_more_workers_than_this_machine_can_hold_are_refused(
+    shardline, tiny, tmp_path, monkeypatch
+):
+    monkeypatch.delitem(sys.modules, "ray", raising=False)  # or it asks the other tests' cluster
+    monkeypatch.setattr("orchestrator.cluster.launch.total_host_bytes", lambda: 1 << 30)
+    flags = ("--out", tmp_path / "out", "--method", "rtn", "--group-size", 32, "--workers", 3)
+    status, _, message = shardline("quantize", tiny(), *flags)
+    assert status == 2 and "at most 2" in message
+
+
 def test_the_gate_exits_with_1(shardline, tiny, rows_file, tmp_path):
     job = ("--out", tmp_path / "out", "--recipe", "fp8-dynamic", "--eval-data", rows_file)
     status, _, said = shardline("quantize", tiny(), *job, "--max-kl", 0)

@@ -1,4 +1,4 @@
-"""A worker's own folder, and the removal of those that killed workers left."""
+"""A process's temporary folder, and the removal of those that killed processes left."""
 
 import fcntl
 import os
@@ -13,9 +13,14 @@ _PREFIX = "shardline-worker-"
 
 
 class Scratch:
-    """The folder is locked while its worker lives, so an unlocked one is abandoned."""
+    """The folder is locked while its process lives, so an unlocked one is abandoned.
 
-    def __init__(self, parent: Path) -> None:
+    Making one removes the abandoned ones in `parent`, which is by default the system's temporary
+    folder. As a context, it gives the folder and then removes it.
+    """
+
+    def __init__(self, parent: Path | None = None) -> None:
+        parent = parent or Path(tempfile.gettempdir())
         try:
             parent.mkdir(parents=True, exist_ok=True)
             _sweep(parent)
@@ -30,6 +35,12 @@ class Scratch:
     def remove(self) -> None:
         self._lock.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __enter__(self) -> Path:
+        return self.folder
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
 
 
 def _lock_name() -> str:

@@ -2,8 +2,6 @@
 
 import mmap
 import os
-import shutil
-import tempfile
 import weakref
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ import torch
 from torch import Tensor
 
 from workers.runtime.pinning import PAGE, Pinner, aligned, host_slab
+from workers.runtime.scratch import Scratch
 from workers.runtime.tensor_info import TensorInfo
 
 SLAB_BYTES = 256 << 20
@@ -135,10 +134,9 @@ class DiskArena(Arena):
 
     def _new_slab(self, nbytes: int) -> Slab:
         if self.folder is None:
-            if self._parent is not None:
-                self._parent.mkdir(parents=True, exist_ok=True)
-            self.folder = Path(tempfile.mkdtemp(prefix="shardline-offload-", dir=self._parent))
-            weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+            scratch = Scratch(self._parent)
+            self.folder = scratch.folder
+            weakref.finalize(self, scratch.remove)
         descriptor = os.open(self.folder / f"slab-{len(self.slabs)}", os.O_RDWR | os.O_CREAT, 0o600)
         weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, aligned(nbytes, PAGE))

@@ -6,19 +6,23 @@ import json
 import os
 import random
 import shutil
+import signal
 import stat
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
 import orchestrator
-from orchestrator import InputError, RunError, ShardedModel, quantize, verify
+from orchestrator import InputError, RunError, ShardedModel, evaluate, quantize, verify
+from orchestrator.export import ownership
 from orchestrator.export.destination import Destination
 from orchestrator.export.ownership import mount_points
 from orchestrator.run.exporting import Exporter
 from orchestrator.run.journal import Journal
 from orchestrator.run.run import Run
+from orchestrator.schedules.comparison import Comparison
 from workers.steps.writer import BlockWriter
 
 RELEASED = Path(__file__).parents[2] / "released"
@@ -159,6 +163,54 @@ def test_an_export_is_replaced_without_a_trace(made, tmp_path, released):
     (out / "shardline-report.json").touch()  # as it was written last, which git does not keep
     assert quantize(model, out, overwrite=True, scheme="W8A16", **PLAIN)["notices"] == []
     assert os.listdir(tmp_path) == ["out"]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("deletions", [0, 2])
+def test_the_next_run_removes_an_old_export_that_a_killed_one_left(
+    made, tmp_path, monkeypatch, overwrite, deletions
+):
+    out = shutil.copytree(made / "export", tmp_path / "out")
+    mine = tree(shutil.copytree(made / "export", tmp_path / "out.old-1"))
+    job = {"scheme": "W8A16", **PLAIN}
+    delete = ownership.delete
+
+    def interrupted(folder, names):
+        if folder.name == "out.old-2":
+            delete(folder, list(names)[:deletions])
+            raise KeyboardInterrupt
+        delete(folder, names)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ownership, "delete", interrupted)
+        quantize(made / "model", out, overwrite=True, **job)
+    assert (tmp_path / "out.old-2").exists()
+    quantize(made / "model", out, overwrite=overwrite, **job)
+    assert sorted(os.listdir(tmp_path)) == ["out", "out.old-1"]
+    assert tree(tmp_path / "out.old-1") == mine and not (out / ".shardline").exists()
+
+
+@pytest.mark.parametrize("other", [{"serve_on": "a100"}, {"serve_tp": 2}, {"serve_on": None}])
+def test_a_retry_never_returns_the_serve_line_of_other_gpus(made, tmp_path, other):
+    job = {"serve_on": "h100", **PLAIN}
+    report = quantize(made / "model", tmp_path / "out", **job)
+    assert quantize(made / "model", tmp_path / "out", **job)["serving"] == report["serving"]
+    with pytest.raises(InputError, match="with a different --serve"):
+        quantize(made / "model", tmp_path / "out", **job | other)
+
+
+def test_an_evaluation_removes_the_spills_of_a_killed_one(made, rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    if (child := os.fork()) == 0:
+        monkeypatch.setattr(Comparison, "run", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        try:
+            evaluate(made / "model", made / "export", rows, threads=1, quiet=True)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert list(tmp_path.glob("shardline*"))
+    evaluate(made / "model", made / "export", rows, threads=1, quiet=True)
+    assert not list(tmp_path.glob("shardline*"))
 
 
 def test_a_volume_in_the_output_is_moved_and_an_input_behind_one_is_refused(made, tmp_path, mount):
