@@ -9,15 +9,13 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-import yaml
-
 from orchestrator.base.secrets import clean_document, clean_settings
 from orchestrator.export.ownership import PAGE, REPORT, read_report
 from orchestrator.planning.file_kinds import CARD, SETTINGS, is_kind
 from orchestrator.planning.side_files import SideFiles, require_no_secret, sort_side_files
 from orchestrator.planning.source import ModelSource
-from orchestrator.recipe.files import parse_recipe_text
-from orchestrator.recipe.history import RECIPE, understood
+from orchestrator.recipe import load_recipe
+from orchestrator.recipe.history import NOT_UNDERSTOOD, RECIPE, read_history
 from orchestrator.report.card import render_card
 from orchestrator.report.page import render_page
 from workers.errors import InputError, some
@@ -64,11 +62,15 @@ def public_copy(export: ModelSource, repo: str, include: Collection[str] = ()) -
     store = export.store()
     public = public_report(report)
     rewritten = dict(side.texts)
-    for name in (INDEX, RECIPE):
-        if store.stat(export.folder / name) is not None:
-            rewritten[name] = store.read_all(export.folder / name)
-    if RECIPE in rewritten:
-        rewritten[RECIPE] = _public_recipe(rewritten[RECIPE])
+    if store.stat(export.folder / INDEX) is not None:
+        rewritten[INDEX] = store.read_all(export.folder / INDEX)
+    notices = side.notices
+    recipes, is_complete = read_history(export.folder)
+    if not is_complete:  # earlier releases carried a source's file on, whatever it held
+        notices.append(NOT_UNDERSTOOD)
+    if recipes:
+        recipe = recipes[-1] | ({"earlier": recipes[:-1]} if recipes[:-1] else {})
+        rewritten[RECIPE] = load_recipe(recipe, {}).to_yaml().encode()
     if "card" in report and CARD in rewritten:
         is_edited = store.checksum(export.folder / CARD) != recorded[CARD]["sha256"]
         if not is_edited:
@@ -87,7 +89,7 @@ def public_copy(export: ModelSource, repo: str, include: Collection[str] = ()) -
         rewritten[PAGE] = render_page(public).encode()
     for name in rewritten.keys() & {INDEX, RECIPE, REPORT, PAGE}:
         require_no_secret(export, name, rewritten[name])
-    return PublicCopy(shards, copied, rewritten, side.notices)
+    return PublicCopy(shards, copied, rewritten, notices)
 
 
 def refuse_local_parts(side: SideFiles) -> None:
@@ -114,16 +116,6 @@ def _side_files(export: ModelSource, report: dict[str, Any], include: Collection
     side.copied.pop(".gitattributes", None)
     side.metadata = {}
     return side
-
-
-def _public_recipe(written: bytes) -> bytes:
-    """Earlier releases kept a source's `recipe.yaml` under `earlier`, whatever it held."""
-    recipe = parse_recipe_text(written.decode(errors="replace"), RECIPE)
-    if not isinstance(earlier := recipe.pop("earlier", None), list):
-        return written
-    if kept := [each for each in map(understood, earlier) if each is not None]:
-        recipe["earlier"] = kept
-    return yaml.safe_dump(recipe, sort_keys=False).encode()
 
 
 def public_report(report: dict[str, Any]) -> dict[str, Any]:

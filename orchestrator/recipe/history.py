@@ -10,6 +10,7 @@ from orchestrator.recipe.schema import Recipe
 from workers.errors import InputError
 
 RECIPE = "recipe.yaml"
+NOT_UNDERSTOOD = f"what is not understood as a recipe in the model's {RECIPE} is left out"
 _PRUNING = ("pruning", "sparsity", "pruning_targets", "pruning_ignore", "pruning_damping")
 _SMOOTHING = ("smoothing", "smoothing_strength", "smoothing_mappings", "smoothing_ignore")
 _EXPERTS = ("prune_experts", "expert_score")
@@ -21,12 +22,12 @@ def with_history(recipe: Recipe, source: Path) -> Recipe:
     An export's recipe may be run on a model that has not had its earlier steps. Pruning and
     smoothing are then done again in this run.
     """
-    history, is_complete = _history(source)
+    history, is_complete = read_history(source)
     values = recipe.model_dump()
     notes = recipe.notes
     if not is_complete:
-        notes += (f"what is not understood as a recipe in the source's {RECIPE} is left out",)
-    for entry in map(understood, recipe.earlier or ()):
+        notes += (NOT_UNDERSTOOD,)
+    for entry in map(_understood, recipe.earlier or ()):
         if entry in history:
             continue
         if entry is None or (steps := _repeatable(entry, Recipe.parse(values))) is None:
@@ -40,7 +41,7 @@ def with_history(recipe: Recipe, source: Path) -> Recipe:
     return whole.noting(notes, recipe.optional_ignores)
 
 
-def understood(entry: Any) -> dict[str, Any] | None:
+def _understood(entry: Any) -> dict[str, Any] | None:
     """Return the settings that Shardline reads from a written recipe, or None if it is no recipe.
 
     Only these are carried on. The text itself may be anything, such as a trainer's settings.
@@ -56,8 +57,8 @@ def understood(entry: Any) -> dict[str, Any] | None:
     return None if clean_settings(settings)[1] else settings
 
 
-def _history(source: Path) -> tuple[list[dict[str, Any]], bool]:
-    """The recipes that made the source, oldest first, and whether all of its file was such."""
+def read_history(source: Path) -> tuple[list[dict[str, Any]], bool]:
+    """Return the recipes that made a model, oldest first, and whether its file held only those."""
     if not (source / RECIPE).is_file():
         return [], True
     try:
@@ -65,7 +66,7 @@ def _history(source: Path) -> tuple[list[dict[str, Any]], bool]:
     except InputError:
         return [], False
     before = last.pop("earlier") if isinstance(last.get("earlier"), list) else []
-    entries = [understood(each) for each in (*before, last)]
+    entries = [_understood(each) for each in (*before, last)]
     return [each for each in entries if each is not None], None not in entries
 
 

@@ -13,6 +13,7 @@ from orchestrator.export.destination import REPORT, Destination
 from orchestrator.export.verify import verify
 from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.recipe.history import RECIPE
 from orchestrator.sharded.owners import Owners
 from workers.errors import InputError
 from workers.owner.changes import as_stored
@@ -49,6 +50,8 @@ def save(
         side = model_info.side_files = model_info.sort_files(
             include, outputs=[destination.out, folder]
         )
+        if (model_info.folder / RECIPE).exists():  # it no longer says how the weights were made
+            side.left_out.setdefault("other files", []).append(RECIPE)
         destination.require_space(sum(weights.info(key).nbytes for key in fixed) + side.nbytes)
         destination.begin_export(keep=set())
         inbox = destination.open_inbox()

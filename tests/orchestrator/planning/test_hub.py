@@ -280,7 +280,10 @@ def test_an_unlisted_models_side_files_reach_the_export(mirror, run):
         "own.tiktoken": "YQ== 0",
         "spiece.model": "pieces",
         "LICENSE": "terms",
+        "modules.json": '[{"path": ""}, {"path": "1_Pooling"}]',
+        "1_Pooling/config.json": "{}",
     }
+    (mirror.folder / "1_Pooling").mkdir()
     for name, text in (side_files | {"notes.txt": "nothing names this"}).items():
         (mirror.folder / name).write_text(text)
     out, report = run(NAME, data=[{"messages": [{"role": "user", "content": "3 4 5"}]}], samples=1)

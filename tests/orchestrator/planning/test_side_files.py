@@ -107,13 +107,13 @@ def test_a_buckets_large_files_are_chosen_and_checked_alike(run, source, bucket)
     assert (out / "README.source.md").read_text().endswith("Words.\n[hidden]")
 
 
-def test_a_sharded_model_is_saved_by_the_same_rules(source, tmp_path):
-    write(source, "train.json", TOKEN)
+def test_a_sharded_model_is_saved_by_the_same_rules(source, tmp_path, caplog):
+    write(source, "train.json recipe.yaml", TOKEN)
     write(source, "plot.png")
     add_settings(source / "config.json", use_auth_token=TOKEN)
     with ShardedModel.from_pretrained(source, workers=1) as model:
         model.save_pretrained(tmp_path / "out", include_files="*.png")
-    assert (tmp_path / "out/plot.png").exists()
+    assert (tmp_path / "out/plot.png").exists() and "train.json, recipe.yaml" in caplog.text
     assert TOKEN.encode() not in everything_in(tmp_path / "out")
 
 

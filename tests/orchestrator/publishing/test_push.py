@@ -61,6 +61,7 @@ def test_a_push_that_is_cut_off_ends_whole(hub, tiny, run, rows_file, tmp_path, 
     assert verify(copy)["notices"] == verify(out)["notices"]
     assert torch.equal(logits(load(copy)), logits(load(out)))
 
+    assert repo.files["recipe.yaml"] == (out / "recipe.yaml").read_bytes()
     assert "shardline.log" not in repo.files and (out / "shardline.log").exists()
     text = b"".join(v for k, v in repo.files.items() if not k.endswith(".safetensors")).decode()
     for private in (tmp_path.parent, socket.gethostname(), WRITER, "my export", "quantize("):
@@ -218,6 +219,15 @@ def test_what_an_earlier_release_copied_is_not_pushed(hub, tmp_path, request, ca
     everything = b"".join(hub.repos[NAME].files.values())
     assert b"PRIVATE" not in everything and token.encode() not in everything
     assert "train.json" in capfd.readouterr().err
+    verify(downloaded(hub, tmp_path / "copy"))
+
+
+def test_a_first_releases_export_is_pushed_without_what_was_put_in_it(hub, tmp_path, request):
+    out = shutil.copytree(request.config.rootpath / "tests/released/export", tmp_path / "out")
+    for name in ("recipe.yaml", "args.yaml", "valid.txt"):
+        (out / name).write_text("dataset: PRIVATE")
+    push(out, NAME, quiet=True)
+    assert b"PRIVATE" not in b"".join(hub.repos[NAME].files.values())
     verify(downloaded(hub, tmp_path / "copy"))
 
 
