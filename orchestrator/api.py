@@ -4,7 +4,6 @@ Each refuses what it can cheaply, and imports torch only after that: while its w
 """
 
 import logging
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,10 +22,11 @@ from orchestrator.base.settings import (
 )
 from orchestrator.cluster.launch import open_pool
 from orchestrator.data.rows import select_rows
-from orchestrator.export.outputs import finished_report, output_for
+from orchestrator.export.outputs import finished_report, output_for, remove_leftovers
 from orchestrator.planning.loaded import LoadedSource, is_loaded, open_source
 from orchestrator.recipe import Recipe, load_recipe
 from workers.errors import InputError, RunError
+from workers.runtime.scratch import Scratch
 
 if TYPE_CHECKING:
     from orchestrator.export.verify import Checksums
@@ -68,6 +68,7 @@ def quantize(
         with open_source(model, job, tokenizer, processor) as source:
             planned = plan_run(job, chosen, source, rows, eval_rows, recorded_day(finished))
             report = confirm(planned, finished, progress)
+            remove_leftovers(job, source.folder, [model, recipe])
         _push_if_asked(job, progress)
         return report
     destination = output_for(job, [model, recipe], progress)
@@ -141,7 +142,7 @@ def evaluate(
         ]
         for notice in (notice for source in sources for notice in source.notices):
             logging.getLogger("shardline").warning(notice)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
+        scratch = stack.enter_context(Scratch())
         pool = stack.enter_context(open_pool(settings, progress.say))
         from orchestrator.planning.model_info import ModelInfo
         from orchestrator.schedules.comparison import Comparison
@@ -151,7 +152,7 @@ def evaluate(
         samples = model_info.encode(rows, settings.seq_len)
         comparison = Comparison(model_info, samples)
         candidate = comparison.admit(sources[1])
-        pool.start(settings, Path(scratch))
+        pool.start(settings, scratch)
         for each in (model_info, candidate):
             progress.notice(*each.source.provide((), each.shards, settings.address is not None))
             pool.serve(each.listing())

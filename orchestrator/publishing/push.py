@@ -1,7 +1,6 @@
 """Pushing an export. The last commit makes it loadable, and a rerun sends only what is missing."""
 
 import shlex
-import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from hashlib import sha256
@@ -20,6 +19,7 @@ from orchestrator.publishing.public_copy import PublicCopy, public_copy, refuse_
 from orchestrator.publishing.repository import RemoteFile, Repository
 from orchestrator.recipe.history import RECIPE
 from workers.errors import InputError, RunError, size, some
+from workers.runtime.scratch import Scratch
 from workers.storage.bucket import BucketFolder
 
 # For one commit. The Hub advises under 100 files, and limits the commits in an hour.
@@ -146,9 +146,10 @@ class _Push:
         origin = self._export.repo
         if not isinstance(origin, BucketFolder):
             return self._repository.upload({name: self._export.folder / name for name in names})
-        with tempfile.TemporaryDirectory(prefix="shardline-push-") as folder:
-            download(origin.name, {name: origin.objects[name] for name in names}, Path(folder))
-            additions = self._repository.upload({name: Path(folder, name) for name in names})
+        with Scratch() as scratch:
+            folder = scratch / "export"
+            download(origin.name, {name: origin.objects[name] for name in names}, folder)
+            additions = self._repository.upload({name: folder / name for name in names})
             for each in additions:
                 if isinstance(each.path_or_fileobj, str):  # a small one goes with the commit
                     each.path_or_fileobj = Path(each.path_or_fileobj).read_bytes()

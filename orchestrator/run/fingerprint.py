@@ -93,12 +93,15 @@ class Fingerprint:
     @cached_property
     def record(self) -> dict[str, Any]:
         """As the journal keeps it."""
+        model_info = self.plan.model_info
+        has_code = bool(model_info.checkpoint.config.get("auto_map"))
         return {
             "model": self.source.quick,
             "data": self.samples and self.samples.digest(),
             "schedule": self.schedule,
             "storage": self.plan.storage,
             **({"seed": self.seed} if self.recipe.guided else {}),
+            **({"trust_remote_code": model_info.trust_remote_code} if has_code else {}),
             **self.recipe.model_dump(mode="json", exclude={"max_fallbacks", "earlier"}),
         }
 
@@ -123,6 +126,7 @@ class Fingerprint:
             return f"from a later version of Shardline, with the fix {some(sorted(unknown))}"
         now = _without_new_defaults(self.recipe, self.record, before)
         excused = {entry for fix in self.fixes_since(fixes, before) for entry in fix.alters}
+        excused |= {"trust_remote_code"} - before.keys()  # released runs did not record it
         model = self.source.difference(source, before.get("model"))
         differing = [model] if model and "model" not in excused else []
         differing += [

@@ -68,12 +68,15 @@ def _mismatch(planned: PlannedJob, report: dict[str, Any]) -> str | None:
     fingerprint = planned.fingerprint
     if fixes := fingerprint.fixes_since(record.fixes, record.fingerprint):
         return f"from before the fix {fixes[0].name}: {fixes[0].summary}"
+    serving = report.get("serving") or {}
+    named_gpu = None if serving.get("gpu_is_assumed", True) else serving["gpu"]
+    given = {"--serve-on": named_gpu} | record.options
     # To give the value that the run chose for itself is to ask for the same job.
-    accepted = record.options | settled
+    accepted = given | settled | {"--serve-tp": serving.get("tensor_parallel")}
     if other := [
         name
         for name, now in _options(planned).items()
-        if now not in (record.options.get(name), accepted.get(name))
+        if now not in (given.get(name), accepted.get(name))
     ]:
         return f"with a different {' and '.join(other)}"
     source = fingerprint.source
@@ -89,6 +92,8 @@ def _options(planned: PlannedJob) -> dict[str, Any]:
     return {
         **{flag(name): value for name, value in Settled.given_in(planned.job)},
         "--segments": planned.job.segments,
+        "--serve-on": planned.job.serve_on,
+        "--serve-tp": planned.job.serve_tp,
         "--include-files": sorted(planned.job.include_files) or None,
         "--eval-data": planned.judged and planned.judged.digest(),
     }

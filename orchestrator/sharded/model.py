@@ -1,7 +1,6 @@
 """`ShardedModel`: the public handle on a model whose blocks live on workers."""
 
 import logging
-import tempfile
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -29,6 +28,7 @@ from workers.owner.batches import Batch
 from workers.owner.role import Owner
 from workers.runtime.call import Call
 from workers.runtime.memory import free_host_bytes
+from workers.runtime.scratch import Scratch
 from workers.runtime.sizes import parse_size
 
 log = logging.getLogger("shardline")
@@ -58,9 +58,9 @@ class ShardedModel:
         with ExitStack() as stack:
             source = stack.enter_context(open_source(model, resources, tokenizer, processor))
             model_info = ModelInfo(whole_folder(source), resources.trust_remote_code).check()
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
+            scratch = stack.enter_context(Scratch())
             pool = stack.enter_context(open_pool(resources))
-            pool.start(resources, Path(scratch))
+            pool.start(resources, scratch)
             for notice in pool.notices:
                 log.warning(notice)
             dtype = getattr(torch, resources.dtype) if resources.dtype else None

@@ -68,6 +68,16 @@ def test_custom_code_runs_only_when_trusted_and_then_on_every_worker(cluster, ru
         assert distance(logits(model), logits(plain)) < 1e-6
 
 
+def test_blocks_of_the_models_own_code_are_not_mixed_with_those_of_transformers(run, custom):
+    source = custom(BRANCHES)
+    config = json.loads((source / "config.json").read_text())
+    config["architectures"] = ["LlamaForCausalLM"]
+    (source / "config.json").write_text(json.dumps(config))
+    out, _ = run(source, max_blocks=1)
+    with pytest.raises(InputError, match=r"trust_remote_code \(False, now True\)"):
+        run(source, out=out, trust_remote_code=True)
+
+
 @pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 def test_a_projection_that_is_never_called_is_rounded_plainly(run, custom, schedule):
     source = custom(SKIPS_MLP)
