@@ -157,7 +157,7 @@ def evaluate(
             progress.notice(*each.source.provide((), each.shards, settings.address is not None))
             pool.serve(each.listing())
         dtype = pool.evaluation_dtype(settings, model_info.checkpoint.dtype)
-        progress.notice(*samples.notices, *pool.notices)
+        progress.notice(*model_info.notices, *candidate.notices, *samples.notices, *pool.notices)
         return comparison.run(pool, candidate, dtype, settings.batch_tokens, progress)
 
 

@@ -1,6 +1,7 @@
 """Checkpoints of any size with a real model's shapes, written without ever holding the model."""
 
 import json
+import os
 import struct
 from pathlib import Path
 from typing import Any
@@ -139,4 +140,5 @@ def _write_header(path: Path, tensors: Tensors) -> None:
     text = json.dumps(header).encode()
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
+        file.seek(end - 1, os.SEEK_CUR)
+        file.write(b"\x01")  # a shard that ends in zeros is refused as an unfinished download

@@ -15,13 +15,12 @@ from torch import Tensor
 from workers.errors import some
 from workers.model.caches import EXPANDED_BY_VLLM, attention_stems, cache_sharers, has_latent_cache
 from workers.model.layout import Layout
+from workers.model.skeleton import COMPUTED, unused_tensors
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.checkpoint import Checkpoint
 
 _IN_BLOCK = re.compile(r"(.*?)\.(\d+)\.(.*)")  # a stack, a block's number, and the rest
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-# Older checkpoints store what models now compute.
-_COMPUTED = r"(inv_freq|position_ids|mask|masked_bias|\.(attn|attention)\.bias)$"
 
 
 class Shapes(Checkpoint):
@@ -57,9 +56,7 @@ def misfits(model: Any, layout: Layout, tensors: Mapping[str, TensorInfo]) -> It
             yield f"{stored} {found}, but the config gives it {tuple(wanted.shape)}"
         for key in keys if wanted.is_floating_point() and wanted.ndim else ():
             dtype = layout.checkpoint.tensors[key].dtype
-            if not re.search(_COMPUTED, key) and (
-                dtype.itemsize < 2 or not dtype.is_floating_point
-            ):
+            if not re.search(COMPUTED, key) and (dtype.itemsize < 2 or not dtype.is_floating_point):
                 yield f"{key} has the type {dtype}, which the config does not explain"
 
 
@@ -85,8 +82,7 @@ def _loaded_shape(layout: Layout, name: str) -> tuple[int, ...] | None:
 
 
 def surplus(layout: Layout) -> list[str]:
-    used = {key for origin in layout.origins.values() for key in origin.keys}
-    return sorted(layout.checkpoint.tensors.keys() - used)
+    return sorted(unused_tensors(layout))
 
 
 def absent_buffers(model: Any, layout: Layout) -> list[str]:
@@ -110,7 +106,7 @@ def unmatched_tensors(model: Any, layout: Layout) -> list[str]:
 
 def unexpected(model: Any, layout: Layout) -> list[str]:
     """The surplus that the model's own class does not expect."""
-    patterns = [_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
+    patterns = [COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
     expected = re.compile("|".join(f"({each})" for each in patterns))
     return [key for key in surplus(layout) if not expected.search(key)]
 

@@ -11,12 +11,13 @@ from orchestrator.export.contents import Checksums, ConfigChanged, Record, check
 from orchestrator.export.destination import REPORT
 from orchestrator.export.tensor_check import TensorCheck
 from orchestrator.planning.buckets import find_in_bucket
-from orchestrator.planning.file_kinds import ADAPTER, is_kind
+from orchestrator.planning.file_kinds import ADAPTER, LOADED, is_kind
 from orchestrator.planning.source import ModelSource
 from workers.errors import InputError, RunError, some
 from workers.storage.bucket import UNIQUE_SHARD
-from workers.storage.headers import INDEX, StoredTensor, read_folder, read_json
+from workers.storage.headers import INDEX, StoredTensor, bounded_json, read_folder, read_json
 from workers.storage.store import ReadOnlyStore
+from workers.storage.zero_tails import refuse_zero_tails
 
 
 def verify(export: str | Path | ModelSource, checksums: Checksums | None = None) -> dict[str, Any]:
@@ -50,8 +51,13 @@ def _checksums(store: ReadOnlyStore, paths: list[Path]) -> list[str]:
 def _verify(export: ModelSource, checksums: Checksums | None) -> dict[str, Any]:
     folder = export.folder
     store = export.store()
+    for path in folder.glob("*.json"):
+        if path.name == REPORT or is_kind(path.name, LOADED):
+            bounded_json(path)
     record = Record.of(folder)
     stored = read_folder(folder, store)
+    if not record.shards:  # else their checksums say more
+        refuse_zero_tails(stored.values())
     shards = {tensor.file.name for tensor in stored.values()}
     files = {*files_in(folder), *export.files}
     # A bucket also has the shards of a run that is replacing the export, or of a late worker.

@@ -32,7 +32,6 @@ from workers.compress.packing import grid_of
 from workers.compress.problem import Search, SolverSettings
 from workers.errors import Correctable, InputError, some
 from workers.model.expert_layout import ExpertLayout
-from workers.model.skeleton import stand_in_notice
 from workers.model.targets import Projection
 from workers.protocol import Storage
 
@@ -171,9 +170,7 @@ def _notices(plan: Plan, targets: Targets) -> list[str]:
             f"the source's index omits {some(files)}; these tensors are no copy of others, so they "
             f"are kept and indexed: {some(unindexed, 3)}"
         )
-    if stand_in := stand_in_notice(model_info.model):
-        notices.append(stand_in)
-    return notices + model_info.side_files.notices
+    return notices + model_info.notices + model_info.side_files.notices
 
 
 def _members(

@@ -14,6 +14,7 @@ import torch
 from orchestrator.base.settings import Job, PlanRequest
 from orchestrator.data.rows import Selection, local_paths
 from orchestrator.data.samples import Encoder, Samples
+from orchestrator.planning.file_kinds import LOADED, is_kind
 from orchestrator.planning.side_files import SideFiles, sort_side_files
 from orchestrator.planning.source import ModelSource
 from orchestrator.planning.source_checks import check_source
@@ -23,19 +24,25 @@ from workers.model.backward import backward_obstacle
 from workers.model.layout import Layout
 from workers.model.local import ModelSpec
 from workers.model.positions import most_tokens
-from workers.model.skeleton import build_skeleton
+from workers.model.skeleton import build_skeleton, loading_notices, unused_tensors
 from workers.model.twin import ModelTraits, forward_obstacle, observe
 from workers.storage.checkpoint import Checkpoint
-from workers.storage.headers import read_folder
+from workers.storage.headers import bounded_json, read_folder
 from workers.storage.kept_experts import KeptExperts
 from workers.storage.source_reader import Listing
+from workers.storage.zero_tails import refuse_zero_tails
 
 
 class ModelInfo:
     traits: ModelTraits  # set by `check`
 
-    def __init__(self, source: Path | ModelSource, trust_remote_code: bool) -> None:
-        """The headers of weights that the folder lacks are read from their server."""
+    def __init__(
+        self, source: Path | ModelSource, trust_remote_code: bool, uses_weights: bool = True
+    ) -> None:
+        """Read a model's config and headers, from their server if the folder lacks the weights.
+
+        Unless `uses_weights` is false, as for a plan, a download must also have finished.
+        """
         self.source = source if isinstance(source, ModelSource) else ModelSource(source)
         self.folder = folder = self.source.folder
         self.trust_remote_code = trust_remote_code
@@ -43,12 +50,18 @@ class ModelInfo:
         names = {path.name for path in folder.iterdir()}
         names |= {name for name in self.source.files if "/" not in name}
         refuse_adapter(folder, names)
+        for path in folder.glob("*.json"):  # libraries parse these with no limit
+            if is_kind(path.name, LOADED) and path.is_file():
+                bounded_json(path)
         stored = None
         self.unindexed: Tensors = {}
         if (folder / "config.json").exists():
             stored, self.unindexed = _headers(self.source, names)
             stored |= self.unindexed
         self.checkpoint = Checkpoint(folder, stored=stored)
+        if uses_weights and self.source.may_be_unfinished:
+            with refusing():
+                refuse_zero_tails(self.checkpoint.stored.values())
         self.model = build_skeleton(self.checkpoint, torch.float32, trust_remote_code)
         self.layout = Layout(self.model, self.checkpoint)
         self.encoder = Encoder(folder, self.model.config, trust_remote_code)
@@ -56,7 +69,7 @@ class ModelInfo:
     @classmethod
     def of(cls, source: ModelSource, job: Job | PlanRequest) -> "ModelInfo":
         """The model of a job, whose own files may lie in the model's folder."""
-        model_info = cls(source, job.trust_remote_code)
+        model_info = cls(source, job.trust_remote_code, not isinstance(job, PlanRequest))
         given = [each for each in (job.data, job.eval_data) if each is not None]
         data = [path for each in given for path in local_paths(each)]
         outputs = [each for each in (job.out, job.scratch_dir) if isinstance(each, Path)]
@@ -82,13 +95,18 @@ class ModelInfo:
             key = self.layout.key_of(name)
             if key is not None and (stored := self.checkpoint.tensors[key].shape) != shape:
                 raise InputError(f"{key} has shape {stored}, but the config gives it {shape}")
-        self.traits = observe(self.model, examples)
         named = self.model.named_parameters(remove_duplicate=False)
         if absent := [name for name, _ in named if name not in self.layout.origins]:
             raise InputError(
                 f"{self.folder} lacks weights that its config calls for: {some(absent)}"
             )
+        self.traits = observe(self.model, examples)
         return self
+
+    @property
+    def notices(self) -> list[str]:
+        """What the checkpoint has that plays no part in its model."""
+        return loading_notices(self.model, self.layout)
 
     def keeping(self, kept: KeptExperts) -> "ModelInfo":
         """This model, once it has been checked, with only these experts."""
@@ -103,8 +121,7 @@ class ModelInfo:
     @property
     def unbuilt(self) -> set[str]:
         """The checkpoint's tensors that the model has no place for."""
-        used = {key for origin in self.layout.origins.values() for key in origin.keys}
-        return self.checkpoint.tensors.keys() - used
+        return unused_tensors(self.layout)
 
     @cached_property
     def backward_obstacle(self) -> str | None:

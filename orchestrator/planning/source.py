@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from workers.storage.origin import Origin
 from workers.storage.remote_folder import RemoteFolder
@@ -14,6 +15,7 @@ class ModelSource:
     folder: Path
     repo: Origin | None = None
     files: dict[str, int] = field(default_factory=dict)  # the sizes of all that its server listed
+    may_be_unfinished: ClassVar[bool] = True  # its shards may come from a download that stopped
 
     @property
     def name(self) -> str:

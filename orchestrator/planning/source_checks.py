@@ -6,7 +6,7 @@ from typing import Any
 
 from workers.errors import InputError, some
 from workers.model.layout import Layout
-from workers.model.skeleton import stand_in_notice
+from workers.model.skeleton import ignored_tensors, stand_in_notice
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.decode import DecodedTensor
 
@@ -19,8 +19,7 @@ _LORA = re.compile(r"[._]lora_(embedding_)?(A|B|up|down)\b")
 
 def check_source(model: Any, layout: Layout) -> None:
     checkpoint = layout.checkpoint
-    used = {key for origin in layout.origins.values() for key in origin.keys}
-    unused = [key for key in checkpoint.tensors if key not in used]
+    unused = ignored_tensors(layout)
     if lora := [key for key in unused if _LORA.search(key)]:
         raise InputError(
             f"{checkpoint.folder} holds LoRA weights that were never merged: {some(lora, 2)}. "
@@ -35,13 +34,14 @@ def check_source(model: Any, layout: Layout) -> None:
 
 
 def _misfits(model: Any, layout: Layout, unused: list[str]) -> list[str]:
-    """Tensors that the class lacks, or has no use for, outside the multi-token prediction."""
+    """Tensors that the class lacks, or has no use for, within its blocks' depth."""
+    dropped = model._keys_to_ignore_on_load_unexpected or ()
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
 
     def is_spare(key: str) -> bool:
         layer = re.search(r"layers\.(\d+)\.", key)
         is_beyond = layer is not None and int(layer[1]) >= depth
-        return is_beyond or re.search(r"(^|\.)mtp[._]|inv_freq$", key) is not None
+        return is_beyond or any(re.search(pattern, key) for pattern in dropped)
 
     absent = [name for name, _ in model.named_parameters() if name not in layout.origins]
     return absent + [key for key in unused if not is_spare(key)]

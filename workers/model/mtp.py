@@ -4,10 +4,11 @@ transformers builds no such layer, so they are known only by their tensors' name
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _IN_LAYER = re.compile(r"(.*?\.\d+)\.(.*)")
 _OWN_STACK = re.compile(r"mtp(\.layers)?\.\d+")
+_NAMED = re.compile(r"(^|\.)mtp[._]")
 _OUTSIDE_STACK = re.compile(r"mtp\.(\d+)\.")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+\.\w+|gate_up_proj|up_proj|down_proj)")
 # vLLM's names for the layers that hold these. A draft model may have no table of its own for that.
@@ -32,6 +33,12 @@ def mtp_layers(keys: Iterable[str]) -> list[str]:
     return sorted(
         {layer for layer, rest in names if rest == "enorm.weight" or _OWN_STACK.fullmatch(layer)}
     )
+
+
+def mtp_keys(unused: Collection[str]) -> set[str]:
+    """Pick the tensors of multi-token prediction from those that the model does not load."""
+    layers = mtp_layers(unused)
+    return {key for key in unused if split_layer(key)[0] in layers or _NAMED.search(key)}
 
 
 def served_names(stems: Iterable[str], depth: int) -> list[str]:

@@ -1,29 +1,47 @@
 """A model's structure with its parameters on the meta device."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from workers.errors import InputError, first_line
+from workers.errors import InputError, first_line, size, some
 from workers.model.gpu_kernels import choose_kernels_by_device
+from workers.model.layout import Layout
+from workers.model.mtp import mtp_keys
 from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS, Checkpoint
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 _STANDS_IN = "_shardline_stands_in"
+# Older checkpoints store what models now compute.
+COMPUTED = r"(inv_freq|position_ids|mask|masked_bias|\.(attn|attention)\.bias)$"
+# The most that a config may ask for, by its keys. Config classes make lists of these lengths.
+_MOST = {
+    re.compile(r"(.*_)?(num|n)_(.*_)?(layers?|blocks)|(.*_)?depths?|(en|de)coder_layers"): 1024,
+    re.compile(r"(.*_)?(num|n)_(.*_)?(experts|heads?|groups?|codebooks)"): 65_536,
+    re.compile(r"num_labels"): 100_000,
+}
+_MOST_TABLE_BYTES = 1 << 31  # of a buffer that the model computes, such as its positions
 
 
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """Buffers that the checkpoint does not hold, such as rotary tables, are real."""
+    """Build the checkpoint's model with no weights.
+
+    Buffers that the checkpoint does not hold, such as rotary tables, are real.
+    """
+    _refuse_huge_counts(checkpoint.config, f"{checkpoint.folder / 'config.json'} sets ")
     try:
-        with init_empty_weights(include_buffers=False), _UntouchedExperts():
+        with init_empty_weights(include_buffers=False), _LargeTensors(), _bounded_by(checkpoint):
             model = _build(checkpoint, dtype, trust_remote_code)
     except InputError:
         raise
@@ -45,6 +63,70 @@ def stand_in_notice(model: Any) -> str | None:
     return reason and f"{reason}, so transformers' {type(model).__name__} is used"
 
 
+def loading_notices(model: Any, layout: Layout) -> list[str]:
+    """Say what a checkpoint has that plays no part in its model: tensors, and its own code."""
+    notices = [notice] if (notice := stand_in_notice(model)) else []
+    if ignored := ignored_tensors(layout):
+        nbytes = sum(layout.checkpoint.tensors[key].nbytes for key in ignored)
+        blocks = {found[0] for key in ignored if (found := re.match(r".*?\.\d+(?=\.)", key))}
+        where = f", in {some(sorted(blocks))}" if blocks else ""
+        notices.append(
+            f"{type(model).__name__}, as its config describes it, never loads {len(ignored)} of "
+            f"the checkpoint's tensors ({size(nbytes)}{where}): {some(ignored)}"
+        )
+    return notices
+
+
+def unused_tensors(layout: Layout) -> set[str]:
+    """Find the checkpoint's tensors that the model has no place for."""
+    used = {key for origin in layout.origins.values() for key in origin.keys}
+    return layout.checkpoint.tensors.keys() - used
+
+
+def ignored_tensors(layout: Layout) -> list[str]:
+    """List the tensors that no loader uses. Servers do load multi-token prediction."""
+    unused = unused_tensors(layout)
+    return sorted(key for key in unused - mtp_keys(unused) if not re.search(COMPUTED, key))
+
+
+def _refuse_huge_counts(settings: dict[str, Any], prefix: str) -> None:
+    for key, value in settings.items():
+        values = value if isinstance(value, list) else [value]
+        for inner in values:
+            if isinstance(inner, dict) and key not in ("label2id", "quantization_config"):
+                _refuse_huge_counts(inner, f"{prefix}{key}.")
+        asked = max((each for each in values if isinstance(each, int)), default=0)
+        for pattern, most in _MOST.items():
+            if asked > most and pattern.fullmatch(key[-64:]):
+                raise InputError(f"{prefix}{key} to {asked:,}, and the limit is {most:,}")
+
+
+@contextmanager
+def _bounded_by(checkpoint: Checkpoint) -> Iterator[None]:
+    """Stop building a model that is far larger than its checkpoint, whichever setting asks for it.
+
+    The margins allow for tied and split tensors, and leave a near miss to a more exact message.
+    """
+    most_parameters = 4 * len(checkpoint.tensors) + 1000
+    most_values = 2 * sum(each.numel for each in checkpoint.tensors.values()) + (1 << 26)
+    made = count(1)
+
+    def check(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if next(made) > most_parameters:
+            wanted = f"more than {most_parameters:,} tensors"
+        elif parameter.numel() > most_values:
+            wanted = f"a {name} of shape {tuple(parameter.shape)} in {type(module).__name__}"
+        else:
+            return
+        raise InputError(
+            f"{checkpoint.folder / 'config.json'} calls for {wanted}, which the checkpoint's "
+            f"{len(checkpoint.tensors):,} tensors cannot fill"
+        )
+
+    with register_module_parameter_registration_hook(check):
+        yield
+
+
 def _build(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """By the model's own code if that is trusted and works, else by its type, else by its class."""
     settings = checkpoint.config
@@ -52,6 +134,11 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) 
     named = _named_class(settings.get("architectures"))
     has_code = bool(settings.get("auto_map"))
     reason = None
+    if has_code and not trust_remote_code and (code := _own_classes(settings)):
+        reason = (
+            f"the model's own code ({some(sorted(set(code.values())), 2)}) is not run without "
+            "--trust-remote-code"
+        )
     if has_code and trust_remote_code:
         try:
             return _from_own_code(checkpoint, dtype)
@@ -84,11 +171,27 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) 
 def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=True)
     config = _as_viewed(config, checkpoint)
-    custom = next((name for name in _AUTO_CLASSES if name in checkpoint.config["auto_map"]), None)
+    code = _own_classes(checkpoint.config)
+    saved_as = [auto for auto in code if code[auto].split(".")[-1] in (config.architectures or ())]
+    usual = [auto for auto in _AUTO_CLASSES if auto in code]
+    # Among the classes that the checkpoint was saved as, a usual one still comes first.
+    custom = next(iter([auto for auto in usual if auto in saved_as] + saved_as + usual), None)
     if custom is None:
-        return _from_built_in(config, dtype)
+        model = _from_built_in(config, dtype)
+        if code:
+            setattr(model, _STANDS_IN, "the model's own code has no class for its architecture")
+        return model
     _unquantize(config)
     return getattr(transformers, custom).from_config(config, dtype=dtype, trust_remote_code=True)
+
+
+def _own_classes(settings: dict[str, Any]) -> dict[str, str]:
+    """Find the model classes in a config's `auto_map`, by the name of their auto class."""
+    return {
+        auto: str(reference)
+        for auto, reference in dict(settings.get("auto_map") or {}).items()
+        if auto.startswith("AutoModel") and hasattr(transformers, auto)
+    }
 
 
 def _as_viewed(config: Any, checkpoint: Checkpoint) -> Any:
@@ -131,14 +234,26 @@ def _usual_class(config: Any) -> Any:
     raise InputError(f"transformers has no language model class for {config.model_type!r}")
 
 
-class _UntouchedExperts(TorchFunctionMode):
-    """Some models fill their stacked experts, tens of gigabytes, before making them parameters."""
+class _LargeTensors(TorchFunctionMode):
+    """Keeps a model's constructor from filling gigabytes of memory.
+
+    Some models fill their stacked experts before making them parameters, and tables of positions
+    are as long as the config says.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in (torch.zeros, torch.randn, torch.empty):
             shape = func(*args, **{**(kwargs or {}), "device": "meta"})
-            if shape.ndim == 3 and shape.numel() > 1 << 26:
+            is_huge = func is torch.empty and shape.nbytes > _MOST_TABLE_BYTES
+            if is_huge or (shape.ndim == 3 and shape.numel() > 1 << 26):
                 return shape
+        elif func in (torch.arange, torch.ones):
+            shape = func(*args, **{**(kwargs or {}), "device": "meta"})
+            if shape.nbytes > _MOST_TABLE_BYTES:
+                raise ValueError(
+                    f"config.json calls for a table of {size(shape.nbytes)}, and the limit is "
+                    + size(_MOST_TABLE_BYTES)
+                )
         return func(*args, **(kwargs or {}))

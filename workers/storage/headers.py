@@ -10,16 +10,21 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from workers.errors import InputError, RunError, some
+from workers.errors import InputError, RunError, size, some
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.store import DISK, ReadOnlyStore
 
 INDEX = "model.safetensors.index.json"
-_MAX_HEADER = 100 << 20
-_REQUESTS = 16  # headers asked for at once, where they are not on this node
+REQUESTS = 16  # files asked for at once, where they are not on this node
+# The most bytes and values in a JSON text. The first is safetensors' own limit for a header.
+_JSON_LIMITS = (100_000_000, 10_000_000)
+_CONFIG_LIMITS = (32 << 20, 1_000_000)  # transformers copies a config many times
+_MAX_NESTING = 64
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -86,16 +91,43 @@ class StoredTensor(TensorInfo):
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object from a checkpoint folder."""
+    """Read a JSON object from a checkpoint folder."""
+    text = bounded_json(path)
     try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object")
     return value
+
+
+def bounded_json(path: Path) -> bytes:
+    """Read a JSON file without parsing it, and refuse one that is too large or too deep."""
+    most_bytes, most_values = _CONFIG_LIMITS if path.name == "config.json" else _JSON_LIMITS
+    try:
+        if (nbytes := path.stat().st_size) > most_bytes:
+            raise InputError(f"{path} has {size(nbytes)}, and the limit is {size(most_bytes)}")
+        with path.open("rb") as file:
+            text = file.read(most_bytes)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    _refuse_costly_json(text, str(path), most_values)
+    return text
+
+
+def _refuse_costly_json(text: bytes, name: str, most_values: int) -> None:
+    """Count values and levels from the punctuation, since parsing is what would cost too much."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+    opens = (marks == ord("[")) | (marks == ord("{"))
+    if opens.sum() + (marks == ord(",")).sum() > most_values:
+        raise InputError(f"{name} holds more than the limit of {most_values:,} JSON values")
+    closes = (marks == ord("]")) | (marks == ord("}"))
+    levels = (opens.view(np.int8) - closes.view(np.int8))[opens | closes].cumsum(dtype=np.int32)
+    if levels.max(initial=0) > _MAX_NESTING:
+        raise InputError(f"{name} is nested deeper than the limit of {_MAX_NESTING} levels")
 
 
 def read_folder(folder: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTensor]:
@@ -120,7 +152,7 @@ def refuse_native_format(folder: Path) -> None:
 
 
 def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTensor]:
-    """The tensors of one file, which must be as long as its header says."""
+    """List the tensors of one file. As in safetensors, they must cover its data exactly."""
     if (stamp := store.stat(path)) is None:
         raise InputError(f"the shard {path} is missing")
     length = stamp.size
@@ -133,42 +165,67 @@ def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTens
     if start == b"version ":
         raise InputError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
     header_bytes = struct.unpack("<Q", start)[0] if len(start) == 8 else length
-    if header_bytes > min(length - 8, _MAX_HEADER):
+    most_bytes, most_values = _JSON_LIMITS
+    if header_bytes > length - 8:
         raise InputError(f"{path} is cut off or is not a safetensors file")
+    if header_bytes > most_bytes:
+        raise InputError(f"the header of {path} is larger than the limit of {size(most_bytes)}")
     text = store.read(path, 8, header_bytes)
-    tensors = {}
-    unreadable = []
+    _refuse_costly_json(text, f"the header of {path}", most_values)
     end = 8 + header_bytes
     try:
-        for name, entry in json.loads(text).items():
-            if name == "__metadata__":
-                continue
-            first, last = (8 + header_bytes + offset for offset in entry["data_offsets"])
-            shape = tuple(entry["shape"])
-            if entry["dtype"] not in _DTYPES:  # such as F6_E2M3 and F6_E3M2
-                unreadable.append(f"{name} ({entry['dtype']})")
-                continue
-            if entry["dtype"] == "F4":  # the header counts values, and torch their pairs
-                shape = (*shape[:-1], shape[-1] // 2)
-            tensor = StoredTensor(shape, _DTYPES[entry["dtype"]], name, path, first, store)
-            if last - first != tensor.nbytes:
-                raise ValueError(f"the size of {name} does not match its shape")
-            tensors[name] = tensor
-            end = max(end, last)
+        entries = json.loads(text.decode())
+        entries.pop("__metadata__", None)
+        if unreadable := [
+            f"{name} ({entry['dtype']})"  # such as F6_E2M3 and F6_E3M2
+            for name, entry in entries.items()
+            if entry["dtype"] not in _DTYPES
+        ]:
+            raise InputError(
+                f"{path} holds tensors of a type that torch cannot read: {some(unreadable, 2)}. "
+                "Start from the unquantized model"
+            )
+        tensors = {name: _stored(name, entry, path, end, store) for name, entry in entries.items()}
+    except InputError:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} has a header that cannot be read: {error!r}") from None
-    if unreadable:
-        raise InputError(
-            f"{path} holds tensors of a type that torch cannot read: {some(unreadable, 2)}. "
-            "Start from the unquantized model"
-        )
+        cause = error if isinstance(error, ValueError) else repr(error)
+        raise InputError(f"{path} has a header that cannot be read: {cause}") from None
+    for first, nbytes, name in sorted((t.offset or 0, t.nbytes, t.name) for t in tensors.values()):
+        if first != end:
+            fault = "overlaps the tensor before it" if first < end else "has a gap before it"
+            raise InputError(f"{path} is damaged: {name} {fault}")
+        end += nbytes
     if length < end:
         raise InputError(f"{path} is cut off: it has {length:,} of {end:,} bytes")
+    if length > end:
+        raise InputError(
+            f"{path} is damaged: it has {length:,} bytes, and its header accounts for {end:,}. A "
+            "download that resumed badly leaves such a file; download it again"
+        )
     return tensors
 
 
+def _stored(
+    name: str, entry: dict[str, Any], path: Path, data_start: int, store: ReadOnlyStore
+) -> StoredTensor:
+    """Make a tensor from its entry in a header. Raises `ValueError` if that contradicts itself."""
+    shape = tuple(entry["shape"])
+    first, last = entry["data_offsets"]
+    if len(shape) > _MAX_NESTING:
+        raise ValueError(f"{name} has more than {_MAX_NESTING} dimensions")
+    if not all(type(each) is int and 0 <= each < 1 << 63 for each in (*shape, first, last)):
+        raise ValueError(f"the shape or the offsets of {name} are negative or no 64-bit integers")
+    if entry["dtype"] == "F4":  # the header counts values, and torch their pairs
+        shape = (*shape[:-1], shape[-1] // 2)
+    tensor = StoredTensor(shape, _DTYPES[entry["dtype"]], name, path, data_start + first, store)
+    if last - first != tensor.nbytes:
+        raise ValueError(f"the size of {name} does not match its shape")
+    return tensor
+
+
 def read_headers(paths: list[Path], store: ReadOnlyStore) -> list[dict[str, StoredTensor]]:
-    with ThreadPoolExecutor(1 if store is DISK else _REQUESTS) as pool:
+    with ThreadPoolExecutor(1 if store is DISK else REQUESTS) as pool:
         return list(pool.map(lambda path: read_header(path, store), paths))
 
 

@@ -125,7 +125,7 @@ def test_a_flagship_is_exported_with_its_own_names_and_values(published, export,
     assert config["model_type"] == name
     assert "expert_dtype" not in json.dumps(config)
     stand_ins = [each for each in report["notices"] if "DeepseekV3ForCausalLM is used" in each]
-    assert len(stand_ins) == (name == "kimi_k2")
+    assert len(stand_ins) == (name != "deepseek_v4")  # the others bring code that is not run
     others = [each for each in report["notices"] if each not in stand_ins]
     assert ["stays dense" in each for each in others] == [True] * (name == "deepseek_v4")
 
