@@ -110,6 +110,16 @@ def find(model: str | Path, revision: str | None = None) -> ModelSource:
     return source
 
 
+def cached_revision(name: str) -> str | None:
+    """Return the commit that a Hub model was loaded at, if the cache has weights of just one."""
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]), "snapshots")
+    weights = (path for end in ("safetensors", "bin") for path in snapshots.glob(f"*/*.{end}"))
+    commits = {path.parent.name for path in weights}
+    return commits.pop() if len(commits) == 1 else None
+
+
 def locate(model: str | Path, revision: str | None = None) -> Path:
     """The folder that holds a local or a Hub model, after downloading it if need be."""
     return whole_folder(find(model, revision))

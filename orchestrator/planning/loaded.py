@@ -1,23 +1,28 @@
-"""A model in memory as a source. It is saved to a scratch folder, which workers then read."""
+"""A model in memory as a source. It is saved to a scratch folder, which workers then read.
 
-import copy
+The folder is made to look like the one that the model was loaded from, its origin, and the model
+that it describes is compared with the given one.
+"""
+
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from orchestrator.base.settings import Resources
+from orchestrator.base.settings import JobOptions, Resources
 from orchestrator.planning import file_kinds as kinds
 from orchestrator.planning.file_kinds import is_kind
-from orchestrator.planning.hub import find
+from orchestrator.planning.hub import cached_revision, find
 from orchestrator.planning.source import ModelSource
-from workers.errors import InputError, first_line, is_disk_full, size, some
+from workers.errors import InputError, refusing, some
 from workers.runtime.scratch import Scratch
 
-_SHARD_SIZE = "5GB"  # a shard of weights that are on a GPU or offloaded passes through host memory
+if TYPE_CHECKING:
+    from orchestrator.planning.model_info import ModelInfo
+
 _TOKENIZER = (
     *kinds.TOKENIZER_FILES,
     *("chat_template.*", "additional_chat_templates/*", "tokenizer.*", "*.tiktoken"),
@@ -30,6 +35,8 @@ _PROCESSOR = ("*processor_config.json", "audio_tokenizer_config.json", "*process
 class LoadedSource(ModelSource):
     origin: ModelSource | None  # what it was loaded from, if that is still there
     class_name: str
+    left_behind: list[str] = field(default_factory=list)  # notices of what only the origin has
+    may_be_unfinished: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -42,8 +49,9 @@ class LoadedSource(ModelSource):
     @property
     def notices(self) -> list[str]:
         if any(is_kind(path.name, _TOKENIZER) for path in self.folder.iterdir()):
-            return []
-        return ["the loaded model's tokenizer was not found; pass tokenizer= or processor="]
+            return self.left_behind
+        missing = "the loaded model's tokenizer was not found; pass tokenizer= or processor="
+        return [*self.left_behind, missing]
 
 
 def is_loaded(model: Any) -> bool:
@@ -68,10 +76,17 @@ def open_source(
     scratch = Scratch(resources.scratch_dir or Path(tempfile.gettempdir()))
     folder = scratch.folder / "model"
     try:
+        from orchestrator.planning.loaded_saving import save_loaded
+
         origin = _origin_of(model)
-        _save_weights(model, folder)
-        _save_side_files(origin, tokenizer, processor, folder)
-        yield LoadedSource(folder, origin=origin, class_name=type(model).__name__)
+        notices = save_loaded(model, _checkpoint_of(origin, model), folder)
+        if origin is not None:
+            notices += _copy_side_files(origin, resources, folder, tokenizer, processor)
+        _save_preprocessors(tokenizer, processor, folder)
+        kind = type(model).__name__
+        source = LoadedSource(folder, origin=origin, class_name=kind, left_behind=notices)
+        _refuse_differences(model, source, resources.trust_remote_code)
+        yield source
     except InputError as error:
         error.args = (str(error).replace(str(folder), "the loaded model"),)
         raise
@@ -111,42 +126,66 @@ def _origin_of(model: Any) -> ModelSource | None:
         return None
     is_folder = Path(name).expanduser().is_dir()
     try:
-        return find(name, None if is_folder else getattr(model.config, "_commit_hash", None))
-    except InputError:  # `notices` says so if the tokenizer is then missing
+        return find(name, None if is_folder else cached_revision(name))
+    except InputError:  # notices say so if the tokenizer or draft layers are then missing
         return None
 
 
-def _save_weights(model: Any, folder: Path) -> None:
-    needed = sum(parameter.nbytes for parameter in model.parameters())
-    if needed > (free := shutil.disk_usage(folder.parent).free):
-        raise InputError(
-            f"the loaded model is saved for the workers, which takes {size(needed)}, and "
-            f"{folder.parent.parent} has {size(free)} free; give scratch_dir= a larger disk"
-        )
-    # Saving writes to the configs, so a view of the model with copies of them is saved.
-    view = copy.copy(model)
-    for name in ("config", "generation_config"):
-        vars(view)[name] = copy.deepcopy(getattr(model, name, None))
-    try:
-        type(model).save_pretrained(view, folder, max_shard_size=_SHARD_SIZE)
-    except Exception as error:  # transformers and safetensors raise what they like
-        advice = "; give scratch_dir= a larger disk" if is_disk_full(error) else ""
-        raise InputError(f"cannot save the loaded model: {first_line(error)}{advice}") from error
+def _checkpoint_of(origin: ModelSource | None, model: Any) -> "ModelInfo | None":
+    """Read the origin's headers. Its weights may be gone, or in a format that only loads."""
+    from orchestrator.planning.model_info import ModelInfo
 
-
-def _save_side_files(
-    origin: ModelSource | None, tokenizer: Any, processor: Any, folder: Path
-) -> None:
-    """What was not passed comes from where the model was loaded, as do its card and licence."""
-    wanted = kinds.LEGAL
-    if processor is None:
-        wanted += _PROCESSOR if tokenizer is not None else _PROCESSOR + _TOKENIZER
     if origin is not None:
-        for path in (*origin.folder.glob("*"), *origin.folder.glob("additional_chat_templates/*")):
-            name = path.relative_to(origin.folder).as_posix()
-            if path.is_file() and is_kind(name, wanted):
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, folder / name)
+        with suppress(InputError):  # the user has run the model's own code already, if any
+            return ModelInfo(origin, model.is_remote_code(), uses_weights=False)
+    return None
+
+
+def _refuse_differences(model: Any, source: LoadedSource, trust_remote_code: bool) -> None:
+    from orchestrator.planning.loaded_check import differences
+    from orchestrator.planning.model_info import ModelInfo
+
+    rebuilt = ModelInfo(source, trust_remote_code)
+    if not (found := list(dict.fromkeys(differences(model, rebuilt.model, rebuilt.layout)))):
+        return
+    advice = "Undo that, or make the change in the model's config or weights"
+    if model.is_remote_code() and not trust_remote_code:
+        advice = "The model runs its own code, so pass trust_remote_code=True"
+    raise InputError(
+        "the loaded model is not the one that its config and weights describe, so an export would "
+        f"compute something else: {some(found, 3)}. {advice}. To go on without it, pass the "
+        "folder that save_pretrained() writes"
+    )
+
+
+def _copy_side_files(
+    origin: ModelSource, resources: Resources, folder: Path, tokenizer: Any, processor: Any
+) -> list[str]:
+    """Take what the origin's own export would have, except what the loaded model replaces."""
+    from orchestrator.planning.side_files import sort_side_files
+    from orchestrator.recipe.history import RECIPE
+
+    names = {*origin.files, *(path.name for path in origin.folder.iterdir())}
+    shards = [
+        name for name in names if is_kind(name, ("model*.safetensors", *kinds.PICKLED_WEIGHTS))
+    ]
+    job = resources if isinstance(resources, JobOptions) else None
+    side = sort_side_files(origin, shards, job.include_files if job else ())
+    replaced: tuple[str, ...] = () if processor is None else _PROCESSOR
+    replaced += () if tokenizer is None and processor is None else _TOKENIZER
+    side.copied = {
+        name: nbytes
+        for name, nbytes in side.copied.items()
+        if not (folder / name).exists() and not (replaced and is_kind(name, replaced))
+    }
+    with refusing():
+        side.write(folder)
+    if (origin.folder / RECIPE).is_file():  # it is read for the export's history, and not copied
+        shutil.copyfile(origin.folder / RECIPE, folder / RECIPE)
+    return side.notices if job else []
+
+
+def _save_preprocessors(tokenizer: Any, processor: Any, folder: Path) -> None:
     for keyword, given in (("processor", processor), ("tokenizer", tokenizer)):
         if given is None:
             continue

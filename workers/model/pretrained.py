@@ -13,6 +13,7 @@ from huggingface_hub.errors import HFValidationError
 from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.integrations.accelerate import load_offloaded_parameter
 
 from workers.errors import InputError, first_line, some
 from workers.model.expert_layout import ExpertLayout
@@ -20,9 +21,10 @@ from workers.model.experts import find_experts
 from workers.model.float32 import kept_in_float32
 from workers.model.input_rounding import round_activations
 from workers.model.layout import Layout, Origin
-from workers.model.skeleton import build_skeleton, stand_in_notice
+from workers.model.skeleton import build_skeleton, loading_notices
 from workers.offload import offloaded_dispatch
 from workers.offload.access import link_behind
+from workers.offload.placeholder import is_valueless
 from workers.offload.saving import Entry, band_rows, bands_of, write_checkpoint
 from workers.offload.sources import CheckpointSource, rows_of_whole
 from workers.runtime.sizes import parse_size
@@ -30,6 +32,8 @@ from workers.runtime.tensor_info import TensorInfo
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.decode import DecodedTensor
 from workers.storage.encoded import Fill
+from workers.storage.headers import bounded_json
+from workers.storage.zero_tails import refuse_zero_tails
 
 log = logging.getLogger("shardline")
 
@@ -50,12 +54,14 @@ def load_offloaded(
     """
     wanted = None if dtype in (None, "auto") else _float_type(dtype)
     checkpoint = Checkpoint(_folder(model, revision), wanted)
+    refuse_zero_tails(checkpoint.stored.values())
     module = build_skeleton(checkpoint, wanted or checkpoint.dtype, trust_remote_code)
-    if notice := stand_in_notice(module):
-        log.warning(notice)
-    if module.can_generate() and (checkpoint.folder / "generation_config.json").exists():
+    if module.can_generate() and (path := checkpoint.folder / "generation_config.json").exists():
+        bounded_json(path)
         module.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
     source = _Pretrained(Layout(module, checkpoint), wanted or checkpoint.dtype)
+    for notice in loading_notices(module, source.layout):
+        log.warning(notice)
     for quantizer in round_activations(module, source.layout):
         quantizer.read_scales()  # the model may outlive its dispatch, and its files
     return offloaded_dispatch(
@@ -87,6 +93,38 @@ def _folder(model: Path | str, revision: str | None) -> Path:
         ) from error
 
 
+def whole_value(model: nn.Module, name: str, tensor: Tensor) -> Tensor:
+    """Return the values of a model's tensor on the host, wherever it has been offloaded."""
+    if not is_valueless(tensor):
+        bands = list(bands_of(tensor.detach()))
+        return bands[0] if len(bands) == 1 else torch.cat(bands)
+    try:
+        return load_offloaded_parameter(model, name).cpu()
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InputError(f"{name} is on the meta device, and has no values") from None
+
+
+def entries_in_layout(model: Any, layout: Layout) -> list[Entry] | None:
+    """List a model's tensors under the names that the checkpoint of `layout` has for them.
+
+    Returns None if that checkpoint has no name or no form for some of them.
+    """
+    source = _Pretrained(layout, model.dtype)
+    for name, parameter in model.named_parameters():
+        if (origin := layout.origins.get(name)) is None or not source.is_stored(origin):
+            return None
+        if origin.converter is not None and parameter.shape != layout.shapes[name]:
+            return None
+    return list(source.entries(model))
+
+
+def save_generation_config(model: Any, folder: Path) -> None:
+    """transformers' own method refuses settings that it loads, such as a lone temperature."""
+    if model.can_generate():
+        path = folder / "generation_config.json"
+        model.generation_config.to_json_file(path, keys_to_pop=["compile_config"])
+
+
 class _Pretrained(CheckpointSource):
     """A checkpoint under the model's names, with quantized weights decoded where they are used."""
 
@@ -95,6 +133,7 @@ class _Pretrained(CheckpointSource):
         self.layout = layout
         self._dtype = dtype
         self._experts: dict[str, ExpertLayout] = {}
+        self._last_reverted: dict[str, Tensor] = {}
 
     def prepare(self, model: nn.Module) -> None:
         layout = self.layout
@@ -145,19 +184,21 @@ class _Pretrained(CheckpointSource):
             return super().save(model, folder, *args, **options)
         self.refuse_own_folder(folder)
         shard_bytes = parse_size(options.get("max_shard_size", "5GB"))
-        write_checkpoint(list(self._entries(model)), folder, shard_bytes)
+        try:
+            write_checkpoint(list(self.entries(model)), folder, shard_bytes)
+        finally:
+            self._last_reverted = {}
         model.config.dtype = model.dtype
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
-        if model.can_generate():
-            model.generation_config.save_pretrained(folder)
+        save_generation_config(model, folder)
         if model.is_remote_code():
             custom_object_save(model, folder, config=model.config)
         if self.layout.checkpoint.quantization:
             log.warning("%s is saved dense, and its activations are not rounded", folder)
         return None
 
-    def _entries(self, model: Any) -> Iterator[Entry]:
+    def entries(self, model: Any) -> Iterator[Entry]:
         """The model's state under the checkpoint's names. Nothing is read yet."""
         parameters = dict(model.named_parameters(remove_duplicate=False))
         state = {name: parameters.get(name, each) for name, each in model.state_dict().items()}
@@ -174,32 +215,37 @@ class _Pretrained(CheckpointSource):
             if name in done:
                 continue
             if origin is None or not self._is_own(name, origin):
-                yield Entry.of(name, tensor.detach())
+                yield _entry(name, model, name, tensor)
             elif origin.converter is None:
-                yield Entry.of(origin.keys[0], tensor.detach())
+                yield _entry(origin.keys[0], model, name, tensor)
             elif all(n in state and state[n].shape == self.layout.shapes[n] for n in group):
                 done.update(group)
-                yield from self._converted(origin, {n: state[n].detach() for n in group})
+                yield from self._converted(model, origin, {n: state[n].detach() for n in group})
             else:
-                yield Entry.of(name, tensor.detach())
+                yield _entry(name, model, name, tensor)
 
     def _is_own(self, name: str, origin: Origin) -> bool:
         """Not so for a tie that was undone, or a stack that was made of an export's matrices."""
-        checkpoint = self.layout.checkpoint
         for leader, *others in self.layout.ties:
             if name in others and origin is self.layout.origins.get(leader):
                 return False
+        return self.is_stored(origin)
+
+    def is_stored(self, origin: Origin) -> bool:
+        checkpoint = self.layout.checkpoint
         return origin.keys[0] in checkpoint.stored or origin.keys[0] in checkpoint.decoded
 
-    def _converted(self, origin: Origin, values: dict[str, Tensor]) -> Iterator[Entry]:
-        if origin.per_expert is not None:  # these are views
+    def _converted(self, model: Any, origin: Origin, values: dict[str, Tensor]) -> Iterator[Entry]:
+        if origin.per_expert is not None and not any(map(is_valueless, values.values())):
+            # These are views.
             yield from (Entry.of(*each) for each in self.layout.revert(origin, values).items())
             return
         links = {name: link_behind(each) for name, each in values.items()}
         same = all(link and (link.source, link.name) == (self, n) for n, link in links.items())
         for key in origin.keys:
             shape = self.layout.checkpoint.tensors[key].shape
-            bands = partial(self._stored, key) if same else partial(self._reverted, key, values)
+            reverted = partial(self._reverted, key, model, values)
+            bands = partial(self._stored, key) if same else reverted
             yield Entry(key, TensorInfo(shape, next(iter(values.values())).dtype), bands)
 
     def _stored(self, key: str) -> Iterator[Tensor]:
@@ -207,7 +253,17 @@ class _Pretrained(CheckpointSource):
         tensor = self.layout.checkpoint.tensors[key]
         return map(tensor.read, band_rows(tensor))
 
-    def _reverted(self, key: str, values: dict[str, Tensor]) -> Iterator[Tensor]:
-        origin = self.layout.origins[next(iter(values))]
-        real = {name: torch.cat([*bands_of(each)]) for name, each in values.items()}
-        return bands_of(self.layout.revert(origin, real)[key])
+    def _reverted(self, key: str, model: Any, values: dict[str, Tensor]) -> Iterator[Tensor]:
+        """The keys that are made together are written in turn, so the last ones are kept."""
+        if key not in self._last_reverted:
+            self._last_reverted = {}
+            origin = self.layout.origins[next(iter(values))]
+            real = {name: whole_value(model, name, each) for name, each in values.items()}
+            self._last_reverted = self.layout.revert(origin, real)
+        return bands_of(self._last_reverted[key])
+
+
+def _entry(key: str, model: Any, name: str, tensor: Tensor) -> Entry:
+    if is_valueless(tensor):  # accelerate has offloaded it
+        return Entry(key, TensorInfo.of(tensor), lambda: bands_of(whole_value(model, name, tensor)))
+    return Entry.of(key, tensor.detach())
