@@ -13,10 +13,11 @@ from orchestrator.data.samples import Samples
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.source import ModelSource
 from orchestrator.schedules.finite import require_finite
-from orchestrator.schedules.ring import run_ring
+from orchestrator.schedules.ring import run_forward
 from workers.errors import InputError, RunError
 from workers.model.input_rounding import activation_schemes
 from workers.passes.evaluation import EvaluationPass
+from workers.passes.runner import Route
 
 _LARGEST_NLL = 700  # whose exponential is still a float
 
@@ -64,7 +65,7 @@ class Comparison:
         role = pool.assign(EvaluationPass)(specs[0], specs[1], len(batches))
         count = len(candidate.traits.blocks)
         with progress.blocks("evaluated", count, at_once=pool.size) as advance:
-            _, scores = run_ring(role, batches, count, advance)
+            _, (scores,) = run_forward(role, Route.round_robin(count, pool.size), batches, advance)
         if not scores.tokens:
             raise InputError("the rows hold no text token to predict")
         if math.isnan(scores.kl + scores.nll + scores.original_nll):

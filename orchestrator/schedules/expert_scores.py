@@ -7,8 +7,10 @@ from orchestrator.base.progress import Progress
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.samples import Inputs
 from orchestrator.planning.expert_pruning import ExpertPruning
+from orchestrator.schedules.ring import run_forward
 from workers.errors import RunError
-from workers.passes.expert_scores import Contributions, ScoringPass
+from workers.passes.expert_scores import ScoringPass
+from workers.passes.runner import Route
 from workers.passes.sweep.role import Sweep
 
 
@@ -21,22 +23,10 @@ def choose_experts(
     progress: Progress,
 ) -> dict[str, dict[str, Any]]:
     """For each layer: the experts `kept`, and the `scores` and `tokens` of all the source's."""
-    owners = sweep.owners
     role = pool.assign(ScoringPass)(sweep)
-    for number, inputs in enumerate(batches):
-        role.submit(owners[0], ScoringPass.feed, number, inputs)
-    tickets = {}
-    for at, rank in enumerate(owners):
-        upcoming = next(
-            (later for later in range(at + 1, len(owners)) if owners[later] == rank), None
-        )
-        tickets[role.submit(rank, ScoringPass.score, at, upcoming)] = at
-    found: dict[str, Contributions] = {}
-    with progress.blocks("scored", len(owners)) as advance:
-        for _, result in role.as_completed(tickets):
-            found |= result
-            advance()
-    role.call_all(ScoringPass.finish)
+    with progress.blocks("scored", len(sweep.owners)) as advance:
+        by_block, _ = run_forward(role, Route(sweep.owners, heads=[]), batches, advance)
+    found = {layer: own for block in by_block for layer, own in block.items()}
     choice = {}
     for layer in pruning.layers:
         own = found[layer]

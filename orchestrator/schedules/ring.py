@@ -1,11 +1,11 @@
-"""The ring: blocks are dealt round-robin, and activations go from each owner to the next."""
+"""The driver's side of the runner: calling each block's owner, and then the head's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.cluster.remote import Remote
 from orchestrator.data.samples import Inputs
-from workers.passes.ring import PerBlock, RingPass, Score
+from workers.passes.runner import ForwardPass, PerBlock, Route, Score
 
 
 class Turn(NamedTuple):
@@ -21,23 +21,27 @@ def turns(blocks: Sequence[int], workers: int) -> Iterator[Turn]:
         yield Turn(rank, block, next(later, None))
 
 
-def run_ring(
-    role: Remote[RingPass[PerBlock, Score]],
+def run_forward(
+    role: Remote[ForwardPass[PerBlock, Score]],
+    route: Route,
     batches: list[Inputs],
-    blocks: int,
     advance: Callable[[], None],
-) -> tuple[list[PerBlock], Score]:
-    """Take the micro-batches through every block, and score them. `advance` follows each block."""
+) -> tuple[list[PerBlock], list[Score]]:
+    """Take micro-batches through every block, and return the blocks' results and the heads'.
+
+    `advance` is called after each block.
+    """
     for number, inputs in enumerate(batches):
-        role.submit(0, RingPass.feed, number, inputs)
+        role.submit(route.owners[0], ForwardPass.feed, number, inputs)
+    order = range(len(route.owners))
     tickets = {
-        role.submit(turn.rank, RingPass.run_block, turn.block, turn.upcoming): turn.block
-        for turn in turns(range(blocks), role.size)
+        role.submit(rank, ForwardPass.run_block, index, route.next_block(order, index)): index
+        for index, rank in enumerate(route.owners)
     }
     found = []
     for _, result in role.as_completed(tickets):
         found.append(result)
         advance()
-    score = role.call(blocks % role.size, RingPass.score)
-    role.call_all(RingPass.finish)
-    return found, score
+    scores = role.gather([role.submit(rank, ForwardPass.score) for rank in route.heads])
+    role.call_all(ForwardPass.finish)
+    return found, scores

@@ -11,11 +11,12 @@ from orchestrator.data.batches import micro_batches
 from orchestrator.data.samples import Inputs, Samples
 from orchestrator.planning.bit_choice import BitChoice
 from orchestrator.planning.plan import Plan
-from orchestrator.schedules.ring import run_ring
+from orchestrator.schedules.ring import run_forward
 from orchestrator.schedules.schedule import Snapshot
 from orchestrator.schedules.sweep import run_sweep
 from workers.model.local import ModelSpec
 from workers.model.tokens import COUNTED
+from workers.passes.runner import Route
 from workers.passes.sensitivity import SensitivityPass
 from workers.passes.sweep.role import Sweep
 from workers.passes.sweep.sensitivity import Sensitivity, SensitivitySweep
@@ -53,7 +54,7 @@ def sweep_bits(
     with progress.blocks("measured", len(plan.blocks) - lowest) as advance:
         for result in run_sweep(role, sweep, batches, lowest):
             assert not isinstance(result, Snapshot)
-            found |= result[1]
+            found |= result[1] or {}
             advance()
     tokens = sum(map(_counted_tokens, batches))
     kls = [found[at].kl / tokens for at in range(len(found))]
@@ -66,8 +67,9 @@ def probe_bits(
     """The same with no backward: the `kl` is measured with each layer rounded in turn."""
     choice = BitChoice(plan)
     role = pool.assign(SensitivityPass)(spec, choice.layers)
+    route = Route.round_robin(len(plan.blocks), pool.size)
     with progress.blocks("measured", len(plan.blocks), at_once=pool.size) as advance:
-        found, kls = run_ring(role, [_few_tokens(samples)], len(plan.blocks), advance)
+        found, (kls,) = run_forward(role, route, [_few_tokens(samples)], advance)
     return choice.choose({at: errors for block in found for at, errors in block.items()}, kls)
 
 

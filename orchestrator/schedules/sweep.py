@@ -8,8 +8,8 @@ from orchestrator.cluster.remote import Remote, Ticket
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.spans import spans_of
 from orchestrator.schedules.schedule import Snapshot, SnapshotFiles
+from workers.model.backward import Found
 from workers.passes.snapshots.saver import Pace
-from workers.passes.sweep.meter import Found
 from workers.passes.sweep.role import Sweep, SweepPass
 
 
@@ -21,7 +21,7 @@ class SavedGradients(NamedTuple):
     files: SnapshotFiles
 
 
-class _Turn(NamedTuple):
+class _Visit(NamedTuple):
     block: int
     is_backward: bool
     kept: bool = True  # whether the block's input is, and then its output
@@ -35,17 +35,18 @@ def run_sweep(
     lowest: int = 0,
     saved: SavedGradients | None = None,
     pace: Pace | None = None,
-) -> Iterator[tuple[int, Found] | Snapshot]:
+) -> Iterator[tuple[int, Found | None] | Snapshot]:
     """Yield what is found in each block down to `lowest`, and with a `pace` some snapshots."""
-    owners = sweep.owners
+    route = sweep.route
+    owners = route.owners
     top = len(owners) if saved is None else saved.block
     spans = spans_of(range(lowest, top))
-    kept = {span.start for span in spans} | {*spans[-1]}
+    kept = {span.start for span in spans} | {*spans[-1], top}
     first_pass = range(top if saved is None else top - 1)
-    order = [_Turn(at, False, at in kept, at + 1 in kept) for at in first_pass]
+    order = [_Visit(at, False, at in kept, at + 1 in kept) for at in first_pass]
     for span in reversed(spans):
-        order += [_Turn(at, False) for at in span[:-1] if span is not spans[-1]]
-        order += [_Turn(at, True) for at in reversed(span)]
+        order += [_Visit(at, False) for at in span[:-1] if span is not spans[-1]]
+        order += [_Visit(at, True) for at in reversed(span)]
     if pace is not None:
         role.call_all(SweepPass.enable_snapshots, pace)
     for number, inputs in enumerate(batches):
@@ -55,14 +56,14 @@ def run_sweep(
             role.submit(owners[top - 1], SweepPass.restore, top, number, saved.folder, file)
     tickets: dict[Ticket[Any], tuple[int, bool]] = {}  # the block, and whether it is a snapshot
     boundaries = {span.stop for span in spans[:-1]} if pace is not None else set()
-    for at, turn in enumerate(order):
-        for rank in sweep.heads if saved is None and at == len(first_pass) else ():
+    for at, visit in enumerate(order):
+        for rank in route.heads if saved is None and at == len(first_pass) else ():
             role.submit(rank, SweepPass.turn)
-        block = turn.block
+        block = visit.block
         rank = owners[block]
-        upcoming = next((t.block for t in order[at + 1 :] if owners[t.block] == rank), None)
-        if not turn.is_backward:
-            role.submit(rank, SweepPass.forward, block, turn.kept, turn.next_kept, upcoming)
+        upcoming = route.next_block([each.block for each in order], at)
+        if not visit.is_backward:
+            role.submit(rank, SweepPass.forward, block, visit.kept, visit.next_kept, upcoming)
             continue
         if block + 1 in boundaries:
             tickets[role.submit(rank, SweepPass.save, block + 1)] = (block + 1, True)

@@ -24,8 +24,7 @@ from orchestrator.sharded.owners import Owners
 from orchestrator.sharded.saving import save
 from orchestrator.sharded.splitting import Splitter
 from workers.errors import InputError, size
-from workers.owner.batches import Batch
-from workers.owner.role import Owner
+from workers.owner.role import Batch, Owner
 from workers.runtime.call import Call
 from workers.runtime.memory import free_host_bytes
 from workers.runtime.scratch import Scratch

@@ -19,8 +19,7 @@ from orchestrator.sharded.errors import block_error
 from workers.errors import InputError, RunError, WorkerLost
 from workers.model.float32 import float32_keys
 from workers.owner.changes import Manifest
-from workers.owner.relay import Aborted
-from workers.owner.role import Failure, Owner
+from workers.owner.role import Aborted, Failure, Owner
 from workers.runtime.call import Call, Result
 from workers.storage.decode import DecodedTensor
 from workers.worker import Worker

@@ -1,10 +1,10 @@
-"""Gradients through a block, and through all that is carried from one block to the next."""
+"""Gradients from the head, through a block, and through all that blocks pass on."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,46 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workers.cuda.attention import deterministic_attention_backward, without_cudnn_attention
 from workers.errors import first_line
+from workers.model.local import Head
 from workers.model.replay import Activations, first_tensor, without_cache
 from workers.model.twin import probe_input, running
 
 Gradients = Sequence[Tensor | None]  # None stands for zeros
+GradientHook = Callable[[Tensor], None]  # takes the gradient at an output
+Found = TypeVar("Found")
+
+_LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
+_FLOAT16_SCALE = 64.0
+
+
+class GradientMeter(Generic[Found]):
+    """Measures something in one block's backward. This base class measures nothing.
+
+    Most methods are called in the forward pass, and return an optional gradient hook.
+    """
+
+    projections: Sequence[str] = ()  # the modules for which `product` is called
+
+    def begin(self, number: int, activations: Activations) -> None:
+        """Called before each micro-batch's forward."""
+
+    def product(self, name: str, x: Tensor, weight: Tensor) -> GradientHook | None:
+        return None
+
+    def expert_product(
+        self, name: str, expert: int, leaf: str, x: Tensor, weight: Tensor
+    ) -> GradientHook | None:
+        return None
+
+    def experts_output(self, name: str, output: Tensor) -> GradientHook | None:
+        return None
+
+    def block_output(self) -> GradientHook | None:
+        return None
+
+    def finish(self) -> Found | None:
+        """Return what was found, after the last micro-batch."""
+        return None
 
 
 class _Spliced(torch.autograd.Function):
@@ -34,8 +70,10 @@ def spliced(output: Tensor, backward: Callable[[Tensor], Gradients], *inputs: Te
     return _Spliced.apply(output.detach(), backward, *inputs)
 
 
-def tapped(value: Tensor, see: Callable[[Tensor], None], anchor: Tensor) -> Tensor:
+def tapped(value: Tensor, see: GradientHook | None, anchor: Tensor) -> Tensor:
     """`value`, whose gradient goes to `see` whenever the gradient of `anchor` is asked for."""
+    if see is None:
+        return value
 
     def backward(gradient: Tensor) -> Gradients:
         see(gradient)
@@ -94,6 +132,53 @@ def tracked(activations: Activations) -> tuple[Activations, list[Tensor]]:
     # The replay copies the outputs itself, but a block may change what is shared in place.
     shared = tree_map_only(Tensor, lambda each: start(each).clone(), activations.shared)
     return replace(activations, outputs=outputs, shared=shared), starts
+
+
+def loss_scale(dtype: torch.dtype) -> float:
+    """The factor on the loss, without which most gradients are too small for float16."""
+    return _FLOAT16_SCALE if dtype == torch.float16 else 1.0
+
+
+def draws_for(tokens: int, seed: int) -> Tensor:
+    """Return a random number for each token, which draws the same label on any worker."""
+    return torch.rand(tokens, generator=torch.Generator().manual_seed(seed % (1 << 63)))
+
+
+def head_gradients(head: Head, activations: Activations, draws: Tensor) -> Gradients:
+    """Return the gradients of all that the last block passes on, for labels that the model draws.
+
+    Such gradients have the model's Fisher information as their covariance, which is the curvature
+    of the KL from it. The text's own next tokens would give that of another loss.
+    """
+    _, counted, places = activations.masks
+    assert places is not None
+    total: list[Tensor | None] = []
+    every = torch.arange(places.shape[1], device=places.device)
+    most = _LOGITS_AT_ONCE.get(places.device.type, _LOGITS_AT_ONCE["cuda"])
+    for positions in head.chunks(len(places), every, most):
+        with differentiating():
+            before, starts = tracked(activations)
+            logits = head.logits(before, positions)
+        slope = _cross_entropy_gradient(logits.detach(), draws[places[:, positions]])
+        if counted is not None:
+            slope.masked_fill_(~counted[:, positions, None], 0)
+        with differentiating():
+            found = gradients_of([logits], [slope.to(logits.dtype)], starts)
+        total = [
+            new if old is None or new is None else old + new
+            for old, new in zip(total or [None] * len(found), found, strict=True)
+        ]
+    return total
+
+
+def _cross_entropy_gradient(logits: Tensor, draws: Tensor) -> Tensor:
+    chances = logits.softmax(-1, dtype=torch.float32)
+    below = chances.cumsum(-1)
+    labels = torch.searchsorted(below, draws[..., None] * below[..., -1:], right=True)
+    labels.clamp_(max=chances.shape[-1] - 1)
+    chances.scatter_(-1, labels, chances.gather(-1, labels) - 1)
+    scale = loss_scale(logits.dtype)
+    return chances if scale == 1 else chances.mul_(scale)
 
 
 def backward_obstacle(twin: nn.Module, blocks: list[str]) -> str | None:

@@ -1,8 +1,8 @@
 """Running experts in batches that load one at a time, so that memory does not grow with them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,23 @@ from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import ExpertMath, Routing, routing_of
 from workers.model.lookahead import Lookahead
+from workers.model.replay import Stop
+
+
+class Stream(Protocol):
+    """Where `ExpertBank.streaming` keeps the tokens, and then the experts' outputs."""
+
+    def collect(self, x: Tensor, routing: Routing) -> None:
+        """Keep one call's input rows and their routing."""
+
+    def run_collected(self) -> None:
+        """Run each expert on all of its collected tokens."""
+
+    def answer(self, x: Tensor, routing: Routing) -> Tensor | None:
+        """Return the module's output for a call, or None to have the bank compute it."""
+
+    def clear(self) -> None:
+        """Free all that is kept."""
 
 
 class ExpertBank:
@@ -38,6 +55,7 @@ class ExpertBank:
             for start in range(0, len(owned), batch_size)
         ]
         self.nbytes = sum(batch.nbytes for batch in self.batches)
+        self._answer: Callable[[Tensor, Routing], Tensor | None] | None = None
         self._lookahead = lookahead
         self._resident: dict[ExpertBatch, ExitStack] = {}
 
@@ -55,6 +73,36 @@ class ExpertBank:
                 self._resident[batch] = stack.enter_context(ExitStack())
                 self._resident[batch].enter_context(self._lookahead.holding(batch))
             yield
+
+    @contextmanager
+    def streaming(self, stream: Stream, forwards: Iterable[Callable[[], Any]]) -> Iterator[None]:
+        """Load each expert once for all of `forwards`, however often they are repeated within this.
+
+        Each forward first runs as far as this module, which gives its tokens to `stream`. The
+        experts then run on all tokens at once, and `stream` answers the module's later calls.
+        Resident experts need no such pass.
+        """
+
+        def collect(x: Tensor, routing: Routing) -> None:
+            stream.collect(x, routing)
+            raise Stop
+
+        try:
+            if not self.is_resident:
+                self._answer = collect
+                for forward in forwards:
+                    with suppress(Stop):
+                        forward()
+                stream.run_collected()
+            self._answer = stream.answer
+            yield
+        finally:
+            self._answer = None
+            stream.clear()
+
+    def onloaded_for(self, routed: Iterable[int]) -> Iterator[ExpertBatch]:
+        """Yield at least the batches of these experts. All load, as all may be prefetched."""
+        return self.onloaded()
 
     def onloaded(self, last: bool = False) -> Iterator[ExpertBatch]:
         """Each batch in turn, while the next are on their way.
@@ -80,9 +128,11 @@ class ExpertBank:
         x, routing = routing_of(self.spec, args, kwargs)
         if self.on_call is not None:
             self.on_call(x, routing)
-        total = routing.passed_on(x)
-        for batch in self.onloaded():
-            up = change(batch.up)
-            down = change(batch.down)
-            self.math.add_outputs(total, x, routing, batch.experts, up, down, self.on_inner)
+        total = None if self._answer is None else self._answer(x, routing)
+        if total is None:
+            total = routing.passed_on(x)
+            for batch in self.onloaded_for(expert for expert, _ in routing.spans(self.owned)):
+                up = change(batch.up)
+                down = change(batch.down)
+                self.math.add_outputs(total, x, routing, batch.experts, up, down, self.on_inner)
         return total.view((*args, *kwargs.values())[0].shape)

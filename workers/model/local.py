@@ -1,5 +1,6 @@
 """A model on one worker: a skeleton whose blocks load from the checkpoint when they are wanted."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -45,6 +46,32 @@ class ModelSpec:
     traits: ModelTraits
     decoded: torch.dtype | None = None  # the type of quantized weights, if not the others'
     listing: Listing | None = None  # for workers that may not see the folder
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a model does after its last block."""
+
+    model: Any
+    output: Callable[..., Any]  # the model's own, from the last block's activations
+
+    def chunks(self, rows: int, positions: Tensor, most: int) -> list[Tensor]:
+        """Split positions into runs of at most `most` logits, as all of them may not fit."""
+        if not self._selects_positions:
+            return [positions]
+        vocabulary = self.model.config.get_text_config().vocab_size
+        return list(positions.split(max(most // (rows * vocabulary), 1)))
+
+    def logits(self, activations: Activations, positions: Tensor) -> Tensor:
+        """Return `[rows, positions, vocabulary]`."""
+        if self._selects_positions:
+            return self.output(activations, logits_to_keep=positions).logits
+        logits = self.output(activations).logits
+        return logits if len(positions) == logits.shape[1] else logits[:, positions]
+
+    @property
+    def _selects_positions(self) -> bool:
+        return "logits_to_keep" in inspect.signature(type(self.model).forward).parameters
 
 
 class LocalModel:
@@ -146,10 +173,10 @@ class LocalModel:
             yield keeper.active()(self.replay.call)
 
     @contextmanager
-    def head(self) -> Iterator[Callable[..., Any]]:
-        """The same for `Replay.finish`."""
+    def head(self) -> Iterator[Head]:
+        """Yield the model's head, whose weights stay on the device once they have been used."""
         with Keeper() as keeper:
-            yield keeper.active()(self.replay.finish)
+            yield Head(self.module, keeper.active()(self.replay.finish))
 
     def value(self, name: str) -> Tensor:
         """A parameter's or buffer's current value, onloaded or not. Do not change it."""

@@ -18,8 +18,8 @@ from transformers import Cache
 from workers.model.replay import Activations, BlockCall, Stop, cloned
 from workers.owner.model import OwnedModel
 from workers.owner.outlines import CacheTensors, Outline
-from workers.owner.relay import Key, Relay
 from workers.owner.residency import Residency
+from workers.passes.runner import Key, Runner
 
 
 class TheCache:
@@ -46,9 +46,9 @@ class CacheChange:
 class Decoder:
     """One generation. It may have several caches, as guidance by a negative prompt does."""
 
-    def __init__(self, model: OwnedModel, residency: Residency, relay: Relay, tag: str) -> None:
+    def __init__(self, model: OwnedModel, residency: Residency, runner: Runner, tag: str) -> None:
         self.model = model
-        self.relay = relay
+        self.runner = runner
         self.tag = tag
         self.tensors = CacheTensors(model.owned.start, model.device)
         self._caches: dict[int, object] = {}  # they keep this owner's tensors between steps
@@ -156,13 +156,14 @@ class _Step:
         if block >= self._owners:  # every owner's forward has begun
             after = replace(after, inputs={}, entry={})
         key = Key(self._decoder.tag, block, self._number)
-        self._decoder.relay.post(key, (after, self._outline()))
+        self._decoder.runner.send(key, (after, self._outline()))
 
     def _receive(self, block: int) -> None:
         self._activations: Activations
         self._arrived: Outline | None
         key = Key(self._decoder.tag, block, self._number)
-        self._activations, self._arrived = self._decoder.relay.take(key)
+        self._activations, self._arrived = self._decoder.runner.get(key)
+        self._decoder.runner.store.discard(key)
 
     def _see(self, values: Iterable[Any]) -> None:
         """A model may make its cache itself, or wrap the one that it was given."""

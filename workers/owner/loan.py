@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workers.owner.experts import StreamedExperts
 from workers.owner.model import OwnedModel
+from workers.owner.stacks import StreamedExperts
 from workers.runtime.tensor_info import TensorInfo
 
 log = logging.getLogger("shardline.worker")

@@ -14,8 +14,7 @@ from workers.errors import InputError
 from workers.model.expert_bank import ExpertBank
 from workers.model.experts import ExpertsSpec, find_experts
 from workers.model.local import LocalModel, ModelSpec
-from workers.owner.experts import StreamedExperts
-from workers.owner.stacks import ExpertStacks, stack_infos
+from workers.owner.stacks import ExpertStacks, StreamedExperts, stack_infos
 from workers.runtime.budget import Budget
 from workers.runtime.tensor_info import TensorInfo
 

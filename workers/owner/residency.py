@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from workers.errors import InputError
 from workers.model.experts import ExpertsSpec
 from workers.owner.edits import Edits
-from workers.owner.experts import StreamedExperts
 from workers.owner.model import PREFETCHED, OwnedModel, nbytes_of
-from workers.owner.stacks import ExpertStacks, stack_infos
+from workers.owner.stacks import ExpertStacks, StreamedExperts, stack_infos
 
 
 class Residency:

@@ -1,8 +1,8 @@
 """What the driver calls on the owner of some blocks."""
 
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,20 +15,115 @@ from torch.utils._pytree import tree_map_only
 from workers.comm.group import Group
 from workers.context import WorkerContext
 from workers.cuda.attention import without_cudnn_attention
-from workers.errors import InputError
+from workers.errors import InputError, WorkerLost
+from workers.model.backward import GradientHook, GradientMeter, loss_scale
 from workers.model.local import ModelSpec
-from workers.model.replay import Activations, Keep
+from workers.model.replay import Activations, BlockCall, Keep, first_tensor
 from workers.offload.contexts import align_module_device
 from workers.owner.changes import Manifest
 from workers.owner.decoding import CacheChange, Decoded, Decoder
 from workers.owner.edits import Edits
-from workers.owner.flow import Flow
 from workers.owner.model import OwnedModel
-from workers.owner.relay import Key, Relay
 from workers.owner.residency import Residency
 from workers.owner.writing import write_block
+from workers.passes.expert_stream import ContentStream, DifferentiableStream
+from workers.passes.runner import BlockRun, Key, Route, Runner
 from workers.runtime.call import Call, Result
 from workers.storage.shards import Shard
+
+_POLL_S = 0.05  # how soon a wait learns of a failure; what it waits for wakes it at once
+
+
+class Aborted(Exception):
+    """Another owner has failed, so what this one waits for will not come."""
+
+
+class _AbortableRunner(Runner):
+    """A user's code may fail on one owner, and the others must then stop waiting for it.
+
+    Each of the user's calls has a tag of its own, so that none meets what an earlier one left.
+    """
+
+    def wait_for(self, key: Key) -> None:
+        while not self._mailbox.wait_for(key, _POLL_S):
+            if (key.tag, Aborted) in self.store and key not in self.store:
+                raise Aborted("another block has failed")
+
+    @contextmanager
+    def awaited(self, tag: str) -> Iterator[None]:
+        """Around work that others wait for. If it fails, they raise `Aborted` in turn."""
+        try:
+            yield
+        except Exception:
+            self.abort(tag)
+            raise
+        self.finish_sending()
+
+    def abort(self, tag: str) -> None:
+        for rank in self._receivers:
+            with suppress(WorkerLost):  # the driver reports a death
+                self._mailbox.post(rank, (tag, Aborted), True)
+
+
+class Batch(BlockCall):
+    """A micro-batch as a user's function sees it. It unpacks as `args, kwargs` for the block.
+
+    Attributes:
+        mask: `[rows, tokens]`, false at padding.
+        gradient: The loss's at the block's output, in float32. None unless it was asked for.
+    """
+
+    def __init__(self, call: BlockCall, activations: Activations, gradient: Tensor | None) -> None:
+        super().__init__(call.args, call.kwargs)
+        ids = activations.inputs["input_ids"]
+        real = activations.padding_mask
+        self.mask = torch.ones_like(ids, dtype=torch.bool) if real is None else real
+        self.gradient = gradient
+
+
+class _Batches(Sequence[Batch]):
+    """A block's micro-batches, made one at a time from activations that may lie on disk."""
+
+    def __init__(self, block: BlockRun, with_gradients: bool) -> None:
+        self._block = block
+        self._with_gradients = with_gradients
+
+    def __len__(self) -> int:
+        return len(self._block.keys)
+
+    def __getitem__(self, at: Any) -> Any:
+        chosen = self._block.keys[at]
+        return list(map(self._make, chosen)) if isinstance(at, slice) else self._make(chosen)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._make, self._block.keys)
+
+    def _make(self, key: Key) -> Batch:
+        activations = self._get(key)
+        call = self._block.call_for(activations)
+        if not self._with_gradients:
+            return Batch(call, activations, None)
+        scaled = self._get(key._replace(kind="hidden gradient"))
+        scaled = torch.zeros_like(first_tensor(tuple(call))) if scaled is None else scaled
+        return Batch(call, activations, scaled.float() / loss_scale(self._block.model.spec.dtype))
+
+    def _get(self, key: Key) -> Any:
+        return self._block.runner.get(key, upcoming=key._replace(number=key.number + 1))
+
+
+class _GradientKeeper(GradientMeter[None]):
+    """Stores the gradient at a block's output, for the user's function."""
+
+    def __init__(self, runner: Runner, tag: str, index: int) -> None:
+        self._runner = runner
+        self._key = Key(tag, index, 0, "hidden gradient")
+
+    def begin(self, number: int, activations: Activations) -> None:
+        self._key = self._key._replace(number=number)
+        self._runner.send(self._key, None)  # it stands for zeros, should no gradient arrive
+
+    def block_output(self) -> GradientHook:
+        return partial(self._runner.send, self._key)
 
 
 @dataclass(frozen=True)
@@ -55,8 +150,8 @@ class Owner:
     def __init__(self, context: WorkerContext, group: Group, spec: ModelSpec) -> None:
         self._context = context
         self._model = context.load_as(OwnedModel, spec, rank=group.rank, owners=group.size)
-        self._relay = Relay(context, group)
-        self._flow = partial(Flow, context, group.alone(), self._model, self._relay)
+        route = Route.round_robin(len(spec.traits.blocks), group.size, has_backward=True)
+        self._runner = _AbortableRunner(context, group, route)
         self._edits = Edits(self._model)
         self._residency = Residency(self._model, self._edits, context.budget.device_weights)
         self._decoders: dict[str, Decoder] = {}
@@ -73,7 +168,7 @@ class Owner:
     def forget(self, tag: str, failed: bool) -> None:
         """End one of the user's calls, and free whatever it has left."""
         if failed:  # an interrupt may have come before this owner was given its part
-            self._relay.abort(tag)
+            self._runner.abort(tag)
         if (decoder := self._decoders.pop(tag, None)) is not None:
             decoder.close()
         self._model.lookahead.clear()
@@ -81,23 +176,58 @@ class Owner:
         self._context.keep_on_device(0)
 
     def finish(self) -> None:
-        self._relay.close()
+        self._runner.close()
 
     # Forwards
 
     def feed(self, tag: str, number: int, inputs: dict[str, Any]) -> None:
-        self._relay.post(Key(tag, 0, number), self._activations_of(inputs))
+        self._runner.send(Key(tag, 0, number), self._activations_of(inputs))
 
     def prefetch(self) -> None:
         self._model.prefetch(next(iter(self._model.owned), None))
 
     def forward(self, tag: str, batches: int) -> list[Any]:
-        with self._relay.awaited(tag):
-            return self._flow(tag, batches).forward()
+        """Run this owner's blocks. The head's owner returns each micro-batch's output."""
+        model = self._model
+        with self._runner.awaited(tag):
+            for index in model.owned:
+                self._run_block(tag, index, batches)
+            model.working_on = len(model.blocks)
+            with model.head() as head:
+                arrivals = self._runner.at_head(tag, range(batches))
+                return [tree_map_only(Tensor, Tensor.cpu, head.output(x)) for _, x in arrivals]
 
     def sweep(self, tag: str, batches: int, tokens: int, seed: int) -> None:
-        with self._relay.awaited(tag):
-            self._flow(tag, batches).sweep(tokens, seed)
+        """Leave the gradient at each block's output with its owner, and the first block's inputs.
+
+        A block's inputs give way to its gradients, so nothing is saved by running blocks again.
+        """
+        model = self._model
+        runner = self._runner
+        numbers = range(batches)
+        with runner.awaited(tag):
+            for index in model.owned:
+                self._run_block(tag, index, batches, keep_inputs=True)
+            model.working_on = len(model.blocks)
+            runner.backward_from_head(model, tag, numbers, tokens, seed)
+            for index in filter(None, reversed(model.owned)):
+                with (  # the first block needs no backward, so it is not prefetched either
+                    model.onloaded(index, model.after(index, -1) or None),
+                    runner.block(model, index, tag, numbers, DifferentiableStream) as block,
+                ):
+                    block.backward(_GradientKeeper(runner, tag, index))
+            keys = [Key(tag, 0, number, "gradients") for number in numbers if 0 in model.owned]
+            for key, gradients in runner.arrivals(keys):  # the hidden state's comes first
+                runner.send(key._replace(kind="hidden gradient"), gradients[0], replacing=key)
+
+    def _run_block(self, tag: str, index: int, batches: int, keep_inputs: bool = False) -> None:
+        model = self._model
+        with model.onloaded(index, model.after(index)), self._block(tag, index, batches) as block:
+            block.forward(keep_inputs=keep_inputs)
+
+    def _block(self, tag: str, index: int, batches: int) -> AbstractContextManager[BlockRun]:
+        stream = ContentStream if batches > 1 else None
+        return self._runner.block(self._model, index, tag, range(batches), stream)
 
     def runs_users_code(self) -> bool:
         return bool(self._edits.with_users_code)
@@ -106,16 +236,16 @@ class Owner:
 
     def start_decoding(self, tag: str) -> None:
         self._refuse_while_decoding()
-        self._decoders[tag] = Decoder(self._model, self._residency, self._relay, tag)
+        self._decoders[tag] = Decoder(self._model, self._residency, self._runner, tag)
 
     def decode(
         self, tag: str, number: int, cache_number: int, inputs: dict[str, Any] | None
     ) -> Decoded | None:
         """The first block's owner is given the inputs, and the head's gives the result."""
-        self._context.keep_on_device(self._context.budget.device // 8)
-        with self._relay.awaited(tag), without_cudnn_attention():
+        self._context.keep_on_device(self._context.budget.device_activations)
+        with self._runner.awaited(tag), without_cudnn_attention():
             if inputs is not None:
-                self._relay.post(Key(tag, 0, number), (self._activations_of(inputs), None))
+                self._runner.send(Key(tag, 0, number), (self._activations_of(inputs), None))
             return self._decoders[tag].step(number, cache_number)
 
     def change_cache(self, tag: str, change: CacheChange) -> None:
@@ -137,20 +267,19 @@ class Owner:
 
     def calibrate(self, index: int, fn: Callable[..., Any], job: Calibration) -> Any:
         """Call `fn` on a block and its micro-batches, and pass those on before or after."""
-        flow = self._flow(job.tag, job.batches)
         goes_on = index + 1 < len(self._model.blocks)
         with ExitStack() as stack:
-            with self._relay.awaited(job.tag):
+            with self._runner.awaited(job.tag):
                 self._refuse_while_decoding()
                 stack.enter_context(self._edits.opened(index))
-                call_for = stack.enter_context(flow.calls(index))
+                block = stack.enter_context(self._block(job.tag, index, job.batches))
                 if goes_on and job.is_pipeline:
-                    flow.pass_on(index, call_for, keep=True)
-            result = self._edits.apply(index, fn, flow.batches(index, call_for, job.has_gradients))
+                    block.forward(keep_inputs=True)
+            result = self._edits.apply(index, fn, _Batches(block, job.has_gradients))
         if goes_on and not job.is_pipeline:
-            with self._relay.awaited(job.tag):
-                flow.run_block(index)
-        flow.discard(index)
+            with self._runner.awaited(job.tag):
+                self._run_block(job.tag, index, job.batches)
+        self._runner.discard(job.tag, index)
         return result
 
     def manifests(self) -> dict[int, Manifest]:

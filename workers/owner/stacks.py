@@ -1,18 +1,23 @@
-"""The stacked matrices of experts that do not fit the device: in the source, or as changed."""
+"""An owner's experts that do not fit the device: their stacked matrices, and their forward."""
 
 import errno
 import os
 import shutil
-from collections.abc import MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from workers.model.expert_bank import ExpertBank
+from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
-from workers.model.experts import ExpertsSpec
+from workers.model.experts import ExpertsSpec, forward_by_expert
 from workers.model.layout import Layout
+from workers.model.lookahead import Lookahead
+from workers.model.replay import first_tensor
 from workers.runtime.slabs import DiskArena, as_bytes
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.encoded import Encoded, Fill
@@ -89,3 +94,39 @@ class ExpertStacks(ExpertLayout):
 
     def _key(self, leaf: str) -> str:
         return f"{self.name(leaf)} as changed"
+
+
+class StreamedExperts(ExpertBank):
+    """Becomes an experts module's forward for good, so that it works in a block made plain too.
+
+    Each expert loads by itself and only if it is routed to, as a step of generating needs few.
+    """
+
+    def __init__(
+        self, module: nn.Module, stacks: ExpertStacks, lookahead: Lookahead, dtype: torch.dtype
+    ) -> None:
+        super().__init__(module, stacks, lookahead, range(stacks.spec.count), 1, dtype)
+        self.stacks = stacks
+        self.is_whole = False  # whether the module has its stacks as parameters for now
+        for leaf in self.spec.leaves:
+            del module._parameters[leaf]
+        vars(module)["forward"] = partial(self._forward_of, module)
+
+    def __deepcopy__(self, _: object) -> Self:
+        """A copy of the module has stacks of its own, and needs only the spec from here."""
+        return self
+
+    def onloaded_for(self, routed: Iterable[int]) -> Iterator[ExpertBatch]:
+        batches = [self.batches[expert] for expert in routed]
+        self._lookahead.expect(batches, first=True)
+        for batch in batches:
+            with self._lookahead.holding(batch):
+                yield batch
+
+    def _forward_of(self, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        if not self.is_whole and module is self.module:
+            return self.forward(*args, **kwargs)
+        is_on_device = module.down_proj.device == first_tensor((args, kwargs)).device
+        if is_on_device and not hasattr(module, "activation_roundings"):
+            return type(module).forward(module, *args, **kwargs)
+        return forward_by_expert(self.spec, module, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Evaluation on one worker: two models go round the ring, and their logits meet at its end."""
+"""Evaluation on one worker: two models run block by block, and their logits meet at the head."""
 
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -9,9 +9,8 @@ from torch import Tensor
 from workers.comm.group import Group
 from workers.context import WorkerContext
 from workers.model.local import ModelSpec
-from workers.model.logits import logit_spans
 from workers.model.replay import Activations
-from workers.passes.ring import RingPass
+from workers.passes.runner import ForwardPass, Route, Runner
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,9 @@ class Scores:
         return Scores(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
-class EvaluationPass(RingPass[None, Scores]):
+class EvaluationPass(ForwardPass[None, Scores]):
+    """Compares two models on so many `batches`. Each runs as a server would run it."""
+
     def __init__(
         self,
         context: WorkerContext,
@@ -37,8 +38,11 @@ class EvaluationPass(RingPass[None, Scores]):
         candidate: ModelSpec,
         batches: int,
     ) -> None:
-        super().__init__(context, group)
-        self._batches = batches
+        route = Route.round_robin(len(original.traits.blocks), group.size)
+        self._runner = Runner(context, group, route)
+        self._numbers = range(batches)
+        self._phase = context.timeline.phase
+        context.keep_on_device(context.budget.device_activations)
         self._logits_at_once = context.budget.logits_at_once(context.device)
         specs = {"original": original, "candidate": candidate}
         self._models = {
@@ -49,29 +53,31 @@ class EvaluationPass(RingPass[None, Scores]):
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         for tag, model in self._models.items():
-            self._ring.feed(tag, number, model.spec.traits.activations_of(inputs))
+            self._runner.feed(model, tag, number, inputs)
 
     def run_block(self, index: int, upcoming: int | None) -> None:
         with self._phase("evaluate"):
             for tag, model in self._models.items():
-                with model.onloaded(index, upcoming):
-                    self._ring.run_block(tag, model, index, self._batches)
+                with (
+                    model.onloaded(index, upcoming),
+                    self._runner.block(model, index, tag, self._numbers) as block,
+                ):
+                    block.forward()
 
     def score(self) -> Scores:
         original, candidate = self._models.values()
+        arrivals = (self._runner.at_head(tag, self._numbers) for tag in self._models)
         total = Scores()
         with self._phase("evaluate"), original.head() as first, candidate.head() as second:
-            for number in range(self._batches):
-                a, b = (self._ring.take(s, len(original.blocks), number) for s in self._models)
+            for (_, a), (_, b) in zip(*arrivals, strict=True):
                 ids = a.inputs["input_ids"]
                 predicting = torch.arange(ids.shape[1] - 1, device=ids.device)
-                spans = logit_spans(original.module, len(ids), predicting, self._logits_at_once)
-                for positions, more in spans:
+                for positions in first.chunks(len(ids), predicting, self._logits_at_once):
                     wanted, targets = self._targets(a, positions)
-                    pair = (first(a, **more).logits, second(b, **more).logits)
-                    p, q = (each[:, : len(positions)][wanted] for each in pair)
+                    p = first.logits(a, positions)[wanted]
+                    q = second.logits(b, positions)[wanted]
                     total += _compare(p, q, targets)
-                    del pair, p, q
+                    del p, q
         return total
 
     def _targets(self, activations: Activations, positions: Tensor) -> tuple[Tensor, Tensor]:

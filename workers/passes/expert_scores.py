@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from workers.comm.group import Group
-from workers.comm.mailbox import Mailbox
 from workers.context import WorkerContext
-from workers.passes.sweep.block import Inputs, SweptBlock
+from workers.passes.expert_stream import DifferentiableStream
+from workers.passes.runner import ForwardPass, Route, Runner
 from workers.passes.sweep.role import Sweep
 from workers.steps.finite import require_finite_block
+
+_TAG = "scores"
 
 
 class Contributions(NamedTuple):
@@ -22,59 +24,34 @@ class Contributions(NamedTuple):
     squared_norms: list[float]
 
 
-class ScoringPass:
-    """Each expert loads once, whether or not its block fits the device."""
+class ScoringPass(ForwardPass[dict[str, Contributions], None]):
+    """A block's result is by its modules of experts."""
 
     def __init__(self, context: WorkerContext, group: Group, sweep: Sweep) -> None:
-        self._context = context
-        self._sweep = sweep
-        self._alone = group.alone()
-        context.keep_on_device(sweep.device_activations)
-        self._model = context.load(sweep.model)
-        self._model.replay.omits_mask = not sweep.model.traits.needs_mask
-        assert sweep.model.listing is not None
-        context.source_reader(sweep.model.listing).keep_fetched(sweep.run)
-        neighbours = sweep.neighbours(group.rank)
-        self._mailbox = Mailbox(context, group, neighbours, neighbours)
+        self._model = sweep.load_model(context)
+        self._runner = Runner(context, group, Route(sweep.owners, heads=[]))
+        self._numbers = range(sweep.batches)
+        self._phase = context.timeline.phase
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
-        self._context.activations.put((0, number), self._sweep.model.traits.activations_of(inputs))
+        self._runner.feed(self._model, _TAG, number, inputs)
 
-    def score(self, index: int, upcoming: int | None) -> dict[str, Contributions]:
-        """By module of experts. `upcoming` is this worker's next block, to prefetch."""
-        context = self._context
+    def run_block(self, index: int, upcoming: int | None) -> dict[str, Contributions]:
         model = self._model
-        owners = self._sweep.owners
         sums = {}
         for bank in model.banks[index]:
-            own = torch.zeros(bank.spec.count, 3, dtype=torch.float64, device=context.device)
+            own = torch.zeros(bank.spec.count, 3, dtype=torch.float64, device=model.device)
             sums[bank.spec.name] = own
             bank.math.on_output = partial(_add, own)
-        with model.onloaded(index, upcoming), model.trunk() as call_for:
+        with model.onloaded(index, upcoming), self._phase("forward"):
             require_finite_block(model, index)
-            block = SweptBlock(context, self._alone, model, index, call_for)
-            with context.timeline.phase("forward"):
-                block.run_streamed_experts(partial(self._inputs, index))
-                for number, activations in self._inputs(index):
-                    after = block.forward(number, activations)
-                    context.activations.discard((index, number))
-                    if index + 1 < len(owners):
-                        self._mailbox.post(owners[index + 1], (index + 1, number), after)
+            # This kind of stream leaves the padding out of resident experts too.
+            with self._runner.block(model, index, _TAG, self._numbers, DifferentiableStream) as run:
+                run.forward(pass_on=index + 1 < len(model.blocks))
         return {
             name: Contributions(own[:, 0].long().tolist(), own[:, 1].tolist(), own[:, 2].tolist())
             for name, own in sums.items()
         }
-
-    def finish(self) -> None:
-        self._mailbox.close()
-
-    def _inputs(self, index: int) -> Inputs:
-        store = self._context.activations
-        for number in range(self._sweep.batches):
-            self._mailbox.wait_for((index, number))
-            activations = store.get((index, number))
-            store.prefetch([(index, number + 1)])
-            yield number, activations
 
 
 def _add(sums: Tensor, expert: int, outputs: Tensor, weights: Tensor) -> None:

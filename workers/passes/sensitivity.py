@@ -1,10 +1,9 @@
 """How much each layer's rounding costs: the KL at the model's output when only that one is rounded.
 
-This probe is for models with no backward. A few tokens go round the ring. At its own block each
+This probe is for models with no backward. A few tokens go through the blocks. At its own block each
 layer starts a copy of the original's activations, which goes on through the later blocks.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -19,9 +18,9 @@ from workers.compress.plain import round_to_nearest
 from workers.context import WorkerContext
 from workers.model.expert_bank import ExpertBank
 from workers.model.folds import swapped
-from workers.model.local import LocalModel, ModelSpec
+from workers.model.local import Head, LocalModel, ModelSpec
 from workers.model.replay import Activations, overridden
-from workers.passes.ring import RingPass
+from workers.passes.runner import ForwardPass, Key, Route, Runner
 from workers.steps.finite import require_finite_activations
 
 _TAG = "sensitivity"
@@ -39,65 +38,54 @@ class Layer:
     probed: int  # the grid that it is rounded to here
 
 
-class SensitivityPass(RingPass[dict[int, list[float]], list[float]]):
+class SensitivityPass(ForwardPass[dict[int, list[float]], list[float]]):
     def __init__(
         self, context: WorkerContext, group: Group, spec: ModelSpec, layers: list[Layer]
     ) -> None:
         """Copy 0 is the original's, and copy `i + 1` has layer `i` rounded."""
-        super().__init__(context, group)
+        self._runner = Runner(
+            context, group, Route.round_robin(len(spec.traits.blocks), group.size)
+        )
+        self._phase = context.timeline.phase
         self._layers = layers
         self._model = context.load(spec)
 
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
-        self._ring.feed(_TAG, number, self._model.spec.traits.activations_of(inputs))
+        self._runner.feed(self._model, _TAG, number, inputs)
 
     def run_block(self, index: int, upcoming: int | None) -> dict[int, list[float]]:
         """For each of the block's layers, its weights' squared error on each of its grids."""
         model = self._model
-        ring = self._ring
+        runner = self._runner
+        copies = [0, *(at + 1 for at, layer in enumerate(self._layers) if layer.block < index)]
         errors = {}
-        with self._phase("measure"), model.onloaded(index, upcoming), model.trunk() as call_for:
-
-            def run(number: int, activations: Activations) -> None:
-                call = call_for(activations)
-                output = model.blocks[index](*call.args, **call.kwargs)
-                ring.pass_on(_TAG, number, model.replay.advance(activations, call, output))
-
-            original = ring.take(_TAG, index, 0)
-            run(0, original)
+        with (
+            self._phase("measure"),
+            model.onloaded(index, upcoming),
+            runner.block(model, index, _TAG, copies) as block,
+        ):
+            original = runner.get(Key(_TAG, index, 0))
+            block.forward()
             for at, layer in enumerate(self._layers):
-                if layer.block < index:
-                    run(at + 1, ring.take(_TAG, index, at + 1))
-                elif layer.block == index:
+                if layer.block == index:
                     errors[at] = grid_errors(model, layer)
                     with self._rounded(layer):
-                        run(at + 1, original)
+                        runner.send(Key(_TAG, index + 1, at + 1), block.run(original))
         return errors
 
     def score(self) -> list[float]:
         """Each layer's KL, on the worker after the last block's owner."""
         model = self._model
-        last = len(self._model.blocks)
-        with self._phase("measure"), model.head() as finish:
-            wanted = self._log_probabilities(finish, self._ring.take(_TAG, last, 0))
+        copies = self._runner.at_head(_TAG, range(1 + len(self._layers)))
+        with self._phase("measure"), model.head() as head:
+            wanted = _log_probabilities(head, next(copies)[1])
             losses = []
-            for at in range(len(self._layers)):
-                got = self._log_probabilities(finish, self._ring.take(_TAG, last, at + 1))
+            for layer, (_, activations) in zip(self._layers, copies, strict=True):
+                got = _log_probabilities(head, activations)
                 gap = (wanted - got).masked_fill_(wanted.isneginf(), 0)
                 losses.append((wanted.exp() * gap).sum(-1).mean())
-                require_finite_activations(losses[-1], self._layers[at].names[0], model.spec.dtype)
+                require_finite_activations(losses[-1], layer.names[0], model.spec.dtype)
         return torch.stack(losses).clamp(min=0).tolist()
-
-    def _log_probabilities(self, finish: Callable[..., Any], activations: Activations) -> Tensor:
-        ids = activations.inputs["input_ids"]
-        mask = activations.padding_mask
-        positions = torch.arange(ids.shape[1] - 1, -1, -_SCORED_EVERY, device=ids.device)
-        if "logits_to_keep" in inspect.signature(type(self._model.module).forward).parameters:
-            logits = finish(activations, logits_to_keep=positions).logits
-        else:
-            logits = finish(activations).logits[:, positions]
-        logits = logits.flatten(0, 1) if mask is None else logits[mask[:, positions]]
-        return logits.float().log_softmax(-1)
 
     def _rounded(self, layer: Layer) -> AbstractContextManager[None]:
         grid = layer.grids[layer.probed]
@@ -105,6 +93,15 @@ class SensitivityPass(RingPass[dict[int, list[float]], list[float]]):
             return _rounded_experts(bank, grid)
         weights = [self._model.module.get_parameter(f"{name}.weight") for name in layer.names]
         return swapped({weight: _on_grid(weight, grid) for weight in weights})
+
+
+def _log_probabilities(head: Head, activations: Activations) -> Tensor:
+    ids = activations.inputs["input_ids"]
+    mask = activations.padding_mask
+    positions = torch.arange(ids.shape[1] - 1, -1, -_SCORED_EVERY, device=ids.device)
+    logits = head.logits(activations, positions)
+    logits = logits.flatten(0, 1) if mask is None else logits[mask[:, positions]]
+    return logits.float().log_softmax(-1)
 
 
 def grid_errors(model: LocalModel, layer: Layer) -> list[float]:

@@ -46,6 +46,11 @@ class Budget:
         return self.device // 2
 
     @property
+    def device_activations(self) -> int:
+        """For activations that stay on the device, in work that no forecast has sized."""
+        return self.device // 8
+
+    @property
     def host_weights(self) -> int:
         return self.host // 4
 

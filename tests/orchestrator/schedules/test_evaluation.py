@@ -1,14 +1,16 @@
 import json
 import math
 import shutil
+from collections import Counter
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from orchestrator import InputError, evaluate
-from scripts.readback import in_source_layout, load
+from scripts.readback import in_source_layout, load, read_tensors
 from scripts.tiny import token_rows
+from workers.model.expert_layout import ExpertLayout
 from workers.runtime import budget
 
 HELD_OUT = token_rows([40, 40, 35, 9, 1], seed=5)
@@ -63,6 +65,35 @@ def test_quantize_reports_the_same_figures_on_three_workers(cluster, run, tiny):
     out, report = run(tiny(), eval_data=HELD_OUT, workers=3, host_memory="20KB")
     assert report["evaluation"] == by_transformers(tiny(), out)
     assert json.loads((out / "shardline-report.json").read_text()) == report
+
+
+def test_experts_that_do_not_fit_load_once_for_all_micro_batches(run, tiny, monkeypatch):
+    source = tiny("mixtral", layers=2, num_local_experts=8)
+    out, _ = run(source, method="rtn")
+    read = Counter()
+    fills = ExpertLayout.fills
+
+    def counting(self, *args):
+        found = fills(self, *args)
+        for part in (part for _, encoded in found for part in encoded.parts):
+            read[part.tensor.file.parent] += part.info.nbytes
+        return found
+
+    monkeypatch.setattr(ExpertLayout, "fills", counting)
+    stored = {
+        folder: sum(
+            tensor.nbytes
+            for name, tensor in read_tensors(folder).items()
+            if ".experts." in name and not name.endswith("weight_shape")
+        )
+        for folder in (source, out)
+    }
+    room = stored[source] // 2  # one block's experts, of which each model may hold a quarter
+    figures = evaluate(
+        source, out, HELD_OUT, threads=1, quiet=True, batch_tokens=40, device_memory=room
+    )
+    assert read == stored
+    assert figures == by_transformers(source, out)
 
 
 def test_a_model_has_no_loss_against_itself(tiny):

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from orchestrator import BlockError, InputError
 from scripts.readback import load, read_tensors
 from scripts.tiny import token_rows
-from workers.passes.sweep.head import draws_for
+from workers.model.backward import draws_for
 
 ROWS = token_rows([20, 18, 16, 9, 8])
 IDS = torch.tensor(token_rows([64] * 5))

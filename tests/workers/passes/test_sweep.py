@@ -183,7 +183,7 @@ def test_eight_times_the_blocks_hold_under_three_times_the_activations(run, tiny
     peaks = []
 
     def finish(self):
-        peaks.append(self._store.peak_bytes.total())
+        peaks.append(self._runner.store.peak_bytes.total())
         raise KeyboardInterrupt
 
     monkeypatch.setattr(SweepPass, "finish", finish)

@@ -13,9 +13,10 @@ from workers.compress.hessian import Hessian
 from workers.compress.products import weighted
 from workers.context import WorkerContext
 from workers.errors import some
+from workers.model.backward import GradientHook, GradientMeter
+from workers.model.replay import Activations
 from workers.model.targets import BlockPlan
 from workers.model.tokens import is_by_token, real_tokens
-from workers.passes.sweep.meter import Meter, See
 from workers.passes.sweep.role import Sweep, SweepPass
 from workers.steps.finite import require_finite_activations
 from workers.steps.observer import same_tensor
@@ -30,7 +31,7 @@ def guided_projections(plan: BlockPlan) -> list[str]:
     return [name for name in names if plan.solvers[name].is_gptq]
 
 
-class GuidanceSweep(SweepPass[Guidance | None]):
+class GuidanceSweep(SweepPass[Guidance]):
     """A block that has no plan here is only passed through."""
 
     def __init__(
@@ -46,23 +47,15 @@ class GuidanceSweep(SweepPass[Guidance | None]):
         self._plans = plans
         self._new_meter = partial(_GuidanceMeter, context, sweep, tile_rows, tunes)
 
-    def _meter(self, index: int) -> Meter[Guidance | None]:
-        return self._new_meter(self._plans[index]) if index in self._plans else _Idle([])
+    def _meter(self, index: int) -> GradientMeter[Guidance]:
+        return self._new_meter(self._plans[index]) if index in self._plans else GradientMeter()
 
 
-class _Idle(Meter[Guidance | None]):
-    def product(self, name: str, x: Tensor, weight: Tensor) -> None:
-        return None
-
-    def finish(self) -> None:
-        return None
-
-
-class _GuidanceMeter(Meter[Guidance | None]):
+class _GuidanceMeter(GradientMeter[Guidance]):
     def __init__(
         self, context: WorkerContext, sweep: Sweep, tile_rows: int, tunes: bool, plan: BlockPlan
     ) -> None:
-        super().__init__(guided_projections(plan))
+        self.projections = guided_projections(plan)
         self._context = context
         self._plan = plan
         self._dtype = sweep.model.dtype
@@ -77,7 +70,10 @@ class _GuidanceMeter(Meter[Guidance | None]):
         self._recent: list[tuple[Tensor, str]] = []
         self._tiles: dict[str, list[Hessian]] = {}
 
-    def product(self, name: str, x: Tensor, weight: Tensor) -> See:
+    def begin(self, number: int, activations: Activations) -> None:
+        self.masks = activations.masks
+
+    def product(self, name: str, x: Tensor, weight: Tensor) -> GradientHook:
         if name not in self._leaders:
             earlier = (by for seen, by in self._recent if same_tensor(seen, x))
             self._leaders[name] = next(earlier, name)
@@ -88,7 +84,7 @@ class _GuidanceMeter(Meter[Guidance | None]):
             self._add(self._sizes[name], x.detach().reshape(1, places.numel(), -1))
         return partial(self._see, name)
 
-    def experts_output(self, name: str, output: Tensor) -> See | None:
+    def experts_output(self, name: str, output: Tensor) -> GradientHook | None:
         """Massive activations inside an expert show in its output, which stands for its input.
 
         Experts that are not `routed` each have a row for every token.
@@ -100,7 +96,7 @@ class _GuidanceMeter(Meter[Guidance | None]):
         self._add(self._sizes[name], output.detach().reshape(shape))
         return lambda g: self._add(self._squares[name], g.reshape(shape))
 
-    def block_output(self) -> See | None:
+    def block_output(self) -> GradientHook | None:
         """Tuning measures its error there."""
         return partial(self._see, self._plan.name) if self._tunes else None
 

@@ -13,10 +13,9 @@ from torch import Tensor
 from workers.comm.group import Group
 from workers.compress.plain import round_to_nearest
 from workers.context import WorkerContext
+from workers.model.backward import GradientHook, GradientMeter, loss_scale
 from workers.model.local import LocalModel
 from workers.passes.sensitivity import Layer, grid_errors
-from workers.passes.sweep.head import loss_scale
-from workers.passes.sweep.meter import Meter, See
 from workers.passes.sweep.role import Sweep, SweepPass
 from workers.steps.finite import require_finite_activations
 
@@ -35,28 +34,28 @@ class SensitivitySweep(SweepPass[dict[int, Sensitivity]]):
         super().__init__(context, group, sweep)
         self._layers = layers
 
-    def _meter(self, index: int) -> Meter[dict[int, Sensitivity]]:
+    def _meter(self, index: int) -> GradientMeter[dict[int, Sensitivity]]:
         own = {at: layer for at, layer in enumerate(self._layers) if layer.block == index}
         return _SensitivityMeter(self._model, index, own)
 
 
-class _SensitivityMeter(Meter[dict[int, Sensitivity]]):
+class _SensitivityMeter(GradientMeter[dict[int, Sensitivity]]):
     def __init__(self, model: LocalModel, index: int, layers: dict[int, Layer]) -> None:
         self._model = model
         self._layers = layers
         self._places = {name: at for at, layer in layers.items() for name in layer.names}
         experts = {bank.spec.name for bank in model.banks[index]}
-        super().__init__([name for name in self._places if name not in experts])
+        self.projections = [name for name in self._places if name not in experts]
         self._sums: dict[tuple[str, int, str], tuple[Tensor, Tensor]] = {}
         self._kls: dict[int, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
 
-    def product(self, name: str, x: Tensor, weight: Tensor) -> See | None:
+    def product(self, name: str, x: Tensor, weight: Tensor) -> GradientHook | None:
         return self.expert_product(name, 0, "weight", x, weight)
 
     @torch.no_grad()
     def expert_product(
         self, name: str, expert: int, leaf: str, x: Tensor, weight: Tensor
-    ) -> See | None:
+    ) -> GradientHook | None:
         if (at := self._places.get(name)) is None:
             return None
         key = (name, expert, leaf)
