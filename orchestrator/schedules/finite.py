@@ -17,8 +17,8 @@ def require_finite(pool: WorkerPool, model_info: ModelInfo, keys: Iterable[str])
         by_file.setdefault(stored and stored.file, []).append(key)
     role = pool.assign(FinitePass)(model_info.listing())
     tickets = [
-        role.submit(at % role.size, FinitePass.unsound, group)
+        role.submit(at % role.size, FinitePass.non_finite_keys, group)
         for at, group in enumerate(by_file.values())
     ]
-    if unsound := [key for found in role.gather(tickets) for key in found]:
-        raise RunError(f"in {model_info.folder}, {some(unsound)} holds NaN or infinity")
+    if faulty := [key for found in role.gather(tickets) for key in found]:
+        raise RunError(f"in {model_info.folder}, {some(faulty)} holds NaN or infinity")

@@ -1,24 +1,10 @@
 """The driver's side of the runner: calling each block's owner, and then the head's."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 from orchestrator.cluster.remote import Remote
 from orchestrator.data.samples import Inputs
 from workers.passes.runner import ForwardPass, PerBlock, Route, Score
-
-
-class Turn(NamedTuple):
-    rank: int
-    block: int
-    upcoming: int | None  # the same worker's next block, to prefetch
-
-
-def turns(blocks: Sequence[int], workers: int) -> Iterator[Turn]:
-    for at, block in enumerate(blocks):
-        rank = block % workers
-        later = (index for index in blocks[at + 1 :] if index % workers == rank)
-        yield Turn(rank, block, next(later, None))
 
 
 def run_forward(

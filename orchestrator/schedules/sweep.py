@@ -58,7 +58,7 @@ def run_sweep(
     boundaries = {span.stop for span in spans[:-1]} if pace is not None else set()
     for at, visit in enumerate(order):
         for rank in route.heads if saved is None and at == len(first_pass) else ():
-            role.submit(rank, SweepPass.turn)
+            role.submit(rank, SweepPass.backward_from_head)
         block = visit.block
         rank = owners[block]
         upcoming = route.next_block([each.block for each in order], at)

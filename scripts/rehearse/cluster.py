@@ -96,15 +96,18 @@ class HollowWorker(Worker):
             return super().act(call)
 
     def _stands_in(self, call: Call[Any, Any]) -> bool:
-        """Whether to make another rank's call. Rank 0's turn has taken all of a sweep's rows."""
-        return not isinstance(self._role, BlockLoop) and call.name != SweepPass.turn.__name__
+        """Whether to make another rank's call. Rank 0 has taken all rows through the head."""
+        return (
+            not isinstance(self._role, BlockLoop)
+            and call.name != SweepPass.backward_from_head.__name__
+        )
 
     def _part_of(self, call: Call[Any, Any]) -> str | None:
         """The name under which a call is counted."""
         match self._role, call.name, call.args:
             case SweepPass(), "forward" | "backward", (index, *_):
                 return f"sweep of block {index}"
-            case SweepPass(), "turn", _:
+            case SweepPass(), "backward_from_head", _:
                 return "sweep of the head"
             case EvaluationPass(), "run_block", (index, _):
                 return f"evaluation of block {index}"

@@ -48,7 +48,7 @@ class Group:
         return self._channels["side"]
 
     @property
-    def is_close(self) -> bool:
+    def has_fast_interconnect(self) -> bool:
         """Whether all are on one node, and no tensor between them has to cross the bus."""
         self._hosts = self._hosts or set(self.all_gather(self.channel.host))
         return len(self._hosts) == 1 and (self.channel.is_direct or self._device.type == "cpu")

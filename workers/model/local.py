@@ -167,8 +167,11 @@ class LocalModel:
             yield self.blocks[index]
 
     @contextmanager
-    def trunk(self) -> Iterator[Callable[[Activations], BlockCall]]:
-        """`Replay.call` for a run of micro-batches; what it loads, such as the embedding, stays."""
+    def block_input_builder(self) -> Iterator[Callable[[Activations], BlockCall]]:
+        """Yield a function from a micro-batch's activations to the next block's arguments.
+
+        What it loads, such as the embedding, stays on the device for the other micro-batches.
+        """
         with Keeper() as keeper:
             yield keeper.active()(self.replay.call)
 

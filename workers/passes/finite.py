@@ -11,6 +11,6 @@ class FinitePass:
         self._timeline = context.timeline
         self._checkpoint = context.source_reader(listing).checkpoint()
 
-    def unsound(self, keys: list[str]) -> list[str]:
+    def non_finite_keys(self, keys: list[str]) -> list[str]:
         with self._timeline.phase("load"):
             return [key for key in keys if not is_sound(key, self._checkpoint.read(key))]

@@ -124,10 +124,14 @@ class Runner:
         self.store.prefetch([upcoming])
         return value
 
-    def on_host(self, key: Key) -> Any:
-        """Wait for a value and return it on the host, as a snapshot wants it."""
-        self.wait_for(key)
-        return self.store.on_host(key)
+    def on_host(self, keys: Sequence[Key]) -> Iterator[tuple[int, Any]]:
+        """Return each micro-batch's number and its value on the host, for a snapshot.
+
+        It first waits for all of them, so that the wait is not timed as the snapshot's cost.
+        """
+        for key in keys:
+            self.wait_for(key)
+        return ((key.number, self.store.on_host(key)) for key in keys)
 
     def arrivals(self, keys: Sequence[Key]) -> Iterator[tuple[Key, Any]]:
         """Yield each key and its value, while the next is on its way to the device."""
@@ -162,7 +166,7 @@ class Runner:
         alone = self._group.alone()
         streams = [stream(self._context, alone, bank) for bank in model.banks[index] if stream]
         keys = [Key(tag, index, number) for number in numbers]
-        with model.trunk() as call_for, ExitStack() as stack:
+        with model.block_input_builder() as call_for, ExitStack() as stack:
             block = BlockRun(self, model, index, keys, call_for, streams)
             for each in streams:
                 forwards = (partial(block.run, x, key.number) for key, x in self.arrivals(keys))

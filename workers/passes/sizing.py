@@ -34,7 +34,7 @@ class SizingPass:
             with (
                 model.onloaded(index, with_experts=False) as block,
                 overridden({**experts}),
-                model.trunk() as call_for,
+                model.block_input_builder() as call_for,
             ):
                 activations = pending.pop()
                 peaks.append(

@@ -126,7 +126,7 @@ class GroupSolver:
     def _cholesky(self, rows: int, columns: int) -> Cholesky | None:
         """Shared on one node only: a network is slower to send the factor than a GPU to make it."""
         group = self._group
-        if is_factored_by_panels(rows, columns, group.size) and group.is_close:
+        if is_factored_by_panels(rows, columns, group.size) and group.has_fast_interconnect:
             return Cholesky(group.rank, group.size, group.broadcast)
         return None
 

@@ -148,7 +148,7 @@ class SequentialPass(BlockLoop):
             yield n, {v: self._store.on_host(activations_key(v, n)) for v in self._variants}
 
     def _run_stages(self, block: BlockState, goes_on: bool, committed: Committed | None) -> None:
-        with self._model.trunk() as call_for:
+        with self._model.block_input_builder() as call_for:
             stages = self._find_stages(block, block.plan, call_for)
             pair = ActivationPair(block, stages, self._variants, self._numbers, call_for, goes_on)
             calibration = BlockCalibration(block, pair, self._rounds, committed)
@@ -246,7 +246,7 @@ class SequentialPass(BlockLoop):
         with (
             self.context.counting(index),
             self.onloaded(BlockPlan(index, plan.name, (), (), (), ()), later) as block,
-            self._model.trunk() as call_for,
+            self._model.block_input_builder() as call_for,
         ):
             if index not in stages:
                 stages[index] = self._find_stages(block, plan, call_for)

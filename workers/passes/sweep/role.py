@@ -79,7 +79,7 @@ class SweepPass(ABC, Generic[Found]):
         with self._opened("forward", index, kept, upcoming) as block:
             block.forward(keep_inputs=kept, next_tag=_tag(next_kept))
 
-    def turn(self) -> None:
+    def backward_from_head(self) -> None:
         """Take this worker's share of the micro-batches through the head and back."""
         sweep = self._sweep
         with self._context.timeline.phase("backward"):
@@ -102,9 +102,7 @@ class SweepPass(ABC, Generic[Found]):
         if not self._saver.is_due:
             return None
         keys = [Key(_KEPT, block - 1, number, "gradients") for number in self._numbers]
-        for key in keys:  # the wait must not count as the snapshot's cost
-            self._runner.wait_for(key)
-        return self._saver.save(block, enumerate(map(self._runner.on_host, keys)))
+        return self._saver.save(block, self._runner.on_host(keys))
 
     def restore(self, block: int, number: int, folder: Path, saved: Saved) -> None:
         try:
