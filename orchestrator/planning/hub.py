@@ -15,7 +15,7 @@ from orchestrator.planning.buckets import find_in_bucket
 from orchestrator.planning.file_kinds import OTHER_WEIGHTS, PICKLED_WEIGHTS, TRAINING_STATE, is_kind
 from orchestrator.planning.source import ModelSource
 from workers.errors import InputError, RunError, refusing, size
-from workers.storage.hub import HubRepo, is_not_found, patiently, setback_of
+from workers.storage.hub import HubRepo, as_retryable, is_not_found, with_retries
 from workers.storage.remote_folder import RemoteFolder
 from workers.storage.retries import stall_seconds, without_secrets
 
@@ -135,9 +135,9 @@ def _find_on_hub(name: str, revision: str | None) -> HubSource:
     from huggingface_hub import errors
 
     try:
-        commit, files = patiently(partial(_list, name, revision))
+        commit, files = with_retries(partial(_list, name, revision))
     except Exception as error:  # whatever the HTTP library raises
-        is_refused = isinstance(error, errors.HfHubHTTPError) and setback_of(error) is None
+        is_refused = isinstance(error, errors.HfHubHTTPError) and as_retryable(error) is None
         if is_refused and _serves_config(name, revision):
             return _find_unlisted(name, revision)
         return _find_cached(name, revision, error)
@@ -192,7 +192,9 @@ def _serves_config(name: str, revision: str | None) -> bool:
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     try:
-        patiently(partial(get_hf_file_metadata, hf_hub_url(name, "config.json", revision=revision)))
+        with_retries(
+            partial(get_hf_file_metadata, hf_hub_url(name, "config.json", revision=revision))
+        )
     except errors.RevisionNotFoundError:
         raise
     except errors.HfHubHTTPError as error:
@@ -211,7 +213,7 @@ def _download_unpinned(name: str, file: str, revision: str | None) -> Path:
     """This also notes in the cache which commit a branch is, for a later run that is offline."""
     from huggingface_hub import hf_hub_download
 
-    return Path(patiently(partial(hf_hub_download, name, file, revision=revision)))
+    return Path(with_retries(partial(hf_hub_download, name, file, revision=revision)))
 
 
 def _download(repo: HubRepo, files: Iterable[str], unwanted: Iterable[str]) -> None:

@@ -18,7 +18,7 @@ from huggingface_hub import (
 from huggingface_hub.hf_api import RepoFile
 
 from workers.errors import InputError, RunError
-from workers.storage.hub import patiently
+from workers.storage.hub import with_retries
 from workers.storage.retries import stall_seconds, without_secrets
 
 Answer = TypeVar("Answer")
@@ -97,7 +97,7 @@ class Repository:
 
     def _ask(self, request: Callable[[], Answer]) -> Answer:
         try:
-            return patiently(request)
+            return with_retries(request)
         except Exception as error:  # the client and its HTTP library have errors of their own
             is_wrapper = type(error) is RuntimeError and isinstance(error.__cause__, Exception)
             cause = error.__cause__ if is_wrapper else error

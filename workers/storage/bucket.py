@@ -195,7 +195,7 @@ class Bucket(Store):
         try:
             client = bucket_client.client_for(self._bucket, writes or 0, in_parts)
             ask = partial(request, client, self._key(path))
-            return retries.retrying(ask, self._bucket, bucket_client.setback_of)
+            return retries.retrying(ask, self._bucket, bucket_client.as_retryable)
         except ImportError as error:
             raise RunError(f"cannot {verb} {url}: {error}") from None
         except Exception as error:  # obstore's have no common class

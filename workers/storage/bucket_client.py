@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from workers.storage import credentials, retries
-from workers.storage.retries import Setback, stall_seconds, without_secrets
+from workers.storage.retries import Retryable, stall_seconds, without_secrets
 
 _SLOWEST_UPLOAD = 2 << 20  # bytes a second
 _PART_RETRIES = 4  # before the whole upload is begun again
@@ -67,20 +67,20 @@ def is_missing_bucket(error: Exception) -> bool:
     return any(code in str(error) for code in ("NoSuchBucket", "ContainerNotFound"))
 
 
-def setback_of(error: Exception) -> Setback | None:
+def as_retryable(error: Exception) -> Retryable | None:
     text = str(error)
     if (status := status_of(error)) is not None:
         # S3 answers 409 while two conditional puts race, and 400 to an upload that stalled.
         passing = "ConditionalRequestConflict" in text or "RequestTimeout<" in text
         passing |= "NoSuchUpload" in text  # it was completed, and the answer was lost
-        return Setback() if status in retries.BUSY or passing else None
+        return Retryable() if status in retries.BUSY or passing else None
     if isinstance(error, ConnectionError):
-        return Setback()
+        return Retryable()
     if type(error).__name__ != "GenericError" or not re.search(
         "HTTP error|HttpError|Reqwest", text
     ):
         return None
-    return Setback(is_unreachable="kind: Connect" in text)
+    return Retryable(is_unreachable="kind: Connect" in text)
 
 
 def cause_of(error: Exception, writes: bool) -> str:

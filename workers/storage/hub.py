@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from workers.errors import RunError
 from workers.storage import retries
 from workers.storage.origin import Origin, in_pieces
-from workers.storage.retries import Answer, Setback, stall_seconds, without_secrets
+from workers.storage.retries import Answer, Retryable, stall_seconds, without_secrets
 
 _resolving: dict[str, threading.Lock] = {}  # by file; a repository is pickled, and a lock cannot be
 
@@ -63,12 +63,12 @@ class HubRepo(Origin):
 
     def size(self, file: str) -> int | None:
         with self._explained(file), _unless_absent():
-            return patiently(partial(self._resolve, file))[0].size
+            return with_retries(partial(self._resolve, file))[0].size
         return None
 
     def read_into(self, file: str, offset: int, out: memoryview) -> None:
         with self._explained(file):
-            in_pieces(lambda *piece: patiently(partial(self._read, file, *piece)), offset, out)
+            in_pieces(lambda *piece: with_retries(partial(self._read, file, *piece)), offset, out)
 
     def _resolve(self, file: str) -> tuple[_Resolved, bool]:
         """Where the file is, and whether this call had to ask. Threads share one request.
@@ -121,7 +121,7 @@ class HubRepo(Origin):
         from huggingface_hub import hf_hub_download
 
         download = partial(hf_hub_download, self.name, file, revision=self.revision)
-        return Path(patiently(partial(download, endpoint=self.endpoint, token=self.token)))
+        return Path(with_retries(partial(download, endpoint=self.endpoint, token=self.token)))
 
     def _url(self, file: str) -> str:
         from huggingface_hub import hf_hub_url
@@ -141,13 +141,13 @@ def _lock_of(file: str) -> threading.Lock:
     return _resolving.setdefault(file, threading.Lock())
 
 
-def patiently(request: Callable[[], Answer]) -> Answer:
+def with_retries(request: Callable[[], Answer]) -> Answer:
     from huggingface_hub import constants
 
-    return retries.retrying(request, constants.ENDPOINT, setback_of)
+    return retries.retrying(request, constants.ENDPOINT, as_retryable)
 
 
-def setback_of(error: BaseException) -> Setback | None:
+def as_retryable(error: BaseException) -> Retryable | None:
     from huggingface_hub import errors, utils
 
     for each in (error, error.__cause__):
@@ -155,13 +155,15 @@ def setback_of(error: BaseException) -> Setback | None:
             headers = each.response.headers
             limit = utils.parse_ratelimit_headers(headers)
             if limit is not None and not limit.remaining:
-                return Setback(limit.reset_in_seconds)
+                return Retryable(limit.reset_in_seconds)
             asked = headers.get("Retry-After", "")
-            return Setback(int(asked) if asked.isdecimal() else 0)
+            return Retryable(int(asked) if asked.isdecimal() else 0)
         kinds = {kind.__name__ for kind in type(each).__mro__}  # the HTTP library has changed names
         if "TransportError" in kinds:
-            return Setback(is_unreachable=bool(kinds & {"ConnectError", "ConnectTimeout"}))
-    return Setback() if isinstance(error, _AskAgain) or "Consistency check" in str(error) else None
+            return Retryable(is_unreachable=bool(kinds & {"ConnectError", "ConnectTimeout"}))
+    return (
+        Retryable() if isinstance(error, _AskAgain) or "Consistency check" in str(error) else None
+    )
 
 
 def is_not_found(error: BaseException) -> bool:

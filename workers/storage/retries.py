@@ -21,8 +21,8 @@ _answered: set[str] = set()
 _waiting: list[None] = []
 
 
-class Setback(NamedTuple):
-    """A failure that may pass."""
+class Retryable(NamedTuple):
+    """What is known of an error after which the request is worth making again."""
 
     wait: float = 0  # that the server asked for
     is_unreachable: bool = False
@@ -39,21 +39,27 @@ def is_waiting() -> bool:
 
 
 def retrying(
-    request: Callable[[], Answer], server: str, judge: Callable[[Exception], Setback | None]
+    request: Callable[[], Answer], server: str, retryable: Callable[[Exception], Retryable | None]
 ) -> Answer:
-    """Raises the last error, or the first that `judge` does not take for a setback."""
+    """Make a request until it succeeds, with growing pauses.
+
+    Args:
+        request: The call to make. Its last error is raised once the tries are used up.
+        server: Its address. One that has never answered gets fewer tries to connect.
+        retryable: Returns None for an error that is to be raised at once.
+    """
     _waiting.append(None)
     try:
         for tries in itertools.count(1):
             try:
                 answer = request()
             except Exception as error:
-                setback = judge(error)
-                is_new = setback is not None and setback.is_unreachable and server not in _answered
-                if setback is None or tries >= (_FIRST_TRIES if is_new else TRIES):
+                retry = retryable(error)
+                is_new = retry is not None and retry.is_unreachable and server not in _answered
+                if retry is None or tries >= (_FIRST_TRIES if is_new else TRIES):
                     raise
                 pause = min(_FIRST_PAUSE_S * 2**tries, _LONGEST_PAUSE_S) * random.uniform(0.5, 1)
-                time.sleep(pause + min(setback.wait, _LONGEST_ASKED_S))
+                time.sleep(pause + min(retry.wait, _LONGEST_ASKED_S))
             else:
                 break
     finally:
