@@ -81,7 +81,7 @@ class WorkerContext:
                 listing, self._file_client, self.scratch
             )
         reader = self.source_readers[listing.folder]
-        reader.listing = listing  # the same files may now be seen with other experts
+        reader.listing = listing  # the same files may now be seen through other views
         return reader
 
     def report(self, message: Any) -> None:

@@ -72,10 +72,9 @@ def _account(model_info: ModelInfo, weights: GlobalWeightsMap) -> dict[str, Any]
         ),
     }
     names = {name: name for name in checkpoint.stored}
-    if (kept := checkpoint.kept) is not None:
-        renamed = {name: kept.name_of(name) for name in names}
-        reason = "of a pruned expert, or of multi-token prediction beside those"
-        dropped[reason] = [name for name, new in renamed.items() if new is None]
+    for view in checkpoint.views:
+        renamed = {name: view.name_of(seen) for name, seen in names.items()}
+        dropped[view.drops_because] = [name for name, new in renamed.items() if new is None]
         names = {name: new for name, new in renamed.items() if new is not None}
     gone = {name for each in dropped.values() for name in each}
     written = sum(new in weights and name not in gone for name, new in names.items())

@@ -58,7 +58,7 @@ class ExpertPruning:
 
     def model(self, chosen: dict[str, list[int]] | None = None) -> ModelInfo:
         """With no choice yet, it still has the export's shapes."""
-        return self.source.keeping(replace(self.draft, chosen=chosen or self.draft.chosen))
+        return self.source.with_view(replace(self.draft, chosen=chosen or self.draft.chosen))
 
 
 def plan_pruning(source: ModelInfo, share: float) -> ExpertPruning:
@@ -151,7 +151,8 @@ def _mtp_with_experts(source: ModelInfo) -> frozenset[str]:
 def _keys(
     source: ModelInfo, specs: list[ExpertsSpec], draft: KeptExperts, kept: int
 ) -> dict[str, ExpertKeys]:
-    raw = Checkpoint(source.folder, stored=source.checkpoint.stored, kept=draft)
+    views = [*source.checkpoint.views, draft]
+    raw = Checkpoint(source.folder, stored=source.checkpoint.stored, views=views)
     smaller = build_skeleton(raw, torch.float32, source.trust_remote_code)
     counts = {spec.name: spec.count for spec in find_experts(smaller, "")}
     layers = [spec.name for spec in specs if counts.get(spec.name) == kept != spec.count]

@@ -26,9 +26,8 @@ from workers.model.local import ModelSpec
 from workers.model.positions import most_tokens
 from workers.model.skeleton import build_skeleton, loading_notices, unused_tensors
 from workers.model.twin import ModelTraits, forward_obstacle, observe
-from workers.storage.checkpoint import Checkpoint
+from workers.storage.checkpoint import Checkpoint, CheckpointView
 from workers.storage.headers import bounded_json, read_folder
-from workers.storage.kept_experts import KeptExperts
 from workers.storage.source_reader import Listing
 from workers.storage.zero_tails import refuse_zero_tails
 
@@ -108,15 +107,16 @@ class ModelInfo:
         """What the checkpoint has that plays no part in its model."""
         return loading_notices(self.model, self.layout)
 
-    def keeping(self, kept: KeptExperts) -> "ModelInfo":
-        """This model, once it has been checked, with only these experts."""
-        pruned = copy.copy(self)
-        pruned.side_files = self.side_files
-        pruned.checkpoint = Checkpoint(self.folder, stored=self.checkpoint.stored, kept=kept)
-        pruned.model = build_skeleton(pruned.checkpoint, torch.float32, self.trust_remote_code)
-        pruned.layout = Layout(pruned.model, pruned.checkpoint)
-        pruned.check().traits = self.traits  # these also cover the job's own kinds of input
-        return pruned
+    def with_view(self, view: CheckpointView) -> "ModelInfo":
+        """Return this model, once it has been checked, as it is seen through one more view."""
+        seen = copy.copy(self)
+        seen.side_files = self.side_files
+        views = [*self.checkpoint.views, view]
+        seen.checkpoint = Checkpoint(self.folder, stored=self.checkpoint.stored, views=views)
+        seen.model = build_skeleton(seen.checkpoint, torch.float32, self.trust_remote_code)
+        seen.layout = Layout(seen.model, seen.checkpoint)
+        seen.check().traits = self.traits  # these also cover the job's own kinds of input
+        return seen
 
     @property
     def unbuilt(self) -> set[str]:

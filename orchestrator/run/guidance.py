@@ -78,8 +78,7 @@ class Guiding:
     def _open(self) -> None:
         fingerprint = self._prepared.fingerprint
         known = [fingerprint.record, fingerprint.source.version]
-        if kept := self._prepared.plan.model_info.checkpoint.kept:  # a new run may choose others
-            known.append(kept.chosen)
+        known += [view.identity for view in self._prepared.plan.model_info.checkpoint.views]
         job = json.dumps(known, sort_keys=True)
         self._index = _Index(job=hashlib.sha256(job.encode()).hexdigest())
         self._is_ours = False

@@ -195,11 +195,13 @@ def _own_classes(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def _as_viewed(config: Any, checkpoint: Checkpoint) -> Any:
-    """With fewer experts it is made again, as other settings may be derived from their count."""
-    if checkpoint.kept is None:
+    """Make a config again from what the views give, as other settings may be derived from it."""
+    if not checkpoint.views:
         return config
     values, _ = config.get_config_dict(checkpoint.folder)
-    values = checkpoint.kept.config(values) | {"model_type": config.model_type}
+    for view in checkpoint.views:
+        values = view.config(values)
+    values |= {"model_type": config.model_type}
     return type(config).from_dict(values, name_or_path=config.name_or_path)
 
 

@@ -1,8 +1,10 @@
 """A source checkpoint: the disk tier of every worker's weights map."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,8 +13,8 @@ from workers.errors import InputError
 from workers.storage.decode import DecodedTensor, dense_view, encoded
 from workers.storage.encoded import Encoded
 from workers.storage.headers import StoredTensor, read_folder, read_json, refuse_native_format
-from workers.storage.kept_experts import KeptExperts
 
+Tensors = dict[str, StoredTensor | DecodedTensor]
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _COMPARED_BYTES = 64 << 20
 # What an export's config may have for transformers alone; `planning.export_config` says why.
@@ -20,21 +22,51 @@ TRANSFORMERS_WEIGHTS = "transformers_weights"
 TRANSFORMERS_GROUP = "group_for_transformers"
 
 
+class CheckpointView(ABC):
+    """Changes a model as it is read, with no pass of its own. It is pickled to each worker."""
+
+    drops_because: ClassVar[str] = ""  # the report's reason for the tensors that it leaves out
+
+    @property
+    @abstractmethod
+    def identity(self) -> Any:
+        """JSON that tells this view from another that the same recipe could have made."""
+
+    @abstractmethod
+    def tensors(self, source: Tensors) -> Tensors:
+        """Return the dense tensors as they are seen through this view. It reads none of them."""
+
+    def config(self, source: dict[str, Any]) -> dict[str, Any]:
+        """Return the model's config as it is seen through this view, and leave `source` alone."""
+        return source
+
+    def name_of(self, key: str) -> str | None:
+        """Return a tensor's name in this view, or None if it is left out."""
+        return key
+
+
 class Checkpoint:
     """Tensors under the source's own names, with quantized ones decoded as they are read."""
 
-    kept: KeptExperts | None = None
+    views: Sequence[CheckpointView] = ()
 
     def __init__(
         self,
         folder: Path,
         decoded: torch.dtype | None = None,
         stored: dict[str, StoredTensor] | None = None,
-        kept: KeptExperts | None = None,
+        views: Sequence[CheckpointView] = (),
     ) -> None:
-        """`stored` gives the tensors, if their files are not all in the folder."""
+        """Open a checkpoint by its config and headers.
+
+        Args:
+            folder: The folder that holds config.json.
+            decoded: The type of quantized weights once decoded; by default that of the others.
+            stored: The stored tensors, if their files are not all in the folder.
+            views: Changes to the model, each applied to the result of the one before.
+        """
         self.folder = folder
-        self.kept = kept
+        self.views = views
         if not (folder / "config.json").exists():
             refuse_native_format(folder)
             raise InputError(f"{folder} is not a transformers checkpoint: it has no config.json")
@@ -44,9 +76,9 @@ class Checkpoint:
         self._refuse_modelopt()
         self.dtype = self._dense_dtype()
         self.tensors = dense_view(self.stored, self.quantization, decoded or self.dtype)
-        if kept is not None:
-            self.config = kept.config(self.config)
-            self.tensors = kept.view(self.tensors)
+        for view in views:
+            self.config = view.config(self.config)
+            self.tensors = view.tensors(self.tensors)
         # These keep their names when a layout stacks the experts of `tensors`.
         self.decoded = {k: v for k, v in self.tensors.items() if isinstance(v, DecodedTensor)}
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from workers.compress.grid import Grid, Quantized
+from workers.storage.checkpoint import CheckpointView, Tensors
 from workers.storage.decode import Codes, DecodedTensor, encoded
 from workers.storage.encoded import Encoded
 from workers.storage.headers import StoredTensor
 
-Tensors = dict[str, StoredTensor | DecodedTensor]
 OF_ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.([^.]+\.[^.]+)")
 
 
@@ -26,12 +26,17 @@ class ExpertKeys:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeptExperts:
+class KeptExperts(CheckpointView):
+    drops_because = "of a pruned expert, or of multi-token prediction beside those"
     count: int  # in each layer of the source
     keys: dict[str, ExpertKeys]  # by module of experts
     chosen: dict[str, list[int]]  # the same; in rising order, which keeps routing groups together
     left_out: frozenset[str]  # further tensors
     settings: dict[tuple[str, ...], Any]  # new values in the config, by their paths
+
+    @property
+    def identity(self) -> Any:
+        return self.chosen
 
     def config(self, source: dict[str, Any]) -> dict[str, Any]:
         config = copy.deepcopy(source)
@@ -42,7 +47,7 @@ class KeptExperts:
             inner[name] = value
         return config
 
-    def view(self, source: Tensors) -> Tensors:
+    def tensors(self, source: Tensors) -> Tensors:
         tensors = {new: each for key, each in source.items() if (new := self.name_of(key))}
         for layer, keys in self.keys.items():
             for key, axis in keys.axes.items():
@@ -52,7 +57,6 @@ class KeptExperts:
         return tensors
 
     def name_of(self, key: str) -> str | None:
-        """A tensor's name in the view. None if it is dropped."""
         if key in self.left_out:
             return None
         if found := OF_ONE_EXPERT.fullmatch(key):

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,13 +17,12 @@ from pathlib import Path
 import torch
 
 from workers.errors import RunError, SourceChanged
-from workers.storage.checkpoint import Checkpoint
+from workers.storage.checkpoint import Checkpoint, CheckpointView
 from workers.storage.driver_store import DriverStore
 from workers.storage.durable import Stamp, checksum, require_unchanged, stamp_of
 from workers.storage.encoded import Part
 from workers.storage.file_server import FileClient, FileService
 from workers.storage.headers import StoredTensor
-from workers.storage.kept_experts import KeptExperts
 from workers.storage.origin import Origin
 from workers.storage.range_cache import RangeCache
 from workers.storage.store import DISK, ReadOnlyStore
@@ -43,7 +42,7 @@ class Listing:
     stamps: dict[Path, Stamp | None]  # None: not downloaded there
     code: dict[Path, bytes]  # the config, and the model's own Python files
     repo: Origin | None
-    kept: KeptExperts | None = None
+    views: Sequence[CheckpointView] = ()
 
     @staticmethod
     def of(checkpoint: Checkpoint, repo: Origin | None) -> "Listing":
@@ -53,7 +52,7 @@ class Listing:
         code = {path: path.read_bytes() for path in (folder / "config.json", *custom)}
         paths = {*code, *(tensor.file for tensor in stored.values())}
         stamps = {path: stamp_of(path) for path in paths}
-        return Listing(folder, stored, stamps, code, repo, checkpoint.kept)
+        return Listing(folder, stored, stamps, code, repo, checkpoint.views)
 
     @property
     def block_bytes(self) -> int:
@@ -101,7 +100,7 @@ class SourceReader(ReadOnlyStore):
 
     def checkpoint(self, decoded: torch.dtype | None = None) -> Checkpoint:
         stored = {name: replace(each, store=self) for name, each in self.listing.stored.items()}
-        return Checkpoint(self._folder, decoded, stored, self.listing.kept)
+        return Checkpoint(self._folder, decoded, stored, self.listing.views)
 
     def stat(self, path: Path) -> Stamp | None:
         return self.listing.stamps.get(path)
