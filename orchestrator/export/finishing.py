@@ -31,7 +31,7 @@ def round_head(
     if plan.head is None:
         return {}
     role = pool.assign(HeadPass, rank=0)(task)
-    result = role.call(0, HeadPass.round, plan.head, plan.members[-1].treatment.solver)
+    result = role.call(0, HeadPass.round, plan.head, plan.targets[-1].solver)
     for shard in result.shards:
         destination.adopt(shard.file)
     return {result.index: result}
@@ -64,7 +64,7 @@ def write_export(
         weights,
         destination,
         plan.schemes,
-        [member.name for member in plan.quantized],
+        [target.name for target in plan.quantized],
         {key: value for step in plan.steps for key, value in step.config.items()},
         _sparsity_config(plan, modules, weights),
     )
@@ -108,7 +108,7 @@ def _sparsity_config(
     if (figures := count_zeros(masked, "sparsity")) is None:
         return None
     stems = {module.name for module in masked}
-    names = [m.name for m in plan.members if m.experts is None and m.matrices.keys() & stems]
+    names = [m.name for m in plan.targets if m.experts is None and m.matrices.keys() & stems]
     return {
         "format": plan.recipe.sparse_format,
         "targets": sorted({*names, *stems}),

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.planning.plan import Member, Plan
+from orchestrator.planning.plan import Plan, QuantTarget
 from workers.compress.allocation import allocate
 from workers.errors import InputError
 from workers.passes.sensitivity import Layer
@@ -18,15 +18,15 @@ class BitChoice:
     def __init__(self, plan: Plan) -> None:
         recipe = plan.recipe
         assert recipe.target_bits is not None
-        by_layer: dict[str, list[Member]] = defaultdict(list)
-        for member in plan.quantized:
-            if member.is_free:
-                by_layer[member.layer].append(member)
+        by_layer: dict[str, list[QuantTarget]] = defaultdict(list)
+        for target in plan.quantized:
+            if target.is_free:
+                by_layer[target.layer].append(target)
         if not by_layer:
             raise InputError("target_bits has nothing to choose: the recipe's groups take all")
         if not plan.model_info.model.can_generate():
             raise InputError("target_bits measures the loss at the head, and this model has none")
-        solver = next(iter(by_layer.values()))[0].treatment.solver
+        solver = next(iter(by_layer.values()))[0].solver
         assert solver.grid is not None
         if not solver.grid.packed:
             raise InputError(
@@ -38,15 +38,15 @@ class BitChoice:
         probed = min(range(len(grids)), key=lambda at: abs(self._bits[at] - _PROBED_BITS))
         self._names = list(by_layer)
         self.layers = [
-            Layer(tuple(member.name for member in each), each[0].block, grids, probed)
+            Layer(tuple(target.name for target in each), each[0].block, grids, probed)
             for each in by_layer.values()
         ]
         self._sizes = [
-            [sum(member.nbytes(grid) for member in each) for grid in grids]
+            [sum(target.nbytes(grid) for target in each) for grid in grids]
             for each in by_layer.values()
         ]
-        weights = sum(member.numel for member in plan.quantized)
-        fixed = sum(m.nbytes(m.treatment.solver.grid) for m in plan.quantized if not m.is_free)
+        weights = sum(target.numel for target in plan.quantized)
+        fixed = sum(t.nbytes(t.solver.grid) for t in plan.quantized if not t.is_free)
         self._budget = recipe.target_bits * weights / 8 - fixed
         least = sum(sizes[0] for sizes in self._sizes)
         if least > self._budget:

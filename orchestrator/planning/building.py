@@ -12,24 +12,24 @@ from compressed_tensors.quantization import QuantizationScheme
 from orchestrator.planning.bit_choice import BitChoice
 from orchestrator.planning.expert_pruning import plan_pruning
 from orchestrator.planning.export_config import MISREAD
-from orchestrator.planning.folds import with_folds
+from orchestrator.planning.folds import with_smoothing
 from orchestrator.planning.gradients import probe_notices, refuse_without_gradients
 from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.mtp import with_mtp
+from orchestrator.planning.mtp import with_mtp, without_data
 from orchestrator.planning.patterns import DeadPatterns
-from orchestrator.planning.plan import Member, Plan
+from orchestrator.planning.plan import Plan, QuantTarget
 from orchestrator.planning.readers import joined_on_loading, planned_export, planned_refusal
 from orchestrator.planning.refusals import refuse_ragged, refuse_split_layers, refuse_unmaskable
 from orchestrator.planning.routed import dense_model_notices
-from orchestrator.planning.schemes import Treatment, serving_notices, treatment_of
+from orchestrator.planning.schemes import QuantSpec, quant_spec, serving_notices
 from orchestrator.planning.serving import bias_notices, require_servable
 from orchestrator.planning.steps import plan_steps
-from orchestrator.planning.targets import Targets
+from orchestrator.planning.targets import MatchedLayers
 from orchestrator.planning.vllm_faults import vllm_faults, vllm_problem
 from orchestrator.planning.vllm_layers import head_pattern, with_dense_layers
 from orchestrator.recipe import Recipe
 from workers.compress.packing import grid_of
-from workers.compress.problem import Search, SolverSettings
+from workers.compress.problem import SolverSettings
 from workers.errors import Correctable, InputError, some
 from workers.model.expert_layout import ExpertLayout
 from workers.model.targets import Projection
@@ -57,25 +57,25 @@ def make_plan(
         model_info = pruning.model(experts_kept)
     served_recipe, kept_dense = with_dense_layers(model_info.model, recipe)
     dead = DeadPatterns(recipe)
-    targets = Targets(model_info, served_recipe, dead)
-    members = _members(model_info, recipe, targets, bits or {})
-    refuse_split_layers(members)
-    refuse_ragged(members)
-    experts = [member.experts for member in members if member.experts is not None]
-    quantized = [member for member in members if member.treatment.scheme is not None]
+    matched = MatchedLayers(model_info, served_recipe, dead)
+    targets = _targets(model_info, recipe, matched, bits or {})
+    refuse_split_layers(targets)
+    refuse_ragged(targets)
+    experts = [target.experts for target in targets if target.experts is not None]
+    quantized = [target for target in targets if target.scheme is not None]
     notices = [*pruning.notices] if pruning else []
     if kept_dense:
         notices.append(
             f"each {' and '.join(kept_dense)} stays dense, as vLLM does not load it quantized"
         )
-    replaced = {key for block in targets.blocks for key in block.replaced}
+    replaced = {key for block in matched.blocks for key in block.replaced}
     storage: Storage = "packed" if compress else "unpacked"
     if not compress and (
-        experts or targets.dense_experts or joined_on_loading(model_info.layout, replaced)
+        experts or matched.dense_experts or joined_on_loading(model_info.layout, replaced)
     ):
         storage = "plain"
         notices.append("loaders take no scales beside this model's unpacked weights: it has none")
-        members = [_without_inputs(member) for member in members]
+        targets = [replace(t, solver=replace(t.solver, inputs=None)) for t in targets]
     if (storage == "plain" or not quantized) and not all(
         layout.transformers_reads_pieces for layout in experts
     ):
@@ -84,11 +84,11 @@ def make_plan(
             raise Correctable(f"{cause}; drop --no-compress", {"--no-compress": False})
         raise InputError(f"{cause}; quantize them too, or --ignore them")
     by_block = defaultdict(list)
-    for member in members:
-        by_block[member.block].append(member)
+    for target in targets:
+        by_block[target.block].append(target)
     blocks = [
-        replace(block, solvers={m.name: m.treatment.solver for m in by_block[block.index]})
-        for block in targets.blocks
+        replace(block, solvers={t.name: t.solver for t in by_block[block.index]})
+        for block in matched.blocks
     ]
     steps = plan_steps(model_info, recipe)
     if storage == "plain" and (lost := [step.setting for step in steps if step.config]):
@@ -96,7 +96,7 @@ def make_plan(
             f"this model has no config unpacked, so no {lost[0]}; drop --no-compress",
             {"--no-compress": False},
         )
-    blocks = with_folds(model_info, recipe, blocks, steps, dead)
+    blocks = with_smoothing(model_info, recipe, blocks, steps, dead)
     recipe = dead.cleaned_recipe()
     notices = [*recipe.notes, *notices]
     plan = Plan(
@@ -104,9 +104,9 @@ def make_plan(
         pruning=pruning,
         recipe=recipe,
         blocks=blocks,
-        members=members,
+        targets=targets,
         steps=steps,
-        head=targets.head,
+        head=matched.head,
         storage=storage,
         scheme=_most_common(quantized),
         schemes=[] if storage == "plain" else _config_groups(model_info, quantized, compress),
@@ -120,7 +120,7 @@ def make_plan(
     require_servable(plan, serve_tp)
     if plan.open_target is not None:
         BitChoice(plan)  # it refuses a target that cannot be met
-    export = planned_export(plan, targets)
+    export = planned_export(plan, matched)
     if problem := vllm_problem(export, serve_on):
         if serve_on is not None:
             raise InputError(f"--serve-on {serve_on}: vLLM {MISREAD}: {problem}")
@@ -130,7 +130,7 @@ def make_plan(
         transformers_problem=planned_refusal(plan),
         unserved_on=frozenset(gpu for fault in vllm_faults(export) for gpu in fault.gpus),
     )
-    notices += _notices(plan, targets) + probe_notices(plan)
+    notices += _notices(plan, matched) + probe_notices(plan)
     notices += [problem] if problem else []
     return with_mtp(replace(plan, notices=notices + bias_notices(plan) + _type_notices(plan)))
 
@@ -147,7 +147,7 @@ def _type_notices(plan: Plan) -> list[str]:
     ]
 
 
-def _notices(plan: Plan, targets: Targets) -> list[str]:
+def _notices(plan: Plan, matched: MatchedLayers) -> list[str]:
     notices = dense_model_notices(plan.recipe, plan.model_info)
     if plan.head is not None:
         untied = ", and is untied from the embedding, which stays dense" if plan.unties_head else ""
@@ -159,10 +159,10 @@ def _notices(plan: Plan, targets: Targets) -> list[str]:
         )
     if problem := plan.transformers_problem:
         notices.append(problem)
-    elif any(m.experts and _has_input_scales(m.treatment.solver) for m in plan.members):
+    elif any(t.experts and _has_input_scales(t.solver) for t in plan.targets):
         notices.append("transformers drops the experts' input scales, and does not round those")
-    notices += dict.fromkeys(n for m in plan.members for n in serving_notices(m.treatment.solver))
-    notices += targets.notices
+    notices += dict.fromkeys(n for t in plan.targets for n in serving_notices(t.solver))
+    notices += matched.notices
     model_info = plan.model_info
     if unindexed := model_info.unindexed:
         files = sorted({tensor.file.name for tensor in unindexed.values()})
@@ -173,80 +173,76 @@ def _notices(plan: Plan, targets: Targets) -> list[str]:
     return notices + model_info.notices + model_info.side_files.notices
 
 
-def _members(
-    model_info: ModelInfo, recipe: Recipe, targets: Targets, bits: Mapping[str, int]
-) -> list[Member]:
+def _targets(
+    model_info: ModelInfo, recipe: Recipe, matched: MatchedLayers, bits: Mapping[str, int]
+) -> list[QuantTarget]:
     groups = recipe.precisions
 
     @cache
-    def treatment(at: int | None, pruned: bool, chosen: int | None) -> Treatment:
-        return treatment_of(recipe, None if at is None else groups[at], pruned, chosen)
+    def spec_of(at: int | None, pruned: bool, chosen: int | None) -> QuantSpec:
+        return quant_spec(recipe, None if at is None else groups[at], pruned, chosen)
 
-    members = []
-    for block in targets.blocks:
-        found: list[tuple[str, str, dict[str, tuple[int, int]], torch.dtype, ExpertLayout | None]]
-        found = [(p.name, p.layer, p.matrices, p.dtype, None) for p in block.projections]
-        for layout in (ExpertLayout(spec, model_info.layout) for spec in block.experts):
-            found.append(
-                (layout.spec.name, layout.spec.name, layout.matrices, layout.dtype, layout)
-            )
-        for name, layer, matrices, dtype, experts in found:
-            at, pruned = targets.choices[name]
-            free = at == len(groups) - 1
-            own = treatment(at, pruned, bits.get(layer) if free else None)
-            members.append(Member(name, layer, block.index, matrices, dtype, own, free, experts))
-    if (head := targets.head) is not None:
-        own = _for_head(head, treatment(targets.choices[head.name].group, False, None))
-        matrices = {head.stem: head.shape}
-        members.append(Member(head.name, head.name, _HEAD, matrices, head.dtype, own, False))
-    return members
-
-
-def _for_head(head: Projection, treatment: Treatment) -> Treatment:
-    solver = treatment.solver
-    if _has_input_scales(solver):
-        raise InputError(
-            f"{head.name} sees no data, so it can have no static activation scales; give its group "
-            "a scheme such as W8A16 or FP8_DYNAMIC"
+    def target(block: int, name: str, layer: str, stored: Projection | ExpertLayout) -> QuantTarget:
+        at, pruned = matched.choices[name]
+        is_free = at == len(groups) - 1
+        spec = spec_of(at, pruned, bits.get(layer) if is_free else None)
+        return QuantTarget(
+            name=name,
+            layer=layer,
+            block=block,
+            matrices=stored.matrices,
+            dtype=stored.dtype,
+            scheme=spec.scheme,
+            solver=without_data(spec.solver) if block == _HEAD else spec.solver,
+            is_free=is_free,
+            experts=stored if isinstance(stored, ExpertLayout) else None,
         )
-    search: Search = "none" if solver.search == "none" else "mse"
-    return replace(treatment, solver=replace(solver, method="rtn", search=search, unbias=False))
+
+    targets = []
+    for block in matched.blocks:
+        targets += [target(block.index, each.name, each.layer, each) for each in block.projections]
+        for each in block.experts:
+            layout = ExpertLayout(each, model_info.layout)
+            targets.append(target(block.index, each.name, each.name, layout))
+    if (head := matched.head) is not None:
+        targets.append(target(_HEAD, head.name, head.name, head))
+        if _has_input_scales(targets[-1].solver):
+            raise InputError(
+                f"{head.name} sees no data, so it can have no static activation scales; give its "
+                "group a scheme such as W8A16 or FP8_DYNAMIC"
+            )
+    return targets
 
 
 def _has_input_scales(solver: SolverSettings) -> bool:
     return solver.inputs is not None and solver.inputs.is_observed
 
 
-def _without_inputs(member: Member) -> Member:
-    solver = replace(member.treatment.solver, inputs=None)
-    return replace(member, treatment=replace(member.treatment, solver=solver))
-
-
-def _most_common(quantized: list[Member]) -> QuantizationScheme | None:
+def _most_common(quantized: list[QuantTarget]) -> QuantizationScheme | None:
     counts: dict[int, int] = defaultdict(int)
-    for member in quantized:
-        counts[id(member.treatment.scheme)] += len(member.matrices)
-    return max((m.treatment.scheme for m in quantized), key=lambda s: counts[id(s)], default=None)
+    for target in quantized:
+        counts[id(target.scheme)] += len(target.matrices)
+    return max((t.scheme for t in quantized), key=lambda s: counts[id(s)], default=None)
 
 
 def _config_groups(
-    model_info: ModelInfo, quantized: list[Member], compress: bool
+    model_info: ModelInfo, quantized: list[QuantTarget], compress: bool
 ) -> list[QuantizationScheme]:
     """The `config_groups`. With several schemes each lists its modules, so order is irrelevant."""
     found: list[tuple[QuantizationScheme, list[str]]] = []
     head = list(filter(None, [head_pattern(model_info.model)]))
-    for member in quantized:
-        names = next((names for scheme, names in found if scheme == member.treatment.scheme), None)
+    for target in quantized:
+        names = next((names for scheme, names in found if scheme == target.scheme), None)
         if names is None:
-            found.append((member.treatment.scheme, names := []))
-        if member.experts is None:
-            names += [member.name, *member.matrices, *(head if member.block == _HEAD else ())]
+            found.append((target.scheme, names := []))
+        if target.experts is None:
+            names += [target.name, *target.matrices, *(head if target.block == _HEAD else ())]
         else:  # servers put their own prefixes before the block's number
-            parents = (member.name, next(iter(member.matrices)).rsplit(".", 2)[0])
+            parents = (target.name, next(iter(target.matrices)).rsplit(".", 2)[0])
             tails = (re.sub(r"^.*?(?=\.\d+\.)", "", parent) for parent in parents)
             names += [rf"re:.*{re.escape(tail)}(\.\d+\.\w+)?$" for tail in tails]
     # vLLM does not count the head as a `Linear`, so it must be named.
-    usual = ["Linear", *(n for m in quantized if m.block == _HEAD for n in (m.name, *head))]
+    usual = ["Linear", *(n for t in quantized if t.block == _HEAD for n in (t.name, *head))]
     # transformers takes the first group with a pattern for experts as that of all experts.
     found.sort(key=lambda pair: not any(n.startswith("re:") and n not in head for n in pair[1]))
     return [

@@ -57,7 +57,7 @@ def refuse_unmasked(plan: Plan, samples: Samples) -> None:
         return
     by_token = plan.model_info.traits.by_token
     names = [projection.name for block in plan.blocks for projection in block.projections]
-    names += [fold.watched for block in plan.blocks for fold in block.folds]
+    names += [mapping.watched for block in plan.blocks for mapping in block.mappings]
     # An expert that is a module of its own gets the tokens routed to it, which may be all.
     if others := [
         name for name in dict.fromkeys(names) if name not in by_token or ".experts." in name

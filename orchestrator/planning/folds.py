@@ -1,6 +1,7 @@
 """Choosing what to smooth.
 
-A fold divides one layer's output channels by factors, and multiplies its readers' columns by them.
+A smoothing mapping divides one layer's output channels by factors, and multiplies the columns of
+the layers that read it by the same factors.
 """
 
 from collections.abc import Iterator
@@ -12,12 +13,12 @@ from orchestrator.planning.schemes import smoothing_of
 from orchestrator.recipe import Recipe
 from workers.errors import InputError, some
 from workers.model.experts import folds_inside
-from workers.model.folds import find_folds
-from workers.model.targets import BlockPlan, Fold
+from workers.model.folds import find_mappings
+from workers.model.targets import BlockPlan, SmoothingMapping
 from workers.steps.step import StepPlan
 
 
-def with_folds(
+def with_smoothing(
     model_info: ModelInfo,
     recipe: Recipe,
     blocks: list[BlockPlan],
@@ -26,19 +27,19 @@ def with_folds(
 ) -> list[BlockPlan]:
     if (settings := smoothing_of(recipe)) is None:
         return blocks
-    allowed = _FoldFilter(model_info, recipe, steps, any(block.solvers for block in blocks))
-    found = find_folds(model_info.model, model_info.traits)
-    allowed.check_patterns([fold for folds in found for fold in folds], blocks, dead)
+    allowed = _MappingFilter(model_info, recipe, steps, any(block.solvers for block in blocks))
+    found = find_mappings(model_info.model, model_info.traits)
+    allowed.check_patterns([mapping for mappings in found for mapping in mappings], blocks, dead)
     smoothed = [
         replace(
             block,
             smoothing=settings,
-            folds=tuple(fold for fold in folds if allowed.wants(fold, block)),
+            mappings=tuple(mapping for mapping in mappings if allowed.wants(mapping, block)),
             smoothed_experts=tuple(allowed.experts(block)),
         )
-        for block, folds in zip(blocks, found, strict=True)
+        for block, mappings in zip(blocks, found, strict=True)
     ]
-    if not any(block.folds or block.smoothed_experts for block in smoothed):
+    if not any(block.mappings or block.smoothed_experts for block in smoothed):
         raise InputError(
             f"nothing can be smoothed: in {type(model_info.model).__name__}, no norm or projection "
             "that the recipe allows feeds only layers that can take its factors back"
@@ -47,20 +48,20 @@ def with_folds(
 
 
 @dataclass
-class _FoldFilter:
+class _MappingFilter:
     model_info: ModelInfo
     recipe: Recipe
     steps: list[StepPlan]
     compresses: bool  # whether any matrix is quantized or pruned
 
-    def wants(self, fold: Fold, block: BlockPlan) -> bool:
-        helps = any(self._benefits(name, block) for name in fold.readers)
-        changed = (fold.source, *fold.readers)
+    def wants(self, mapping: SmoothingMapping, block: BlockPlan) -> bool:
+        helps = any(self._benefits(name, block) for name in mapping.readers)
+        changed = (mapping.source, *mapping.readers)
         return (
             helps
-            and not any(step.depends_on(fold.source) for step in self.steps)
+            and not any(step.depends_on(mapping.source) for step in self.steps)
             and all(self._can_change(name, block) for name in changed)
-            and self._is_asked(fold.source, fold.readers)
+            and self._is_asked(mapping.source, mapping.readers)
         )
 
     def experts(self, block: BlockPlan) -> Iterator[str]:
@@ -71,27 +72,27 @@ class _FoldFilter:
                 yield spec.name
 
     def check_patterns(
-        self, folds: list[Fold], blocks: list[BlockPlan], dead: DeadPatterns
+        self, mappings: list[SmoothingMapping], blocks: list[BlockPlan], dead: DeadPatterns
     ) -> None:
         names = [name for name, _ in self.model_info.model.named_modules() if name]
         inner = [f"{spec.name}.0" for block in blocks for spec in block.experts]
-        pairs = [(fold.source, fold.readers) for fold in folds]
+        pairs = [(mapping.source, mapping.readers) for mapping in mappings]
         pairs += [(f"{name}.up_proj", (f"{name}.down_proj",)) for name in inner]
         for pattern in self.recipe.smoothing_ignore or ():
             if not self._match([pattern], *names, *(n for s, r in pairs for n in (s, *r))):
                 dead.add("smoothing_ignore", pattern, names)
-        for mapping in self.recipe.smoothing_mappings or ():
-            fed = [n for source, into in pairs if self._match(mapping.source, source) for n in into]
+        for wanted in self.recipe.smoothing_mappings or ():
+            fed = [n for source, into in pairs if self._match(wanted.source, source) for n in into]
             if not fed:
                 known = dict.fromkeys(source.rpartition(".")[2] for source, _ in pairs)
                 raise InputError(
-                    f"the smoothing mapping {some(mapping.source)} matches no layer whose factors "
+                    f"the smoothing mapping {some(wanted.source)} matches no layer whose factors "
                     f"can be folded with the block's output unchanged; these can: {some(known, 8)}"
                 )
             fed += [f"{name}.0.{leaf}" for name in fed for leaf in ("gate_proj", "up_proj")]
-            if unfed := [p for p in mapping.into if not self._match([p], *fed)]:
+            if unfed := [p for p in wanted.into if not self._match([p], *fed)]:
                 raise InputError(
-                    f"in a smoothing mapping, {some(mapping.source)} does not feed {some(unfed)}; "
+                    f"in a smoothing mapping, {some(wanted.source)} does not feed {some(unfed)}; "
                     f"it feeds {some(fed, 3)}"
                 )
 
@@ -102,8 +103,8 @@ class _FoldFilter:
         return solver is not None or not self.compresses
 
     def _is_asked(self, source: str, readers: tuple[str, ...]) -> bool:
-        mappings = self.recipe.smoothing_mappings
-        mapped = not mappings or any(self._match(each.source, source) for each in mappings)
+        listed = self.recipe.smoothing_mappings
+        mapped = not listed or any(self._match(each.source, source) for each in listed)
         return mapped and not self._match(self.recipe.smoothing_ignore or (), source, *readers)
 
     def _can_change(self, name: str, block: BlockPlan) -> bool:

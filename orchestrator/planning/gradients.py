@@ -11,7 +11,7 @@ def refuse_without_gradients(plan: Plan) -> None:
     for flag in [
         flag for flag, used in (("--guided", recipe.guided), ("--tune", recipe.tune)) if used
     ]:
-        if not any(member.treatment.solver.is_gptq for member in plan.members):
+        if not any(target.solver.is_gptq for target in plan.targets):
             raise InputError(f"{flag} improves on GPTQ, and the recipe gives it none of this model")
         if obstacle := model_info.backward_obstacle:
             raise InputError(

@@ -9,7 +9,7 @@ from compressed_tensors.quantization import QuantizationScheme
 
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.patterns import matches
-from orchestrator.planning.plan import Member, Plan
+from orchestrator.planning.plan import Plan, QuantTarget
 from workers.compress.problem import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import Piece
@@ -26,17 +26,17 @@ def with_mtp(plan: Plan) -> Plan:
     layers = mtp_layers(unbuilt)
     found: list[tuple[FusedMatrix, QuantizationScheme]] = []
     misfits = []
-    for members in _last_of_each_kind(plan) if layers else ():
+    for targets in _last_of_each_kind(plan) if layers else ():
         for layer in layers:
-            if members[0].experts is None:
-                matrices = [_projections(members, layer)]
+            if targets[0].experts is None:
+                matrices = [_projections(targets, layer)]
             else:
-                matrices = list(_experts(members[0], layer, plan.model_info))
+                matrices = list(_experts(targets[0], layer, plan.model_info))
             present = [key for each in matrices for key in each.keys if key in tensors]
             if not present or _is_ignored(matrices, plan.recipe.ignore):
                 continue
             if all(_fits(each, plan.model_info) for each in matrices):
-                found += [(each, members[0].treatment.scheme) for each in matrices]
+                found += [(each, targets[0].scheme) for each in matrices]
             else:
                 misfits.append(present[0])
     plan = replace(plan, mtp=tuple(matrix for matrix, _ in found))
@@ -46,7 +46,7 @@ def with_mtp(plan: Plan) -> Plan:
     return replace(plan, schemes=_config_groups(plan, found), notices=plan.notices + notices)
 
 
-def _last_of_each_kind(plan: Plan) -> list[list[Member]]:
+def _last_of_each_kind(plan: Plan) -> list[list[QuantTarget]]:
     """The quantized fused layers that no later block has: a hybrid's last may lack attention."""
     last: dict[str, str] = {}  # by a module's name within its block
     for block in plan.blocks:
@@ -54,9 +54,9 @@ def _last_of_each_kind(plan: Plan) -> list[list[Member]]:
         last |= {name: block.name for name, _ in modules}
     wanted = {f"{block}.{name}" for name, block in last.items()}
     layers = defaultdict(list)
-    for member in plan.quantized:
-        if member.name in wanted:
-            layers[member.layer].append(member)
+    for target in plan.quantized:
+        if target.name in wanted:
+            layers[target.layer].append(target)
     return list(layers.values())
 
 
@@ -64,13 +64,14 @@ def _moved(name: str, layer: str) -> str:
     return f"{layer}.{split_layer(name)[1]}"
 
 
-def _plainly(solver: SolverSettings) -> SolverSettings:
+def without_data(solver: SolverSettings) -> SolverSettings:
+    """Return these settings as plain rounding, for a layer that calibration never reaches."""
     search: Search = "none" if solver.search == "none" else "mse"
     return replace(solver, method="rtn", search=search, unbias=False, pruning=None)
 
 
-def _projections(members: list[Member], layer: str) -> FusedMatrix:
-    shapes = {stem: shape for member in members for stem, shape in member.matrices.items()}
+def _projections(targets: list[QuantTarget], layer: str) -> FusedMatrix:
+    shapes = {stem: shape for target in targets for stem, shape in target.matrices.items()}
     pieces = []
     end = 0
     for stem, (rows, _) in shapes.items():
@@ -81,19 +82,19 @@ def _projections(members: list[Member], layer: str) -> FusedMatrix:
         keys=tuple(f"{piece.stem}.weight" for piece in pieces),
         pieces=tuple(pieces),
         shape=(end, shapes[first][1]),
-        dtype=members[0].dtype,
-        settings=_plainly(members[0].treatment.solver),
+        dtype=targets[0].dtype,
+        settings=without_data(targets[0].solver),
         like=(first,),
     )
 
 
-def _experts(member: Member, layer: str, model_info: ModelInfo) -> Iterator[FusedMatrix]:
+def _experts(target: QuantTarget, layer: str, model_info: ModelInfo) -> Iterator[FusedMatrix]:
     """They may be stacked where the blocks' are not, and the reverse."""
-    assert member.experts is not None
-    spec = member.experts.spec
-    settings = _plainly(member.treatment.solver)
+    assert target.experts is not None
+    spec = target.experts.spec
+    settings = without_data(target.solver)
     for leaf in spec.leaves:
-        theirs = [member.experts.pieces(leaf, expert) for expert in range(spec.count)]
+        theirs = [target.experts.pieces(leaf, expert) for expert in range(spec.count)]
         like = tuple(pieces[0].stem for pieces in theirs)
         key = _moved(f"{like[0].rsplit('.', 2)[0]}.{leaf}", layer)
         stack = model_info.checkpoint.tensors.get(key)
@@ -104,7 +105,7 @@ def _experts(member: Member, layer: str, model_info: ModelInfo) -> Iterator[Fuse
                 keys=tuple(f"{piece.stem}.weight" for piece in own),
                 pieces=own,
                 shape=shape,
-                dtype=member.dtype,
+                dtype=target.dtype,
                 settings=settings,
                 like=like,
             )
@@ -143,7 +144,7 @@ def _notices(plan: Plan, layers: list[str], unbuilt: set[str]) -> list[str]:
     notices = [f"multi-token prediction is rounded plainly, without data: {some(layers)}"]
     is_static = any(m.settings.inputs and m.settings.inputs.is_observed for m in plan.mtp)
     if is_static or plan.recipe.kv_cache:
-        if any(block.folds or block.smoothed_experts for block in plan.blocks):
+        if any(block.mappings or block.smoothed_experts for block in plan.blocks):
             raise InputError(
                 "multi-token prediction takes its static scales from the last block, whose "
                 "activations smoothing changes; add --no-mtp, or drop the smoothing"

@@ -10,7 +10,6 @@ from compressed_tensors.quantization import QuantizationScheme
 from orchestrator.data.batches import default_batch_tokens
 from orchestrator.planning.expert_pruning import ExpertPruning
 from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.schemes import Treatment
 from orchestrator.recipe import Recipe
 from workers.compress.grid import Grid
 from workers.compress.packing import stored_bytes
@@ -24,15 +23,16 @@ from workers.storage.interleaved import can_interleave
 
 
 @dataclass(frozen=True)
-class Member:
+class QuantTarget:
     """A projection or a module of experts, with what is done to it."""
 
     name: str
-    layer: str  # the first of the members that vLLM fuses with this one
+    layer: str  # the first of the targets that vLLM fuses with this one
     block: int
     matrices: dict[str, tuple[int, int]]  # by their names in the export
     dtype: torch.dtype
-    treatment: Treatment
+    scheme: QuantizationScheme | None  # as the export's config declares it; None: only pruned
+    solver: SolverSettings
     is_free: bool  # `target_bits` may choose its bits
     experts: ExpertLayout | None = None
 
@@ -43,7 +43,7 @@ class Member:
     @property
     def is_interleaved(self) -> bool:
         """Whether it is stored as vLLM wants gpt-oss's experts."""
-        solver = self.treatment.solver
+        solver = self.solver
         has_form = self.experts is not None and self.experts.spec.interleaved
         return has_form and can_interleave(solver.grid, solver.inputs is not None)
 
@@ -59,9 +59,9 @@ class Plan:
     pruning: ExpertPruning | None = None
     recipe: Recipe
     blocks: list[BlockPlan]
-    members: list[Member]
+    targets: list[QuantTarget]
     steps: list[StepPlan]  # that come before smoothing and rounding
-    head: Projection | None  # if it is quantized; it is then the last member
+    head: Projection | None  # if it is quantized; it is then the last target
     mtp: tuple[FusedMatrix, ...] = ()  # the quantized matrices of multi-token prediction
     storage: Storage
     scheme: QuantizationScheme | None  # the most common one
@@ -95,7 +95,7 @@ class Plan:
     @cached_property
     def matrices(self) -> dict[str, tuple[int, int]]:
         """The shape of every compressed matrix, by its name in the export."""
-        return {name: shape for each in self.members for name, shape in each.matrices.items()}
+        return {name: shape for each in self.targets for name, shape in each.matrices.items()}
 
     @property
     def mtp_keys(self) -> set[str]:
@@ -114,7 +114,7 @@ class Plan:
 
     @property
     def interleaves_experts(self) -> bool:
-        return any(member.is_interleaved for member in self.members)
+        return any(target.is_interleaved for target in self.targets)
 
     @property
     def source_bytes(self) -> int:
@@ -128,22 +128,22 @@ class Plan:
     @property
     def solver(self) -> SolverSettings:
         """The settings of most matrices."""
-        found = (m.treatment.solver for m in self.members if m.treatment.scheme is self.scheme)
+        found = (t.solver for t in self.targets if t.scheme is self.scheme)
         return next(found, SolverSettings(grid=None))
 
     @property
     def uses_hessians(self) -> bool:
-        return any(member.treatment.solver.needs.hessian for member in self.members)
+        return any(target.solver.needs.hessian for target in self.targets)
 
     @property
-    def quantized(self) -> list[Member]:
-        return [member for member in self.members if member.treatment.scheme is not None]
+    def quantized(self) -> list[QuantTarget]:
+        return [target for target in self.targets if target.scheme is not None]
 
     @property
     def average_bits(self) -> float | None:
         """Bits per quantized weight, scales and zero points included."""
-        weights = sum(member.numel for member in self.quantized)
-        nbytes = sum(member.nbytes(member.treatment.solver.grid) for member in self.quantized)
+        weights = sum(target.numel for target in self.quantized)
+        nbytes = sum(target.nbytes(target.solver.grid) for target in self.quantized)
         return 8 * nbytes / weights if weights else None
 
     @property
@@ -165,13 +165,13 @@ class Plan:
                 total -= own.nbytes
             total -= sum(tensors[key].nbytes for key in self.mtp_keys)
             total += sum(matrix.nbytes(self.open_target) for matrix in self.mtp)
-        for member in self.members:
-            grid = member.treatment.solver.grid
+        for target in self.targets:
+            grid = target.solver.grid
             if self.storage == "packed" and self.open_target and grid is not None:
-                total += member.numel * self.open_target / 8
+                total += target.numel * self.open_target / 8
             elif self.storage == "packed":
-                total += member.nbytes(grid)
+                total += target.nbytes(grid)
             elif grid is not None:
-                groups = sum(m * n // (grid.group_size or n) for m, n in member.matrices.values())
-                total += groups * (member.dtype.itemsize + 1)
+                groups = sum(m * n // (grid.group_size or n) for m, n in target.matrices.values())
+                total += groups * (target.dtype.itemsize + 1)
         return int(total) + self.model_info.side_files.nbytes

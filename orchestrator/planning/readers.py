@@ -6,7 +6,7 @@ from itertools import chain
 from orchestrator.planning.export_config import config_entries
 from orchestrator.planning.export_traits import Export
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.targets import Targets
+from orchestrator.planning.targets import MatchedLayers
 from orchestrator.planning.transformers_load import stored_parts
 from workers.model.layout import Layout
 from workers.runtime.tensor_info import TensorInfo
@@ -14,8 +14,8 @@ from workers.steps.cache_scales import CacheScalesPlan
 from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS
 
 
-def planned_export(plan: Plan, targets: Targets) -> Export:
-    schemes = {member.name: member.treatment.scheme for member in plan.members}
+def planned_export(plan: Plan, matched: MatchedLayers) -> Export:
+    schemes = {target.name: target.scheme for target in plan.targets}
     return Export(
         model=plan.model_info.model,
         dtype=str(plan.model_info.checkpoint.dtype).removeprefix("torch."),
@@ -26,9 +26,9 @@ def planned_export(plan: Plan, targets: Targets) -> Export:
         sparse_format=plan.recipe.sparse_format,
         projections={
             block.name: {p.name: schemes[p.name] for p in block.projections if schemes[p.name]}
-            for block in targets.blocks
+            for block in matched.blocks
         },
-        experts={m.name: m.treatment.scheme for m in plan.members if m.experts is not None},
+        experts={t.name: t.scheme for t in plan.targets if t.experts is not None},
         is_packed=plan.storage == "packed",
     )
 
@@ -39,7 +39,7 @@ def planned_refusal(plan: Plan) -> str | None:
         plan.model_info,
         _planned_tensors(plan),
         plan.schemes,
-        {member.name for member in plan.quantized},
+        {target.name for target in plan.quantized},
         {key: value for step in plan.steps for key, value in step.config.items()},
         {"format": plan.recipe.sparse_format} if plan.recipe.sparse_format else None,
     )
@@ -53,17 +53,17 @@ def _planned_tensors(plan: Plan) -> dict[str, TensorInfo]:
     source = plan.model_info.checkpoint.tensors
     tensors: dict[str, TensorInfo] = {key: source[key] for key in source if key not in replaced}
     forms: dict[tuple[int, tuple[int, int]], dict[str, TensorInfo]] = {}
-    for member in plan.members:
-        scheme = member.treatment.scheme if plan.schemes else None
+    for target in plan.targets:
+        scheme = target.scheme if plan.schemes else None
         if scheme is not None and plan.storage != "packed":
             stored_as = scheme.model_copy(update={"format": "dense"})
         else:
             stored_as = scheme
-        for stem, shape in member.matrices.items():
+        for stem, shape in target.matrices.items():
             if (form := (id(scheme), shape)) not in forms:
-                forms[form] = {"weight": TensorInfo(shape, member.dtype)}
+                forms[form] = {"weight": TensorInfo(shape, target.dtype)}
                 if stored_as is not None:
-                    forms[form] = stored_parts(stored_as, shape, member.dtype)
+                    forms[form] = stored_parts(stored_as, shape, target.dtype)
             tensors.update((f"{stem}.{suffix}", part) for suffix, part in forms[form].items())
     for step in plan.steps:
         if isinstance(step, CacheScalesPlan):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from orchestrator.planning.plan import Member, Plan
+from orchestrator.planning.plan import Plan, QuantTarget
 from workers.compress.pruning import existing_mask, is_two_of_four
 from workers.errors import Correctable, InputError, some
 
@@ -10,35 +10,35 @@ _GROUP_SIZES = (16, 32, 64, 128)
 _UNDER_BITMASKS = ("dense", "int-quantized", "float-quantized", "naive-quantized")
 
 
-def refuse_split_layers(members: list[Member]) -> None:
-    first: dict[str, Member] = {}
-    for member in members:
-        other = first.setdefault(member.layer, member)
-        if other.treatment.scheme != member.treatment.scheme:
+def refuse_split_layers(targets: list[QuantTarget]) -> None:
+    first: dict[str, QuantTarget] = {}
+    for target in targets:
+        other = first.setdefault(target.layer, target)
+        if other.scheme != target.scheme:
             raise InputError(
-                f"{other.name} and {member.name} are served as one layer, so they must have one "
+                f"{other.name} and {target.name} are served as one layer, so they must have one "
                 "scheme, but the recipe's groups give them two"
             )
 
 
-def refuse_ragged(members: list[Member]) -> None:
+def refuse_ragged(targets: list[QuantTarget]) -> None:
     ragged: dict[tuple[str, int], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for member in members:
-        solver = member.treatment.solver
+    for target in targets:
+        solver = target.solver
         runs = {
             "group size": solver.grid and solver.grid.group_size,
             "activations' group size": solver.inputs and solver.inputs.grid.group_size,
             "sparsity's run of": solver.pruning and (solver.pruning.pattern or (0, 0))[1],
         }
-        for name, (_, columns) in member.matrices.items():
+        for name, (_, columns) in target.matrices.items():
             for what, run in runs.items():
                 if run and columns % run:
                     ragged[what, run][columns].append(name)
     for (what, run), by_width in ragged.items():
-        widths = {columns for member in members for _, columns in member.matrices.values()}
+        widths = {columns for target in targets for _, columns in target.matrices.values()}
         fitting = [str(n) for n in _GROUP_SIZES if all(width % n == 0 for width in widths)]
         layers = "; ".join(f"{width} of {some(names, 2)}" for width, names in by_width.items())
-        grids = (member.treatment.solver.grid for member in members)
+        grids = (target.solver.grid for target in targets)
         kinds = {(g.kind, g.tile_rows) for g in grids if g and g.group_size == run}
         advice = "Leave those layers out with --ignore, or choose another scheme"
         flags: dict[str, object] = {}
@@ -61,17 +61,17 @@ def refuse_unmaskable(plan: Plan) -> None:
             f"{recipe.sparse_format} is a compressed format; drop --no-compress",
             {"--no-compress": False},
         )
-    masked = [m for m in plan.members if m.treatment.solver.pruning or recipe.sparsity is None]
-    for member in masked:
-        scheme = member.treatment.scheme
+    masked = [t for t in plan.targets if t.solver.pruning or recipe.sparsity is None]
+    for target in masked:
+        scheme = target.scheme
         if scheme and (scheme.format not in _UNDER_BITMASKS or not scheme.weights.symmetric):
             raise InputError(
                 f"{recipe.sparse_format} needs each weight stored by itself and zero as zero, as "
-                f"in W8A8, FP8 or no scheme, but {member.name} is "
+                f"in W8A8, FP8 or no scheme, but {target.name} is "
                 f"{scheme.format if scheme.weights.symmetric else 'asymmetric'}"
             )
     # One matrix is looked at now, and each of the others as it is written.
-    key = next((f"{stem}.weight" for m in masked for stem in m.matrices), "")
+    key = next((f"{stem}.weight" for t in masked for stem in t.matrices), "")
     if recipe.sparsity is None and key in plan.model_info.checkpoint.tensors:
         weight = plan.model_info.checkpoint.read(key)
         fits = existing_mask(weight) is not None

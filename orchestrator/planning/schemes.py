@@ -26,18 +26,18 @@ _SERVED_GROUP_SIZES = (32, 64, 128)
 
 
 @dataclass(frozen=True)
-class Treatment:
+class QuantSpec:
     """One way to compress a matrix: as the config declares it, and as a worker does it."""
 
     scheme: QuantizationScheme | None  # None: it is only pruned
     solver: SolverSettings
 
 
-def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | None) -> Treatment:
+def quant_spec(recipe: Recipe, group: Group | None, pruned: bool, bits: int | None) -> QuantSpec:
     """`bits` replaces those of the group's weights."""
     pruning = pruning_of(recipe) if pruned else None
     if group is None or not group.quantizes:
-        return Treatment(None, SolverSettings(grid=None, damping=recipe.damping, pruning=pruning))
+        return QuantSpec(None, SolverSettings(grid=None, damping=recipe.damping, pruning=pruning))
     scheme = _scheme(group, bits)
     if _is_packed_for_vllm(recipe, group):
         scheme.format = "pack-quantized"
@@ -55,7 +55,7 @@ def treatment_of(recipe: Recipe, group: Group | None, pruned: bool, bits: int | 
         pruning=pruning,
         inputs=inputs and input_grid_of(inputs, group.observer or "minmax"),
     )
-    return Treatment(scheme, solver)
+    return QuantSpec(scheme, solver)
 
 
 def _is_packed_for_vllm(recipe: Recipe, group: Group) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.base.gpus import GPUS
-from orchestrator.planning.plan import Member, Plan
+from orchestrator.planning.plan import Plan, QuantTarget
 from orchestrator.planning.vllm_faults import marlin_takes_experts
 from workers.compress.problem import SolverSettings
 from workers.errors import Correctable
@@ -70,13 +70,13 @@ def serving_setup(plan: Plan) -> dict[str, Any] | None:
         "tensor_parallel": size,
         "pipeline_parallel": -(-needed // size),
         "expert_parallel": size not in plain,
-        "moe_backend": "humming" if any(_loses_bias(plan, m, gpu) for m in plan.members) else None,
+        "moe_backend": "humming" if any(_loses_bias(plan, t, gpu) for t in plan.targets) else None,
     }
 
 
 def bias_notices(plan: Plan) -> list[str]:
     gpus = [plan.serve_on] if plan.serve_on else [n for n in GPUS if n not in plan.unserved_on]
-    if at_risk := [gpu for gpu in gpus if any(_loses_bias(plan, m, gpu) for m in plan.members)]:
+    if at_risk := [gpu for gpu in gpus if any(_loses_bias(plan, t, gpu) for t in plan.targets)]:
         return [
             f"on {', '.join(at_risk).upper()}, serve this with --moe-backend humming: the kernel "
             "that vLLM would choose leaves out the experts' biases"
@@ -84,11 +84,11 @@ def bias_notices(plan: Plan) -> list[str]:
     return []
 
 
-def _loses_bias(plan: Plan, member: Member, gpu: str) -> bool:
+def _loses_bias(plan: Plan, target: QuantTarget, gpu: str) -> bool:
     """Where Marlin does not fit, vLLM takes a Triton kernel with no bias, except on Hopper."""
     config = plan.model_info.model.config
-    scheme = member.treatment.scheme
-    if config.model_type != "gpt_oss" or member.experts is None or scheme is None:
+    scheme = target.scheme
+    if config.model_type != "gpt_oss" or target.experts is None or scheme is None:
         return False
     is_tritons = scheme.weights.num_bits in (4, 8) and GPUS[gpu].capability != 90
     return is_tritons and not marlin_takes_experts(scheme, config.hidden_size)
@@ -98,14 +98,14 @@ def _obstacles(plan: Plan, expert_parallel: bool) -> Callable[[int], str | None]
     """With `expert_parallel`, each rank holds whole experts."""
     config = plan.model_info.model.config.get_text_config()
     kv_heads = getattr(config, "num_key_value_heads", None)
-    counts = [member.experts.spec.count for member in plan.members if member.experts]
+    counts = [target.experts.spec.count for target in plan.targets if target.experts]
     # By (split width, unit that must stay whole, most slices): a matrix that has them.
     widths: dict[tuple[int, int, int], str] = {}
-    for member in plan.members:
-        if expert_parallel and member.experts:
+    for target in plan.targets:
+        if expert_parallel and target.experts:
             continue
-        tile_rows, tile_columns = _tile(member.treatment.solver, member.experts is not None)
-        for name, (rows, columns) in member.matrices.items():
+        tile_rows, tile_columns = _tile(target.solver, target.experts is not None)
+        for name, (rows, columns) in target.matrices.items():
             if (leaf := name.rpartition(".")[2]) in _SPLIT_BY_INPUT:
                 widths.setdefault((columns, tile_columns, _LARGEST), name)
             elif leaf in _SPLIT_BY_OUTPUT or (leaf in _SPLIT_BY_HEAD and tile_rows > 1):

@@ -44,7 +44,7 @@ class Choice(NamedTuple):
 _UNTOUCHED = Choice(None, False)
 
 
-class Targets:
+class MatchedLayers:
     """Matches a recipe's patterns against a model, and tells `dead` of those that match nothing."""
 
     def __init__(self, model_info: ModelInfo, recipe: Recipe, dead: DeadPatterns) -> None:

@@ -206,7 +206,7 @@ class Group(Precision):
         return self
 
 
-class Mapping(Settings):
+class MappingPatterns(Settings):
     """A norm or projection to smooth (`source`), and layers that it must feed (`into`)."""
 
     source: Annotated[Patterns, Field(min_length=1)]
@@ -263,7 +263,7 @@ class Recipe(Precision):
     smoothing_strength: Annotated[float | None, Field(ge=0, le=1)] = None
     smoothing_steps: Annotated[int | None, Field(ge=2, le=1000)] = None
     duo_scaling: bool | Literal["both"] | None = None
-    smoothing_mappings: Annotated[tuple[Mapping, ...] | None, _each(Mapping)] = None
+    smoothing_mappings: Annotated[tuple[MappingPatterns, ...] | None, _each(MappingPatterns)] = None
     smoothing_ignore: Patterns | None = None
 
     pruning: Annotated[

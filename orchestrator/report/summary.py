@@ -62,7 +62,7 @@ def model_figures(plan: Plan, modules: list[ModuleRecord]) -> dict[str, Any]:
         "bits_per_weight": bits and round(bits, 4),
         "sparsity": count_zeros(modules, "sparsity"),
         "source_sparsity": count_zeros(modules, "source_sparsity"),
-        "smoothed": [fold.source for block in plan.blocks for fold in block.folds],
+        "smoothed": [mapping.source for block in plan.blocks for mapping in block.mappings],
         "tokens_per_expert": tokens_per_expert(modules),
         "modules": [asdict(module) for module in modules],
     }

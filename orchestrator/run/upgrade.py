@@ -43,10 +43,10 @@ def _outdated(prepared: PreparedJob, index: int) -> tuple[dict[str, Grid], list[
     names = {name for shard in shards for name in read_header(folder / shard.file)}
     unpacked: dict[str, Grid] = {}
     apart: list[str] = []
-    for member in (each for each in prepared.plan.members if each.block == index):
-        grid = member.treatment.solver.grid
+    for target in (each for each in prepared.plan.targets if each.block == index):
+        grid = target.solver.grid
         if prepared.plan.storage == "packed" and grid and grid.kind == "int" and grid.packed:
-            unpacked |= {stem: grid for stem in member.matrices if f"{stem}.weight" in names}
-        if member.is_interleaved:
-            apart += [stem for stem in member.matrices if f"{stem}.weight_packed" in names]
+            unpacked |= {stem: grid for stem in target.matrices if f"{stem}.weight" in names}
+        if target.is_interleaved:
+            apart += [stem for stem in target.matrices if f"{stem}.weight_packed" in names]
     return unpacked, apart

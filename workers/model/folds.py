@@ -1,4 +1,4 @@
-"""Finding folds: which norm or projection can absorb channel scales for the layers that read it.
+"""Finds smoothing mappings: norms and projections that can absorb their readers' channel scales.
 
 Each candidate's output is rescaled, and it is kept only if undoing that at its readers restores the
 block's output. So no family needs a table, and a norm that feeds the residual stream is left alone.
@@ -16,17 +16,17 @@ from torch.utils._pytree import tree_leaves
 
 from workers.model.experts import find_experts
 from workers.model.replay import BlockCall, Replay, cloned
-from workers.model.targets import Fold
+from workers.model.targets import SmoothingMapping
 from workers.model.twin import ModelTraits, probe_input, running
 
 _CLOSE = 1e-4
 
 
-def find_folds(twin: nn.Module, traits: ModelTraits) -> list[list[Fold]]:
-    """Each block's folds, on the twin that `observe` has made."""
+def find_mappings(twin: nn.Module, traits: ModelTraits) -> list[list[SmoothingMapping]]:
+    """Each block's mappings, on the twin that `observe` has made."""
     replay = Replay(twin, traits.blocks, torch.device("cpu"))
     activations = traits.activations_of(probe_input(twin))
-    known = {}  # blocks of one kind have the same folds
+    known = {}  # blocks of one kind have the same mappings
     found = []
     with running(twin):
         for name, block in zip(traits.blocks, replay.blocks, strict=True):
@@ -37,8 +37,8 @@ def find_folds(twin: nn.Module, traits: ModelTraits) -> list[list[Fold]]:
             if kind not in known:
                 by_token = {n.removeprefix(f"{name}.") for n in traits.by_token}
                 search = _Search(block, partial(replay.call, activations), by_token)
-                known[kind] = list(search.folds())
-            found.append([_within(name, fold) for fold in known[kind]])
+                known[kind] = list(search.mappings())
+            found.append([_within(name, mapping) for mapping in known[kind]])
             activations = replay.advance(activations, call, output)
     return found
 
@@ -51,12 +51,12 @@ def block_results(block: nn.Module, call: BlockCall) -> list[Tensor]:
     ]
 
 
-def _within(block: str, fold: Fold) -> Fold:
+def _within(block: str, mapping: SmoothingMapping) -> SmoothingMapping:
     return replace(
-        fold,
-        source=f"{block}.{fold.source}",
-        readers=tuple(f"{block}.{name}" for name in fold.readers),
-        watched=f"{block}.{fold.watched}",
+        mapping,
+        source=f"{block}.{mapping.source}",
+        readers=tuple(f"{block}.{name}" for name in mapping.readers),
+        watched=f"{block}.{mapping.watched}",
     )
 
 
@@ -70,7 +70,7 @@ class _Trial:
 
 
 class _Search:
-    """Tries each norm and projection of one block as the source of a fold."""
+    """Tries each norm and projection of one block as the source of a mapping."""
 
     def __init__(
         self, block: nn.Module, make_call: Callable[[], BlockCall], by_token: set[str]
@@ -87,7 +87,7 @@ class _Search:
         with self._before(self._note):
             self._expected = self._run()
 
-    def folds(self) -> Iterator[Fold]:
+    def mappings(self) -> Iterator[SmoothingMapping]:
         taken: set[str] = set()
         for name, module in self._modules.items():
             weight = module._parameters.get("weight")
@@ -96,10 +96,10 @@ class _Search:
             for rows in self._row_ranges(len(weight), whole=weight.ndim == 1):
                 factors = torch.ones(len(weight))
                 factors[rows] = torch.linspace(1.25, 3, len(factors[rows]))
-                fold = self._fold(name, module, factors)
-                if fold is not None and not taken & set(fold.readers):
-                    taken |= set(fold.readers)
-                    yield fold
+                mapping = self._mapping(name, module, factors)
+                if mapping is not None and not taken & set(mapping.readers):
+                    taken |= set(mapping.readers)
+                    yield mapping
                     break
 
     def _row_ranges(self, rows: int, whole: bool) -> list[slice]:
@@ -109,17 +109,17 @@ class _Search:
         ranges = [slice(rows - length, rows) for length in sorted(lengths, reverse=True) if length]
         return ranges + ([slice(rows // 2)] if rows // 2 in widths else [])
 
-    def _fold(self, name: str, module: nn.Module, factors: Tensor) -> Fold | None:
+    def _mapping(self, name: str, module: nn.Module, factors: Tensor) -> SmoothingMapping | None:
         if isinstance(module, nn.Linear):
             with module.register_forward_hook(lambda _, args, output: output * factors):
                 return self._try(name, factors, None)
         for offset in (0.0, 1.0):
             with swapped(_scaled_norm(module, factors, offset)):
-                if (fold := self._try(name, factors, offset)) is not None:
-                    return fold
+                if (mapping := self._try(name, factors, offset)) is not None:
+                    return mapping
         return None
 
-    def _try(self, source: str, factors: Tensor, offset: float | None) -> Fold | None:
+    def _try(self, source: str, factors: Tensor, offset: float | None) -> SmoothingMapping | None:
         """Run the block, whose `source` has been scaled, with the factors undone at each reader."""
         trial = _Trial(factors)
         left = {name: list(inputs) for name, inputs in self._inputs.items()}
@@ -132,7 +132,7 @@ class _Search:
         watched = next((each for each in trial.readers if each in self._by_token), None)
         if not same or trial.rows is None or watched is None:
             return None
-        return Fold(source, tuple(trial.rows.tolist()), trial.readers, watched, offset)
+        return SmoothingMapping(source, tuple(trial.rows.tolist()), trial.readers, watched, offset)
 
     def _note(self, name: str, x: Tensor) -> Tensor:
         self._inputs.setdefault(name, []).append(cloned(x))

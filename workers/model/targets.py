@@ -36,7 +36,7 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class Fold:
+class SmoothingMapping:
     """A norm or projection whose channels can be divided, if its readers' are multiplied."""
 
     source: str
@@ -56,5 +56,5 @@ class BlockPlan:
     replaced: tuple[str, ...]  # the checkpoint's tensors that the compressed ones stand for
     solvers: Mapping[str, SolverSettings] = field(default_factory=dict)  # by module name
     smoothing: SmoothingSettings | None = None
-    folds: tuple[Fold, ...] = ()
+    mappings: tuple[SmoothingMapping, ...] = ()
     smoothed_experts: tuple[str, ...] = ()  # modules whose experts are each smoothed inside

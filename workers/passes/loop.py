@@ -164,7 +164,7 @@ class BlockLoop(ABC):
     def preparing_steps(self, block: BlockState) -> list[Step]:
         """Return the steps that come before any of the block's weights is rounded, in order."""
         steps = [step for plan in self.work.steps for step in plan.steps_for(block)]
-        return [*steps, SmoothingStep(block)] if block.plan.folds else steps
+        return [*steps, SmoothingStep(block)] if block.plan.mappings else steps
 
     def _snapshot(self, index: int, always: bool) -> None:
         """Save a block's inputs if every member finds that a snapshot is due."""

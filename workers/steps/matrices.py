@@ -54,7 +54,7 @@ class Matrices:
     def coarse_rounding(self) -> Rounding | None:
         """The input rounding of all projections, if it is under 8 bits and needs no calibration."""
         found = {self.settings(name).inputs for name in self._projections}
-        inputs = found.pop() if len(found) == 1 and not self._plan.folds else None
+        inputs = found.pop() if len(found) == 1 and not self._plan.mappings else None
         coarse = inputs is not None and inputs.dynamic and inputs.grid.bits < 8
         return Rounding(inputs) if inputs and coarse and not inputs.is_observed else None
 

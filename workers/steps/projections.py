@@ -52,7 +52,11 @@ class ProjectionsStep(Step):
     def _needs(self, projection: Projection) -> Needs:
         """A matrix that is sure to keep its codes needs no Hessian."""
         settings = self.block.matrices.settings(projection.name)
-        folded = {name for fold in self.block.plan.folds for name in (fold.source, *fold.readers)}
+        folded = {
+            name
+            for mapping in self.block.plan.mappings
+            for name in (mapping.source, *mapping.readers)
+        }
         is_sure = self._tied_to(projection) == [projection] and projection.name not in folded
         is_sure &= not projection.joined  # its matrices may differ in a scale that they must share
         if is_sure and self._codes.has(f"{projection.stem}.weight", settings):

@@ -1,7 +1,7 @@
 """Smoothing one block: its factors, the tensors that they change, and the check of the result.
 
-A fold divides the output of one module, its source, and multiplies the columns of its readers. The
-block itself is never changed. Statistics and weights are rescaled where they are used, so the
+A mapping divides the output of one module, its source, and multiplies the columns of its readers.
+The block itself is never changed. Statistics and weights are rescaled where they are used, so the
 original model's activations stay exact, and a committed block needs nothing but its shards.
 """
 
@@ -20,7 +20,7 @@ from workers.model.experts import ExpertsSpec, stand_in
 from workers.model.folds import block_results, swapped
 from workers.model.local import LocalModel
 from workers.model.replay import BlockCall, overridden
-from workers.model.targets import BlockPlan, Fold
+from workers.model.targets import BlockPlan, SmoothingMapping
 
 _SAMPLED_EXPERTS = 4
 # How far the block's output may move, as a fraction of what the block adds to its input. Folded
@@ -28,7 +28,7 @@ _SAMPLED_EXPERTS = 4
 _TOLERANCE = {torch.float32: 0.02, torch.float16: 0.04, torch.bfloat16: 0.08}
 _log = logging.getLogger("shardline.worker")
 
-Factors = dict[int, Tensor]  # for each column of a fold's readers, by the fold's place in the plan
+Factors = dict[int, Tensor]  # for each column of a mapping's readers, by its place in the plan
 
 
 class Smoother:
@@ -44,25 +44,27 @@ class Smoother:
         self.columns: dict[str, Tensor] = {}  # each reader's weight is multiplied by these
         self.rows: dict[str, Tensor] = {}  # each source's output is divided by these
         for at, each in factors.items():
-            fold = self._plan.folds[at]
-            self.columns |= dict.fromkeys(fold.readers, each)
-            self.rows[fold.source] = self._by_row(fold, each)
+            mapping = self._plan.mappings[at]
+            self.columns |= dict.fromkeys(mapping.readers, each)
+            self.rows[mapping.source] = self._by_row(mapping, each)
 
-    def choose(self, fold: Fold, ranges: Ranges, hessian: Callable[[], Tensor | None]) -> Tensor:
+    def choose(
+        self, mapping: SmoothingMapping, ranges: Ranges, hessian: Callable[[], Tensor | None]
+    ) -> Tensor:
         settings = self._plan.smoothing
         assert settings is not None
-        readers = [each for name in fold.readers for each in self._matrices(name)]
+        readers = [each for name in mapping.readers for each in self._matrices(name)]
         treated = [each for each in readers if each[1] is not None] or readers
-        rows = torch.tensor(fold.rows, device=self._model.device)
+        rows = torch.tensor(mapping.rows, device=self._model.device)
         matrix = hessian() if settings.needs.hessian else None
         factors = smoothing_factors(settings, treated, ranges, matrix, rows)
-        if fold.offset is None:
+        if mapping.offset is None:
             return factors
         # The norm is stored rounded, so the factors become those that it then really applies.
-        stored = self._read(f"{fold.source}.weight")
-        before = stored.float() + fold.offset
-        after = (before / self._by_row(fold, factors) - fold.offset).to(stored.dtype)
-        exact = (before / (after.float() + fold.offset))[rows]
+        stored = self._read(f"{mapping.source}.weight")
+        before = stored.float() + mapping.offset
+        after = (before / self._by_row(mapping, factors) - mapping.offset).to(stored.dtype)
+        exact = (before / (after.float() + mapping.offset))[rows]
         return exact.where(exact.isfinite() & (exact > 0), 1)
 
     def checked(self, factors: Factors, make_call: Callable[[], BlockCall]) -> Factors:
@@ -93,7 +95,7 @@ class Smoother:
             if holds(kept | {at: each}):
                 kept[at] = each
             else:
-                source = self._plan.folds[at].source
+                source = self._plan.mappings[at].source
                 _log.warning(f"{source} is not smoothed, as that would change its block's output")
         return kept
 
@@ -113,17 +115,17 @@ class Smoother:
         """The changed tensors that no solver writes, by their names in the checkpoint."""
         return {str(self._model.layout.key_of(n)): t for n, t in self._copied().items()}
 
-    def copied_names(self, folds: list[Fold]) -> list[str]:
-        """The parameters that these folds change, other than the weights that are solved."""
-        names = [f"{fold.source}.{leaf}" for fold in folds for leaf in ("weight", "bias")]
-        names += [f"{reader}.weight" for fold in folds for reader in fold.readers]
+    def copied_names(self, mappings: list[SmoothingMapping]) -> list[str]:
+        """The parameters that these mappings change, other than the weights that are solved."""
+        names = [f"{mapping.source}.{leaf}" for mapping in mappings for leaf in ("weight", "bias")]
+        names += [f"{reader}.weight" for mapping in mappings for reader in mapping.readers]
         solved = {f"{name}.weight" for name in self._projections}
         return [
             n for n in dict.fromkeys(names) if n in self._model.layout.origins and n not in solved
         ]
 
     def _copied(self) -> dict[str, Tensor]:
-        names = self.copied_names([self._plan.folds[at] for at in self.factors])
+        names = self.copied_names([self._plan.mappings[at] for at in self.factors])
         stored = {name: self._read(name) for name in names}
         return {name: self._folded(name, each).to(each.dtype) for name, each in stored.items()}
 
@@ -135,13 +137,13 @@ class Smoother:
             return value
         if value.ndim == 2:
             return value / rows[:, None]
-        offsets = (fold.offset for fold in self._plan.folds if fold.source == module)
+        offsets = (mapping.offset for mapping in self._plan.mappings if mapping.source == module)
         offset = (next(offsets) or 0.0) if leaf == "weight" else 0.0
         return (value.float() + offset) / rows - offset
 
-    def _by_row(self, fold: Fold, factors: Tensor) -> Tensor:
-        rows = factors.new_ones(self._model.layout.shapes[f"{fold.source}.weight"][0])
-        rows[torch.tensor(fold.rows, device=rows.device)] = factors
+    def _by_row(self, mapping: SmoothingMapping, factors: Tensor) -> Tensor:
+        rows = factors.new_ones(self._model.layout.shapes[f"{mapping.source}.weight"][0])
+        rows[torch.tensor(mapping.rows, device=rows.device)] = factors
         return rows
 
     def _read(self, name: str) -> Tensor:

@@ -17,7 +17,7 @@ class SmoothingStep(Step):
     def inputs(self) -> dict[str, Needs]:
         plan = self.block.plan
         assert plan.smoothing is not None
-        return {fold.watched: plan.smoothing.needs for fold in plan.folds}
+        return {mapping.watched: plan.smoothing.needs for mapping in plan.mappings}
 
     def apply(self, observed: Observed) -> None:
         block = self.block
@@ -33,26 +33,26 @@ class SmoothingStep(Step):
 
     def restore(self, committed: Committed) -> None:
         block = self.block
-        for name in block.smoother.copied_names(list(block.plan.folds)):
+        for name in block.smoother.copied_names(list(block.plan.mappings)):
             key = str(block.model.layout.key_of(name))
             block.changes.set_parameter(name, committed.tensor(key))
 
     def _choose(self, observed: Observed) -> Factors:
-        """The factors of this rank's folds. Folds are assigned to ranks round-robin."""
+        """The factors of this rank's mappings. Mappings are assigned to ranks round-robin."""
         block = self.block
         group = block.group
         mine = []
-        for at, fold in enumerate(block.plan.folds):
-            statistics = observed.of(fold.watched, len(fold.rows))
+        for at, mapping in enumerate(block.plan.mappings):
+            statistics = observed.of(mapping.watched, len(mapping.rows))
             statistics.gather_ranges(group)
             statistics.reduce(group, {at % group.size: slice(None)})
             if at % group.size == group.rank and statistics.tokens:
-                mine.append((at, fold, statistics))
+                mine.append((at, mapping, statistics))
         factors = {}
-        for at, fold, statistics in mine:
+        for at, mapping, statistics in mine:
             assert statistics.ranges is not None
             dtype = block.task.model.dtype
-            require_finite_activations(statistics.ranges.squares, fold.watched, dtype)
+            require_finite_activations(statistics.ranges.squares, mapping.watched, dtype)
             with block.phase("solve"):
-                factors[at] = block.smoother.choose(fold, statistics.ranges, statistics.matrix)
+                factors[at] = block.smoother.choose(mapping, statistics.ranges, statistics.matrix)
         return factors

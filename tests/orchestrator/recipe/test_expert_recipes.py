@@ -18,7 +18,7 @@ def planned(folder, recipe, **flags):
 def test_routed_experts_get_4_bits_whatever_they_are_called(tiny, family, recipe):
     flags = {"group_size": 16} if recipe == "w4a16-experts" else {}
     plan = planned(tiny(family), recipe, **flags)
-    solvers = [(m.experts is not None, m.treatment.solver) for m in plan.members]
+    solvers = [(m.experts is not None, m.solver) for m in plan.targets]
     found = {(is_routed, solver.grid.bits, solver.method) for is_routed, solver in solvers}
     assert found == {(True, 4, "gptq"), (False, 8, "rtn")}
     assert not any("has none" in notice or "multi-token" in notice for notice in plan.notices)
@@ -27,8 +27,8 @@ def test_routed_experts_get_4_bits_whatever_they_are_called(tiny, family, recipe
 
 def test_llama_4s_attention_is_not_in_blocks(tiny):
     plan = planned(tiny("llama4_text"), "w4a16-experts", group_size=16)
-    linear = [member for member in plan.members if member.experts is None]
-    rows = {(m.name.split(".")[3], m.treatment.solver.grid.tile_rows) for m in linear}
+    linear = [member for member in plan.targets if member.experts is None]
+    rows = {(m.name.split(".")[3], m.solver.grid.tile_rows) for m in linear}
     assert rows == {("self_attn", 1), ("feed_forward", 16)}
 
 

@@ -58,8 +58,8 @@ def staged(**modifiers):
 
 
 def solvers(model_info, recipe):
-    members = make_plan(model_info, recipe, True).members
-    return {m.name.removeprefix("model.layers."): m.treatment.solver for m in members}
+    members = make_plan(model_info, recipe, True).targets
+    return {m.name.removeprefix("model.layers."): m.solver for m in members}
 
 
 @pytest.mark.parametrize("name", sorted(ready_recipes()))

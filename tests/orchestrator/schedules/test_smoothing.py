@@ -8,7 +8,7 @@ from orchestrator import InputError, evaluate
 from orchestrator.planning.model_info import ModelInfo
 from scripts.readback import decode, distance, load, logits, read_tensors
 from scripts.tiny import token_rows
-from workers.model.folds import find_folds
+from workers.model.folds import find_mappings
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 ALONE = {"scheme": "none", "smoothing": "smoothquant", "group_size": None}
@@ -85,7 +85,7 @@ def with_outliers(tiny, tmp_path):
 )
 def test_folds_are_found_from_the_block_itself(tiny, family, expected):
     model_info = ModelInfo(tiny(family, layers=2), False).check()
-    folds = find_folds(model_info.model, model_info.traits)[1]
+    folds = find_mappings(model_info.model, model_info.traits)[1]
     found = {leaf(fold.source): " ".join(map(leaf, fold.readers)) for fold in folds}
     assert found == {source: readers for source, readers in expected.items() if readers}
 
