@@ -1,17 +1,22 @@
-"""What the forecast asks of a schedule: the memory and time that follow from its order of work."""
+"""Each schedule's cost model: what its order of work holds in memory, computes and moves."""
 
-import math
 from abc import ABC, abstractmethod
-from functools import cache, partial
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import ClassVar, NamedTuple
 
 import torch
 
-from orchestrator.forecast.hardware import Hardware
-from orchestrator.forecast.launches import Launches, block_launches
+from orchestrator.forecast.hardware import Hardware, Ranks, Usage
+from orchestrator.forecast.launches import block_launches
 from orchestrator.forecast.timing import block_cost
 from orchestrator.forecast.workload import BlockWorkload, Workload
+from workers.errors import size
 from workers.model.experts import ExpertsSpec
+from workers.passes.sequential.role import CHUNKS, PREFETCH_DEPTH
+from workers.steps.experts.pool import SAMPLE_TOKENS
+from workers.steps.pooling import writers_of
 
 TRIANGLE = 0.56  # of a Hessian is stored
 
@@ -32,31 +37,82 @@ class Moves(NamedTuple):
     products: float  # both ways
 
 
-class Traffic(NamedTuple):
-    """Bytes of all workers."""
-
-    bus: float
-    read: float
-    written: float
-
-
 class CostModel(ABC):
-    """One schedule's costs for a workload on some hardware. Bytes are of one worker."""
+    """One schedule's costs for a workload on some hardware. Bytes held are of one worker.
+
+    Args:
+        workload: The job's sizes.
+        hardware: The workers.
+        groups: For each block, the ranks that calibrate it together.
+    """
 
     # Of a CPU worker's heap that glibc keeps once it is freed: blocks of under 32 MiB.
     kept_heap_share: ClassVar[float]
+    by_stages: ClassVar[bool]  # whether a block is run from its start for each stage
 
-    def __init__(self, workload: Workload, hardware: Hardware) -> None:
+    def __init__(self, workload: Workload, hardware: Hardware, groups: Sequence[Ranks]) -> None:
         self.workload = workload
         self.hardware = hardware
+        self.groups = groups
+        self.owners = [group[index % len(group)] for index, group in enumerate(groups)]
         self.workers = len(hardware.places)
         self.device = torch.device("cpu" if hardware.is_cpu else "cuda")
-        self._cost = cache(partial(block_cost, workload, rates=hardware.rates))
-        self._launches = cache(partial(block_launches, workload, budget=hardware.budget))
+        self._smallest = min(map(len, groups))
 
-    @abstractmethod
     def share(self, count: int) -> int:
         """The most that one worker has of a block's micro-batches or experts."""
+        return -(-count // self._smallest)
+
+    def launches(self, block: BlockWorkload) -> int:
+        """The most kernels that a worker launches to calibrate this block. A CPU launches none."""
+        if self.hardware.is_cpu:
+            return 0
+        budget = self.hardware.budget
+        return block_launches(self.workload, block, budget, self._smallest, self.by_stages)
+
+    def calibration(self, tiering: Tiering) -> Usage:
+        """Return what calibrating all blocks takes, if activations lie as `tiering` says."""
+        workload = self.workload
+        usage = Usage(self.hardware)
+        for block, group in zip(workload.blocks, self.groups, strict=True):
+            moves = self.activation_moves(block)
+            each = workload.tokens * workload.itemsize
+            activations = tiering.off_device * (moves.reads + moves.writes)
+            activations += tiering.products_on_host * moves.products
+            # A source in a wider type than the compute's is narrowed on the host.
+            narrowed = (block.dense + block.expert_parameters) * workload.itemsize
+            weights = min(block.source_bytes, narrowed) * self.weight_loads(block)
+            usage.compute(group, self._compute_seconds(block, group), self.launches(block))
+            usage.copy(group, weights + block.output_bytes + each * activations)
+            usage.download(group, block.source_bytes)
+            usage.disk(
+                group,
+                read=block.source_bytes + each * tiering.on_disk * moves.reads,
+                written=block.output_bytes + each * tiering.on_disk * moves.writes,
+                # The results are hashed as they are written, and the source as it is loaded.
+                cached=block.output_bytes + workload.hashes_source * block.source_bytes,
+            )
+        usage.copy(self.groups[0], workload.embedding * workload.itemsize)
+        self.add_own_work(usage)
+        return usage
+
+    def _compute_seconds(self, block: BlockWorkload, group: Ranks) -> float:
+        workload = self.workload
+        cost = block_cost(workload, block, self.hardware.rates)
+        forwards = workload.variants + int(self.by_stages and workload.smoothing_trials > 0)
+        observing = (forwards * cost.forward + cost.statistics) * self._part(group)
+        experts = sum(spec.count for spec in block.experts)
+        is_on_one_node = len(self.hardware.nodes_of(group)) == 1
+        return observing + cost.solving(len(group), experts, is_on_one_node) + cost.tuning
+
+    def _part(self, group: Ranks) -> float:
+        """The largest fraction of the micro-batches that a member of the group has."""
+        batches = max(len(self.workload.batches), 1)
+        return -(-batches // len(group)) / batches
+
+    @abstractmethod
+    def add_own_work(self, usage: Usage) -> None:
+        """Add what only this schedule does, such as all that it sends between workers."""
 
     @abstractmethod
     def blocks_onloaded(self) -> int:
@@ -83,33 +139,12 @@ class CostModel(ABC):
         """What would be kept of the tokens of `count` experts at a time, if there were room."""
 
     @abstractmethod
-    def network_bytes(self) -> int:
-        """Between all of two or more workers."""
-
-    @abstractmethod
     def activation_moves(self, block: BlockWorkload) -> Moves:
         """Each costs a copy only where the tensor is not on the device."""
-
-    @abstractmethod
-    def block_seconds(self, tiering: Tiering) -> float:
-        """For all blocks."""
-
-    @abstractmethod
-    def launches(self, block: BlockWorkload) -> Launches:
-        """The most that a GPU worker launches to calibrate this block."""
-
-    def with_launches(self, block: BlockWorkload, observing: float, solving: float) -> list[float]:
-        """The seconds of these two phases, or longer if the host cannot launch them so fast."""
-        pairs = zip((observing, solving), self.launches(block), strict=True)
-        return [max(seconds, count / self.hardware.rates.launches) for seconds, count in pairs]
 
     def weight_loads(self, block: BlockWorkload) -> int:
         """How often a block's weights cross the bus while it is calibrated."""
         return 1
-
-    def extra_traffic(self) -> Traffic:
-        """Beside that of calibrating each block."""
-        return Traffic(0, 0, 0)
 
     def fetched_bytes(self) -> int:
         """The most of the source that a node keeps in scratch, if it gets that from the driver."""
@@ -118,28 +153,204 @@ class CostModel(ABC):
     def cautions(self) -> list[str]:
         return []
 
-    def owners(self) -> list[int]:
-        """The rank of each block."""
-        return [index % self.workers for index in range(len(self.workload.blocks))]
 
-    def blocks_per_worker(self) -> list[int]:
-        return list(map(self.owners().count, range(self.workers)))
+class PipelineCosts(CostModel):
+    """Each block is calibrated by its owner alone, which passes the activations on."""
 
-    def traffic(self, block: BlockWorkload, tiering: Tiering) -> Traffic:
-        moves = self.activation_moves(block)
-        each = self.workload.tokens * self.workload.itemsize
-        activations = tiering.off_device * (moves.reads + moves.writes)
-        activations += tiering.products_on_host * moves.products
-        # A source in a wider type than the compute's is narrowed on the host.
-        narrowed = (block.dense + block.expert_parameters) * self.workload.itemsize
-        weights = min(block.source_bytes, narrowed) * self.weight_loads(block)
-        return Traffic(
-            bus=weights + block.output_bytes + each * activations,
-            read=block.source_bytes + each * tiering.on_disk * moves.reads,
-            written=block.output_bytes + each * tiering.on_disk * moves.writes,
-        )
+    kept_heap_share = 0.6
+    by_stages = False
 
-    def link_among(self, workers: int) -> float:
-        """Bytes a second between two of so many workers."""
-        local = self.hardware.rates.local_bytes if workers > 1 else math.inf
-        return min(local, self.hardware.link) if workers > self.hardware.per_node else local
+    def __init__(self, workload: Workload, hardware: Hardware) -> None:
+        owners = (index % len(hardware.places) for index in range(len(workload.blocks)))
+        super().__init__(workload, hardware, [(owner,) for owner in owners])
+
+    def add_own_work(self, usage: Usage) -> None:
+        for sender, receiver in pairwise(self.groups):
+            usage.send(sender, self.workload.hidden_state_bytes, to=receiver)
+
+    def blocks_onloaded(self) -> int:
+        return 2 if len(self.workload.blocks) > self.workers else 1
+
+    def experts_onloaded(self, spec: ExpertsSpec) -> int:
+        return self.blocks_onloaded() * spec.count
+
+    def hidden_states(self, block: BlockWorkload) -> float:
+        """The block's input, the experts' input, and their output too if they run in batches."""
+        if not block.experts:
+            return 1
+        whole = (block.dense + block.expert_parameters) * self.workload.itemsize
+        return 2 if whole <= self.hardware.budget.device_weights else 3
+
+    def recomputable_elements(self, block: BlockWorkload) -> int:
+        return 0
+
+    def statistics_bytes(self, block: BlockWorkload, hessians: list[int]) -> float:
+        return TRIANGLE * sum(hessians)
+
+    def expert_token_bytes(self, spec: ExpertsSpec, count: int) -> int:
+        return self.workload.tokens * self.workload.top_k * spec.width * self.workload.itemsize
+
+    def activation_moves(self, block: BlockWorkload) -> Moves:
+        """Experts in batches take a forward more, and read their tokens to run and to be solved."""
+        hidden = self.workload.hidden
+        if not block.experts:
+            return Moves(hidden, hidden, 0)
+        top_k = self.workload.top_k
+        if self.weight_loads(block) == 1:
+            return Moves((1 + top_k) * hidden, 2 * hidden, 0)
+        return Moves((4 + 3 * top_k) * hidden, (4 + top_k) * hidden, 0)
+
+    def weight_loads(self, block: BlockWorkload) -> int:
+        return 2 if self.hidden_states(block) > 2 and self.workload.batches else 1
+
+
+class _Segment(NamedTuple):
+    blocks: list[BlockWorkload]
+    group: Ranks
+    chunks: int  # of its first forward; the last segment has none
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(block.source_bytes for block in self.blocks)
+
+
+class SequentialCosts(CostModel):
+    """A group shares each block of its segment. `dealt` has each segment's blocks and group."""
+
+    kept_heap_share = 0.4
+    by_stages = True
+
+    def __init__(
+        self, workload: Workload, hardware: Hardware, dealt: Sequence[tuple[range, Ranks]]
+    ) -> None:
+        super().__init__(workload, hardware, [group for blocks, group in dealt for _ in blocks])
+        self._segments = []
+        for blocks, group in dealt:
+            rounds = -(-len(workload.batches) // len(group))
+            chunks = min(CHUNKS, rounds) if blocks.stop < len(workload.blocks) else 0
+            self._segments.append(_Segment([workload.blocks[at] for at in blocks], group, chunks))
+        self._takes_turns = len(dealt) > len({group for _, group in dealt})
+
+    def add_own_work(self, usage: Usage) -> None:
+        """Add the collectives, and the first forward, which loads its blocks for each chunk."""
+        workload = self.workload
+        for segment in self._segments:
+            for block in segment.blocks:
+                usage.send(segment.group, self._sent_bytes(block, segment))
+            if len(self._segments) > 1:  # its blocks are read ahead
+                usage.disk(segment.group, cached=segment.source_bytes)
+        for segment, following in pairwise(self._segments):
+            group = segment.group
+            loads = segment.chunks * segment.source_bytes
+            costs = (block_cost(workload, block, self.hardware.rates) for block in segment.blocks)
+            usage.compute(group, sum(cost.forward for cost in costs) * self._part(group))
+            usage.copy(group, loads + workload.hidden_state_bytes)
+            missed = 0 if self._fits_page_cache(segment) else loads
+            usage.disk(group, missed, written=workload.hidden_state_bytes, cached=loads - missed)
+            usage.send(group, workload.hidden_state_bytes, to=following.group)
+
+    def blocks_onloaded(self) -> int:
+        return min(len(self.workload.blocks), 2)
+
+    def experts_onloaded(self, spec: ExpertsSpec) -> int:
+        batch = spec.batch_size(self.hardware.budget, self.device)
+        return min(self.blocks_onloaded() * self.share(spec.count), (1 + PREFETCH_DEPTH) * batch)
+
+    def hidden_states(self, block: BlockWorkload) -> float:
+        """Beside the present block's, a group may hold the inputs of its next segment."""
+        variants = self.workload.variants
+        at_experts = self._states_at_experts(self._smallest, variants) if block.experts else 0
+        return variants + at_experts + self._takes_turns
+
+    def recomputable_elements(self, block: BlockWorkload) -> int:
+        """Attention's output in each variant, and then the compressed variant's widest input."""
+        widest = max((columns for _, columns in block.stages), default=0)
+        return max(self.workload.variants * self.workload.hidden, self.workload.hidden + widest)
+
+    def statistics_bytes(self, block: BlockWorkload, hessians: list[int]) -> float:
+        """One stage's Hessian and drift, and the rounded weights beside the original ones."""
+        drifts = self.workload.variants - 1
+        drift = drifts * max((4 * n * min(m, n) for m, n in block.stages), default=0)
+        return TRIANGLE * max(hessians, default=0) + drift + block.dense * self.workload.itemsize
+
+    def expert_token_bytes(self, spec: ExpertsSpec, count: int) -> int:
+        workload = self.workload
+        pairs = workload.tokens * workload.top_k * count // spec.count
+        return pairs * workload.variants * spec.hidden * workload.itemsize
+
+    def activation_moves(self, block: BlockWorkload) -> Moves:
+        """Each stage reads the block's inputs, and an expert reads and adds to its tokens."""
+        hidden = self.workload.hidden
+        variants = self.workload.variants
+        reads = variants * (len(block.stages) + len(block.experts)) + 1
+        writes = variants
+        if block.experts:
+            pairs = variants * self.workload.top_k
+            reads += 2 * pairs + 4 * variants
+            writes += pairs + 4 * variants
+        widest = max((columns for _, columns in block.stages), default=0)
+        products = (2 + 3 * variants) * hidden + (0 if block.experts else 2 * widest)
+        return Moves(reads * hidden, writes * hidden, products)
+
+    def fetched_bytes(self) -> int:
+        if len(self._segments) == 1:
+            return 0
+        by_node: Counter[str] = Counter()
+        for segment in self._segments:
+            each = segment.source_bytes // len(segment.group)
+            for rank in segment.group:
+                by_node[self.hardware.places[rank].node] += each
+        return max(by_node.values())
+
+    def cautions(self) -> list[str]:
+        unfit = [
+            each.source_bytes for each in self._segments[:-1] if not self._fits_page_cache(each)
+        ]
+        if not unfit:
+            return []
+        return [
+            f"a segment of {size(max(unfit))} does not fit its group's host memory, so the first "
+            "forward reads it from the disk again for each chunk; more --segments would avoid that"
+        ]
+
+    def _fits_page_cache(self, segment: _Segment) -> bool:
+        """The page cache is taken to have as much room as the host budget."""
+        return segment.source_bytes <= len(segment.group) * self.hardware.budget.host
+
+    def _sent_bytes(self, block: BlockWorkload, segment: _Segment) -> float:
+        """Return what the members of a group send each other for a block."""
+        workload = self.workload
+        workers = len(segment.group)
+        if workers == 1:
+            return 0
+        cost = block_cost(workload, block, self.hardware.rates)
+        # The weights go out for each load, and the rounded ones come back at about a byte each.
+        sent: float = block.dense * ((1 + segment.chunks) * workload.itemsize + 1) * (workers - 1)
+        sent += cost.statistics_bytes * workers
+        if len(self.hardware.nodes_of(segment.group)) == 1:
+            sent += cost.factor_bytes(workers) * (workers - 1)
+        sent += workload.tune_steps * block.dense * workload.itemsize * workers
+        if not block.experts:
+            return sent
+        routed = self._states_at_experts(workers, workload.variants)
+        routed += self._states_at_experts(workers, 1) if segment.chunks else 0
+        routed *= workload.hidden_state_bytes * (workers - 1) / workers
+        sent += len(block.experts) * (routed + self._pooled_bytes(workers))
+        return sent + self._handed_over_bytes(block, workers)
+
+    def _handed_over_bytes(self, block: BlockWorkload, workers: int) -> float:
+        """Small shares of the experts' results, which go to a neighbour's shard."""
+        experts = block.expert_parameters / (block.dense + block.expert_parameters)
+        each = int(block.output_bytes * experts / workers)
+        return each * (workers - len(set(writers_of([each] * workers, 0))))
+
+    def _pooled_bytes(self, workers: int) -> float:
+        """Every member gets the statistics of an expert layer's inputs, and a sample of them."""
+        hidden = self.workload.hidden
+        sample = min(self.workload.tokens, 2 * SAMPLE_TOKENS) * hidden * self.workload.itemsize
+        return sample * (workers - 1) + TRIANGLE * 4 * hidden * hidden * workers
+
+    def _states_at_experts(self, workers: int, variants: int) -> float:
+        """Each variant's input and output and their drift, on each worker that a token reaches."""
+        reached = workers * (1 - (1 - 1 / workers) ** self.workload.top_k)  # if routing is even
+        return (3 * variants - 1) * reached

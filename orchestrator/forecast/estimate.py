@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from orchestrator.forecast.costs import CostModel
-from orchestrator.forecast.hardware import Hardware
+from orchestrator.forecast.hardware import Hardware, Usage
 from orchestrator.forecast.memory import worker_memory
 from orchestrator.forecast.sweep import SweepCosts
 from workers.runtime.budget import Budget
@@ -13,96 +13,64 @@ _START_ALONE_S = 6.0
 _START_ON_RAY_S = 12.0
 _NEAR_BEST = 1.1
 _MOST_WORKERS = 1024
+_TRAFFIC = ("bus_bytes", "disk_read_bytes", "disk_write_bytes", "network_bytes")
 CostsOn = Callable[[Hardware], CostModel]
 
 
 class Estimate:
+    """A job's phases, under the names that a report has, with what each takes."""
+
     def __init__(self, costs: CostModel) -> None:
-        self._costs = costs
-        self._workload = costs.workload
+        workload = costs.workload
         memory = worker_memory(costs)
-        self._tiering = memory.tiering
-        self._room = memory.device_room
+        everyone = tuple(range(costs.workers))
+        rest = workload.rest_bytes
+        blocks = sum(block.source_bytes for block in workload.blocks)
+        written = sum(block.output_bytes for block in workload.blocks) + rest
+        self._start = _START_ALONE_S if costs.workers == 1 else _START_ON_RAY_S
+        phases = ("measure", "sweep", "calibrate", "export", "verify", "evaluate")
+        usage = {name: Usage(costs.hardware) for name in phases}
+
+        def forward(phase: str, tokens: int, nbytes: int) -> None:
+            """It goes round the ring, with the workers all at work and each block loaded once."""
+            each = sum(2 * block.active_parameters(workload.top_k) for block in workload.blocks)
+            seconds = tokens * each / costs.hardware.rates.products
+            usage[phase].compute(everyone, seconds / costs.workers)
+            usage[phase].disk(everyone, nbytes)
+
+        if workload.scored_tokens:
+            scoring = SweepCosts(costs, workload.scored_tokens)
+            usage = {"score": scoring.forward_usage(workload.scored_bytes / blocks)} | usage
+        if workload.probed_tokens:
+            forward("measure", workload.probed_tokens, blocks + rest)
+        if workload.swept_tokens:
+            usage["measure"] = SweepCosts(costs, workload.swept_tokens).usage(memory.device_room)
+        if workload.guided:
+            usage["sweep"] = SweepCosts(costs, workload.tokens).usage(memory.device_room)
+        usage["calibrate"] = costs.calibration(memory.tiering)
+        # The tensors outside the blocks are checked, then copied, and hashed like the blocks.
+        usage["export"].disk(everyone, 2 * rest, rest, cached=(1 + workload.hashes_source) * rest)
+        usage["verify"].disk(everyone, written)
+        if workload.eval_tokens:
+            forward("evaluate", 2 * workload.eval_tokens, blocks + rest + written)
+        self._usage = usage
 
     def phases(self) -> dict[str, float]:
-        """Seconds, under the names that a report's phases have."""
-        costs = self._costs
-        workload = self._workload
-        disks = costs.hardware.disk * costs.hardware.nodes
-        source = sum(block.source_bytes for block in workload.blocks) + workload.rest_bytes
-        written = sum(block.output_bytes for block in workload.blocks) + workload.rest_bytes
-        # Both passes go round the ring, with the workers all at work and each block loaded once.
-        token = sum(2 * block.active_parameters(workload.top_k) for block in workload.blocks)
-        per_token = token / costs.hardware.rates.products / costs.workers
-        measure = max(workload.probed_tokens * per_token, source / disks)
-        evaluate = max(2 * workload.eval_tokens * per_token, (source + written) / disks)
-        scoring = SweepCosts(costs, workload.scored_tokens) if workload.scored_tokens else None
-        return {
-            "start": _START_ALONE_S if costs.workers == 1 else _START_ON_RAY_S,
-            **({"score": scoring.forward_seconds(workload.scored_bytes)} if scoring else {}),
-            "measure": measure if workload.probed_tokens else self._sweep(workload.swept_tokens),
-            "sweep": self._sweep(workload.guided * workload.tokens),
-            "calibrate": costs.block_seconds(self._tiering),
-            "export": 3 * workload.rest_bytes / disks,
-            "verify": written / disks,
-            "evaluate": evaluate if workload.eval_tokens else 0.0,
-        }
+        """Return the seconds of each phase."""
+        return {"start": self._start} | {name: each.seconds() for name, each in self._usage.items()}
 
     def seconds(self) -> float:
         return sum(self.phases().values())
 
-    def launches(self) -> int:
-        """The most kernels that one worker launches for a block. A CPU launches none."""
-        costs = self._costs
-        counts = (sum(costs.launches(block)) for block in self._workload.blocks)
-        return 0 if costs.hardware.is_cpu else max(counts)
-
-    def _sweep(self, tokens: int) -> float:
-        return SweepCosts(self._costs, tokens).seconds(self._room) if tokens else 0.0
-
     def traffic(self) -> dict[str, int]:
-        """Of all workers, with reads that the page cache serves, and without timed snapshots."""
-        costs = self._costs
-        rest = self._workload.rest_bytes
-        blocks = [costs.traffic(block, self._tiering) for block in self._workload.blocks]
-        sweeps = [SweepCosts(costs, tokens) for tokens in self._workload.sweeps]
-        swept = [each.traffic(self._room) for each in sweeps]
-        bus, read, written = map(sum, zip(costs.extra_traffic(), *blocks, *swept, strict=True))
-        sent = costs.network_bytes() if costs.workers > 1 else 0
-        written_blocks = sum(block.output_bytes for block in self._workload.blocks)
-        bus += self._workload.embedding * self._workload.itemsize
-        if self._workload.scored_tokens:
-            bus += self._workload.scored_bytes
-            read += self._workload.scored_bytes
-            sent += SweepCosts(costs, self._workload.scored_tokens).forward_network_bytes()
-        # The tensors outside the blocks are checked, and later copied. Each shard is hashed as it
-        # is written and by `verify`, and the source's files beside their loading.
-        read += 2 * rest + 2 * (written_blocks + rest)
-        if self._workload.hashes_source:
-            read += sum(block.source_bytes for block in self._workload.blocks) + rest
-        return {
-            "bus_bytes": 0 if costs.hardware.is_cpu else int(bus),
-            "disk_read_bytes": int(read),
-            "disk_write_bytes": int(written + rest),
-            "network_bytes": sent + sum(each.network_bytes() for each in sweeps),
-        }
+        """Return all workers' bytes, with reads that the page cache serves."""
+        return {key: int(sum(each.moved[key] for each in self._usage.values())) for key in _TRAFFIC}
 
-
-def bottleneck(costs_on: CostsOn, hardware: Hardware) -> str:
-    """The resource that would save the most time if it were twice as fast."""
-
-    def doubled(*names: str) -> Hardware:
-        rates = {name: 2 * getattr(hardware.rates, name) for name in names}
-        return replace(hardware, rates=hardware.rates._replace(**rates))
-
-    options = {
-        "compute": doubled("products", "solver", "searched", "columns"),
-        "kernel launches": doubled("launches"),
-        "the links inside a node": doubled("local_bytes"),
-        "the bus": replace(hardware, bus=2 * hardware.bus),
-        **_faster_node(hardware),
-    }
-    return min(options, key=lambda name: Estimate(costs_on(options[name])).seconds())
+    def bottleneck(self) -> str:
+        """Return the resource that would save the most time if it were twice as fast."""
+        phases = self._usage.values()
+        resources = sorted({name for each in phases for name in each.resources})
+        return min(resources, key=lambda name: sum(each.seconds(doubled=name) for each in phases))
 
 
 def best_change(costs_on: CostsOn, hardware: Hardware) -> tuple[str, Hardware]:
@@ -112,7 +80,9 @@ def best_change(costs_on: CostsOn, hardware: Hardware) -> tuple[str, Hardware]:
     options = {
         "twice the workers": hardware.resized(2 * len(hardware.places)),
         "twice the host memory": roomier,
-        **{f"{name} twice as fast": each for name, each in _faster_node(hardware).items()},
+        "the disk twice as fast": replace(hardware, disk=2 * hardware.disk),
+        "the download twice as fast": replace(hardware, download=2 * hardware.download),
+        "the link between nodes twice as fast": replace(hardware, link=2 * hardware.link),
     }
     return min(options.items(), key=lambda pair: Estimate(costs_on(pair[1])).seconds())
 
@@ -124,11 +94,3 @@ def useful_workers(costs_on: CostsOn, hardware: Hardware) -> int:
     whole_nodes = {min(count, count // size * size or count, _MOST_WORKERS) for count in counts}
     times = {n: Estimate(costs_on(hardware.resized(n))).seconds() for n in whole_nodes}
     return min(count for count in times if times[count] <= _NEAR_BEST * min(times.values()))
-
-
-def _faster_node(hardware: Hardware) -> dict[str, Hardware]:
-    return {
-        "the disk": replace(hardware, disk=2 * hardware.disk),
-        "the download": replace(hardware, download=2 * hardware.download),
-        "the link between nodes": replace(hardware, link=2 * hardware.link),
-    }

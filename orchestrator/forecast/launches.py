@@ -4,8 +4,6 @@ The loops are counted as the workers run them. The constants are read off the re
 and a test compares the totals with its counts.
 """
 
-from typing import NamedTuple
-
 import torch
 
 from orchestrator.forecast.workload import BlockWorkload, Workload
@@ -30,14 +28,9 @@ _PER_TILE = 26  # of guided rounding, to move a block of its rows by the earlier
 _PER_CORNER = 8  # of a panel of the factorization, on its owner
 
 
-class Launches(NamedTuple):
-    observing: int  # for forwards and statistics
-    solving: int
-
-
 def block_launches(
     workload: Workload, block: BlockWorkload, budget: Budget, workers: int, by_stages: bool
-) -> Launches:
+) -> int:
     """For one of `workers` who share the block. `by_stages`, each stage runs it from the start."""
     batches = _parts(len(workload.batches), workers)
     stages = len(block.stages) + len(block.experts)
@@ -59,7 +52,7 @@ def block_launches(
         solving += owned * (_PER_EXPERT + chunks * (workload.variants * each + rounding_inputs))
         solves = _parts(owned, spec.batch_size(budget, torch.device("cuda")))
         solving += solves * sum(_solving(workload, block, *shape, 1, 1) for shape in shapes)
-    return Launches(observing, solving)
+    return observing + solving
 
 
 def _solving(

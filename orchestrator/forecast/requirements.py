@@ -20,7 +20,7 @@ class Requirements:
         costs = self._costs
         memory = self._memory
         return {
-            "blocks_per_worker": costs.blocks_per_worker(),
+            "blocks_per_worker": list(map(costs.owners.count, range(costs.workers))),
             "device_bytes": memory.device,
             "device_budget_bytes": self._hardware.budget.device,
             "host_bytes": memory.host,

@@ -1,9 +1,10 @@
 """The memory, traffic and time of a sweep, which is the same under either schedule."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import pairwise
 
-from orchestrator.forecast.costs import CostModel, Traffic
+from orchestrator.forecast.costs import CostModel
+from orchestrator.forecast.hardware import Usage
 from orchestrator.forecast.spans import spans_of
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from workers.compress.hessian import packed_bytes
@@ -32,7 +33,7 @@ class SweepCosts:
         self._workload = costs.workload
         self._tokens = tokens
         self._state = tokens * self._workload.hidden * self._workload.itemsize
-        self._owners = costs.owners()
+        self._owners = costs.owners
         self._spans = spans_of(range(len(self._owners)))
         self._again = {at for span in self._spans[:-1] for at in span[:-1]}
 
@@ -57,90 +58,57 @@ class SweepCosts:
             for block in set(workload.blocks)
         )
 
-    def network_bytes(self) -> int:
-        """Each block's output goes on once or twice, and its gradient comes back."""
-        hops = (at for at, (one, other) in enumerate(pairwise(self._owners)) if one != other)
-        heads = len(heads_of(self._owners))
-        states = sum(2 + (at in self._again) for at in hops) + 2 * (heads - 1) / heads
-        return int(states * self._state)
-
-    def traffic(self, room: int) -> Traffic:
-        """`room` is what a worker's device has for activations."""
+    def usage(self, room: int) -> Usage:
+        """Return what the sweep takes, if a worker's device has `room` bytes for activations."""
         workload = self._workload
-        held = self.activation_bytes()
-        host = self._costs.hardware.budget.host_activations
-        off_device = max(1 - room / held, 0)
-        on_disk = max(1 - (room + host) / held, 0)
-        loads = sum(self._loads(at) * each.source_bytes for at, each in enumerate(workload.blocks))
-        # Inputs are stored once and fetched twice, and gradients and passing inputs once each.
-        states = (2 * len(workload.blocks) + len(self._again)) * self._state
-        saved = sum(guidance_bytes(workload, block) for block in workload.blocks)
-        saved *= self._tokens == workload.tokens
-        return Traffic(
-            bus=loads + 2 * saved + 2.5 * off_device * states,
-            read=loads + saved + 1.5 * on_disk * states,
-            written=saved + on_disk * states,
-        )
-
-    def seconds(self, room: int) -> float:
-        """Micro-batches go through the owners of a run of blocks at once, span after span."""
-        costs = self._costs
-        hardware = costs.hardware
-        workload = self._workload
-        blocks = range(len(workload.blocks))
-        stretches = [self._stretch(blocks, False)]
-        for span in self._spans:
-            stretches.append(self._stretch([at for at in span if at in self._again], False))
-            stretches.append(self._stretch(span, True))
-        head = 4 * workload.vocabulary * workload.hidden * self._tokens / hardware.rates.products
-        traffic = self.traffic(room)
-        source = sum(block.source_bytes for block in workload.blocks)
-        return max(
-            sum(stretches) + head / len(heads_of(self._owners)),
-            (traffic.read + traffic.written) / hardware.disk / hardware.nodes,
-            source / hardware.download / hardware.nodes,
-        )
-
-    def forward_seconds(self, nbytes: int) -> float:
-        """Of its first forward alone, on blocks of so many bytes."""
         hardware = self._costs.hardware
-        loading = nbytes / min(hardware.disk, hardware.download) / hardware.nodes
-        return max(self._stretch(range(len(self._owners)), False), loading)
+        held = self.activation_bytes()
+        off_device = max(1 - room / held, 0)
+        on_disk = max(1 - (room + hardware.budget.host_activations) / held, 0)
+        usage = self.forward_usage()
+        everyone = tuple(range(self._costs.workers))
+        for span in self._spans:  # they take turns, so only one span's owners work at a time
+            at_work = len({self._owners[at] for at in span})
+            for at in span:
+                block = workload.blocks[at]
+                owner = (self._owners[at],)
+                again = int(at in self._again)
+                seconds = (again + _BACKWARD) * self._forward_seconds(block)
+                tiles = sum(map(packed_bytes, block.tiles)) / 2
+                seconds += tiles * self._tokens / hardware.rates.products
+                usage.compute(everyone, seconds / at_work)
+                loads = (1 + again + self._is_streamed(block)) * block.source_bytes
+                saved = guidance_bytes(workload, block) * (self._tokens == workload.tokens)
+                # Inputs are stored once and fetched twice; gradients and passing inputs once each.
+                states = (2 + again) * self._state
+                usage.copy(owner, loads + 2 * saved + 2.5 * off_device * states)
+                usage.disk(owner, loads + saved + 1.5 * on_disk * states, saved + on_disk * states)
+        for at, (owner, following) in enumerate(pairwise(self._owners)):
+            usage.send((owner,), (1 + (at in self._again)) * self._state, to=(following,))
+        heads = tuple(heads_of(self._owners))
+        head = 4 * workload.vocabulary * workload.hidden * self._tokens / hardware.rates.products
+        usage.compute(everyone, head / len(heads))
+        usage.send(heads, 2 * (len(heads) - 1) / len(heads) * self._state)
+        return usage
 
-    def forward_network_bytes(self) -> int:
-        return self._state * sum(one != other for one, other in pairwise(self._owners))
+    def forward_usage(self, scale: float = 1) -> Usage:
+        """Return what the first forward alone takes, on blocks of `scale` times their bytes."""
+        usage = Usage(self._costs.hardware)
+        for block, owner in zip(self._workload.blocks, self._owners, strict=True):
+            usage.copy((owner,), scale * block.source_bytes)
+            usage.disk((owner,), scale * block.source_bytes)
+            usage.download((owner,), scale * block.source_bytes)
+        seconds = sum(map(self._forward_seconds, self._workload.blocks)) / len(set(self._owners))
+        usage.compute(tuple(range(self._costs.workers)), seconds)
+        for owner, following in pairwise(self._owners):
+            usage.send((owner,), self._state, to=(following,))
+        return usage
 
-    def _loads(self, at: int) -> int:
-        return 2 + (at in self._again) + self._is_streamed(self._workload.blocks[at])
+    def _forward_seconds(self, block: BlockWorkload) -> float:
+        workload = self._workload
+        each = block.active_parameters(workload.top_k) + workload.length * workload.hidden
+        return 2 * each * self._tokens / self._costs.hardware.rates.products
 
     def _is_streamed(self, block: BlockWorkload) -> bool:
         whole = (block.dense + block.expert_parameters) * self._workload.itemsize
         return bool(block.experts) and whole > self._costs.hardware.budget.device_weights
-
-    def _stretch(self, blocks: range | list[int], is_backward: bool) -> float:
-        """A worker starts on a block once it is free and the first micro-batch has come."""
-        costs = self._costs
-        workload = self._workload
-        hardware = costs.hardware
-        batches = max(self._tokens // max(workload.batch_tokens, 1), 1)
-        free: dict[int, float] = defaultdict(float)
-        first = last = 0.0
-        order = list(blocks)[:: -1 if is_backward else 1]
-        for at, following in zip(order, [*order[1:], *order[-1:]], strict=True):
-            block = workload.blocks[at]
-            flops: float = (
-                2 * block.active_parameters(workload.top_k) + 2 * workload.length * workload.hidden
-            )
-            if is_backward:
-                flops = _BACKWARD * flops + sum(map(packed_bytes, block.tiles)) / 2
-            places = (hardware.places[self._owners[each]] for each in (at, following))
-            is_near = len({place.node for place in places}) == 1
-            link = hardware.rates.local_bytes if is_near else hardware.link
-            sending = self._state / link if self._owners[at] != self._owners[following] else 0
-            computing = flops * self._tokens / hardware.rates.products
-            busy = max(computing, sending, block.source_bytes / hardware.bus)
-            start = max(free[self._owners[at]], first)
-            first = start + (busy if self._is_streamed(block) else busy / batches)
-            last = max(start + busy, last + busy / batches)
-            free[self._owners[at]] = last
-        return last

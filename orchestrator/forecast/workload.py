@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -70,15 +71,15 @@ class Workload:
     gathers_hessians: bool = True
     factors_hessians: bool = True  # AWQ only multiplies by them
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return sum(rows * length for rows, length in self.batches)
 
-    @property
+    @cached_property
     def batch_tokens(self) -> int:
         return max((rows * length for rows, length in self.batches), default=0)
 
-    @property
+    @cached_property
     def length(self) -> int:
         return max((length for _, length in self.batches), default=0)
 

@@ -15,7 +15,7 @@ from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
 from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.discovery import asked_about, free_disk, implied_gpu
-from orchestrator.forecast.estimate import Estimate, best_change, bottleneck, useful_workers
+from orchestrator.forecast.estimate import Estimate, best_change, useful_workers
 from orchestrator.forecast.hardware import DOWNLOAD_BYTES_PER_S, Hardware
 from orchestrator.forecast.requirements import Requirements
 from orchestrator.forecast.workload import shapes_of
@@ -115,10 +115,10 @@ def dry_run(
         "trust_remote_code": job.trust_remote_code,
         **requirements.figures(on_ray=costs.workers > 1 or job.address is not None),
         **estimate.traffic(),
-        "launches": estimate.launches(),
+        "launches": max(map(costs.launches, costs.workload.blocks)),
         "seconds": round(estimate.seconds(), 1),
         "phase_seconds": {name: round(each, 1) for name, each in estimate.phases().items()},
-        "bound_by": bottleneck(costs_on, hardware),
+        "bound_by": estimate.bottleneck(),
         "best_change": change,
         "best_change_seconds": round(Estimate(costs_on(changed)).seconds(), 1),
         "best_change_segments": len(schedule_on(changed.nodes).cuts),

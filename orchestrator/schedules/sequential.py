@@ -8,7 +8,7 @@ from orchestrator.base.gpus import GPUS
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.cluster.remote import Remote
 from orchestrator.data.samples import Inputs
-from orchestrator.forecast.costs import CostModel
+from orchestrator.forecast.costs import CostModel, SequentialCosts
 from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.timing import block_cost
 from orchestrator.forecast.workload import Workload
@@ -23,7 +23,6 @@ from orchestrator.schedules.segments import (
     segments_of,
     to_least_loaded,
 )
-from orchestrator.schedules.sequential_costs import SequentialCosts
 from workers.passes.loop import BlockLoop, Work
 from workers.passes.sequential.role import PROBE, Assignment, Segment, SequentialPass
 from workers.protocol import Task
@@ -71,7 +70,9 @@ class Sequential(Schedule):
         return max(loads.values())
 
     def costs(self, workload: Workload, hardware: Hardware) -> CostModel:
-        return SequentialCosts(workload, hardware, self.cuts)
+        groups = list(map(tuple, self.groups([place.node for place in hardware.places])))
+        dealt = first_dealing(self.cuts, len(workload.blocks), len(groups))
+        return SequentialCosts(workload, hardware, [(blocks, groups[at]) for blocks, at in dealt])
 
     def assign(
         self, pool: WorkerPool, task: Task, work: Work, batches: list[Inputs]
