@@ -12,7 +12,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from torch import Tensor, nn
 
 from workers.compress.grid import as_float
-from workers.compress.packing import WEIGHT_PARTS, format_of, grid_of
+from workers.compress.packing import WEIGHT_PARTS, grid_of
 from workers.errors import InputError, first_line, some
 from workers.runtime.finite import is_finite
 from workers.runtime.tensor_info import TensorInfo
@@ -157,7 +157,7 @@ def _scheme_of(group: dict[str, Any], settings: dict[str, Any]) -> QuantizationS
     if (status := settings.get("quantization_status")) != "compressed":
         raise ValueError(f"its quantization_status is {status!r}, but its format is {layout}")
     usual = infer_module_format(nn.Linear, scheme).value
-    if layout not in (usual, format_of(grid_of(scheme)), "naive-quantized"):
+    if layout not in (usual, grid_of(scheme).format, "naive-quantized"):
         raise ValueError(f"the format {layout} cannot hold {_label(scheme)}")
     return scheme
 
@@ -190,42 +190,29 @@ def _shape_of(stem: str, parts: Parts) -> tuple[int, ...]:
 
 def _wanted(stem: str, shape: tuple[int, ...], scheme: QuantizationScheme) -> dict[str, _Wanted]:
     """The tensors that a loader makes room for, by suffix."""
-    rows, columns = shape
     args = scheme.weights
     grid = grid_of(scheme)
     is_dense = scheme.format == "dense"
     if args.dynamic:
         raise InputError(f"the config calls {stem} dynamic, but its scales are stored")
-    if grid.tile_rows == 1 and columns % (grid.group_size or 1):
+    if grid.tile_rows == 1 and shape[1] % (grid.group_size or 1):
         raise InputError(f"the config's group size {grid.group_size} does not divide {stem}")
-    scales: tuple[int, ...] = (1,)
-    if grid.tile_rows is not None:
-        scales = (-(-rows // grid.tile_rows), -(-columns // (grid.group_size or columns or 1)))
-    wanted = {
-        "weight_scale": _Wanted(scales, _FLOATS),
-        "weight_g_idx": _Wanted((columns,), (torch.int32,), is_optional=True),
-    }
-    if is_dense or not grid.symmetric:
-        wanted["weight_zero_point"] = _Wanted(
-            scales, (torch.int8, torch.uint8, _FP8), grid.symmetric
-        )
-    if grid.scale_format == "e4m3":
-        wanted["weight_global_scale"] = _Wanted((1,), (torch.float32,))
-    if grid.scale_format != "float":
-        small = _FP8 if grid.scale_format == "e4m3" else torch.uint8
-        is_fixed = scheme.format.startswith(("nv", "mx"))
-        wanted["weight_scale"] = _Wanted(scales, (small,) if is_fixed else (small, *_FLOATS))
-    if scheme.format == "pack-quantized":
-        wanted["weight_packed"] = _Wanted((rows, -(-columns * grid.bits // 32)), (torch.int32,))
+    layout = grid.stored_layout(shape, torch.float32)
+    scales, scale_dtype = layout["weight_scale"]
+    if scheme.format != grid.format:
+        layout = grid.bytewise_layout(shape, scale_dtype)
+    wanted = {suffix: _Wanted(size, (dtype,)) for suffix, (size, dtype) in layout.items()}
+    # Other writers store some of these in other types, which loaders cast.
+    if "weight_shape" in wanted:
         wanted["weight_shape"] = _SHAPE
-        if not grid.symmetric and grid.tile_rows == 1:
-            words = (-(-rows * grid.bits // 32), scales[1])
-            wanted["weight_zero_point"] = _Wanted(words, (torch.int32,))
-    elif scheme.format.endswith("pack-quantized"):
-        wanted["weight_packed"] = _Wanted((rows, columns // 2), (torch.uint8,))
-    else:
-        codes = (torch.int8,) if grid.kind == "int" else (_FP8,)
-        wanted["weight"] = _Wanted(shape, _FLOATS if is_dense else codes)
+    if scale_dtype in _FLOATS or scheme.format != grid.format:
+        wanted["weight_scale"] = _Wanted(scales, (scale_dtype, *_FLOATS))
+    if is_dense or layout.get("weight_zero_point") == (scales, torch.int8):
+        zeros = (torch.int8, torch.uint8, _FP8)
+        wanted["weight_zero_point"] = _Wanted(scales, zeros, is_optional=grid.symmetric)
+    if is_dense:
+        wanted["weight"] = _Wanted(shape, _FLOATS)
+    wanted["weight_g_idx"] = _Wanted(shape[1:], (torch.int32,), is_optional=True)
     for side in ("input", "output"):
         wanted |= _for_activations(side, getattr(scheme, f"{side}_activations"), is_dense)
     return wanted

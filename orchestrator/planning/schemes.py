@@ -16,7 +16,7 @@ from torch import nn
 from orchestrator.recipe import Group, Recipe
 from orchestrator.recipe.schema import DENSE
 from workers.compress.grid import Grid
-from workers.compress.packing import format_of, grid_of, input_grid_of
+from workers.compress.packing import grid_of, input_grid_of
 from workers.compress.problem import SolverSettings
 from workers.compress.pruning import Pruning
 from workers.compress.smoothing import SmoothingSettings
@@ -158,7 +158,7 @@ def _scheme(group: Group, bits: int | None) -> QuantizationScheme:
         _refuse_unknown(scheme.input_activations, "input_activations")
     usual = infer_module_format(nn.Linear, scheme).value
     scheme.format = group.format or usual
-    allowed = {usual, format_of(grid_of(scheme))}
+    allowed = {usual, grid_of(scheme).format}
     if scheme.format not in allowed:
         raise InputError(f"the format {scheme.format} cannot hold {group.label}; {usual} can")
     return scheme

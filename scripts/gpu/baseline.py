@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from workers.compress import kernels
-from workers.compress.grid import Grid
+from workers.compress.packing import IntGrid
 from workers.compress.problem import SolverSettings
 from workers.compress.solver import solve
 
@@ -71,7 +71,7 @@ def stand_in_seconds(
     rotary = model.rotary_emb(inputs[0], torch.arange(ids.shape[1], device=device)[None])
     linears = [each for each in block.modules() if isinstance(each, nn.Linear)]
     hessians = {each: torch.zeros(2 * [each.in_features], device=device) for each in linears}
-    settings = SolverSettings(grid=Grid(kind="int", bits=4, group_size=group))
+    settings = SolverSettings(grid=IntGrid(bits=4, group_size=group))
 
     def observe(module: Any, args: tuple[Tensor]) -> None:
         x = args[0].flatten(0, 1).float()

@@ -16,16 +16,15 @@ from unittest import mock
 import torch
 
 from workers.compress import kernels
-from workers.compress.grid import Grid
 from workers.compress.guided import OutputTile
 from workers.compress.kernels import comparison, launch
-from workers.compress.problem import SolverSettings
+from workers.compress.packing import IntGrid, NvGrid
+from workers.compress.problem import SolverSettings, masks_and_shared_scales
 from workers.compress.solver import solve
-from workers.compress.whole import decide
 
 GRIDS = (
-    Grid(kind="int", bits=4, group_size=16),
-    Grid(kind="float", bits=4, group_size=16, scale_format="e4m3"),
+    IntGrid(bits=4, group_size=16),
+    NvGrid(bits=4, group_size=16),
 )
 
 
@@ -46,9 +45,9 @@ def compare_matrices(
     )
     for grid in GRIDS:
         settings = SolverSettings(grid=grid)
-        given = decide(weight_mn, [slice(None)], settings, torch.float32, None)
+        fixed = masks_and_shared_scales(weight_mn, settings, torch.float32)
         for tiles in (None, [OutputTile(g_mT @ g_mT.T, 2 * rows)]):
-            problem = (weight_mn[None], (x_nT @ x_nT.T)[None], settings, torch.float32, None, given)
+            problem = (weight_mn[None], (x_nT @ x_nT.T)[None], settings, torch.float32, None, fixed)
             found = []
             for module in (kernels.fused, None):
                 with mock.patch.object(kernels, "for_device", return_value=module):

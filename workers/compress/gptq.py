@@ -57,7 +57,7 @@ def round_columns(
         codes_Bnm=torch.empty_like(w_Bnm, dtype=grid.code_dtype),
         narrow=guided and w_Bnm.shape[2] <= _FEW_ROWS,
     )
-    fused = kernels.for_device(w_Bnm.device)
+    fused = kernels.for_grid(grid, w_Bnm.device)
     width = _PANEL if fused is None else fused.PANEL
     for panel in fed_panels(work.missed_Bnm, work.error_Bnm, work.lower_Bnn, width):
         (fused or panels).round_panel(work, panel)

@@ -1,71 +1,180 @@
-"""The values a quantized weight can take, and a weight that has been put on them."""
+"""The interface of a quantization grid, and a matrix that has been rounded onto one.
 
+Shapes: C candidates, G groups, m rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 # By bits: the largest value, the bits of the mantissa, and the smallest normal value.
 FLOATS = {4: (6.0, 1, 1.0), 8: (448.0, 3, 2.0**-6)}
+MANY_FACTORS = 24  # candidate scales, for the grids that gain most from clipping
 _EXPONENT = 0x7F800000  # of a float32
 _E4M3_NAN = 0x7F  # without its sign
 
+Shape = tuple[int, ...]
+StoredLayout = dict[str, tuple[Shape, torch.dtype]]  # by the suffix of each tensor's name
+
 
 @dataclass(frozen=True, kw_only=True)
-class Grid:
-    """A weight is `(code - zero point) * scale`, with one scale per group of a row."""
+class Grid(ABC):
+    """A quantization format: its values, its candidate scales, and the tensors that it stores.
 
-    kind: Literal["int", "float"]
+    A weight is `(code - zero point) * scale`, with one scale for each group of columns in a row.
+    The solver, the writer and `verify` use only this interface, so a new format is one subclass.
+
+    Attributes:
+        bits: The width of a code.
+        symmetric: Whether there are no zero points.
+        group_size: The columns that share a scale, or None for a whole row.
+        tile_rows: The rows that share their scales, or None for all rows of a fused layer.
+        packed: False if integer codes are stored one to a byte.
+    """
+
     bits: int
     symmetric: bool = True
-    group_size: int | None = None  # None: one group per row
-    tile_rows: int | None = 1  # rows that share their scales; None: all of a fused layer's
-    # "e4m3" scales are divided by one global scale (NVFP4), and "e8m0" are powers of two (MX).
-    scale_format: Literal["float", "e4m3", "e8m0"] = "float"
-    packed: bool = True  # integer codes are stored several to a word
+    group_size: int | None = None
+    tile_rows: int | None = 1
+    packed: bool = True
 
-    @property
-    def low(self) -> float:
-        return -(2.0 ** (self.bits - 1)) if self.kind == "int" else -self.high
-
-    @property
-    def high(self) -> float:
-        return 2.0 ** (self.bits - 1) - 1 if self.kind == "int" else FLOATS[self.bits][0]
-
-    @property
-    def code_dtype(self) -> torch.dtype:
-        """Every 4-bit float is also an 8-bit one."""
-        return torch.int8 if self.kind == "int" else torch.float8_e4m3fn
+    family: ClassVar[str]  # the start of its label
+    code_dtype: ClassVar[torch.dtype]  # holds a code until it is packed
+    # These two describe it to the rules on what each server can load.
+    kind: ClassVar[str]  # of its codes: "int" or "float"
+    scale_format: ClassVar[str] = "float"  # or "e4m3", or "e8m0"
+    has_global_scale: ClassVar[bool] = False  # a fused layer's scales are divided by one more
+    # Whether it neither clips large values nor, like integers, flushes most small ones to zero.
+    has_relative_error: ClassVar[bool] = False
 
     @property
     def label(self) -> str:
-        family = {"float": "", "e4m3": "nv", "e8m0": "mx"}[self.scale_format]
-        return f"{family}{'int' if self.kind == 'int' else 'fp'}{self.bits}"
+        return f"{self.family}{self.bits}"
+
+    # Its values
+
+    @property
+    @abstractmethod
+    def high(self) -> float:
+        """The greatest code."""
+
+    @property
+    def low(self) -> float:
+        """The least code."""
+        return -self.high
+
+    @abstractmethod
+    def snap(self, steps: Tensor, zero: Tensor | None, out: Tensor) -> Tensor:
+        """Write to `out` the `code - zero point` nearest to `steps`, a weight over its scale."""
+
+    @property
+    def float_format(self) -> tuple[int, float] | None:
+        """The mantissa bits and least normal value of a float that rounds as `snap` does.
+
+        The Triton kernels round that way. A grid that has none is solved by the torch code.
+        """
+        return None
+
+    def spacing(self, values: Tensor, scale: Tensor) -> Tensor:
+        """The typical distance between the grid's points near these magnitudes."""
+        return scale
+
+    # Its scales
 
     @property
     def spans_rows(self) -> bool:
         """Whether some scale depends on more than its own row."""
-        return self.tile_rows != 1 or self.scale_format == "e4m3"
+        return self.tile_rows != 1 or self.has_global_scale
 
     @property
     def spans_layer(self) -> bool:
         """Whether the matrices of a fused layer share a scale."""
-        return self.tile_rows is None or self.scale_format == "e4m3"
+        return self.tile_rows is None or self.has_global_scale
 
     @property
     def has_free_scales(self) -> bool:
         """Whether a row's scales can be multiplied by any gain without affecting other rows."""
         return self.tile_rows == 1 and self.scale_format == "float"
 
-    def snap(self, steps: Tensor, zero: Tensor | None, out: Tensor) -> Tensor:
-        """Write to `out` the nearest `code - zero point` to `steps`, a weight over its scale."""
-        if self.kind == "float":
-            return nearest_float(steps, self.bits, out)
-        torch.round(steps, out=out)
-        if zero is None:
-            return out.clamp_(self.low, self.high)
-        return out.clamp_(self.low - zero, self.high - zero)
+    def symmetric_scale(self, largest: Tensor) -> Tensor:
+        """The scale at which the grid just reaches this magnitude."""
+        return largest / ((self.high - self.low) / 2)
+
+    def min_max_scale(self, least: Tensor, most: Tensor) -> Tensor:
+        """The scale at which the grid just covers this range, which includes zero."""
+        if self.symmetric:
+            return self.symmetric_scale(torch.maximum(most, -least))
+        return (most - least) / (self.high - self.low)
+
+    def global_scale(self, largest: Tensor, top: float = FLOATS[8][0]) -> Tensor:
+        """The global scale that makes `top` the scale of a group with this largest magnitude."""
+        return torch.where(largest > 2.0**-60, top * self.high / largest, 1)
+
+    def summarize(self, weight: Tensor) -> Tensor:
+        """Rows that give a fused layer's shared scale as this matrix would, and may be fewer."""
+        return weight
+
+    @abstractmethod
+    def search_factors(self, width: int) -> Tensor:
+        """The multiples of `min_max_scale` that the search tries, for groups of so many weights."""
+
+    def candidate_scales(
+        self,
+        least_Gm: Tensor,
+        most_Gm: Tensor,
+        factors_CGm: Tensor,
+        dtype: torch.dtype,
+        negative: bool = False,
+        global_Gm: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Scales and zero points `[C, G, m]`, rounded as they would be stored, in float32.
+
+        Args:
+            least_Gm, most_Gm: The range of each group, which includes zero.
+            factors_CGm: Multiples of `min_max_scale`, one for each candidate.
+            dtype: The type in which float scales are stored.
+            negative: Whether a scale may be negative.
+            global_Gm: The global scale, if the grid has one. The results are divided by it.
+        """
+        scale = self.min_max_scale(least_Gm, most_Gm) * factors_CGm
+        return scale.clamp(min=least_scale(dtype)).to(dtype).float(), None
+
+    def dynamic_scales(self, largest: Tensor, global_scale: Tensor | None) -> Tensor:
+        """The symmetric scales that a server computes for activations of these magnitudes."""
+        return self.symmetric_scale(largest).clamp_(min=least_scale(largest.dtype))
+
+    # What it stores
+
+    @property
+    @abstractmethod
+    def format(self) -> str:
+        """The name of its stored form."""
+
+    @abstractmethod
+    def stored_layout(self, shape: Shape, dtype: torch.dtype) -> StoredLayout:
+        """The shapes and types of what `pack` gives for a matrix whose scales are of `dtype`."""
+
+    @abstractmethod
+    def pack(self, quantized: "Quantized") -> dict[str, Tensor]:
+        """The tensors that a checkpoint stores for one matrix, by suffix."""
+
+    @abstractmethod
+    def unpack(self, stored: dict[str, Tensor]) -> "Quantized":
+        """The inverse of `pack`."""
+
+    @property
+    def travels_packed(self) -> bool:
+        """Whether `unpack` restores any packed rows exactly, so that workers may send them so."""
+        return False
+
+
+def least_scale(dtype: torch.dtype) -> float:
+    """The least scale that is stored, since even a group of zeros is divided by its scale."""
+    return 2.0**-24 if dtype == torch.float16 else 2.0**-60
 
 
 def nearest_float(values: Tensor, bits: int, out: Tensor | None = None) -> Tensor:
@@ -81,7 +190,7 @@ def nearest_float(values: Tensor, bits: int, out: Tensor | None = None) -> Tenso
 
 
 def as_float(codes: Tensor) -> Tensor:
-    """As a new float32 tensor. A CPU casts FP8 slowly, so there it goes by float16's bits."""
+    """Copy codes to float32. A CPU casts FP8 slowly, so there it goes through float16's bits."""
     if codes.dtype == torch.float8_e4m3fn and codes.is_cpu and codes.numel():
         bits = codes.view(torch.int8)
         if (bits & _E4M3_NAN).max() < _E4M3_NAN:  # that would come out as a number
@@ -121,28 +230,19 @@ class Quantized:
         return steps.mul_(self.step.unsqueeze(-1)).flatten(1)
 
     def rows(self, rows: slice | Tensor) -> "Quantized":
-        zero, overall = (t if t is None else t[rows] for t in (self.zero, self.global_scale))
-        return Quantized(self.codes[rows], self.scale[rows], zero, overall)
+        return Quantized._combined([self], lambda tensors: tensors[0][rows])
 
     @staticmethod
     def interleave_rows(parts: "list[Quantized]") -> "Quantized":
-        """One row of each part in turn."""
-
-        def woven(name: str) -> Any:
-            tensors = [getattr(part, name) for part in parts]
-            return None if tensors[0] is None else torch.stack(tensors, 1).flatten(0, 1)
-
-        return Quantized(*map(woven, ("codes", "scale", "zero", "global_scale")))
+        """Join matrices by taking one row of each in turn."""
+        return Quantized._combined(parts, lambda tensors: torch.stack(tensors, 1).flatten(0, 1))
 
     @staticmethod
     def stack_rows(parts: "list[Quantized]") -> "Quantized":
-        if len(parts) == 1:
-            return parts[0]
-        zeros = [part.zero for part in parts if part.zero is not None]
-        overall = [part.global_scale for part in parts if part.global_scale is not None]
-        return Quantized(
-            torch.cat([part.codes for part in parts]),
-            torch.cat([part.scale for part in parts]),
-            torch.cat(zeros) if zeros else None,
-            torch.cat(overall) if overall else None,
-        )
+        return parts[0] if len(parts) == 1 else Quantized._combined(parts, torch.cat)
+
+    @staticmethod
+    def _combined(parts: "list[Quantized]", combine: Callable[[Any], Tensor]) -> "Quantized":
+        by_field = zip(*(vars(part).values() for part in parts), strict=True)
+        fields: list[Any] = [None if each[0] is None else combine(each) for each in by_field]
+        return Quantized(*fields)

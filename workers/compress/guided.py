@@ -17,7 +17,7 @@ from workers.compress.factors import Factors, factorize
 from workers.compress.grid import Quantized
 from workers.compress.hessian import row_energy
 from workers.compress.local_scales import LocalScales
-from workers.compress.problem import Given, SolverSettings
+from workers.compress.problem import MasksAndScales, SolverSettings
 from workers.compress.rounding import round_with_feedback, round_with_local_scales
 
 TILE_ROWS = 1024
@@ -71,20 +71,19 @@ def round_guided(
     factors: Factors,
     settings: SolverSettings,
     dtype: torch.dtype,
-    given: Given,
+    fixed: MasksAndScales,
     unbias: bool,
     tiles: list[OutputTile],
 ) -> tuple[list[Quantized], Tensor, Tensor]:
     """As `round_with_feedback`, for one matrix whose rows are those of the `tiles`."""
     (w_nm,) = w_Bnm
     assert settings.grid is not None
-    assert given.spanning_BGm is not None or not settings.grid.spans_rows
     local = LocalScales(hessian_Bnn, factors, settings.grid) if settings.has_local_scales else None
 
     def rounded(target_mn: Tensor, rows: Tensor) -> Quantized:
         target = target_mn.T.contiguous()[None]
         keep = None if keep_Bnm is None else keep_Bnm[:, :, rows]
-        own = replace(given, keep_Bmn=None).part(rows=rows)
+        own = replace(fixed, keep_Bmn=None).part(rows=rows)
         if local is not None:
             (part,), _ = round_with_local_scales(target, keep, local, dtype, own)
         else:

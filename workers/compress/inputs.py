@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from workers.compress.grid import Grid, nearest_float
+from workers.compress.grid import Grid, least_scale
 from workers.compress.ranges import Needs, ObserverName, Ranges
-from workers.compress.scales import least_scale, power_of_two_scales
-
-_LARGEST_LOCAL = 448.0  # of E4M3 scales
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputGrid:
-    """A token is a row of the grid: `tile_rows` is 1 for scales per token, None for per tensor."""
+    """How activations are quantized.
+
+    A token is a row of the grid, so `tile_rows` is 1 for scales per token and None for per tensor.
+    """
 
     grid: Grid
     dynamic: bool
@@ -22,8 +22,8 @@ class InputGrid:
 
     @property
     def is_observed(self) -> bool:
-        """NVFP4 finds its groups' scales as it runs, but under a static global scale."""
-        return not self.dynamic or self.grid.scale_format == "e4m3"
+        """Whether some scale needs calibration, as the global one of NVFP4 does."""
+        return not self.dynamic or self.grid.has_global_scale
 
     @property
     def is_noise(self) -> bool:
@@ -31,8 +31,8 @@ class InputGrid:
 
         Later stages cannot cancel such an error, and would only fit the calibration text by trying.
         """
-        clips = self.grid.scale_format == "e8m0" or (self.is_observed and self.observer != "minmax")
-        return self.grid.kind == "float" and not clips
+        clips = self.is_observed and self.observer != "minmax"
+        return self.grid.has_relative_error and not clips
 
     @property
     def needs(self) -> Needs:
@@ -51,9 +51,9 @@ class InputGrid:
             runs = [slice(at * width, (at + 1) * width) for at in range(heads)]
             bounds = [ranges.bounds(self.observer, grid, run) for run in runs]
             low, high = (torch.stack(each) for each in zip(*bounds, strict=True))
-        if grid.scale_format == "e4m3":
-            return Rounding(self, {"global_scale": _global_scale(torch.maximum(high, -low), grid)})
-        scale = torch.where(high > low, _spanning(low, high, grid), 1)
+        if grid.has_global_scale:
+            return Rounding(self, {"global_scale": grid.global_scale(torch.maximum(high, -low))})
+        scale = torch.where(high > low, grid.min_max_scale(low, high), 1)
         static = {"scale": scale.clamp(min=least_scale(dtype)).to(dtype)}
         if not grid.symmetric:
             static["zero_point"] = _zero(low, static["scale"].float(), grid).to(torch.int8)
@@ -91,28 +91,10 @@ def _dynamic(values: Tensor, grid: Grid, overall: Tensor | None) -> tuple[Tensor
     if not grid.symmetric:
         low = values.amin(dims, True).clamp_(max=0)
         high = values.amax(dims, True).clamp_(min=0)
-        scale = _spanning(low, high, grid).clamp_(min=least_scale(values.dtype))
+        scale = grid.min_max_scale(low, high).clamp_(min=least_scale(values.dtype))
         return scale, _zero(low, scale, grid)
-    largest = values.abs().amax(dims, True)
-    if grid.scale_format == "e4m3":
-        overall = _global_scale(largest.amax(), grid) if overall is None else overall
-        local = nearest_float(largest / grid.high * overall, 8)
-        return local.masked_fill_(local == 0, 0.125).div_(overall), None
-    if grid.scale_format == "e8m0":
-        scale = power_of_two_scales(largest, grid)
-    else:
-        scale = largest / ((grid.high - grid.low) / 2)
-    return scale.clamp_(min=least_scale(values.dtype)), None
-
-
-def _spanning(low: Tensor, high: Tensor, grid: Grid) -> Tensor:
-    span = 2 * torch.maximum(high, -low) if grid.symmetric else high - low
-    return span / (grid.high - grid.low)
+    return grid.dynamic_scales(values.abs().amax(dims, True), overall), None
 
 
 def _zero(low: Tensor, scale: Tensor, grid: Grid) -> Tensor:
     return (grid.low - low / scale).round_().clamp_(grid.low, grid.high)
-
-
-def _global_scale(largest: Tensor, grid: Grid) -> Tensor:
-    return torch.where(largest > 2.0**-60, _LARGEST_LOCAL * grid.high / largest, 1)

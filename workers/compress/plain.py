@@ -3,16 +3,22 @@
 Shapes: m rows, n columns.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from workers.compress.grid import Grid
-from workers.compress.problem import Given, Solution, SolverSettings
+from workers.compress.problem import (
+    MasksAndScales,
+    Solution,
+    SolverSettings,
+    masks_and_shared_scales,
+)
 from workers.compress.pruning import mask_of
 from workers.compress.rounding import round_plainly
-from workers.compress.scales import spanning_scales
+from workers.compress.scales import shared_scales
 
 # Weights for each thread of a CPU; on a GPU, only so that the float32 copies stay small.
 _WEIGHTS_PER_THREAD = 1 << 20
@@ -20,33 +26,40 @@ _WEIGHTS_ON_GPU = 1 << 27
 
 
 def round_to_nearest(weight_mn: Tensor, grid: Grid, dtype: torch.dtype) -> Solution:
-    """Plain rounding with min-max scales stored as `dtype`. The error is that of the weights."""
-    return solve_plainly(weight_mn, SolverSettings(grid=grid, method="rtn", search="none"), dtype)
+    """Round with min-max scales stored as `dtype` and no mask, to see what a grid would lose."""
+    settings = SolverSettings(grid=grid, method="rtn", search="none")
+    shared = shared_scales(weight_mn, None, grid, dtype)[None] if grid.spans_rows else None
+    return solve_plainly(weight_mn, settings, dtype, MasksAndScales(shared))
+
+
+def round_without_data(
+    weight_mn: Tensor,
+    settings: SolverSettings,
+    dtype: torch.dtype,
+    pieces: Sequence[slice] = (slice(None),),
+) -> list[Solution]:
+    """Prune and round a fused layer that sees no data. Each of `pieces` is one matrix's rows."""
+    fixed = masks_and_shared_scales(weight_mn, settings, dtype, pieces)
+    return list(map(solve_plainly(weight_mn, settings, dtype, fixed).rows, pieces))
 
 
 def solve_plainly(
-    weight_mn: Tensor, settings: SolverSettings, dtype: torch.dtype, given: Given | None = None
+    weight_mn: Tensor, settings: SolverSettings, dtype: torch.dtype, fixed: MasksAndScales
 ) -> Solution:
     """Round to nearest, with no Hessian and so no error feedback. The error is the weights'."""
-    given = given or Given()
-    keep = None if given.keep_Bmn is None else given.keep_Bmn[0]
-    if settings.pruning is not None and (settings.is_sparsegpt or keep is None):
+    keep = None if fixed.keep_Bmn is None else fixed.keep_Bmn[0]
+    if settings.pruning is not None and settings.is_sparsegpt:  # that needs a Hessian
         chosen = mask_of(weight_mn, settings.pruning, None)
         keep = chosen if keep is None else chosen & keep
     kept_mn = weight_mn if keep is None else weight_mn.masked_fill(~keep, 0)
     if settings.needs.hessian:  # a fallback: nothing is known of the inputs
         settings = replace(settings, search="none")
-    if settings.grid is not None and settings.grid.spans_rows and given.spanning_BGm is None:
-        squares = None if given.squares_Bn is None else given.squares_Bn[0]
-        importance = settings.importance(squares, kept_mn)
-        spanning = spanning_scales(kept_mn, importance, settings.grid, dtype)
-        given = replace(given, spanning_BGm=spanning[None])
 
     def solve_rows(rows: slice) -> Solution:
         kept = kept_mn[rows].float()
         weight = kept if keep is None else weight_mn[rows].float()
         (quantized,), (rounded_nm,) = round_plainly(
-            kept.T[None], settings, dtype, given.part(rows=rows)
+            kept.T[None], settings, dtype, fixed.part(rows=rows)
         )
         loss = rounded_nm.T.sub_(weight).norm(dim=1).square_()
         return Solution(quantized, loss, weight.norm(dim=1).square_(), None)

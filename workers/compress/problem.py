@@ -1,8 +1,9 @@
-"""What the solver is given, and what it gives back.
+"""The solver's settings, the inputs that it takes besides the Hessian, and its result.
 
 Shapes: B matrices, m rows, n columns, G groups.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from workers.compress.grid import Grid, Quantized
 from workers.compress.inputs import InputGrid
-from workers.compress.pruning import Pruning
+from workers.compress.pruning import Pruning, existing_mask, mask_of
 from workers.compress.ranges import Needs
+from workers.compress.scales import shared_scales
 
 Search = Literal["none", "mse", "weighted"]
 
@@ -45,8 +47,8 @@ class SolverSettings:
     @property
     def has_local_scales(self) -> bool:
         """Whether GPTQ chooses each group's scale as it goes, which it does for NVFP4."""
-        is_e4m3 = self.grid is not None and self.grid.scale_format == "e4m3"
-        return self.is_gptq and is_e4m3 and self.search == "weighted"
+        has_global_scale = self.grid is not None and self.grid.has_global_scale
+        return self.is_gptq and has_global_scale and self.search == "weighted"
 
     @property
     def is_sparsegpt(self) -> bool:
@@ -54,6 +56,7 @@ class SolverSettings:
 
     @property
     def needs(self) -> Needs:
+        """The statistics that must be collected of the matrix's input."""
         weighted = self.grid is not None and self.search == "weighted"
         from_hessian = self.is_gptq and self.grid is not None and self.grid.tile_rows == 1
         wanda = self.pruning is not None and self.pruning.method == "wanda"
@@ -70,19 +73,76 @@ class SolverSettings:
 
 
 @dataclass(frozen=True)
-class Given:
-    """What is decided for whole matrices, before their rows are split among ranks."""
+class MasksAndScales:
+    """What must be chosen on whole matrices, before their rows are split among workers."""
 
-    spanning_BGm: Tensor | None = None  # from `spanning_scales`
+    shared_BGm: Tensor | None = None  # from `shared_scales`
     keep_Bmn: Tensor | None = None  # false where a weight must be zero
     squares_Bn: Tensor | None = None  # Σx² of each input channel
 
-    def part(self, matrices: slice = slice(None), rows: slice | Tensor = slice(None)) -> "Given":
-        return Given(
-            None if self.spanning_BGm is None else self.spanning_BGm[matrices, :, rows],
+    def part(
+        self, matrices: slice = slice(None), rows: slice | Tensor = slice(None)
+    ) -> "MasksAndScales":
+        return MasksAndScales(
+            None if self.shared_BGm is None else self.shared_BGm[matrices, :, rows],
             None if self.keep_Bmn is None else self.keep_Bmn[matrices, rows],
             None if self.squares_Bn is None else self.squares_Bn[matrices],
         )
+
+    @staticmethod
+    def batched(per_matrix: "Iterable[MasksAndScales]") -> "MasksAndScales":
+        """Join those of matrices that have one shape and are solved as a batch."""
+        parts = list(per_matrix)
+        masks = [part.keep_Bmn for part in parts if part.keep_Bmn is not None]
+        scales = [part.shared_BGm for part in parts if part.shared_BGm is not None]
+        squares = [part.squares_Bn for part in parts if part.squares_Bn is not None]
+        if masks:
+            masks = [torch.ones_like(masks[0]) if p.keep_Bmn is None else p.keep_Bmn for p in parts]
+        return MasksAndScales(
+            *(torch.cat(each) if each else None for each in (scales, masks, squares))
+        )
+
+
+def masks_and_shared_scales(
+    weight_mn: Tensor,
+    settings: SolverSettings,
+    dtype: torch.dtype,
+    pieces: Sequence[slice] = (slice(None),),
+    squares_n: Tensor | None = None,
+    scales_Gm: Tensor | None = None,
+) -> MasksAndScales:
+    """Choose the pruning masks of stacked matrices, and the scales that their rows share.
+
+    Args:
+        weight_mn: The matrices, stacked by rows.
+        settings: How they are pruned and quantized.
+        dtype: The type in which float scales are stored.
+        pieces: The rows of each matrix.
+        squares_n: The sum of squares of each input channel, if any data was seen.
+        scales_Gm: The shared scales, if the matrices are not exactly one fused layer.
+    """
+    keep = None
+    grid = settings.grid
+    for rows in pieces:
+        mask = existing_mask(weight_mn[rows])
+        if settings.pruning is not None and not settings.is_sparsegpt:
+            chosen = mask_of(weight_mn[rows], settings.pruning, squares_n)
+            mask = chosen if mask is None else chosen & mask
+        if mask is not None:
+            keep = torch.ones_like(weight_mn, dtype=torch.bool) if keep is None else keep
+            keep[rows] = mask
+    if grid is not None and grid.spans_rows and scales_Gm is None:
+        importance = settings.importance(squares_n, weight_mn)
+        if grid.spans_layer:
+            scales_Gm = shared_scales(weight_mn, importance, grid, dtype)
+        else:  # each matrix starts its own tiles
+            parts = [shared_scales(weight_mn[rows], importance, grid, dtype) for rows in pieces]
+            scales_Gm = parts[0].new_empty(len(parts[0]), len(weight_mn))
+            for rows, part in zip(pieces, parts, strict=True):
+                scales_Gm[:, rows] = part
+    return MasksAndScales(
+        *(each if each is None else each[None] for each in (scales_Gm, keep, squares_n))
+    )
 
 
 @dataclass(frozen=True)
@@ -101,6 +161,7 @@ class Solution:
 
     @staticmethod
     def from_source(quantized: Quantized) -> "Solution":
+        """The solution that keeps a quantized source's codes, and so adds no error."""
         nothing = torch.zeros(len(quantized.codes), device=quantized.codes.device)
         return Solution(quantized, nothing, nothing, None, kept=True)
 
@@ -121,6 +182,6 @@ class Solution:
 
     @property
     def error(self) -> Tensor:
-        """A scalar on the device, so that the host need not wait for each matrix."""
+        """The relative squared error, left on the device so that no matrix costs a sync."""
         energy = self.energy.sum()
         return (self.loss.sum() / energy).where(energy > 0, 0)

@@ -114,8 +114,7 @@ def _least_error(values: Tensor, counts: Tensor, largest: Tensor, grid: Grid) ->
     values = values.clamp(max=largest)
     losses = []
     for limit in limits:
-        unit = limit / grid.high
-        spacing = unit if grid.kind == "int" else (values / 11).clamp(min=unit * 2.0**-9)
+        spacing = grid.spacing(values, limit / grid.high)
         error = (values - limit).clamp(min=0).square() + spacing.square() / 12
         losses.append(counts @ error.double())
     return limits[torch.stack(losses).argmin()]

@@ -11,11 +11,11 @@ from torch import Tensor
 from workers.compress.correction import plain_gain, unbiased
 from workers.compress.factors import Factors
 from workers.compress.gptq import round_columns
-from workers.compress.grid import Grid, Quantized, nearest_float
+from workers.compress.grid import Quantized, nearest_float
 from workers.compress.hessian import row_energy
 from workers.compress.local_scales import LocalScales
-from workers.compress.problem import Given, SolverSettings
-from workers.compress.scales import min_max_scales, search_scales, spanning_scales
+from workers.compress.problem import MasksAndScales, SolverSettings
+from workers.compress.scales import min_max_scales, search_scales
 
 
 @dataclass(frozen=True)
@@ -38,39 +38,22 @@ class _Scales:
         ]
 
 
-def _spanning(
-    w_Bnm: Tensor,
-    importance_Bn: Tensor | None,
-    grid: Grid,
-    dtype: torch.dtype,
-    given: Tensor | None,
-) -> Tensor:
-    """The scales that rows share, unless they are `given`."""
-    if given is not None:
-        return given
-    weights = [None] * len(w_Bnm) if importance_Bn is None else importance_Bn
-    pairs = zip(w_Bnm, weights, strict=True)
-    return torch.stack([spanning_scales(w.T, each, grid, dtype) for w, each in pairs])
-
-
 def _scales(
     w_Bnm: Tensor,
     importance_Bn: Tensor | None,
     settings: SolverSettings,
     dtype: torch.dtype,
-    spanning: Tensor | None,
+    shared: Tensor | None,
 ) -> _Scales:
     batch, columns, rows = w_Bnm.shape
     grid = settings.grid
     assert grid is not None
-    if grid.spans_rows:
-        spanning = _spanning(w_Bnm, importance_Bn, grid, dtype, spanning)
-    if grid.tile_rows != 1:
-        assert spanning is not None
-        return _Scales(spanning, None, None)
+    assert (shared is not None) == grid.spans_rows, "shared scales are chosen on whole matrices"
+    if shared is not None and grid.tile_rows != 1:
+        return _Scales(shared, None, None)
     width = grid.group_size or columns
     w_Ggm = w_Bnm.reshape(-1, width, rows)
-    overall = None if spanning is None else spanning.expand(-1, columns // width, -1).flatten(0, 1)
+    overall = None if shared is None else shared.expand(-1, columns // width, -1).flatten(0, 1)
     if importance_Bn is None:
         scale, zero = min_max_scales(w_Ggm, grid, dtype, overall)
     else:
@@ -79,19 +62,19 @@ def _scales(
             w_Ggm, by_group, grid, dtype, settings.negative_scales, overall, settings.is_gptq
         )
     zero = None if zero is None else zero.reshape(batch, -1, rows)
-    return _Scales(scale.reshape(batch, -1, rows), zero, spanning)
+    return _Scales(scale.reshape(batch, -1, rows), zero, shared)
 
 
 def round_plainly(
-    w_Bnm: Tensor, settings: SolverSettings, dtype: torch.dtype, given: Given
+    w_Bnm: Tensor, settings: SolverSettings, dtype: torch.dtype, fixed: MasksAndScales
 ) -> tuple[list[Quantized], Tensor]:
-    """The matrices, and the float32 values that they stand for, as a new tensor."""
+    """Round to nearest. Returns the matrices, and their float32 values as a new tensor."""
     if (grid := settings.grid) is None:  # only pruned: the weights are their own codes, at scale 1
         weights = [w.T.to(dtype).contiguous() for w in w_Bnm]
         matrices = [Quantized(w, w.new_ones(len(w), 1), None) for w in weights]
         return matrices, torch.stack(weights).mT.float()
-    importance = settings.importance(given.squares_Bn, w_Bnm.mT)
-    scales = _scales(w_Bnm, importance, settings, dtype, given.spanning_BGm)
+    importance = settings.importance(fixed.squares_Bn, w_Bnm.mT)
+    scales = _scales(w_Bnm, importance, settings, dtype, fixed.shared_BGm)
     steps = w_Bnm.unflatten(1, (scales.step_BGm.shape[1], -1)) / scales.step_BGm[:, :, None]
     zero = None if scales.zero_BGm is None else scales.zero_BGm[:, :, None]
     grid.snap(steps, zero, steps)
@@ -106,10 +89,15 @@ def round_plainly(
 
 
 def round_with_local_scales(
-    w_Bnm: Tensor, keep_Bnm: Tensor | None, local: LocalScales, dtype: torch.dtype, given: Given
+    w_Bnm: Tensor,
+    keep_Bnm: Tensor | None,
+    local: LocalScales,
+    dtype: torch.dtype,
+    fixed: MasksAndScales,
 ) -> tuple[list[Quantized], Tensor]:
-    """NVFP4's matrices, and their errors `w - q`."""
-    overall = _spanning(w_Bnm, None, local.grid, dtype, given.spanning_BGm)
+    """Round to NVFP4 with GPTQ. Returns the matrices, and their errors `w - q`."""
+    overall = fixed.shared_BGm
+    assert overall is not None
     codes_Bnm, step_BGm, error_Bnm = local.round(w_Bnm, keep_Bnm, overall)
     return _Scales(step_BGm, None, overall).matrices(codes_Bnm, dtype), error_Bnm
 
@@ -121,11 +109,11 @@ def round_with_feedback(
     factors: Factors,
     settings: SolverSettings,
     dtype: torch.dtype,
-    given: Given,
+    fixed: MasksAndScales,
     unbias: bool,
     guided: bool = False,
 ) -> tuple[list[Quantized], Tensor, Tensor]:
-    """The matrices, with each row's loss and energy.
+    """Round with GPTQ. Returns the matrices, and each row's loss and energy.
 
     A column's error costs its diagonal entry if nothing makes up for it, and its pivot if later
     columns do all they can. If `guided`, the scale search takes the geometric mean of the two.
@@ -134,7 +122,7 @@ def round_with_feedback(
     assert grid is not None
     if settings.has_local_scales:
         local = LocalScales(hessian_Bnn, factors, grid)
-        matrices, error_Bnm = round_with_local_scales(w_Bnm, keep_Bnm, local, dtype, given)
+        matrices, error_Bnm = round_with_local_scales(w_Bnm, keep_Bnm, local, dtype, fixed)
         return matrices, row_energy(error_Bnm, hessian_Bnn), row_energy(w_Bnm, hessian_Bnn)
     if settings.search == "weighted":
         cost_Bn = hessian_Bnn.diagonal(dim1=1, dim2=2) + factors.added_B[:, None]
@@ -143,7 +131,7 @@ def round_with_feedback(
         importance: Tensor | None = cost_Bn
     else:
         importance = settings.importance(None, w_Bnm.mT)
-    scales = _scales(w_Bnm, importance, settings, dtype, given.spanning_BGm)
+    scales = _scales(w_Bnm, importance, settings, dtype, fixed.shared_BGm)
     step = scales.step_BGm
     rounded = round_columns(w_Bnm, factors, step, scales.zero_BGm, grid, keep_Bnm, guided)
     loss_Bm = rounded.loss_Bm

@@ -15,7 +15,7 @@ from workers.compress.grid import Quantized
 from workers.compress.guided import OutputTile, round_guided
 from workers.compress.hessian import row_energy
 from workers.compress.plain import solve_plainly
-from workers.compress.problem import Given, Solution, SolverSettings
+from workers.compress.problem import MasksAndScales, Solution, SolverSettings
 from workers.compress.pruning import sweep
 from workers.compress.rounding import round_plainly, round_with_feedback
 
@@ -29,16 +29,25 @@ def solve(
     settings: SolverSettings,
     dtype: torch.dtype,
     correction: Correction | None = None,
-    given: Given | None = None,
+    fixed: MasksAndScales | None = None,
     cholesky: Cholesky | None = None,
     tiles: list[OutputTile] | None = None,
 ) -> list[Solution]:
-    """GPTQ, SparseGPT or both, with scales stored as `dtype`. The error is that of the outputs.
+    """Run GPTQ, SparseGPT or both on a batch of matrices. The error is that of their outputs.
 
-    Without a `correction` they are the classic ones. With one, the Hessians are changed in place.
-    Guided rounding gives `tiles`: those of one matrix's rows, or none if it has no output side.
+    Args:
+        weight_Bmn: The matrices, or any of their rows.
+        hessian_Bnn: `XᵀX` of each one's input. With a `correction`, it is changed in place.
+        settings: How they are pruned and quantized.
+        dtype: The type in which float scales are stored.
+        correction: Turns on shrinkage, unbiased scales and, given a gradient, drift correction.
+            Without it the algorithms are the published ones.
+        fixed: The masks and shared scales of these rows. A grid that `spans_rows` needs it.
+        cholesky: Shares the factorization among workers.
+        tiles: For guided rounding, the output-side factors of one matrix's rows. It is empty if
+            the run is guided but these matrices have none.
     """
-    given = given or Given()
+    fixed = fixed or MasksAndScales()
     if correction is not None:
         shrink(hessian_Bnn, correction.tokens)
     for_pruning = ((settings.pruning and settings.pruning.damping) or settings.damping, False)
@@ -46,18 +55,17 @@ def solve(
     run = settings.grid.group_size if settings.grid and settings.has_local_scales else None
     factors = factorize(hessian_Bnn, *for_rounding, cholesky, run or 1)
     in_order = None
-    if settings.is_sparsegpt or given.keep_Bmn is not None:
+    if settings.is_sparsegpt or fixed.keep_Bmn is not None:
         is_same = for_rounding == for_pruning
         in_order = factors if is_same else factorize(hessian_Bnn, *for_pruning, cholesky)
     solver = _RowSolver(hessian_Bnn, factors, in_order, settings, dtype, correction, tiles)
     _, rows, columns = weight_Bmn.shape
-    shares_scales = settings.grid and settings.grid.spans_rows and given.spanning_BGm is None
-    height = rows if tiles or shares_scales else max(1, WEIGHTS_AT_ONCE // columns)
-    parts = [solver(weight_Bmn, given, slice(at, at + height)) for at in range(0, rows, height)]
+    height = rows if tiles else max(1, WEIGHTS_AT_ONCE // columns)
+    parts = [solver(weight_Bmn, fixed, slice(at, at + height)) for at in range(0, rows, height)]
     solutions = [Solution.stack_rows(list(each)) for each in zip(*parts, strict=True)]
     for at, damping in enumerate(factors.damping):
         if damping is None:
-            plain = solve_plainly(weight_Bmn[at], settings, dtype, given.part(slice(at, at + 1)))
+            plain = solve_plainly(weight_Bmn[at], settings, dtype, fixed.part(slice(at, at + 1)))
             solutions[at] = replace(plain, idle=not hessian_Bnn[at].any())
     return solutions
 
@@ -74,42 +82,44 @@ class _RowSolver:
     correction: Correction | None
     tiles: list[OutputTile] | None
 
-    def __call__(self, weight_Bmn: Tensor, given: Given, rows: slice) -> list[Solution]:
+    def __call__(self, weight_Bmn: Tensor, fixed: MasksAndScales, rows: slice) -> list[Solution]:
         settings = self.settings
-        given = given.part(rows=rows)
+        fixed = fixed.part(rows=rows)
         w_Bnm = _transposed(weight_Bmn[:, rows])
         strength = None
         if self.correction is not None and self.correction.gradient_Bmn is not None:
             w_Bnm = moved(w_Bnm, self.correction.gradient_Bmn[:, rows], self.factors)
             strength = STRENGTH
         dense_Bnm = w_Bnm
-        keep_Bnm = None if given.keep_Bmn is None else given.keep_Bmn.mT
+        keep_Bnm = None if fixed.keep_Bmn is None else fixed.keep_Bmn.mT
         if self.in_order is not None:
             pruning = settings.pruning if settings.is_sparsegpt else None
             w_Bnm, keep_Bnm = sweep(w_Bnm, self.in_order, pruning, keep_Bnm)
         if settings.is_gptq:
-            matrices, loss_Bm, energy_Bm = self._with_feedback(w_Bnm, keep_Bnm, given)
+            matrices, loss_Bm, energy_Bm = self._with_feedback(w_Bnm, keep_Bnm, fixed)
         else:
-            matrices, _ = round_plainly(w_Bnm, settings, self.dtype, given)
-        if keep_Bnm is not None:
-            missed_Bnm = torch.stack([each.dense().T for each in matrices]).sub_(dense_Bnm)
+            matrices, rounded_Bnm = round_plainly(w_Bnm, settings, self.dtype, fixed)
+        if keep_Bnm is not None:  # the error counts from the weight before it was pruned
+            if settings.is_gptq:
+                rounded_Bnm = torch.stack([each.dense().T for each in matrices])
+            missed_Bnm = rounded_Bnm.sub_(dense_Bnm)
             loss_Bm = row_energy(missed_Bnm, self.hessian_Bnn)
             energy_Bm = row_energy(dense_Bnm, self.hessian_Bnn)
         solved = zip(matrices, loss_Bm, energy_Bm, self.factors.damping, strict=True)
         return [Solution(*each, strength) for each in solved]
 
     def _with_feedback(
-        self, w_Bnm: Tensor, keep_Bnm: Tensor | None, given: Given
+        self, w_Bnm: Tensor, keep_Bnm: Tensor | None, fixed: MasksAndScales
     ) -> tuple[list[Quantized], Tensor, Tensor]:
         problem = (w_Bnm, keep_Bnm, self.hessian_Bnn, self.factors, self.settings, self.dtype)
         unbias = self.correction is not None
         if self.tiles:
-            return round_guided(*problem, given, unbias, self.tiles)
-        return round_with_feedback(*problem, given, unbias, self.tiles is not None)
+            return round_guided(*problem, fixed, unbias, self.tiles)
+        return round_with_feedback(*problem, fixed, unbias, self.tiles is not None)
 
 
 def _transposed(weight_Bmn: Tensor) -> Tensor:
-    """As float32 `[B, n, m]`. A CPU is several times faster at a few rows at a time."""
+    """Transpose to float32 `[B, n, m]`, which a CPU does far faster a few rows at a time."""
     w_Bnm = weight_Bmn.new_empty(weight_Bmn.mT.shape, dtype=torch.float32)
     if not weight_Bmn.is_cpu:
         return w_Bnm.copy_(weight_Bmn.mT)

@@ -1,9 +1,8 @@
 """Rounding the language-model head, which lies outside the blocks and so sees no data."""
 
 from workers.comm.group import Group
-from workers.compress.plain import solve_plainly
+from workers.compress.plain import round_without_data
 from workers.compress.problem import Solution, SolverSettings
-from workers.compress.whole import decide
 from workers.context import WorkerContext
 from workers.model.targets import BlockPlan, Projection
 from workers.protocol import BlockResult, Task
@@ -28,9 +27,7 @@ class HeadPass:
         parts = []
         with context.timeline.phase("solve"):
             for rows in weight.split(len(weight) if grid and grid.spans_rows else _ROWS_AT_ONCE):
-                rows = rows.to(context.device)
-                given = decide(rows, [slice(None)], settings, head.dtype, None)
-                parts.append(solve_plainly(rows, settings, head.dtype, given))
+                parts += round_without_data(rows.to(context.device), settings, head.dtype)
         place = BlockPlan(len(self._model.blocks), head.name, (head,), (), (), ())
         writer = BlockWriter(self._task, place, context)
         writer.add(head.stem, Solution.stack_rows(parts), 0, settings=settings)

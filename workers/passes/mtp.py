@@ -9,9 +9,8 @@ from torch import Tensor
 from workers.comm.group import Group
 from workers.compress.inputs import Rounding
 from workers.compress.packing import stored_bytes
-from workers.compress.plain import solve_plainly
+from workers.compress.plain import round_without_data
 from workers.compress.problem import Solution, SolverSettings
-from workers.compress.whole import decide
 from workers.context import WorkerContext
 from workers.model.expert_layout import Piece
 from workers.model.targets import BlockPlan
@@ -69,7 +68,9 @@ class MtpPass:
             with context.timeline.phase("load"):
                 weight = self._read(matrix)
             with context.timeline.phase("solve"):
-                solutions = self._kept(matrix, weight) or _rounded(matrix, weight)
+                rows = [piece.rows for piece in matrix.pieces]
+                kept = self._kept(matrix, weight)
+                solutions = kept or round_without_data(weight, settings, matrix.dtype, rows)
             static = inputs.get(matrix.like[0], {})
             rounding = Rounding(settings.inputs, static) if settings.inputs else None
             for piece, own in zip(matrix.pieces, solutions, strict=True):
@@ -101,10 +102,3 @@ class MtpPass:
             return torch.cat([checkpoint.read(key).to(device) for key in matrix.keys])
         (weight,) = checkpoint.read(matrix.keys[0], range(at, at + 1)).to(device)
         return weight.T.contiguous() if matrix.transposed else weight
-
-
-def _rounded(matrix: FusedMatrix, weight: Tensor) -> list[Solution]:
-    rows = [piece.rows for piece in matrix.pieces]
-    given = decide(weight, rows, matrix.settings, matrix.dtype, None)
-    solution = solve_plainly(weight, matrix.settings, matrix.dtype, given)
-    return list(map(solution.rows, rows))

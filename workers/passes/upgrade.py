@@ -7,7 +7,7 @@ import torch
 
 from workers.comm.group import Group
 from workers.compress.grid import Grid
-from workers.compress.packing import WEIGHT_PARTS, pack, unpack
+from workers.compress.packing import WEIGHT_PARTS
 from workers.context import WorkerContext
 from workers.storage.headers import read_header
 from workers.storage.interleaved import interleaved_key
@@ -29,7 +29,7 @@ class UpgradePass:
         for matrix, grid in unpacked.items():
             keys = {part: f"{matrix}.{part}" for part in WEIGHT_PARTS}
             parts = {part: stored.pop(key).read() for part, key in keys.items() if key in stored}
-            for part, tensor in pack(unpack(parts, grid), grid).items():
+            for part, tensor in grid.pack(grid.unpack(parts)).items():
                 writer.add(keys[part], tensor)
         joined: dict[str, list[str]] = {}  # the gate's name sorts before the up's
         for matrix in sorted(apart):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
 from workers.compress.inputs import Rounding
-from workers.compress.packing import WEIGHT_PARTS, unpack
+from workers.compress.packing import WEIGHT_PARTS
 from workers.compress.problem import SolverSettings
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
@@ -32,7 +32,7 @@ class Committed:
             stored["weight"] = from_bitmask(masked)
         if settings.grid is None or "weight_scale" not in stored:
             return stored["weight"]
-        return unpack(stored, settings.grid).dense()
+        return settings.grid.unpack(stored).dense()
 
     def rounding(self, stem: str, settings: SolverSettings) -> Rounding | None:
         static = self._parts(f"{stem}.input_", ("scale", "zero_point", "global_scale"))

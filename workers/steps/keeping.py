@@ -82,7 +82,7 @@ def is_servable(parts: list[Quantized], grid: Grid) -> bool:
     """Whether a fused layer's matrices each start their own tiles, and share what vLLM has once."""
     if grid.tile_rows is None:
         return _is_constant([part.scale for part in parts])
-    if grid.scale_format == "e4m3":
+    if grid.has_global_scale:
         return _is_constant([part.global_scale for part in parts if part.global_scale is not None])
     height = grid.tile_rows
     return height == 1 or all(

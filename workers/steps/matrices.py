@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 from workers.compress.inputs import Rounding
-from workers.compress.problem import Given, Solution, SolverSettings
+from workers.compress.problem import (
+    MasksAndScales,
+    Solution,
+    SolverSettings,
+    masks_and_shared_scales,
+)
 from workers.compress.ranges import Needs, Ranges
-from workers.compress.scales import spanning_scales
+from workers.compress.scales import shared_scales
 from workers.compress.smoothing import SmoothingSettings
-from workers.compress.whole import decide
 from workers.model.local import LocalModel
 from workers.model.targets import BlockPlan, Projection
 from workers.steps.smoother import Smoother
@@ -26,7 +30,7 @@ class Stack:
     projections: list[Projection]
     settings: SolverSettings
     weight: Tensor
-    given: Given
+    fixed: MasksAndScales
     rounding: Rounding | None  # of their input
 
     @property
@@ -77,7 +81,7 @@ class Matrices:
         return list(stacks.values())
 
     def weight(self, names: list[str]) -> Tensor:
-        """These projections' smoothed weights, stacked. Do not change it."""
+        """These projections' smoothed weights, stacked. It may be no copy, so do not change it."""
         weights = [self.smoother.weight(name) for name in names]
         return torch.cat(weights) if len(weights) > 1 else weights[0]
 
@@ -87,17 +91,17 @@ class Matrices:
         dtype = projections[0].dtype
         weight = self.weight([projection.name for projection in projections])
         squares = ranges.squares if ranges is not None and ranges.tokens else None
-        spanning = None
+        shared = None
         grid = settings.grid
         if grid is not None and grid.spans_layer:
             scales = [
                 self._layer_scale(p, settings, squares).expand(1, p.shape[0]) for p in projections
             ]
-            spanning = torch.cat(scales, 1)
+            shared = torch.cat(scales, 1)
         pieces = _slices(shape for p in projections for shape in p.matrices.values())
-        given = decide(weight, pieces, settings, dtype, squares, spanning)
+        fixed = masks_and_shared_scales(weight, settings, dtype, pieces, squares, shared)
         rounding = settings.inputs.observed(ranges, dtype) if settings.inputs else None
-        return Stack(projections, settings, weight, given, rounding)
+        return Stack(projections, settings, weight, fixed, rounding)
 
     def _layer_scale(
         self, one: Projection, settings: SolverSettings, squares: Tensor | None
@@ -106,12 +110,9 @@ class Matrices:
         if one.layer not in self._layer_scales:
             assert settings.grid is not None
             members = [p.name for p in self._plan.projections if p.layer == one.layer]
-            if settings.grid.scale_format == "e4m3":  # only the extremes count, so none is copied
-                weight = torch.stack([torch.stack(self.weight([n]).aminmax()) for n in members])
-            else:
-                weight = self.weight(members)
+            weight = torch.cat([settings.grid.summarize(self.smoother.weight(n)) for n in members])
             importance = settings.importance(squares, weight)
-            scales = spanning_scales(weight, importance, settings.grid, one.dtype)
+            scales = shared_scales(weight, importance, settings.grid, one.dtype)
             self._layer_scales[one.layer] = scales[:, :1].clone()
         return self._layer_scales[one.layer]
 

@@ -10,11 +10,9 @@ from torch import Tensor
 from workers.comm.group import Group
 from workers.compress.cholesky import PANEL, Cholesky
 from workers.compress.correction import Correction
-from workers.compress.grid import Grid, Quantized
 from workers.compress.guided import OutputTile
-from workers.compress.packing import pack, unpack
 from workers.compress.plain import solve_plainly
-from workers.compress.problem import Given, Solution, SolverSettings
+from workers.compress.problem import MasksAndScales, Solution, SolverSettings
 from workers.compress.solver import solve
 from workers.protocol import Task
 from workers.steps.finite import require_finite_activations
@@ -38,7 +36,7 @@ def solve_matrices(
     statistics: list[Statistics],
     settings: SolverSettings,
     dtype: torch.dtype,
-    given: Given,
+    fixed: MasksAndScales,
     rows: slice = slice(None),
     cholesky: Cholesky | None = None,
     tiles: list[OutputTile] | None = None,
@@ -53,14 +51,14 @@ def solve_matrices(
             if correction.gradient_Bmn is not None:
                 require_finite_activations(correction.gradient_Bmn.mT, name, task.model.dtype)
         solutions = solve(
-            weights_Bmn, hessians_Bnn, settings, dtype, correction, given, cholesky, tiles
+            weights_Bmn, hessians_Bnn, settings, dtype, correction, fixed, cholesky, tiles
         )
     else:
         solutions = [
-            solve_plainly(weight, settings, dtype, given.part(slice(at, at + 1)))
+            solve_plainly(weight, settings, dtype, fixed.part(slice(at, at + 1)))
             for at, weight in enumerate(weights_Bmn)
         ]
-    return [replace(each, from_dense=given.keep_Bmn is None) for each in solutions]
+    return [replace(each, from_dense=fixed.keep_Bmn is None) for each in solutions]
 
 
 def _correction(
@@ -87,13 +85,12 @@ class GroupSolver:
     def solve(self, stack: Stack, statistics: Statistics) -> Solution:
         """The whole solution, on every rank. The statistics' ranges have been gathered."""
         group = self._group
-        grid = stack.settings.grid
         names = [each.name for each in stack.projections]
         tiles = self._guide.tiles_of(names) if stack.settings.is_gptq else None
         edges = list(accumulate((tile.rows for tile in tiles or ()), initial=0))
         solvers = self._deal_rows(len(stack.weight), stack.weight.shape[1], edges)
         # Shared scales are taken from one worker, as devices may break a near tie differently.
-        given = replace(stack.given, spanning_BGm=group.from_first(stack.given.spanning_BGm))
+        fixed = replace(stack.fixed, shared_BGm=group.from_first(stack.fixed.shared_BGm))
         if stack.settings.needs.hessian:
             statistics.reduce(group, solvers)
         mine = None
@@ -107,20 +104,27 @@ class GroupSolver:
                 [statistics],
                 stack.settings,
                 stack.dtype,
-                given.part(rows=rows),
+                fixed.part(rows=rows),
                 rows,
                 self._cholesky(*stack.weight.shape) if len(solvers) == group.size else None,
                 None if tiles is None else own,
             )
             if group.size == 1:
                 return mine
+        return self._gather(mine, solvers, stack.settings)
+
+    def _gather(
+        self, mine: Solution | None, solvers: dict[int, slice], settings: SolverSettings
+    ) -> Solution:
+        """All-gather the rows that each worker has solved, packed if their grid allows it."""
+        grid = settings.grid if settings.grid and settings.grid.travels_packed else None
         sent: tuple[Any, dict[str, Any]] | None = None
         if mine is not None:
             rest = {name: value for name, value in vars(mine).items() if name != "quantized"}
-            sent = (_packed(mine.quantized, grid), rest)
-        parts = filter(None, group.gather_rows(sent, solvers))
+            sent = (grid.pack(mine.quantized) if grid else mine.quantized, rest)
+        parts = filter(None, self._group.gather_rows(sent, solvers))
         return Solution.stack_rows(
-            [Solution(quantized=_unpacked(stored, grid), **rest) for stored, rest in parts]
+            [Solution(grid.unpack(codes) if grid else codes, **rest) for codes, rest in parts]
         )
 
     def _cholesky(self, rows: int, columns: int) -> Cholesky | None:
@@ -149,16 +153,3 @@ class GroupSolver:
 def _stacked(tensors: list[Tensor]) -> Tensor:
     """One Hessian may be gigabytes, so it is not copied."""
     return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
-
-
-def _packed(quantized: Quantized, grid: Grid | None) -> Quantized | dict[str, Tensor]:
-    """Integer codes travel packed. The other formats cannot hold just some of a matrix's rows."""
-    fits = grid is not None and grid.kind == "int" and not grid.spans_rows
-    return pack(quantized, grid) if grid is not None and fits else quantized
-
-
-def _unpacked(sent: Quantized | dict[str, Tensor], grid: Grid | None) -> Quantized:
-    if isinstance(sent, Quantized):
-        return sent
-    assert grid is not None
-    return unpack(sent, grid)

@@ -30,7 +30,6 @@ class Statistics:
         self.tokens = 0
         self.borrowed_tokens = 0.0
         self._rounding = rounding
-        self._weights: list[Tensor] = []  # of the tokens that have one
         self._residual: Tensor | None = None
         self._divisor: Tensor | None = None
         self._borrowed: tuple[Tensor, Tensor] | None = None
@@ -62,8 +61,6 @@ class Statistics:
         term = None if self.drift is None or partner is None else self.drift.term(x, partner)
         x = counted(x)
         self.hessian.add(x)
-        if weights is not None:
-            self._weights.append(weights)
         if self.drift is not None and term is not None:
             add_product(self.drift.total, counted(term), x)
         if residual is not None:
@@ -107,12 +104,14 @@ class Statistics:
         divided.ranges = self.ranges and self.ranges.divided(by)
         return divided
 
-    def borrow(self, per_token: Tensor | None, tokens: float) -> None:
-        """Add `tokens` tokens' worth of the mean Hessian `per_token`, at the mean token weight."""
+    def borrow(self, per_token: Tensor | None, tokens: float, weights: list[Tensor]) -> None:
+        """Add `tokens` tokens' worth of the mean Hessian `per_token`.
+
+        They count as much as the average token that was added, whose `weights` the caller has kept.
+        """
         self.borrowed_tokens = tokens
         if per_token is not None:
-            weights = torch.cat(self._weights) if self._weights else per_token.new_ones(1)
-            mean = weights.square().mean()
+            mean = (torch.cat(weights) if weights else per_token.new_ones(1)).square().mean()
             self._borrowed = (per_token, tokens * mean.where(mean > 0, 1))
 
     @property

@@ -1,7 +1,7 @@
 """Writing a block's results, and the record of how each matrix was solved."""
 
 from concurrent.futures import Future
-from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
 from workers.compress.inputs import Rounding
-from workers.compress.packing import pack, unpacked
+from workers.compress.packing import TensorsGrid
 from workers.compress.problem import Solution, SolverSettings
 from workers.compress.pruning import existing_mask, is_two_of_four, zero_share
 from workers.context import WorkerContext
@@ -38,8 +38,9 @@ class BlockWriter:
         self._context = context
         self._timeline = context.timeline
         self.shards = context.uploader.writer(f"model-{plan.index + 1:05d}{part}")
-        self._records: list[ModuleRecord] = []
-        self._errors: list[Tensor] = []  # of each record, which the host reads all at once
+        # A record is complete once its error is known. Those are read with one sync, at the end.
+        self._records: list[partial[ModuleRecord]] = []
+        self._errors: list[Tensor] = []
 
     def add(
         self,
@@ -54,16 +55,15 @@ class BlockWriter:
         """`rounding` is that of the matrix's input, and `source` the weight it was solved from."""
         task = self._task
         settings = settings or task.solver
-        record = self._describe(stem, solution, tokens, settings, source)
+        structure = self._record(stem, solution, tokens, expert, settings, source)
         with self._timeline.phase("write"):
             stored = _stored(solution.quantized, settings, rounding, task.storage)
             if self._is_masked(settings) and task.sparse_format is not None:
-                if task.sparse_format == "sparse-24-bitmask" and record.structure != "2:4":
+                if task.sparse_format == "sparse-24-bitmask" and structure != "2:4":
                     raise InputError(f"{stem} is not 2:4 sparse, as sparse-24-bitmask needs")
                 stored |= to_bitmask(stored.pop("weight"), task.sparse_format)
             for suffix, tensor in stored.items():
                 self._add(f"{stem}.{suffix}", tensor)
-        self._records.append(replace(record, expert=expert))
 
     def add_expert(
         self,
@@ -81,8 +81,7 @@ class BlockWriter:
             self._add_interleaved(layout.pieces(leaf, expert)[0].stem, solution, settings, bias)
             for piece in layout.pieces(leaf, expert):
                 part = solution.rows(piece.rows)
-                record = self._describe(piece.stem, part, tokens, settings, source[piece.rows])
-                self._records.append(replace(record, expert=expert))
+                self._record(piece.stem, part, tokens, expert, settings, source[piece.rows])
             return
         for piece in layout.pieces(leaf, expert):
             own = source[piece.rows]
@@ -104,7 +103,7 @@ class BlockWriter:
         with self._timeline.phase("write"):
             shards = self.shards.close()
         errors = torch.stack(self._errors).tolist() if self._errors else []
-        modules = [replace(r, error=e) for r, e in zip(self._records, errors, strict=True)]
+        modules = [make(error=error) for make, error in zip(self._records, errors, strict=True)]
         return self._context.uploader.after_writing(
             lambda: BlockResult(self._plan.index, shards.result(), modules)
         )
@@ -113,23 +112,57 @@ class BlockWriter:
         task = self._task
         return task.sparse_format is not None and (bool(settings.pruning) or not task.prunes)
 
-    def _describe(
+    def _record(
         self,
         stem: str,
         solution: Solution,
         tokens: int,
+        expert: int | None,
         settings: SolverSettings,
         source: Tensor | None,
-    ) -> ModuleRecord:
-        record = _record(stem, self._plan.index, solution, tokens, settings)
-        self._errors.append(solution.error)
+    ) -> str | None:
+        """Add a matrix to the report. Returns the structure of its zeros, if it is sparse."""
+        source_sparsity = sparsity = structure = None
         if source is not None and not solution.from_dense and existing_mask(source) is not None:
-            record = replace(record, source_sparsity=zero_share(source))
-        if self._is_masked(settings) or settings.pruning or record.source_sparsity:
+            source_sparsity = zero_share(source)
+        if self._is_masked(settings) or settings.pruning or source_sparsity:
             dense = solution.quantized.dense()
             structure = "2:4" if is_two_of_four(dense) else "unstructured"
-            record = replace(record, sparsity=zero_share(dense), structure=structure)
-        return record
+            sparsity = zero_share(dense)
+        solved = solution.damping is not None
+        method = "kept" if solution.kept else settings.method if solved else "rtn"
+        cause = (NO_SIGNAL if solution.idle else NO_FACTORS) if tokens else NO_TOKENS
+        pruning = settings.pruning.method if settings.pruning else None
+        if settings.is_sparsegpt and not solved:
+            pruning = "magnitude"
+        unobserved = None
+        if not tokens and not solved and settings.inputs and settings.inputs.is_observed:
+            unobserved = "the activations' scale is a guess"
+        elif not tokens and not solved and pruning == "wanda":
+            unobserved = "pruned without statistics of its own"
+        rows, columns = solution.quantized.codes.shape
+        record = partial(
+            ModuleRecord,
+            name=stem,
+            block=self._plan.index,
+            shape=(rows, columns),
+            method="none" if settings.grid is None else method,
+            tokens=tokens,
+            damping=solution.damping,
+            fallback=cause if settings.needs.hessian and not (solved or solution.kept) else None,
+            expert=expert,
+            correction=solution.correction,
+            scheme=settings.label,
+            pruning=pruning,
+            sparsity=sparsity,
+            source_sparsity=source_sparsity,
+            structure=structure,
+            unobserved=unobserved,
+            tuned=solution.tuned,
+        )
+        self._records.append(record)
+        self._errors.append(solution.error)
+        return structure
 
     def _add_interleaved(
         self, stem: str, solution: Solution, settings: SolverSettings, bias: Tensor | None
@@ -152,43 +185,14 @@ def _stored(
 ) -> dict[str, Tensor]:
     if (grid := settings.grid) is None or storage == "plain":
         return {"weight": quantized.dense().to(quantized.scale.dtype)}
-    stored = pack(quantized, grid) if storage == "packed" else unpacked(quantized, grid)
+    if storage == "packed":
+        stored = grid.pack(quantized)
+    else:
+        assert isinstance(grid, TensorsGrid), "only compressed-tensors has this form"
+        stored = grid.dequantized(quantized)
     if rounding is not None:  # each projection of a fused layer has its own copy
         stored |= {f"input_{name}": each.clone() for name, each in rounding.static.items()}
         if storage == "unpacked" and "scale" in rounding.static:
             zero = torch.zeros(1, dtype=rounding.inputs.grid.code_dtype)
             stored.setdefault("input_zero_point", zero)
     return stored
-
-
-def _record(
-    stem: str, block: int, solution: Solution, tokens: int, settings: SolverSettings
-) -> ModuleRecord:
-    """Without its error, which is still on the device."""
-    solved = solution.damping is not None
-    method = "kept" if solution.kept else settings.method if solved else "rtn"
-    cause = (NO_SIGNAL if solution.idle else NO_FACTORS) if tokens else NO_TOKENS
-    pruning = settings.pruning.method if settings.pruning else None
-    if settings.is_sparsegpt and not solved:
-        pruning = "magnitude"
-    unobserved = None
-    if not tokens and not solved and settings.inputs and settings.inputs.is_observed:
-        unobserved = "the activations' scale is a guess"
-    elif not tokens and not solved and pruning == "wanda":
-        unobserved = "pruned without statistics of its own"
-    rows, columns = solution.quantized.codes.shape
-    return ModuleRecord(
-        name=stem,
-        block=block,
-        shape=(rows, columns),
-        method="none" if settings.grid is None else method,
-        tokens=tokens,
-        error=0.0,
-        damping=solution.damping,
-        fallback=cause if settings.needs.hessian and not solved and not solution.kept else None,
-        correction=solution.correction,
-        scheme=settings.label,
-        pruning=pruning,
-        unobserved=unobserved,
-        tuned=solution.tuned,
-    )

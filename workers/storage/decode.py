@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
 from workers.compress.grid import Grid, Quantized
-from workers.compress.packing import WEIGHT_PARTS, grid_of, unpack
+from workers.compress.packing import WEIGHT_PARTS, grid_of
 from workers.errors import InputError, some
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.encoded import Encoded, Part
@@ -64,7 +64,7 @@ class _Packed:
     def read(self, device: torch.device, expert: int | None, flipped: bool) -> Quantized:
         crossing = self.parts.keys() - {"weight_shape"}
         state = {suffix: self.parts[suffix].read().to(device) for suffix in crossing}
-        return unpack(state | {"weight_shape": torch.tensor(self.shape)}, self.grid)
+        return self.grid.unpack(state | {"weight_shape": torch.tensor(self.shape)})
 
 
 @dataclass(frozen=True)
@@ -309,7 +309,7 @@ def _decompress(state: dict[str, Tensor], scheme: QuantizationScheme, layout: st
         return _decompress_reordered(state, scheme, groups.long())
     if layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"):
         # The library decodes these to bfloat16, whatever type is wanted.
-        return unpack(state, grid_of(scheme)).dense()
+        return grid_of(scheme).unpack(state).dense()
     compressor = BaseCompressor.get_value_from_registry(layout)
     return compressor.decompress(state, scheme)["weight"]
 
@@ -318,7 +318,7 @@ def _decompress_reordered(
     state: dict[str, Tensor], scheme: QuantizationScheme, groups: Tensor
 ) -> Tensor:
     """Older checkpoints name each column's group, which the library no longer reads."""
-    quantized = unpack(state, grid_of(scheme))
+    quantized = grid_of(scheme).unpack(state)
     steps = quantized.codes.float()
     if quantized.zero is not None:
         steps -= quantized.zero[:, groups]

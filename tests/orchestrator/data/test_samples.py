@@ -15,7 +15,7 @@ from orchestrator.data.images import open_image
 from orchestrator.data.rows import Mix, select_rows
 from orchestrator.data.samples import Encoder
 from scripts.readback import check_export, decode, load
-from workers.compress.grid import Grid
+from workers.compress.packing import IntGrid
 from workers.compress.problem import SolverSettings
 from workers.compress.solver import solve
 
@@ -196,7 +196,7 @@ def test_rows_with_images_go_through_the_processor_and_the_tower(run, tiny, tmp_
     layer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0].detach()))
     for at, image in enumerate(images):
         model(**processor(text=f"<image> a w{at + 7}", images=image, return_tensors="pt"))
-    x, settings = torch.cat(seen), SolverSettings(grid=Grid(kind="int", bits=4, group_size=32))
+    x, settings = torch.cat(seen), SolverSettings(grid=IntGrid(bits=4, group_size=32))
     (expected,) = solve(layer.weight.detach()[None], (x.T @ x)[None], settings, torch.float32)
     (ours,) = (v for k, v in decode(out).items() if "language" in k and ".0.self_attn.q_" in k)
     assert torch.isclose(ours, expected.quantized.dense(), atol=1e-6).float().mean() > 0.95

@@ -9,8 +9,8 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.run.journal import Journal
 from scripts.readback import check_export, decode, distance, load, read_tensors
 from scripts.tiny import token_rows
-from workers.compress.grid import Grid
 from workers.compress.hessian import Hessian
+from workers.compress.packing import IntGrid
 from workers.compress.problem import SolverSettings
 from workers.compress.solver import solve
 from workers.passes.sequential import stages
@@ -46,7 +46,7 @@ def by_whole_model(source, name, rows, rounded=None):
     with torch.no_grad():
         for row in rows:
             model(torch.tensor([row]), use_cache=False)
-    x, settings = torch.cat(inputs), SolverSettings(grid=Grid(kind="int", bits=4, group_size=32))
+    x, settings = torch.cat(inputs), SolverSettings(grid=IntGrid(bits=4, group_size=32))
     return solve(weight[None], (x.T @ x)[None], settings, torch.float32)[0].quantized.dense()
 
 

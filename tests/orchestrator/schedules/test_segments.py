@@ -13,7 +13,7 @@ from orchestrator.schedules.segments import balanced, default_count, form_groups
 from orchestrator.schedules.sequential import Sequential
 from scripts.readback import check_export, decode, load
 from scripts.tiny import token_rows
-from workers.compress.grid import Grid
+from workers.compress.packing import IntGrid
 from workers.compress.problem import SolverSettings
 from workers.compress.solver import solve
 from workers.errors import WorkerLost
@@ -37,7 +37,7 @@ def matches_the_original_inputs(out, source, block, rows):
         for row in rows:
             model(torch.tensor([row]), use_cache=False)
         x = torch.cat(inputs)
-        settings = SolverSettings(grid=Grid(kind="int", bits=4, group_size=32))
+        settings = SolverSettings(grid=IntGrid(bits=4, group_size=32))
         (solution,) = solve(module.weight[None], (x.T @ x)[None], settings, torch.float32)
     close = torch.isclose(decode(out)[f"{name}.weight"], solution.quantized.dense(), atol=1e-6)
     return close.all(1).float().mean() > 0.9

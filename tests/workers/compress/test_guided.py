@@ -8,26 +8,25 @@ import torch
 from workers.compress import cpu_products, local_scales
 from workers.compress.correction import Correction
 from workers.compress.factors import factorize
-from workers.compress.grid import Grid
 from workers.compress.guided import OutputTile, tile_bounds, token_weights
-from workers.compress.problem import SolverSettings
+from workers.compress.packing import FloatGrid, IntGrid, MxGrid, NvGrid
+from workers.compress.problem import MasksAndScales, SolverSettings, masks_and_shared_scales
 from workers.compress.pruning import Pruning
 from workers.compress.rounding import round_with_feedback
 from workers.compress.solver import solve
 from workers.compress.tuning import Trainable, tune
-from workers.compress.whole import decide
 
 ROWS = 96
 COLUMNS = 160
-NVFP4 = Grid(kind="float", bits=4, group_size=16, scale_format="e4m3")
+NVFP4 = NvGrid(bits=4, group_size=16)
 GRIDS = {
-    "int3": Grid(kind="int", bits=3, group_size=32),
-    "int4 asymmetric": Grid(kind="int", bits=4, group_size=32, symmetric=False),
-    "int8 by row": Grid(kind="int", bits=8),
-    "fp8 by tensor": Grid(kind="float", bits=8, tile_rows=None),
-    "fp8 by block": Grid(kind="float", bits=8, group_size=32, tile_rows=32),
+    "int3": IntGrid(bits=3, group_size=32),
+    "int4 asymmetric": IntGrid(bits=4, group_size=32, symmetric=False),
+    "int8 by row": IntGrid(bits=8),
+    "fp8 by tensor": FloatGrid(bits=8, tile_rows=None),
+    "fp8 by block": FloatGrid(bits=8, group_size=32, tile_rows=32),
     "nvfp4": NVFP4,
-    "mxfp4": Grid(kind="float", bits=4, group_size=32, scale_format="e8m0"),
+    "mxfp4": MxGrid(bits=4, group_size=32),
 }
 
 
@@ -46,7 +45,7 @@ OUTPUTS = correlated(ROWS, 2)
 
 
 def solved(settings, tiles=None, rows=slice(None)):
-    given = decide(WEIGHT, [slice(None)], settings, torch.float32, HESSIAN.diagonal())
+    given = masks_and_shared_scales(WEIGHT, settings, torch.float32, squares_n=HESSIAN.diagonal())
     arguments = (settings, torch.float32, Correction([4096]), given.part(rows=rows))
     return solve(WEIGHT[None, rows], HESSIAN[None].clone(), *arguments, tiles=tiles)[0]
 
@@ -144,13 +143,16 @@ def test_nvfp4_reports_its_true_loss_for_each_matrix_of_a_batch():
     weights = torch.stack([WEIGHT, WEIGHT.flip(1) * 100, torch.zeros_like(WEIGHT)])
     hessians = torch.stack([HESSIAN, correlated(COLUMNS, 3), HESSIAN])
     factors = factorize(hessians, 0.01, run=16)
-    given = decide(WEIGHT, [], SolverSettings(grid=None), torch.float32, None)
+    settings = SolverSettings(grid=NVFP4)
+    given = MasksAndScales.batched(
+        masks_and_shared_scales(weight, settings, torch.float32) for weight in weights
+    )
     matrices, losses, _ = round_with_feedback(
         weights.mT.contiguous(),
         None,
         hessians,
         factors,
-        SolverSettings(grid=NVFP4),
+        settings,
         torch.float32,
         given,
         False,
@@ -169,9 +171,10 @@ def test_nvfp4_does_not_depend_on_its_panels_and_strips(monkeypatch, panel, stri
 
 
 def test_an_nvfp4_hessian_that_cannot_be_factored_falls_back():
-    (found,) = solve(
-        WEIGHT[None], torch.zeros(1, COLUMNS, COLUMNS), SolverSettings(grid=NVFP4), torch.float32
-    )
+    settings = SolverSettings(grid=NVFP4)
+    fixed = masks_and_shared_scales(WEIGHT, settings, torch.float32)
+    hessian = torch.zeros(1, COLUMNS, COLUMNS)
+    (found,) = solve(WEIGHT[None], hessian, settings, torch.float32, fixed=fixed)
     assert found.idle and found.error < 0.02
 
 

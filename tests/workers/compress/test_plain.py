@@ -7,8 +7,8 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import preset_name_to_scheme
 
 from workers.compress import plain
-from workers.compress.grid import Grid, Quantized, as_float
-from workers.compress.packing import grid_of, pack, unpack
+from workers.compress.grid import Quantized, as_float
+from workers.compress.packing import FloatGrid, IntGrid, grid_of
 
 
 @pytest.mark.parametrize(
@@ -40,10 +40,10 @@ def test_every_pair_of_four_bit_codes_packs_as_the_library_has_it():
     integers = torch.cartesian_prod(*[torch.arange(-8, 8, dtype=torch.int8)] * 2).view(16, 32)
 
     def packed(codes, kind):
-        grid = Grid(kind=kind, bits=4)
-        return pack(Quantized(codes.to(grid.code_dtype), torch.ones(16, 1), None), grid)
+        grid = kind(bits=4)
+        return grid.pack(Quantized(codes.to(grid.code_dtype), torch.ones(16, 1), None))
 
-    assert torch.equal(packed(floats, "float")["weight_packed"], pack_fp4_to_uint8(floats))
+    assert torch.equal(packed(floats, FloatGrid)["weight_packed"], pack_fp4_to_uint8(floats))
     for codes in (integers, integers[:, :24], integers[:, :30]):
-        assert torch.equal(packed(codes, "int")["weight_packed"], pack_to_int32(codes, 4))
-        assert torch.equal(unpack(packed(codes, "int"), Grid(kind="int", bits=4)).codes, codes)
+        assert torch.equal(packed(codes, IntGrid)["weight_packed"], pack_to_int32(codes, 4))
+        assert torch.equal(IntGrid(bits=4).unpack(packed(codes, IntGrid)).codes, codes)

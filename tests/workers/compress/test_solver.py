@@ -6,20 +6,19 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from workers.compress import solver
 from workers.compress.correction import STRENGTH, Correction, Drift, moved
 from workers.compress.factors import factorize
-from workers.compress.grid import Grid
 from workers.compress.hessian import Hessian, from_stored
-from workers.compress.packing import format_of, grid_of, pack, unpack
+from workers.compress.packing import FloatGrid, IntGrid, grid_of
 from workers.compress.plain import round_to_nearest
-from workers.compress.problem import Given, SolverSettings
+from workers.compress.problem import MasksAndScales, SolverSettings
 from workers.compress.scales import min_max_scales, search_scales
 from workers.compress.solver import solve
 
-INT4 = Grid(kind="int", bits=4, group_size=32)
+INT4 = IntGrid(bits=4, group_size=32)
 GRIDS = {
     "int4": INT4,
-    "int4 asymmetric": Grid(kind="int", bits=4, group_size=32, symmetric=False),
-    "int8": Grid(kind="int", bits=8),
-    "fp8": Grid(kind="float", bits=8),
+    "int4 asymmetric": IntGrid(bits=4, group_size=32, symmetric=False),
+    "int8": IntGrid(bits=8),
+    "fp8": FloatGrid(bits=8),
 }
 grids = pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
 
@@ -94,7 +93,7 @@ def test_the_move_is_a_share_of_the_least_squares_answer(by):
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_the_corrected_solver_keeps_the_size_of_the_outputs(symmetric):
     weight, x = problem()
-    grid = Grid(kind="int", bits=4, symmetric=symmetric)
+    grid = IntGrid(bits=4, symmetric=symmetric)
     settings, hessian = SolverSettings(grid=grid), x.T @ x
     (ours,) = solve(weight[None], hessian[None], settings, torch.float32, Correction([1e12]))
     wanted = x @ weight.T
@@ -189,10 +188,10 @@ def test_the_stored_codes_are_the_solvers(preset):
     scheme = preset_name_to_scheme(preset, ["Linear"])
     grid = grid_of(scheme)
     ours = solved(*problem(rows=50, columns=256), grid, torch.bfloat16).quantized
-    stored = pack(ours, grid)
-    assert torch.equal(unpack(stored, grid).codes.float(), ours.codes.float())
+    stored = grid.pack(ours)
+    assert torch.equal(grid.unpack(stored).codes.float(), ours.codes.float())
     stored["weight_scale"] = stored["weight_scale"].float()
-    library = BaseCompressor.get_value_from_registry(format_of(grid))
+    library = BaseCompressor.get_value_from_registry(grid.format)
     assert torch.equal(library.decompress(stored, scheme)["weight"], ours.dense())
 
 
@@ -200,7 +199,7 @@ def test_the_stored_codes_are_the_solvers(preset):
 def test_the_coarse_search_comes_close_to_the_whole_one(symmetric):
     torch.manual_seed(0)
     w, importance = torch.randn(5, 128, 200), torch.rand(5, 128)
-    grid = Grid(kind="int", bits=4, symmetric=symmetric, group_size=128)
+    grid = IntGrid(bits=4, symmetric=symmetric, group_size=128)
 
     def loss(scale, zero):
         steps = w / scale[:, None]
@@ -216,7 +215,7 @@ def test_the_coarse_search_comes_close_to_the_whole_one(symmetric):
 def test_rows_in_pieces_are_solved_as_they_are_together(monkeypatch, sparse):
     weight, x = problem()
     gradient = 30 * torch.randn_like(weight)[None]
-    given = Given(keep_Bmn=torch.rand_like(gradient) < 0.5 if sparse else None)
+    given = MasksAndScales(keep_Bmn=torch.rand_like(gradient) < 0.5 if sparse else None)
 
     def solution():
         job = (SolverSettings(grid=INT4), torch.bfloat16, Correction([600], gradient), given)

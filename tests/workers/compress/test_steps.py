@@ -11,10 +11,10 @@ from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
 from workers.compress.allocation import allocate
 from workers.compress.bitmask import from_bitmask, to_bitmask
 from workers.compress.factors import factorize
-from workers.compress.grid import Grid, nearest_float
-from workers.compress.packing import grid_of, input_grid_of, pack, stored_bytes, unpack
-from workers.compress.plain import solve_plainly
-from workers.compress.problem import SolverSettings
+from workers.compress.grid import nearest_float
+from workers.compress.packing import IntGrid, grid_of, input_grid_of, stored_bytes
+from workers.compress.plain import round_without_data
+from workers.compress.problem import SolverSettings, masks_and_shared_scales
 from workers.compress.pruning import Pruning, sweep
 from workers.compress.ranges import Ranges
 from workers.compress.solver import solve
@@ -29,6 +29,12 @@ def problem(rows=160, columns=256):
     return torch.randn(rows, columns) * 0.02, x * torch.rand(columns).mul(2).exp()
 
 
+def gptq(weight, x, grid, dtype):
+    settings = SolverSettings(grid=grid)
+    fixed = masks_and_shared_scales(weight, settings, dtype)
+    return solve(weight[None], (x.T @ x)[None], settings, dtype, fixed=fixed)[0]
+
+
 def test_floats_round_as_their_casts_do():
     x = torch.cat(
         [torch.randn(9000) * 10 ** torch.randint(-4, 4, (9000,)).float(), torch.arange(-99, 99) / 8]
@@ -41,16 +47,20 @@ def test_floats_round_as_their_casts_do():
 def test_the_search_and_gptq_each_lower_the_error_and_the_result_can_be_stored(preset):
     (weight, x), grid = problem(), grid_of(preset_name_to_scheme(preset, ["Linear"]))
     plain, searched = (
-        solve_plainly(weight, SolverSettings(grid=grid, method="rtn", search=s), torch.bfloat16)
+        round_without_data(
+            weight, SolverSettings(grid=grid, method="rtn", search=s), torch.bfloat16
+        )[0]
         for s in ("none", "mse")
     )
     assert searched.error < plain.error if preset != "MXFP8" else searched.error <= plain.error
-    (ours,) = solve(weight[None], (x.T @ x)[None], SolverSettings(grid=grid), torch.bfloat16)
+    ours = gptq(weight, x, grid, torch.bfloat16)
     errors = [(x @ (e.quantized.dense() - weight).T).square().sum() for e in (ours, searched)]
     assert errors[0] < 0.7 * errors[1]
     assert ours.error == pytest.approx(float(errors[0] / (x @ weight.T).square().sum()), rel=0.01)
-    stored = pack(ours.quantized, grid)
-    assert torch.equal(unpack(stored, grid).dense(), ours.quantized.dense())
+    stored = grid.pack(ours.quantized)
+    assert torch.equal(grid.unpack(stored).dense(), ours.quantized.dense())
+    layout = {suffix: (tuple(each.shape), each.dtype) for suffix, each in stored.items()}
+    assert layout == grid.stored_layout(weight.shape, torch.bfloat16)
     nbytes = sum(tensor.nbytes for tensor in stored.values())
     assert nbytes == pytest.approx(stored_bytes(weight.shape, grid, torch.bfloat16), abs=16)
 
@@ -60,8 +70,8 @@ def test_the_search_and_gptq_each_lower_the_error_and_the_result_can_be_stored(p
 def test_extreme_weights_give_valid_scales_in_float16(preset, size):
     (weight, x), grid = problem(), grid_of(preset_name_to_scheme(preset, ["Linear"]))
     weight = weight * size
-    (ours,) = solve(weight[None], (x.T @ x)[None], SolverSettings(grid=grid), torch.float16)
-    back = unpack(pack(ours.quantized, grid), grid)
+    ours = gptq(weight, x, grid, torch.float16)
+    back = grid.unpack(grid.pack(ours.quantized))
     assert (back.step > 0).all() and back.dense().isfinite().all()
     assert (back.dense() - weight).abs().max() <= max(0.1 * size, 2**-24)
 
@@ -94,7 +104,7 @@ def test_only_floats_that_clip_nothing_count_as_noise():
 @pytest.mark.parametrize("observer", ["minmax", "percentile", "mse"])
 def test_observers_merge_skip_empty_inputs_and_follow_smoothing(observer):
     torch.manual_seed(0)
-    x, factors, grid = torch.randn(9000, 64), torch.rand(64) + 0.5, Grid(kind="int", bits=4)
+    x, factors, grid = torch.randn(9000, 64), torch.rand(64) + 0.5, IntGrid(bits=4)
     x[7, 3] = 60
     whole, first, second = (Ranges.empty(64, CPU, histogram=True) for _ in range(3))
     whole.add(x / factors)

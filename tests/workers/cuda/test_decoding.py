@@ -13,7 +13,7 @@ from orchestrator import quantize
 from scripts.readback import decode, read_tensors
 from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
-from workers.compress.packing import format_of, grid_of, pack
+from workers.compress.packing import grid_of
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import find_experts
@@ -102,10 +102,10 @@ def compressed(preset, **changes):
             overall = torch.full((rows, 1), 3.0) if grid.scale_format == "e4m3" else None
             quantized = Quantized(codes, scale.to(BF16), zero, overall)
             stem = key.removesuffix("weight")
-            tensors |= {stem + part: each for part, each in pack(quantized, grid).items()}
+            tensors |= {stem + part: each for part, each in grid.pack(quantized).items()}
             dense[key] = quantized.dense()
         groups = {"group_0": scheme.model_dump(mode="json")}
-        config = {"config_groups": groups, "format": format_of(grid)}
+        config = {"config_groups": groups, "format": grid.format}
         return {"quant_method": "compressed-tensors", **config}, dense
 
     return encode

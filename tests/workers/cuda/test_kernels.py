@@ -89,8 +89,8 @@ import sys
 import torch
 
 from workers.compress import local_panels, panels
-from workers.compress.grid import Grid
 from workers.compress.kernels import fused
+from workers.compress.packing import FloatGrid, IntGrid
 
 n = 53_248
 lower = torch.from_file(sys.argv[1], shared=True, size=n * n).view(1, n, n)
@@ -103,12 +103,12 @@ eyes = torch.eye(16).repeat(1, n // 16, 1, 1)
 def errors(columns_code, groups_code):
     shared = dict(keep_Bnm=None, lower_Bnn=lower)
     columns = panels.Columns(
-        grid=Grid(kind="int", bits=4), order_Bn=torch.arange(n)[None], zero_BGm=None,
+        grid=IntGrid(bits=4), order_Bn=torch.arange(n)[None], zero_BGm=None,
         scale_BGm=torch.ones(1, 1, 3), error_Bnm=w.clone(), missed_Bnm=w.clone(),
         codes_Bnm=torch.zeros_like(w, dtype=torch.int8), **shared,
     )
     groups = local_panels.Groups(
-        grid=Grid(kind="float", bits=4), global_B1m=torch.ones(1, 1, 3), own_BGgg=eyes,
+        grid=FloatGrid(bits=4), global_B1m=torch.ones(1, 1, 3), own_BGgg=eyes,
         inverse_BGgg=eyes, error_Bnm=w.clone(), codes_Bnm=w.clone(), step_BGm=w[:, ::16].clone(),
         **shared,
     )

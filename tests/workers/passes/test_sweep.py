@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from orchestrator.forecast.spans import spans_of
 from orchestrator.run.guidance import Guiding
 from scripts.tiny import save_tiny
-from workers.compress.grid import Grid
 from workers.compress.hessian import Hessian
+from workers.compress.packing import IntGrid
 from workers.compress.plain import round_to_nearest
 from workers.passes.sweep.role import SweepPass
 from workers.runtime.budget import Budget
@@ -200,7 +200,7 @@ def test_a_layers_predicted_kl_is_near_what_rounding_it_alone_costs(run, tiny, r
     model = AutoModelForCausalLM.from_pretrained(tiny(family)).requires_grad_(False)
     ids = torch.tensor(rows[:1])
     wanted = model(ids).logits.log_softmax(-1)
-    grid = Grid(kind="int", bits=4, group_size=32)
+    grid = IntGrid(bits=4, group_size=32)
     layer = "model.layers.3.mlp.experts" if family == "mixtral" else "model.layers.3.mlp.down_proj"
     for weight in model.get_submodule(layer).parameters():
         rounded = round_to_nearest(weight.flatten(0, -2), grid, torch.float32)

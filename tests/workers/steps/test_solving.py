@@ -13,8 +13,8 @@ from workers.comm.group import Group
 from workers.compress import cholesky
 from workers.compress.cholesky import Cholesky
 from workers.compress.factors import factorize
-from workers.compress.grid import Grid
-from workers.compress.problem import Given, SolverSettings
+from workers.compress.packing import IntGrid
+from workers.compress.problem import MasksAndScales, SolverSettings
 from workers.runtime.timeline import Timeline
 from workers.steps import solving
 from workers.steps.guide import Guide
@@ -22,7 +22,7 @@ from workers.steps.matrices import Stack
 from workers.steps.statistics import Statistics
 
 CPU = torch.device("cpu")
-SETTINGS = SolverSettings(grid=Grid(kind="int", bits=4, group_size=32))
+SETTINGS = SolverSettings(grid=IntGrid(bits=4, group_size=32))
 COLUMNS = 416
 
 
@@ -91,7 +91,7 @@ def test_a_group_shares_the_factorization_only_on_one_node_and_solves_alike_on_t
         for seed in group.share_of(2):
             statistics.add(inputs(seed))
         statistics.gather_ranges(group)
-        stack = Stack([projection], SETTINGS, weight, Given(), None)
+        stack = Stack([projection], SETTINGS, weight, MasksAndScales(), None)
         solver = solving.GroupSolver(group, task, Guide(None, task, 0))
         return solver.solve(stack, statistics), group.channel.moved["sent"]
 

@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 
+from workers.compress.grid import Grid
 from workers.compress.kernels import comparison, fused
 from workers.errors import InputError, first_line
 
@@ -15,6 +16,11 @@ SWITCH = "SHARDLINE_KERNELS"
 def for_device(device: torch.device) -> ModuleType | None:
     """The module of launchers, or None where the torch code is to run."""
     return fused if is_wanted(device) and obstacle(device) is None else None
+
+
+def for_grid(grid: Grid, device: torch.device) -> ModuleType | None:
+    """The same, or None for a grid that the kernels cannot round onto."""
+    return None if grid.float_format is None else for_device(device)
 
 
 def is_wanted(device: torch.device) -> bool:

@@ -18,6 +18,7 @@ from workers.compress import local_panels, panels, scoring
 from workers.compress.grid import Grid, nearest_float
 from workers.compress.kernels import fused
 from workers.compress.local_panels import GROUP, Groups
+from workers.compress.packing import FloatGrid, IntGrid, MxGrid, NvGrid
 from workers.compress.panels import Columns
 
 ROWS = 37
@@ -29,12 +30,12 @@ _TOLERANCE = 5e-5
 _NUDGE = 1e-5
 _NUDGES = 8
 
-_INT4 = Grid(kind="int", bits=4, group_size=24)
-_INT3_ZEROS = Grid(kind="int", bits=3, group_size=32, symmetric=False)
-_INT8_ZEROS = Grid(kind="int", bits=8, symmetric=False)
-_FP8 = Grid(kind="float", bits=8)
-_MXFP4 = Grid(kind="float", bits=4, group_size=32, scale_format="e8m0")
-_NVFP4 = Grid(kind="float", bits=4, group_size=GROUP, scale_format="e4m3")
+_INT4 = IntGrid(bits=4, group_size=24)
+_INT3_ZEROS = IntGrid(bits=3, group_size=32, symmetric=False)
+_INT8_ZEROS = IntGrid(bits=8, symmetric=False)
+_FP8 = FloatGrid(bits=8)
+_MXFP4 = MxGrid(bits=4, group_size=32)
+_NVFP4 = NvGrid(bits=4, group_size=GROUP)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ tensor that is absent, a kernel gets another of the same type, which it does not
 import torch
 from torch import Tensor
 
-from workers.compress.grid import FLOATS, Grid
+from workers.compress.grid import Grid
 from workers.compress.kernels import launch
 from workers.compress.local_panels import Groups
 from workers.compress.panels import Columns
@@ -36,7 +36,7 @@ def round_panel(work: Columns, panel: slice) -> None:
         work.scale_BGm.shape[1],
         int(work.zero_BGm is not None),
         int(work.keep_Bnm is not None),
-        int(work.grid.kind == "float"),
+        int(work.grid.code_dtype.is_floating_point),
     )
 
 
@@ -89,6 +89,7 @@ def _launch_panel(name: str, work: Columns | Groups, panel: slice, *own: Tensor 
 
 
 def _grid_arguments(grid: Grid) -> tuple[float, float, float, float]:
-    """What `tiles.snap` takes. With 8 bits of mantissa, subnormals below 256 are integers."""
-    mantissa, normal = FLOATS[grid.bits][1:] if grid.kind == "float" else (8, 256.0)
+    """The arguments by which `tiles.snap` rounds onto this grid."""
+    assert grid.float_format is not None
+    mantissa, normal = grid.float_format
     return grid.low, grid.high, normal, 1.5 * 2.0 ** (23 - mantissa)

@@ -11,11 +11,10 @@ from torch import Tensor
 from workers.compress.correction import Drift
 from workers.compress.guided import OutputTile
 from workers.compress.inputs import Rounding
-from workers.compress.problem import Solution
+from workers.compress.problem import MasksAndScales, Solution, masks_and_shared_scales
 from workers.compress.products import TOKENS_AT_ONCE
 from workers.compress.ranges import Needs
 from workers.compress.smoothing import SmoothingSettings, smoothing_factors
-from workers.compress.whole import batched, decide
 from workers.model.expert_bank import ExpertBank
 from workers.model.expert_batch import ExpertBatch
 from workers.steps.block import BlockState
@@ -143,12 +142,14 @@ class ExpertSolver:
 
     def _observe_up(self, expert: int) -> Statistics:
         statistics = self._statistics(self._spec.up, Needs(hessian=True), self._corrects)
+        weights = []
         with self._block.phase("statistics"):
             for chunk in self._tokens.chunks(self._variant, expert):
                 x = _divided(self._tokens.read(self._variant, chunk, again=True), self._divisor)
                 original = self._original(chunk, again=True) if self._corrects else None
-                statistics.add(x, _weights(chunk), original)
-        statistics.borrow(self._mean, BORROWED_PER_COLUMN * self._spec.hidden)
+                weights.append(_weights(chunk))
+                statistics.add(x, weights[-1], original)
+        statistics.borrow(self._mean, BORROWED_PER_COLUMN * self._spec.hidden, weights)
         statistics.ranges = self._ranges  # a layer's experts share one input scale
         return statistics
 
@@ -157,6 +158,7 @@ class ExpertSolver:
     ) -> Statistics:
         """With `unrounded`, the original model's inputs are collected too, for the drift."""
         statistics = self._statistics("down_proj", self._needs, unrounded is not None)
+        weights = []
         with self._block.phase("statistics"):
             for chunk, inner in self._inner_chunks(expert, up, final):
                 original = residual = None
@@ -165,8 +167,9 @@ class ExpertSolver:
                     if DRIFT in self._tokens.columns:
                         drift = self._tokens.read(DRIFT, chunk)
                         residual = drift * chunk.weights.to(drift.dtype)
-                statistics.add(inner, _weights(chunk), original, residual)
-        self._borrow_inner(statistics, expert, up)
+                weights.append(_weights(chunk))
+                statistics.add(inner, weights[-1], original, residual)
+        self._borrow_inner(statistics, expert, up, weights)
         return statistics
 
     def _inner_chunks(
@@ -189,7 +192,9 @@ class ExpertSolver:
     def _original(self, chunk: TokenChunk, again: bool = False) -> Tensor:
         return _divided(self._tokens.read("original", chunk, again), self._columns)
 
-    def _borrow_inner(self, statistics: Statistics, expert: int, up: Tensor) -> None:
+    def _borrow_inner(
+        self, statistics: Statistics, expert: int, up: Tensor, weights: list[Tensor]
+    ) -> None:
         """An expert's inner channels are its own, so it borrows tokens there, not statistics."""
         width = self._spec.width
         mean = None
@@ -199,7 +204,7 @@ class ExpertSolver:
             mean = sampled.matrix() / sampled.tokens
             if statistics.ranges is not None and sampled.ranges is not None:
                 statistics.ranges = sampled.ranges + statistics.ranges
-        statistics.borrow(mean, BORROWED_PER_COLUMN * width)
+        statistics.borrow(mean, BORROWED_PER_COLUMN * width, weights)
 
     def _smoothed(
         self, settings: SmoothingSettings, batch: ExpertBatch, up: Tensor, down: Tensor
@@ -303,13 +308,15 @@ class ExpertSolver:
         with self._block.phase("solve"):
             squares = [each.diagonal() for each in statistics]
             require_finite_activations(torch.stack(squares), name, task.model.dtype)
-            given = batched(
-                decide(weight, rows, settings, layout.dtype, None if self._mean is None else own)
+            fixed = MasksAndScales.batched(
+                masks_and_shared_scales(
+                    weight, settings, layout.dtype, rows, None if self._mean is None else own
+                )
                 for weight, own in zip(weights, squares, strict=True)
             )
             tiles: list[OutputTile] | None = [] if task.guidance else None
             return solve_matrices(
-                task, name, weights, statistics, settings, layout.dtype, given, tiles=tiles
+                task, name, weights, statistics, settings, layout.dtype, fixed, tiles=tiles
             )
 
     def _dense(self, solved: _Solved) -> Tensor:

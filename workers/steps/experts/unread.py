@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from workers.compress.plain import solve_plainly
-from workers.compress.whole import decide
+from workers.compress.plain import round_without_data
 from workers.model.expert_layout import ExpertLayout
 from workers.steps.block import BlockState
 
@@ -22,7 +21,6 @@ def round_unread(block: BlockState, layout: ExpertLayout) -> None:
         layout.read_into(spec.up, range(expert, expert + 1), stack)
         weight = stack[0].to(block.device)
         pieces = layout.pieces(spec.up, expert)
-        given = decide(weight, [piece.rows for piece in pieces], settings, layout.dtype, None)
-        solution = solve_plainly(weight, settings, layout.dtype, given)
-        for piece in pieces:
-            block.writer.add(piece.stem, solution.rows(piece.rows), 0, None, settings, rounding)
+        solutions = round_without_data(weight, settings, layout.dtype, [p.rows for p in pieces])
+        for piece, solution in zip(pieces, solutions, strict=True):
+            block.writer.add(piece.stem, solution, 0, None, settings, rounding)
