@@ -3,21 +3,16 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel
 
 from orchestrator.export.destination import LOG, PAGE, REPORT
-from orchestrator.export.model_check import unmatched_tensors
-from orchestrator.export.weights_map import GlobalWeightsMap
 from orchestrator.planning.file_kinds import CARD, HIDDEN, LOADED, SOURCE_CARDS, is_kind
-from orchestrator.planning.model_info import ModelInfo
 from workers.errors import InputError, some
 from workers.runtime.tensor_info import TensorInfo
-from workers.storage.decode import stale_scales
 from workers.storage.durable import checksum
 from workers.storage.headers import read_json
 
@@ -30,59 +25,9 @@ class ConfigChanged(InputError):
     """All other files are as they were written, so the tensors can show what is wrong with it."""
 
 
-def describe_contents(
-    model_info: ModelInfo,
-    weights: GlobalWeightsMap,
-    folder: Path,
-    files: Iterable[str],
-    added: Iterable[str] = (),
-) -> dict[str, Any]:
-    """The report's entries for a complete export, which has these `files` beside its shards.
-
-    `added` are the tensors that steps wrote, and that the config says nothing of.
-    """
-    unmatched = {*unmatched_tensors(model_info.model, model_info.layout), *added}
-    side_files = model_info.side_files
-    return {
-        "output_bytes": weights.nbytes + side_files.nbytes,
-        "copied_bytes": side_files.nbytes,
-        "shards": list(map(asdict, weights.shards)),
-        "files": [file_entry(folder, name) for name in sorted(files)],
-        "trust_remote_code": model_info.trust_remote_code,
-        "model_type": model_info.checkpoint.config.get("model_type"),
-        "included": side_files.included,
-        "left_out": side_files.left_out,
-        "source_tensors": _account(model_info, weights),
-        "tensor_types": count_types(weights.places),
-        "unmatched_tensors": sorted(unmatched.difference(model_info.tied_copies())),
-    }
-
-
 def file_entry(folder: Path, name: str) -> dict[str, Any]:
     path = folder / name
     return {"file": name, "bytes": path.stat().st_size, "sha256": checksum(path)}
-
-
-def _account(model_info: ModelInfo, weights: GlobalWeightsMap) -> dict[str, Any]:
-    checkpoint = model_info.checkpoint
-    dropped = {
-        "equal to the tensor that it is tied to": model_info.tied_copies(),
-        "an activation scale of the source's own quantization": stale_scales(
-            checkpoint.stored, checkpoint.quantization
-        ),
-    }
-    names = {name: name for name in checkpoint.stored}
-    for view in checkpoint.views:
-        renamed = {name: view.name_of(seen) for name, seen in names.items()}
-        dropped[view.drops_because] = [name for name, new in renamed.items() if new is None]
-        names = {name: new for name, new in renamed.items() if new is not None}
-    gone = {name for each in dropped.values() for name in each}
-    written = sum(new in weights and name not in gone for name, new in names.items())
-    return {
-        "written": written,
-        "replaced": len(checkpoint.stored.keys() - gone) - written,
-        "dropped": {reason: each for reason, each in dropped.items() if each},
-    }
 
 
 def count_types(tensors: Mapping[str, TensorInfo]) -> dict[str, int]:

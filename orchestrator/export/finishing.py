@@ -1,131 +1,161 @@
-"""Turning a run's committed blocks into a complete export."""
+"""Completing an export whose blocks are written, for a run and for `ShardedModel` alike."""
 
-from itertools import chain, cycle
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from orchestrator.base.secrets import clean_settings
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.export import assemble
-from orchestrator.export.contents import describe_contents
-from orchestrator.export.mtp import unmatched_after
+from orchestrator.export.contents import count_types, file_entry
+from orchestrator.export.model_check import unmatched_tensors
 from orchestrator.export.output import Output
-from orchestrator.export.scheme_check import CACHE_SCALES
 from orchestrator.export.weights_map import GlobalWeightsMap
-from orchestrator.planning.plan import Plan
-from orchestrator.recipe.history import RECIPE
-from workers.errors import RunError, some
-from workers.passes.head import HeadPass
-from workers.protocol import BlockResult, ModuleRecord, Task
-from workers.storage.durable import checksum
-from workers.storage.headers import read_json
-from workers.storage.interleaved import interleaved_key, is_interleaved
+from orchestrator.planning.model_info import ModelInfo
+from workers.storage.decode import stale_scales
+from workers.storage.durable import sync
+from workers.storage.headers import INDEX, StoredTensor
+from workers.storage.shards import SHARD_BYTES, Shard
 from workers.worker import Worker
 
-_READ_TOGETHER = 8  # shards, by one worker
 
-
-def round_head(
-    pool: WorkerPool, plan: Plan, task: Task, destination: Output
-) -> dict[int, BlockResult]:
-    """Quantize the output head, if the recipe targets it, and return it as one more block."""
-    if plan.head is None:
-        return {}
-    role = pool.assign(HeadPass, rank=0)(task)
-    result = role.call(0, HeadPass.round, plan.head, plan.targets[-1].solver)
-    for shard in result.shards:
-        destination.adopt(shard.file)
-    return {result.index: result}
-
-
-def write_export(
+def finish_export(
     pool: WorkerPool,
-    plan: Plan,
-    blocks: dict[int, BlockResult],
     destination: Output,
+    model_info: ModelInfo,
+    weights: GlobalWeightsMap,
+    quantization: dict[str, Any],
+    unties_head: bool = False,
+    texts: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Returns the report's entries on what the export holds."""
+    """Write the remaining tensors, the index, the config and the source's other files.
+
+    Args:
+        pool: The workers, which copy each tensor that is still only in the source.
+        destination: Where the export is being written.
+        model_info: The source.
+        weights: Where each of the export's tensors is now.
+        quantization: What the config has beside the source's settings, from `config_entries`.
+        unties_head: Whether the head no longer equals the embeddings.
+        texts: Further files to write, by name.
+
+    Returns:
+        The report's entries on what the export holds, by which `verify` checks it.
+    """
     folder = destination.partial
-    weights = GlobalWeightsMap(plan.model_info.checkpoint)
-    weights.drop(plan.model_info.tied_copies())
-    for block in plan.blocks:
-        weights.drop(block.replaced)
-    if plan.head is not None:
-        weights.drop([f"{plan.head.stem}.weight"])
-    weights.drop(plan.mtp_keys)
-    stems = {*plan.matrices, *(stem for matrix in plan.mtp for stem in matrix.shapes)}
-    shards = [shard for index in sorted(blocks) for shard in blocks[index].shards]
-    weights.commit(folder, shards, destination.store)
-    if lost := [stem for stem in sorted(stems) if not _is_written(stem, weights)]:
-        raise RunError(f"no worker wrote {some(lost)}")
-    modules = [module for result in blocks.values() for module in result.modules]
-    files = assemble.complete(
-        pool,
-        plan.model_info,
-        weights,
-        destination,
-        plan.schemes,
-        [target.name for target in plan.quantized],
-        {key: value for step in plan.steps for key, value in step.config.items()},
-        _sparsity_config(plan, modules, weights),
-    )
-    if plan.unties_head:
-        config = read_json(folder / "config.json")
-        for each in (config, config.get("text_config", {})):
-            each["tie_word_embeddings"] = False
-        assemble.write_json(folder / "config.json", config)
-    assemble.write_text(folder / RECIPE, plan.recipe.to_yaml())
-    added = [
-        name
-        for name in weights.keys() - plan.model_info.checkpoint.tensors.keys()
-        if name.rpartition(".")[0] not in stems and not name.endswith(CACHE_SCALES)
-        if not is_interleaved(name)
-    ]
-    contents = describe_contents(plan.model_info, weights, folder, [*files, RECIPE], added)
-    return contents | {"unmatched_tensors": unmatched_after(plan, contents["unmatched_tensors"])}
-
-
-def _is_written(stem: str, weights: GlobalWeightsMap) -> bool:
-    keys = [f"{stem}.{form}" for form in ("weight", "weight_packed", "bitmask")]
-    return any(key in weights for key in (*keys, interleaved_key(stem, "weight_packed")))
-
-
-def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:
-    """Sparsity figures over the modules whose record has `field`."""
-    modules = [module for module in modules if getattr(module, field) is not None]
-    if not modules:
-        return None
-    sizes = [module.shape[0] * module.shape[1] for module in modules]
-    zeros = sum(getattr(module, field) * size for module, size in zip(modules, sizes, strict=True))
-    structure = "2:4" if all(module.structure == "2:4" for module in modules) else "unstructured"
-    return {"matrices": len(modules), "zeros": round(zeros / sum(sizes), 4), "structure": structure}
-
-
-def _sparsity_config(
-    plan: Plan, modules: list[ModuleRecord], weights: GlobalWeightsMap
-) -> dict[str, Any] | None:
-    """Only for the bitmask formats: vLLM refuses a sparsity config that has targets."""
-    masked = [module for module in modules if f"{module.name}.bitmask" in weights]
-    if (figures := count_zeros(masked, "sparsity")) is None:
-        return None
-    stems = {module.name for module in masked}
-    names = [m.name for m in plan.targets if m.experts is None and m.matrices.keys() & stems]
+    side_files = model_info.side_files
+    texts = texts or {}
+    _copy_remaining(pool, destination, model_info, weights)
+    _write_index(weights, folder)
+    write_json(folder / "config.json", _config(model_info, weights, quantization, unties_head))
+    destination.record(side_files.removed)  # the others are known as the source's copies
+    side_files.write(folder)
+    for name, text in texts.items():
+        write_text(folder / name, text)
+    files = sorted([INDEX, "config.json", *side_files.copied, *texts])
+    unmatched = set(unmatched_tensors(model_info.model, model_info.layout))
     return {
-        "format": plan.recipe.sparse_format,
-        "targets": sorted({*names, *stems}),
-        "ignore": [],
-        "global_sparsity": figures["zeros"],
-        "sparsity_structure": figures["structure"],
+        "output_bytes": weights.nbytes + side_files.nbytes,
+        "copied_bytes": side_files.nbytes,
+        "shards": list(map(asdict, weights.shards)),
+        "files": [file_entry(folder, name) for name in files],
+        "trust_remote_code": model_info.trust_remote_code,
+        "model_type": model_info.checkpoint.config.get("model_type"),
+        "included": side_files.included,
+        "left_out": side_files.left_out,
+        "source_tensors": _account_for_source(model_info, weights),
+        "tensor_types": count_types(weights.places),
+        "unmatched_tensors": sorted(unmatched.difference(model_info.tied_copies())),
     }
 
 
-def checksums_by_workers(pool: WorkerPool, reaches: list[bool], paths: list[Path]) -> list[str]:
-    """Workers that reach the output read its shards back; the driver only if none does."""
-    ranks = [rank for rank, direct in enumerate(reaches) if direct]
-    if not ranks:
-        return list(map(checksum, paths))
-    theirs = [path for path in paths if path.match("model-*.safetensors")]
-    size = min(_READ_TOGETHER, max(1, len(theirs) // len(ranks)))
-    batches = [theirs[at : at + size] for at in range(0, len(theirs), size)]
-    tickets = [pool.submit(r, Worker.checksums, batch) for r, batch in zip(cycle(ranks), batches)]
-    found = dict(zip(theirs, chain(*pool.gather(tickets)), strict=True))
-    return [found.get(path) or checksum(path) for path in paths]
+def take_shards(destination: Output, weights: GlobalWeightsMap, shards: list[Shard]) -> None:
+    """Move workers' finished shards into the export, and note that their tensors are there."""
+    for shard in shards:
+        destination.adopt(shard.file)
+    weights.commit(destination.partial, shards, destination.store)
+
+
+def _copy_remaining(
+    pool: WorkerPool, destination: Output, model_info: ModelInfo, weights: GlobalWeightsMap
+) -> None:
+    """Have the workers copy each tensor that is still only in the source."""
+    groups: list[dict[str, torch.dtype]] = []
+    room = 0
+    for name in sorted(filter(weights.in_source, weights)):
+        if not groups or weights.info(name).nbytes > room:
+            groups.append({})
+            room = SHARD_BYTES
+        groups[-1][name] = weights.info(name).dtype
+        room -= weights.info(name).nbytes
+    source = model_info.listing()
+    tickets = [
+        pool.submit(at % pool.size, Worker.copy_tensors, source, group, f"model-rest-{at + 1}")
+        for at, group in enumerate(groups)
+    ]
+    for shards in pool.gather(tickets):
+        take_shards(destination, weights, shards)
+
+
+def _write_index(weights: GlobalWeightsMap, folder: Path) -> None:
+    files = {}
+    for name, place in sorted(weights.places.items()):
+        assert isinstance(place, StoredTensor) and place.file.parent == folder, name
+        files[name] = place.file.name
+    write_json(folder / INDEX, {"metadata": {"total_size": weights.nbytes}, "weight_map": files})
+
+
+def _config(
+    model_info: ModelInfo, weights: GlobalWeightsMap, quantization: dict[str, Any], untie: bool
+) -> dict[str, Any]:
+    config = json.loads(json.dumps(model_info.checkpoint.config))
+    config, _ = clean_settings(config, model_info.side_files.needed_keys)
+    if weights.dtype is not None:
+        _set_dtype(config, str(weights.dtype).removeprefix("torch."))
+    config = dict(sorted((config | quantization).items()))
+    for each in (config, config.get("text_config", {})) if untie else ():
+        each["tie_word_embeddings"] = False
+    return config
+
+
+def _set_dtype(config: dict[str, Any], dtype: str, top: bool = True) -> None:
+    if config.pop("torch_dtype", None) or "dtype" in config or top:
+        config["dtype"] = dtype
+    for name, inner in config.items():
+        if isinstance(inner, dict) and name.endswith("_config"):
+            _set_dtype(inner, dtype, top=False)
+
+
+def _account_for_source(model_info: ModelInfo, weights: GlobalWeightsMap) -> dict[str, Any]:
+    """Count the source's tensors that were copied or replaced, and say why any were dropped."""
+    checkpoint = model_info.checkpoint
+    dropped = {
+        "equal to the tensor that it is tied to": model_info.tied_copies(),
+        "an activation scale of the source's own quantization": stale_scales(
+            checkpoint.stored, checkpoint.quantization
+        ),
+    }
+    names = {name: name for name in checkpoint.stored}
+    for view in checkpoint.views:
+        renamed = {name: view.name_of(seen) for name, seen in names.items()}
+        dropped[view.drops_because] = [name for name, new in renamed.items() if new is None]
+        names = {name: new for name, new in renamed.items() if new is not None}
+    gone = {name for each in dropped.values() for name in each}
+    written = sum(new in weights and name not in gone for name, new in names.items())
+    return {
+        "written": written,
+        "replaced": len(checkpoint.stored.keys() - gone) - written,
+        "dropped": {reason: each for reason, each in dropped.items() if each},
+    }
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=True) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
+    sync(path)

@@ -1,4 +1,4 @@
-"""Having the workers round the multi-token-prediction layers, and entering them in the export."""
+"""Having the workers round the multi-token-prediction layers, which see no data."""
 
 from collections.abc import Collection, Mapping
 
@@ -25,7 +25,7 @@ def round_mtp(
     destination: Output,
     blocks: Mapping[int, BlockResult],
 ) -> dict[int, BlockResult]:
-    """Returns them as one more block, after the head."""
+    """Round them with scales from the committed `blocks`. Returns them as one more block."""
     if not plan.mtp:
         return {}
     written: dict[str, StoredTensor] = {}
@@ -51,8 +51,6 @@ def round_mtp(
     for result in role.gather(tickets):
         whole.shards += result.shards
         whole.modules += result.modules
-    for shard in whole.shards:
-        destination.adopt(shard.file)
     return {whole.index: whole}
 
 
@@ -102,9 +100,3 @@ def _cache_scales(plan: Plan, written: Mapping[str, StoredTensor]) -> dict[str, 
     last = {cache_scale_name(split_layer(key)[1], family): written[key] for key in keys}
     layers = mtp_layers(plan.model_info.checkpoint.tensors)
     return {f"{layer}.{rest}": each.read() for layer in layers for rest, each in last.items()}
-
-
-def unmatched_after(plan: Plan, unmatched: Collection[str]) -> list[str]:
-    """The report's tensors that the config's model lacks: stacks have become single matrices."""
-    written = {f"{piece.stem}.weight" for matrix in plan.mtp for piece in matrix.pieces}
-    return sorted(set(unmatched) - plan.mtp_keys | written)

@@ -61,6 +61,9 @@ class GlobalWeightsMap(Mapping[str, Tensor]):
         wanted = torch.float32 if name in self._float32 else self.dtype
         return TensorInfo(place.shape, wanted if cast and wanted else place.dtype)
 
+    def infos(self) -> dict[str, TensorInfo]:
+        return {name: self.info(name) for name in self.places}
+
     @property
     def nbytes(self) -> int:
         return sum(self.info(name).nbytes for name in self.places)

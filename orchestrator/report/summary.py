@@ -11,7 +11,6 @@ from typing import Any
 from orchestrator.base.addresses import BucketUrl
 from orchestrator.base.progress import describe_loss, duration
 from orchestrator.base.version import VERSION
-from orchestrator.export.finishing import count_zeros
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.serving import serving_setup, serving_sizes
 from orchestrator.report.serving_command import serving_command, serving_hardware
@@ -20,6 +19,17 @@ from workers.protocol import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
 from workers.runtime.device import library_versions
 
 STARVED_SHARE = 0.25  # tokens per column below which an expert mostly uses its block's statistics
+
+
+def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:
+    """Sparsity figures over the modules whose record has `field`."""
+    modules = [module for module in modules if getattr(module, field) is not None]
+    if not modules:
+        return None
+    sizes = [module.shape[0] * module.shape[1] for module in modules]
+    zeros = sum(getattr(module, field) * size for module, size in zip(modules, sizes, strict=True))
+    structure = "2:4" if all(module.structure == "2:4" for module in modules) else "unstructured"
+    return {"matrices": len(modules), "zeros": round(zeros / sum(sizes), 4), "structure": structure}
 
 
 def versions() -> dict[str, str]:

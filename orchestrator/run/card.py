@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.sources import sources_of
-from orchestrator.export.assemble import write_text
 from orchestrator.export.contents import file_entry
+from orchestrator.export.finishing import write_text
 from orchestrator.planning.file_kinds import CARD
 from orchestrator.planning.loaded import LoadedSource
 from orchestrator.report.card import render_card

@@ -241,7 +241,7 @@ class Run:
             upgrade_blocks(self._prepared, self._pool, self._resumed)
         self._destination.begin_export(keep=self._journal.files)
         exporter = Exporter(self._prepared, self._pool, self._timeline, self._task)
-        self._head = exporter.round_head() | exporter.round_mtp()
+        self._head = exporter.round_head_and_mtp()
         extra = exporter.assemble(self._journal.blocks | self._head)
         exporter.verify(extra, self._reach_output)
         extra |= exporter.evaluate(self._sizing.batch_tokens)

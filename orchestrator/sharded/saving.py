@@ -7,11 +7,11 @@ from pathlib import Path
 from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor
 
-from orchestrator.export import assemble
-from orchestrator.export.contents import describe_contents
 from orchestrator.export.destination import REPORT, Destination
+from orchestrator.export.finishing import finish_export, take_shards, write_json
 from orchestrator.export.verify import verify
 from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
+from orchestrator.planning.export_config import config_entries
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.recipe.history import RECIPE
 from orchestrator.sharded.owners import Owners
@@ -61,12 +61,10 @@ def save(
         for key, value in given.items():
             if isinstance(weights.places.get(key), OnWorker):
                 writer.add(key, value.clone())
-        assemble.take_shards(destination, weights, writer.finish())
-        groups = _groups(schemes)
-        files = assemble.complete(owners.pool, model_info, weights, destination, groups, schemes)
-        report = {"format": 1, "saved_by": "ShardedModel"}
-        report |= describe_contents(model_info, weights, folder, files)
-        assemble.write_json(folder / REPORT, report)
+        take_shards(destination, weights, writer.finish())
+        config = config_entries(model_info, weights.infos(), _groups(schemes), schemes, {}, None)
+        contents = finish_export(owners.pool, destination, model_info, weights, config)
+        write_json(folder / REPORT, {"format": 1, "saved_by": "ShardedModel", **contents})
         for notice in side.notices + verify(folder)["notices"]:
             log.warning(notice)
         owners.listing.require_unchanged()
@@ -95,7 +93,7 @@ def _write_blocks(
             weights.drop(dtypes)
             calls[index] = Call(Owner.write, index, dtypes, own, format_name)
         for shards, found in owners.ask(calls).values():
-            assemble.take_shards(destination, weights, shards)
+            take_shards(destination, weights, shards)
             schemes |= found
     return schemes
 
