@@ -5,7 +5,6 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,12 +30,10 @@ from workers.steps.copying import copy_tensors
 from workers.storage import retries
 from workers.storage.bucket import Bucket
 from workers.storage.credentials import Credentials
-from workers.storage.durable import Stamp, stamp_of
-from workers.storage.file_server import FileClient, FileService
-from workers.storage.hashing import Hasher
+from workers.storage.durable import Stamp, checksum, checksums, stamp_of
+from workers.storage.file_server import FileClient
 from workers.storage.shards import Shard
 from workers.storage.source_reader import Listing
-from workers.storage.store import DISK
 from workers.storage.uploader import BucketUploader, ShardUploader
 from workers.summary import summary_of
 
@@ -75,7 +72,6 @@ class Worker:
         self._threads_before = torch.get_num_threads()
         self._notices = _Notices()
         self._started = False
-        self._hasher: Hasher | None = None
 
     def open_rendezvous(self) -> tuple[str, int]:
         self._store, port = open_store(self.host)
@@ -187,29 +183,21 @@ class Worker:
         with self.timeline.phase("write"):
             return copy_tensors(self.context, source, dtypes, stem)
 
+    def sees(self, stamps: dict[Path, Stamp | None]) -> set[Path]:
+        """Return those of the driver's files that this node has as the very same files.
+
+        One without a stamp is not on the driver's disk but in the bucket, which every node sees.
+        """
+        return {path for path, stamp in stamps.items() if stamp_of(path) == stamp}
+
     def checksums(self, paths: list[Path]) -> list[str]:
-        """Of a few files, which are read at the same time."""
-        store_of = self.context.uploader.store_of
-        with self.timeline.phase("verify"), ThreadPoolExecutor(self.threads) as threads:
-            return list(threads.map(lambda path: store_of(path).checksum(path), paths))
+        """Return the SHA-256 of each of a few files that this worker `sees`."""
 
-    def sees(self, stamps: dict[Path, Stamp]) -> set[Path]:
-        """Those of the driver's files that this node has as the very same files."""
-        store_of = self.context.uploader.store_of
-        return {p for p, stamp in stamps.items() if store_of(p) is not DISK or stamp_of(p) == stamp}
+        def checksum_of(path: Path) -> str:
+            return checksum(path) if path.exists() else self.context.uploader.store.checksum(path)
 
-    def start_hashing(self, stamps: dict[Path, Stamp]) -> None:
-        """Send the driver each file's checksum, from a thread that runs beside later calls."""
-        client = self._file_client
-        assert client is not None
-
-        def send(path: Path, stamp: Stamp, sha256: str | None) -> None:
-            client.call(FileService.hashed, path, stamp, sha256)
-
-        self._hasher = Hasher(stamps, send, self.context.uploader.store_of)
-
-    def ping(self) -> None:
-        """Answer, to show that this worker lives."""
+        with self.timeline.phase("verify"):
+            return checksums(paths, checksum_of)
 
     def summary(self) -> dict[str, Any]:
         """This worker's part of the report."""
@@ -221,8 +209,6 @@ class Worker:
         """Leave the process as it was found: it may be the caller's own."""
         torch.set_num_threads(self._threads_before)
         log.removeHandler(self._notices)
-        if self._hasher is not None:
-            self._hasher.stop()
         self._role = None
         if self._started:
             self.context.close()

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple
 
 from orchestrator.base.settings import Resources
-from orchestrator.cluster.checksums import Checksums
 from orchestrator.cluster.remote import Label, Remote, Role, Ticket
 from workers.errors import (
     InputError,
@@ -27,9 +26,8 @@ from workers.errors import (
 )
 from workers.runtime.call import Args, Call, Result
 from workers.storage.bucket import Bucket
-from workers.storage.durable import Stamp
+from workers.storage.durable import READ_TOGETHER, checksums, stamp_of
 from workers.storage.job_files import JobFiles
-from workers.storage.store import DISK, Store
 
 if TYPE_CHECKING:
     import torch
@@ -66,10 +64,8 @@ class WorkerPool(Remote["Worker"]):
     def __init__(self) -> None:
         self.can_restart = False  # whether its user answers `WorkersChange` with a restart
         self.given_back: set[int] = set()  # ranks that have ended early
-        self._bucket: Bucket | None = None
         self._nccl_failures: dict[str, str] = {}  # a notice for each scope that stays on gloo
         self.files = JobFiles()
-        self.checksums = Checksums()
         self._on_report: OnReport | None = None
 
     @abstractmethod
@@ -166,17 +162,35 @@ class WorkerPool(Remote["Worker"]):
 
         self.files.results = folder
         self.files.inbox = inbox
-        self._bucket = bucket
         if bucket is not None:
             self.lend_credentials(bucket.url)
         return self.call_all(Worker.open_uploader, inbox, bucket)
 
-    def start_hashing(self, stamps: dict[Path, Stamp], readers: dict[Path, list[int]]) -> None:
-        """Fill `checksums` with these files', in about this order, while other calls go on.
+    def checksums(self, paths: list[Path]) -> list[str]:
+        """Return the SHA-256 of each file, of the driver's or in the output's bucket.
 
-        A file goes to one of the ranks that load it, so that their page cache spares the disk.
+        The workers that see a file share the work. The driver reads one that none of them sees,
+        sooner than send it over the network. The workers need not have been started.
         """
-        self.checksums.take_here(stamps, self.checksums.add, self._store_of)
+        from workers.worker import Worker
+
+        if not paths:
+            return []
+        self.slots()  # waits for the workers
+        seen = self.call_all(Worker.sees, {path: stamp_of(path) for path in paths})
+        shares: list[list[Path]] = [[] for _ in seen]
+        unseen: list[Path] = []
+        for path in paths:
+            able = (share for share, each in zip(shares, seen, strict=True) if path in each)
+            min(able, key=len, default=unseen).append(path)
+        tickets = [  # a few files at a time, so that the watchdog sees progress
+            self.submit(rank, Worker.checksums, share[at : at + READ_TOGETHER])
+            for rank, share in enumerate(shares)
+            for at in range(0, len(share), READ_TOGETHER)
+        ]
+        taken = chain(checksums(unseen), *self.gather(tickets))
+        found = dict(zip(chain(unseen, *shares), taken, strict=True))
+        return [found[path] for path in paths]
 
     def assign(
         self,
@@ -265,9 +279,6 @@ class WorkerPool(Remote["Worker"]):
                 self._nccl_failures[scope] = f"{notice}: {obstacle}"
         return True
 
-    def _store_of(self, path: Path) -> Store:
-        return self._bucket if self._bucket and self._bucket.holds(path) else DISK
-
 
 def _thread_limit() -> int | None:
     """Only on the user's own machine: on a cluster, Ray sets this variable for every job."""
@@ -353,7 +364,6 @@ class InProcessPool(WorkerPool):
         return [WorkerSlot("", self.worker.host, None)]
 
     def close(self) -> None:
-        self.checksums.stop()
         self.worker.close()
 
     def restart(self) -> None:

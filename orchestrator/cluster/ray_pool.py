@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -31,7 +30,6 @@ from orchestrator.cluster.watchdog import Watchdog
 from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost, some
 from workers.runtime.call import Call, Result
 from workers.storage.credentials import Credentials, scheme_of
-from workers.storage.durable import Stamp
 from workers.storage.file_server import FileServer
 
 if TYPE_CHECKING:
@@ -114,21 +112,6 @@ class RayPool(WorkerPool):
 
         self.files.bucket_schemes.add(scheme_of(url))
         self.call_all(Worker.take_credentials, Credentials.here(self.files.bucket_schemes))
-
-    def start_hashing(self, stamps: dict[Path, Stamp], readers: dict[Path, list[int]]) -> None:
-        """A file that no worker sees is read by the driver, sooner than cross the network."""
-        from workers.worker import Worker
-
-        assert self._server is not None
-        seen = self.call_all(Worker.sees, stamps)
-        shares: list[dict[Path, Stamp]] = [{} for _ in seen]
-        unseen: dict[Path, Stamp] = {}
-        for path, stamp in stamps.items():
-            able = [rank for rank, paths in enumerate(seen) if path in paths]
-            near = [rank for rank in able if rank in readers.get(path, ())]
-            min((shares[rank] for rank in near or able), key=len, default=unseen)[path] = stamp
-        self.gather([self.submit(r, Worker.start_hashing, each) for r, each in enumerate(shares)])
-        self.checksums.take_here(unseen, self._server.service.hashed, self._store_of)
 
     @contextmanager
     def shipping(self, function: Any) -> Iterator[None]:
@@ -251,7 +234,7 @@ class RayPool(WorkerPool):
             )
         self._watchdog = Watchdog(self._timeout)
         host = ray.util.get_node_ip_address()
-        self._server = FileServer(host, self._watchdog.beat, self.files, self.checksums.add)
+        self._server = FileServer(host, self._watchdog.beat, self.files)
         actor = ray.remote(
             num_cpus=placement.threads if self._reserves else 0,
             num_gpus=int(placement.gpus),
@@ -274,7 +257,6 @@ class RayPool(WorkerPool):
         self._nodes_at_launch = {node["NodeID"] for node in ray.nodes()}
 
     def _kill_actors(self) -> None:
-        self.checksums.stop()
         if not self._membership.is_lost:  # or these calls would never return
             self._ask_for(0)
             for actor in self.actors:

@@ -13,7 +13,7 @@ from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.batches import held_out
 from orchestrator.data.samples import Inputs
 from orchestrator.report.summary import require_few_fallbacks
-from orchestrator.run.checks import Checks
+from orchestrator.run.checks import require_sound_shards, require_untouched_source
 from orchestrator.run.guidance import Guiding
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.run.scaling import Scaling
@@ -32,14 +32,8 @@ class Calibration:
     """Takes a run's unfinished blocks through its schedule, once for each set of workers."""
 
     def __init__(
-        self,
-        prepared: PreparedJob,
-        pool: WorkerPool,
-        checks: Checks,
-        guiding: Guiding,
-        started: float,
+        self, prepared: PreparedJob, pool: WorkerPool, guiding: Guiding, started: float
     ) -> None:
-        self._checks = checks
         self._guiding = guiding
         self._prepared = prepared
         self._pool = pool
@@ -54,12 +48,15 @@ class Calibration:
         snapshots, pace = self._open_snapshots(task, batches)
         work = self._work(wanted, len(batches), snapshots, pace)
         if batches:
-            self.replayed += sum(each.end - each.start - len(each.wanted) for each in work.ranges)
+            ranges = [range(each.start, each.end) for each in work.ranges]
+            replayed = [at for each in ranges for at in each if at in work.committed]
+            require_sound_shards(prepared, pool, replayed)
+            self.replayed += len(replayed)
         scaling = Scaling(pool, schedule, wanted, prepared.progress)
         fallbacks: list[ModuleRecord] = []
 
         def commit(saved: BlockResult | Snapshot) -> None:
-            self._checks.poll()
+            require_untouched_source(prepared)
             if isinstance(saved, Snapshot):
                 prepared.take_folder()
                 snapshots.add(saved)

@@ -1,8 +1,6 @@
 """The end of a run: its committed blocks become an export, which is checked and reported on."""
 
-from functools import partial
-from itertools import chain, cycle
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 from orchestrator.base.progress import describe_loss
@@ -28,12 +26,8 @@ from workers.passes.head import HeadPass
 from workers.protocol import BlockResult, Task
 from workers.runtime.timeline import Timeline
 from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS
-from workers.storage.durable import checksum
 from workers.storage.headers import read_json
 from workers.storage.interleaved import interleaved_key, is_interleaved
-from workers.worker import Worker
-
-_READ_TOGETHER = 8  # shards, by one worker
 
 
 def check_copied_tensors(prepared: PreparedJob, pool: WorkerPool) -> None:
@@ -114,12 +108,11 @@ class Exporter:
         unmatched |= {f"{stem}.weight" for stem in drafted}
         return contents | {"unmatched_tensors": sorted(unmatched)}
 
-    def verify(self, files: dict[str, Any], reach_output: list[bool]) -> None:
+    def verify(self, files: dict[str, Any]) -> None:
         with self._timeline.phase("verify"):
             write_json(self._folder / REPORT, files)
-            checksums = partial(_checksums_by_workers, self._pool, reach_output)
             self._export = self._destination.as_model(each["file"] for each in files["shards"])
-            notices = verify(self._export, checksums)["notices"]
+            notices = verify(self._export, self._pool.checksums)["notices"]
         # The plan has named the readers' faults, at the start.
         self._progress.notice(*(notice for notice in notices if MISREAD not in notice))
         refusals = [notice for notice in notices if notice.startswith(TRANSFORMERS_MISREADS)]
@@ -178,16 +171,3 @@ def _sparsity_config(
         "global_sparsity": figures["zeros"],
         "sparsity_structure": figures["structure"],
     }
-
-
-def _checksums_by_workers(pool: WorkerPool, reaches: list[bool], paths: list[Path]) -> list[str]:
-    """Workers that reach the output read its shards back; the driver only if none does."""
-    ranks = [rank for rank, direct in enumerate(reaches) if direct]
-    if not ranks:
-        return list(map(checksum, paths))
-    theirs = [path for path in paths if path.match("model-*.safetensors")]
-    size = min(_READ_TOGETHER, max(1, len(theirs) // len(ranks)))
-    batches = [theirs[at : at + size] for at in range(0, len(theirs), size)]
-    tickets = [pool.submit(r, Worker.checksums, batch) for r, batch in zip(cycle(ranks), batches)]
-    found = dict(zip(theirs, chain(*pool.gather(tickets)), strict=True))
-    return [found.get(path) or checksum(path) for path in paths]

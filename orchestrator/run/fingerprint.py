@@ -14,7 +14,7 @@ from orchestrator.data.samples import Samples
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.vllm_layers import with_dense_layers
 from orchestrator.recipe import Recipe
-from orchestrator.run.source_files import SourceFiles, SourceRecord
+from orchestrator.run.source_files import Checksums, SourceFiles, SourceRecord
 from workers.errors import some
 from workers.model.caches import cache_sharers, has_latent_cache
 from workers.model.float32 import kept_in_float32
@@ -119,21 +119,27 @@ class Fingerprint:
         ]
 
     def mismatch(
-        self, before: dict[str, Any], fixes: list[str], source: SourceRecord
+        self, before: dict[str, Any], fixes: list[str], source: SourceRecord, checksums: Checksums
     ) -> str | None:
-        """How a run with this record, these fixes and this source is known to differ."""
+        """How a run with this record, these fixes and this source differs, if it does.
+
+        `checksums` hashes the source's touched files, which is needed only if all else is the same.
+        """
         if unknown := set(fixes) - {fix.name for fix in FIXES}:
             return f"from a later version of Shardline, with the fix {some(sorted(unknown))}"
         now = _without_new_defaults(self.recipe, self.record, before)
         excused = {entry for fix in self.fixes_since(fixes, before) for entry in fix.alters}
         excused |= {"trust_remote_code"} - before.keys()  # released runs did not record it
-        model = self.source.difference(source, before.get("model"))
-        differing = [model] if model and "model" not in excused else []
-        differing += [
+        differing = [
             name if name == "data" else f"{name} ({before.get(name)}, now {now.get(name)})"
             for name in now | before
             if before.get(name) != now.get(name) and name not in {*excused, "model"}
         ]
+        model = self.source.difference(
+            source, before.get("model"), None if differing else checksums
+        )
+        if model and "model" not in excused:
+            differing.insert(0, model)
         return f"with a different {' and '.join(differing)}" if differing else None
 
 

@@ -13,18 +13,16 @@ from contextlib import suppress
 from dataclasses import asdict
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from orchestrator.export.output import Output
-from orchestrator.run import source_files
 from orchestrator.run.fingerprint import Fingerprint, Fix
 from orchestrator.run.settled import Settled
-from orchestrator.run.source_files import SourceRecord
+from orchestrator.run.source_files import Checksums, SourceRecord
 from workers.errors import InputError
 from workers.protocol import BlockResult, ModuleRecord
-from workers.storage.durable import Stamp
 from workers.storage.shards import Shard
 
 FORMAT = 1
@@ -44,11 +42,9 @@ class _Block(BaseModel):
 
 
 class _Unchecked(BaseModel):
-    """A run went on before the source and the earlier shards had been read."""
+    """The second release went on before it had checked the source and the earlier shards."""
 
-    version: str  # of the source that it read
-    trusted: list[int]  # the blocks from before
-    differs: str | None = None  # how that version turned out to differ
+    trusted: list[int]  # the blocks from before that
 
 
 class _PrunedLayer(BaseModel):
@@ -73,26 +69,29 @@ class _CannotResume(Exception):
     """Its text follows the words "an unfinished run"."""
 
 
-class UnreadShard(NamedTuple):
-    """An earlier run's shard, of the right size, whose checksum has yet to be compared."""
-
-    block: int
-    stamp: Stamp
-    sha256: str
-
-
 class Journal:
     """Reading one changes nothing on disk. That waits for `open`, after the last refusal."""
 
     def __init__(
-        self, output: Output, fingerprint: Fingerprint, given: Settled, overwrite: bool
+        self,
+        output: Output,
+        fingerprint: Fingerprint,
+        given: Settled,
+        overwrite: bool,
+        checksums: Checksums,
     ) -> None:
-        """Read what an earlier run of this job committed. `overwrite` passes over another job's."""
+        """Read what an earlier run of this job committed.
+
+        Args:
+            output: Where the journal is.
+            fingerprint: This job.
+            given: The options that the earlier run must have had too.
+            overwrite: Whether to pass over another job's journal, and not refuse it.
+            checksums: Hashes the source's files that were touched since the earlier run.
+        """
         self.notes: dict[str, Any] = {}
         self.blocks: dict[int, BlockResult] = {}
-        self.damaged: list[int] = []
-        self.unconfirmed: list[int] = []  # dropped, as what they were made from is in doubt
-        self.unread: dict[str, UnreadShard] = {}  # by file
+        self.notices: list[str] = []  # about blocks that are done again
         self.doubts_activations = False
         self.outdated_by: list[Fix] = []  # if any, the earlier run's blocks are all done again
         self.discards: str | None = None  # what the run is that `overwrite` passes over
@@ -110,7 +109,7 @@ class Journal:
         if (text := self._file.read()) is None:
             return
         try:
-            self._resume(_parse_lines(text), fingerprint, given)
+            self._resume(_parse_lines(text), fingerprint, given, checksums)
         except _CannotResume as problem:
             if not overwrite:
                 raise InputError(
@@ -131,10 +130,6 @@ class Journal:
     def settled(self) -> Settled:
         return Settled.model_validate(self.notes.get("conditions", {}))
 
-    @property
-    def quick(self) -> str:
-        return self._header["fingerprint"]["model"]
-
     def open(self) -> None:
         """Make the file say what this object does. There is none until a block is committed."""
         if self.blocks:
@@ -153,43 +148,21 @@ class Journal:
 
     def note(self, **notes: Any) -> None:
         """Keep these with the run."""
-        self.notes |= notes
-        if self._is_written:
-            self._append({"notes": notes})
+        changes = {name: each for name, each in notes.items() if self.notes.get(name) != each}
+        self.notes |= changes
+        if changes and self._is_written:
+            self._append({"notes": changes})
 
-    def note_changes(self, **notes: Any) -> None:
-        if changes := {name: each for name, each in notes.items() if self.notes.get(name) != each}:
-            self.note(**changes)
-
-    def await_checks(self, version: str, differs: str | None = None) -> None:
-        """Blocks from now on, made from this `version` of the source, count only once confirmed."""
-        before = self.notes.get("unchecked")
-        trusted = before["trusted"] if before else sorted(self.blocks)
-        self.note_changes(unchecked={"version": version, "trusted": trusted, "differs": differs})
-
-    def confirm(self) -> None:
-        self.note_changes(unchecked=None)
-
-    def drop_unconfirmed(self, damaged: Collection[int] = ()) -> bool:
-        """Drop the blocks that await checks, and the `damaged`. Says if checks were awaited."""
-        unchecked = self.notes.get("unchecked")
-        if not unchecked and not damaged:
-            return False
-        trusted = set(unchecked["trusted"] if unchecked else self.blocks) - set(damaged)
-        self.damaged += damaged
-        self.unconfirmed += sorted(self.blocks.keys() - trusted - set(damaged))
-        self.blocks = {index: each for index, each in self.blocks.items() if index in trusted}
-        self.unread = {file: each for file, each in self.unread.items() if each.block in trusted}
-        self._lines = [
-            each for each in self._lines if "index" not in each or each["index"] in trusted
-        ]
-        if unchecked:
-            self.notes["unchecked"] = unchecked | {"trusted": sorted(self.blocks)}
+    def drop(self, blocks: Collection[int]) -> None:
+        """Forget that these blocks were committed."""
+        self.blocks = {index: each for index, each in self.blocks.items() if index not in blocks}
+        self._lines = [each for each in self._lines if each.get("index") not in blocks]
         if self._is_written:
             self._rewrite()
-        return True
 
-    def _resume(self, lines: dict[int, Any], fingerprint: Fingerprint, given: Settled) -> None:
+    def _resume(
+        self, lines: dict[int, Any], fingerprint: Fingerprint, given: Settled, checksums: Checksums
+    ) -> None:
         for line in lines.values():
             with suppress(ValidationError):
                 self.earlier_files |= {shard.file for shard in _Block.model_validate(line).shards}
@@ -204,12 +177,8 @@ class Journal:
             if number > 1 and line.keys() & _Block.model_fields.keys()
         ]
         known = _Notes.model_validate(notes)
-        source = fingerprint.source
-        if problem := fingerprint.mismatch(header.fingerprint, header.fixes, known):
+        if problem := fingerprint.mismatch(header.fingerprint, header.fixes, known, checksums):
             raise _CannotResume(problem)
-        unchecked = known.unchecked
-        if unchecked and unchecked.version == source.version and unchecked.differs:
-            raise _CannotResume(f"with a different {unchecked.differs}")
         self.outdated_by = fingerprint.fixes_since(header.fixes, header.fingerprint)
         if self.outdated_by:
             return
@@ -227,28 +196,23 @@ class Journal:
         kept = ({k: v for k, v in line.items() if k != "notes"} for line in lines.values())
         self._lines = [line for line in kept if line]
         self.blocks = {result.index: result for result in results}
-        damaged = self._check_shards()
-        if damaged or (unchecked and unchecked.version != source.version):
-            self.drop_unconfirmed(damaged)
-            self.doubts_activations = unchecked is not None
-        if self.unread or source.awaited(known):
-            self.await_checks(source.version)
+        if known.unchecked is not None:
+            del self.notes["unchecked"]
+            self.doubts_activations = True
+            if unchecked := sorted(self.blocks.keys() - known.unchecked.trusted):
+                self.drop(unchecked)
+                self.notices.append(
+                    f"blocks {unchecked} are done again, as they may have been made from a changed "
+                    "source or a damaged shard"
+                )
+        if damaged := sorted(at for at, each in self.blocks.items() if not self._is_whole(each)):
+            self.drop(damaged)
+            self.notices.append(f"damaged shards: blocks {damaged} are done again")
 
-    def _check_shards(self) -> list[int]:
-        """The blocks that are found damaged at once. What is too much to read now is `unread`."""
-        shards = [(index, each) for index, result in self.blocks.items() for each in result.shards]
-        is_small = sum(shard.nbytes for _, shard in shards) < source_files.AT_ONCE_BYTES
-        damaged = set()
-        for index, shard in shards:
-            path = self._folder / shard.file
-            stamp = self._store.stat(path)
-            if stamp is None or stamp.size != shard.nbytes:
-                damaged.add(index)
-            elif not is_small:
-                self.unread[shard.file] = UnreadShard(index, stamp, shard.sha256)
-            elif self._store.checksum(path) != shard.sha256:
-                damaged.add(index)
-        return sorted(damaged)
+    def _is_whole(self, block: BlockResult) -> bool:
+        """Whether each shard has its size. Its bytes are checked when they are next read."""
+        stamps = ((self._store.stat(self._folder / each.file), each) for each in block.shards)
+        return all(stamp is not None and stamp.size == each.nbytes for stamp, each in stamps)
 
     def _append(self, line: Line) -> None:
         self._file.append(json.dumps(line) + "\n")

@@ -19,7 +19,7 @@ from orchestrator.recipe.history import with_history
 from orchestrator.run.fingerprint import Fingerprint
 from orchestrator.run.journal import Journal
 from orchestrator.run.settled import Settled
-from orchestrator.run.source_files import SourceFiles, stamps_in
+from orchestrator.run.source_files import Checksums, SourceFiles, stamps_in
 from orchestrator.schedules.comparison import Comparison
 from orchestrator.schedules.registry import schedule_for
 from orchestrator.schedules.schedule import Schedule
@@ -65,16 +65,6 @@ class PreparedJob(PlannedJob):
     def holds_discarded_run(self) -> bool:
         """Whether the saved state is still that of a run which `--overwrite` passes over."""
         return self.journal.discards is not None and not self._has_folder
-
-    def announce_dropped(self) -> None:
-        journal = self.journal
-        if journal.damaged:
-            self.progress.notice(f"damaged shards: blocks {sorted(journal.damaged)} are done again")
-        if journal.unconfirmed:
-            self.progress.notice(
-                f"blocks {sorted(set(journal.unconfirmed))} are done again, as they may have been "
-                "made from a changed source or a damaged shard"
-            )
 
     def admit(self) -> None:
         """The workers can take the job, and are about to. Nothing was discarded before this.
@@ -161,7 +151,10 @@ def plan_run(
     )
 
 
-def prepare(planned: PlannedJob, destination: Output, progress: Progress) -> PreparedJob:
+def prepare(
+    planned: PlannedJob, destination: Output, progress: Progress, checksums: Checksums
+) -> PreparedJob:
+    """Read the output's journal. `checksums` hashes source files that were touched since."""
     job = planned.job
     source = planned.source
     files = planned.fingerprint.source
@@ -173,11 +166,11 @@ def prepare(planned: PlannedJob, destination: Output, progress: Progress) -> Pre
             *source.provide(model_info.side_files.copied, model_info.shards, on_cluster)
         )
         files.pin()
-    journal = Journal(destination, planned.fingerprint, Settled.given_in(job), job.overwrite)
+    journal = Journal(
+        destination, planned.fingerprint, Settled.given_in(job), job.overwrite, checksums
+    )
     destination.has_stale_activations = journal.doubts_activations or not journal.blocks
-    journal.note(day=planned.day)
-    if not files.awaited(journal.source):
-        journal.note(**files.record())
+    journal.note(day=planned.day, **files.record())
     prepared = PreparedJob(
         **vars(planned), destination=destination, journal=journal, progress=progress
     )
@@ -207,6 +200,6 @@ def _announce(prepared: PreparedJob) -> None:
             f"the unfinished run's blocks are done again, as they predate the fix {fix.name}: "
             f"{fix.summary}"
         )
-    prepared.announce_dropped()
+    progress.notice(*journal.notices)
     if journal.blocks:
         progress.say(f"resuming: {len(journal.blocks)} blocks are already done")

@@ -12,6 +12,7 @@ from orchestrator.run.preparation import PlannedJob
 from orchestrator.run.settled import Settled, flag
 from orchestrator.run.source_files import SourceRecord
 from workers.errors import InputError, RunError
+from workers.storage.durable import checksums
 
 
 class _JobRecord(SourceRecord):
@@ -79,12 +80,7 @@ def _mismatch(planned: PlannedJob, report: dict[str, Any]) -> str | None:
         if now not in (given.get(name), accepted.get(name))
     ]:
         return f"with a different {' and '.join(other)}"
-    source = fingerprint.source
-    source.trust_untouched(record)
-    if problem := fingerprint.mismatch(record.fingerprint, record.fixes, record):
-        return problem
-    source.read(source.awaited(record))  # only now, as it may be all of the model
-    return fingerprint.mismatch(record.fingerprint, record.fixes, record)
+    return fingerprint.mismatch(record.fingerprint, record.fixes, record, checksums)
 
 
 def _options(planned: PlannedJob) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from orchestrator.base.progress import Progress, duration
@@ -14,7 +15,12 @@ from orchestrator.cluster.pool import WorkerPool, WorkersChange
 from orchestrator.export.output import Output
 from orchestrator.report import summary
 from orchestrator.run.calibration import Calibration
-from orchestrator.run.checks import Checks, OtherSource, ShardsDamaged
+from orchestrator.run.checks import (
+    ShardsDamaged,
+    accept_touched_source,
+    require_sound_shards,
+    require_untouched_source,
+)
 from orchestrator.run.choices import Choices
 from orchestrator.run.compute_type import compute_dtype
 from orchestrator.run.cuts import cut_into_segments
@@ -42,19 +48,9 @@ from workers.protocol import BlockResult, ModuleRecord, Task
 from workers.runtime.device import library_versions
 from workers.runtime.memory import peak_rss_bytes
 from workers.runtime.timeline import Timeline
+from workers.storage import durable
 
-_LINGER_S = 30
-_EXPLAINED = (
-    WorkerLost,
-    WorkersChange,
-    ClusterLost,
-    OutOfMemory,
-    SnapshotLost,
-    GuidanceLost,
-    SourceChanged,
-    ShardsDamaged,
-    OtherSource,
-)
+_EXPLAINED = (WorkerLost, WorkersChange, ClusterLost, OutOfMemory, SourceChanged, ShardsDamaged)
 
 
 def run_job(
@@ -65,19 +61,18 @@ def run_job(
     timeline: Timeline,
     started: float,
 ) -> dict[str, Any]:
-    def run() -> dict[str, Any]:
-        with timeline.phase("plan"):
-            prepared = prepare(planned, destination, progress)
-        return Run(prepared, pool, timeline, started).execute()
+    """Run a job until it is complete or paused, and return its report."""
 
-    try:
-        return run()
-    except OtherSource:
-        if not planned.job.overwrite or planned.fingerprint.source.was_touched:
-            raise
-    # Only now is the unfinished run known to be another job's, which its journal has noted.
-    pool.restart()
-    return run()
+    def checksums(paths: list[Path]) -> list[str]:
+        try:
+            return pool.checksums(paths)
+        except (WorkerLost, WorkerCrashed):  # there is no run yet that could restart
+            pool.restart()
+            return durable.checksums(paths)
+
+    with timeline.phase("plan"):
+        prepared = prepare(planned, destination, progress, checksums)
+    return Run(prepared, pool, timeline, started).execute()
 
 
 class Run:
@@ -96,20 +91,21 @@ class Run:
         self._progress = prepared.progress
         self._restarts = Restarts(self._job.max_restarts)
         self._sizing = Sizing(prepared, pool)
-        self._checks = Checks(prepared, pool)
+        self._source = prepared.fingerprint.source
         self._choices = Choices(prepared, pool)
         self._guiding = Guiding(prepared, pool, started)
-        self._calibration = Calibration(prepared, pool, self._checks, self._guiding, started)
+        self._calibration = Calibration(prepared, pool, self._guiding, started)
         self._resumed = set(self._journal.blocks)
         self._wanted = prepared.unfinished[: self._job.max_blocks]
         self._head: dict[int, BlockResult] = {}
         self._changes: list[str] = []  # of the workers, for which nothing had failed
         self._calibrated_by: list[dict[str, Any]] = []  # if some of them were given back
         pool.can_restart = True
+        pool.files.checksums = self._source.checksums
 
     def execute(self) -> dict[str, Any]:
         """Returns the report. A complete export has yet to be published."""
-        with self._progress.log_to(self._destination.log):
+        with self._progress.log_to(self._destination.log), self._source.hashing_in_background():
             while (report := self._attempt()) is None:
                 with self._timeline.phase("start"):
                     self._pool.restart()
@@ -119,6 +115,7 @@ class Run:
         """None if it failed in a way that new workers may get past."""
         try:
             with self._timeline.phase("start"):
+                accept_touched_source(self._prepared, self._pool)
                 self._start_workers()
                 check_copied_tensors(self._prepared, self._pool)
             if self._prepared.plan.pruning is not None:
@@ -130,12 +127,14 @@ class Run:
             if self._prepared.plan.recipe.guided and self._prepared.unfinished:
                 with self._timeline.phase("sweep"):
                     self._task = self._guiding.guided(self._task, self._sizing.batches())
-            with self._timeline.phase("calibrate"), self._suspecting_shards():
+            with self._timeline.phase("calibrate"):
                 self._calibrate()
             if self._pool.given_back:  # the others cannot form a ring without them
                 self._calibrated_by = self._worker_reports()
                 return None
-            return self._pause() if self._prepared.unfinished else self._export()
+            if self._prepared.unfinished:
+                return self._pause()
+            return self._export()
         except OutOfMemory as error:
             self._progress.notice(f"a worker ran out of memory, so {self._sizing.shrink(error)}")
         except SnapshotLost as error:
@@ -144,12 +143,15 @@ class Run:
         except GuidanceLost as error:
             self._count_restart(error)
             self._destination.drop_guidance()
-        except ShardsDamaged:
-            self._redo_dropped()
+        except ShardsDamaged as error:
+            self._progress.notice(str(error))
+            self._wanted = sorted({*self._wanted, *(self._resumed - self._journal.blocks.keys())})
+            self._resumed.intersection_update(self._journal.blocks)
         except SourceChanged as error:
-            self._checks.accept_touched(error)
+            if self._source.repo is not None:  # it has no checksums to tell a touch from a change
+                raise
+            self._journal.note(**self._source.record())
             self._count_restart(error)
-            self._redo_dropped()
         except WorkersChange as change:
             self._changes.append(str(change))
             self._progress.say(str(change))
@@ -162,26 +164,20 @@ class Run:
 
     @contextmanager
     def _suspecting_shards(self) -> Iterator[None]:
-        """A shard that is replayed before it has been checked may fail in any way."""
+        """An export may fail in any way on an earlier run's damaged shard, as `verify` does."""
         try:
             yield
         except _EXPLAINED:
             raise
         except Exception as error:
-            if self._calibration.replayed and not is_disk_full(error):
-                self._checks.blame_shards()
+            if not is_disk_full(error):
+                require_sound_shards(self._prepared, self._pool, sorted(self._resumed))
             raise
 
     def _count_restart(self, error: RunError, is_one_device: bool = False) -> None:
         self._restarts.allow(error, len(self._journal.blocks), is_one_device)
         causes = self._restarts.causes
         self._progress.notice(f"restart {len(causes)}: {causes[-1]}")
-
-    def _redo_dropped(self) -> None:
-        self._prepared.announce_dropped()
-        dropped = self._resumed - self._journal.blocks.keys()
-        self._resumed -= dropped
-        self._wanted = sorted({*self._wanted, *dropped})
 
     def _start_workers(self) -> None:
         pool = self._pool
@@ -199,7 +195,7 @@ class Run:
         self._reach_output = pool.open_output(
             self._destination.partial, inbox, self._destination.bucket
         )
-        self._checks.start()
+        require_untouched_source(self._prepared)
         nodes = len(set(pool.nodes))
         self._progress.say(f"workers: {pool.size} x {pool.device} on {nodes} node(s)")
 
@@ -234,24 +230,24 @@ class Run:
             self._progress.say(summary.describe_tuning(self._modules))
 
     def _export(self) -> dict[str, Any]:
-        with self._timeline.phase("check"):
-            self._checks.finish()
         self._prepared.take_folder()
-        with self._timeline.phase("export"):
-            upgrade_blocks(self._prepared, self._pool, self._resumed)
-        self._destination.begin_export(keep=self._journal.files)
         exporter = Exporter(self._prepared, self._pool, self._timeline, self._task)
-        self._head = exporter.round_head_and_mtp()
-        extra = exporter.assemble(self._journal.blocks | self._head)
-        exporter.verify(extra, self._reach_output)
+        with self._suspecting_shards():
+            with self._timeline.phase("export"):
+                upgrade_blocks(self._prepared, self._pool, self._resumed)
+            self._destination.begin_export(keep=self._journal.files)
+            self._head = exporter.round_head_and_mtp()
+            extra = exporter.assemble(self._journal.blocks | self._head)
+            exporter.verify(extra)
         extra |= exporter.evaluate(self._sizing.batch_tokens)
-        self._checks.poll()  # the last of the source has now been read
+        require_untouched_source(self._prepared)  # the last of the source has now been read
         report = self._report("complete") | extra
         exporter.write_report(report)
         return report
 
     def _pause(self) -> dict[str, Any]:
-        self._checks.linger(_LINGER_S)
+        self._source.linger()
+        require_untouched_source(self._prepared)
         done = len(self._wanted)
         left = len(self._prepared.unfinished)
         rounds = partial(self._prepared.schedule.rounds, nodes=self._pool.nodes)

@@ -1,9 +1,11 @@
-"""Knowing the source again: within a run by its files' stamps, and between runs by checksums."""
+"""Recognising the source's files: by size, mtime and ctime, and by checksum once those differ."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,12 @@ from pydantic import BaseModel
 from orchestrator.planning.model_info import ModelInfo
 from workers.errors import InputError, some
 from workers.storage.durable import Stamp, checksum, stamp_of
+from workers.storage.store import DISK
 
+Checksums = Callable[[list[Path]], list[str]]  # the SHA-256 of each file
 AT_ONCE_BYTES = 1 << 26  # so little is read by the driver before the run, and more beside it
+_THREADS = 4
+_LINGER_S = 30
 # What a loader reads beside the weights. A card or a log in the model's folder may change.
 _LOADED = (
     "config.json",
@@ -60,33 +66,44 @@ class SourceFiles:
         # The first release's digests cover only these.
         self._indexed = sorted(set(self._weights) - {t.file for t in model_info.unindexed.values()})
         self.stamps: dict[Path, Stamp] = {}
-        self.checksums: dict[Path, str] = {}
+        self.checksums: dict[tuple[Path, Stamp], str] = {}  # by file and version
+        self._hashers: list[threading.Thread] = []
         self.pin()
-        self.was_touched = False  # since the model's config and headers were read
         if late := [p for p, now in self.stamps.items() if before_reading.get(p, now) != now]:
             raise InputError(f"{some(map(str, late))} changed while the model was being read")
 
     def pin(self) -> None:
-        """Take the files as they are now."""
-        for path in self.touched():
-            self.checksums.pop(path, None)
+        """Take the files as they are now, and hash the small ones."""
         self.stamps = _stamps(self._paths())
-        weights = self.unread.keys() & set(self._weights)
+        weights = set(self._unread()).intersection(self._weights)
         is_small = sum(self.stamps[path].size for path in weights) < AT_ONCE_BYTES
-        self.read(self.unread.keys() if is_small else self.unread.keys() - weights)
+        for path in self._unread():
+            if is_small or path not in weights:
+                self.checksums[path, self.stamps[path]] = checksum(path)
 
-    def read(self, paths: Iterable[Path]) -> None:
-        self.checksums |= {path: checksum(path) for path in paths}
+    @contextmanager
+    def hashing_in_background(self) -> Iterator[None]:
+        """Take the missing checksums meanwhile, by which a later run recognises a copy."""
+        stop = threading.Event()
+        files = [(path, self.stamps[path]) for path in self._unread()]
+        for share in filter(None, (files[at::_THREADS] for at in range(_THREADS))):
+            hasher = threading.Thread(target=self._hash, args=(share, stop), daemon=True)
+            self._hashers.append(hasher)
+            hasher.start()
+        try:
+            yield
+        finally:
+            stop.set()
+
+    def linger(self) -> None:
+        """Wait a while for the checksums that are being taken in the background."""
+        for hasher in self._hashers:
+            hasher.join(_LINGER_S / _THREADS)
 
     def touched(self) -> list[Path]:
         """The files that are no longer as they were pinned. More of a Hub model's may arrive."""
         now = _stamps(self.stamps if self.repo else self._paths())
         return [path for path in self.stamps | now if now.get(path) != self.stamps.get(path)]
-
-    @property
-    def unread(self) -> dict[Path, Stamp]:
-        """Those that lack a checksum. A remote model needs none, as its version is pinned."""
-        return {p: s for p, s in self.stamps.items() if p not in self.checksums and not self.repo}
 
     @property
     def version(self) -> str:
@@ -107,35 +124,40 @@ class SourceFiles:
         if self.repo is not None:
             return {"contents": self.repo.pin}
         files = {
-            self._name(path): {"stamp": list(stamp), "sha256": self.checksums.get(path)}
+            self._name(path): {"stamp": list(stamp), "sha256": self._sha256(path)}
             for path, stamp in sorted(self.stamps.items())
         }
         return {"source_files": files}
 
-    def awaited(self, record: SourceRecord) -> list[Path]:
-        """The unread files that `record` has a checksum for; first those with another stamp."""
-        if (files := record.source_files) is None:
-            return list(self.unread) if self._is_digest(record) else []
-        known = {path: files[name] for path in self.unread if (name := self._name(path)) in files}
-        paths = [path for path in known if known[path].sha256]
-        return sorted(paths, key=lambda path: known[path].stamp == self.stamps[path])
+    def difference(
+        self, record: SourceRecord, quick: str | None, checksums: Checksums | None
+    ) -> str | None:
+        """Return how this source differs from a recorded one, or None if it is the same.
 
-    def trust_untouched(self, record: SourceRecord) -> None:
-        """Take from `record` the checksums of the files that still have its stamps."""
-        for name, known in (record.source_files or {}).items():
-            if known.sha256 and self.unread.get(self._folder / name) == known.stamp:
-                self.checksums[self._folder / name] = known.sha256
+        Args:
+            record: What a journal or a report has of its source.
+            quick: The `quick` digest in its fingerprint.
+            checksums: Hashes the files that were touched since. With None they are not compared.
+        """
+        before = record.source_files or {}
+        files = {p: before[name] for p in self.stamps if (name := self._name(p)) in before}
+        for path, known in files.items():
+            if known.sha256:
+                self.checksums.setdefault((path, known.stamp), known.sha256)
+        if (found := self._known_difference(record, quick)) or checksums is None:
+            return found
+        needs_all = not before and self._is_digest(record)
+        paths = [p for p in self._unread() if needs_all or (p in files and files[p].sha256)]
+        for path, sha256 in zip(paths, checksums(paths), strict=True):
+            self.checksums[path, self.stamps[path]] = sha256
+        return self._known_difference(record, quick)
 
-    def difference(self, record: SourceRecord, quick: str | None) -> str | None:
-        """How this differs from the recorded source, as far as it has been read."""
+    def _known_difference(self, record: SourceRecord, quick: str | None) -> str | None:
         if self.repo is None and record.source_files is not None:
             return self._changed_files(record.source_files)
         if self._is_digest(record):
-            if self.unread:
-                return None
-            if record.contents == self._digest(
-                [(p.name, self.checksums[p]) for p in self._indexed]
-            ):
+            files = [(path.name, self._sha256(path)) for path in self._indexed]
+            if self._unread() or record.contents == self._digest(files):
                 return None
             names = some(path.name for path in self._weights)
             return f"model (there is a change in config.json or in {names})"
@@ -156,9 +178,27 @@ class SourceFiles:
                 changes.append(f"{name} has changed")
             elif known.sha256 is None and known.stamp != stamp:
                 changes.append(f"{name} was touched before its checksum had been taken")
-            elif known.sha256 and self.checksums.get(path, known.sha256) != known.sha256:
+            elif known.sha256 and self._sha256(path) not in (None, known.sha256):
                 changes.append(f"{name} has changed")
         return f"model ({some(changes)})" if changes else None
+
+    def _sha256(self, path: Path) -> str | None:
+        return self.checksums.get((path, self.stamps[path])) if path in self.stamps else None
+
+    def _unread(self) -> list[Path]:
+        """Those that lack a checksum. A remote model needs none, as its version is pinned."""
+        return [] if self.repo else [path for path in self.stamps if not self._sha256(path)]
+
+    def _hash(self, files: list[tuple[Path, Stamp]], stop: threading.Event) -> None:
+        for path, stamp in files:
+            digest = hashlib.sha256()
+            with suppress(OSError):  # the worker that needs the file reports it
+                for piece in DISK.pieces(path):
+                    if stop.is_set():
+                        return
+                    digest.update(piece)
+                if stamp_of(path) == stamp:
+                    self.checksums[path, stamp] = digest.hexdigest()
 
     def _is_digest(self, record: SourceRecord) -> bool:
         return not self.repo and bool(record.contents) and " " not in record.contents

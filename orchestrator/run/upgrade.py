@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import cycle
 
 from orchestrator.cluster.pool import WorkerPool
+from orchestrator.run.checks import require_sound_shards
 from orchestrator.run.preparation import PreparedJob
 from workers.compress.grid import Grid
 from workers.passes.upgrade import UpgradePass
@@ -19,6 +20,7 @@ def upgrade_blocks(prepared: PreparedJob, pool: WorkerPool, resumed: set[int]) -
     forms = {index: _outdated(prepared, index) for index in sorted(resumed)}
     if not (outdated := [index for index, kinds in forms.items() if any(kinds)]):
         return
+    require_sound_shards(prepared, pool, outdated)  # the new checksums would hide any damage
     role = pool.assign(UpgradePass)(folder)
     tickets = {}
     for rank, index in zip(cycle(range(pool.size)), outdated):

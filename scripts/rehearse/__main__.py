@@ -128,6 +128,8 @@ def _standing_in(tally: Tally, no_fusion: bool) -> Iterator[None]:
         mock.patch("workers.compress.kernels.launch.run", lambda *_, **__: tally.launched()),
         # A kernel that computes nothing would fail its comparison with the torch code.
         mock.patch("workers.compress.kernels.obstacle", lambda _: None),
+        # The source is hundreds of gigabytes of zeros.
+        mock.patch("orchestrator.run.source_files.SourceFiles.hashing_in_background"),
         mock.patch("shutil.disk_usage", lambda _: roomy),
     ):
         try:

@@ -145,6 +145,3 @@ class HollowNode(InProcessPool):
 
     def serve(self, listing: Listing) -> None:
         self.worker.hollow_source(listing)
-
-    def start_hashing(self, *_: Any, **__: Any) -> None:
-        """The source is hundreds of gigabytes of zeros."""

@@ -3,11 +3,14 @@
 import errno
 import hashlib
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from workers.errors import SourceChanged
 
+READ_TOGETHER = 8  # files that one process hashes at the same time
 # How file systems without fsync answer. Others, such as EIO, mean that data was lost.
 _NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF)
 
@@ -42,6 +45,12 @@ def require_unchanged(path: Path, stamp: Stamp | None) -> None:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(paths: list[Path], checksum_of: Callable[[Path], str] = checksum) -> list[str]:
+    """Return the SHA-256 of each file. Several are read at the same time."""
+    with ThreadPoolExecutor(READ_TOGETHER) as threads:
+        return list(threads.map(checksum_of, paths))
 
 
 def publish(draft: Path, path: Path) -> None:

@@ -25,7 +25,6 @@ from workers.errors import RunError, WorkerLost
 from workers.runtime.call import Args, Call, Result
 from workers.storage.credentials import Keys, keys_to_lend
 from workers.storage.durable import Stamp, checksum, require_unchanged, stamp_of
-from workers.storage.hashing import OnChecksum
 from workers.storage.job_files import JobFiles
 from workers.storage.store import DISK
 
@@ -43,13 +42,9 @@ class FileServerAddress:
 class FileService:
     """The requests that a worker can make."""
 
-    def __init__(
-        self, on_heartbeat: Callable[[int, bool], None], files: JobFiles, on_checksum: OnChecksum
-    ) -> None:
+    def __init__(self, on_heartbeat: Callable[[int, bool], None], files: JobFiles) -> None:
         self._on_heartbeat = on_heartbeat
         self._files = files
-        self._on_checksum = on_checksum
-        self._checksums: dict[tuple[Path, Stamp], str] = {}
         self._hashing = threading.Lock()
         self.leaving: set[int] = set()
         self.reports: deque[object] = deque()  # until the driver's main thread takes them
@@ -65,12 +60,6 @@ class FileService:
     def leave(self, rank: int) -> None:
         """This worker has been told to end."""
         self.leaving.add(rank)
-
-    def hashed(self, path: Path, stamp: Stamp, sha256: str | None) -> None:
-        """A checksum that was taken beside the run."""
-        if sha256 is not None:
-            self._checksums[path, stamp] = sha256
-        self._on_checksum(path, stamp, sha256)
 
     def zeros(self, length: int) -> bytes:
         """To test the link."""
@@ -91,11 +80,11 @@ class FileService:
         """Every worker asks for the same files, so each is read once."""
         require_unchanged(self._files.readable(path), stamp)
         with self._hashing:
-            if (path, stamp) not in self._checksums:
+            if (path, stamp) not in self._files.checksums:
                 sha256 = checksum(path)
                 require_unchanged(path, stamp)
-                self.hashed(path, stamp, sha256)
-        return self._checksums[path, stamp]
+                self._files.checksums[path, stamp] = sha256
+        return self._files.checksums[path, stamp]
 
     def copy_checksum(self, copy: tuple[str, Path, Stamp]) -> str | None:
         """Of a file on a worker's node. The first to ask gets None, and calls `copy_hashed`."""
@@ -166,13 +155,12 @@ class FileServer:
         host: str,
         on_heartbeat: Callable[[int, bool], None] = lambda *_: None,
         files: JobFiles | None = None,
-        on_checksum: OnChecksum = lambda *_: None,
     ) -> None:
         family = socket.getaddrinfo(host, 0)[0][0]
         self._listener = socket.create_server((host, 0), family=family, backlog=1024)
         port = self._listener.getsockname()[1]
         self.address = FileServerAddress(host, port, secrets.token_bytes(32))
-        self.service = FileService(on_heartbeat, files or JobFiles(), on_checksum)
+        self.service = FileService(on_heartbeat, files or JobFiles())
         self._peers: set[socket.socket] = set()
         self._working: set[socket.socket] = set()
         threading.Thread(target=self._accept, name="file server", daemon=True).start()

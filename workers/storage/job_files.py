@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workers.errors import RunError
+from workers.storage.durable import Stamp
 from workers.storage.origin import Origin
 
 
@@ -14,6 +15,7 @@ class JobFiles:
     results: Path | None = None  # all that is in this folder may be read
     inbox: Path | None = None  # the one folder that may be written
     bucket_schemes: set[str] = field(default_factory=set)  # keys are lent only for these
+    checksums: dict[tuple[Path, Stamp], str] = field(default_factory=dict)  # of sources, so far
 
     def readable(self, path: Path) -> Path:
         is_result = _is_inside(path, self.results) or _is_inside(path, self.inbox)

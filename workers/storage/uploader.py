@@ -55,10 +55,6 @@ class ShardUploader:
         self.store.put(self._inbox / name, pieces)
         return name
 
-    def store_of(self, path: Path) -> Store:
-        """The one by which this worker reads a file that it can see."""
-        return DISK
-
     def _upload(self, client: FileClient, shard: Shard) -> None:
         path = self._inbox / shard.file
         try:
@@ -87,9 +83,6 @@ class BucketUploader(ShardUploader):
         unique = f"{name}.{unique_mark()}"
         self._bucket.put_unique(self._inbox / folder / unique, pieces)
         return unique
-
-    def store_of(self, path: Path) -> Store:
-        return self._bucket if self._bucket.holds(path) else DISK
 
 
 def is_named(file: str, name: str) -> bool:

@@ -17,7 +17,6 @@ from orchestrator.data.rows import Mix, select_rows
 from orchestrator.export import lease
 from orchestrator.export.bucket_output import BucketOutput
 from orchestrator.export.bucket_publishing import Publisher
-from orchestrator.run import source_files
 from scripts.readback import check_export, distance, logits
 from scripts.testbed.gateway import FAULTS
 from scripts.testbed.s3 import KEY, SECRET
@@ -90,14 +89,13 @@ def test_a_plan_reads_headers_alone_and_writes_nothing(s3, bucket, tiny):
 
 
 @pytest.mark.parametrize("guided", [False, True])
-def test_a_run_resumes_from_the_bucket_alone(bucket, run, tiny, monkeypatch, guided):
+def test_a_run_resumes_from_the_bucket_alone(bucket, run, tiny, guided):
     job = {"batch_tokens": 128, "guided": guided}
     expected = run(tiny(), **job)[1]
     model, out = bucket.upload(tiny(), "model"), f"{bucket.url}/w4"
     run(model, out, max_blocks=3, **job)
     with pytest.raises(InputError, match=f"{out} holds an unfinished run .*group_size"):
         run(model, out, group_size=64, **job)
-    monkeypatch.setattr(source_files, "AT_ONCE_BYTES", 0)  # shards are checked beside the run
     report = run(model, out, **job)[1]
     assert checksums(report) == checksums(expected)
     assert [report[f"{each}_blocks"] for each in ("resumed", "replayed", "swept")] == [3, 0, 0]
@@ -105,9 +103,7 @@ def test_a_run_resumes_from_the_bucket_alone(bucket, run, tiny, monkeypatch, gui
     assert not [name for name in bucket.names("w4") if name.startswith(".")]
 
 
-@pytest.mark.parametrize("at_once", [0, 1 << 30])
-def test_a_damaged_shard_is_done_again(bucket, run, tiny, monkeypatch, at_once):
-    monkeypatch.setattr(source_files, "AT_ONCE_BYTES", at_once)
+def test_a_damaged_shard_is_done_again(bucket, run, tiny):
     out = f"{bucket.url}/w4"
     run(tiny(), out, max_blocks=2)
     (name,) = (each for each in bucket.names("w4") if each.startswith("model-00002"))

@@ -3,16 +3,15 @@
 import json
 import os
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
 
 from orchestrator import InputError, RunError, ShardedModel, quantize
+from orchestrator.cluster import pool
 from orchestrator.run import source_files
-from orchestrator.run.checks import Checks
 from orchestrator.run.journal import Journal
-from workers.storage.hashing import Hasher
+from workers import worker
 
 RELEASED = Path(__file__).parents[2] / "released"
 OPTIONS = {"group_size": 32, "threads": 1, "quiet": True, "no_shuffle": True, "batch_tokens": 256}
@@ -47,17 +46,11 @@ def large(monkeypatch):
 
 
 @pytest.fixture
-def slow(large, monkeypatch):
-    """`slow()`: the next run gets no checksum until it has nothing else to do."""
-
-    def arm():
-        idle = threading.Event()
-        checksum, wait = Hasher._checksum, Checks._wait
-        monkeypatch.setattr(Hasher, "_checksum", lambda *a: idle.wait(60) and checksum(*a))
-        monkeypatch.setattr(Checks, "_wait", lambda *a: (idle.set(), wait(*a)))
-        return idle
-
-    return arm
+def hashed(large, monkeypatch):
+    """The names of the files that a worker in this process is asked to hash."""
+    names, checksum = [], worker.checksum
+    monkeypatch.setattr(worker, "checksum", lambda path: names.append(path.name) or checksum(path))
+    return names
 
 
 def rewrite(path, data):
@@ -111,45 +104,51 @@ def test_the_same_bytes_again_or_a_new_card_is_no_change(job, model, expected, l
     assert WEIGHTS in report["restarts"][0] and report["shards"] == expected
 
 
-def test_a_resumed_run_does_not_wait_for_its_checks_but_its_export_does(
-    job, model, expected, slow, tmp_path
+def test_a_changed_source_is_refused_before_any_block_is_made_from_it(
+    job, model, expected, large, tmp_path
 ):
     job(max_blocks=1)
     intact = alter(model / WEIGHTS)
-    slow()
-    with pytest.raises(RunError, match=f"{WEIGHTS} has changed"):
-        job()
-    assert len(list(tmp_path.glob("out.partial/*.safetensors"))) == 3
-    assert not (tmp_path / "out").exists()
     with pytest.raises(InputError, match=f"{WEIGHTS} has changed"):
         job()
+    assert len(list(tmp_path.glob("out.partial/*.safetensors"))) == 1
     rewrite(model / WEIGHTS, intact)
     report = job()
     assert report["resumed_blocks"] == 1 and report["shards"] == expected
-    assert "blocks [1, 2] are done again" in report["notices"][0]
 
 
-def test_blocks_of_a_run_that_died_before_its_checks_count_only_for_the_same_files(
-    job, model, expected, slow, monkeypatch
+def test_only_a_touched_source_is_hashed_again_and_only_once(
+    job, model, rows, expected, hashed, tmp_path
 ):
     job(max_blocks=1)
-    intact = alter(model / WEIGHTS)
-    idle = slow()
-    after_first_commit(monkeypatch, lambda: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        job()
-    idle.set()
-    rewrite(model / WEIGHTS, intact)
+    job(max_blocks=1)
+    assert hashed == []
+    copy = shutil.copytree(model, tmp_path / "other machine/model")
+    shutil.copytree(tmp_path / "out.partial", copy.with_name("out.partial"))
+    after_copy = [copy, copy.with_name("out"), rows[:2]]
+    with pytest.raises(RunError, match="past --max-kl"):
+        quantize(*after_copy, eval_data=rows[:2], max_kl=1e-12, **OPTIONS)
+    report = quantize(*after_copy, **OPTIONS)
+    assert hashed.count(WEIGHTS) == 1
+    assert report["resumed_blocks"] == 3 and report["shards"] == expected
+
+
+def test_blocks_that_the_second_release_had_yet_to_check_are_done_again(job, expected, tmp_path):
+    job(max_blocks=2)
+    with (tmp_path / "out.partial/.shardline/journal.jsonl").open("a") as journal:
+        unchecked = {"version": "0" * 64, "trusted": [0], "differs": None}
+        journal.write(json.dumps({"notes": {"unchecked": unchecked}}) + "\n")
+    report = job(max_blocks=1)
+    assert report["replayed_blocks"] == 1 and "blocks [1] are done again" in report["notices"][0]
     report = job()
-    assert report["resumed_blocks"] == 1 and report["shards"] == expected
+    assert report["resumed_blocks"] == 2 and report["shards"] == expected
 
 
 def test_overwrite_begins_again_once_the_source_turns_out_to_differ(
-    job, model, rows, slow, tmp_path
+    job, model, rows, large, tmp_path
 ):
     job(max_blocks=1)
     alter(model / WEIGHTS)
-    slow()
     report = job(overwrite=True)
     said = f"discarded an unfinished run with a different model ({WEIGHTS}"
     assert any(said in notice for notice in report["notices"])
@@ -157,16 +156,16 @@ def test_overwrite_begins_again_once_the_source_turns_out_to_differ(
 
 
 @pytest.mark.parametrize("damage", ["values", "header"])
-def test_a_damaged_shard_that_was_replayed_spoils_no_later_block(
-    job, expected, slow, tmp_path, damage
+@pytest.mark.parametrize("is_replayed", [True, False], ids=["replayed", "verified"])
+def test_a_damaged_shard_is_done_again_and_spoils_no_later_block(
+    job, expected, tmp_path, damage, is_replayed
 ):
     job(max_blocks=2)
-    shutil.rmtree(tmp_path / "out.partial/.shardline/activations")
+    if is_replayed:
+        shutil.rmtree(tmp_path / "out.partial/.shardline/activations")
     shard = tmp_path / "out.partial/model-00001.safetensors"
     alter(shard) if damage == "values" else rewrite(shard, bytes(shard.stat().st_size))
-    idle = slow()
     report = job()
-    idle.set()
     assert report["resumed_blocks"] == 1 and report["shards"] == expected
     assert "damaged shards: blocks [0] are done again" in report["notices"]
 
@@ -177,7 +176,7 @@ def test_a_released_run_is_checked_by_its_one_digest(large, tmp_path):
     options |= {"model": model, "data": RELEASED / options["data"], "out": tmp_path / "out"}
     shutil.copytree(RELEASED / "runs/pipeline.partial", tmp_path / "out.partial")
     intact = alter(model / WEIGHTS)
-    with pytest.raises(RunError, match=f"different model .*{WEIGHTS}"):
+    with pytest.raises(InputError, match=f"different model .*{WEIGHTS}"):
         quantize(**options)
     rewrite(model / WEIGHTS, intact)
     assert quantize(**options)["resumed_blocks"] == 2
@@ -187,8 +186,8 @@ def test_workers_take_the_checksums(cluster, job, model, large, monkeypatch):
     job(max_blocks=1, schedule="pipeline")
     alter(model / WEIGHTS)
     read_here = []
-    monkeypatch.setattr(Hasher, "_checksum", lambda _, path, __: read_here.append(path))
-    with pytest.raises(RunError, match=f"{WEIGHTS} has changed"):
+    monkeypatch.setattr(pool, "checksums", lambda paths: read_here.extend(paths) or [])
+    with pytest.raises(InputError, match=f"{WEIGHTS} has changed"):
         job(workers=2, schedule="pipeline")
     assert read_here == []
 

@@ -203,6 +203,17 @@ def test_an_unfinished_gpt_oss_run_keeps_its_codes_in_the_form_that_vllm_loads(t
     assert not [notice for notice in verify(out)["notices"] if "vLLM" in notice]
 
 
+def test_a_damaged_shard_is_not_rewritten_in_the_newer_form(tmp_path):
+    options = dict(JOBS["sequential-gpt-oss"]["options"])
+    options |= {name: RELEASED / options[name] for name in ("data", "model")}
+    shard = unfinished("sequential-gpt-oss", tmp_path / "out") / "model-00001.safetensors"
+    data = shard.read_bytes()
+    shard.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    report = quantize(out=tmp_path / "out", **options)
+    assert report["resumed_blocks"] == 1
+    assert "damaged shards: blocks [0] are done again" in report["notices"]
+
+
 @pytest.mark.parametrize("scheme", ["W6A8", "W4A8_ASYM"])
 def test_blocks_with_a_byte_for_each_weight_are_packed_even_if_the_export_fails_once(
     run, tiny, tmp_path, monkeypatch, scheme
