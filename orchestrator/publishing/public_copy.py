@@ -6,7 +6,6 @@ An earlier release may have made the export, so its files are chosen and checked
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
-from hashlib import sha256
 from typing import Any
 
 from orchestrator.base.secrets import clean_document, clean_settings
@@ -14,6 +13,7 @@ from orchestrator.export.ownership import PAGE, REPORT, read_report
 from orchestrator.planning.file_kinds import CARD, SETTINGS, is_kind
 from orchestrator.planning.side_files import SideFiles, require_no_secret, sort_side_files
 from orchestrator.planning.source import ModelSource
+from orchestrator.publishing.repository import RemoteFile
 from orchestrator.recipe import load_recipe
 from orchestrator.recipe.history import NOT_UNDERSTOOD, RECIPE, read_history
 from orchestrator.report.card import render_card
@@ -33,14 +33,11 @@ _PUBLIC_KEYS = """format status saved_by model versions trust_remote_code schedu
 
 @dataclass(frozen=True)
 class PublicCopy:
-    shards: dict[str, str]  # their SHA-256, by name
+    shards: list[str]
     copied: list[str]  # the other files that go as they are
     rewritten: dict[str, bytes]
+    files: dict[str, RemoteFile]  # all three kinds, as the Hub should have them afterwards
     notices: list[str]  # on what was left out or removed
-
-    @property
-    def names(self) -> set[str]:
-        return {*self.shards, *self.copied, *self.rewritten}
 
 
 def finished_export(export: ModelSource) -> dict[str, Any]:
@@ -55,8 +52,8 @@ def finished_export(export: ModelSource) -> dict[str, Any]:
 def public_copy(export: ModelSource, repo: str, include: Collection[str] = ()) -> PublicCopy:
     """Decide what is pushed to `repo`. `include` has globs for further files of the folder."""
     report = finished_export(export)
-    shards = {entry["file"]: entry["sha256"] for entry in report["shards"]}
-    recorded = {entry["file"]: entry for entry in report.get("files", ())}
+    shards = {e["file"]: RemoteFile(e["nbytes"], e["sha256"]) for e in report["shards"]}
+    recorded = {entry["file"]: entry.get("sha256") for entry in report.get("files", ())}
     side = _side_files(export, report, include)
     refuse_local_parts(side)
     store = export.store()
@@ -71,16 +68,13 @@ def public_copy(export: ModelSource, repo: str, include: Collection[str] = ()) -
     if recipes:
         recipe = recipes[-1] | ({"earlier": recipes[:-1]} if recipes[:-1] else {})
         rewritten[RECIPE] = load_recipe(recipe, {}).to_yaml().encode()
-    if "card" in report and CARD in rewritten:
-        is_edited = store.checksum(export.folder / CARD) != recorded[CARD]["sha256"]
-        if not is_edited:
-            rewritten[CARD] = clean_document(render_card(public, repo).encode())
+    has_card = "card" in report and CARD in rewritten
+    if has_card and store.checksum(export.folder / CARD) == recorded[CARD]:  # it is unedited
+        rewritten[CARD] = clean_document(render_card(public, repo).encode())
     copied = sorted(side.copied.keys() - rewritten.keys())
     # A later push knows by these checksums whether a file has been edited on the Hub.
-    sums = {name: (len(text), sha256(text).hexdigest()) for name, text in rewritten.items()}
-    for name in copied:
-        known = recorded.get(name, {}).get("sha256")
-        sums[name] = (side.copied[name], known or store.checksum(export.folder / name))
+    sums = {name: RemoteFile.of(text) for name, text in rewritten.items()}
+    sums |= {n: RemoteFile(side.copied[n], store.checksum(export.folder / n)) for n in copied}
     public["files"] = [{"file": n, "bytes": b, "sha256": s} for n, (b, s) in sorted(sums.items())]
     public["included"] = side.included
     public = json.loads(clean_document(json.dumps(public).encode()))
@@ -89,7 +83,8 @@ def public_copy(export: ModelSource, repo: str, include: Collection[str] = ()) -
         rewritten[PAGE] = render_page(public).encode()
     for name in rewritten.keys() & {INDEX, RECIPE, REPORT, PAGE}:
         require_no_secret(export, name, rewritten[name])
-    return PublicCopy(shards, copied, rewritten, notices)
+    files = shards | sums | {name: RemoteFile.of(text) for name, text in rewritten.items()}
+    return PublicCopy(list(shards), copied, rewritten, files, notices)
 
 
 def refuse_local_parts(side: SideFiles) -> None:

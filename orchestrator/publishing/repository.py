@@ -1,7 +1,7 @@
 """A model's repository on the Hugging Face Hub, as a place to write."""
 
-import hashlib
 from collections.abc import Callable, Iterable
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 from urllib.parse import quote
@@ -26,14 +26,15 @@ Answer = TypeVar("Answer")
 
 class RemoteFile(NamedTuple):
     size: int
-    sha256: str | None  # only of a large file
-    blob_id: str  # git's hash
+    sha256: str | None  # the Hub lists it only for a large file
 
-    def holds(self, content: bytes) -> bool:
-        if self.sha256 is not None:
-            return self.sha256 == hashlib.sha256(content).hexdigest()
-        git_hash = hashlib.sha1 if len(self.blob_id) == 40 else hashlib.sha256
-        return self.blob_id == git_hash(b"blob %d\0" % len(content) + content).hexdigest()
+    @staticmethod
+    def of(content: bytes) -> "RemoteFile":
+        return RemoteFile(len(content), sha256(content).hexdigest())
+
+    def may_be(self, other: "RemoteFile") -> bool:
+        """Whether it equals `other` as far as the Hub's listing shows."""
+        return self.size == other.size and self.sha256 in (None, other.sha256)
 
 
 class Repository:
@@ -47,7 +48,7 @@ class Repository:
             url = self._ask(lambda: api.create_repo(name, private=True, exist_ok=True))
             self.name = name if "/" in name else url.repo_id
             # The Hub answers a reader as if it had made the repository. This needs a writer.
-            self.send([CommitOperationAdd("README.md", b"")])
+            self.upload({"README.md": b""})
         except RunError as error:
             raise InputError(f"{error}. The token must be allowed to write there") from None
         self.url = f"{api.endpoint}/{self.name}"
@@ -59,10 +60,7 @@ class Repository:
             except errors.RevisionNotFoundError:  # it has no commit yet
                 return {}
             found = (each for each in tree if isinstance(each, RepoFile))
-            return {
-                f.path: RemoteFile(f.size, f.lfs.sha256 if f.lfs else None, f.blob_id)
-                for f in found
-            }
+            return {f.path: RemoteFile(f.size, f.lfs.sha256 if f.lfs else None) for f in found}
 
         return self._ask(ask)
 
@@ -79,14 +77,15 @@ class Repository:
 
         return self._ask(ask)
 
+    def checksum(self, name: str, file: RemoteFile) -> str:
+        """Return a file's SHA-256. The Hub lists that of large files, and a small one is read."""
+        return file.sha256 or sha256(self.read(name)).hexdigest()
+
     def upload(self, files: dict[str, Path | bytes]) -> list[CommitOperationAdd]:
         """Send the large ones' bytes, unless the Hub has them. Nothing shows before a commit."""
         additions = [CommitOperationAdd(name, content) for name, content in files.items()]
-        self.send(additions)
-        return additions
-
-    def send(self, additions: list[CommitOperationAdd]) -> None:
         self._ask(lambda: self._api.preupload_lfs_files(self.name, additions))
+        return additions
 
     def commit(
         self, message: str, additions: list[CommitOperationAdd], deleted: Iterable[str] = ()
