@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import yaml
+
 from workers.errors import InputError, size
 
 MAX_LINE = 64 << 20  # characters, in a line or in a row of any format
@@ -84,3 +86,30 @@ def excess_of(value: Any, depth: int = MAX_DEPTH, values: int = MAX_VALUES) -> s
         if not (level := below):
             return None
     return f"is nested more than {depth} levels deep"
+
+
+def yaml_excess(text: str, loader: Any, depth: int, values: int) -> str | None:
+    """Say which limit a YAML text passes, or return None if it is safe to load with `loader`.
+
+    The parser's events are counted, as building the values recurses and aliases multiply them.
+    """
+    count = 0
+    opened: list[tuple[str | None, int]] = []  # each collection's anchor, and the count before it
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(text, loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in opened):
+                return "may have no alias that stands inside what it stands for"
+            count += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.NodeEvent):
+            count += 1
+        if len(opened) > depth:
+            return f"may be nested {depth} levels deep"
+        if count > values:
+            return f"may have {values:,} values, aliases included"
+    return None

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from orchestrator.base.redaction import HIDDEN, harmless
+from orchestrator.data.limits import yaml_excess
 from orchestrator.planning import file_kinds as kinds
 from orchestrator.planning.file_kinds import is_kind
 from workers.errors import InputError
@@ -195,32 +196,13 @@ def card_metadata(card: bytes, place: str) -> dict[str, Any] | None:
 
 
 def _parse(text: str, place: str) -> dict[str, Any] | None:
-    """With every scalar as text, so that Norwegian's code `no` does not become False."""
+    """Read every scalar as text, so that Norwegian's code `no` does not become False."""
     try:
-        if not _is_excessive(text):
+        if not (excess := yaml_excess(text, yaml.CBaseLoader, MAX_CARD_DEPTH, MAX_CARD_VALUES)):
             value = yaml.load(text, yaml.CBaseLoader)
             return value if isinstance(value, dict) else {}
     except yaml.YAMLError as error:
         if "nesting depth" not in str(error):  # libyaml reads ahead, and may meet its limit first
             return None
-    raise InputError(
-        f"the metadata of {place} is too large: it may be nested {MAX_CARD_DEPTH} levels deep and "
-        f"have {MAX_CARD_VALUES:,} values, aliases included"
-    )
-
-
-def _is_excessive(text: str) -> bool:
-    """Count on the parser's events, as building the values recurses and aliases multiply them."""
-    count = 0
-    opened: list[tuple[str | None, int]] = []  # each collection's anchor, and the count before it
-    sizes: dict[str | None, int] = {}
-    for event in yaml.parse(text, yaml.CBaseLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = count - before
-        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MAX_CARD_DEPTH or count > MAX_CARD_VALUES:
-            return True
-    return False
+        excess = f"may be nested {MAX_CARD_DEPTH} levels deep"
+    raise InputError(f"the metadata of {place} is too large: it {excess}")

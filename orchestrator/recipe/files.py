@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.data.limits import excess_of
+from orchestrator.data.limits import excess_of, yaml_excess
 from orchestrator.data.text import read_text
 from workers.errors import InputError
 
@@ -23,12 +23,15 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
 def parse_recipe_text(text: str, name: str) -> dict[str, Any]:
     if len(text) > MAX_BYTES:
         raise InputError(f"{name} is too large for a recipe; the limit is 1 MiB")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as copied from a web page
     try:
-        written = yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), _Loader)  # from a web page
+        if excess := yaml_excess(text, _Loader, MAX_DEPTH, MAX_VALUES):
+            raise yaml.MarkedYAMLError(problem=f"a recipe {excess}")
+        written = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{name}{line}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(written, dict):
         raise InputError(f"{name} must hold settings such as `scheme: W4A16`")
@@ -54,47 +57,15 @@ def with_plain_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = self._values = 0
-        self._sizes: dict[int, tuple[int, int]] = {}  # by node: its values, and its height
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-        before = self._values
-        self._depth += 1
-        self._check(self._depth, event)
-        node: Any = super().compose_node(parent, index)
-        self._depth -= 1
-        if isinstance(event, yaml.AliasEvent):
-            if id(node) not in self._sizes:
-                raise _problem("an alias stands inside what it stands for", event)
-            self._values += self._sizes[id(node)][0]
-        else:
-            self._values += 1
-            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
-            if isinstance(node, yaml.MappingNode):
-                inner = [each for pair in inner for each in pair]
-                _refuse_repeats(node)
-            height = 1 + max((self._sizes[id(each)][1] for each in inner), default=0)
-            self._sizes[id(node)] = (self._values - before, height)
-        self._check(self._depth + self._sizes[id(node)][1], event)
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        """Refuse a repeated key, which would otherwise drop a setting in silence."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise _problem(f"{key.value} is set twice", key)
+            seen.add(key.value)
         return node
-
-    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
-        """The scanner reads ahead of the composer, and slows down with each open bracket."""
-        if self.flow_level > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=self.get_mark())
-        super().fetch_flow_collection_start(TokenClass)
-
-    def _check(self, depth: int, event: Any) -> None:
-        if depth > MAX_DEPTH:
-            raise _problem(_TOO_DEEP, event)
-        if self._values > MAX_VALUES:
-            raise _problem(f"a recipe may have {MAX_VALUES:,} values, aliases included", event)
-
-    def construct_tuple(self, node: Any) -> list[Any]:
-        return self.construct_sequence(node, deep=True)
 
     def construct_yaml_int(self, node: Any) -> Any:
         """YAML 1.1 reads 2:4 as the base-60 number 124, and 064 as the octal 52."""
@@ -103,14 +74,10 @@ class _Loader(yaml.SafeLoader):
         return int(node.value) if node.value.isdigit() else super().construct_yaml_int(node)
 
 
-_TOO_DEEP = f"a recipe may be nested {MAX_DEPTH} levels deep"
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 # llm-compressor has written these tags, which here are only data.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple",
-    _Loader.construct_tuple,
-)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
 _PEER_CLASSES = re.compile(r"(compressed_tensors|llmcompressor)\..+|torch\.(device|Size|\w+\d\w*)")
 
 
@@ -131,16 +98,6 @@ def _as_data(loader: _Loader, name: str, node: yaml.Node) -> Any:
 
 for _tag in ("object/apply", "object/new", "object", "name"):
     _Loader.add_multi_constructor(f"tag:yaml.org,2002:python/{_tag}:", _as_data)
-
-
-def _refuse_repeats(node: yaml.MappingNode) -> None:
-    """A repeated key would otherwise drop a setting in silence."""
-    seen = set()
-    for key, _ in node.value:
-        if isinstance(key, yaml.ScalarNode):
-            if key.value in seen:
-                raise _problem(f"{key.value} is set twice", key)
-            seen.add(key.value)
 
 
 def _problem(text: str, at: Any) -> yaml.MarkedYAMLError:
