@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-from workers.errors import InputError
-
 GIB = 1 << 30
 
 
@@ -49,9 +47,3 @@ def gpu_like(device: str) -> str:
     """The known GPU that a device's name means. An unknown one is taken for an A100."""
     name = max((name for name in GPUS if name in device.lower()), key=len, default="a100")
     return "a100-40" if name == "a100" and "40" in device else name
-
-
-def known_gpu(name: str) -> Gpu:
-    if name not in GPUS:
-        raise InputError(f"no GPU is called {name!r}; the plan knows {', '.join(GPUS)}")
-    return GPUS[name]

@@ -1,27 +1,26 @@
 """A run's log file of timestamped lines, written so that it survives a killed process."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 
-def stamped(message: str) -> str:
-    now = datetime.now().astimezone().isoformat(timespec="seconds")
-    return "".join(f"{now} {line}\n" for line in message.split("\n"))
-
-
 class LogFile:
     """Unbuffered, so a killed process loses nothing. Held open, so its folder may be renamed."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self) -> None:
+        self.path: Path | None = None  # lines are kept until there is one
         self._descriptor: int | None = None
         self._unwritten = b""
 
-    def append(self, text: str) -> str | None:
-        """Returns the cause if the write fails. The text is then retried with the next one."""
-        self._unwritten += text.encode(errors="backslashreplace")
+    def append(self, lines: Iterable[str]) -> str | None:
+        """Returns the cause if the write fails. The lines are then retried with the next ones."""
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        self._unwritten += "".join(f"{now} {s}\n" for s in lines).encode(errors="backslashreplace")
+        if self.path is None:
+            return None
         try:
             if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
                 self.close()  # someone has cleared the folder

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bars
 
-from orchestrator.base.logfile import LogFile, stamped
+from orchestrator.base.logfile import LogFile
 from orchestrator.base.redaction import harmless, redact
 from workers.errors import InputError, RunError
 
@@ -43,8 +43,7 @@ class Progress:
         )
         self._quiet = quiet
         self.notices: list[str] = []
-        self._unlogged: list[str] = []
-        self._log: LogFile | None = None
+        self._log = LogFile()
         self._log_failed = False
         self._lock = threading.RLock()
 
@@ -72,9 +71,8 @@ class Progress:
     @contextmanager
     def log_to(self, path: Path) -> Iterator[None]:
         """Log past and future messages to `path`, and any error that ends the context."""
-        with self._lock:
-            self._log = log = LogFile(Path(path))
-            self._flush()
+        self._log.path = Path(path)
+        self._record()
         try:
             yield
         except BaseException as error:
@@ -82,22 +80,15 @@ class Progress:
             raise
         finally:
             with self._lock:
-                self._log = None
-                log.close()
+                self._log.path = None
+                self._log.close()
 
-    def _record(self, message: str) -> None:
+    def _record(self, message: str | None = None) -> None:
+        lines = [] if message is None else harmless(message, keep="\n\t").split("\n")
         with self._lock:
-            self._unlogged.append(stamped(harmless(message, keep="\n\t")))
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._log is None:
-            return
-        text = "".join(self._unlogged)
-        self._unlogged.clear()
-        if (cause := self._log.append(text)) and not self._log_failed:
-            self._log_failed = True
-            self._print(f"warning: cannot write the log {self._log.path}: {cause}")
+            if (cause := self._log.append(lines)) and not self._log_failed:
+                self._log_failed = True
+                self._print(f"warning: cannot write the log {self._log.path}: {cause}")
 
     @contextmanager
     def blocks(

@@ -78,7 +78,7 @@ def _on_or_off(value: Any) -> str:
 
 def _gpu_name(value: Any) -> str:
     if (name := str(value).strip().lower()) not in GPUS:
-        raise ValueError(f"no GPU is called {value!r}; there are {', '.join(GPUS)}")
+        raise ValueError(f"no GPU is called {value!r}; Shardline knows {', '.join(GPUS)}")
     return name
 
 
@@ -256,10 +256,7 @@ class PlanRequest(JobOptions):
     """A job to be planned, on the present cluster or on one that is described."""
 
     out: Annotated[Place | None, Flag("Check that the export fits there.", "DIR")] = None
-    gpu: Annotated[
-        Annotated[str, BeforeValidator(lambda name: str(name).lower())] | None,
-        Flag("Describe a cluster of these, such as h100.", "GPU"),
-    ] = None
+    gpu: Annotated[GpuName | None, Flag("Describe a cluster of these, such as h100.", "GPU")] = None
     nodes: Annotated[Nodes | None, Flag("Of that cluster. By default 8 workers each.", "N")] = None
     link: Annotated[Size | None, Flag("Per second between nodes.", "SIZE")] = None
     disk: Annotated[Size | None, Flag("Per second, of a node's disk.", "SIZE")] = None

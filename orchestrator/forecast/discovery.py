@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from orchestrator.base.gpus import GIB, GPUS, gpu_like, known_gpu
+from orchestrator.base.gpus import GIB, GPUS, gpu_like
 from orchestrator.base.settings import PlanRequest
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.forecast.hardware import Hardware, WorkerHardware
@@ -78,7 +78,7 @@ def _budget(job: PlanRequest, gpu: int | None, share: int) -> Budget:
 
 
 def _described(job: PlanRequest) -> Hardware:
-    gpu = None if job.gpu is None else max(known_gpu(job.gpu).memory, job.device_memory or 0)
+    gpu = None if job.gpu is None else max(GPUS[job.gpu].memory, job.device_memory or 0)
     workers = job.workers or (job.nodes or 1) * (_GPUS_PER_NODE if gpu else 1)
     nodes = job.nodes or -(-workers // _GPUS_PER_NODE)
     if nodes > workers:

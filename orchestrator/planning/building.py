@@ -25,7 +25,7 @@ from orchestrator.planning.schemes import QuantSpec, quant_spec, serving_notices
 from orchestrator.planning.serving import bias_notices, require_servable
 from orchestrator.planning.steps import plan_steps
 from orchestrator.planning.targets import MatchedLayers
-from orchestrator.planning.vllm_faults import vllm_faults, vllm_problem
+from orchestrator.planning.vllm_faults import unserved_gpus, vllm_problem
 from orchestrator.planning.vllm_layers import head_pattern, with_dense_layers
 from orchestrator.recipe import Recipe
 from workers.compress.packing import grid_of
@@ -126,9 +126,7 @@ def make_plan(
             raise InputError(f"--serve-on {serve_on}: vLLM {MISREAD}: {problem}")
         problem = f"vLLM {MISREAD}: {problem}"
     plan = replace(
-        plan,
-        transformers_problem=planned_refusal(plan),
-        unserved_on=frozenset(gpu for fault in vllm_faults(export) for gpu in fault.gpus),
+        plan, transformers_problem=planned_refusal(plan), unserved_on=unserved_gpus(export)
     )
     notices += _notices(plan, matched) + probe_notices(plan)
     notices += [problem] if problem else []

@@ -14,11 +14,24 @@ _CHANNELS_PER_TOKEN = 8
 _TOKENS_PER_EXPERT = 8
 
 
-def refuse_too_little(plan: Plan, samples: Samples, asked: int, seq_len: int) -> None:
-    """Refuse data with far too few tokens for a step, unless `asked` rows of `seq_len` are so few.
+def check_calibration_data(plan: Plan, samples: Samples, asked: int, seq_len: int) -> None:
+    """Refuse data that a step cannot use, or that has far too few tokens for it.
 
-    The floors are far below what gives a good result. They catch a wrong file, split or column.
+    The floors are far below what gives a good result. They catch a wrong file, split or column, so
+    they do not apply if the user has `asked` for so few rows of `seq_len` tokens.
     """
+    # A mask cannot be laid over an input whose rows are not the micro-batch's tokens.
+    if samples.masks is not None and plan.recipe.calibrator:
+        watched = [mapping.watched for block in plan.blocks for mapping in block.mappings]
+        if others := plan.inputs_not_by_token(watched):
+            raise InputError(
+                f"--assistant-only cannot tell which tokens reach {some(others)}, as their input "
+                "has no row for each token; leave the flag out, or keep them dense with --ignore"
+            )
+    if plan.recipe.tune and len(samples.inputs) < 2:
+        raise InputError(
+            "--tune is judged on rows that it did not train on, so it needs two or more"
+        )
     rows, tokens, counted = samples.distinct()
     for step, least, takes_all in _floors(plan):
         needed = max(least, (plan.model_info.hidden_size or 0) // _CHANNELS_PER_TOKEN)
@@ -49,20 +62,3 @@ def _floors(plan: Plan) -> Iterator[tuple[str, int, bool]]:
         yield "choosing bits", _LEAST_FOR_A_CHOICE, False
     if step := recipe.model_copy(update={"kv_cache": None}).calibrator:
         yield step, _LEAST_TOKENS, False
-
-
-def refuse_unmasked(plan: Plan, samples: Samples) -> None:
-    """A mask cannot be laid over an input whose rows are not the micro-batch's tokens."""
-    if samples.masks is None or not plan.recipe.calibrator:
-        return
-    by_token = plan.model_info.traits.by_token
-    names = [projection.name for block in plan.blocks for projection in block.projections]
-    names += [mapping.watched for block in plan.blocks for mapping in block.mappings]
-    # An expert that is a module of its own gets the tokens routed to it, which may be all.
-    if others := [
-        name for name in dict.fromkeys(names) if name not in by_token or ".experts." in name
-    ]:
-        raise InputError(
-            f"--assistant-only cannot tell which tokens reach {some(others)}, as their input has "
-            "no row for each token; leave the flag out, or keep them dense with --ignore"
-        )

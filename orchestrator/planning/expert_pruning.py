@@ -5,24 +5,22 @@ No family is named: the model is built with fewer experts, and what changes its 
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any
 
 import torch
 
+from orchestrator.data.masks import common_prefix_length
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.routed import top_k_of
 from workers.errors import InputError, some
 from workers.model.experts import ExpertsSpec, find_experts
-from workers.model.mtp import mtp_layers, split_layer
+from workers.model.mtp import DECLARES_MTP, mtp_keys, mtp_layers, split_layer
 from workers.model.skeleton import build_skeleton
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.kept_experts import OF_ONE_EXPERT, ExpertKeys, KeptExperts
 
 _COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _GROUPS = ("n_group", "num_expert_group")
-_MTP_SETTINGS = """num_nextn_predict_layers num_mtp_layers mtp_num_hidden_layers num_mtp_modules
-    use_mtp""".split()  # noqa: SIM905
 Path = tuple[str, ...]
 
 
@@ -83,11 +81,13 @@ def plan_pruning(source: ModelInfo, share: float) -> ExpertPruning:
     }
     if not settings:
         raise InputError(f"prune_experts cannot find the count of {count} experts in config.json")
-    left_out = _mtp_with_experts(source)
+    # transformers builds no draft layer, and vLLM gives it the blocks' count of experts.
+    drafts = mtp_keys(source.unused_tensors)
+    left_out = frozenset(drafts if any("expert" in key or "moe." in key for key in drafts) else ())
     notices = []
     if left_out:
         entries = _entries(source.checkpoint.config)
-        settings |= {path: type(on)() for path, on in entries if path[-1] in _MTP_SETTINGS and on}
+        settings |= {at: type(on)() for at, on in entries if on and DECLARES_MTP.fullmatch(at[-1])}
         notices.append(
             "multi-token prediction is left out of the export, as its experts cannot be scored: "
             + some(mtp_layers(left_out) or sorted(left_out), 2)
@@ -140,14 +140,6 @@ def _entries(config: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, An
             yield from _entries(value, (*path, name))
 
 
-def _mtp_with_experts(source: ModelInfo) -> frozenset[str]:
-    """transformers builds no such layer, and vLLM gives it the blocks' count of experts."""
-    unbuilt = source.unbuilt
-    layers = mtp_layers(unbuilt)
-    keys = {key for key in unbuilt if split_layer(key)[0] in layers or "mtp" in key}
-    return frozenset(keys if any("expert" in key or "moe." in key for key in keys) else ())
-
-
 def _keys(
     source: ModelInfo, specs: list[ExpertsSpec], draft: KeptExperts, kept: int
 ) -> dict[str, ExpertKeys]:
@@ -165,7 +157,7 @@ def _keys(
         origin = source.layout.origins.get(name)
         if origin is None or shapes.get(name) == shape:
             continue
-        layer = max(layers, key=lambda each: _kinship(each, name))
+        layer = max(layers, key=lambda each: common_prefix_length(each.split("."), name.split(".")))
         if split_layer(layer)[0] != split_layer(name)[0] or name not in shapes:
             raise _not_by_expert(name)
         for key in origin.keys:
@@ -177,12 +169,6 @@ def _keys(
                 stored = raw.tensors[key].shape
                 axes[layer][key] = _axis(name, shape, shapes[name], stored, draft.count - kept)
     return {layer: ExpertKeys(frozenset(parents[layer]), axes[layer]) for layer in layers}
-
-
-def _kinship(first: str, second: str) -> int:
-    """How many parents two names share."""
-    pairs = zip(first.split("."), second.split("."), strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _axis(

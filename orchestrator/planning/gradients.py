@@ -8,9 +8,7 @@ def refuse_without_gradients(plan: Plan) -> None:
     recipe = plan.recipe
     model_info = plan.model_info
     name = type(model_info.model).__name__
-    for flag in [
-        flag for flag, used in (("--guided", recipe.guided), ("--tune", recipe.tune)) if used
-    ]:
+    if flag := "--guided" if recipe.guided else recipe.tune and "--tune":
         if not any(target.solver.is_gptq for target in plan.targets):
             raise InputError(f"{flag} improves on GPTQ, and the recipe gives it none of this model")
         if obstacle := model_info.backward_obstacle:
@@ -20,13 +18,6 @@ def refuse_without_gradients(plan: Plan) -> None:
             )
     if recipe.guided and not model_info.model.can_generate():
         raise InputError(f"--guided starts from a language-model head, and {name} has none")
-
-
-def refuse_nothing_held_out(plan: Plan, rows: int) -> None:
-    if plan.recipe.tune and rows < 2:
-        raise InputError(
-            "--tune is judged on rows that it did not train on, so it needs two or more"
-        )
 
 
 def probe_notices(plan: Plan) -> list[str]:

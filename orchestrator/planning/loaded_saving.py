@@ -23,7 +23,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from orchestrator.planning.loaded_check import settings_of
 from orchestrator.planning.model_info import ModelInfo
 from workers.errors import InputError, first_line, is_disk_full, size, some
-from workers.model.mtp import mtp_keys
+from workers.model.mtp import DECLARES_MTP, mtp_keys
 from workers.model.pretrained import entries_in_layout, save_generation_config, whole_value
 from workers.offload.placeholder import is_valueless
 from workers.offload.saving import Entry, band_rows, write_checkpoint
@@ -32,7 +32,6 @@ from workers.storage.decode import DecodedTensor
 from workers.storage.headers import INDEX, StoredTensor, read_folder, read_header, read_json
 
 _SHARD_BYTES = 5 * 10**9  # a shard that transformers writes passes through host memory
-_DECLARES_MTP = re.compile(r"num_nextn_predict_layers|mtp_num\w*_layers|num_mtp_\w+|use_mtp")
 _OF_BLOCKS = re.compile(r".*(hidden_layers|hidden_size|intermediate_size|experts|heads|head_dim)")
 
 
@@ -59,7 +58,7 @@ def save_loaded(model: Any, origin: ModelInfo | None, folder: Path) -> list[str]
     except Exception as error:  # transformers and safetensors raise what they like
         advice = "; give scratch_dir= a larger disk" if is_disk_full(error) else ""
         raise InputError(f"cannot save the loaded model: {first_line(error)}{advice}") from error
-    lost = origin.unbuilt - {each.name for each in extras} if origin else set()
+    lost = origin.unused_tensors - {each.name for each in extras} if origin else set()
     notices = []
     if origin and (others := sorted(lost - mtp_keys(lost))):
         notices.append(
@@ -82,7 +81,7 @@ def _extra_entries(model: Any, origin: ModelInfo) -> list[Entry]:
     now, then = (settings_of(each.config.get_text_config()) for each in (model, origin.model))
     if any(now.get(key) != then[key] for key in then if _OF_BLOCKS.fullmatch(key)):
         return []
-    keys = origin.unbuilt
+    keys = origin.unused_tensors
     if not _is_same_class(model, origin):
         keys = mtp_keys(keys) if model.can_generate() else set()
     tensors = {key: origin.checkpoint.tensors[key] for key in sorted(keys)}
@@ -194,7 +193,7 @@ def _undeclare_mtp(folder: Path) -> bool:
 
     def undeclared(settings: dict[str, Any]) -> dict[str, Any]:
         return {
-            key: type(value)() if _DECLARES_MTP.fullmatch(key) and isinstance(value, int) else value
+            key: type(value)() if DECLARES_MTP.fullmatch(key) and isinstance(value, int) else value
             for key, value in settings.items()
         }
 

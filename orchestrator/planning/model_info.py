@@ -119,7 +119,7 @@ class ModelInfo:
         return seen
 
     @property
-    def unbuilt(self) -> set[str]:
+    def unused_tensors(self) -> set[str]:
         """The checkpoint's tensors that the model has no place for."""
         return unused_tensors(self.layout)
 

@@ -22,8 +22,8 @@ def with_mtp(plan: Plan) -> Plan:
     if not plan.recipe.mtp:
         return plan
     tensors = plan.model_info.checkpoint.tensors
-    unbuilt = plan.model_info.unbuilt
-    layers = mtp_layers(unbuilt)
+    unused = plan.model_info.unused_tensors
+    layers = mtp_layers(unused)
     found: list[tuple[FusedMatrix, QuantizationScheme]] = []
     misfits = []
     for targets in _last_of_each_kind(plan) if layers else ():
@@ -40,7 +40,7 @@ def with_mtp(plan: Plan) -> Plan:
             else:
                 misfits.append(present[0])
     plan = replace(plan, mtp=tuple(matrix for matrix, _ in found))
-    notices = _notices(plan, layers, unbuilt)
+    notices = _notices(plan, layers, unused)
     if misfits:
         notices.append(f"these are not shaped as the last block's, and stay dense: {some(misfits)}")
     return replace(plan, schemes=_config_groups(plan, found), notices=plan.notices + notices)
@@ -134,10 +134,10 @@ def _is_ignored(matrices: list[FusedMatrix], patterns: tuple[str, ...]) -> bool:
     return bool(ignored)
 
 
-def _notices(plan: Plan, layers: list[str], unbuilt: set[str]) -> list[str]:
+def _notices(plan: Plan, layers: list[str], unused: set[str]) -> list[str]:
     if not plan.mtp:
         # Many mixtures have no such layer, and the ready recipes are for those too.
-        left = layers or sorted(key for key in unbuilt if "mtp" in key)
+        left = layers or sorted(key for key in unused if "mtp" in key)
         why = "the recipe quantizes no like module of the last block, or ignores them"
         why = why if layers else "their form is not known"
         return [f"multi-token prediction stays dense, as {why}: {some(left, 2)}"] if left else []

@@ -1,5 +1,6 @@
 """The `Plan`: what each of a model's blocks becomes. `building.make_plan` makes it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -149,10 +150,16 @@ class Plan:
     @property
     def pads(self) -> bool:
         """Whether rows of different lengths can share a micro-batch with no effect."""
-        traits = self.model_info.traits
+        return self.model_info.traits.ignores_padding and not self.inputs_not_by_token()
+
+    def inputs_not_by_token(self, others: Iterable[str] = ()) -> list[str]:
+        """List the projections, and those of `others`, whose input has no row for each token."""
         names = [projection.name for block in self.blocks for projection in block.projections]
-        laid_out = all(name in traits.by_token and ".experts." not in name for name in names)
-        return traits.ignores_padding and laid_out
+        by_token = self.model_info.traits.by_token
+        # An expert that is a module of its own gets the tokens routed to it, which may be all.
+        return [
+            n for n in dict.fromkeys([*names, *others]) if n not in by_token or ".experts." in n
+        ]
 
     @property
     def output_bytes(self) -> int:

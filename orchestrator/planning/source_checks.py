@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from orchestrator.planning.unindexed import LORA_WEIGHT
 from workers.errors import InputError, some
 from workers.model.layout import Layout
 from workers.model.skeleton import ignored_tensors, stand_in_notice
@@ -14,13 +15,12 @@ from workers.storage.decode import DecodedTensor
 # or taken in the wrong encoding move it by a factor of thousands.
 _SENSIBLE = (1e-7, 30.0)
 _SAMPLES = 3
-_LORA = re.compile(r"[._]lora_(embedding_)?(A|B|up|down)\b")
 
 
 def check_source(model: Any, layout: Layout) -> None:
     checkpoint = layout.checkpoint
     unused = ignored_tensors(layout)
-    if lora := [key for key in unused if _LORA.search(key)]:
+    if lora := [key for key in unused if LORA_WEIGHT.search(key)]:
         raise InputError(
             f"{checkpoint.folder} holds LoRA weights that were never merged: {some(lora, 2)}. "
             "Load it with PEFT, and save what merge_and_unload() returns into a new folder"

@@ -1,6 +1,7 @@
 """Which matrices are quantized or pruned, and which stay as they are."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,7 +31,7 @@ FUSED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
-_FUSED_LEAVES = {leaf for group in FUSED for leaf in group}
+_FUSED_WITH = {leaf: group for group in FUSED for leaf in group}
 # A narrower matrix is a gate or a mixing table: nothing to save, and much to lose.
 _MIN_ROWS = 8
 _MIN_COLUMNS = 16
@@ -57,9 +58,7 @@ class MatchedLayers:
         self._shared = {name for names in model_info.layout.ties for name in names}
         # Loading as float16 keeps the most in float32: both of transformers' lists.
         self._float32 = kept_in_float32(model_info.model, torch.float16)
-        self.shared_projections: list[str] = []
-        self.float32_projections: list[str] = []
-        self.stacked_shared_experts: list[str] = []
+        self._kept_dense: dict[str, list[str]] = defaultdict(list)  # the modules, by their kind
         self.dense_experts: list[ExpertLayout] = []
         self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
         self.blocks = [self._block(i, name) for i, name in enumerate(model_info.traits.blocks)]
@@ -70,13 +69,8 @@ class MatchedLayers:
 
     @property
     def notices(self) -> list[str]:
-        """On what the recipe covers, and yet stays dense."""
-        kinds = {
-            "weights shared between layers": self.shared_projections,
-            "layers that transformers keeps in float32": self.float32_projections,
-            "stacked shared experts, which no loader reads quantized,": self.stacked_shared_experts,
-        }
-        return [f"{kind} stay dense: {some(names)}" for kind, names in kinds.items() if names]
+        """Name the layers that the recipe covers, and that stay dense all the same."""
+        return [f"{kind} stay dense: {some(names)}" for kind, names in self._kept_dense.items()]
 
     def _block(self, index: int, name: str) -> BlockPlan:
         block = self._model_info.model.get_submodule(name)
@@ -86,7 +80,13 @@ class MatchedLayers:
         routers = _routers(block, name, specs)
         linears = {n: m for n, m in block.named_modules(prefix=name) if isinstance(m, nn.Linear)}
         chosen = {n: self._projection(n, m) for n, m in linears.items() if n not in routers}
-        _refuse_split_groups({n: self.choices.get(n, _UNTOUCHED).group is not None for n in chosen})
+        for (_, group), names in fused_layers(chosen).items():
+            dense = [n for n in names if self.choices.get(n, _UNTOUCHED).group is None]
+            if 0 < len(dense) < len(names):
+                raise InputError(
+                    f"{', '.join(group)} are served as one layer, so all or none must be "
+                    f"ignored; only {some(dense)} would stay dense"
+                )
         projections = _with_fused([each for each in chosen.values() if each is not None])
         layouts = [ExpertLayout(spec, self._layout) for spec in specs]
         experts = [layout for layout in layouts if self._choose_experts(layout)]
@@ -100,7 +100,7 @@ class MatchedLayers:
     def _projection(self, name: str, module: nn.Linear) -> Projection | None:
         stems = stored_stems(self._layout, name)
         rows, columns = module.weight.shape
-        narrow = rows < _MIN_ROWS and name.rpartition(".")[2] not in _FUSED_LEAVES
+        narrow = rows < _MIN_ROWS and name.rpartition(".")[2] not in _FUSED_WITH
         named = stems or [self._layout.key_of(f"{name}.weight") or name]
         choice, *others = (self._choose(self._classes(name), name, stem) for stem in named)
         if any(each != choice for each in others):
@@ -110,10 +110,10 @@ class MatchedLayers:
         if choice == _UNTOUCHED or narrow or columns < _MIN_COLUMNS:
             return None
         if f"{name}.weight" in self._shared:
-            self.shared_projections.append(name)
+            self._kept_dense["weights shared between layers"].append(name)
             return None
         if f"{name}.weight" in self._float32:
-            self.float32_projections.append(name)
+            self._kept_dense["layers that transformers keeps in float32"].append(name)
             return None
         if not stems:
             raise InputError(
@@ -236,7 +236,10 @@ class MatchedLayers:
                     f"{path} keeps its experts in a form of its own, which no loader reads "
                     "quantized; --ignore it to quantize the rest"
                 )
-            self.stacked_shared_experts.append(path)  # a few among hundreds, so little is lost
+            # They are a few among hundreds, so little is lost.
+            self._kept_dense["stacked shared experts, which no loader reads quantized,"].append(
+                path
+            )
 
     def _check_unmatched_patterns(self, dead: DeadPatterns) -> None:
         ignored = [*self._recipe.ignore, *(self._recipe.pruning_ignore or ())]
@@ -262,12 +265,21 @@ class MatchedLayers:
                 dead.add("target" if pattern in targeted else "ignore", pattern, names)
 
 
+def fused_layers(names: Iterable[str]) -> dict[tuple[str, tuple[str, ...]], list[str]]:
+    """Group modules as vLLM joins them, by their parent and the leaves of their joint layer."""
+    layers = defaultdict(list)
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        layers[parent, _FUSED_WITH.get(leaf, (leaf,))].append(name)
+    return layers
+
+
 def _with_fused(projections: list[Projection]) -> tuple[Projection, ...]:
     first: dict[tuple[str, tuple[str, ...], int], str] = {}
     marked = []
     for each in projections:
         parent, _, leaf = each.name.rpartition(".")
-        group = next((group for group in FUSED if leaf in group), None)
+        group = _FUSED_WITH.get(leaf)
         fused = group and first.setdefault((parent, group, each.shape[1]), each.name)
         marked.append(replace(each, fused=fused or None))
     return tuple(marked)
@@ -291,15 +303,3 @@ def _routers(block: nn.Module, prefix: str, specs: list[ExpertsSpec]) -> set[str
             if "router" in path or (beside and (direct or path[0] == "gate")):
                 found.add(name)
     return found
-
-
-def _refuse_split_groups(quantized: dict[str, bool]) -> None:
-    for parent in dict.fromkeys(name.rpartition(".")[0] for name in quantized):
-        for group in FUSED:
-            members = [f"{parent}.{leaf}" for leaf in group if f"{parent}.{leaf}" in quantized]
-            if len({quantized[name] for name in members}) > 1:
-                dense = [name for name in members if not quantized[name]]
-                raise InputError(
-                    f"{', '.join(group)} are served as one layer, so all or none must be "
-                    f"ignored; only {some(dense)} would stay dense"
-                )

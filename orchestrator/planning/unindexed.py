@@ -13,6 +13,7 @@ from workers.storage.headers import StoredTensor, read_header
 from workers.storage.store import ReadOnlyStore
 
 Tensors = dict[str, StoredTensor]
+LORA_WEIGHT = re.compile(r"[._]lora_(embedding_)?(A|B|up|down)\b")
 _WRAPPERS = re.compile(r"^((module|_orig_mod|base_model|model)\.)+")
 _WHOLE_SHARE = 0.9  # of the model's weights, which a copy under other names has the shapes of
 
@@ -43,7 +44,7 @@ def unindexed_tensors(
         tensors = {}
         with suppress(InputError, OSError):  # it is then left out with the side files' notice
             tensors = read_header(folder / name, store)
-        if any(re.search(r"[._]lora_(A|B|up|down)\b", key) for key in tensors):
+        if any(map(LORA_WEIGHT.search, tensors)):
             raise _adapter_error(folder, [name])
         checkpoints[re.sub(r"\d+", "", name)] |= tensors
     if not checkpoints:

@@ -1,7 +1,6 @@
 """What vLLM 0.35 cannot load, and on which GPUs. `scripts/vllm_check` holds these rules to it."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from compressed_tensors.quantization import QuantizationScheme
 from orchestrator.base.gpus import GPUS
 from orchestrator.planning.export_traits import Export
 from orchestrator.planning.schemes import reads_packed, reads_unpacked
-from orchestrator.planning.targets import FUSED
+from orchestrator.planning.targets import fused_layers
 from orchestrator.planning.vllm_layers import head_pattern, never_quantized
 from workers.compress.packing import grid_of
 from workers.storage.interleaved import can_interleave
@@ -35,14 +34,15 @@ class Fault:
         return f"{where}{self.why}; {self.instead}"
 
 
-def vllm_faults(export: Export, gpu: str | None = None) -> list[Fault]:
-    """Those on `gpu`, or else on any."""
-    found = dict.fromkeys(_faults(export))
-    return [fault for fault in found if gpu is None or gpu in fault.gpus]
-
-
 def vllm_problem(export: Export, gpu: str | None = None) -> str | None:
-    return ". Also, ".join(map(str, vllm_faults(export, gpu))) or None
+    """Say why vLLM cannot load an export on `gpu`, or on some GPU if none is named."""
+    faults = (each for each in dict.fromkeys(_faults(export)) if gpu in (None, *each.gpus))
+    return ". Also, ".join(map(str, faults)) or None
+
+
+def unserved_gpus(export: Export) -> frozenset[str]:
+    """Return the GPUs on which vLLM cannot load an export."""
+    return frozenset(gpu for fault in _faults(export) for gpu in fault.gpus)
 
 
 def marlin_takes_experts(scheme: QuantizationScheme, hidden: int) -> bool:
@@ -190,12 +190,8 @@ def _layer_faults(export: Export, linear: dict[str, QuantizationScheme]) -> Iter
     pattern = never_quantized(export.model)
     if pattern and (name := next((n for n in linear if re.match(pattern, n)), None)):
         yield Fault(f"it never quantizes layers such as {name}", f"--ignore 're:{pattern}'")
-    layers: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
-    for name in linear:
-        parent, _, leaf = name.rpartition(".")
-        layers[parent, next((group for group in FUSED if leaf in group), (leaf,))].append(name)
     ragged: dict[tuple[str, ...], Fault] = {}  # one fault for each kind of layer
-    for (parent, leaves), names in layers.items():
+    for (parent, leaves), names in fused_layers(linear).items():
         ordered = [name for leaf in leaves if (name := f"{parent}.{leaf}") in names]
         rows = [export.model.get_submodule(name).out_features for name in ordered]
         scheme = linear[ordered[0]]

@@ -20,8 +20,7 @@ from orchestrator.forecast.hardware import DOWNLOAD_BYTES_PER_S, Hardware
 from orchestrator.forecast.requirements import Requirements
 from orchestrator.forecast.workload import shapes_of
 from orchestrator.planning.building import make_plan
-from orchestrator.planning.counting import refuse_too_little, refuse_unmasked
-from orchestrator.planning.gradients import refuse_nothing_held_out
+from orchestrator.planning.counting import check_calibration_data
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.serving import serving_setup, serving_sizes
@@ -51,9 +50,7 @@ def dry_run(
     plan = make_plan(model_info, recipe, job.compress, job.serve_tp, serve_on=job.serve_on)
     samples = model_info.encode(rows, job.seq_len) if rows and recipe.needs_data else None
     if samples is not None:
-        refuse_unmasked(plan, samples)
-        refuse_nothing_held_out(plan, len(samples.inputs))
-        refuse_too_little(plan, samples, job.samples, job.seq_len)
+        check_calibration_data(plan, samples, job.samples, job.seq_len)
         notices += samples.notices
         progress = Progress(job.quiet)
         progress.show(samples.summary())

@@ -9,8 +9,7 @@ from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
 from orchestrator.export.output import Output
 from orchestrator.planning.building import make_plan
-from orchestrator.planning.counting import refuse_too_little, refuse_unmasked
-from orchestrator.planning.gradients import refuse_nothing_held_out
+from orchestrator.planning.counting import check_calibration_data
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.source import ModelSource
@@ -122,9 +121,7 @@ def plan_run(
     schedule = schedule_for(job, plan)
     samples = model_info.encode(used, job.seq_len) if used else None
     if samples is not None:
-        refuse_unmasked(plan, samples)
-        refuse_nothing_held_out(plan, len(samples.inputs))
-        refuse_too_little(plan, samples, job.samples, job.seq_len)
+        check_calibration_data(plan, samples, job.samples, job.seq_len)
     judged = model_info.encode(eval_rows, job.seq_len) if eval_rows else None
     comparison = Comparison(model_info, judged) if judged else None
     files = SourceFiles(model_info, stamps)

@@ -6,6 +6,8 @@ transformers builds no such layer, so they are known only by their tensors' name
 import re
 from collections.abc import Collection, Iterable
 
+# The keys of a config that count or enable these layers.
+DECLARES_MTP = re.compile(r"num_nextn_predict_layers|mtp_num\w*_layers|num_mtp_\w+|use_mtp")
 _IN_LAYER = re.compile(r"(.*?\.\d+)\.(.*)")
 _OWN_STACK = re.compile(r"mtp(\.layers)?\.\d+")
 _NAMED = re.compile(r"(^|\.)mtp[._]")
