@@ -10,7 +10,7 @@ from orchestrator.data.rows import select_rows
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.owners import Owners
 from workers.errors import InputError
-from workers.owner.role import Calibration, Owner
+from workers.owner.role import CalibrateJob, Owner
 from workers.runtime.call import Call
 
 log = logging.getLogger("shardline")
@@ -34,7 +34,7 @@ def calibrate(
     with owners.changing(fn), owners.feeding(batches) as tag:
         if options.gradients:
             owners.ask_all(Call(Owner.sweep, tag, len(batches), samples.tokens, options.seed))
-        job = Calibration(
+        job = CalibrateJob(
             tag=tag,
             batches=len(batches),
             is_pipeline=options.schedule == "pipeline",

@@ -151,7 +151,7 @@ def outside_modules(model: nn.Module, blocks: list[str], prefix: str = "") -> di
 
 
 class Replay:
-    """Steps through a model: `call` and `advance` for each block in turn, then `finish`."""
+    """Steps through a model: `call` and `run_block` for each block in turn, then `finish`."""
 
     def __init__(self, model: nn.Module, blocks: list[str], device: torch.device) -> None:
         self._model = model
@@ -177,6 +177,11 @@ class Replay:
         except Stop:
             return calls[0].restore(activations.shared)
         raise RunError(f"the model's forward did not call block {index} on this input")
+
+    def run_block(self, activations: Activations, call: BlockCall) -> Activations:
+        """Run the next block with the arguments in `call`, and return the state after it."""
+        output = self.blocks[len(activations.outputs)](*call.args, **call.kwargs)
+        return self.advance(activations, call, output)
 
     def advance(self, activations: Activations, call: BlockCall, output: Any) -> Activations:
         """The state after the block gave `output` for `call`."""

@@ -241,10 +241,8 @@ def _least_to_keep(
         activations = Activations(cloned(inputs), keep)
         try:
             with _seeded():
-                for block in replay.blocks:
-                    call = replay.call(activations)
-                    output = block(*call.args, **call.kwargs)
-                    activations = replay.advance(activations, call, output)
+                for _ in blocks:
+                    activations = replay.run_block(activations, replay.call(activations))
                 output = first_tensor(replay.finish(activations))
         except _REPLAY_ERRORS as error:
             problem = repr(error)

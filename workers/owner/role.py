@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from workers.comm.group import Group
 from workers.context import WorkerContext
 from workers.cuda.attention import without_cudnn_attention
-from workers.errors import InputError, WorkerLost
+from workers.errors import InputError
 from workers.model.backward import GradientHook, GradientMeter, loss_scale
 from workers.model.local import ModelSpec
 from workers.model.replay import Activations, BlockCall, Keep, first_tensor
@@ -61,8 +61,7 @@ class _AbortableRunner(Runner):
 
     def abort(self, tag: str) -> None:
         for rank in self._receivers:
-            with suppress(WorkerLost):  # the driver reports a death
-                self._mailbox.post(rank, (tag, Aborted), True)
+            self._mailbox.post(rank, (tag, Aborted), True)
 
 
 class Batch(BlockCall):
@@ -137,7 +136,9 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibration:
+class CalibrateJob:
+    """What the owners need to know of one call of `ShardedModel.calibrate`."""
+
     tag: str
     batches: int
     is_pipeline: bool  # whether a block's outputs are taken before the function changes it
@@ -265,7 +266,7 @@ class Owner:
         with self._edits.opened(index):
             return self._edits.apply(index, fn)
 
-    def calibrate(self, index: int, fn: Callable[..., Any], job: Calibration) -> Any:
+    def calibrate(self, index: int, fn: Callable[..., Any], job: CalibrateJob) -> Any:
         """Call `fn` on a block and its micro-batches, and pass those on before or after."""
         goes_on = index + 1 < len(self._model.blocks)
         with ExitStack() as stack:

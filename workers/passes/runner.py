@@ -40,6 +40,8 @@ from workers.passes.expert_stream import DifferentiableStream, ExpertStream
 PerBlock = TypeVar("PerBlock")
 Score = TypeVar("Score")
 
+_SENDING = 2  # values at once; each keeps its device memory until it has gone
+
 
 @dataclass(frozen=True)
 class Route:
@@ -70,14 +72,18 @@ class Route:
         rank = self.owners[order[at]]
         return next((block for block in order[at + 1 :] if self.owners[block] == rank), None)
 
-    def links(self) -> set[tuple[int, int]]:
-        """Every pair of a sending and a receiving rank."""
+    def links(self) -> list[tuple[int, int]]:
+        """Return every pair of a rank and another that it sends to."""
         pairs = {*pairwise(self.owners), *((self.owners[-1], head) for head in self.heads)}
-        return pairs | {(to, by) for by, to in pairs if self.has_backward}
+        pairs |= {(to, by) for by, to in pairs if self.has_backward}
+        return sorted((by, to) for by, to in pairs if by != to)
 
 
 class Key(NamedTuple):
-    """Names a value in the activation store of the worker that runs `block`."""
+    """Names a value in the activation store of the worker that runs `block`.
+
+    It travels as a plain tuple, which is equal to it.
+    """
 
     tag: str  # keeps apart the flows that share a worker, such as those of two models
     block: int
@@ -87,17 +93,23 @@ class Key(NamedTuple):
 
 
 class Runner:
-    """One worker's end of a route. Every worker of the group must make one, and close it."""
+    """One worker's end of a route. Every worker of the group must make one, and close it.
+
+    Args:
+        context: The worker's device and activation store.
+        group: The workers whose ranks the route names.
+        route: Which of them runs each block.
+    """
 
     def __init__(self, context: WorkerContext, group: Group, route: Route) -> None:
         self.route = route
         self.store = context.activations
         self._context = context
         self._group = group
-        links = route.links()
-        self._receivers = {to for by, to in links if by == group.rank != to}
-        senders = {by for by, to in links if to == group.rank}
-        self._mailbox = Mailbox(context, group, senders, self._receivers)
+        self._mailbox = Mailbox(context, group.channel)
+        self._receivers = [to for by, to in route.links() if by == group.rank]
+        for sender in (by for by, to in route.links() if to == group.rank):
+            self._mailbox.listen(sender)
 
     def feed(self, model: LocalModel, tag: str, number: int, inputs: dict[str, Any]) -> None:
         """Start a micro-batch of tokens at the first block."""
@@ -108,7 +120,12 @@ class Runner:
 
         The value under `replacing` is discarded, and leaves its room to one that stays here.
         """
-        self._mailbox.post(self.route.rank_of(key.block, key.number), key, value, replacing)
+        to = self.route.rank_of(key.block, key.number)
+        if to == self._group.rank:
+            self.store.put(key, value, replacing=replacing)
+            return
+        self._mailbox.finish_sending(leaving=_SENDING - 1)
+        self._mailbox.post(to, key, value)
         self.store.discard(replacing)
 
     def finish_sending(self) -> None:
@@ -140,7 +157,7 @@ class Runner:
 
     def discard(self, tag: str, block: int) -> None:
         """Free all that this flow has left at a block."""
-        self.store.clear(lambda key: isinstance(key, Key) and key[:2] == (tag, block))
+        self.store.clear(lambda key: isinstance(key, tuple) and key[:2] == (tag, block))
 
     @contextmanager
     def block(
@@ -195,7 +212,7 @@ class Runner:
                 self.send(Key(tag, len(model.blocks) - 1, number, "gradients"), found)
 
     def close(self) -> None:
-        self._mailbox.close()
+        self._mailbox.close(self._receivers)
 
 
 @dataclass
@@ -218,8 +235,7 @@ class BlockRun:
         call = call or self.call_for(activations)
         for stream in self.streams:
             stream.begin(number, activations)
-        output = self.model.blocks[self.index](*call.args, **call.kwargs)
-        return self.model.replay.advance(activations, call, output)
+        return self.model.replay.run_block(activations, call)
 
     def forward(
         self,

@@ -8,7 +8,7 @@ from workers.context import WorkerContext
 from workers.cuda.memory import peak_bytes
 from workers.model.experts import zero_output
 from workers.model.local import ModelSpec
-from workers.model.replay import Activations, overridden
+from workers.model.replay import Activations, BlockCall, overridden
 from workers.runtime.serializing import serialize
 
 
@@ -23,23 +23,17 @@ class SizingPass:
         peaks = []
         pending = [serialize(model.spec.traits.activations_of(inputs)).deserialize(self._device)]
 
-        def forward(block: Any, call: Any, activations: Activations) -> None:
-            pending.append(
-                model.replay.advance(activations, call, block(*call.args, **call.kwargs))
-            )
+        def forward(activations: Activations, call: BlockCall) -> None:
+            pending.append(model.replay.run_block(activations, call))
 
         for index in range(blocks):
             # Experts are most of a block to read, and their tokens have a budget of their own.
             experts = {bank.module: zero_output for bank in model.banks[index]}
             with (
-                model.onloaded(index, with_experts=False) as block,
+                model.onloaded(index, with_experts=False),
                 overridden({**experts}),
                 model.block_input_builder() as call_for,
             ):
-                activations = pending.pop()
-                peaks.append(
-                    peak_bytes(
-                        self._device, partial(forward, block, call_for(activations), activations)
-                    )
-                )
+                x = pending.pop()
+                peaks.append(peak_bytes(self._device, partial(forward, x, call_for(x))))
         return max(peaks) / inputs["input_ids"].numel()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from workers.comm.group import Group
+from workers.comm.mailbox import Mailbox
 from workers.context import WorkerContext
 from workers.model.experts import stand_in
 from workers.model.replay import Activations, BlockCall, overridden
@@ -19,7 +20,6 @@ from workers.model.twin import probe_input
 from workers.offload.hooks import hook_of
 from workers.passes.loop import BlockLoop, BlockRange, Work
 from workers.passes.sequential.calibration import BlockCalibration
-from workers.passes.sequential.inputs import BlockInputs
 from workers.passes.sequential.pair import ActivationPair, activations_key
 from workers.passes.sequential.stages import Stage, find_structure
 from workers.protocol import Task
@@ -79,7 +79,8 @@ class SequentialPass(BlockLoop):
         self, context: WorkerContext, world: Group, task: Task, work: Work, assignment: Assignment
     ) -> None:
         groups = assignment.groups
-        self._inputs = BlockInputs(context, world.side_channel() if len(groups) > 1 else None)
+        # Groups talk by gloo, as NCCL beside a group's own collectives could deadlock.
+        self._mailbox = Mailbox(context, world.side_channel() if len(groups) > 1 else world.channel)
         (self._members,) = (each for each in groups if world.rank in each)
         super().__init__(context, world.subgroup(self._members), task, work)
         self._assignment = assignment
@@ -111,7 +112,7 @@ class SequentialPass(BlockLoop):
             if segment.forwards:
                 self._first_forward(segment.blocks, receivers=segments[at + 1][1])
             if all(blocks.start != cut for blocks in segment.ranges):
-                self._inputs.discard(cut)
+                self._discard_inputs(cut)
             for blocks in segment.ranges:
                 if blocks.start != cut:
                     self._load(blocks.start)
@@ -163,7 +164,8 @@ class SequentialPass(BlockLoop):
             for (segment, sending), (_, receiving) in pairwise(self._assignment.segments)
             if segment.forwards and sending != receiving == self._members
         ]
-        self._inputs.expect(Counter(holders[number] for holders in senders for number in own))
+        for rank, count in Counter(holders[n] for holders in senders for n in own).items():
+            self._mailbox.listen(rank, count)
 
     def _read_ahead(self) -> None:
         """Start fetching this worker's share of its segments, which it will load several times."""
@@ -182,21 +184,21 @@ class SequentialPass(BlockLoop):
         """Get this worker's inputs of a block from the tokens, or from a snapshot."""
         if index == 0 and self._probes:
             probe = self.task.model.traits.activations_of(probe_input(self._model.module))
-            self._inputs.put(0, PROBE, probe)
+            self._store.put(_input_key(0, PROBE), probe)
         for number in [*self._probes, *self._numbers] if index else self._numbers:
             value = self.load_inputs(index, number)
-            self._inputs.put(index, number, value if index else {"original": value})
+            self._store.put(_input_key(index, number), value if index else {"original": value})
 
     def _begin(self, index: int) -> None:
         """Make a block's inputs the present activations, once they have arrived."""
         if self._probes:
-            self._set_probe(self._inputs.get(index, PROBE))
+            self._set_probe(self._input(index, PROBE))
         for number in self._numbers:
-            pair = self._inputs.get(index, number)
+            pair = self._input(index, number)
             for variant in self._variants:  # at a cut, both start as the original
                 value = pair.get(variant) or pair["original"]
                 self._store.put(activations_key(variant, number), value)
-        self._inputs.discard(index)
+        self._discard_inputs(index)
 
     def _first_forward(self, blocks: range, receivers: list[int]) -> None:
         """Take the micro-batches through a segment of the original model, to the next segment."""
@@ -205,33 +207,36 @@ class SequentialPass(BlockLoop):
         chunks = min(CHUNKS, self._rounds)
         stages: dict[int, list[Stage]] = {}  # by block; the first chunk finds them on the probe
         if self._probes:
-            self._set_probe(self._inputs.get(blocks.start, PROBE))
+            self._set_probe(self._input(blocks.start, PROBE))
         for chunk in range(chunks):
             numbers = self._numbers[chunk::chunks]
             self._forward_chunk(blocks, numbers, len(range(chunk, self._rounds, chunks)), stages)
             if chunk == 0 and self._probes:
-                self._inputs.put(end, PROBE, self._probe)
+                self._store.put(_input_key(end, PROBE), self._probe)
                 numbers = [PROBE, *numbers]
             if receivers != self._members:
-                self._inputs.send(end, {number: holders[number] for number in numbers})
+                self._mailbox.finish_sending()  # so that one chunk is held outside the budgets
+                for number in numbers:
+                    key = _input_key(end, number)
+                    self._mailbox.post(holders[number], key, self._store.on_host(key))
         if self.saver is not None:  # so that a resumed segment need not wait for this forward
             own = [*self._probes, *self._numbers]
             with self.context.counting(end - 1):
-                self.save_inputs(end, ((n, self._inputs.on_host(end, n)) for n in own))
+                self.save_inputs(end, ((n, self._store.on_host(_input_key(end, n))) for n in own))
         if receivers != self._members:
-            self._inputs.finish_sending()
-            self._inputs.discard(end)
+            self._mailbox.finish_sending()
+            self._discard_inputs(end)
 
     def _forward_chunk(
         self, blocks: range, numbers: list[int], rounds: int, stages: dict[int, list[Stage]]
     ) -> None:
         keys = {number: activations_key("compressed", number) for number in numbers}
         for number, key in keys.items():
-            self._store.put(key, self._inputs.get(blocks.start, number)["original"])
+            self._store.put(key, self._input(blocks.start, number)["original"])
         for index in blocks:
             self._forward_block(index, list(range(index + 1, blocks.stop)), numbers, rounds, stages)
         for number, key in keys.items():
-            self._inputs.put(blocks.stop, number, {"original": self._store.get(key)})
+            self._store.put(_input_key(blocks.stop, number), {"original": self._store.get(key)})
             self._store.discard(key)
 
     def _forward_block(
@@ -253,6 +258,15 @@ class SequentialPass(BlockLoop):
             pair = ActivationPair(block, stages[index], ["compressed"], numbers, call_for, True)
             BlockCalibration(block, pair, rounds, None).forward(stages[index])
             pair.finish()
+
+    def _input(self, index: int, number: int) -> Any:
+        """Return a micro-batch at a cut or a snapshot, on the device, once it has arrived."""
+        self._mailbox.wait_for(_input_key(index, number))
+        return self._store.get(_input_key(index, number))
+
+    def _discard_inputs(self, index: int) -> None:
+        for number in [*self._probes, *self._numbers]:
+            self._store.discard(_input_key(index, number))
 
     def _set_probe(self, activations: Activations) -> None:
         self._probe: Activations = serialize(activations).deserialize(self.context.device)
@@ -306,3 +320,8 @@ class SequentialPass(BlockLoop):
                 )
             self._probe = self._model.replay.advance(self._probe, call, output)
         return self.group.from_first(stages)
+
+
+def _input_key(index: int, number: int) -> tuple[str, int, int]:
+    """The key of a micro-batch at a block from which a range or a first forward starts."""
+    return "start", index, number
