@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from workers.comm.direct import Link, Turns, give_up, in_common_order, probe
+from workers.comm.direct import DeviceLink, Turns, give_up, in_common_order, probe
 from workers.cuda.nccl import Nccl
 from workers.errors import WorkerLost, first_line, is_out_of_memory
 from workers.runtime.serializing import Serialized, taken_apart
@@ -78,7 +78,7 @@ class Channel:
         self.host = host
         self._name = name
         self._group: Any = None
-        self._link: Link | None = None
+        self._link: DeviceLink | None = None
         self._turns = Turns(rank)
         if size > 1:
             assert store is not None
@@ -105,7 +105,7 @@ class Channel:
         store = dist.PrefixStore(self._name, self._store)
         return self.use_link(partial(Nccl, store, self.rank, self.size, device, TIMEOUT, self.host))
 
-    def use_link(self, make: Callable[[], Link]) -> str | None:
+    def use_link(self, make: Callable[[], DeviceLink]) -> str | None:
         """Send large tensors by this link if it works for every worker; else say why not."""
         found = probe(make, self.rank, self.size, PIECE_BYTES)
         everyone = list(range(self.size))
@@ -245,7 +245,7 @@ class Channel:
         )
 
     @contextmanager
-    def _queueing(self) -> Iterator[Link]:
+    def _queueing(self) -> Iterator[DeviceLink]:
         """Transfers that are queued here follow the compute, and the host waits once for all."""
         assert self._link is not None
         self._link.follow()

@@ -17,7 +17,7 @@ from workers.errors import first_line
 PROBE_S = 120
 
 
-class Link(Protocol):
+class DeviceLink(Protocol):
     """Transfers are queued, and run in order. They wait for no compute unless `follow` came first.
 
     Their tensors must be kept, and neither read nor changed, until `finish` has returned.
@@ -73,13 +73,13 @@ class Turns:
             yield
 
 
-def probe(make: Callable[[], Link], rank: int, size: int, nbytes: int) -> Link | str:
+def probe(make: Callable[[], DeviceLink], rank: int, size: int, nbytes: int) -> DeviceLink | str:
     """The link, if every kind of transfer comes out right at this size; else why not.
 
     Small messages pass where shared memory or peer access is broken, and large ones then hang.
     Every pair talks both ways, as NCCL takes a pair's device memory when it is first used.
     """
-    links: list[Link] = []
+    links: list[DeviceLink] = []
     verdict = [f"it did not answer in {PROBE_S} s"]
 
     def attempt() -> None:
@@ -101,7 +101,7 @@ def probe(make: Callable[[], Link], rank: int, size: int, nbytes: int) -> Link |
     return failure or links[0]
 
 
-def give_up(link: Link) -> None:
+def give_up(link: DeviceLink) -> None:
     threading.Thread(target=link.abort, name="abort", daemon=True).start()  # it too may hang
 
 
@@ -110,7 +110,7 @@ def _apart_from_compute(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
 
 
-def _exercise(link: Link, rank: int, size: int, nbytes: int) -> bool:
+def _exercise(link: DeviceLink, rank: int, size: int, nbytes: int) -> bool:
     """Whether all values came out right. It goes on past a wrong one, as the others would hang."""
     buffer = torch.empty(nbytes // 4, device=link.device)
     right = []

@@ -12,7 +12,7 @@ from workers.cuda.nccl_settings import configure
 
 
 class Nccl:
-    """A `workers.comm.direct.Link`. NCCL listens on the interface of `host`, this worker's."""
+    """A `workers.comm.direct.DeviceLink`. NCCL listens on the interface of this worker's `host`."""
 
     def __init__(
         self,

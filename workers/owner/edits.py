@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from workers.errors import InputError
 from workers.offload.contexts import without_hooks
 from workers.owner.changes import Manifest, as_stored, manifest_of
-from workers.owner.loan import Loan
+from workers.owner.loan import ExpertLoan
 from workers.owner.model import OwnedModel
 from workers.owner.transaction import Transaction
 
@@ -42,7 +42,8 @@ class Edits:
         prefix = f"{model.names[index]}."
         with Transaction(block, prefix) as before:
             with ExitStack() as stack:
-                loans = [stack.enter_context(Loan(model, index, e)) for e in model.streamed(index)]
+                lent = (ExpertLoan(model, index, experts) for experts in model.streamed(index))
+                loans = list(map(stack.enter_context, lent))
                 result = _for_the_driver(fn(block, index, *more), block)
             state = block.state_dict(prefix=prefix)
             touched = self.touched[index] | before.differences(state)

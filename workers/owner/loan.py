@@ -44,7 +44,7 @@ class _OnDemand(UserDict[str, Any]):
             self._load()
 
 
-class Loan(AbstractContextManager["Loan"]):
+class ExpertLoan(AbstractContextManager["ExpertLoan"]):
     """Inside, the module seems to have its stacks. Afterwards, nothing is kept until `commit`."""
 
     def __init__(self, model: OwnedModel, index: int, experts: StreamedExperts) -> None:
