@@ -1,5 +1,6 @@
 """Values that go from one worker's activation store to another's, beside the compute."""
 
+import io
 import itertools
 import pickle
 import threading
@@ -42,8 +43,8 @@ class Mailbox:
     def post(self, to: int, key: tuple[Hashable, ...], value: object) -> None:
         """Start sending a value, which the rank `to` stores under `key`."""
         parts = taken_apart(value)
-        # The value is not unpickled on arrival, so the receiver stores it still serialized.
-        self._send(Serialized(pickle.dumps((tuple(key), parts.structure)), parts.tensors), to)
+        # The key has a pickle of its own, so the receiver stores the value still serialized.
+        self._send(Serialized(pickle.dumps(tuple(key)) + parts.structure, parts.tensors), to)
 
     def wait_for(self, key: Hashable, timeout: float | None = None) -> bool:
         """Return whether the value is in the store within `timeout` seconds."""
@@ -71,9 +72,9 @@ class Mailbox:
         try:
             for _ in itertools.islice(itertools.count(), count):
                 message = self._channel.receive(sender)
-                if (contents := pickle.loads(message.structure)) is None:
+                pickles = io.BytesIO(message.structure)
+                if (key := pickle.load(pickles)) is None:
                     return
-                key, structure = contents
-                self._store.put(key, Serialized(structure, message.tensors))
+                self._store.put(key, Serialized(pickles.read(), message.tensors))
         except Exception as error:  # raised again in the thread that waits
             self._store.fail(error)
