@@ -15,7 +15,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from orchestrator.base.command import corrected, typed_as
+from orchestrator.base.command import corrected_command, typed_as
 from orchestrator.base.settings import Evaluation, Flag, Job, PlanRequest, PushRequest, Settings
 from orchestrator.base.version import VERSION
 from orchestrator.recipe import Recipe
@@ -209,7 +209,7 @@ def main() -> None:
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         if isinstance(error, Correctable) and error.flags:
-            print(f"try: {corrected(words, error.flags)}", file=sys.stderr)
+            print(f"try: {corrected_command(words, error.flags)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as stop:
         if stop.code not in (130, signal.SIGTERM):  # typer's answer to Ctrl-C, and Ray's to SIGTERM

@@ -3,7 +3,7 @@
 import os
 import re
 
-from orchestrator.base.redaction import harmless, redact
+from orchestrator.base.redaction import escape_controls, redact
 from workers.errors import InputError
 
 # A `Path` keeps only one of the two slashes. fsspec chains schemes with `::`.
@@ -25,7 +25,7 @@ class BucketUrl(str):
 
 
 def bucket_url(place: object) -> BucketUrl | None:
-    """None unless it names a place in a bucket."""
+    """Return a place in a bucket in its normal form, or None for anything else."""
     found = _BUCKET.fullmatch(os.fspath(place)) if isinstance(place, str | os.PathLike) else None
     if found is None:
         return None
@@ -33,8 +33,8 @@ def bucket_url(place: object) -> BucketUrl | None:
     url = f"{found[1].lower()}://{'/'.join(parts)}"
     if not parts or not re.fullmatch(r"[\w.-]+", parts[0]) or {".", ".."} & {*parts}:
         raise InputError(
-            f"{harmless(redact(url))} is not of the form {found[1].lower()}://BUCKET/FOLDER; "
-            "credentials come from the environment, never from the address"
+            f"{escape_controls(redact(url))} is not of the form {found[1].lower()}://BUCKET/FOLDER"
+            "; credentials come from the environment, never from the address"
         )
     return BucketUrl(url)
 

@@ -14,7 +14,7 @@ _typed: ContextVar[Sequence[str] | None] = ContextVar("typed", default=None)
 
 @contextmanager
 def typed_as(words: Sequence[str]) -> Iterator[None]:
-    """What is called in here was asked for by this command line."""
+    """Record the command line that asked for whatever is called inside this context."""
     token = _typed.set(words)
     try:
         yield
@@ -30,7 +30,7 @@ def present_command(function: str, arguments: Mapping[str, Any]) -> str:
     return redact(f"{function}({', '.join(shown)})")
 
 
-def corrected(words: Sequence[str], flags: Mapping[str, object]) -> str:
+def corrected_command(words: Sequence[str], flags: Mapping[str, object]) -> str:
     """The command with these flags set to other values. A switch that is False is taken out."""
     end = words.index("--") if "--" in words else len(words)
     kept = []

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bars
 
 from orchestrator.base.logfile import LogFile
-from orchestrator.base.redaction import harmless, redact
+from orchestrator.base.redaction import escape_controls, redact
 from workers.errors import InputError, RunError
 
 
@@ -66,7 +66,7 @@ class Progress:
                 self._record(f"warning: {message}")
 
     def _print(self, text: str) -> None:
-        self._console.print(harmless(text, keep="\n\t"), soft_wrap=True)
+        self._console.print(escape_controls(text, keep="\n\t"), soft_wrap=True)
 
     @contextmanager
     def log_to(self, path: Path) -> Iterator[None]:
@@ -84,7 +84,7 @@ class Progress:
                 self._log.close()
 
     def _record(self, message: str | None = None) -> None:
-        lines = [] if message is None else harmless(message, keep="\n\t").split("\n")
+        lines = [] if message is None else escape_controls(message, keep="\n\t").split("\n")
         with self._lock:
             if (cause := self._log.append(lines)) and not self._log_failed:
                 self._log_failed = True

@@ -29,7 +29,7 @@ def redact(text: str) -> str:
     return _SECRETS.sub(HIDDEN, text)
 
 
-def harmless(text: str, keep: str = "") -> str:
+def escape_controls(text: str, keep: str = "") -> str:
     """Control characters spelled out, so that they cannot steer a terminal or forge a line."""
     if text.isprintable():
         return text

@@ -9,7 +9,10 @@ from contextlib import contextmanager
 def every(
     seconds: float, call: Callable[[], None], patience: float | None = None
 ) -> Iterator[None]:
-    """At the end, a call that is under way is waited for: at most `patience` seconds, if given."""
+    """Make `call` on a thread every so many `seconds`, while the context lasts.
+
+    At the end, a call that is under way is waited for: at most `patience` seconds, if given.
+    """
     stop = threading.Event()
 
     def repeat() -> None:

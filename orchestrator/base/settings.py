@@ -190,13 +190,13 @@ class Sampling(Settings):
     batch_tokens: Annotated[Tokens | None, Flag("Tokens in a micro-batch.", "N")] = None
 
 
-class Watched(Resources):
+class WatchedResources(Resources):
     """Resources with the watchdog on by default: with no user code, a long silence is a hang."""
 
     hang_timeout: HangTimeout = 120
 
 
-class Evaluation(Watched, Sampling):
+class Evaluation(WatchedResources, Sampling):
     """The first rows of the data, so that two checkpoints are judged on the same text."""
 
     samples: Annotated[Rows, Flag("The first rows to use.", "N")] = 16
@@ -204,7 +204,7 @@ class Evaluation(Watched, Sampling):
     seed: int = 0
 
 
-class JobOptions(Watched, Sampling):
+class JobOptions(WatchedResources, Sampling):
     """What `plan` and `quantize` both take."""
 
     data: Data = None
@@ -264,7 +264,7 @@ class PlanRequest(JobOptions):
 
 
 def flags_as_settings(options: dict[str, Any]) -> dict[str, Any]:
-    """Keywords may be spelled as the flags are: `no_shuffle=True` is `shuffle=False`."""
+    """Turn keywords that are spelled as flags into settings: `no_shuffle` becomes `shuffle`."""
     settings = {}
     for name, value in options.items():
         if name in ("no_shuffle", "no_compress"):

@@ -16,7 +16,7 @@ from typing import Any
 from orchestrator.data.cells import without_nulls
 from orchestrator.data.forms import useful_columns
 from orchestrator.data.limits import ReadBudget
-from orchestrator.data.records import Piece, Record, Request
+from orchestrator.data.records import Piece, RawRow, ReadRequest
 from orchestrator.data.text import is_compressed, open_bytes
 from workers.errors import InputError, size
 
@@ -29,7 +29,7 @@ _FRAME_MAGIC = (0xFD2FB528, 0x184D2204)  # of Zstandard and LZ4, the two that Ar
 Numbered = Iterator[tuple[int, Any]]
 
 
-def read(path: Path, kind: str, request: Request, group: int | None = None) -> Iterator[Record]:
+def read(path: Path, kind: str, request: ReadRequest, group: int | None = None) -> Iterator[RawRow]:
     name = str(path)
     folder = path.parent
     with _opened(path, kind) as file:
@@ -37,10 +37,10 @@ def read(path: Path, kind: str, request: Request, group: int | None = None) -> I
             rows = parquet_rows(file, name, request, group)
         else:
             rows = _arrow_rows(file, name, request)
-        yield from (Record(row, f"{name}, row {number}", folder) for number, row in rows)
+        yield from (RawRow(row, f"{name}, row {number}", folder) for number, row in rows)
 
 
-def parquet_pieces(path: Path, request: Request) -> list[Piece]:
+def parquet_pieces(path: Path, request: ReadRequest) -> list[Piece]:
     from pyarrow.parquet import read_metadata
 
     with _opened(path, "parquet") as file:
@@ -48,7 +48,7 @@ def parquet_pieces(path: Path, request: Request) -> list[Piece]:
     return [functools.partial(read, path, "parquet", request, group) for group in groups]
 
 
-def parquet_rows(file: Any, name: str, request: Request, group: int | None = None) -> Numbered:
+def parquet_rows(file: Any, name: str, request: ReadRequest, group: int | None = None) -> Numbered:
     """Yield the numbered rows of an open Parquet file, or of one of its row groups."""
     from pyarrow.parquet import ParquetFile
 
@@ -97,7 +97,7 @@ def _plan_batches(chunks: list[Any], rows: int, where: str) -> tuple[int, list[s
     return max(at_once, 1), repeated
 
 
-def _arrow_rows(file: Any, name: str, request: Request) -> Numbered:
+def _arrow_rows(file: Any, name: str, request: ReadRequest) -> Numbered:
     from pyarrow import ipc
 
     stored = os.fstat(file.fileno()).st_size
@@ -139,7 +139,7 @@ class _CheckedArrowFile(io.RawIOBase):
 
 def rows_of(
     batches: Iterable[Any],
-    request: Request,
+    request: ReadRequest,
     name: str = "the table",
     stored: int | None = None,
     before: int = 0,

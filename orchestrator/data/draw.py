@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from orchestrator.base.settings import Sampling
 from orchestrator.data.chat.turns import truncate_turns
 from orchestrator.data.forms import Row, read_row
-from orchestrator.data.records import Piece, Reader, Request
+from orchestrator.data.records import Piece, Reader, ReadRequest
 
 _MAX_VISITS = 4096  # pieces; in a file of very long lines, most hold no row's start
 _CHARACTERS_PER_TOKEN = 8  # twice the usual, as too many rows cost little and too few do
@@ -53,11 +53,11 @@ class Quota:
 
 
 @dataclass
-class Draw:
+class RowSampler:
     """Chooses rows from one opened source."""
 
     reader: Reader
-    request: Request
+    request: ReadRequest
     quota: Quota
     skipped: int = 0  # empty rows among those read
 

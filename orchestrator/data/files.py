@@ -11,7 +11,7 @@ from typing import Any
 
 from orchestrator.data import columnar, json_rows, tables, text
 from orchestrator.data.forms import has_content
-from orchestrator.data.records import MAX_PIECES, SPREAD, WHOLE, Piece, Reader, Record, Request
+from orchestrator.data.records import MAX_PIECES, SPREAD, WHOLE, Piece, RawRow, Reader, ReadRequest
 from workers.errors import InputError
 
 WHOLE_BYTES = 512 << 20  # up to this, a draw reads everything
@@ -41,10 +41,10 @@ def suffix_of(path: Path) -> str:
     return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix[1:]
 
 
-def read_files(paths: list[Path], request: Request) -> Reader:
+def read_files(paths: list[Path], request: ReadRequest) -> Reader:
     """Open files as one source. Large ones are split into pieces to be sampled at random."""
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[RawRow]:
         return itertools.chain.from_iterable(_records(path, request) for path in paths)
 
     total = sum(map(_text_bytes, paths))
@@ -63,7 +63,7 @@ def _text_bytes(path: Path) -> int:
     return path.stat().st_size * (_EXPANSION if compressed else 1)
 
 
-def _records(path: Path, request: Request) -> Iterator[Record]:
+def _records(path: Path, request: ReadRequest) -> Iterator[RawRow]:
     kind = _format(path, request)
     request.budget.empty_rows = 0  # each of a folder's spreadsheets may end in empty rows
     if kind in ("parquet", "arrow"):
@@ -83,14 +83,14 @@ def _records(path: Path, request: Request) -> Iterator[Record]:
     return _by_line(path, kind, ((f"{name}, line {at}", line) for at, line in lines), request)
 
 
-def _encoding(path: Path, request: Request) -> str:
+def _encoding(path: Path, request: ReadRequest) -> str:
     request.applied.add("encoding")
     return codecs.lookup(request.encoding or text.encoding_of(path)).name
 
 
 def _by_line(
-    path: Path, kind: str, lines: Iterable[tuple[text.Where, str]], request: Request
-) -> Iterator[Record]:
+    path: Path, kind: str, lines: Iterable[tuple[text.Where, str]], request: ReadRequest
+) -> Iterator[RawRow]:
     folder = path.parent
     for where, line in lines:
         if not line or line.isspace():
@@ -104,10 +104,10 @@ def _by_line(
                 f"{where}: not valid JSON ({getattr(cause, 'msg', cause)}); each line must be a "
                 'row such as {"text": "..."}'
             ) from None
-        yield Record(value, where, folder)
+        yield RawRow(value, where, folder)
 
 
-def _pieces(path: Path, request: Request, window: int) -> list[Piece]:
+def _pieces(path: Path, request: ReadRequest, window: int) -> list[Piece]:
     size = path.stat().st_size
     kind = _format(path, request) if size > window and not text.is_compressed(path) else None
     if kind == "parquet":
@@ -116,20 +116,20 @@ def _pieces(path: Path, request: Request, window: int) -> list[Piece]:
         return [functools.partial(_records, path, request)]
     text.refuse_giant_lines(path)
 
-    def read(start: int) -> Iterator[Record]:
+    def read(start: int) -> Iterator[RawRow]:
         return _by_line(path, kind, text.lines_between(path, start, start + window), request)
 
     return [functools.partial(read, start) for start in range(0, size, window)]
 
 
-def _can_seek_lines(path: Path, request: Request) -> bool:
+def _can_seek_lines(path: Path, request: ReadRequest) -> bool:
     with text.open_bytes(path) as file:
         head = file.read(1 << 20)
     has_line_feeds = b"\n" in head or b"\r" not in head
     return has_line_feeds and _encoding(path, request) in ("utf-8", "utf-8-sig")
 
 
-def _format(path: Path, request: Request) -> str:
+def _format(path: Path, request: ReadRequest) -> str:
     """Detect a file's format by its first bytes if they are conclusive, and else by its name."""
     with text.open_bytes(path) as file:
         start = file.read(512)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.files import FORMATS, suffix_of
-from orchestrator.data.records import HELD_OUT, Request
+from orchestrator.data.records import HELD_OUT, ReadRequest
 from orchestrator.data.text import read_text
 from workers.errors import InputError, some
 
@@ -35,7 +35,7 @@ def has_hub_configs(folder: Path) -> bool:
     return "\nconfigs:" in front and not _is_saved(folder)
 
 
-def files_in(folder: Path, request: Request) -> list[Path]:
+def files_in(folder: Path, request: ReadRequest) -> list[Path]:
     if _is_saved(folder):
         return _saved_files(folder, request)
     files = _data_among(_walk(folder, request), request)
@@ -44,7 +44,7 @@ def files_in(folder: Path, request: Request) -> list[Path]:
     return _of_split(files, folder, request)
 
 
-def files_matching(pattern: str, request: Request) -> list[Path]:
+def files_matching(pattern: str, request: ReadRequest) -> list[Path]:
     found = matches(pattern)
     if not found:
         raise InputError(f"no file matches {pattern}")
@@ -58,7 +58,7 @@ def _is_saved(folder: Path) -> bool:
     return described or (folder / "dataset_dict.json").is_file()
 
 
-def _saved_files(folder: Path, request: Request) -> list[Path]:
+def _saved_files(folder: Path, request: ReadRequest) -> list[Path]:
     """List the files that `save_to_disk` recorded, as the folder may also hold caches."""
     try:
         if (splits := folder / "dataset_dict.json").is_file():
@@ -69,7 +69,7 @@ def _saved_files(folder: Path, request: Request) -> list[Path]:
         raise InputError(f"{folder} is damaged; save the dataset again") from None
 
 
-def _walk(folder: Path, request: Request, above: frozenset[Path] = frozenset()) -> list[Path]:
+def _walk(folder: Path, request: ReadRequest, above: frozenset[Path] = frozenset()) -> list[Path]:
     if not folder.is_dir():
         return [folder]
     if (real := folder.resolve()) in above:  # a link to a folder that holds it
@@ -94,7 +94,7 @@ def _is_ignored(name: str) -> bool:
     return not is_rows and _ABOUT_THE_DATA.fullmatch(name) is not None
 
 
-def _data_among(files: list[Path], request: Request) -> list[Path]:
+def _data_among(files: list[Path], request: ReadRequest) -> list[Path]:
     if request.format:
         return files
     known = [file for file in files if suffix_of(file) in FORMATS]
@@ -105,7 +105,7 @@ def _data_among(files: list[Path], request: Request) -> list[Path]:
     return chosen
 
 
-def _of_split(files: list[Path], folder: Path, request: Request) -> list[Path]:
+def _of_split(files: list[Path], folder: Path, request: ReadRequest) -> list[Path]:
     """Select a split's files by name, as the Hub does: `train.csv`, `valid/a.txt`."""
 
     def named(split: str) -> list[Path]:

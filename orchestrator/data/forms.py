@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from orchestrator.base.redaction import harmless
+from orchestrator.base.redaction import escape_controls
 from orchestrator.data.cells import as_text, is_missing, parse_cell, parse_ids
 from orchestrator.data.chat.turns import Message, has_known_role, is_nonempty, is_turn, read_turns
 from orchestrator.data.images import bytes_held, find_images
 from orchestrator.data.limits import MAX_LINE, excess_of, too_long
 from orchestrator.data.masks import MASKS, read_mask
-from orchestrator.data.records import Record, Request
+from orchestrator.data.records import RawRow, ReadRequest
 from orchestrator.data.text import Where
 from workers.errors import InputError, some
 
@@ -92,7 +92,7 @@ def useful_columns(names: Collection[str], column: str | None) -> list[str]:
 
 
 def unknown_columns(names: Iterable[Any], column: str | None, where: Where) -> InputError:
-    names = [harmless(str(name)[:40]) for name in names]
+    names = [escape_controls(str(name)[:40]) for name in names]
     found = f"{where}: found the columns {some(names, 30)}"
     if column is None:
         return InputError(
@@ -104,7 +104,7 @@ def unknown_columns(names: Iterable[Any], column: str | None, where: Where) -> I
     return InputError(f"{found}, but not {column!r}{hint}")
 
 
-def read_row(record: Record, request: Request) -> Row | None:
+def read_row(record: RawRow, request: ReadRequest) -> Row | None:
     """Interpret a stored record as a row, or return None if it is empty."""
     value, where, _ = record
     if isinstance(value, Mapping):
@@ -146,7 +146,7 @@ def _refuse_unused_answer(columns: dict[str, Any], where: Where) -> None:
             continue
         is_sentence = isinstance(value, str) and len(value.split(None, 4)) > 4
         if _LIKE_AN_ANSWER.search(name) or (prompt == "instruction" and is_sentence):
-            shown = harmless(name[:40])
+            shown = escape_controls(name[:40])
             raise InputError(
                 f"{where}: the column {shown!r} may hold the answer to its {prompt}; use it with "
                 f"--column {prompt}+{shown}, or leave it out with --column {prompt}"
@@ -215,7 +215,7 @@ def _form_of(value: Any) -> str:
     return "messages" if isinstance(first, Mapping) else "input_ids"
 
 
-def _text_or_chat(given: dict[str, Any], record: Record, request: Request) -> Row | None:
+def _text_or_chat(given: dict[str, Any], record: RawRow, request: ReadRequest) -> Row | None:
     _, where, folder = record
     images = find_images(given.get("images", given.get("image")), folder, where)
     turns = next(filter(None, (parse_cell(given[name]) for name in _CHATS if name in given)), None)
@@ -272,7 +272,7 @@ def _first_filled(given: dict[str, Any], names: Iterable[str]) -> Any:
     return next((cell for cell in cells if _cell_text(cell)), None)
 
 
-def _history(given: dict[str, Any], request: Request) -> list[Message]:
+def _history(given: dict[str, Any], request: ReadRequest) -> list[Message]:
     """Return the turns before an instruction, stored as turns or as question-answer pairs."""
     history = parse_cell(given.get("history")) or []
     turns = []

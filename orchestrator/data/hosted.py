@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from orchestrator.base.redaction import harmless, redact
+from orchestrator.base.redaction import escape_controls, redact
 from orchestrator.data.cells import without_nulls
 from orchestrator.data.columnar import Numbered, parquet_rows
 from orchestrator.data.forms import useful_columns
-from orchestrator.data.records import REMOTE, Reader, Record, Request
+from orchestrator.data.records import REMOTE, RawRow, Reader, ReadRequest
 from workers.errors import InputError
 
 PREFIX = "hf://datasets/"
 _NAME = re.compile(r"([^/@]*(?:/[^/@]*)?)(?:@((?:refs/(?:convert|pr)/)?[^/]+)?)?/?(.*)", re.DOTALL)
 
 
-def read_hosted(name: str | Path, request: Request) -> Reader:
+def read_hosted(name: str | Path, request: ReadRequest) -> Reader:
     """Open a dataset for streaming. `name` is a folder, or `owner/name[@revision][/files]`."""
     options: dict[str, Any] = {}
     if isinstance(name, str):
@@ -37,14 +37,14 @@ def read_hosted(name: str | Path, request: Request) -> Reader:
             stream = stream.select_columns(useful_columns(stream.column_names, request.column))
     folder = name if isinstance(name, Path) else Path()
 
-    def records(at: int) -> Iterator[Record]:
+    def records(at: int) -> Iterator[RawRow]:
         with _as_input_errors(name):
             if stream is None:
                 rows = _parquet(files[split][at], request)
             else:
                 rows = enumerate(map(without_nulls, stream.shard(stream.num_shards, at)), 1)
             for number, row in rows:
-                yield Record(row, f"{name}, split {split}, file {at + 1}, row {number}", folder)
+                yield RawRow(row, f"{name}, split {split}, file {at + 1}, row {number}", folder)
 
     shards = len(files[split]) if stream is None else stream.num_shards
     pieces = [functools.partial(records, at) for at in range(shards)]
@@ -58,7 +58,7 @@ def parse_name(text: str) -> tuple[str, str | None, str | None]:
     return found[1], found[2] and unquote(found[2]), found[3] or None
 
 
-def _parquet(address: str, request: Request) -> Numbered:
+def _parquet(address: str, request: ReadRequest) -> Numbered:
     """Read Parquet directly, as the read-ahead threads of `datasets` can abort Python at exit."""
     import fsspec
 
@@ -86,4 +86,4 @@ def _as_input_errors(name: str | Path) -> Iterator[None]:
             said = f"no such file: {name}; nor is it a dataset on the Hub, unless you must log in"
         else:
             said = f"no such file: {name}; and it cannot be read from the Hub: {cause}"
-        raise InputError(harmless(said)) from None
+        raise InputError(escape_controls(said)) from None

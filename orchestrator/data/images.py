@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.base.redaction import harmless, redact
+from orchestrator.base.redaction import escape_controls, redact
 from orchestrator.data.cells import parse_cell
 from orchestrator.data.text import Where
 from workers.errors import InputError
@@ -37,7 +37,7 @@ def find_image(value: Any, folder: Path, where: Where) -> Any:
     for spelling in (name, name.replace("\\", "/")):
         if "://" not in name and os.path.isfile(path := folder / os.path.expanduser(spelling)):
             return path
-    shown = harmless(redact(str(value))[:200])
+    shown = escape_controls(redact(str(value))[:200])
     raise InputError(f"{where}: the image {shown} is not a local file")
 
 

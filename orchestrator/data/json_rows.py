@@ -12,7 +12,7 @@ import ijson
 from orchestrator.data.chat.turns import is_turn
 from orchestrator.data.forms import content_names, has_content, normalize_name, useful_columns
 from orchestrator.data.limits import MAX_LINE, too_long
-from orchestrator.data.records import HELD_OUT, Record, Request
+from orchestrator.data.records import HELD_OUT, RawRow, ReadRequest
 from orchestrator.data.text import read_lines
 from workers.errors import InputError
 
@@ -30,7 +30,7 @@ _MANY_DIGITS = re.compile(r"([0-9][0-9]{2148})([0-9])")  # a plain first digit i
 class Document:
     """A JSON file whose rows are parsed one at a time."""
 
-    def __init__(self, path: Path, encoding: str, request: Request) -> None:
+    def __init__(self, path: Path, encoding: str, request: ReadRequest) -> None:
         self._path = path
         self._column = request.column
         self._budget = request.budget
@@ -57,13 +57,13 @@ class Document:
         escaped = _MANY_DIGITS.sub(r"\1\\u003\2", self._chunk)
         return _NAN_FIELD.sub('":null', escaped).encode()
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRow]:
         rows = (row for start in self._events for row in self._rows(*start))
         try:
             for number, row in enumerate(rows, 1):
                 self._held = 0
                 where = f"{self}, row {number}" if number > 1 else str(self)
-                yield Record(row, where, self._path.parent)
+                yield RawRow(row, where, self._path.parent)
         except (ijson.JSONError, RecursionError, UnicodeError) as error:
             cause = "nested too deeply" if isinstance(error, RecursionError) else str(error)
             if "invalid char in json text" in cause and _MANY_DIGITS.search(self._chunk):

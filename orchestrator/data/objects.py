@@ -9,7 +9,7 @@ from orchestrator.data.cells import without_nulls
 from orchestrator.data.chat.turns import is_turn
 from orchestrator.data.columnar import rows_of
 from orchestrator.data.forms import content_names, normalize_name, useful_columns
-from orchestrator.data.records import MAX_PIECES, SPREAD, STREAM, Reader, Record, Request
+from orchestrator.data.records import MAX_PIECES, SPREAD, STREAM, RawRow, Reader, ReadRequest
 from workers.errors import InputError
 
 WHOLE_ROWS = 200_000  # up to this, a draw reads all of a dataset that has an index
@@ -30,17 +30,17 @@ def is_dataset(value: Any) -> bool:
     )
 
 
-def read_object(data: Any, request: Request) -> Reader:
+def read_object(data: Any, request: ReadRequest) -> Reader:
     if is_a(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         data = data[request.choose_split(list(map(str, data)))]
     values, indexed = _values(data, request)
     prune = is_a(data, "datasets", "Dataset", "IterableDataset")
 
-    def records(span: range | None = None) -> Iterator[Record]:
+    def records(span: range | None = None) -> Iterator[RawRow]:
         found = values if span is None else map(values.__getitem__, span)
         for number, value in enumerate(found, 1 + (span.start if span else 0)):
             for each in _unbatched(without_nulls(value) if prune else value, request.column):
-                yield Record(each, f"row {number} of {request.name}")
+                yield RawRow(each, f"row {number} of {request.name}")
 
     if not indexed:
         in_memory = isinstance(data, Sized) and not is_a(data, *_STREAMS)
@@ -54,7 +54,7 @@ def read_object(data: Any, request: Request) -> Reader:
     return Reader(in_order, SPREAD, pieces)
 
 
-def _values(data: Any, request: Request) -> tuple[Any, bool]:
+def _values(data: Any, request: ReadRequest) -> tuple[Any, bool]:
     """Return what to iterate over, and whether it supports random access by index."""
     if is_a(data, "datasets", "Dataset", "IterableDataset"):
         # A transform may make the useful columns out of the others.

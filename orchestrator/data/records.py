@@ -1,4 +1,4 @@
-"""The interface of the readers: each takes a `Request`, and gives a `Reader` of `Record`s."""
+"""The interface of the readers: each takes a `ReadRequest`, and gives a `Reader` of `RawRow`s."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,7 +13,7 @@ from workers.errors import InputError, some
 HELD_OUT = frozenset({"test", "testing", "validation", "valid", "val", "dev", "eval"})
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     """A value as it was stored, before it is interpreted as a row."""
 
     value: Any
@@ -21,7 +21,7 @@ class Record(NamedTuple):
     folder: Path = Path()  # what the paths of its images are relative to
 
 
-Piece = Callable[[], Iterator[Record]]  # reads one part of a source, such as a row group
+Piece = Callable[[], Iterator[RawRow]]  # reads one part of a source, such as a row group
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Reader:
 
 
 @dataclass
-class Request:
+class ReadRequest:
     """The options for one source. Readers add the names of those they use to `applied`."""
 
     name: str

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.base.settings import Evaluation, Sampling
-from orchestrator.data.draw import Draw, Quota
+from orchestrator.data.draw import Quota, RowSampler
 from orchestrator.data.forms import Row
-from orchestrator.data.records import Request
+from orchestrator.data.records import ReadRequest
 from orchestrator.data.sources import Mix, Source, local_paths, open_source, sources_of
 from workers.errors import InputError
 
@@ -43,7 +43,7 @@ def select_rows(source: Any, sampling: Sampling) -> Selection:
         raise InputError("the mix has no sources")
     requests = [_request(each, at, len(sources), sampling) for at, each in enumerate(sources)]
     draws = [
-        Draw(open_source(each.data, request), request, quota)
+        RowSampler(open_source(each.data, request), request, quota)
         for each, request in zip(sources, requests, strict=True)
     ]
     with ExitStack() as stack:
@@ -75,9 +75,9 @@ def select_rows(source: Any, sampling: Sampling) -> Selection:
     )
 
 
-def _request(source: Source, at: int, among: int, sampling: Sampling) -> Request:
+def _request(source: Source, at: int, among: int, sampling: Sampling) -> ReadRequest:
     unnamed = among > 1 and not isinstance(source.data, str | os.PathLike)
-    return Request(
+    return ReadRequest(
         f"source {at + 1}" if unnamed else source.name,
         column=source.column or sampling.column,
         config=source.config or sampling.data_config,
@@ -107,7 +107,7 @@ def _interleave(
 
 
 def _require_options_applied(
-    sources: list[Source], requests: list[Request], sampling: Sampling
+    sources: list[Source], requests: list[ReadRequest], sampling: Sampling
 ) -> None:
     """Refuse an option that had no effect. A shared one must apply to at least one source."""
     shared = {"config": sampling.data_config, "split": sampling.split}

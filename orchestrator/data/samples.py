@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.base.redaction import harmless
+from orchestrator.base.redaction import escape_controls
 from orchestrator.data.chat.template import Rejected
 from orchestrator.data.encoder import Encoded, Inputs, RowEncoder
 from orchestrator.data.images import open_image
@@ -161,7 +161,7 @@ class Encoder:
             text = f"{text[:_PREVIEW_HEAD]} [...] {text[-_PREVIEW_TAIL:]}"
         marked = f", of which the {sum(counted)} in «» count" if any(counted) else ""
         rejection = f"\nskipped {samples.rejection}" if samples.rejection else ""
-        return f"first row ({len(ids)} tokens{marked}): {harmless(text)}{rejection}"
+        return f"first row ({len(ids)} tokens{marked}): {escape_controls(text)}{rejection}"
 
     def small_examples(self, selection: Selection) -> list[Inputs]:
         """Return a short input with an image, if the data has any, for checking the model."""
@@ -185,7 +185,9 @@ class Encoder:
                 encoded = self._rows.encode(row, length, selection.masked)
             except Rejected as error:
                 tally.remarks[_REJECTED] += 1
-                tally.rejection = tally.rejection or harmless(f"{row.where}: {str(error)[:300]}")
+                tally.rejection = tally.rejection or escape_controls(
+                    f"{row.where}: {str(error)[:300]}"
+                )
                 continue
             tally.revised |= row.revised or encoded.revised
             tally.remarks.update(encoded.remarks)

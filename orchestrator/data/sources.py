@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.addresses import bucket_url
-from orchestrator.base.redaction import harmless, redact
+from orchestrator.base.redaction import escape_controls, redact
 from orchestrator.data import buckets, folders, hosted
 from orchestrator.data.files import FORMATS, read_files, suffix_of
 from orchestrator.data.objects import is_dataset, read_object
-from orchestrator.data.records import STREAM, Reader, Record, Request
+from orchestrator.data.records import STREAM, RawRow, Reader, ReadRequest
 from workers.errors import InputError
 
 _OPTIONS = ("weight", "column", "config", "split", "format", "encoding")
@@ -65,7 +65,7 @@ class Source:
         if not isinstance(self.data, str | os.PathLike):
             return "the data"
         text = os.fspath(self.data)
-        return harmless(redact(text if _is_hosted(self.data) else Path(text).name or text))
+        return escape_controls(redact(text if _is_hosted(self.data) else Path(text).name or text))
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def local_paths(source: Any) -> list[Path]:
     return found
 
 
-def open_source(data: Any, request: Request) -> Reader:
+def open_source(data: Any, request: ReadRequest) -> Reader:
     sliced = _SLICE.fullmatch(request.split or "")
     if sliced is None:
         if "[" in (request.split or ""):
@@ -113,7 +113,7 @@ def open_source(data: Any, request: Request) -> Reader:
     whole = _open(data, request)
     limit = STREAM if whole.pieces else whole.limit
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[RawRow]:
         for at, record in enumerate(itertools.islice(whole.records(), span[1])):
             if at >= span[0]:
                 yield record
@@ -123,7 +123,7 @@ def open_source(data: Any, request: Request) -> Reader:
     return Reader(records, limit)
 
 
-def _open(data: Any, request: Request) -> Reader:
+def _open(data: Any, request: ReadRequest) -> Reader:
     if not isinstance(data, str | os.PathLike):
         return read_object(data, request)
     if _is_hosted(data):
@@ -137,7 +137,7 @@ def _open(data: Any, request: Request) -> Reader:
         return read_files(folders.files_in(path, request), request)
     if os.path.exists(text):
         return read_files([path], request)
-    shown = harmless(redact(text)[:300])
+    shown = escape_controls(redact(text)[:300])
     if re.match(r"\w+://?", text):
         raise InputError(
             f"cannot read {shown}: download it, or name a Hub dataset as owner/name, or a bucket "

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.data.forms import content_names, normalize_name, unknown_columns
 from orchestrator.data.limits import MAX_LINE, too_long
-from orchestrator.data.records import Record, Request
+from orchestrator.data.records import RawRow, ReadRequest
 from orchestrator.data.text import read_lines
 from workers.errors import InputError
 
@@ -19,7 +19,7 @@ _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are part of it
 _OPENS_WITH_SPEECH = re.compile(r'(?:^|\t)"[^"\t]+"[^"\t\n]')  # a quote that ends inside its cell
 
 
-def read_table(path: Path, encoding: str, request: Request) -> Iterator[Record]:
+def read_table(path: Path, encoding: str, request: ReadRequest) -> Iterator[RawRow]:
     # The limit is the whole process's, and refuses cells of more than 128 KiB unless raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     head = itertools.islice(read_lines(path, encoding, request.budget), 2 * _HEADER_WITHIN)
@@ -58,7 +58,7 @@ def read_table(path: Path, encoding: str, request: Request) -> Iterator[Record]:
                 request.budget.count_empty(where)
             else:
                 row = itertools.zip_longest(names, cells[: len(names)])
-                yield Record({name: cell or None for name, cell in row if name}, where, folder)
+                yield RawRow({name: cell or None for name, cell in row if name}, where, folder)
             number = top + reader.line_num + 1
     except csv.Error as error:
         raise InputError(

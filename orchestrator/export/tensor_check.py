@@ -11,13 +11,13 @@ from compressed_tensors.utils import get_num_kv_heads
 from torch import nn
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from orchestrator.base.redaction import harmless
+from orchestrator.base.redaction import escape_controls
 from orchestrator.export import model_check
 from orchestrator.export.contents import Record, count_types
 from orchestrator.export.mtp_check import mtp_misfits, outside_mtp
 from orchestrator.export.scheme_check import Quantization
 from orchestrator.planning.export_config import MISREAD, TRANSFORMERS_MISREADS, refusal
-from orchestrator.planning.export_traits import Export
+from orchestrator.planning.export_traits import ExportTraits
 from orchestrator.planning.transformers_load import transformers_problem
 from orchestrator.planning.vllm_faults import vllm_problem
 from workers.errors import InputError, some
@@ -130,7 +130,7 @@ class TensorCheck:
         said = str(self._as_written.get(TRANSFORMERS_WEIGHTS))
         settings = self._as_written.get("quantization_config") or {}
         if said.startswith(TRANSFORMERS_MISREADS):
-            yield harmless(said)
+            yield escape_controls(said)
         elif problem := transformers_problem(model, layout, settings, self._stored):
             yield refusal(problem)
 
@@ -186,7 +186,7 @@ class TensorCheck:
                 else:
                     yield tie
 
-    def _as_export(self, model: Any, layout: Layout, names: dict[str, str]) -> Export:
+    def _as_export(self, model: Any, layout: Layout, names: dict[str, str]) -> ExportTraits:
         quantization = self.quantization
         schemes = quantization.schemes
         projections: dict[str, dict[str, Any]] = {}
@@ -203,7 +203,7 @@ class TensorCheck:
                 experts[spec.name] = schemes[stem]
         head = model.get_output_embeddings()
         heads = (stem for stem, name in names.items() if model.get_submodule(name) is head)
-        return Export(
+        return ExportTraits(
             model=model,
             dtype=str(self._config.get("dtype") or self._config.get("torch_dtype")),
             head=schemes.get(next(heads, "")),

@@ -16,7 +16,7 @@ from orchestrator.planning.folds import with_smoothing
 from orchestrator.planning.gradients import probe_notices, refuse_without_gradients
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.planning.mtp import with_mtp, without_data
-from orchestrator.planning.patterns import DeadPatterns
+from orchestrator.planning.patterns import UnmatchedPatterns
 from orchestrator.planning.plan import Plan, QuantTarget
 from orchestrator.planning.readers import joined_on_loading, planned_export, planned_refusal
 from orchestrator.planning.refusals import refuse_ragged, refuse_split_layers, refuse_unmaskable
@@ -47,17 +47,24 @@ def make_plan(
     serve_on: str | None = None,
     experts_kept: dict[str, list[int]] | None = None,
 ) -> Plan:
-    """Refuses what cannot be stored or served.
+    """Decide what each layer of a model becomes, and refuse what cannot be stored or served.
 
-    `bits` are `target_bits`' choices and `experts_kept` those of `prune_experts`, by layer.
+    Args:
+        model_info: The model, which has been checked.
+        recipe: What to do to it.
+        compress: Whether the weights are stored packed.
+        serve_tp: A tensor-parallel size that the export must allow.
+        bits: Each layer's bits, once `target_bits` has chosen them.
+        serve_on: A GPU on which vLLM must load the export.
+        experts_kept: Each layer's experts, once `prune_experts` has chosen them.
     """
     pruning = None
     if recipe.prune_experts is not None:
         pruning = plan_pruning(model_info, recipe.prune_experts)
         model_info = pruning.model(experts_kept)
     served_recipe, kept_dense = with_dense_layers(model_info.model, recipe)
-    dead = DeadPatterns(recipe)
-    matched = MatchedLayers(model_info, served_recipe, dead)
+    unmatched = UnmatchedPatterns(recipe)
+    matched = MatchedLayers(model_info, served_recipe, unmatched)
     targets = _targets(model_info, recipe, matched, bits or {})
     refuse_split_layers(targets)
     refuse_ragged(targets)
@@ -96,8 +103,8 @@ def make_plan(
             f"this model has no config unpacked, so no {lost[0]}; drop --no-compress",
             {"--no-compress": False},
         )
-    blocks = with_smoothing(model_info, recipe, blocks, steps, dead)
-    recipe = dead.cleaned_recipe()
+    blocks = with_smoothing(model_info, recipe, blocks, steps, unmatched)
+    recipe = unmatched.cleaned_recipe()
     notices = [*recipe.notes, *notices]
     plan = Plan(
         model_info=model_info,
@@ -120,7 +127,7 @@ def make_plan(
     require_servable(plan, serve_tp)
     if plan.open_target is not None:
         BitChoice(plan)  # it refuses a target that cannot be met
-    export = planned_export(plan, matched)
+    export = planned_export(plan)
     if problem := vllm_problem(export, serve_on):
         if serve_on is not None:
             raise InputError(f"--serve-on {serve_on}: vLLM {MISREAD}: {problem}")
@@ -226,7 +233,7 @@ def _most_common(quantized: list[QuantTarget]) -> QuantizationScheme | None:
 def _config_groups(
     model_info: ModelInfo, quantized: list[QuantTarget], compress: bool
 ) -> list[QuantizationScheme]:
-    """The `config_groups`. With several schemes each lists its modules, so order is irrelevant."""
+    """Make the `config_groups`. Several each list their modules, so their order is irrelevant."""
     found: list[tuple[QuantizationScheme, list[str]]] = []
     head = list(filter(None, [head_pattern(model_info.model)]))
     for target in quantized:

@@ -41,7 +41,7 @@ class ExpertPruning:
         return list(self.draft.keys)
 
     def choose(self, scores: Sequence[float]) -> list[int]:
-        """The best of each group. Of equals, the earlier stays."""
+        """Pick the experts with the best scores in each routing group. The earlier wins a tie."""
         size = self.count // self.groups
         groups = (range(start, start + size) for start in range(0, self.count, size))
         ranked = (sorted(group, key=lambda at: -scores[at]) for group in groups)
@@ -55,7 +55,7 @@ class ExpertPruning:
         )
 
     def model(self, chosen: dict[str, list[int]] | None = None) -> ModelInfo:
-        """With no choice yet, it still has the export's shapes."""
+        """Return the model with the `chosen` experts, or until then with the first ones."""
         return self.source.with_view(replace(self.draft, chosen=chosen or self.draft.chosen))
 
 
@@ -111,7 +111,7 @@ def _refuse_tables(source: ModelInfo, specs: list[ExpertsSpec]) -> None:
 
 
 def _kept_count(config: Any, count: int, groups: int, share: float) -> int:
-    """It is rounded as llm-compressor rounds it."""
+    """Count the experts that stay in each layer, rounded as llm-compressor rounds it."""
     if count % groups:
         raise InputError(f"prune_experts: {count} experts do not make {groups} equal groups")
     dropped = groups * round(int(count * share + 1e-9) / groups)

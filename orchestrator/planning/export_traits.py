@@ -7,7 +7,7 @@ from compressed_tensors.quantization import QuantizationScheme
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export:
+class ExportTraits:
     """What decides whether vLLM loads an export rightly."""
 
     model: Any  # with no weights

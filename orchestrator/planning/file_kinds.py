@@ -103,7 +103,7 @@ def is_document(name: str) -> bool:
 
 
 def is_kind(name: str, patterns: Iterable[str]) -> bool:
-    """A folder's name ends in a slash. Case does not matter."""
+    """Whether a path matches any of the globs, in any case. A folder's path ends in a slash."""
     return _compiled(tuple(patterns)).match(name) is not None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.patterns import DeadPatterns, matches
+from orchestrator.planning.patterns import UnmatchedPatterns, matches
 from orchestrator.planning.schemes import smoothing_of
 from orchestrator.recipe import Recipe
 from workers.errors import InputError, some
@@ -23,13 +23,15 @@ def with_smoothing(
     recipe: Recipe,
     blocks: list[BlockPlan],
     steps: list[StepPlan],
-    dead: DeadPatterns,
+    unmatched: UnmatchedPatterns,
 ) -> list[BlockPlan]:
     if (settings := smoothing_of(recipe)) is None:
         return blocks
     allowed = _MappingFilter(model_info, recipe, steps, any(block.solvers for block in blocks))
     found = find_mappings(model_info.model, model_info.traits)
-    allowed.check_patterns([mapping for mappings in found for mapping in mappings], blocks, dead)
+    allowed.check_patterns(
+        [mapping for mappings in found for mapping in mappings], blocks, unmatched
+    )
     smoothed = [
         replace(
             block,
@@ -72,7 +74,10 @@ class _MappingFilter:
                 yield spec.name
 
     def check_patterns(
-        self, mappings: list[SmoothingMapping], blocks: list[BlockPlan], dead: DeadPatterns
+        self,
+        mappings: list[SmoothingMapping],
+        blocks: list[BlockPlan],
+        unmatched: UnmatchedPatterns,
     ) -> None:
         names = [name for name, _ in self.model_info.model.named_modules() if name]
         inner = [f"{spec.name}.0" for block in blocks for spec in block.experts]
@@ -80,7 +85,7 @@ class _MappingFilter:
         pairs += [(f"{name}.up_proj", (f"{name}.down_proj",)) for name in inner]
         for pattern in self.recipe.smoothing_ignore or ():
             if not self._match([pattern], *names, *(n for s, r in pairs for n in (s, *r))):
-                dead.add("smoothing_ignore", pattern, names)
+                unmatched.add("smoothing_ignore", pattern, names)
         for wanted in self.recipe.smoothing_mappings or ():
             fed = [n for source, into in pairs if self._match(wanted.source, source) for n in into]
             if not fed:

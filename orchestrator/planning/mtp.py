@@ -18,7 +18,7 @@ from workers.passes.mtp import FusedMatrix
 
 
 def with_mtp(plan: Plan) -> Plan:
-    """The plan with these layers, if the recipe asks for them."""
+    """Add the multi-token prediction layers to a plan, if its recipe asks for them."""
     if not plan.recipe.mtp:
         return plan
     tensors = plan.model_info.checkpoint.tensors
@@ -89,7 +89,7 @@ def _projections(targets: list[QuantTarget], layer: str) -> FusedMatrix:
 
 
 def _experts(target: QuantTarget, layer: str, model_info: ModelInfo) -> Iterator[FusedMatrix]:
-    """They may be stacked where the blocks' are not, and the reverse."""
+    """Yield a draft layer's expert matrices, which may be stored unlike the blocks'."""
     assert target.experts is not None
     spec = target.experts.spec
     settings = without_data(target.solver)
@@ -156,7 +156,7 @@ def _notices(plan: Plan, layers: list[str], unused: set[str]) -> list[str]:
 def _config_groups(
     plan: Plan, found: list[tuple[FusedMatrix, QuantizationScheme]]
 ) -> list[QuantizationScheme]:
-    """A single group covers every `Linear`. Several must each name their own."""
+    """Add the draft layers to the config's groups. A single group already covers them."""
     if len(plan.schemes) < 2:
         return plan.schemes
     groups = []

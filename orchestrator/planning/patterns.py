@@ -11,14 +11,17 @@ from workers.storage.patterns import name_pattern
 
 
 def matches(pattern: str, name: str) -> bool:
-    """`re:` and a regular expression, or a name or glob that also covers all below it."""
+    """Match a module's name against `re:REGEX`, or a name or glob that also covers its children."""
     if pattern.startswith("re:"):
         return name_pattern(pattern[3:]).matches(name)
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-class DeadPatterns:
-    """In llm-compressor's recipes it is a notice: one `ignore` list goes from model to model."""
+class UnmatchedPatterns:
+    """Collects a recipe's patterns that match no module.
+
+    Such a pattern is refused, except in llm-compressor's `ignore`, which is reused across models.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -38,7 +41,7 @@ class DeadPatterns:
         self._notices.setdefault(pattern, problem)
 
     def cleaned_recipe(self) -> Recipe:
-        """Without those patterns, so that the export's own recipe runs again."""
+        """Return the recipe without the unmatched patterns, so that the export's recipe runs."""
         recipe = self._recipe
         if not self._notices:
             return recipe

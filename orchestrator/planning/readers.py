@@ -4,9 +4,8 @@ from collections.abc import Collection
 from itertools import chain
 
 from orchestrator.planning.export_config import config_entries
-from orchestrator.planning.export_traits import Export
+from orchestrator.planning.export_traits import ExportTraits
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.targets import MatchedLayers
 from orchestrator.planning.transformers_load import stored_parts
 from workers.model.layout import Layout
 from workers.runtime.tensor_info import TensorInfo
@@ -14,9 +13,9 @@ from workers.steps.cache_scales import CacheScalesPlan
 from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS
 
 
-def planned_export(plan: Plan, matched: MatchedLayers) -> Export:
+def planned_export(plan: Plan) -> ExportTraits:
     schemes = {target.name: target.scheme for target in plan.targets}
-    return Export(
+    return ExportTraits(
         model=plan.model_info.model,
         dtype=str(plan.model_info.checkpoint.dtype).removeprefix("torch."),
         head=plan.head and schemes[plan.head.name],
@@ -26,7 +25,7 @@ def planned_export(plan: Plan, matched: MatchedLayers) -> Export:
         sparse_format=plan.recipe.sparse_format,
         projections={
             block.name: {p.name: schemes[p.name] for p in block.projections if schemes[p.name]}
-            for block in matched.blocks
+            for block in plan.blocks
         },
         experts={t.name: t.scheme for t in plan.targets if t.experts is not None},
         is_packed=plan.storage == "packed",

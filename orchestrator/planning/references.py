@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.base.redaction import HIDDEN, harmless
+from orchestrator.base.redaction import HIDDEN, escape_controls
 from orchestrator.data.limits import yaml_excess
 from orchestrator.planning import file_kinds as kinds
 from orchestrator.planning.file_kinds import is_kind
@@ -189,9 +189,9 @@ def card_metadata(card: bytes, place: str) -> dict[str, Any] | None:
         value = (metadata or {}).get(key)
         if isinstance(value, list):
             texts = (each for each in value if isinstance(each, str))
-            inherited[key] = [harmless(each) for each in texts if f"[{each}]" != HIDDEN]
+            inherited[key] = [escape_controls(each) for each in texts if f"[{each}]" != HIDDEN]
         elif isinstance(value, str) and not value.startswith(("/", "~", "file:")):
-            inherited[key] = harmless(value)
+            inherited[key] = escape_controls(value)
     return inherited
 
 

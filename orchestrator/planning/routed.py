@@ -12,7 +12,7 @@ ROUTED_EXPERTS = "RoutedExperts"
 
 
 def routed_class(name: str) -> set[str]:
-    """For a model that has each expert as a module of its own."""
+    """Return `{ROUTED_EXPERTS}` for a layer inside an expert that is a module of its own."""
     return {ROUTED_EXPERTS} if re.search(r"\.(local_)?experts\.\w*\d\.", name) else set()
 
 

@@ -37,7 +37,10 @@ def serving_sizes(plan: Plan, expert_parallel: bool = False) -> list[int]:
 
 
 def require_servable(plan: Plan, size: int | None) -> None:
-    """Expert parallelism counts only with `--serve-on`, which asks for a whole serve line."""
+    """Refuse a plan that vLLM cannot split over `size` GPUs.
+
+    Expert parallelism counts only with `--serve-on`, which asks for a whole serve line.
+    """
     if size is None or (reason := _obstacles(plan, False)(size)) is None:
         return
     if _obstacles(plan, True)(size) is None:
@@ -95,7 +98,10 @@ def _loses_bias(plan: Plan, target: QuantTarget, gpu: str) -> bool:
 
 
 def _obstacles(plan: Plan, expert_parallel: bool) -> Callable[[int], str | None]:
-    """With `expert_parallel`, each rank holds whole experts."""
+    """Return a function that says why a parallel size does not fit, or gives None if it does.
+
+    With `expert_parallel`, each rank holds whole experts.
+    """
     config = plan.model_info.model.config.get_text_config()
     kv_heads = getattr(config, "num_key_value_heads", None)
     counts = [target.experts.spec.count for target in plan.targets if target.experts]

@@ -315,6 +315,6 @@ def _kind_of(name: str) -> str:
 
 
 def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
-    """The same through any link or mount."""
+    """Return each file's device and inode, which are the same through any link or mount."""
     found = (path.stat() for path in paths if os.path.exists(path))
     return {(each.st_dev, each.st_ino) for each in found}

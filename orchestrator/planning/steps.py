@@ -7,7 +7,7 @@ from workers.steps.step import StepPlan
 
 
 def plan_steps(model_info: ModelInfo, recipe: Recipe) -> list[StepPlan]:
-    """In the order in which they are applied to a block."""
+    """List the steps that the recipe asks for, in the order in which a block gets them."""
     model = (model_info.model, model_info.layout, list(model_info.traits.blocks))
     steps: list[StepPlan] = []
     if recipe.kv_cache:

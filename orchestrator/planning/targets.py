@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.patterns import DeadPatterns, matches
+from orchestrator.planning.patterns import UnmatchedPatterns, matches
 from orchestrator.planning.routed import ROUTED_EXPERTS, routed_class
 from orchestrator.recipe import Recipe
 from workers.errors import InputError, some
@@ -46,9 +46,9 @@ _UNTOUCHED = Choice(None, False)
 
 
 class MatchedLayers:
-    """Matches a recipe's patterns against a model, and tells `dead` of those that match nothing."""
+    """Matches a recipe's patterns against a model. Those that match nothing go to `unmatched`."""
 
-    def __init__(self, model_info: ModelInfo, recipe: Recipe, dead: DeadPatterns) -> None:
+    def __init__(self, model_info: ModelInfo, recipe: Recipe, unmatched: UnmatchedPatterns) -> None:
         self._model_info = model_info
         self._layout = model_info.layout
         self._recipe = recipe
@@ -63,7 +63,7 @@ class MatchedLayers:
         self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
         self.blocks = [self._block(i, name) for i, name in enumerate(model_info.traits.blocks)]
         self.head = self._head()
-        self._check_unmatched_patterns(dead)
+        self._check_unmatched_patterns(unmatched)
         if self._compresses and not self.choices:
             raise InputError("nothing is left to quantize: the blocks have no other Linear layer")
 
@@ -202,7 +202,7 @@ class MatchedLayers:
         return Choice(at if quantized else None, sparse and pruned and not spared)
 
     def _classes(self, name: str) -> set[str]:
-        """A class, such as `Linear`, covers the modules of that class and all below them."""
+        """List the classes of a module and its parents, as a class in a pattern covers both."""
         path = (name.rsplit(".", up)[0] for up in range(name.count(".") + 1))
         return routed_class(name) | {
             c.__name__ for n in path for c in type(self._model_info.model.get_submodule(n)).__mro__
@@ -241,19 +241,19 @@ class MatchedLayers:
                 path
             )
 
-    def _check_unmatched_patterns(self, dead: DeadPatterns) -> None:
+    def _check_unmatched_patterns(self, unmatched: UnmatchedPatterns) -> None:
         ignored = [*self._recipe.ignore, *(self._recipe.pruning_ignore or ())]
         ignored += [pattern for group in self._groups[:-1] for pattern in group.ignore]
         targeted = [pattern for group in self._groups[:-1] for pattern in group.targets]
         targeted += self._recipe.pruning_targets or ()
-        unmatched = [pattern for pattern in ignored + targeted if pattern not in self._matched]
-        if not unmatched:
+        unused = [pattern for pattern in ignored + targeted if pattern not in self._matched]
+        if not unused:
             return
         modules = {name: each for name, each in self._model_info.model.named_modules() if name}
         names = [*modules, *(key.rpartition(".")[0] for key in self._model_info.checkpoint.tensors)]
-        if ROUTED_EXPERTS in unmatched:
+        if ROUTED_EXPERTS in unused:
             raise InputError(f"{ROUTED_EXPERTS} matches nothing: this model has no routed experts")
-        for pattern in unmatched:
+        for pattern in unused:
             found = [name for name in names if matches(pattern, name)]
             found += [name for name, each in modules.items() if type(each).__name__ == pattern]
             if found and pattern in targeted and pattern not in ignored:
@@ -262,7 +262,7 @@ class MatchedLayers:
                     "just the head and the text blocks' Linear layers and experts are compressed"
                 )
             if not found:
-                dead.add("target" if pattern in targeted else "ignore", pattern, names)
+                unmatched.add("target" if pattern in targeted else "ignore", pattern, names)
 
 
 def fused_layers(names: Iterable[str]) -> dict[tuple[str, tuple[str, ...]], list[str]]:

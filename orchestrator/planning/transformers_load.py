@@ -115,13 +115,13 @@ class _DryLoad:
         self._origins = match_origins(model, transforms, tensors, self._state)
 
     def finds_embedding(self) -> bool:
-        """If not, this class does not read the source's names either."""
+        """Whether this class finds the embedding. If not, it cannot read the source either."""
         table = self._model.get_input_embeddings()
         names = (name for name, module in self._model.named_modules() if module is table)
         return f"{next(names)}.weight" in self._origins
 
     def problems(self, optional: Collection[str]) -> Iterator[str]:
-        """`optional` are tensors of the model that the checkpoint need not have."""
+        """Yield what would load wrongly. The checkpoint need not have the `optional` tensors."""
         ties = self._model.all_tied_weights_keys
         for name in self._state:
             if name not in self._origins and name not in optional and name not in ties:
@@ -241,7 +241,7 @@ def _is_first(name: str, first_alike: dict[int, int]) -> bool:
 
 
 def _initializer_fails(module: nn.Module, owner: Any) -> bool:
-    """Loading runs the family's initializer on every module, and a packed one has no `weight`."""
+    """Whether the family's initializer, which loading runs, fails on a layer with no `weight`."""
     if isinstance(module, PreTrainedModel):
         owner = module
     if any(_initializer_fails(child, owner) for child in module.children()):

@@ -60,7 +60,7 @@ def unindexed_tensors(
 
 
 def _module_of(key: str) -> str:
-    """The same for a weight that was saved through a wrapper, or quantized."""
+    """Return a tensor's module, whether or not it was saved through a wrapper or quantized."""
     name = _WRAPPERS.sub("", key)
     return name.rpartition(".")[0] or name
 

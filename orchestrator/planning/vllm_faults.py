@@ -8,7 +8,7 @@ from typing import Any
 from compressed_tensors.quantization import QuantizationScheme
 
 from orchestrator.base.gpus import GPUS
-from orchestrator.planning.export_traits import Export
+from orchestrator.planning.export_traits import ExportTraits
 from orchestrator.planning.schemes import reads_packed, reads_unpacked
 from orchestrator.planning.targets import fused_layers
 from orchestrator.planning.vllm_layers import head_pattern, never_quantized
@@ -34,13 +34,13 @@ class Fault:
         return f"{where}{self.why}; {self.instead}"
 
 
-def vllm_problem(export: Export, gpu: str | None = None) -> str | None:
+def vllm_problem(export: ExportTraits, gpu: str | None = None) -> str | None:
     """Say why vLLM cannot load an export on `gpu`, or on some GPU if none is named."""
     faults = (each for each in dict.fromkeys(_faults(export)) if gpu in (None, *each.gpus))
     return ". Also, ".join(map(str, faults)) or None
 
 
-def unserved_gpus(export: Export) -> frozenset[str]:
+def unserved_gpus(export: ExportTraits) -> frozenset[str]:
     """Return the GPUs on which vLLM cannot load an export."""
     return frozenset(gpu for fault in _faults(export) for gpu in fault.gpus)
 
@@ -51,7 +51,7 @@ def marlin_takes_experts(scheme: QuantizationScheme, hidden: int) -> bool:
     return has_type and grid.group_size in (None, 32, 64, 128) and hidden % 128 == 0
 
 
-def _faults(export: Export) -> Iterator[Fault]:
+def _faults(export: ExportTraits) -> Iterator[Fault]:
     config = export.model.config.get_text_config()
     if config.model_type in _SPARSE_ATTENTION:
         why = "it has no kernel for this family's sparse attention"
@@ -82,7 +82,7 @@ def _distinct(schemes: Iterable[QuantizationScheme]) -> list[QuantizationScheme]
     return list({id(scheme): scheme for scheme in schemes}.values())
 
 
-def _cache_faults(export: Export, config: Any) -> Iterator[Fault]:
+def _cache_faults(export: ExportTraits, config: Any) -> Iterator[Fault]:
     if export.cache_strategy == "attn_head":
         why = "it has no attention kernel for cache scales by head"
         yield Fault(why, "use --kv-cache fp8", _BEFORE_HOPPER)
@@ -96,7 +96,7 @@ def _cache_faults(export: Export, config: Any) -> Iterator[Fault]:
         yield Fault(why, "drop --kv-cache, or serve with 0.32")
 
 
-def _linear_faults(scheme: QuantizationScheme, export: Export) -> Iterator[Fault]:
+def _linear_faults(scheme: QuantizationScheme, export: ExportTraits) -> Iterator[Fault]:
     grid = grid_of(scheme)
     inputs = scheme.input_activations
     if grid.kind == "float":
@@ -121,7 +121,7 @@ def _float_faults(scheme: QuantizationScheme) -> Iterator[Fault]:
         yield Fault("NVFP4 weights take only NVFP4 inputs", "use NVFP4 or NVFP4A16")
 
 
-def _w4afp8_faults(scheme: QuantizationScheme, export: Export) -> Iterator[Fault]:
+def _w4afp8_faults(scheme: QuantizationScheme, export: ExportTraits) -> Iterator[Fault]:
     grid = grid_of(scheme)
     inputs = scheme.input_activations
     by_token = inputs.dynamic is True and inputs.strategy == "token" and inputs.num_bits == 8
@@ -135,7 +135,9 @@ def _w4afp8_faults(scheme: QuantizationScheme, export: Export) -> Iterator[Fault
         yield Fault("it has no W4AFP8 kernel", "use W4A16", _NOT_HOPPER)
 
 
-def _experts_faults(scheme: QuantizationScheme, config: Any, export: Export) -> Iterator[Fault]:
+def _experts_faults(
+    scheme: QuantizationScheme, config: Any, export: ExportTraits
+) -> Iterator[Fault]:
     grid = grid_of(scheme)
     inputs = scheme.input_activations
     weights = scheme.weights
@@ -176,7 +178,7 @@ def _weight_only_experts_faults(scheme: QuantizationScheme, hidden: int) -> Iter
             yield Fault(why, f"use --group-size {64 if hidden % 128 else 128}", gpus)
 
 
-def _gpt_oss_faults(scheme: QuantizationScheme, export: Export) -> Iterator[Fault]:
+def _gpt_oss_faults(scheme: QuantizationScheme, export: ExportTraits) -> Iterator[Fault]:
     if not can_interleave(grid_of(scheme), scheme.input_activations is not None):
         why = "it takes gpt-oss's experts only as symmetric integers with 16-bit inputs"
         yield Fault(why, f"use W{scheme.weights.num_bits}A16 with --group-size 64")
@@ -185,7 +187,7 @@ def _gpt_oss_faults(scheme: QuantizationScheme, export: Export) -> Iterator[Faul
         yield Fault(why, "quantize the model again")
 
 
-def _layer_faults(export: Export, linear: dict[str, QuantizationScheme]) -> Iterator[Fault]:
+def _layer_faults(export: ExportTraits, linear: dict[str, QuantizationScheme]) -> Iterator[Fault]:
     family = export.model.config.get_text_config().model_type
     pattern = never_quantized(export.model)
     if pattern and (name := next((n for n in linear if re.match(pattern, n)), None)):
@@ -210,7 +212,7 @@ def _layer_faults(export: Export, linear: dict[str, QuantizationScheme]) -> Iter
     yield from ragged.values()
 
 
-def _head_faults(export: Export) -> Iterator[Fault]:
+def _head_faults(export: ExportTraits) -> Iterator[Fault]:
     pattern = head_pattern(export.model)
     if export.model.config.model_type == "gpt_oss":
         yield Fault("it never quantizes gpt-oss's head", "leave lm_head out of the recipe's groups")

@@ -13,13 +13,13 @@ _DENSE = {
 
 
 def never_quantized(model: Any) -> str | None:
-    """A regular expression for the names of such layers, if the model has any."""
+    """Return a regular expression for the layers that vLLM never quantizes, if there are any."""
     parts = _present(model)
     return _pattern(parts) if parts else None
 
 
 def with_dense_layers(model: Any, recipe: Recipe) -> tuple[Recipe, list[str]]:
-    """The recipe, also ignoring those that no group spells out; and what these are called."""
+    """Ignore the layers that vLLM never quantizes, unless a group names them. Also list them."""
     targets = " ".join(target for group in recipe.groups or () for target in group.targets)
     parts = [part for part in _present(model) if part not in targets]
     if not parts or not any(group.quantizes for group in recipe.precisions):
@@ -28,7 +28,7 @@ def with_dense_layers(model: Any, recipe: Recipe) -> tuple[Recipe, list[str]]:
 
 
 def head_pattern(model: Any) -> str | None:
-    """vLLM puts a multimodal model's head under a prefix, so its name alone is no target."""
+    """Return a target for a multimodal model's head, which vLLM puts under a prefix."""
     return None if model.config.get_text_config() is model.config else "re:.*lm_head$"
 
 

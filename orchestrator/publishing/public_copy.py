@@ -41,7 +41,7 @@ class PublicCopy:
 
 
 def finished_export(export: ModelSource) -> dict[str, Any]:
-    """Its report. Refuses any other folder."""
+    """Return an export's report, and refuse a folder that is unfinished or failed `--max-kl`."""
     if not (report := read_report(export.folder)):
         raise InputError(f"{export.place} is not a finished export: it has no readable {REPORT}")
     if report.get("status", "complete") != "complete":
@@ -88,7 +88,7 @@ def public_copy(export: ModelSource, repo: str, include: Collection[str] = ()) -
 
 
 def refuse_local_parts(side: SideFiles) -> None:
-    """An export keeps a local path that the model needs, but it must not be published."""
+    """Refuse to publish a config with a local path, which an export keeps if the model needs it."""
     for name in (name for name in side.texts if is_kind(name, SETTINGS)):
         try:
             _, keys = clean_settings(json.loads(side.texts[name]))

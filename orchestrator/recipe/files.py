@@ -46,7 +46,7 @@ def within_limits(settings: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def with_plain_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """`Group-Size` is `group_size`. A setting with no value is not set."""
+    """Normalize keys, so that `Group-Size` is `group_size`, and drop those with no value."""
     plain: dict[str, Any] = {}
     for key, value in values.items():
         name = re.sub(r"[-\s]+", "_", str(key).strip().lower())

@@ -35,7 +35,13 @@ def ready_recipes() -> dict[str, Traversable]:
 
 
 def load_recipe(source: Any, overrides: dict[str, Any]) -> Recipe:
-    """`overrides` replace the recipe's settings, except `ignore`, which is extended."""
+    """Read a recipe in Shardline's or llm-compressor's form, and check it.
+
+    Args:
+        source: A path, a ready recipe's name, YAML text, a mapping, a `Recipe`, llm-compressor's
+            modifiers, or None for the defaults.
+        overrides: Settings that replace the recipe's. Only `ignore` is added to the recipe's own.
+    """
     where = f"{source}: " if isinstance(source, str | Path) and not is_text(source) else ""
     written = _written(source)
     within_limits(overrides, "the recipe")

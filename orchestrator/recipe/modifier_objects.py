@@ -9,7 +9,7 @@ from workers.errors import InputError
 
 
 def stages_of(source: Any) -> dict[str, Any]:
-    """One stage for each modifier, so that two of one class both stay."""
+    """Write each modifier as a stage of its own, so that two of one class both stay."""
     stages = {
         f"object_stage_{at}": {"object_modifiers": {type(each).__name__: _settings(each)}}
         for at, each in enumerate(_flattened(source))

@@ -83,7 +83,7 @@ def _word_or_off(value: Any) -> str | None:
 
 
 def _or_off(value: Any) -> Any:
-    """What is turned off is the same job as what was never set."""
+    """Turn a false value into None, so that it makes the same job as one that was never set."""
     return value or None
 
 

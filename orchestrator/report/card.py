@@ -6,13 +6,13 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader
 
-from orchestrator.base.redaction import harmless, redact
+from orchestrator.base.redaction import escape_controls, redact
 from orchestrator.report.serving_command import serving_command, serving_hardware
 from workers.errors import size
 
 
 def render_card(report: dict[str, Any], repo: str | None = None) -> str:
-    """`repo` is the export's name on the Hub, if it has one."""
+    """Return the card's Markdown. `repo` is the export's name on the Hub, if it has one."""
     environment = Environment(
         loader=PackageLoader("orchestrator.report", "."),
         trim_blocks=True,
@@ -35,8 +35,8 @@ def render_card(report: dict[str, Any], repo: str | None = None) -> str:
 
 
 def _code_span(text: object) -> str:
-    """Markdown and HTML mean nothing inside it."""
-    line = harmless(str(text))
+    """Quote text as inline code, in which Markdown and HTML mean nothing."""
+    line = escape_controls(str(text))
     ticks = _more_backticks(line, least=1)
     return f"{ticks} {line} {ticks}" if "`" in line else f"{ticks}{line}{ticks}"
 

@@ -75,7 +75,7 @@ def expert_paths(shades: list[int]) -> dict[int, str]:
 
 
 def phase_seconds(workers: list[Entry]) -> dict[str, float]:
-    """Summed over the workers. A phase that a worker has no total for counts by its spans."""
+    """Sum each phase's seconds over the workers. One with no recorded total counts by its spans."""
     totals: dict[str, float] = defaultdict(float)
     for worker in workers:
         spanned: dict[str, float] = defaultdict(float)

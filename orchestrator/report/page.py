@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, Template
 
 from orchestrator.base.progress import duration
-from orchestrator.base.redaction import harmless, redact
+from orchestrator.base.redaction import escape_controls, redact
 from orchestrator.report import charts
 from orchestrator.report.serving_command import serving_command, serving_hardware
 from workers.errors import size
@@ -56,7 +56,7 @@ def _printable(value: Any) -> Any:
         return ""
     if hasattr(value, "__html__"):  # a macro's output, whose values have been through here
         return value
-    return harmless(str(value), keep="\n")
+    return escape_controls(str(value), keep="\n")
 
 
 def _percent(error: float) -> str:

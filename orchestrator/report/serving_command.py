@@ -5,7 +5,7 @@ from typing import Any
 
 
 def serving_command(report: dict[str, Any], folder: str) -> str | None:
-    """None if the report says that vLLM cannot load it, or that no tensor-parallel size fits."""
+    """Return the `vllm serve` line, or None if vLLM cannot load the export at any size."""
     sizes = report.get("serve_tp", [1])
     setup = report.get("serving", {})  # older reports have only the sizes
     if not sizes or setup is None:
@@ -25,7 +25,7 @@ def serving_command(report: dict[str, Any], folder: str) -> str | None:
 
 
 def serving_hardware(report: dict[str, Any]) -> str | None:
-    """What the command is for."""
+    """Name the GPUs that the serve line is for, such as `8 x H100`."""
     if not (setup := report.get("serving")):
         return None
     count = setup["tensor_parallel"] * setup["pipeline_parallel"]

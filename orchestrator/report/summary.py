@@ -33,7 +33,7 @@ def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | Non
 
 
 def versions() -> dict[str, str]:
-    """Of the driver. A run on one worker may have no Ray."""
+    """Return the versions of the driver's libraries. A run on one worker may have no Ray."""
     names = ("accelerate", "safetensors", "ray")
     others = {name: each.version for name in names for each in distributions(name=name)}
     return {

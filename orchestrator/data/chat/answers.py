@@ -15,7 +15,7 @@ _OTHER = mark(0)
 
 
 def answer_spans(template: Template, rendered: Rendered) -> Iterator[tuple[int, int]]:
-    """Of characters, in order. Each costs two renderings, so take only those that are needed.
+    """Yield the character spans of the assistant's answers, in order. Each costs two renderings.
 
     An answer is what `{% generation %}` encloses. Without that, it runs from where any other answer
     would be written differently to the end of its turn, so it has its reasoning and its calls.

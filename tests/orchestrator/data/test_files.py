@@ -19,7 +19,7 @@ from pyarrow import feather, parquet
 from orchestrator import InputError
 from orchestrator.base.settings import Sampling
 from orchestrator.data import json_rows, limits, tables, text
-from orchestrator.data.records import Request
+from orchestrator.data.records import ReadRequest
 from orchestrator.data.rows import Source, local_paths, select_rows
 
 SAVED = Path(__file__).parent / "saved"
@@ -280,7 +280,7 @@ def test_a_document_is_read_alike_wherever_its_chunks_end(save, monkeypatch, str
 def test_ijson_is_never_given_an_integer_that_python_refuses(save, monkeypatch, chunk):
     monkeypatch.setattr(json_rows, "_CHUNK", chunk)
     document = json_rows.Document(
-        save("a.json", '[{"n": %s}]' % ("9" * 4301)), "utf-8", Request("a")
+        save("a.json", '[{"n": %s}]' % ("9" * 4301)), "utf-8", ReadRequest("a")
     )
     given = b"".join(iter(lambda: document.read(1), b""))
     assert max(map(len, re.findall(rb"[0-9]+", given))) <= 4300
