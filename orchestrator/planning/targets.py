@@ -267,7 +267,7 @@ class MatchedLayers:
 
 def fused_layers(names: Iterable[str]) -> dict[tuple[str, tuple[str, ...]], list[str]]:
     """Group modules as vLLM joins them, by their parent and the leaves of their joint layer."""
-    layers = defaultdict(list)
+    layers: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
     for name in names:
         parent, _, leaf = name.rpartition(".")
         layers[parent, _FUSED_WITH.get(leaf, (leaf,))].append(name)

@@ -67,6 +67,9 @@ class _Loader(yaml.SafeLoader):
             seen.add(key.value)
         return node
 
+    def construct_tuple(self, node: Any) -> list[Any]:
+        return self.construct_sequence(node, deep=True)
+
     def construct_yaml_int(self, node: Any) -> Any:
         """YAML 1.1 reads 2:4 as the base-60 number 124, and 064 as the octal 52."""
         if ":" in node.value:
@@ -77,7 +80,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 # llm-compressor has written these tags, which here are only data.
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_tuple)
 _PEER_CLASSES = re.compile(r"(compressed_tensors|llmcompressor)\..+|torch\.(device|Size|\w+\d\w*)")
 
 
