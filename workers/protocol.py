@@ -8,7 +8,7 @@ from typing import Literal
 from workers.compress.bitmask import SparseFormat
 from workers.compress.problem import SolverSettings
 from workers.model.local import ModelSpec
-from workers.storage.guidance import Guidance
+from workers.storage.saved import Guidance
 from workers.storage.shards import Shard
 
 NO_TOKENS = "no calibration token reached it"

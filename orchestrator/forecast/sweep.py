@@ -83,8 +83,8 @@ class SweepCosts:
                 states = (2 + again) * self._state
                 usage.copy(owner, loads + 2 * saved + 2.5 * off_device * states)
                 usage.disk(owner, loads + saved + 1.5 * on_disk * states, saved + on_disk * states)
-        for at, (owner, following) in enumerate(pairwise(self._owners)):
-            usage.send((owner,), (1 + (at in self._again)) * self._state, to=(following,))
+        for at, (sender, following) in enumerate(pairwise(self._owners)):
+            usage.send((sender,), (1 + (at in self._again)) * self._state, to=(following,))
         heads = tuple(heads_of(self._owners))
         head = 4 * workload.vocabulary * workload.hidden * self._tokens / hardware.rates.products
         usage.compute(everyone, head / len(heads))

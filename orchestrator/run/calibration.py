@@ -17,7 +17,7 @@ from orchestrator.run.checks import require_sound_shards, require_untouched_sour
 from orchestrator.run.guidance import Guiding
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.run.scaling import Scaling
-from orchestrator.run.snapshots import Snapshots, hidden_state_bytes, pace_of, snapshot_layout
+from orchestrator.run.snapshots import SavedState, hidden_state_bytes, pace_of, snapshot_layout
 from orchestrator.schedules.schedule import Snapshot
 from orchestrator.schedules.segments import segments_of
 from workers.errors import size
@@ -45,8 +45,8 @@ class Calibration:
         prepared = self._prepared
         schedule = prepared.schedule
         pool = self._pool
-        snapshots, pace = self._open_snapshots(task, batches)
-        work = self._work(wanted, len(batches), snapshots, pace)
+        state, pace = self._open_snapshots(task, batches)
+        work = self._work(wanted, len(batches), state, pace)
         if batches:
             ranges = [range(each.start, each.end) for each in work.ranges]
             replayed = [at for each in ranges for at in each if at in work.committed]
@@ -59,8 +59,8 @@ class Calibration:
             require_untouched_source(prepared)
             if isinstance(saved, Snapshot):
                 prepared.take_folder()
-                snapshots.add(saved)
-                snapshots.prune(prepared.unfinished, schedule.cuts)
+                state.add_snapshot(saved)
+                state.prune(prepared.unfinished, schedule.cuts)
                 return
             plan = prepared.plan
             fallbacks.extend(module for module in saved.modules if module.fallback)
@@ -70,7 +70,7 @@ class Calibration:
                 prepared.destination.adopt(shard.file)
             prepared.journal.commit(saved)
             self._guiding.release(saved.index)
-            snapshots.prune(prepared.unfinished, schedule.cuts)
+            state.prune(prepared.unfinished, schedule.cuts)
             advance(self._by_segment())
             scaling.committed(saved.index)
 
@@ -89,14 +89,12 @@ class Calibration:
             for rank, _ in loop.as_completed(tickets):
                 scaling.finished(rank)
 
-    def _work(
-        self, wanted: list[int], batches: int, snapshots: Snapshots, pace: Pace | None
-    ) -> Work:
+    def _work(self, wanted: list[int], batches: int, state: SavedState, pace: Pace | None) -> Work:
         """Group the `wanted` blocks into ranges, each from the nearest snapshot or cut."""
         prepared = self._prepared
         cuts = prepared.schedule.cuts
         ranges = []
-        for start, grouped in groupby(wanted, lambda block: snapshots.start_for(block, cuts)):
+        for start, grouped in groupby(wanted, lambda block: state.start_for(block, cuts)):
             indices = list(grouped)
             pauses = indices[-1] == wanted[-1] < prepared.unfinished[-1]
             saves_end = pauses and pace is not None and indices[-1] + 1 not in cuts
@@ -108,8 +106,8 @@ class Calibration:
             ranges=ranges,
             batches=batches,
             committed={index: each.shards for index, each in prepared.journal.blocks.items()},
-            snapshots=dict(snapshots.by_block),
-            snapshot_folder=snapshots.folder,
+            snapshots=dict(state.snapshots),
+            snapshot_folder=state.folder,
             pace=pace,
         )
 
@@ -120,32 +118,34 @@ class Calibration:
         counts = " ".join(f"{len(done & each)}/{len(each)}" for each in segments)
         return f"; by segment {counts}" if len(segments) > 1 else ""
 
-    def _open_snapshots(self, task: Task, batches: list[Inputs]) -> tuple[Snapshots, Pace | None]:
+    def _open_snapshots(self, task: Task, batches: list[Inputs]) -> tuple[SavedState, Pace | None]:
         """Those of an earlier run, and the pace of new ones; None if none are to be taken."""
         prepared = self._prepared
         plan = prepared.plan
         destination = prepared.destination
         numbers = [*range(len(batches)), *prepared.schedule.extra_snapshot_files]
-        snapshots = Snapshots(destination, snapshot_layout(task, batches), numbers)
+        state = SavedState(destination, destination.activations, snapshot_layout(task, batches))
+        if not destination.has_stale_activations:
+            state.open(numbers)
+            if state.damage or not state.snapshots:  # what is left only takes up room
+                state.clear()
         if not batches:
-            return snapshots, None
-        if snapshots.damage:
-            prepared.progress.notice(f"saved activations are computed again, as {snapshots.damage}")
+            return state, None
+        if state.damage:
+            prepared.progress.notice(f"saved activations are computed again, as {state.damage}")
         variants = prepared.schedule.variants(plan)
         nbytes = hidden_state_bytes(plan, task, batches) * variants
         spare = destination.spare_bytes(plan.output_bytes)
         # A group keeps its latest snapshot until the next is whole, and a cut has one variant.
         schedule = prepared.schedule
         copies = 2 * len(schedule.groups(self._pool.nodes)) + len(schedule.cuts) // 2
-        if spare < nbytes * max(copies - len(snapshots.by_block), 1):
+        if spare < nbytes * max(copies - len(state.snapshots), 1):
             prepared.progress.notice(
                 f"the output's disk has no room for {copies} copies of the activations "
                 f"({size(nbytes)} each), so a resumed run would compute them again"
             )
-            return snapshots, None
-        return snapshots, pace_of(
-            plan, task, batches, time.perf_counter() - self._started, variants
-        )
+            return state, None
+        return state, pace_of(plan, task, batches, time.perf_counter() - self._started, variants)
 
 
 def _joining_parts(commit: Callable[[BlockResult | Snapshot], None]) -> Callable[[Any], None]:

@@ -1,18 +1,22 @@
-"""The driver's record of saved activations: which there are, and which a run can start from."""
+"""A run's saved state: which snapshots and guidance are on disk, and which of them can be used."""
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
 
 from orchestrator.data.samples import Inputs
 from orchestrator.export.output import Output
 from orchestrator.planning.plan import Plan
+from orchestrator.run.upgrade import upgraded_index
 from orchestrator.schedules.schedule import Snapshot, SnapshotFiles
-from workers.errors import SnapshotLost
-from workers.passes.snapshots.saver import Pace, Saved, file_name
+from workers.passes.snapshots.saver import Pace
 from workers.protocol import Task
 from workers.runtime.device import library_versions
+from workers.storage.saved import Guidance, Saved, guidance_name, snapshot_name
 from workers.storage.uploader import is_named
 
 _INDEX = "index.json"
@@ -37,98 +41,139 @@ def snapshot_layout(task: Task, batches: list[Inputs]) -> str:
     return hashlib.sha256(json.dumps(layout).encode()).hexdigest()
 
 
+class _Index(BaseModel):
+    job: str  # all in the folder holds only for this job
+    layout: str  # and the snapshots only for these micro-batches
+    snapshots: dict[int, SnapshotFiles] = {}
+    guidance: dict[int, Guidance] = {}
+
+
+def _read_index(destination: Output, folder: Path) -> _Index:
+    stored = json.loads(destination.store.read_all(folder / _INDEX))
+    return _Index.model_validate(upgraded_index(stored))
+
+
 def has_snapshots(destination: Output, task: Task, batches: list[Inputs]) -> bool:
     """Whether an earlier run saved activations of just these micro-batches."""
-    if destination.has_stale_activations:
-        return False
-    try:
-        stored = json.loads(destination.store.read_all(destination.activations / _INDEX))["layout"]
-    except (OSError, ValueError, KeyError, TypeError):  # opening them reports any damage
-        return False
-    return stored == snapshot_layout(task, batches)
+    if not destination.has_stale_activations:
+        with suppress(OSError, ValueError):  # opening them reports any damage
+            index = _read_index(destination, destination.activations)
+            return index.layout == snapshot_layout(task, batches)
+    return False
 
 
-class Snapshots:
-    """A snapshot is a block's inputs. It holds only for the `layout` that it was taken under."""
+class SavedState:
+    """A folder of files that spare a resumed run some work, with their index.
 
-    def __init__(self, destination: Output, layout: str, numbers: Collection[int]) -> None:
-        """Each has a file for each of the `numbers`."""
-        self.folder = destination.activations
-        self._layout = layout
+    A run has two. One has snapshots of blocks' inputs. The sweep's has each block's guidance, and
+    snapshots of the gradients at a block's input.
+
+    Args:
+        destination: The run's output.
+        folder: Which of its two folders this is.
+        layout: The `snapshot_layout` of this attempt.
+        job: A digest of the job, where the journal does not vouch for the folder.
+    """
+
+    def __init__(self, destination: Output, folder: Path, layout: str, job: str = "") -> None:
+        self.folder = folder
+        self.snapshots: dict[int, SnapshotFiles] = {}  # by block, as is the next
+        self.guidance: dict[int, Guidance] = {}
+        self.damage: str | None = None  # why some of an earlier run's files cannot be used
         self._destination = destination
-        self.by_block: dict[int, SnapshotFiles] = {}
-        self._index = self.folder / _INDEX
-        self.damage: str | None = None  # why those of an earlier run cannot be used
-        if destination.has_stale_activations:
-            return
+        self._layout = layout
+        self._job = job
+        self._is_ours = False  # another job's files stay until this one has saved something
+
+    def open(self, numbers: Collection[int]) -> None:
+        """Take over an earlier run's whole files. A snapshot has one for each of the `numbers`."""
         try:
-            if destination.store.stat(self._index) is not None:
-                self.by_block = self._read_index(set(numbers))
-        except SnapshotLost as error:
-            self.damage = str(error)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            self.damage = "their index is damaged"
-        if not self.by_block:
-            destination.drop_activations()
+            if self._destination.store.stat(self.folder / _INDEX) is None:
+                return
+            index = _read_index(self._destination, self.folder)
+        except (OSError, ValueError):
+            self.damage = "the index is damaged"
+            return
+        if index.job != self._job:
+            return
+        self._is_ours = True
+        for block, each in index.guidance.items():
+            if self._is_whole(each, guidance_name(block)):
+                self.guidance[block] = each
+        for block, files in index.snapshots.items():
+            if all(self._is_whole(each, snapshot_name(block, n)) for n, each in files.items()):
+                self.snapshots[block] = files
+        if index.layout != self._layout:
+            self.remove(snapshots=list(self.snapshots))
+        elif any(at < 1 or files.keys() != set(numbers) for at, files in self.snapshots.items()):
+            self.damage = "the index is damaged"
+            self.remove(snapshots=list(self.snapshots))
+
+    def add_snapshot(self, snapshot: Snapshot) -> None:
+        """Take a snapshot's files from the workers, if all of them were written."""
+        block, parts = snapshot
+        if any(part is None for part in parts):  # on a full disk, the rest only takes up room
+            self._destination.reject(snapshot_name(block, "*"))
+            return
+        files = {number: saved for part in parts for number, saved in (part or {}).items()}
+        self._adopt(files.values())
+        self.snapshots[block] = files
+        self._record()
+
+    def add_guidance(self, block: int, guidance: Guidance) -> None:
+        """Take a block's guidance from its owner."""
+        self._adopt([guidance])
+        self.guidance[block] = guidance
+        self._record()
+
+    def remove(self, snapshots: Iterable[int] = (), guidance: Iterable[int] = ()) -> None:
+        """Delete the snapshots and the guidance of these blocks, from the index first."""
+        files = [each.file for at in snapshots for each in self.snapshots.pop(at).values()]
+        files += [self.guidance.pop(at).file for at in guidance]
+        if files:
+            self._record()
+        for file in files:
+            self._destination.store.delete(self.folder / file)
+
+    def clear(self) -> None:
+        """Delete all that is in the folder."""
+        self.snapshots.clear()
+        self.guidance.clear()
+        if self.folder == self._destination.guidance:
+            self._destination.drop_guidance()
+        else:
+            self._destination.drop_activations()
+        self._is_ours = True
 
     def start_for(self, block: int, cuts: Sequence[int]) -> int:
         """The last block up to this one whose inputs are saved, or that begins a segment."""
-        return max(at for at in (*cuts, *self.by_block) if at <= block)
-
-    def add(self, snapshot: Snapshot) -> None:
-        block, parts = snapshot
-        if any(part is None for part in parts):  # on a full disk, the rest only takes up room
-            self._destination.reject(file_name(block, "*"))
-            return
-        files = {number: saved for part in parts for number, saved in (part or {}).items()}
-        for saved in files.values():
-            self._destination.adopt(saved.file, self.folder)
-        self.by_block[block] = files
-        self._record()
+        return max(at for at in (*cuts, *self.snapshots) if at <= block)
 
     def prune(self, left: Collection[int], cuts: Sequence[int]) -> None:
-        """Remove those from which no unfinished block would start."""
+        """Remove the snapshots from which no unfinished block would start."""
         needed = {self.start_for(block, cuts) for block in left}
         # A segment with no saved inputs gets them by a forward from the nearest cut that has some.
-        known = [at for at in cuts if at == 0 or at in self.by_block]
+        known = [at for at in cuts if at == 0 or at in self.snapshots]
         needed |= {max(at for at in known if at <= cut) for cut in needed.intersection(cuts)}
-        stale = [self.by_block.pop(at) for at in list(self.by_block) if at not in needed]
-        if stale:
-            self._record()
-        for saved in (each for files in stale for each in files.values()):
-            self._destination.store.delete(self.folder / saved.file)
+        self.remove(snapshots=self.snapshots.keys() - needed)
 
-    def _read_index(self, numbers: set[int]) -> dict[int, SnapshotFiles]:
-        stored = json.loads(self._destination.store.read_all(self._index))
-        if stored["layout"] != self._layout:
-            return {}
-        by_block = {
-            int(block): {int(number): Saved(**each) for number, each in files.items()}
-            for block, files in stored["blocks"].items()
-        }
-        for block, files in by_block.items():
-            if block < 1 or files.keys() != numbers:
-                raise ValueError("not the files of one block's inputs")
-            for number, saved in files.items():
-                # These files are read and later deleted, so the index may name no others.
-                is_ours = is_named(saved.file, file_name(block, number))
-                if not is_ours or type(saved.nbytes) is not int:
-                    raise ValueError("not a snapshot's file")
-                self._require_whole(saved)
-        return by_block
+    def _is_whole(self, saved: Saved | Guidance, name: str) -> bool:
+        """Files are read and later deleted, so the index may name none but the expected one."""
+        with suppress(OSError):
+            path = self.folder / saved.file
+            if is_named(saved.file, name) and self._destination.size_of(path) == saved.nbytes:
+                return True
+        self.damage = f"{name} is missing or damaged"
+        return False
 
-    def _require_whole(self, saved: Saved) -> None:
-        try:
-            nbytes = self._destination.size_of(self.folder / saved.file)
-        except OSError as error:
-            raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
-        if nbytes != saved.nbytes:
-            raise SnapshotLost(f"{saved.file} is damaged")
+    def _adopt(self, files: Iterable[Saved | Guidance]) -> None:
+        if not self._is_ours:
+            self.clear()
+        for each in files:
+            self._destination.adopt(each.file, self.folder)
 
     def _record(self) -> None:
-        blocks = {
-            block: {number: asdict(saved) for number, saved in files.items()}
-            for block, files in self.by_block.items()
-        }
-        text = json.dumps({"layout": self._layout, "blocks": blocks})
-        self._destination.save(self._index, text.encode())
+        index = _Index(
+            job=self._job, layout=self._layout, snapshots=self.snapshots, guidance=self.guidance
+        )
+        self._destination.save(self.folder / _INDEX, index.model_dump_json().encode())

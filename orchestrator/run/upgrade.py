@@ -1,7 +1,8 @@
-"""Committed blocks that an earlier version stored in a form that vLLM cannot load."""
+"""What earlier releases left of an unfinished run, converted to today's formats."""
 
 from dataclasses import replace
 from itertools import cycle
+from typing import Any
 
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.run.checks import require_sound_shards
@@ -11,8 +12,25 @@ from workers.passes.upgrade import UpgradePass
 from workers.storage.headers import read_header
 
 
+def upgraded_index(stored: Any) -> Any:
+    """Return the index of a `SavedState`, given the JSON that this or an earlier release wrote."""
+    match stored:
+        case {"layout": layout, "blocks": blocks}:
+            return {"job": "", "layout": layout, "snapshots": blocks}
+        case {"job": job, "blocks": blocks, "gradients": None}:
+            return {"job": job, "layout": "", "guidance": blocks}
+        case {"job": job, "blocks": blocks, "gradients": {"block": int(block), **gradients}}:
+            snapshots = {block: gradients.get("files")}
+            layout = gradients.get("layout")
+            return {"job": job, "layout": layout, "guidance": blocks, "snapshots": snapshots}
+    return stored
+
+
 def upgrade_blocks(prepared: PreparedJob, pool: WorkerPool, resumed: set[int]) -> None:
-    """Each is committed again under new names, so its old shards serve until then."""
+    """Rewrite the `resumed` blocks that are stored in a form that vLLM cannot load.
+
+    Each is committed again under new names, so its old shards serve until then.
+    """
     folder = prepared.destination.partial
     journal = prepared.journal
     if prepared.destination.bucket is not None:  # no version wrote such blocks to one

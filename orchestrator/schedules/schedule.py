@@ -14,8 +14,8 @@ from orchestrator.forecast.hardware import Hardware
 from orchestrator.forecast.workload import Workload, workload_of
 from orchestrator.planning.plan import Plan
 from workers.passes.loop import BlockLoop, Work
-from workers.passes.snapshots.saver import Saved
 from workers.protocol import Task
+from workers.storage.saved import Saved
 
 SnapshotFiles = dict[int, Saved]  # by the number of the micro-batch
 

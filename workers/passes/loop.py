@@ -17,11 +17,12 @@ from typing import Any
 from workers.comm.group import Group
 from workers.context import WorkerContext
 from workers.model.targets import BlockPlan
-from workers.passes.snapshots.saver import Pace, Saved, Saver, load
+from workers.passes.snapshots.saver import Pace, Saver, load
 from workers.protocol import BlockResult, Task
 from workers.steps.block import BlockState
 from workers.steps.smoothing import SmoothingStep
 from workers.steps.step import Step, StepPlan
+from workers.storage.saved import Saved
 from workers.storage.shards import Shard
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from workers.compress.guided import OutputTile
@@ -9,7 +10,7 @@ from workers.compress.hessian import from_stored
 from workers.context import WorkerContext
 from workers.model.tokens import Masks, for_rows, is_by_token
 from workers.protocol import Task
-from workers.storage.guidance import Stored, StoredTile
+from workers.storage.saved import Stored, StoredTile, read_range
 
 
 class Guide:
@@ -59,7 +60,7 @@ class Guide:
         assert self._guidance is not None
         context = self._context
         with context.timeline.phase("load"):
-            vector = self._guidance.read(context.uploader.store, self._folder, stored)
+            data = read_range(context.uploader.store, self._folder / self._guidance.file, stored)
             context.moved["from_disk"] += stored.nbytes
             context.moved["to_device"] += stored.nbytes * (context.device.type != "cpu")
-            return vector.to(context.device)
+            return torch.frombuffer(data, dtype=torch.float32).to(context.device)

@@ -102,7 +102,7 @@ def test_a_damaged_snapshot_index_costs_a_replay_and_a_notice(partial, resume, t
     outside = Path(shutil.copy(file.with_name("activations-2-0"), tmp_path))
     index = json.loads(file.read_text())
     if damage:
-        damage(index["blocks"]["2"], outside)
+        damage(index["snapshots"]["2"], outside)
     file.write_text(json.dumps(index)[: None if damage else 40])
     report = resume()
     assert (report["resumed_blocks"], report["replayed_blocks"]) == (2, 2)

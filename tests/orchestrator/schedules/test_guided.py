@@ -114,9 +114,11 @@ def test_a_group_shares_tiles_and_tuning(cluster, run, tiny):
     assert kl(source, two) == pytest.approx(kl(source, run(source, **job)[0]), rel=0.1)
 
 
-@pytest.mark.parametrize("snapshots", [False, True])
+@pytest.mark.parametrize(
+    ("snapshots", "as_released"), [(False, False), (True, False), (True, True)]
+)
 def test_a_sweep_that_is_cut_off_resumes_to_the_same_bytes(
-    run, tiny, tmp_path, monkeypatch, snapshots
+    run, tiny, tmp_path, monkeypatch, snapshots, as_released
 ):
     job = {"guided": True, "batch_tokens": 128, "schedule": "pipeline"}
     source = tiny(layers=6)
@@ -133,8 +135,14 @@ def test_a_sweep_that_is_cut_off_resumes_to_the_same_bytes(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(SweepPass, "backward", failing)
         run(source, tmp_path / "cut", **job)
-    index = json.loads((guidance_of(tmp_path / "cut") / "index.json").read_text())
-    assert sorted(index["blocks"]) == list("2345")
+    file = guidance_of(tmp_path / "cut") / "index.json"
+    index = json.loads(file.read_text())
+    assert sorted(index["guidance"]) == list("2345")
+    if as_released:  # no released fixture stopped in the middle of its sweep
+        ((block, files),) = index["snapshots"].items()
+        gradients = {"block": int(block), "layout": index["layout"], "files": files}
+        released = {"job": index["job"], "blocks": index["guidance"], "gradients": gradients}
+        file.write_text(json.dumps(released))
     _, resumed = run(source, tmp_path / "cut", **job)
     assert resumed["shards"] == whole["shards"]
     assert resumed["swept_blocks"] == (3 if snapshots else 6)

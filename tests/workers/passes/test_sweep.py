@@ -64,7 +64,7 @@ def swept(run, monkeypatch):
         folder = out.with_name(f"{out.name}.partial") / ".shardline/guidance"
         weights = {}
         tiles = defaultdict(list)
-        for block in json.loads((folder / "index.json").read_text())["blocks"].values():
+        for block in json.loads((folder / "index.json").read_text())["guidance"].values():
             data = torch.frombuffer(
                 bytearray((folder / block["file"]).read_bytes()), dtype=torch.float32
             )

@@ -8,6 +8,9 @@ A changed bit in a tensor is not seen here: the snapshots' index has each file's
 """
 
 import json
+import math
+import pickle
+import sys
 from collections import OrderedDict, UserDict
 from typing import Any
 
@@ -17,14 +20,7 @@ from transformers.utils import ModelOutput
 
 from workers.errors import SnapshotLost, first_line, is_out_of_memory
 from workers.model.replay import Activations, Keep, Placeholder
-from workers.passes.snapshots import version_1 as released_snapshots
-from workers.passes.snapshots.parts import (
-    build_activations,
-    build_model_output,
-    dtype_named,
-    model_output_class,
-    read_tensors,
-)
+from workers.passes.upgrade import pickled_snapshot_header
 
 VERSION = 2  # the first was a pickle
 _MAGIC = b"shardline snapshot "
@@ -33,6 +29,13 @@ _SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, type[Any]] = {"list": list, "tuple": tuple, "size": torch.Size}
 _MAPPINGS: dict[str, type[Any]] = {"dict": dict, "ordered_dict": OrderedDict, "user_dict": UserDict}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_ACTIVATIONS_FIELDS = {
+    "inputs": dict,
+    "keep": Keep,
+    "outputs": tuple,
+    "entry": dict,
+    "shared": dict,
+}
 
 
 class Unsavable(TypeError):
@@ -56,16 +59,17 @@ def encode(value: Any) -> list[bytes | memoryview]:
 def decode(data: bytearray) -> Any:
     """The value in a file of this format or the first, on the host. It does not share `data`."""
     try:
-        if data.startswith(released_snapshots.PREFIX):
-            return released_snapshots.decode_released(data)
-        return _decode(data)
+        read_header = pickled_snapshot_header if data.startswith(pickle.PROTO) else _header
+        header, end = read_header(data)
+        return _from_json(header["value"], _read_tensors(data, end, header["tensors"]))
     except Exception as error:  # damage can lead a parser to any error at all
         if isinstance(error, RuntimeError) and is_out_of_memory(error):
             raise  # torch's, for sizes that the file's length bears out
         raise SnapshotLost(f"a snapshot cannot be read: {first_line(error)}") from None
 
 
-def _decode(data: bytearray) -> Any:
+def _header(data: bytearray) -> tuple[dict[str, Any], int]:
+    """Return the line of JSON, and the offset at which the tensors begin."""
     if not data.startswith(_MAGIC):
         raise ValueError("it does not begin as one")
     start = data.find(b"\n") + 1
@@ -74,9 +78,29 @@ def _decode(data: bytearray) -> Any:
         raise ValueError("it is cut off")
     if (version := int(data[len(_MAGIC) : start])) != VERSION:
         raise ValueError(f"it has format {version}, and this version of Shardline reads {VERSION}")
-    header = json.loads(data[start:end])
-    infos = [(dtype_named(name), shape) for name, shape in header["tensors"]]
-    return _from_json(header["value"], read_tensors(data, end, infos))
+    return json.loads(data[start:end]), end
+
+
+def _read_tensors(data: bytearray, offset: int, listed: list[Any]) -> list[Tensor]:
+    """The tensors that fill `data` from `offset` to its end.
+
+    They are copies, since a view as small as the token ids would keep the whole file in memory.
+    """
+    infos = [(_dtype_named(name), shape) for name, shape in listed]
+    if not all(type(length) is int and length >= 0 for _, shape in infos for length in shape):
+        raise ValueError("a tensor's shape is not a list of lengths")
+    sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in infos]
+    if offset + sum(sizes) != len(data):
+        raise ValueError(f"it has {len(data):,} bytes, not {offset + sum(sizes):,}")
+    tensors = []
+    for (dtype, shape), nbytes in zip(infos, sizes, strict=True):
+        tensor = torch.empty(shape, dtype=dtype)
+        if nbytes:
+            stored = torch.frombuffer(data, dtype=torch.uint8, count=nbytes, offset=offset)
+            tensor.view(-1).view(torch.uint8).copy_(stored)
+        tensors.append(tensor)
+        offset += nbytes
+    return tensors
 
 
 def _to_json(value: Any, tensors: dict[int, tuple[int, Tensor]]) -> Any:
@@ -119,17 +143,40 @@ def _from_json(node: Any, tensors: list[Tensor]) -> Any:
         case [str(tag), list(pairs)] if tag in _MAPPINGS:
             return _MAPPINGS[tag]([_from_json(each, tensors) for each in pair] for pair in pairs)
         case ["dtype", str(name)]:
-            return dtype_named(name)
+            return _dtype_named(name)
         case ["keep", int(level)]:
             return Keep(level)
         case ["hollow", [list(shape), str(name)]]:
-            return Placeholder(tuple(shape), dtype_named(name))
-        case ["carry", fields]:
-            return build_activations(_from_json(fields, tensors))
+            return Placeholder(tuple(shape), _dtype_named(name))
+        case ["carry", contents]:
+            fields = _from_json(contents, tensors)
+            if {name: type(each) for name, each in fields.items()} == _ACTIVATIONS_FIELDS:
+                return Activations(**fields)
         case ["model_output", [str(module), str(name), contents]]:
-            items, attributes = _from_json(contents, tensors)
-            return build_model_output(model_output_class(module, name), items, attributes)
+            return _model_output(module, name, *_from_json(contents, tensors))
     raise ValueError(f"{node!r:.60} is not allowed in a snapshot")
+
+
+def _model_output(module: str, name: str, items: Any, attributes: dict[str, Any]) -> Any:
+    """Its class is looked up and never imported, and none of its code runs on what a file holds.
+
+    The model is built before a snapshot is read, so the classes that it returns are loaded.
+    """
+    kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    if not isinstance(kind, type) or not issubclass(kind, ModelOutput):
+        raise ValueError(f"{module}.{name} is not allowed in a snapshot")
+    output: Any = OrderedDict.__new__(kind)
+    for key, value in items:
+        OrderedDict.__setitem__(output, key, value)
+    vars(output).update(attributes)
+    return output
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch has no type {name!r}")
+    return dtype
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -2,15 +2,14 @@
 
 import logging
 import time
-import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from workers.context import WorkerContext
-from workers.errors import SnapshotLost
 from workers.passes.snapshots.format import Unsavable, decode, encode
+from workers.storage.saved import Draft, Saved, Stored, read_range, snapshot_name
 from workers.storage.uploader import StateFolder
 
 TIME_SHARE = 0.03
@@ -20,22 +19,11 @@ log = logging.getLogger("shardline.worker")
 
 
 @dataclass(frozen=True)
-class Saved:
-    file: str
-    nbytes: int
-    crc: int
-
-
-@dataclass(frozen=True)
 class Pace:
     """What a worker goes by until it has timed a snapshot."""
 
     run_seconds: float
     cost_seconds: float
-
-
-def file_name(block: int, number: int | str) -> str:
-    return f"activations-{block}-{number}"
 
 
 class Saver:
@@ -67,7 +55,7 @@ class Saver:
         try:
             with self._context.timeline.phase("snapshot"):
                 for number, value in values:
-                    saved[number] = self._write(file_name(block, number), value)
+                    saved[number] = self._write(snapshot_name(block, number), value)
         except (OSError, Unsavable) as error:
             cause = getattr(error, "strerror", None) or error
             log.warning("activations are no longer saved for resuming: %s", cause)
@@ -78,23 +66,15 @@ class Saver:
         return saved
 
     def _write(self, name: str, value: Any) -> Saved:
-        pieces = encode(value)
-        crc = 0
-        for piece in pieces:
-            crc = zlib.crc32(piece, crc)
-        name = self._context.uploader.put(name, pieces, self._folder)
-        nbytes = sum(map(len, pieces))
-        self._context.moved["to_disk"] += nbytes
-        return Saved(name, nbytes, crc)
+        draft = Draft()
+        crc = draft.add(*encode(value)).crc
+        name = self._context.uploader.put(name, draft.pieces, self._folder)
+        self._context.moved["to_disk"] += draft.nbytes
+        return Saved(name, draft.nbytes, crc)
 
 
 def load(context: WorkerContext, folder: Path, saved: Saved) -> Any:
-    data = bytearray(saved.nbytes)
+    """Return the value in a snapshot's file."""
     with context.timeline.phase("load"):
-        try:
-            context.uploader.store.read_into(folder / saved.file, 0, memoryview(data))
-        except OSError as error:
-            raise SnapshotLost(f"{saved.file} cannot be read: {error.strerror}") from None
-        if zlib.crc32(data) != saved.crc:
-            raise SnapshotLost(f"{saved.file} is damaged")
-        return decode(data)
+        whole = Stored(0, saved.nbytes, saved.crc)
+        return decode(read_range(context.uploader.store, folder / saved.file, whole))

@@ -20,7 +20,7 @@ from workers.model.tokens import is_by_token, real_tokens
 from workers.passes.sweep.role import Sweep, SweepPass
 from workers.steps.finite import require_finite_activations
 from workers.steps.observer import same_tensor
-from workers.storage.guidance import Guidance, GuidanceDraft, Stored, StoredTile, file_name
+from workers.storage.saved import Draft, Guidance, Stored, StoredTile, guidance_name
 
 _log = logging.getLogger("shardline.worker")
 
@@ -101,19 +101,22 @@ class _GuidanceMeter(GradientMeter[Guidance]):
         return partial(self._see, self._plan.name) if self._tunes else None
 
     def finish(self) -> Guidance:
-        draft = GuidanceDraft()
+        draft = Draft()
         with self._context.timeline.phase("write"):
             weights: dict[str, Stored] = {}
             for name, squares in self._squares.items():
                 require_finite_activations(squares, f"{name}'s gradient", self._dtype)
                 if (found := token_weights(squares, self._sizes.get(name))) is not None:
-                    weights[name] = draft.add(found)
+                    weights[name] = draft.add(_bytes_of(found))
             weights |= {name: weights[by] for name, by in self._leaders.items() if by in weights}
             tiles = {
-                name: [StoredTile(h.columns, h.tokens, draft.add(h.stored())) for h in sums]
+                name: [
+                    StoredTile(h.columns, h.tokens, draft.add(_bytes_of(h.stored()))) for h in sums
+                ]
                 for name, sums in self._tiles.items()
             }
-            file = self._context.uploader.put(file_name(self._plan.index), draft.pieces, "guidance")
+            name = guidance_name(self._plan.index)
+            file = self._context.uploader.put(name, draft.pieces, "guidance")
         self._context.moved["to_disk"] += draft.nbytes
         if unreached := [name for name in self.projections if name not in tiles]:
             inside = (name.removeprefix(f"{self._plan.name}.") for name in unreached)
@@ -148,6 +151,10 @@ class _GuidanceMeter(GradientMeter[Guidance]):
             places = places[counted.flatten()]
             squares = squares[counted.flatten()]
         total[places] += squares
+
+
+def _bytes_of(vector: Tensor) -> memoryview:
+    return vector.cpu().view(torch.uint8).numpy().data
 
 
 def _norms(rows: Tensor) -> Tensor:

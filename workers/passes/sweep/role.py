@@ -14,8 +14,9 @@ from workers.model.backward import Found, GradientMeter
 from workers.model.local import LocalModel, ModelSpec
 from workers.passes.expert_stream import DifferentiableStream
 from workers.passes.runner import BlockRun, Key, Route, Runner
-from workers.passes.snapshots.saver import Pace, Saved, Saver, load
+from workers.passes.snapshots.saver import Pace, Saver, load
 from workers.steps.finite import require_finite_block
+from workers.storage.saved import Saved
 
 _MOST_HEADS = 8
 # A block's inputs are kept for its backward, or else only pass through it.
