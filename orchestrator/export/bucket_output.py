@@ -1,55 +1,65 @@
-"""An output in a bucket. Shards and the run's state go there at once, and the rest at the end.
+"""A run's directory in a bucket, which holds a loadable export at every moment.
 
-Until then the config, the side files and the report are in a folder on the driver's node.
+Shards and the run's state go there at once. The config, the side files and the report wait in a
+folder on the driver's node until they are published. Whatever they then replace is known to be an
+export's own, or has first been copied aside.
 """
 
-import math
+import itertools
+import json
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from orchestrator.base.addresses import BucketUrl
 from orchestrator.base.progress import Progress
 from orchestrator.base.repeating import every
-from orchestrator.export.bucket_publishing import Publisher, delete_all
-from orchestrator.export.journal_file import BucketJournal
 from orchestrator.export.lease import Lease
-from orchestrator.export.output import Output
-from orchestrator.export.ownership import LOG, STATE
+from orchestrator.export.output import Output, not_empty
+from orchestrator.export.ownership import LOG, REPORT, STATE, own_files_of_export, read_report
+from orchestrator.planning.file_kinds import LOADED, PICKLED_WEIGHTS, is_kind
 from orchestrator.planning.source import ModelSource
-from workers.errors import InputError, RunError, refusing
-from workers.storage.bucket import UNIQUE_SHARD, Bucket, BucketFolder
+from workers.errors import InputError, RunError, refusing, some
+from workers.storage.bucket import UNIQUE_SHARD, Bucket, BucketFolder, unique_mark
+from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS
 
+JOURNAL = f"{STATE}/journal"  # numbered objects, one for each write
+_INDEX = "model.safetensors.index.json"
+_CONFIG = "config.json"
+_KEPT = f"{STATE}-kept-"
 _LOG_S = 15  # between uploads of the log
+_REQUESTS = 16
 
 
 class BucketOutput(Output):
+    """Locks by a lease, commits by create-only puts, and publishes by the order of its puts."""
+
     bucket: Bucket
 
     def __init__(
         self, url: BucketUrl, overwrite: bool, inputs: Iterable[BucketUrl], progress: Progress
     ) -> None:
-        """Nothing is created yet."""
+        """Refuse a `url` that holds one of the job's `inputs`. Nothing is created yet."""
         for each in inputs:
             if url.holds(each):
                 raise InputError(f"the output folder {url} holds the input {each}; choose another")
         self._local = Path(tempfile.gettempdir(), f"shardline-output-{uuid.uuid4().hex}")
-        super().__init__(self._local / "export")
-        self.place = url
+        super().__init__(self._local / "export", Bucket(str(url), self._local / "export"), url)
         self.scratch = self._local / uuid.uuid4().hex
-        self.store = self.bucket = Bucket(str(url), self.partial)
+        self._overwrite = overwrite
+        self._notice = progress.notice
+        self._ledger = self.state / "written.json"
         self._lease = Lease(self.bucket, self.state / "lease", progress.say)
-        self.journal = BucketJournal(self.bucket, self.state / "journal", self._lease.require)
-        self._publisher = Publisher(self.bucket, overwrite, self._lease.require, progress.notice)
+        self._last_part = 0  # of the journal
         self._settled: set[str] = set()  # the objects that no present worker is about to hand over
+        self._loaded: set[str] = set()  # the shards that a loader would read now
         self._uploaded_log = b""
         self._logging = ExitStack()
-
-    def set_source(self, source: ModelSource) -> None:
-        """One in a bucket is among the inputs."""
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -61,7 +71,7 @@ class BucketOutput(Output):
             with refusing():
                 self.bucket.objects(self.state)  # a missing bucket is named best by a listing
                 stack.enter_context(self._lease.held())
-                self._settled = set(self._publisher.look())
+                self._sort_contents()
                 with suppress(FileNotFoundError):
                     self._uploaded_log = self.bucket.read_all(self.state / LOG)
                     self.log.write_bytes(self._uploaded_log)
@@ -69,44 +79,38 @@ class BucketOutput(Output):
             self._logging.enter_context(every(_LOG_S, self._upload_log))
             yield
 
-    def spare_bytes(self, nbytes: int, keeps_shards: bool = False) -> float:
-        return math.inf
-
-    def require_space(self, nbytes: int) -> None:
-        """A bucket has no end."""
+    def _require_claim(self) -> None:
+        self._lease.require()
 
     def open_inbox(self) -> Path:
         self._settled = set(self.bucket.objects())
-        return self.state
+        return self._inbox
 
     def adopt(self, file: str, folder: Path | None = None) -> None:
-        self._settled.add(self._name((folder or self.partial) / file))
-
-    def reject(self, pattern: str) -> None:
-        """They go with the rest of the run's state."""
-
-    def size_of(self, path: Path) -> int | None:
-        return self.bucket.require(path).size
+        self._settle((folder or self.partial) / file)
 
     def save(self, path: Path, data: bytes) -> None:
-        self._lease.require()
         super().save(path, data)
-        self._settled.add(self._name(path))
+        self._settle(path)
 
-    def discard(self, files: Iterable[str]) -> None:
-        self._delete(set(files) - self._publisher.loaded_shards)
+    def read_journal(self) -> bytes | None:
+        """The journal begins at the last of its objects that has a header."""
+        parts = _at_once(self.bucket.read_all, self._journal_parts())
+        starts = [at for at, part in enumerate(parts) if "format" in _object(part.split(b"\n")[0])]
+        return b"".join(parts[starts[-1] :]) if starts else None
 
-    def record(self, names: Iterable[str]) -> None:
-        """A shard's name shows whose it is."""
-
-    def clear(self, keep: set[str]) -> None:
-        self.discard(set(filter(UNIQUE_SHARD.fullmatch, self._settled)) - keep)
-
-    def begin_export(self, keep: set[str]) -> None:
-        self.clear(keep)
-
-    def announce_replacement(self) -> None:
-        """That is known only once the export's own files are."""
+    def write_journal(self, text: str, appends: bool = False) -> None:
+        self._require_claim()
+        earlier = [] if appends else self._journal_parts()
+        if text:
+            self._last_part += 1
+            path = self.partial / JOURNAL / f"{self._last_part:08d}.jsonl"
+            try:
+                self.bucket.put(path, [text.encode()])
+            except FileExistsError:
+                raise RunError(f"another run has written to {self.place}") from None
+        for path in earlier:  # from the first, so that what is left is the whole journal or none
+            self.bucket.delete(path)
 
     def as_model(self, shards: Iterable[str]) -> ModelSource:
         names = set(shards)
@@ -116,30 +120,100 @@ class BucketOutput(Output):
 
     def publish(self) -> None:
         self._logging.close()
-        self._publisher.publish()
+        own, others = self._sort_contents()
+        paths = filter(Path.is_file, self.partial.rglob("*"))
+        files = {path.relative_to(self.partial).as_posix() for path in paths}
+        shards = {each["file"] for each in read_report(self.partial)["shards"]}
+        in_the_way = {name for name in others if name in files or is_kind(name, LOADED)}
+        self._set_aside(sorted(in_the_way))
+        passing_index = f"model-{unique_mark()}.safetensors.index.json"
+        replaced = {*own, *in_the_way, passing_index}
+        self._save_ledger(replaced | files)
+        _at_once(self._upload, files - {_INDEX, _CONFIG})
+        if _CONFIG in replaced:
+            # The old config may not suit the new shards, so one put switches both.
+            config = json.loads((self.partial / _CONFIG).read_bytes())
+            config.setdefault(TRANSFORMERS_WEIGHTS, passing_index)  # unless it is to be refused
+            self.save(self.partial / passing_index, (self.partial / _INDEX).read_bytes())
+            self.save(self.partial / _CONFIG, json.dumps(config).encode())
+        self._upload(_INDEX)
+        self._upload(_CONFIG)
+        self._delete(replaced - files - shards)
         # The journal goes last but for the lease: while it is there, a rerun finishes the work.
-        kept = (f"{STATE}/journal/", f"{STATE}/lease")
-        self._delete(
-            name
-            for name in self.bucket.objects()
-            if name.startswith(f"{STATE}/") and not name.startswith(kept)
-        )
-        self.journal.delete()
+        state = (f"{STATE}/{name}" for name in self.bucket.objects(self.state))
+        self._delete(name for name in state if not name.startswith((JOURNAL, f"{STATE}/lease")))
+        self.write_journal("")
 
-    def _delete_state(self, folder: Path) -> None:
-        self._delete([name for name in self._settled if name.startswith(f"{self._name(folder)}/")])
+    def _sort_contents(self) -> tuple[set[str], set[str]]:
+        """Return exports' files and others', outside the state. Refuse what must not be written."""
+        objects = self.bucket.objects()
+        self._settled = set(objects)
+        files = {name for name in objects if not name.startswith((f"{STATE}/", _KEPT))}
+        own = files & self._read_ledger() | set(filter(UNIQUE_SHARD.fullmatch, files))
+        if files - own and not self._overwrite:
+            raise not_empty(self.place, REPORT in files - own)
+        stamps = {name: objects[name].stamp for name in files}
+        own |= own_files_of_export(self.partial, self.bucket, stamps)
+        weights = ("*.safetensors", *PICKLED_WEIGHTS)
+        if large := sorted(n for n in files - own if "/" not in n and is_kind(n, weights)):
+            raise InputError(
+                f"{self.place} holds weights that are not known to be an export's own "
+                f"({some(large)}), and a bucket cannot set them aside; remove them, or choose "
+                "another folder"
+            )
+        indexes = (self.partial / name for name in files if name.endswith(".index.json"))
+        maps = (_object(self.bucket.read_all(path)).get("weight_map") for path in indexes)
+        self._loaded = {str(f) for each in maps if isinstance(each, dict) for f in each.values()}
+        return own, files - own
+
+    def _own_files(self) -> set[str]:
+        is_own = UNIQUE_SHARD.fullmatch
+        return {n for n in self._settled - self._loaded if is_own(n) or n.startswith(f"{STATE}/")}
 
     def _delete(self, names: Iterable[str]) -> None:
-        self._lease.require()
-        delete_all(self.bucket, names := list(names))
-        self._settled.difference_update(names)
+        self._require_claim()
+        names = set(names)
+        _at_once(self.bucket.delete, (self.partial / name for name in names))
+        self._settled -= names
 
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self.partial).as_posix()
+    def _settle(self, path: Path) -> None:
+        self._settled.add(path.relative_to(self.partial).as_posix())
+
+    def _set_aside(self, names: list[str]) -> None:
+        """Copy them into a hidden folder."""
+        if not names:
+            return
+        taken = {name.partition("/")[0] for name in self._settled}
+        folder = next(name for n in itertools.count(1) if (name := f"{_KEPT}{n}") not in taken)
+        for name in names:
+            self.save(self.partial / folder / name, self.bucket.read_all(self.partial / name))
+        self._notice(
+            f"{self.place} had files that are not known to be an export's own, which are set "
+            f"aside in its folder {folder}: {some(names)}"
+        )
+
+    def _journal_parts(self) -> list[Path]:
+        paths = [path for path in self.bucket.list(self.partial / JOURNAL) if path.stem.isdecimal()]
+        self._last_part = max([self._last_part, *(int(path.stem) for path in paths)])
+        return paths
+
+    def _upload(self, name: str) -> None:
+        self.save(self.partial / name, (self.partial / name).read_bytes())
 
     def _upload_log(self) -> None:
         with suppress(RunError, OSError):  # the next upload has all of it again
             if (text := self.log.read_bytes()) != self._uploaded_log:
-                self._lease.require()
                 super().save(self.state / LOG, text)
                 self._uploaded_log = text
+
+
+def _at_once(request: Callable[[Any], Any], arguments: Iterable[Any]) -> list[Any]:
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        return list(pool.map(request, arguments))
+
+
+def _object(text: bytes) -> dict[str, Any]:
+    """Return the JSON object in `text`, or an empty one."""
+    with suppress(ValueError):
+        return value if isinstance(value := json.loads(text), dict) else {}
+    return {}

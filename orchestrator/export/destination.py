@@ -1,27 +1,23 @@
-"""The output folder. Work happens in `OUT.partial`, which takes the name once it is whole.
+"""A run's directory on disk. Work happens in `OUT.partial`, which is renamed once it is whole.
 
 Nothing is deleted at the output unless `ownership` says that it is ours.
 """
 
 import itertools
-import json
 import logging
 import os
-import shutil
-import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from orchestrator.export import obstacles, ownership
-from orchestrator.export.journal_file import LocalJournal
-from orchestrator.export.output import Output
-from orchestrator.export.ownership import GENERATED, LOG, PAGE, REPORT, STATE
+from orchestrator.export.output import Output, not_empty
+from orchestrator.export.ownership import LOG, PAGE, REPORT, STATE
 from orchestrator.planning.source import ModelSource
-from workers.errors import InputError, RunError, is_disk_full, size, some
+from workers.errors import InputError, RunError, is_disk_full, some
 from workers.storage.durable import publish, sync
 from workers.storage.store import DISK
 
@@ -30,6 +26,8 @@ log = logging.getLogger("shardline")
 
 
 class Destination(Output):
+    """Locks by a file lock, and commits and publishes by renames."""
+
     def __init__(
         self,
         out: Path,
@@ -42,17 +40,14 @@ class Destination(Output):
         self.out = Path(os.path.realpath(out))
         self._overwrite = overwrite
         self._notice = notice
-        super().__init__(self.out.with_name(f"{self.out.name or 'out'}.partial"))
-        self.place = str(self.partial)
-        self.store = DISK
+        partial = self.out.with_name(f"{self.out.name or 'out'}.partial")
+        super().__init__(partial, DISK, str(partial))
         self._journal = self.state / "journal.jsonl"
-        self.journal = LocalJournal(self._journal)
-        self._ledger = self.state / "written.jsonl"  # the names that runs have put in `partial`
+        self._ledger = self.state / "written.jsonl"
         self._lock = self.state / "lock"
         # Folders in here have random names, so a node that sees one must share this disk.
         self._temporary = self.state / "scratch"
         self.scratch = self._temporary / uuid.uuid4().hex
-        self._inbox: Path | None = None
         self._inputs = list(inputs)
         self._source: Path | None = None
         self._replaced: Path | None = None  # where the earlier `out` goes
@@ -103,79 +98,52 @@ class Destination(Output):
                     if not (self._journal.exists() or self.guidance.exists() or has_history):
                         self._abandon()
 
-    def spare_bytes(self, nbytes: int, keeps_shards: bool = False) -> float:
-        needed = nbytes if keeps_shards else self._still_needed(nbytes)
-        return shutil.disk_usage(self.partial).free - needed
-
-    def require_space(self, nbytes: int) -> None:
-        """Saved activations count as room, as they can be computed again."""
-        needed = self._still_needed(nbytes)
-        free = shutil.disk_usage(self.partial).free + _bytes_of(self.activations.glob("*"))
-        if needed > free:
-            raise InputError(
-                f"the export needs {size(needed)}, and {self.partial.parent} has {size(free)} "
-                "free; free some space, or give --out a folder on a larger disk"
-            )
-
     def open_inbox(self) -> Path:
         """Replace the folder that workers write to, so a stale worker's writes are lost."""
-        if self._inbox is not None:
+        self._announce_replacement()
+        if self._inbox != self.state:
             self._delete_state(self._inbox)
         self._inbox = self._temporary / uuid.uuid4().hex
         self._inbox.mkdir()
         return self._inbox
 
     def adopt(self, file: str, folder: Path | None = None) -> None:
-        """Move a finished file from the inbox to the export, durably, or to another folder."""
-        assert self._inbox is not None
-        if folder is None:
-            if os.path.lexists(self.partial / file) and file not in self._written():
-                self._set_aside([file])
-            self.record([file])
-        else:
+        if folder is not None:
             folder.mkdir(exist_ok=True)
-        (self._inbox / file).replace((folder or self.partial) / file)
-        if folder is None:
-            sync(self.partial)
+            (self._inbox / file).replace(folder / file)
+            return
+        if os.path.lexists(self.partial / file) and file not in self._read_ledger():
+            self._set_aside([file])
+        self.record([file])
+        (self._inbox / file).replace(self.partial / file)
+        sync(self.partial)
 
-    def reject(self, pattern: str) -> None:
-        """Remove files from the inbox."""
-        assert self._inbox is not None
-        for path in DISK.list(self._inbox):
-            if path.match(pattern):
-                DISK.delete(path)
+    def read_journal(self) -> bytes | None:
+        try:
+            return self._journal.read_bytes() if self._journal.exists() else None
+        except OSError as error:
+            raise InputError(f"cannot read {self._journal}: {error.strerror}") from None
 
-    def size_of(self, path: Path) -> int | None:
-        status = path.lstat()
-        return status.st_size if stat.S_ISREG(status.st_mode) else None
-
-    def discard(self, files: Iterable[str]) -> None:
-        ownership.delete(self.partial, self._written().intersection(files))
-
-    def record(self, names: Iterable[str]) -> None:
-        with self._ledger.open("a", encoding="utf-8") as file:
-            file.write("\n" + json.dumps(list(names)))  # the line before may be torn
+    def write_journal(self, text: str, appends: bool = False) -> None:
+        try:
+            if appends:
+                with self._journal.open("a", encoding="utf-8") as file:
+                    file.write(text)
+                sync(self._journal)
+            elif text:
+                self.save(self._journal, text.encode())
+            else:
+                self._journal.unlink(missing_ok=True)
+        except OSError as error:
+            raise RunError(f"cannot write {self._journal}: {error.strerror}") from error
 
     def clear(self, keep: set[str]) -> None:
-        """Remove what an earlier attempt left unfinished, and set aside what others put there."""
-        own, others = self._sorted_contents()
-        ownership.delete(self.partial, own - keep)
+        """Also set aside what others have put there, as the whole folder becomes the export."""
+        others = self._others_files()
+        super().clear(keep)
         self._set_aside(sorted(others - keep))
-        self._ledger.unlink(missing_ok=True)
-        self.record(sorted(keep))
-
-    def begin_export(self, keep: set[str]) -> None:
-        self.clear(keep)
-        self.record(GENERATED)
-        self.announce_replacement()
-
-    def announce_replacement(self) -> None:
-        if self._overwrite and self.out.is_dir():
-            own = ownership.export_files(self.out, self._source, reads_shards=False)
-            self._announce_kept(ownership.contents(self.out).keys() - own)
-
-    def as_model(self, shards: Iterable[str]) -> ModelSource:
-        return ModelSource(self.partial)
+        self._save_ledger(keep)
+        self._announce_replacement()
 
     def publish(self) -> None:
         """Give the export its name. This reads the shards of one that it replaces."""
@@ -199,8 +167,11 @@ class Destination(Output):
         if self._replaced is not None:
             self._announce_kept(ownership.contents(self._replaced).keys())
 
-    def _still_needed(self, nbytes: int) -> int:
-        return nbytes - _bytes_of(self.partial.glob("model-*.safetensors"))
+    def _announce_replacement(self) -> None:
+        """Say what is at the output that is no export's, and where it will be kept."""
+        if self._overwrite and self.out.is_dir():
+            own = ownership.export_files(self.out, self._source, reads_shards=False)
+            self._announce_kept(ownership.contents(self.out).keys() - own)
 
     def _announce_kept(self, names: Iterable[str]) -> None:
         if unannounced := sorted(set(names) - self._announced):
@@ -211,28 +182,28 @@ class Destination(Output):
                 f"aside in {self._replaced} when it is replaced: {some(unannounced)}"
             )
 
-    def _written(self) -> set[str]:
-        names: set[str] = set()
-        for line in self._ledger.read_bytes().splitlines() if self._ledger.exists() else ():
-            with suppress(ValueError, TypeError):  # a torn line's files are only set aside
-                names.update(json.loads(line))
-        return names
-
-    def _sorted_contents(self) -> tuple[set[str], set[str]]:
-        """Ours and others' in `partial`, less the run's state and its log."""
-        written = self._written()
+    def _own_files(self) -> set[str]:
+        written = self._read_ledger()
         source = self._source if REPORT in written else None  # else no side file was copied
 
         def is_own(name: str) -> bool:
             path = self.partial / name
             if name in written:
                 return path.is_file()
-            return source is not None and ownership.is_copy(path, source / name, may_be_cut=True)
+            if source is None or name == LOG:
+                return False
+            return ownership.is_copy(path, source / name, may_be_cut=True)
 
         found = ownership.contents(self.partial)
-        names = {name for name in found if name != LOG and not ownership.is_state(name)}
-        own = {name for name in names if found[name] and is_own(name)}
-        return own, names - own
+        return {
+            name for name in found if ownership.is_state(name) or (found[name] and is_own(name))
+        }
+
+    def _others_files(self) -> set[str]:
+        return ownership.contents(self.partial).keys() - self._own_files() - {LOG}
+
+    def _delete(self, names: Iterable[str]) -> None:
+        ownership.delete(self.partial, names)
 
     def _set_aside(self, names: list[str]) -> None:
         if not names:
@@ -251,15 +222,11 @@ class Destination(Output):
         names = (self.out.with_name(f"{self.out.name}.{word}-{n}") for n in itertools.count(1))
         return next(name for name in names if not os.path.lexists(name))
 
-    def _delete_state(self, folder: Path) -> None:
-        inside = folder.relative_to(self.partial).as_posix()
-        names = [f"{inside}/{name}" for name in ownership.contents(folder)]
-        ownership.delete(self.partial, filter(ownership.is_state, [*names, inside]))
-
     def _abandon(self) -> None:
         """Others' files stay, and with them the mark by which the next run knows the folder."""
-        own, others = self._sorted_contents()
-        ownership.delete(self.partial, [*own, LOG])
+        others = self._others_files()
+        super().clear(keep=set())
+        self._delete([LOG])
         self._ledger.unlink(missing_ok=True)
         if not others:
             self._delete_state(self.state)
@@ -298,10 +265,7 @@ class Destination(Output):
         if os.path.lexists(self.out) and not self.out.is_dir():
             raise InputError(f"{self.out} is a file, not a folder")
         if self.out.exists() and not _is_empty(self.out) and not self._overwrite:
-            holds = ", and holds a finished export" if (self.out / REPORT).exists() else ""
-            raise InputError(
-                f"{self.out} is not empty{holds}; choose another folder, or pass --overwrite"
-            )
+            raise not_empty(self.out, (self.out / REPORT).exists())
 
     def _refuse_if_in_the_way(self) -> None:
         folders = (self.partial, self.state, self.activations, self.guidance, self._temporary)
@@ -317,7 +281,3 @@ class Destination(Output):
 
 def _is_empty(folder: Path) -> bool:
     return folder.is_dir() and next(folder.iterdir(), None) is None
-
-
-def _bytes_of(paths: Iterable[Path]) -> int:
-    return sum(path.lstat().st_size for path in paths)

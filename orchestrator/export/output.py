@@ -1,101 +1,149 @@
-"""What a run asks of the place where its export goes: a folder, or a bucket."""
+"""A run's directory: its shards, journal, ledger and saved state, in a folder or a bucket.
 
+The two kinds differ in how they lock, how they commit a file or a journal line, and how they
+publish. All else is written once here, on the directory's `Store`.
+"""
+
+import json
+import math
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from orchestrator.export.journal_file import JournalFile
-from orchestrator.export.ownership import LOG, STATE
+from orchestrator.export.ownership import GENERATED, LOG, STATE
 from orchestrator.planning.source import ModelSource
+from workers.errors import InputError, size
 from workers.storage.bucket import Bucket
 from workers.storage.store import Store
 
 
 class Output(ABC):
-    """The run's files have paths below `partial`, and `store` reads them."""
+    """The directory of one run. It deletes only files that a run has written.
 
-    store: Store
-    journal: JournalFile
+    Args:
+        partial: The run's files have paths below this, by which `store` reads them.
+        store: The disk, or the bucket.
+        place: What messages call the unfinished run.
+    """
+
     scratch: Path  # a folder on this node, with a random name
-    place: str  # of the unfinished run, for messages
-    bucket: Bucket | None = None
+    _ledger: Path  # lists the names that runs have written
 
-    def __init__(self, partial: Path) -> None:
+    def __init__(self, partial: Path, store: Store, place: str) -> None:
         self.partial = partial
-        self.state = partial / STATE
+        self.store = store
+        self.place = place
+        self.bucket = store if isinstance(store, Bucket) else None
+        self.state = self._inbox = partial / STATE
         self.activations = self.state / "activations"
         self.guidance = self.state / "guidance"
         self.log = partial / LOG
         self.has_stale_activations = False  # they are another job's, and are yet to be dropped
 
-    @abstractmethod
-    def set_source(self, source: ModelSource) -> None:
-        """Refuse an output that holds the model."""
+    # Locking.
 
     @abstractmethod
     def claimed(self) -> AbstractContextManager[None]:
         """Keep other runs out."""
 
-    @abstractmethod
-    def spare_bytes(self, nbytes: int, keeps_shards: bool = False) -> float:
-        """The room that an export of `nbytes` would leave, with or beside the shards so far."""
+    def _require_claim(self) -> None:  # noqa: B027
+        """Raise if another run has taken over, as it can where the lock is a lease."""
 
-    @abstractmethod
-    def require_space(self, nbytes: int) -> None:
-        """Refuse an export that cannot fit."""
+    # Committing.
 
     @abstractmethod
     def open_inbox(self) -> Path:
-        """Where a new set of workers writes. What earlier ones still write is never used."""
+        """Return where a new set of workers writes. What earlier ones still write is never used."""
 
     @abstractmethod
     def adopt(self, file: str, folder: Path | None = None) -> None:
-        """Take a worker's finished file into the export, durably, or into another folder."""
+        """Take a worker's finished `file` into the export, durably, or into a `folder` of state."""
 
     @abstractmethod
-    def reject(self, pattern: str) -> None:
-        """These files of the workers' will not be adopted."""
+    def read_journal(self) -> bytes | None:
+        """Return the journal's lines, or None if there is no journal."""
 
     @abstractmethod
-    def size_of(self, path: Path) -> int | None:
-        """None if it is no plain file. Raises `OSError` if there is nothing."""
+    def write_journal(self, text: str, appends: bool = False) -> None:
+        """Append to the journal or replace it at once, durably. An empty `text` removes it."""
 
     @abstractmethod
-    def discard(self, files: Iterable[str]) -> None:
-        """Remove shards that later ones have replaced in the journal."""
+    def _own_files(self) -> set[str]:
+        """Return the names that runs have committed here, state included, and so may delete."""
 
     @abstractmethod
-    def record(self, names: Iterable[str]) -> None:
-        """Note that these files in `partial` are ours, before they are written."""
+    def _delete(self, names: Iterable[str]) -> None:
+        """Remove these of the `_own_files`."""
 
-    @abstractmethod
-    def clear(self, keep: set[str]) -> None:
-        """Remove what an earlier attempt left unfinished."""
-
-    @abstractmethod
-    def begin_export(self, keep: set[str]) -> None:
-        """Call before the config, the side files and the report are written beside these shards."""
-
-    @abstractmethod
-    def announce_replacement(self) -> None:
-        """Say what is at the output that is no export's, and where it will be kept."""
-
-    @abstractmethod
-    def as_model(self, shards: Iterable[str]) -> ModelSource:
-        """The export with these shards, before it is published."""
+    # Publishing.
 
     @abstractmethod
     def publish(self) -> None:
         """Let loaders find the export, and remove the one that it replaces."""
 
-    @abstractmethod
-    def _delete_state(self, folder: Path) -> None:
-        """Except for the files that the present workers have yet to hand over."""
+    def set_source(self, source: ModelSource) -> None:  # noqa: B027
+        """Refuse an output whose publishing would replace this model's local files."""
+
+    def as_model(self, shards: Iterable[str]) -> ModelSource:
+        """Return the export with these `shards`, before it is published."""
+        return ModelSource(self.partial)
+
+    # What both kinds do alike.
+
+    def spare_bytes(self, nbytes: int, keeps_shards: bool = False) -> float:
+        """Return the room that an export of `nbytes` would leave, with or beside the shards."""
+        if self.bucket is not None:
+            return math.inf
+        written = 0 if keeps_shards else _bytes_of(self.partial.glob("model-*.safetensors"))
+        return shutil.disk_usage(self.partial).free - (nbytes - written)
+
+    def require_space(self, nbytes: int) -> None:
+        """Refuse an export that cannot fit. Saved activations count as room."""
+        saved = _bytes_of(self.activations.glob("*"))
+        if (missing := -self.spare_bytes(nbytes) - saved) > 0:
+            free = shutil.disk_usage(self.partial).free + saved
+            raise InputError(
+                f"the export needs {size(free + missing)}, and {self.partial.parent} has "
+                f"{size(free)} free; free some space, or give --out a folder on a larger disk"
+            )
 
     def save(self, path: Path, data: bytes) -> None:
-        """Write a small file of the run's state."""
+        """Write a small file, whole and durably."""
+        self._require_claim()
         self.store.put(path, [data], replaces=self.store.stat(path), durable=True)
+
+    def size_of(self, path: Path) -> int | None:
+        """Return the size of a file, or None if it is missing or no plain file."""
+        stamp = None if path.is_symlink() else self.store.stat(path)
+        return stamp and stamp.size
+
+    def reject(self, pattern: str) -> None:
+        """Free the disk of workers' files that will not be adopted. A bucket's go at the end."""
+        for path in self._inbox.glob(pattern):
+            path.unlink(missing_ok=True)
+
+    def record(self, names: Iterable[str]) -> None:
+        """Note that these files in `partial` are ours, before they are written.
+
+        A bucket's `partial` is a private folder, whose files are noted when they are published.
+        """
+        if self.bucket is None and (new := set(names) - (known := self._read_ledger())):
+            self._save_ledger(known | new)
+
+    def discard(self, files: Iterable[str]) -> None:
+        """Remove shards that later ones have replaced in the journal."""
+        self._delete(self._own_files().intersection(files))
+
+    def clear(self, keep: set[str]) -> None:
+        """Remove what an earlier attempt left unfinished, which is all but `keep` and the state."""
+        self._delete(name for name in self._own_files() - keep if name.split("/")[0] != STATE)
+
+    def begin_export(self, keep: set[str]) -> None:
+        """Call before the config, the side files and the report are written beside these shards."""
+        self.clear(keep)
+        self.record(GENERATED)
 
     def drop_activations(self) -> None:
         self._delete_state(self.activations)
@@ -103,3 +151,28 @@ class Output(ABC):
 
     def drop_guidance(self) -> None:
         self._delete_state(self.guidance)
+
+    def _delete_state(self, folder: Path) -> None:
+        """Remove a folder of state, except for files that workers have yet to hand over."""
+        self._delete(n for n in self._own_files() if (self.partial / n).is_relative_to(folder))
+
+    def _read_ledger(self) -> set[str]:
+        names: set[str] = set()
+        with suppress(FileNotFoundError):
+            for line in self.store.read_all(self._ledger).splitlines():
+                with suppress(ValueError, TypeError):  # a torn line's files are only set aside
+                    names.update(json.loads(line))
+        return names
+
+    def _save_ledger(self, names: Iterable[str]) -> None:
+        self.save(self._ledger, json.dumps(sorted(names)).encode())
+
+
+def not_empty(place: object, has_report: bool) -> InputError:
+    """Return the refusal of an output that has files already."""
+    holds = ", and holds a finished export" if has_report else ""
+    return InputError(f"{place} is not empty{holds}; choose another folder, or pass --overwrite")
+
+
+def _bytes_of(paths: Iterable[Path]) -> int:
+    return sum(path.lstat().st_size for path in paths)

@@ -8,12 +8,12 @@ from orchestrator.base.addresses import BucketUrl, bucket_url
 from orchestrator.base.progress import Progress
 from orchestrator.base.settings import Job
 from orchestrator.data.sources import local_paths, sources_of
-from orchestrator.export import bucket_publishing
-from orchestrator.export.bucket_output import BucketOutput
+from orchestrator.export.bucket_output import JOURNAL, BucketOutput
 from orchestrator.export.destination import Destination
 from orchestrator.export.output import Output
 from orchestrator.export.ownership import finish_replacing, read_report
 from workers.errors import refusing
+from workers.storage.bucket import Bucket
 
 
 def output_for(job: Job, inputs: list[Any], progress: Progress) -> Output:
@@ -43,8 +43,10 @@ def _local_inputs(job: Job, inputs: list[Any]) -> list[Path]:
 
 
 def finished_report(out: Path | BucketUrl) -> dict[str, Any]:
-    """Empty unless the output holds an export."""
+    """Return the report of the export at `out`, or an empty one if none is fully published."""
     if isinstance(out, Path):
         return read_report(out)
     with refusing():
-        return bucket_publishing.finished_report(out)
+        bucket = Bucket(str(out))
+        has_run = any(name.startswith(JOURNAL) for name in bucket.objects())
+        return {} if has_run else read_report(bucket.root, bucket)

@@ -6,16 +6,17 @@ A file in doubt is someone else's. So is every link and mount, as Shardline make
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from workers.storage.durable import checksum, stamp_of
-from workers.storage.store import DISK
+from workers.storage.durable import Stamp, checksum, stamp_of
+from workers.storage.store import DISK, Store
 
 STATE = ".shardline"
 REPORT = "shardline-report.json"
@@ -24,7 +25,7 @@ LOG = "shardline.log"
 # Beside the shards, every export has these, which are no copies of the source's.
 GENERATED = ("config.json", "model.safetensors.index.json", "recipe.yaml", PAGE, REPORT)
 _STATE_FILES = re.compile(
-    r"\.shardline(/(lock|journal\.(jsonl|tmp)|written\.jsonl|replaced\.json(\.\w+\.tmp)?"
+    r"\.shardline(/(lock|journal\.tmp|(journal\.jsonl|written\.jsonl|replaced\.json)(\.\w+\.tmp)?"
     r"|\.(filelock-|fuse_hidden|nfs)[\w-]+"  # what a lock leaves on a network or FUSE mount
     r"|(activations|guidance)(/((activations|guidance)-[-\d]+|index\.(tmp|json(\.\w+\.tmp)?)))?"
     r"|scratch(/[0-9a-f]{32}(/.*)?)?))?",
@@ -86,15 +87,15 @@ def is_copy(path: Path, original: Path, may_be_cut: bool = False) -> bool:
         return may_be_cut or not theirs.read(1)
 
 
-def read_report(folder: Path) -> dict[str, Any]:
-    """Empty unless the folder holds an export."""
+def read_report(folder: Path, store: Store = DISK) -> dict[str, Any]:
+    """Return the report of the export in `folder`, or an empty one if it holds none."""
     with suppress(OSError):
-        return parse_report((folder / REPORT).read_bytes()) if (folder / REPORT).is_file() else {}
+        return parse_report(store.read_all(folder / REPORT)) if store.stat(folder / REPORT) else {}
     return {}
 
 
 def parse_report(text: bytes) -> dict[str, Any]:
-    """Empty unless it is an export's."""
+    """Return the report in `text`, or an empty one unless it is an export's."""
     with suppress(ValueError, KeyError, TypeError):
         report = json.loads(text)
         recorded = [*report["shards"], *report.get("files", ())]
@@ -104,36 +105,52 @@ def parse_report(text: bytes) -> dict[str, Any]:
 
 
 def export_files(folder: Path, source: Path | None, reads_shards: bool) -> set[str]:
-    """Those that its report records, and that are as they were written.
+    """Return `own_files_of_export` for a folder on this node, with what is left of its state."""
+    names = [name for name, is_plain in contents(folder).items() if is_plain]
+    stamps = {name: stamp for name in names if (stamp := stamp_of(folder / name))}
+    own = own_files_of_export(folder, DISK, stamps, source, reads_shards)
+    return own and own.union(filter(is_state, names))
 
-    Unless it `reads_shards`, one of the right size is taken for the export's.
+
+def own_files_of_export(
+    folder: Path,
+    store: Store,
+    stamps: Mapping[str, Stamp],
+    source: Path | None = None,
+    reads_shards: bool = False,
+) -> set[str]:
+    """Return the files that an export's report records, and that are as they were written.
+
+    Args:
+        folder: The export, as `store` names it.
+        store: The disk, or a bucket.
+        stamps: The files to choose from, by name.
+        source: The model's folder, by which the first release's side files are recognised.
+        reads_shards: If false, a shard of the right size is taken for the export's.
     """
-    if not (report := read_report(folder)):
+    if REPORT not in stamps or not (report := read_report(folder, store)):
         return set()
     recorded = {each["file"]: each for each in [*report.get("files", ()), *report["shards"]]}
     shard_sizes = {each["file"]: each.get("nbytes") for each in report["shards"]}
-    finished = (folder / REPORT).stat().st_mtime_ns
 
     def is_own(name: str) -> bool:
         path = folder / name
-        if is_state(name):
-            return True
-        if (stamp := stamp_of(path)) is None or shard_sizes.get(name, stamp.size) != stamp.size:
+        stamp = stamps[name]
+        if shard_sizes.get(name, stamp.size) != stamp.size:
             return False
         if name in (REPORT, PAGE, LOG) or (name in shard_sizes and not reads_shards):
             return True
         if sha256 := recorded.get(name, {}).get("sha256"):
-            return checksum(path) == sha256
+            return store.checksum(path) == sha256
         if "files" in report and name not in recorded:
             return False
         # The first release recorded only the shards.
         if name in GENERATED:
-            return stamp.modified <= finished
+            return stamp.modified <= stamps[REPORT].modified
         return source is not None and is_copy(path, source / name)
 
-    names = [name for name, is_plain in contents(folder).items() if is_plain]
     with ThreadPoolExecutor(4) as pool:
-        return {name for name, own in zip(names, pool.map(is_own, names), strict=True) if own}
+        return set(compress(stamps, pool.map(is_own, stamps)))
 
 
 def note_replaced(partial: Path, out: Path, name: str) -> None:

@@ -96,9 +96,7 @@ class Journal:
         self.outdated_by: list[Fix] = []  # if any, the earlier run's blocks are all done again
         self.discards: str | None = None  # what the run is that `overwrite` passes over
         self.earlier_files: set[str] = set()  # all the shards that the file named
-        self._file = output.journal
-        self._folder = output.partial
-        self._store = output.store
+        self._output = output
         self._header: Line = {
             "format": FORMAT,
             "fingerprint": fingerprint.record,
@@ -106,7 +104,7 @@ class Journal:
         }
         self._lines: list[Line] = []
         self._is_written = False
-        if (text := self._file.read()) is None:
+        if (text := output.read_journal()) is None:
             return
         try:
             self._resume(_parse_lines(text), fingerprint, given, checksums)
@@ -135,7 +133,7 @@ class Journal:
         if self.blocks:
             self._rewrite()  # nothing may be appended to a torn line
         else:
-            self._file.delete()
+            self._output.write_journal("")
             self._is_written = False
 
     def commit(self, result: BlockResult) -> None:
@@ -211,21 +209,21 @@ class Journal:
 
     def _is_whole(self, block: BlockResult) -> bool:
         """Whether each shard has its size. Its bytes are checked when they are next read."""
-        stamps = ((self._store.stat(self._folder / each.file), each) for each in block.shards)
-        return all(stamp is not None and stamp.size == each.nbytes for stamp, each in stamps)
+        output = self._output
+        return all(output.size_of(output.partial / s.file) == s.nbytes for s in block.shards)
 
     def _append(self, line: Line) -> None:
-        self._file.append(json.dumps(line) + "\n")
+        self._output.write_journal(json.dumps(line) + "\n", appends=True)
 
     def _rewrite(self) -> None:
         lines = [self._header | {"notes": self.notes}, *self._lines]
-        self._file.replace("".join(json.dumps(line) + "\n" for line in lines))
+        self._output.write_journal("".join(json.dumps(line) + "\n" for line in lines))
         self._is_written = True
 
 
 def noted_day(output: Output) -> date | None:
     """When the run began. The rows are rendered as on that day, or they would be other data."""
-    for line in _parse_lines(output.journal.read() or b"").values():
+    for line in _parse_lines(output.read_journal() or b"").values():
         with suppress(ValidationError):  # `Journal` reports what cannot be read
             if day := _Line.model_validate(line).notes.day:
                 return day

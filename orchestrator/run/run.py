@@ -190,7 +190,6 @@ class Run:
         self._task = self._sizing.fit(plan.task(dtype, self._destination.partial))
         self._note_conditions()
         self._prepared.admit()
-        self._destination.announce_replacement()
         inbox = self._destination.open_inbox()
         self._reach_output = pool.open_output(
             self._destination.partial, inbox, self._destination.bucket

@@ -35,7 +35,7 @@ def save(
     model_info = owners.model_info
     destination = Destination(out, overwrite, [], owners.scratch_dir)
     destination.set_source(model_info.source)
-    if destination.journal.read() is not None:
+    if destination.read_journal() is not None:
         raise InputError(f"{destination.partial} holds an unfinished run; choose another folder")
     owners.listing.require_unchanged()
     owners.weights(fresh=True)

@@ -16,7 +16,6 @@ from orchestrator.base.settings import Sampling
 from orchestrator.data.rows import Mix, select_rows
 from orchestrator.export import lease
 from orchestrator.export.bucket_output import BucketOutput
-from orchestrator.export.bucket_publishing import Publisher
 from scripts.readback import check_export, distance, logits
 from scripts.testbed.gateway import FAULTS
 from scripts.testbed.s3 import KEY, SECRET
@@ -177,17 +176,17 @@ def test_the_folder_is_loadable_after_every_write_of_an_overwrite(s3, bucket, ru
 def test_a_run_that_ends_while_it_publishes_is_finished_by_the_next(
     bucket, run, tiny, monkeypatch, overwrite, last
 ):
-    out, put = f"{bucket.url}/w4", Publisher._put
+    out, put = f"{bucket.url}/w4", BucketOutput.save
     if overwrite:
         run(tiny(), out, scheme="W8A16", **PLAIN)
 
-    def put_and_end(publisher, name, data):
-        put(publisher, name, data)
-        if name == last:
+    def put_and_end(output, path, data):
+        put(output, path, data)
+        if path.name == last:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Publisher, "_put", put_and_end)
+        patch.setattr(BucketOutput, "save", put_and_end)
         run(tiny(), out, overwrite=overwrite, **PLAIN)
     report = run(tiny(), out, overwrite=overwrite, **PLAIN)[1]
     assert report["resumed_blocks"] == 4 and verify(out)["notices"] == []

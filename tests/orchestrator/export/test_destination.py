@@ -247,7 +247,7 @@ def test_a_refused_job_discards_nothing(run, tiny, rows, tmp_path, monkeypatch, 
     before = work_in(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(InputError):
         if "free" in options:
-            patch.setattr(Destination, "_still_needed", lambda *_: 1 << 60)
+            patch.setattr(Destination, "spare_bytes", lambda *_: -(1 << 60))
             options = {}
         run(tiny(layers=2), out, rows[:2], overwrite=True, **options)
     assert work_in(tmp_path) == before
