@@ -24,7 +24,7 @@ from workers.steps.smoother import Smoother
 
 
 @dataclass(frozen=True)
-class Stack:
+class ProjectionStack:
     """Projections with one input and the same settings, whose rows are solved together."""
 
     projections: list[Projection]
@@ -85,7 +85,7 @@ class Matrices:
         weights = [self.smoother.weight(name) for name in names]
         return torch.cat(weights) if len(weights) > 1 else weights[0]
 
-    def stack(self, projections: list[Projection], ranges: Ranges | None) -> Stack:
+    def stack(self, projections: list[Projection], ranges: Ranges | None) -> ProjectionStack:
         """`ranges` are those of the smoothed input."""
         settings = self.settings(projections[0].name)
         dtype = projections[0].dtype
@@ -101,7 +101,7 @@ class Matrices:
         pieces = _slices(shape for p in projections for shape in p.matrices.values())
         fixed = masks_and_shared_scales(weight, settings, dtype, pieces, squares, shared)
         rounding = settings.inputs.observed(ranges, dtype) if settings.inputs else None
-        return Stack(projections, settings, weight, fixed, rounding)
+        return ProjectionStack(projections, settings, weight, fixed, rounding)
 
     def _layer_scale(
         self, one: Projection, settings: SolverSettings, squares: Tensor | None

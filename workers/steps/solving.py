@@ -17,7 +17,7 @@ from workers.compress.solver import solve
 from workers.protocol import Task
 from workers.steps.finite import require_finite_activations
 from workers.steps.guide import Guide
-from workers.steps.matrices import Stack
+from workers.steps.matrices import ProjectionStack
 from workers.steps.statistics import Statistics
 
 # Each solver needs the whole Hessian and its factor, which is not worth it for fewer rows.
@@ -82,7 +82,7 @@ class GroupSolver:
         self._task = task
         self._load = [0] * group.size
 
-    def solve(self, stack: Stack, statistics: Statistics) -> Solution:
+    def solve(self, stack: ProjectionStack, statistics: Statistics) -> Solution:
         """The whole solution, on every rank. The statistics' ranges have been gathered."""
         group = self._group
         names = [each.name for each in stack.projections]

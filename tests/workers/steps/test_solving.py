@@ -18,7 +18,7 @@ from workers.compress.problem import MasksAndScales, SolverSettings
 from workers.runtime.timeline import Timeline
 from workers.steps import solving
 from workers.steps.guide import Guide
-from workers.steps.matrices import Stack
+from workers.steps.matrices import ProjectionStack
 from workers.steps.statistics import Statistics
 
 CPU = torch.device("cpu")
@@ -91,7 +91,7 @@ def test_a_group_shares_the_factorization_only_on_one_node_and_solves_alike_on_t
         for seed in group.share_of(2):
             statistics.add(inputs(seed))
         statistics.gather_ranges(group)
-        stack = Stack([projection], SETTINGS, weight, MasksAndScales(), None)
+        stack = ProjectionStack([projection], SETTINGS, weight, MasksAndScales(), None)
         solver = solving.GroupSolver(group, task, Guide(None, task, 0))
         return solver.solve(stack, statistics), group.channel.moved["sent"]
 
