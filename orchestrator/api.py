@@ -23,7 +23,7 @@ from orchestrator.base.settings import (
 from orchestrator.cluster.launch import open_pool
 from orchestrator.data.rows import select_rows
 from orchestrator.export.outputs import finished_report, output_for, remove_leftovers
-from orchestrator.planning.loaded import LoadedSource, is_loaded, open_source
+from orchestrator.planning.loaded import LoadedSource, is_loaded, open_model
 from orchestrator.recipe import Recipe, load_recipe
 from workers.errors import InputError, RunError
 from workers.runtime.scratch import Scratch
@@ -65,14 +65,14 @@ def quantize(
         from orchestrator.run.preparation import plan_run
         from orchestrator.run.retry import confirm, recorded_day
 
-        with open_source(model, job, tokenizer, processor) as source:
+        with open_model(model, job, tokenizer, processor) as source:
             planned = plan_run(job, chosen, source, rows, eval_rows, recorded_day(finished))
             report = confirm(planned, finished, progress)
             remove_leftovers(job, source.folder, [model, recipe])
         _push_if_asked(job, progress)
         return report
     destination = output_for(job, [model, recipe], progress)
-    with open_source(model, job, tokenizer, processor) as source:
+    with open_model(model, job, tokenizer, processor) as source:
         if isinstance(source, LoadedSource) and source.origin is not None:
             destination.set_source(source.origin)  # so that the output cannot replace it
         destination.set_source(source)
@@ -115,7 +115,7 @@ def plan_job(
     rows = None if data is None else select_rows(data, job)
     from orchestrator.run.dry_run import dry_run
 
-    with open_source(model, job, tokenizer, processor) as source:
+    with open_model(model, job, tokenizer, processor) as source:
         name = source.name if is_loaded(model) else str(model)
         return {"model": name, **dry_run(source, job, chosen, rows)}
 
@@ -137,8 +137,8 @@ def evaluate(
     with ExitStack() as stack:
         unpinned = settings.model_copy(update={"revision": None})
         sources = [
-            stack.enter_context(open_source(original, settings, tokenizer, processor)),
-            stack.enter_context(open_source(checkpoint, unpinned)),
+            stack.enter_context(open_model(original, settings, tokenizer, processor)),
+            stack.enter_context(open_model(checkpoint, unpinned)),
         ]
         for notice in (notice for source in sources for notice in source.notices):
             logging.getLogger("shardline").warning(notice)

@@ -123,7 +123,7 @@ def bucket(s3):
 @pytest.fixture(scope="session")
 def real_model():
     """A small trained model whose matrices are `Linear`, as GPT-2's are not."""
-    from orchestrator.planning.hub import locate
+    from orchestrator.planning.source import locate
 
     return locate("distilbert/distilbert-base-uncased")
 

@@ -152,7 +152,7 @@ class WorkerPool(Remote["Worker"]):
         self.files.sources.update(listing.stamps)
         if (origin := listing.repo) is not None:
             absent = (path for path, stamp in listing.stamps.items() if stamp is None)
-            self.files.remote |= {path: (origin, listing.name(path)) for path in absent}
+            self.files.remote |= dict.fromkeys(absent, origin)
             if origin.kind == "bucket":
                 self.lend_credentials(origin.name)
 

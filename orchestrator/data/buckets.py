@@ -6,9 +6,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from orchestrator.base.addresses import BucketUrl
-from orchestrator.base.mirror import download, new_mirror
 from workers.errors import InputError, refusing
-from workers.storage.bucket import Bucket
+from workers.storage.bucket import Bucket, BucketFolder
 
 
 def local_copy(url: BucketUrl) -> str:
@@ -16,7 +15,6 @@ def local_copy(url: BucketUrl) -> str:
     scheme, _, bucket, *parts = url.split("/")
     top = f"{scheme}//{bucket}"
     plain = Path(*takewhile(lambda part: not glob.has_magic(part), parts))
-    folder = new_mirror() / bucket
     with refusing():
         if parts and (found := Bucket(top).find(Path(*parts))) and found.size:
             objects = {"/".join(parts): found}
@@ -32,5 +30,6 @@ def local_copy(url: BucketUrl) -> str:
             }
         if not objects:
             raise InputError(f"no such file: {url}")
-        download(top, objects, folder)
-    return str(folder.joinpath(*parts))
+        copies = BucketFolder.of(top, objects)
+        copies.download(objects)
+    return str(copies.folder.joinpath(*parts))

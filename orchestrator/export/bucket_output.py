@@ -115,8 +115,7 @@ class BucketOutput(Output):
     def as_model(self, shards: Iterable[str]) -> ModelSource:
         names = set(shards)
         objects = {name: each for name, each in self.bucket.objects().items() if name in names}
-        sizes = {name: each.size for name, each in objects.items()}
-        return ModelSource(self.partial, BucketFolder(self.bucket.url, "", objects), sizes)
+        return ModelSource(self.partial, BucketFolder.of(self.bucket.url, objects, self.partial))
 
     def publish(self) -> None:
         self._logging.close()

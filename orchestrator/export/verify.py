@@ -10,9 +10,8 @@ from orchestrator.base.addresses import bucket_url
 from orchestrator.export.contents import Checksums, ConfigChanged, Record, check_files, files_in
 from orchestrator.export.destination import REPORT
 from orchestrator.export.tensor_check import TensorCheck
-from orchestrator.planning.buckets import find_in_bucket
 from orchestrator.planning.file_kinds import ADAPTER, LOADED, is_kind
-from orchestrator.planning.source import ModelSource
+from orchestrator.planning.source import ModelSource, find_model
 from workers.errors import InputError, RunError, some
 from workers.storage.bucket import UNIQUE_SHARD
 from workers.storage.headers import INDEX, StoredTensor, bounded_json, read_folder, read_json
@@ -39,8 +38,7 @@ def verify(export: str | Path | ModelSource, checksums: Checksums | None = None)
 
 
 def find_export(place: str | Path) -> ModelSource:
-    url = bucket_url(place)
-    return find_in_bucket(url) if url else ModelSource(Path(place).expanduser())
+    return find_model(place) if bucket_url(place) else ModelSource(Path(place).expanduser())
 
 
 def _checksums(store: ReadOnlyStore, paths: list[Path]) -> list[str]:

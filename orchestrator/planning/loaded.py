@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from orchestrator.base.settings import JobOptions, Resources
 from orchestrator.planning import file_kinds as kinds
 from orchestrator.planning.file_kinds import is_kind
-from orchestrator.planning.hub import cached_revision, find
-from orchestrator.planning.source import ModelSource
+from orchestrator.planning.source import ModelSource, find_model
 from workers.errors import InputError, refusing, some
 from workers.runtime.scratch import Scratch
+from workers.storage.hub import cached_revision
 
 if TYPE_CHECKING:
     from orchestrator.planning.model_info import ModelInfo
@@ -59,16 +59,23 @@ def is_loaded(model: Any) -> bool:
 
 
 @contextmanager
-def open_source(
+def open_model(
     model: Any, resources: Resources, tokenizer: Any = None, processor: Any = None
 ) -> Iterator[ModelSource]:
-    """A folder, a name or a loaded model. The last one's files exist only inside the context."""
+    """Open any kind of model for a job. A loaded one's files exist only inside the context.
+
+    Args:
+        model: A folder, the address of one in a bucket, a name on the Hub, or a loaded model.
+        resources: The job's options, for its revision, scratch folder and trust in code.
+        tokenizer: For a loaded model, the tokenizer to use in place of its origin's.
+        processor: The same for a processor.
+    """
     if not is_loaded(model):
         if tokenizer is not None or processor is not None:
             raise InputError(
                 f"tokenizer= and processor= go with a loaded model; {model} has its own"
             )
-        yield find(model, resources.revision)
+        yield find_model(model, resources.revision)
         return
     if resources.revision is not None:
         raise InputError("--revision is for a model on the Hub, and this one is already loaded")
@@ -126,7 +133,7 @@ def _origin_of(model: Any) -> ModelSource | None:
         return None
     is_folder = Path(name).expanduser().is_dir()
     try:
-        return find(name, None if is_folder else cached_revision(name))
+        return find_model(name, None if is_folder else cached_revision(name))
     except InputError:  # notices say so if the tokenizer or draft layers are then missing
         return None
 

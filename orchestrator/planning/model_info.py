@@ -4,7 +4,6 @@ import copy
 import glob
 import os
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -191,12 +190,6 @@ class ModelInfo:
 
 def _headers(source: ModelSource, names: set[str]) -> tuple[Tensors, Tensors]:
     """The tensors that the index lists, and those that only other files hold."""
-    folder = source.folder
-    store = source.store()
-    indexed = None
-    if source.repo is not None and not source.files:
-        with suppress(InputError):  # all may be here, and the Hub out of reach
-            indexed = read_folder(folder)
     with refusing():
-        indexed = indexed or read_folder(folder, store)
-        return indexed, unindexed_tensors(folder, names, indexed, store)
+        indexed = read_folder(source.folder, source.store())
+        return indexed, unindexed_tensors(source.folder, names, indexed, source.store())

@@ -7,7 +7,6 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd
 
-from orchestrator.base.mirror import download
 from orchestrator.base.progress import Progress
 from orchestrator.export.ownership import LOG, PAGE, REPORT, parse_report
 from orchestrator.planning.file_kinds import CARD, LOADED, is_kind
@@ -125,7 +124,7 @@ def _upload(
         return repository.upload({name: export.folder / name for name in names})
     with Scratch() as scratch:
         folder = scratch / "export"
-        download(origin.name, {name: origin.objects[name] for name in names}, folder)
+        BucketFolder.of(origin.name, origin.objects, folder).download(names)
         additions = repository.upload({name: folder / name for name in names})
         for each in additions:
             if isinstance(each.path_or_fileobj, str):  # a small one goes with the commit

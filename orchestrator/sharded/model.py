@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from orchestrator.base.addresses import refuse_addresses
 from orchestrator.base.settings import Resources, Sampling, flags_as_settings, globs
 from orchestrator.cluster.launch import open_pool
-from orchestrator.planning.hub import whole_folder
-from orchestrator.planning.loaded import open_source
+from orchestrator.planning.loaded import open_model
 from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.calibration import CalibrationOptions, calibrate
 from orchestrator.sharded.forward import forward
@@ -55,8 +54,8 @@ class ShardedModel:
         refuse_addresses(options | {"model": model})
         resources = Resources.parse(flags_as_settings(options))
         with ExitStack() as stack:
-            source = stack.enter_context(open_source(model, resources, tokenizer, processor))
-            model_info = ModelInfo(whole_folder(source), resources.trust_remote_code).check()
+            source = stack.enter_context(open_model(model, resources, tokenizer, processor))
+            model_info = ModelInfo(source.whole_folder(), resources.trust_remote_code).check()
             scratch = stack.enter_context(Scratch())
             pool = stack.enter_context(open_pool(resources))
             pool.start(resources, scratch)

@@ -10,7 +10,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from orchestrator.planning.hub import locate
+from orchestrator.planning.source import locate
 from scripts.benchmarks.measure import seconds_of, shardline
 from scripts.benchmarks.speed import ROOT, digest, peer_python
 from workers.runtime.memory import usable_cores

@@ -11,7 +11,7 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orchestrator.planning.hub import locate
+from orchestrator.planning.source import locate
 from scripts.benchmarks.measure import MIB
 from workers import load_offloaded
 from workers.offload import offloaded_dispatch

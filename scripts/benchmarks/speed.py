@@ -20,7 +20,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.planning.hub import locate
+from orchestrator.planning.source import locate
 from scripts.benchmarks.loss import mean_kl, name_experts_as_mixtral
 from scripts.benchmarks.measure import seconds_of, shardline, workload_parser
 from workers.compress.cpu_products import has_bfloat16_units

@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations.accelerate import load_offloaded_parameter
 
-from workers.errors import InputError, first_line, some
+from workers.errors import InputError, refusing, some
 from workers.model.expert_layout import ExpertLayout
 from workers.model.experts import find_experts
 from workers.model.float32 import kept_in_float32
@@ -33,6 +31,7 @@ from workers.storage.checkpoint import Checkpoint
 from workers.storage.decode import DecodedTensor
 from workers.storage.encoded import Fill
 from workers.storage.headers import bounded_json
+from workers.storage.hub import folder_or_repo
 from workers.storage.zero_tails import refuse_zero_tails
 
 log = logging.getLogger("shardline")
@@ -76,21 +75,15 @@ def _float_type(dtype: Any) -> torch.dtype:
     return found
 
 
+@refusing()
 def _folder(model: Path | str, revision: str | None) -> Path:
-    path = Path(model).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise InputError(f"a revision is for a model on the Hub, and {path} is a folder")
-        return path.absolute()
-    if isinstance(model, Path) or path.exists():
-        raise InputError(f"no such model folder: {path}")
-    wanted = ["*.json", "*.py", "model*.safetensors"]
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=wanted))
-    except (OSError, HFValidationError) as error:
-        raise InputError(
-            f"{model} is no folder, and the Hub does not give it: {first_line(error)}"
-        ) from error
+    """Return a model's folder, after downloading from the Hub what loading it takes."""
+    if isinstance(found := folder_or_repo(model, revision), Path):
+        return found
+    settings = (name for name in found.files if name.endswith((".json", ".py")))
+    found.download(["generation_config.json", *settings])
+    found.download_weights()
+    return found.folder
 
 
 def whole_value(model: nn.Module, name: str, tensor: Tensor) -> Tensor:

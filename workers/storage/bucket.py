@@ -1,23 +1,28 @@
 """A folder in an S3, Google Cloud Storage or Azure bucket, as a store."""
 
+import atexit
 import errno
 import os
 import re
 import secrets
+import shutil
+import tempfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from workers.errors import InputError, RunError, SourceChanged
+from workers.errors import InputError, RunError, SourceChanged, size
+from workers.runtime.scratch import Scratch
 from workers.storage import bucket_client, retries
 from workers.storage.durable import Stamp
-from workers.storage.origin import PIECE_BYTES, STREAMS, Origin, in_pieces
+from workers.storage.remote_folder import PIECE_BYTES, STREAMS, RemoteFolder, in_pieces
 from workers.storage.retries import Answer
-from workers.storage.store import Pieces, Store
+from workers.storage.store import DISK, Pieces, Store
 
 UNIQUE_SHARD = re.compile(r"model-[\w-]+-[0-9a-f]{12}\.safetensors")
 _LARGEST_PUT = 4 << 30  # more must go in parts, which can have no condition
@@ -208,23 +213,59 @@ class Bucket(Store):
             raise RunError(f"cannot {verb} {url}: {cause}") from None
 
 
-@dataclass(frozen=True)
-class BucketFolder(Origin):
-    """A model in a bucket, with the version of each of its objects."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BucketFolder(RemoteFolder):
+    """Objects in a bucket, each at the version that was listed."""
 
     kind = "bucket"
-    name: str  # its address
-    revision: str  # a digest of those that a loader reads
-    objects: Mapping[str, BucketObject]
+    objects: Mapping[str, BucketObject] = field(repr=False)
+
+    @staticmethod
+    def of(
+        url: str,
+        objects: Mapping[str, BucketObject],
+        folder: Path | None = None,
+        revision: str = "",
+    ) -> "BucketFolder":
+        """Make a store of listed objects.
+
+        Args:
+            url: The address of their folder.
+            objects: The objects, by their names below that.
+            folder: Where copies go; by default a private one, which ends with this process.
+            revision: A digest of the objects that must not change between the attempts of a run.
+        """
+        headers = None
+        if folder is None:
+            scratch = Scratch()
+            atexit.register(scratch.remove)
+            folder = scratch.folder / "bucket" / url.rpartition("/")[2]
+            headers = scratch.folder / "headers"
+        sizes = {name: each.size for name, each in objects.items()}
+        return BucketFolder(folder, str(url), revision, sizes, headers, objects=objects)
 
     @property
     def pin(self) -> str:
         return f"objects {self.revision}"
 
-    def size(self, file: str) -> int | None:
-        return self.objects[file].size if file in self.objects else None
+    def download(self, files: Iterable[str]) -> None:
+        absent = [self.folder / name for name in files if not (self.folder / name).exists()]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        needed = sum(self.files[self.name_of(path)] for path in absent)
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise InputError(
+                f"{size(needed)} of {self.name} has to be copied, and {tempfile.gettempdir()} has "
+                f"{size(free)} free; name fewer files, or set TMPDIR to a larger disk"
+            )
 
-    def read_into(self, file: str, offset: int, out: memoryview) -> None:
+        def copy(path: Path) -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            DISK.put(path, self.pieces(path))
+
+        with ThreadPoolExecutor(STREAMS) as pool:
+            list(pool.map(copy, absent))
+
+    def fetch_into(self, file: str, offset: int, out: memoryview) -> None:
         try:
             got = Bucket(self.name).read_into(Path(file), offset, out, self.objects[file].etag)
         except FileNotFoundError:

@@ -97,9 +97,9 @@ class FileService:
     def read(self, path: Path, offset: int, length: int, stamp: Stamp | None) -> tuple[bytes, int]:
         """One piece, and its CRC."""
         self._files.readable(path)
-        if path in self._files.remote:
-            origin, name = self._files.remote[path]
-            origin.read_into(name, offset, piece := memoryview(bytearray(min(length, PIECE_BYTES))))
+        if (repo := self._files.remote.get(path)) is not None:
+            piece = memoryview(bytearray(min(length, PIECE_BYTES)))
+            repo.fetch_into(repo.name_of(path), offset, piece)
             return bytes(piece), zlib.crc32(piece)
         try:
             with path.open("rb") as file:

@@ -229,10 +229,16 @@ def read_headers(paths: list[Path], store: ReadOnlyStore) -> list[dict[str, Stor
         return list(pool.map(lambda path: read_header(path, store), paths))
 
 
-def _read_shards(index: Path, store: ReadOnlyStore) -> dict[str, StoredTensor]:
+def read_weight_map(index: Path) -> dict[str, str]:
+    """Read from an index which shard holds each tensor."""
     listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
         raise InputError(f"{index} has no weight_map from tensor names to files")
+    return listed
+
+
+def _read_shards(index: Path, store: ReadOnlyStore) -> dict[str, StoredTensor]:
+    listed = read_weight_map(index)
     tensors: dict[str, StoredTensor] = {}
     names = sorted(set(listed.values()))
     headers = read_headers([index.parent / name for name in names], store)

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from workers.errors import RunError
 from workers.storage.durable import Stamp
-from workers.storage.origin import Origin
+from workers.storage.remote_folder import RemoteFolder
 
 
 @dataclass
 class JobFiles:
     sources: set[Path] = field(default_factory=set)  # by these very names, as they may be links
-    remote: dict[Path, tuple[Origin, str]] = field(default_factory=dict)  # and not here
+    remote: dict[Path, RemoteFolder] = field(default_factory=dict)  # and not here
     results: Path | None = None  # all that is in this folder may be read
     inbox: Path | None = None  # the one folder that may be written
     bucket_schemes: set[str] = field(default_factory=set)  # keys are lent only for these

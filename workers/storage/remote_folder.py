@@ -1,87 +1,100 @@
-"""A model's folder on the driver's node, whose missing files are read from their origin."""
+"""A folder on a server as a read-only store: the base of a Hub repository and a bucket's folder."""
 
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from workers.storage.durable import Stamp
-from workers.storage.origin import Origin
 from workers.storage.store import DISK, ReadOnlyStore
 
-_INDEX = "model.safetensors.index.json"
+PIECE_BYTES = 8 << 20
+STREAMS = 8  # one connection gives about 100 MB/s, and a worker's share of a link is far more
 _FIRST_BYTES = 1 << 16  # most headers are shorter, and then take one request
 _MOST_HEADER = 100 << 20
 
 
+@dataclass(frozen=True, eq=False)
 class RemoteFolder(ReadOnlyStore):
-    def __init__(
-        self, folder: Path, origin: Origin, sizes: Mapping[str, int], headers: Path | None = None
-    ) -> None:
-        """`sizes` is empty if the origin has no listing. Headers are cached in that folder."""
-        self._folder = folder
-        self._origin = origin
-        self._is_listed = bool(sizes)
-        self._sizes: dict[str, int | None] = dict(sizes)
-        self._headers = headers
-        self._starts: dict[Path, bytes] = {}
+    """One version of a folder on a server, so that every node gets the same bytes.
+
+    Its files have paths in `folder`. One that has been downloaded is read there, and any other by
+    range from the server.
+    """
+
+    kind: ClassVar[str]
+    folder: Path  # on the driver's node
+    name: str  # on the Hub, or a bucket's address
+    revision: str
+    files: Mapping[str, int] = field(default_factory=dict, repr=False)  # sizes, if they are listed
+    headers: Path | None = None  # a folder that keeps shards' headers, so each is fetched once
+
+    @property
+    @abstractmethod
+    def pin(self) -> str:
+        """What a journal knows this version by."""
+
+    @abstractmethod
+    def fetch_into(self, file: str, offset: int, out: memoryview) -> None:
+        """Read from the server a range that lies inside the file with this relative name."""
+
+    @abstractmethod
+    def download(self, files: Iterable[str]) -> None:
+        """Copy the files with these relative names into `folder`, unless they are there."""
+
+    def cached(self, file: str) -> Path | None:
+        """Find a whole copy of a file that this node has already."""
+        return None
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
 
     def stat(self, path: Path) -> Stamp | None:
         if path.exists():
             return DISK.stat(path)
-        name = self._name(path)
-        if not self._is_listed and name not in self._sizes and self._may_be_shard(path):
-            self._sizes[name] = self._origin.size(name)
-        size = self._sizes.get(name)
-        return None if size is None else Stamp(size, 0, 0)  # an origin's files have one version
+        size = self._size(path)
+        return None if size is None else Stamp(size, 0, 0)  # each file has only one version
 
     def read_into(self, path: Path, offset: int, out: memoryview) -> int:
         if path.exists() or (stamp := self.stat(path)) is None:
             return DISK.read_into(path, offset, out)
         out = out.cast("B")[: max(stamp.size - offset, 0)]
-        if path.suffix == ".safetensors" and offset <= 8:
-            start = self._start(path, stamp.size)
-            if offset + len(out) <= len(start):
-                out[:] = start[offset : offset + len(out)]
-                return len(out)
-        self._origin.read_into(self._name(path), offset, out)
+        self.fetch_into(self.name_of(path), offset, out)
         return len(out)
 
-    def _may_be_shard(self, path: Path) -> bool:
-        index = self._folder / _INDEX
-        if path.stem == "model" and index.exists() and f'"{path.name}"' not in index.read_text():
-            return False
-        return path.suffix == ".safetensors"
+    def read(self, path: Path, offset: int, length: int) -> bytes:
+        if self.headers and path.suffix == ".safetensors" and offset <= 8 and not path.exists():
+            start = self._header(path, self.headers / self.name_of(path))
+            if offset + length <= len(start):
+                return start[offset : offset + length]
+        return super().read(path, offset, length)
 
-    def _start(self, path: Path, size: int) -> bytes:
-        """The file's header, with the length that comes before it."""
-        if path not in self._starts:
-            self._starts[path] = self._cached(path) or self._fetch_start(path, size)
-        return self._starts[path]
-
-    def _cached(self, path: Path) -> bytes | None:
+    def _header(self, path: Path, kept: Path) -> bytes:
+        """Return a shard's header, with the length that comes before it."""
         with suppress(OSError):
-            if self._headers is not None:
-                start = (self._headers / self._name(path)).read_bytes()
-                return start if len(start) == 8 + int.from_bytes(start[:8], "little") else None
-        return None
-
-    def _fetch_start(self, path: Path, size: int) -> bytes:
-        start = self._fetch(path, 0, min(size, _FIRST_BYTES))
-        end = 8 + int.from_bytes(start[:8], "little")
-        if end > min(size, _MOST_HEADER):
+            if len(start := kept.read_bytes()) == 8 + int.from_bytes(start[:8], "little"):
+                return start
+        start = super().read(path, 0, _FIRST_BYTES)
+        if (end := 8 + int.from_bytes(start[:8], "little")) > _MOST_HEADER:
             return start  # its reader says what is wrong with it
-        start = start[:end] + self._fetch(path, len(start), max(end - len(start), 0))
+        start = start[:end] + super().read(path, len(start), max(end - len(start), 0))
         with suppress(OSError):  # a cache that cannot be written costs only requests
-            if self._headers is not None:
-                cached = self._headers / self._name(path)
-                cached.parent.mkdir(parents=True, exist_ok=True)
-                DISK.put(cached, [start], replaces=DISK.stat(cached))
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            DISK.put(kept, [start], replaces=DISK.stat(kept))
         return start
 
-    def _fetch(self, path: Path, offset: int, length: int) -> bytes:
-        data = bytearray(length)
-        self._origin.read_into(self._name(path), offset, memoryview(data))
-        return bytes(data)
+    def _size(self, path: Path) -> int | None:
+        return self.files.get(self.name_of(path))
 
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self._folder).as_posix()
+
+def in_pieces(read: Callable[[int, memoryview], int], offset: int, out: memoryview) -> int:
+    """Fill `out` by several requests at once. Returns the bytes that were read."""
+    out = out.cast("B")
+    starts = range(0, len(out), PIECE_BYTES)
+    if len(starts) < 2:
+        return read(offset, out) if starts else 0
+    with ThreadPoolExecutor(STREAMS) as pool:
+        return sum(pool.map(lambda at: read(offset + at, out[at : at + PIECE_BYTES]), starts))

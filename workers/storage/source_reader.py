@@ -23,8 +23,8 @@ from workers.storage.durable import Stamp, checksum, require_unchanged, stamp_of
 from workers.storage.encoded import Part
 from workers.storage.file_server import FileClient, FileService
 from workers.storage.headers import StoredTensor
-from workers.storage.origin import Origin
 from workers.storage.range_cache import RangeCache
+from workers.storage.remote_folder import RemoteFolder
 from workers.storage.store import DISK, ReadOnlyStore
 
 KEPT_BLOCKS = 2  # by each worker; on nodes of eight, that is usually all of their segments
@@ -41,11 +41,11 @@ class Listing:
     stored: dict[str, StoredTensor]
     stamps: dict[Path, Stamp | None]  # None: not downloaded there
     code: dict[Path, bytes]  # the config, and the model's own Python files
-    repo: Origin | None
+    repo: RemoteFolder | None
     views: Sequence[CheckpointView] = ()
 
     @staticmethod
-    def of(checkpoint: Checkpoint, repo: Origin | None) -> "Listing":
+    def of(checkpoint: Checkpoint, repo: RemoteFolder | None) -> "Listing":
         folder = checkpoint.folder
         stored = {name: replace(each, store=DISK) for name, each in checkpoint.stored.items()}
         custom = folder.glob("*.py") if "auto_map" in checkpoint.config else ()
@@ -62,9 +62,6 @@ class Listing:
             if block := re.match(r".*?\.\d+\.", name):
                 sizes[block[0]] += tensor.nbytes
         return max(sizes.values(), default=0)
-
-    def name(self, path: Path) -> str:
-        return path.relative_to(self.folder).as_posix()
 
     def require_unchanged(self, tensors: Iterable[StoredTensor] | None = None) -> None:
         """All of the files, or those of these tensors."""
@@ -165,11 +162,12 @@ class SourceReader(ReadOnlyStore):
         return self._driver_store(route.path).read_into(route.path, offset, out, route.stamp)
 
     def _fetch_from_origin(self, path: Path, offset: int, out: memoryview) -> bool:
-        assert self.listing.repo is not None
+        repo = self.listing.repo
+        assert repo is not None
         if time.monotonic() < self._relayed_until:
             return False
         try:
-            self.listing.repo.read_into(self.listing.name(path), offset, out)
+            repo.fetch_into(repo.name_of(path), offset, out)
         except RunError as error:
             if self._driver is None or isinstance(error, SourceChanged):
                 raise
@@ -212,7 +210,7 @@ class SourceReader(ReadOnlyStore):
         ours = stamp_of(path)
         theirs = self.listing.stamps[path]
         if (repo := self.listing.repo) is not None:  # a cache's path names the revision
-            cached = path if ours else repo.cached(self.listing.name(path))
+            cached = path if ours else repo.cached(repo.name_of(path))
             return _Route("local", cached, stamp_of(cached)) if cached else None
         if ours is None:
             return None

@@ -20,13 +20,14 @@ from transformers import PreTrainedTokenizerFast
 from orchestrator import InputError, ShardedModel, evaluate, plan_job
 from orchestrator.base.settings import Resources
 from orchestrator.cluster.launch import open_pool
-from orchestrator.planning.hub import find, locate
 from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planning.source import find_model, locate
 from scripts.readback import distance, logits, read_tensors
 from scripts.testbed.gateway import FAULTS, gateway_to
 from scripts.tiny import tiny_model
+from workers import load_offloaded
 from workers.errors import RunError
-from workers.storage import origin, retries
+from workers.storage import remote_folder, retries
 from workers.storage.file_server import FileClient, FileServer
 from workers.storage.hub import HubRepo
 from workers.storage.retries import without_secrets
@@ -146,19 +147,19 @@ def test_a_worker_fetches_only_its_ranges_at_the_pinned_revision(
     hub, tmp_path, monkeypatch, reaches_hub, unlisted
 ):
     hub.unlisted = unlisted
-    source = find(NAME)
+    source = find_model(NAME)
     listing = ModelInfo(source, False).listing()
     hub.head = "b" * 40
     hub.ranges.clear()
-    read_into = HubRepo.read_into
+    fetch_into = HubRepo.fetch_into
 
     def only_on_the_driver(repo, *piece):
         if threading.current_thread() is threading.main_thread():
             raise RunError("has no route")
-        return read_into(repo, *piece)
+        return fetch_into(repo, *piece)
 
     if not reaches_hub:
-        monkeypatch.setattr(HubRepo, "read_into", only_on_the_driver)
+        monkeypatch.setattr(HubRepo, "fetch_into", only_on_the_driver)
     key = "model.layers.2.mlp.up_proj.weight"
     with open_pool(Resources(workers=1, address=None)) as pool:
         pool.serve(listing)
@@ -308,6 +309,23 @@ def test_an_unlisted_model_is_evaluated_and_sharded(mirror, rows, caplog):
         assert distance(logits(model), logits(tiny_model("llama"))) < 1e-5
 
 
+@pytest.mark.parametrize("unlisted", [(), ("info", "tree")])
+def test_load_offloaded_downloads_only_what_it_loads_and_then_works_offline(
+    hub, monkeypatch, unlisted
+):
+    hub.unlisted = unlisted
+    (hub.folder / "pytorch_model.bin").write_text("the same weights again")
+    expected = logits(tiny_model("llama"))
+    assert torch.equal(logits(load_offloaded(NAME, "cpu")), expected)
+    assert {name for _, name in hub.downloads} == files_of(hub.folder).keys() - {
+        "pytorch_model.bin"
+    }
+    with pytest.raises(InputError, match="has no revision 'v2'"):
+        load_offloaded(NAME, "cpu", revision="v2")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(logits(load_offloaded(NAME, "cpu")), expected)
+
+
 def test_a_model_from_a_mirror_is_there_offline(mirror, monkeypatch):
     folder = locate(NAME)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -320,18 +338,18 @@ def test_a_wrong_name_or_revision_and_a_gate_are_told_apart(hub, unlisted, bare_
     hub.unlisted, hub.bare_errors = unlisted, bare_errors
     for revision in (None, "v2"):
         with pytest.raises(InputError, match="neither a local folder nor a model on the Hub"):
-            find("someone/else", revision)
+            find_model("someone/else", revision)
     with pytest.raises(InputError, match="has no revision 'v2'"):
-        find(NAME, "v2")
+        find_model(NAME, "v2")
     hub.failing["config.json"] = (403, b"", "GatedRepo")
     with pytest.raises(InputError, match="is gated"):
-        find(NAME)
+        find_model(NAME)
 
 
 def test_a_file_that_a_mirror_fails_to_serve_is_not_taken_for_absent(mirror):
     mirror.failing["generation_config.json"] = (400, b"", "Broken")
     with pytest.raises(InputError, match=r"cannot fetch generation_config\.json"):
-        find(NAME)
+        find_model(NAME)
     mirror.failing.clear()
     next(mirror.folder.glob("*-00002-of-*")).unlink()
     with pytest.raises(InputError, match=r"lacks shards .*-00002-of-"):
@@ -353,7 +371,7 @@ def test_what_the_index_omits_is_planned_for_and_training_state_is_never_fetched
 def no_room(monkeypatch):
     """The cache's disk cannot take the weights, so one worker reads them as a cluster's would."""
     full = SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=1000))
-    monkeypatch.setattr("orchestrator.planning.hub.shutil", full)
+    monkeypatch.setattr("orchestrator.planning.source.shutil", full)
 
 
 def test_headers_take_one_read_a_shard_and_are_cached(hub):
@@ -388,7 +406,7 @@ def test_a_tenth_of_the_answers_are_spoiled(hub, run, monkeypatch, request, by_r
     ids=["plain", "its own"],
 )
 def test_the_hub_is_left_alone_for_as_long_as_it_asks(hub, monkeypatch, headers):
-    repo = find(NAME).repo
+    repo = find_model(NAME).repo
     pauses = []
 
     def busy_once(handler, serve=Hub.do_GET):
@@ -401,7 +419,7 @@ def test_the_hub_is_left_alone_for_as_long_as_it_asks(hub, monkeypatch, headers)
 
     monkeypatch.setattr(Hub, "do_HEAD", busy_once)
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
-    repo.read_into("config.json", 0, start := memoryview(bytearray(1)))
+    repo.fetch_into("config.json", 0, start := memoryview(bytearray(1)))
     assert bytes(start) == b"{" and len(pauses) == 1 and 7 < pauses[0] < 8
 
 
@@ -437,7 +455,7 @@ def cdn(hub, stack, monkeypatch):
     cdn.before = check_signature
     monkeypatch.setattr(Hub, "do_GET", redirect)
     monkeypatch.setattr(Hub, "do_HEAD", redirect)
-    monkeypatch.setattr(origin, "PIECE_BYTES", 4096)
+    monkeypatch.setattr(remote_folder, "PIECE_BYTES", 4096)
     return cdn
 
 
@@ -450,24 +468,24 @@ def test_a_run_resolves_each_file_once(hub, cdn, run, no_room):
 
 
 def test_threads_share_an_address_and_renew_it_once_when_it_expires(hub, cdn):
-    repo, file = find(NAME).repo, min(hub.folder.glob("*.safetensors"))
+    repo, file = find_model(NAME).repo, min(hub.folder.glob("*.safetensors"))
     for cdn.epoch in range(3):
-        repo.read_into(file.name, 0, data := memoryview(bytearray(repo.size(file.name))))
+        repo.fetch_into(file.name, 0, data := memoryview(bytearray(repo.size(file.name))))
         assert data == file.read_bytes()
         assert cdn.resolved == [file.name] * (1 + cdn.epoch)
     assert cdn.refused and cdn.tokens == {None}
 
 
 def test_an_address_that_is_refused_from_the_start_is_an_error_at_once(hub, cdn):
-    repo, file = find(NAME).repo, min(hub.folder.glob("*.safetensors"))
+    repo, file = find_model(NAME).repo, min(hub.folder.glob("*.safetensors"))
     cdn.before = lambda _: (403, b"blocked")
     with pytest.raises(RunError, match=f"cannot fetch {file.name} .*403") as failure:
-        repo.read_into(file.name, 0, memoryview(bytearray(8)))
+        repo.fetch_into(file.name, 0, memoryview(bytearray(8)))
     assert cdn.resolved == [file.name] and "epoch" not in str(failure.value)
 
 
 def test_a_worker_goes_back_to_the_hub_after_a_failure(hub, tmp_path, monkeypatch):
-    listing = ModelInfo(find(NAME), False).listing()
+    listing = ModelInfo(find_model(NAME), False).listing()
     key = "model.layers.2.mlp.up_proj.weight"
     answers = [(400, b"")]
     hub.gateway.before = lambda _: answers.pop() if answers else None

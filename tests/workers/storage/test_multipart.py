@@ -13,7 +13,7 @@ from workers.errors import RunError
 from workers.storage import bucket as bucket_module
 from workers.storage import retries
 from workers.storage.bucket import Bucket
-from workers.storage.origin import PIECE_BYTES
+from workers.storage.remote_folder import PIECE_BYTES
 from workers.storage.uploader import BucketUploader
 
 PATH = Path("folder/file")

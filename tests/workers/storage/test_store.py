@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from workers.storage import origin
+from workers.storage import remote_folder
 from workers.storage.bucket import Bucket
 from workers.storage.driver_store import DriverStore
 from workers.storage.file_server import FileClient, FileServer
@@ -63,7 +63,7 @@ def test_a_put_that_fails_leaves_the_old_file_and_no_draft(store, tmp_path):
 
 
 def test_a_large_range_comes_in_order_and_ends_with_the_file(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(origin, "PIECE_BYTES", 7)
+    monkeypatch.setattr(remote_folder, "PIECE_BYTES", 7)
     data = bytes(range(100))
     store.put(tmp_path / "a", [data])
     assert store.read(tmp_path / "a", 3, 200) == data[3:]
