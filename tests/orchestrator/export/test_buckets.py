@@ -49,7 +49,7 @@ def test_bucket_to_bucket_gives_the_bytes_of_folders(
     bucket.put("the model/table.txt", b"large" * 300_000)
     bucket.put("rows.jsonl", rows_file.read_bytes())
     data, out = f"{bucket.url}/rows.jsonl", f"{bucket.url}/w4/"
-    job = {"data": data, "eval_data": data, "samples": 8, **options}
+    job = {"data": data, "eval_data": data, "samples": 8, "include_files": ["table.txt"], **options}
     report = run(model, out, quiet=False, **job)[1]
     assert checksums(report) == checksums(expected) and report["model"] == "the model"
     assert report["evaluation"] == expected["evaluation"]
@@ -130,11 +130,11 @@ def test_a_source_that_is_replaced_is_noticed(s3, bucket, run, tiny):
     weights = bucket.get("model/model.safetensors")
     run(model, out, max_blocks=1)
 
-    def replace_after_its_header(request):
-        if request.headers.get("range") == "bytes=0-65535":
+    def replace_after_its_check(request):  # which reads its header, and then its end
+        if request.headers.get("range", "").endswith(f"-{len(weights) - 1}"):
             bucket.put("model/model.safetensors", weights[:-1] + b"!")
 
-    s3.after = replace_after_its_header
+    s3.after = replace_after_its_check
     with pytest.raises(RunError, match="changed during the run"):
         run(model, out)
     s3.reset()
