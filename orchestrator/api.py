@@ -29,8 +29,8 @@ from workers.errors import InputError, RunError
 from workers.runtime.scratch import Scratch
 
 if TYPE_CHECKING:
-    from orchestrator.export.verify import Checksums
     from orchestrator.planning.side_files import SideFiles
+    from workers.storage.durable import Checksums
 
 Options = TypeVar("Options", bound=JobOptions)
 

@@ -45,11 +45,8 @@ def open_pool(
         with ray_pool(resources, max(resources.workers or 1, usable_cores()), say) as pool:
             yield pool
         return
-    alone = InProcessPool(on_cpu=resources.device == "cpu")
-    try:
+    with closing(InProcessPool(on_cpu=resources.device == "cpu")) as alone:
         yield alone
-    finally:
-        alone.close()
 
 
 def _for_this_machine(resources: Resources) -> Resources:

@@ -134,8 +134,7 @@ def _once_freed(usable: Callable[[], list[Node]]) -> list[Node]:
     while True:
         time.sleep(_POLL_S)
         nodes = usable()
-        is_idle = all((each.cpus, each.gpus) == (each.all_cpus, each.all_gpus) for each in nodes)
-        if is_idle or time.monotonic() > deadline:
+        if all(node == node.emptied() for node in nodes) or time.monotonic() > deadline:
             return nodes
 
 
@@ -147,7 +146,7 @@ def what_is_left(
     deadline = time.monotonic() + _SETTLE_S
     while True:
         nodes = [node for node in usable() if node.id in alive]
-        emptied = [replace(node, cpus=node.all_cpus, gpus=node.all_gpus) for node in nodes]
+        emptied = [node.emptied() for node in nodes]
         most = min(count_of(nodes, request), capacity(emptied, request))
         free = capacity(nodes, request)
         if free >= most or time.monotonic() > deadline:

@@ -1,6 +1,6 @@
 """Which node each worker goes to. This is arithmetic only, and knows no Ray."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +14,14 @@ class Node:
     memory: int = 0
     accelerator: str | None = None
     is_drivers: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.host} ({self.id[:8]})"
+
+    def emptied(self) -> "Node":
+        """Return the node as it would be with nothing running on it."""
+        return replace(self, cpus=self.all_cpus, gpus=self.all_gpus)
 
 
 @dataclass(frozen=True, kw_only=True)

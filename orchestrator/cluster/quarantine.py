@@ -53,10 +53,9 @@ class Quarantine:
 
     def has_room_without(self, node: Node, gpu: str | None, request: ResourceRequest) -> bool:
         """Whether a worker could run anywhere but there. With no `gpu`, but on that node."""
-        emptied = [replace(n, cpus=n.all_cpus, gpus=n.all_gpus) for n in self.usable()]
         others = [
             replace(each, gpus=each.gpus - (each.id == node.id))
-            for each in emptied
+            for each in map(Node.emptied, self.usable())
             if gpu is not None or each.id != node.id
         ]
         return capacity(others, request) > 0
@@ -64,7 +63,7 @@ class Quarantine:
     def blame(self, node: Node, gpu: str | None, request: ResourceRequest) -> str | None:
         """Count a failure. Returns the name of what is left out from now on, if anything is."""
         self._failures.update({(node.id, gpu), (node.id, None)})
-        name = f"the node {node.host} ({node.id[:8]})"
+        name = f"the node {node.name}"
         most = _GPU_FAILURES if gpu is None else _NODE_FAILURES
         if self._failures[node.id, None] >= most and self.has_room_without(node, None, request):
             self._nodes.add(node.id)

@@ -351,8 +351,7 @@ class RayPool(WorkerPool):
         return others if any(map(self._room, others)) else found
 
     def _room(self, node: Node) -> int:
-        emptied = replace(node, cpus=node.all_cpus, gpus=node.all_gpus)
-        return room(emptied, self._request.gpus, self._request.threads or 1)
+        return room(node.emptied(), self._request.gpus, self._request.threads or 1)
 
     def _ask_for(self, workers: int) -> None:
         """Have the autoscaler replace so many. What it brings is held until they can take work."""
@@ -380,7 +379,7 @@ def _notice(leaving: Collection[Node]) -> WorkersChange:
 
 
 def _names(some_nodes: Collection[Node]) -> str:
-    return some(f"{node.host} ({node.id[:8]})" for node in some_nodes)
+    return some(node.name for node in some_nodes)
 
 
 def _finishing_seconds(ends: Collection[float | None]) -> float:

@@ -3,20 +3,19 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel
 
-from orchestrator.export.destination import LOG, PAGE, REPORT
+from orchestrator.export.ownership import LOG, PAGE, REPORT
 from orchestrator.planning.file_kinds import CARD, HIDDEN, LOADED, SOURCE_CARDS, is_kind
 from workers.errors import InputError, some
 from workers.runtime.tensor_info import TensorInfo
-from workers.storage.durable import checksum
+from workers.storage.durable import Checksums, checksum
 from workers.storage.headers import read_json
 
-Checksums = Callable[[list[Path]], list[str]]  # the SHA-256 of each file
 # People edit the card, and the Hub's client keeps hidden files of its own.
 _EXEMPT = (CARD, SOURCE_CARDS, REPORT, PAGE, LOG, *HIDDEN)
 

@@ -15,13 +15,12 @@ from filelock import FileLock, Timeout
 
 from orchestrator.export import obstacles, ownership
 from orchestrator.export.output import Output, not_empty
-from orchestrator.export.ownership import LOG, PAGE, REPORT, STATE
+from orchestrator.export.ownership import LOG, REPORT, STATE
 from orchestrator.planning.source import ModelSource
 from workers.errors import InputError, RunError, is_disk_full, some
 from workers.storage.durable import publish, sync
 from workers.storage.store import DISK
 
-__all__ = ["LOG", "PAGE", "REPORT", "STATE", "Destination"]
 log = logging.getLogger("shardline")
 
 

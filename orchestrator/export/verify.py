@@ -1,19 +1,20 @@
 """Reading an export back, using nothing but the folder and never its code."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from orchestrator.base.addresses import bucket_url
-from orchestrator.export.contents import Checksums, ConfigChanged, Record, check_files, files_in
-from orchestrator.export.destination import REPORT
+from orchestrator.export.contents import ConfigChanged, Record, check_files, files_in
+from orchestrator.export.ownership import REPORT
 from orchestrator.export.tensor_check import TensorCheck
 from orchestrator.planning.file_kinds import ADAPTER, LOADED, is_kind
 from orchestrator.planning.source import ModelSource, find_model
 from workers.errors import InputError, RunError, some
+from workers.storage import durable
 from workers.storage.bucket import UNIQUE_SHARD
+from workers.storage.durable import Checksums
 from workers.storage.headers import INDEX, StoredTensor, bounded_json, read_folder, read_json
 from workers.storage.store import ReadOnlyStore
 from workers.storage.zero_tails import refuse_zero_tails
@@ -41,17 +42,13 @@ def find_export(place: str | Path) -> ModelSource:
     return find_model(place) if bucket_url(place) else ModelSource(Path(place).expanduser())
 
 
-def _checksums(store: ReadOnlyStore, paths: list[Path]) -> list[str]:
-    with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(store.checksum, paths))
-
-
 def _verify(export: ModelSource, checksums: Checksums | None) -> dict[str, Any]:
     folder = export.folder
     store = export.store()
     for path in folder.glob("*.json"):
         if path.name == REPORT or is_kind(path.name, LOADED):
             bounded_json(path)
+    checksums = checksums or partial(durable.checksums, checksum_of=store.checksum)
     record = Record.of(folder)
     stored = read_folder(folder, store)
     if not record.shards:  # else their checksums say more
@@ -62,9 +59,7 @@ def _verify(export: ModelSource, checksums: Checksums | None) -> dict[str, Any]:
     unused = set(filter(UNIQUE_SHARD.fullmatch, files - shards))
     _check_index(folder, stored, shards, sorted(files - unused), store)
     try:
-        notices = check_files(
-            folder, files, record, shards, checksums or partial(_checksums, store)
-        )
+        notices = check_files(folder, files, record, shards, checksums)
     except ConfigChanged as changed:
         try:
             causes = list(TensorCheck(folder, record, stored).findings())

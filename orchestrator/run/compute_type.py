@@ -37,7 +37,7 @@ def compute_dtype(prepared: PreparedJob, pool: WorkerPool) -> torch.dtype:
     notice = prepared.progress.notice
     fastest = pool.fastest_dtype(prepared.plan.model_info.checkpoint.dtype)
     best = working_dtype(fastest, pool.device, prepared.plan, notice)
-    kept = prepared.journal.settled.dtype
+    kept = prepared.journal.conditions.get("dtype")
     if kept is None or kept == name_of(best):
         return best
     notice(

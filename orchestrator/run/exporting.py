@@ -5,9 +5,9 @@ from typing import Any
 
 from orchestrator.base.progress import describe_loss
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.export.destination import PAGE, REPORT
 from orchestrator.export.finishing import finish_export, write_json, write_text
 from orchestrator.export.mtp import round_mtp
+from orchestrator.export.ownership import PAGE, REPORT
 from orchestrator.export.scheme_check import CACHE_SCALES
 from orchestrator.export.verify import verify
 from orchestrator.export.weights_map import GlobalWeightsMap

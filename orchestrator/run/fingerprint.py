@@ -14,10 +14,11 @@ from orchestrator.data.samples import Samples
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.vllm_layers import with_dense_layers
 from orchestrator.recipe import Recipe
-from orchestrator.run.source_files import Checksums, SourceFiles, SourceRecord
+from orchestrator.run.source_files import SourceFiles, SourceRecord
 from workers.errors import some
 from workers.model.caches import cache_sharers, has_latent_cache
 from workers.model.float32 import kept_in_float32
+from workers.storage.durable import Checksums
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,13 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
+from orchestrator.base.settings import DType, Job
 from orchestrator.export.output import Output
 from orchestrator.run.fingerprint import Fingerprint, Fix
-from orchestrator.run.settled import Settled
-from orchestrator.run.source_files import Checksums, SourceRecord
+from orchestrator.run.source_files import SourceRecord
 from workers.errors import InputError
 from workers.protocol import BlockResult, ModuleRecord
+from workers.storage.durable import Checksums
 from workers.storage.shards import Shard
 
 FORMAT = 1
@@ -52,9 +53,13 @@ class _PrunedLayer(BaseModel):
     tokens: list[int]
 
 
+class _Conditions(BaseModel):
+    dtype: DType = None
+
+
 class _Notes(SourceRecord):
     unchecked: _Unchecked | None = None
-    conditions: Settled = Settled()
+    conditions: _Conditions = _Conditions()
     precisions: dict[str, dict[str, Any]] = Field(default={})
     pruned_experts: dict[str, _PrunedLayer] = Field(default={})
     cuts: list[StrictInt] = Field(default=[0])
@@ -73,20 +78,14 @@ class Journal:
     """Reading one changes nothing on disk. That waits for `open`, after the last refusal."""
 
     def __init__(
-        self,
-        output: Output,
-        fingerprint: Fingerprint,
-        given: Settled,
-        overwrite: bool,
-        checksums: Checksums,
+        self, output: Output, job: Job, fingerprint: Fingerprint, checksums: Checksums
     ) -> None:
         """Read what an earlier run of this job committed.
 
         Args:
             output: Where the journal is.
-            fingerprint: This job.
-            given: The options that the earlier run must have had too.
-            overwrite: Whether to pass over another job's journal, and not refuse it.
+            job: Its settings. With `overwrite`, another job's journal is passed over.
+            fingerprint: All that decides what its blocks become.
             checksums: Hashes the source's files that were touched since the earlier run.
         """
         self.notes: dict[str, Any] = {}
@@ -107,9 +106,9 @@ class Journal:
         if (text := output.read_journal()) is None:
             return
         try:
-            self._resume(_parse_lines(text), fingerprint, given, checksums)
+            self._resume(_parse_lines(text), job, fingerprint, checksums)
         except _CannotResume as problem:
-            if not overwrite:
+            if not job.overwrite:
                 raise InputError(
                     f"{output.place} holds an unfinished run {problem}; run that job again to "
                     "finish it, or pass --overwrite to discard it"
@@ -125,8 +124,9 @@ class Journal:
         return SourceRecord.model_validate(self.notes)
 
     @property
-    def settled(self) -> Settled:
-        return Settled.model_validate(self.notes.get("conditions", {}))
+    def conditions(self) -> dict[str, Any]:
+        """The device, threads, compute type and micro-batch of the latest workers."""
+        return self.notes.get("conditions", {})
 
     def open(self) -> None:
         """Make the file say what this object does. There is none until a block is committed."""
@@ -159,7 +159,7 @@ class Journal:
             self._rewrite()
 
     def _resume(
-        self, lines: dict[int, Any], fingerprint: Fingerprint, given: Settled, checksums: Checksums
+        self, lines: dict[int, Any], job: Job, fingerprint: Fingerprint, checksums: Checksums
     ) -> None:
         for line in lines.values():
             with suppress(ValidationError):
@@ -180,8 +180,10 @@ class Journal:
         self.outdated_by = fingerprint.fixes_since(header.fixes, header.fingerprint)
         if self.outdated_by:
             return
-        if conflicts := given.conflicts(known.conditions):
-            raise _CannotResume(f"with a different {' and '.join(conflicts)}")
+        if job.dtype and known.conditions.dtype not in (None, job.dtype):
+            raise _CannotResume(
+                f"with a different --dtype ({known.conditions.dtype}, now {job.dtype})"
+            )
         cuts = known.cuts
         if cuts[:1] != [0] or cuts != sorted({*cuts} & {*range(len(fingerprint.plan.blocks))}):
             raise _CannotResume(f"whose journal is damaged (the cuts {cuts} do not fit the model)")

@@ -17,11 +17,11 @@ from orchestrator.recipe import Recipe
 from orchestrator.recipe.history import with_history
 from orchestrator.run.fingerprint import Fingerprint
 from orchestrator.run.journal import Journal
-from orchestrator.run.settled import Settled
-from orchestrator.run.source_files import Checksums, SourceFiles, stamps_in
+from orchestrator.run.source_files import SourceFiles, stamps_in
 from orchestrator.schedules.comparison import Comparison
 from orchestrator.schedules.registry import schedule_for
 from orchestrator.schedules.schedule import Schedule
+from workers.storage.durable import Checksums
 
 
 @dataclass(kw_only=True)
@@ -163,9 +163,7 @@ def prepare(
             *source.provide(model_info.side_files.copied, model_info.shards, on_cluster)
         )
         files.pin()
-    journal = Journal(
-        destination, planned.fingerprint, Settled.given_in(job), job.overwrite, checksums
-    )
+    journal = Journal(destination, job, planned.fingerprint, checksums)
     destination.has_stale_activations = journal.doubts_activations or not journal.blocks
     journal.note(day=planned.day, **files.record())
     prepared = PreparedJob(

@@ -9,7 +9,6 @@ from orchestrator.base.progress import Progress
 from orchestrator.export.verify import verify
 from orchestrator.run.gate import require_within_gate
 from orchestrator.run.preparation import PlannedJob
-from orchestrator.run.settled import Settled, flag
 from orchestrator.run.source_files import SourceRecord
 from workers.errors import InputError, RunError
 from workers.storage.durable import checksums
@@ -63,7 +62,6 @@ def confirm(planned: PlannedJob, report: dict[str, Any], progress: Progress) -> 
 def _mismatch(planned: PlannedJob, report: dict[str, Any]) -> str | None:
     try:
         record = _JobRecord.model_validate(report["job"])
-        settled = {flag(name): value for name, value in Settled.model_validate(report)}
     except ValidationError:
         return "whose record of its job cannot be read"
     fingerprint = planned.fingerprint
@@ -73,7 +71,10 @@ def _mismatch(planned: PlannedJob, report: dict[str, Any]) -> str | None:
     named_gpu = None if serving.get("gpu_is_assumed", True) else serving["gpu"]
     given = {"--serve-on": named_gpu} | record.options
     # To give the value that the run chose for itself is to ask for the same job.
-    accepted = given | settled | {"--serve-tp": serving.get("tensor_parallel")}
+    accepted = given | {
+        "--dtype": report.get("dtype"),
+        "--serve-tp": serving.get("tensor_parallel"),
+    }
     if other := [
         name
         for name, now in _options(planned).items()
@@ -86,7 +87,7 @@ def _mismatch(planned: PlannedJob, report: dict[str, Any]) -> str | None:
 def _options(planned: PlannedJob) -> dict[str, Any]:
     """What is given beside the fingerprint, and a finished export would not honour."""
     return {
-        **{flag(name): value for name, value in Settled.given_in(planned.job)},
+        "--dtype": planned.job.dtype,
         "--segments": planned.job.segments,
         "--serve-on": planned.job.serve_on,
         "--serve-tp": planned.job.serve_tp,

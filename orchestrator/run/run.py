@@ -22,14 +22,13 @@ from orchestrator.run.checks import (
     require_untouched_source,
 )
 from orchestrator.run.choices import Choices
-from orchestrator.run.compute_type import compute_dtype
+from orchestrator.run.compute_type import compute_dtype, name_of
 from orchestrator.run.cuts import cut_into_segments
 from orchestrator.run.exporting import Exporter, check_copied_tensors
 from orchestrator.run.guidance import Guiding
 from orchestrator.run.preparation import PlannedJob, PreparedJob, prepare
 from orchestrator.run.recovery import Restarts
 from orchestrator.run.retry import job_record
-from orchestrator.run.settled import Settled
 from orchestrator.run.sizing import Sizing
 from orchestrator.run.upgrade import upgrade_blocks
 from workers.errors import (
@@ -204,10 +203,10 @@ class Run:
         now = {
             "device": self._pool.device,
             "threads": facts[0].threads,
-            **Settled.model_validate({"dtype": self._task.model.dtype}).model_dump(),
+            "dtype": name_of(self._task.model.dtype),
             "batch_tokens": self._sizing.batch_tokens,
         }
-        before = self._journal.notes.get("conditions", now) if self._journal.blocks else now
+        before = (self._journal.blocks and self._journal.conditions) or now
         changes = [f"{k} {before.get(k)}, now {now[k]}" for k in now if before.get(k) != now[k]]
         if changes:
             self._progress.say(f"earlier blocks were done with {'; '.join(changes)}")
@@ -289,7 +288,7 @@ class Run:
             "trust_remote_code": self._job.trust_remote_code,
             "schedule": prepared.schedule.name,
             "cuts": cuts,
-            **self._journal.settled.model_dump(),
+            "dtype": name_of(self._task.model.dtype),
             "batch_tokens": self._sizing.batch_tokens,
             "data": prepared.samples and prepared.samples.counts(),
             "notices": self._progress.notices,

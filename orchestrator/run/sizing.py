@@ -83,7 +83,7 @@ class Sizing:
         return f"micro-batches are cut to {self.batch_tokens} tokens"
 
     def _choose_batch_tokens(self) -> None:
-        earlier = self._prepared.journal.notes.get("conditions", {})
+        earlier = self._prepared.journal.conditions
         chosen = self._prepared.job.batch_tokens or earlier.get("batch_tokens")
         tokens = chosen or self._prepared.plan.batch_tokens(self._pool.device)
         requirements = Requirements(self._costs(tokens))

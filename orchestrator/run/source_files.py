@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -14,10 +14,9 @@ from pydantic import BaseModel
 
 from orchestrator.planning.model_info import ModelInfo
 from workers.errors import InputError, some
-from workers.storage.durable import Stamp, checksum, stamp_of
+from workers.storage.durable import Checksums, Stamp, checksum, stamp_of
 from workers.storage.store import DISK
 
-Checksums = Callable[[list[Path]], list[str]]  # the SHA-256 of each file
 AT_ONCE_BYTES = 1 << 26  # so little is read by the driver before the run, and more beside it
 _THREADS = 4
 _LINGER_S = 30

@@ -7,8 +7,9 @@ from pathlib import Path
 from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor
 
-from orchestrator.export.destination import REPORT, Destination
+from orchestrator.export.destination import Destination
 from orchestrator.export.finishing import finish_export, take_shards, write_json
+from orchestrator.export.ownership import REPORT
 from orchestrator.export.verify import verify
 from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
 from orchestrator.planning.export_config import config_entries

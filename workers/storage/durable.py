@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from workers.errors import SourceChanged
 
+Checksums = Callable[[list[Path]], list[str]]  # gives the SHA-256 of each file
 READ_TOGETHER = 8  # files that one process hashes at the same time
 # How file systems without fsync answer. Others, such as EIO, mean that data was lost.
 _NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from orchestrator import plan_job, verify
 from orchestrator.export import mtp
-from orchestrator.export.destination import REPORT
+from orchestrator.export.ownership import REPORT
 from orchestrator.report.charts import error_heatmap
 from scripts import readback
 from scripts.tiny import save_tiny
