@@ -12,6 +12,7 @@ from orchestrator.cluster import pool
 from orchestrator.run import source_files
 from orchestrator.run.journal import Journal
 from workers import worker
+from workers.errors import WorkerLost
 
 RELEASED = Path(__file__).parents[2] / "released"
 OPTIONS = {"group_size": 32, "threads": 1, "quiet": True, "no_shuffle": True, "batch_tokens": 256}
@@ -115,6 +116,28 @@ def test_a_changed_source_is_refused_before_any_block_is_made_from_it(
     rewrite(model / WEIGHTS, intact)
     report = job()
     assert report["resumed_blocks"] == 1 and report["shards"] == expected
+
+
+@pytest.mark.parametrize("when", ["between runs", "in mid-run"])
+def test_a_worker_that_is_lost_while_it_hashes_lets_no_change_through(
+    job, model, large, monkeypatch, when
+):
+    job(max_blocks=1)
+    checksum, losses = worker.checksum, [WorkerLost("gone")]
+
+    def lost_once(path):
+        if losses:
+            raise losses.pop()
+        return checksum(path)
+
+    monkeypatch.setattr(worker, "checksum", lost_once)
+    if when == "in mid-run":
+        after_first_commit(monkeypatch, lambda: alter(model / WEIGHTS))
+    else:
+        alter(model / WEIGHTS)
+    with pytest.raises(RunError if when == "in mid-run" else InputError, match="has changed"):
+        job()
+    assert not losses
 
 
 def test_only_a_touched_source_is_hashed_again_and_only_once(
