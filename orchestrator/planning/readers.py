@@ -1,7 +1,6 @@
 """What the readers will make of a plan's export, so that a run can say so at its start."""
 
 from collections.abc import Collection
-from itertools import chain
 
 from orchestrator.planning.export_config import config_entries
 from orchestrator.planning.export_traits import ExportTraits
@@ -9,7 +8,6 @@ from orchestrator.planning.plan import Plan
 from orchestrator.planning.transformers_load import stored_parts
 from workers.model.layout import Layout
 from workers.runtime.tensor_info import TensorInfo
-from workers.steps.cache_scales import CacheScalesPlan
 from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS
 
 
@@ -65,10 +63,7 @@ def _planned_tensors(plan: Plan) -> dict[str, TensorInfo]:
                     forms[form] = stored_parts(stored_as, shape, target.dtype)
             tensors.update((f"{stem}.{suffix}", part) for suffix, part in forms[form].items())
     for step in plan.steps:
-        if isinstance(step, CacheScalesPlan):
-            scale = TensorInfo((step.heads or 1,), step.dtype)
-            stems = chain(*(each.values() for each in step.stems), *step.sharers.values())
-            tensors |= {f"{stem}.{side}_scale": scale for stem in stems for side in "kv"}
+        tensors |= step.added_tensors
     return tensors
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from itertools import chain
 from operator import add
 from typing import Any
 
@@ -29,6 +30,7 @@ from workers.model.layout import Layout
 from workers.model.replay import without_cache
 from workers.model.tokens import Masks
 from workers.model.twin import probe_input, running
+from workers.runtime.tensor_info import TensorInfo
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.observed import Observed
@@ -64,6 +66,12 @@ class CacheScalesPlan(StepPlan):
     @property
     def config(self) -> dict[str, Any]:
         return {"kv_cache_scheme": self.scheme}
+
+    @property
+    def added_tensors(self) -> dict[str, TensorInfo]:
+        scale = TensorInfo((self.heads or 1,), self.dtype)
+        stems = chain(*(each.values() for each in self.stems), *self.sharers.values())
+        return {f"{stem}.{side}_scale": scale for stem in stems for side in "kv"}
 
     def depends_on(self, module: str) -> bool:
         return any(module.startswith(f"{name}.") for stems in self.stems for name in stems)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from workers.compress.ranges import Needs
 from workers.model.tokens import Masks
+from workers.runtime.tensor_info import TensorInfo
 from workers.steps.block import BlockState
 from workers.steps.committed import Committed
 from workers.steps.observed import Observed
@@ -56,6 +57,11 @@ class StepPlan(ABC):
     @property
     def config(self) -> dict[str, Any]:
         """Its entries in the export's `quantization_config`."""
+        return {}
+
+    @property
+    def added_tensors(self) -> dict[str, TensorInfo]:
+        """The tensors that it adds to the export, by their stored names."""
         return {}
 
     def depends_on(self, module: str) -> bool:
