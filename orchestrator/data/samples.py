@@ -21,7 +21,7 @@ from orchestrator.data.images import open_image
 from orchestrator.data.rows import Row, Selection
 from workers.errors import InputError
 from workers.model.tokens import COUNTED
-from workers.runtime.slabs import as_bytes
+from workers.runtime.slabs import buffer_of
 
 __all__ = ["Encoder", "Inputs", "Samples"]
 
@@ -268,5 +268,5 @@ def _digest(rows: list[Inputs]) -> str:
     for inputs in rows:
         for name, tensor in sorted(inputs.items()):
             digest.update(f"{name}{tuple(tensor.shape)}".encode())
-            digest.update(as_bytes(tensor).numpy().data)
+            digest.update(buffer_of(tensor))
     return digest.hexdigest()

@@ -92,7 +92,7 @@ class Destination(Output):
                 raise
             finally:
                 if not self._is_whole:
-                    self._delete_state(self._temporary)
+                    self.drop_state(self._temporary)
                     has_history = not is_new if is_refused else self.log.exists()
                     if not (self._journal.exists() or self.guidance.exists() or has_history):
                         self._abandon()
@@ -101,7 +101,7 @@ class Destination(Output):
         """Replace the folder that workers write to, so a stale worker's writes are lost."""
         self._announce_replacement()
         if self._inbox != self.state:
-            self._delete_state(self._inbox)
+            self.drop_state(self._inbox)
         self._inbox = self._temporary / uuid.uuid4().hex
         self._inbox.mkdir()
         return self._inbox
@@ -149,7 +149,7 @@ class Destination(Output):
         self._is_whole = True
         # They hold the calibration data.
         for folder in (self.activations, self.guidance, self._temporary):
-            self._delete_state(folder)
+            self.drop_state(folder)
         try:
             self._refuse_if_taken()
             with ExitStack() as undo:
@@ -228,12 +228,12 @@ class Destination(Output):
         self._delete([LOG])
         self._ledger.unlink(missing_ok=True)
         if not others:
-            self._delete_state(self.state)
+            self.drop_state(self.state)
             self._claim.close()  # NFS and FUSE keep a deleted file until it is closed
             ownership.delete(self.partial.parent, [f"{self.partial.name}/{STATE}"])
 
     def _try_folder(self) -> None:
-        self._delete_state(self._temporary)
+        self.drop_state(self._temporary)
         try:
             self.scratch.mkdir(parents=True)
             obstacles.try_renames(self.out, self.scratch)

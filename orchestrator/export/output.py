@@ -145,16 +145,11 @@ class Output(ABC):
         self.clear(keep)
         self.record(GENERATED)
 
-    def drop_activations(self) -> None:
-        self._delete_state(self.activations)
-        self.has_stale_activations = False
-
-    def drop_guidance(self) -> None:
-        self._delete_state(self.guidance)
-
-    def _delete_state(self, folder: Path) -> None:
+    def drop_state(self, folder: Path) -> None:
         """Remove a folder of state, except for files that workers have yet to hand over."""
         self._delete(n for n in self._own_files() if (self.partial / n).is_relative_to(folder))
+        if folder == self.activations:
+            self.has_stale_activations = False
 
     def _read_ledger(self) -> set[str]:
         names: set[str] = set()

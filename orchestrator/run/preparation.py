@@ -81,7 +81,7 @@ class PreparedJob(PlannedJob):
             self.progress.notice(
                 "saved activations are computed again, as the export needs their room"
             )
-            destination.drop_activations()
+            destination.drop_state(destination.activations)
 
     def take_folder(self) -> None:
         """Discard what the run does not resume from. It does so once, before its first write."""
@@ -93,7 +93,7 @@ class PreparedJob(PlannedJob):
         if journal.discards:
             self.progress.notice(f"--overwrite discarded an unfinished run {journal.discards}")
         if destination.has_stale_activations:
-            destination.drop_activations()
+            destination.drop_state(destination.activations)
         destination.record(journal.earlier_files)  # the first release kept no other list of them
         journal.open()
         destination.clear(keep=journal.files)

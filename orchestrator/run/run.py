@@ -138,10 +138,10 @@ class Run:
             self._progress.notice(f"a worker ran out of memory, so {self._sizing.shrink(error)}")
         except SnapshotLost as error:
             self._progress.notice(f"saved activations are computed again, as {error}")
-            self._destination.drop_activations()
+            self._destination.drop_state(self._destination.activations)
         except GuidanceLost as error:
             self._count_restart(error)
-            self._destination.drop_guidance()
+            self._destination.drop_state(self._destination.guidance)
         except ShardsDamaged as error:
             self._progress.notice(str(error))
             self._wanted = sorted({*self._wanted, *(self._resumed - self._journal.blocks.keys())})

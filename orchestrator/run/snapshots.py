@@ -139,10 +139,7 @@ class SavedState:
         """Delete all that is in the folder."""
         self.snapshots.clear()
         self.guidance.clear()
-        if self.folder == self._destination.guidance:
-            self._destination.drop_guidance()
-        else:
-            self._destination.drop_activations()
+        self._destination.drop_state(self.folder)
         self._is_ours = True
 
     def start_for(self, block: int, cuts: Sequence[int]) -> int:
@@ -159,10 +156,9 @@ class SavedState:
 
     def _is_whole(self, saved: Saved | Guidance, name: str) -> bool:
         """Files are read and later deleted, so the index may name none but the expected one."""
-        with suppress(OSError):
-            path = self.folder / saved.file
-            if is_named(saved.file, name) and self._destination.size_of(path) == saved.nbytes:
-                return True
+        path = self.folder / saved.file
+        if is_named(saved.file, name) and self._destination.size_of(path) == saved.nbytes:
+            return True
         self.damage = f"{name} is missing or damaged"
         return False
 

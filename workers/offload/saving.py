@@ -15,7 +15,7 @@ from torch import Tensor
 from workers.errors import RunError
 from workers.offload.geometry import row_bytes
 from workers.offload.placeholder import value_of
-from workers.runtime.slabs import as_bytes
+from workers.runtime.slabs import buffer_of
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.durable import publish
 from workers.storage.headers import DTYPE_NAMES, INDEX
@@ -105,4 +105,4 @@ def _write(entries: list[Entry], path: Path) -> None:
         file.write(struct.pack("<Q", len(text)) + text)
         for entry in entries:
             for band in entry.bands():
-                file.write(as_bytes(band.to(entry.info.dtype)).numpy().data)
+                file.write(buffer_of(band.to(entry.info.dtype)))

@@ -33,6 +33,13 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
+def buffer_of(tensor: Tensor) -> memoryview:
+    """A host tensor's bytes, for files and hashes. They are its own memory if it is contiguous."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
 def compact(tensor: Tensor) -> Tensor:
     """The tensor, contiguous and in storage of its own size: a view keeps all its base alive."""
     tensor = tensor.contiguous()
@@ -57,7 +64,7 @@ class Region:
         if self.slab.descriptor is None:
             self.view.copy_(value.detach())
             return
-        data = as_bytes(value.cpu()).numpy().data
+        data = buffer_of(value.cpu())
         done = 0
         while done < len(data):
             done += os.pwrite(self.slab.descriptor, data[done:], self.offset + done)
@@ -66,7 +73,7 @@ class Region:
         if self.slab.descriptor is None:
             out.copy_(self.view)
             return
-        data = as_bytes(out).numpy().data
+        data = buffer_of(out)
         done = 0
         while done < len(data):
             got = os.preadv(self.slab.descriptor, [data[done:]], self.offset + done)

@@ -14,7 +14,7 @@ from torch import Tensor
 from workers.errors import RunError
 from workers.runtime.copies import Copier, Transfer
 from workers.runtime.idle import IdleMeter
-from workers.runtime.slabs import as_bytes, compact
+from workers.runtime.slabs import buffer_of, compact
 from workers.runtime.tensor_info import TensorInfo
 
 Tier = Literal["device", "host", "disk"]
@@ -145,7 +145,7 @@ class Tiers:
     def _write(self, path: Path, tensor: Tensor, landed: Any) -> None:
         self._await(landed)
         try:
-            path.write_bytes(as_bytes(tensor).numpy().data)
+            path.write_bytes(buffer_of(tensor))
         except OSError as error:
             raise RunError(
                 f"cannot spill activations to {self._folder}: {error.strerror}; "
@@ -161,7 +161,7 @@ class Tiers:
         else:
             tensor = self.copier.buffer(info)
         with slot.path.open("rb") as file:
-            if file.readinto(as_bytes(tensor).numpy().data) != info.nbytes:
+            if file.readinto(buffer_of(tensor)) != info.nbytes:
                 raise RunError(f"{slot.path}, a file of activations, was cut short")
         self.moved["from_disk"] += info.nbytes
         return tensor

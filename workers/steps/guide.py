@@ -8,6 +8,7 @@ from torch import Tensor
 from workers.compress.guided import OutputTile
 from workers.compress.hessian import from_stored
 from workers.context import WorkerContext
+from workers.errors import GuidanceLost
 from workers.model.tokens import Masks, for_rows, is_by_token
 from workers.protocol import Task
 from workers.storage.saved import Stored, StoredTile, read_range
@@ -60,7 +61,8 @@ class Guide:
         assert self._guidance is not None
         context = self._context
         with context.timeline.phase("load"):
-            data = read_range(context.uploader.store, self._folder / self._guidance.file, stored)
+            path = self._folder / self._guidance.file
+            data = read_range(context.uploader.store, path, stored, GuidanceLost)
             context.moved["from_disk"] += stored.nbytes
             context.moved["to_device"] += stored.nbytes * (context.device.type != "cpu")
             return torch.frombuffer(data, dtype=torch.float32).to(context.device)

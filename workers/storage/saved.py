@@ -8,7 +8,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from workers.errors import GuidanceLost, SnapshotLost
+from workers.errors import RunError
 from workers.storage.store import ReadOnlyStore
 
 
@@ -73,9 +73,8 @@ class Draft:
         return Stored(offset, self.nbytes - offset, crc)
 
 
-def read_range(store: ReadOnlyStore, path: Path, stored: Stored) -> bytearray:
-    """Read and check a range. The error tells the driver which folder of state is lost."""
-    lost = GuidanceLost if path.parent.name == "guidance" else SnapshotLost
+def read_range(store: ReadOnlyStore, path: Path, stored: Stored, lost: type[RunError]) -> bytearray:
+    """Read and check a range. The error `lost` tells the driver what to compute again."""
     data = bytearray(stored.nbytes)
     try:
         store.read_into(path, stored.offset, memoryview(data))

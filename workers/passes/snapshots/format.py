@@ -21,6 +21,7 @@ from transformers.utils import ModelOutput
 from workers.errors import SnapshotLost, first_line, is_out_of_memory
 from workers.model.replay import Activations, Keep, Placeholder
 from workers.passes.upgrade import pickled_snapshot_header
+from workers.runtime.slabs import buffer_of
 
 VERSION = 2  # the first was a pickle
 _MAGIC = b"shardline snapshot "
@@ -52,7 +53,7 @@ def encode(value: Any) -> list[bytes | memoryview]:
     tensors = [tensor for _, tensor in numbered.values()]
     infos = [[_dtype_name(tensor.dtype), tensor.shape] for tensor in tensors]
     header = json.dumps({"tensors": infos, "value": tree}).encode()
-    contents = [_bytes_of(tensor) for tensor in tensors if tensor.numel()]
+    contents = [buffer_of(tensor) for tensor in tensors if tensor.numel()]
     return [b"%s%d\n%s\n" % (_MAGIC, VERSION, header), *contents]
 
 
@@ -181,9 +182,3 @@ def _dtype_named(name: str) -> torch.dtype:
 
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.context import WorkerContext
+from workers.errors import SnapshotLost
 from workers.passes.snapshots.format import Unsavable, decode, encode
 from workers.storage.saved import Draft, Saved, Stored, read_range, snapshot_name
 from workers.storage.uploader import StateFolder
@@ -77,4 +78,4 @@ def load(context: WorkerContext, folder: Path, saved: Saved) -> Any:
     """Return the value in a snapshot's file."""
     with context.timeline.phase("load"):
         whole = Stored(0, saved.nbytes, saved.crc)
-        return decode(read_range(context.uploader.store, folder / saved.file, whole))
+        return decode(read_range(context.uploader.store, folder / saved.file, whole, SnapshotLost))

@@ -18,6 +18,7 @@ from workers.model.replay import Activations
 from workers.model.targets import BlockPlan
 from workers.model.tokens import is_by_token, real_tokens
 from workers.passes.sweep.role import Sweep, SweepPass
+from workers.runtime.slabs import buffer_of
 from workers.steps.finite import require_finite_activations
 from workers.steps.observer import same_tensor
 from workers.storage.saved import Draft, Guidance, Stored, StoredTile, guidance_name
@@ -107,11 +108,12 @@ class _GuidanceMeter(GradientMeter[Guidance]):
             for name, squares in self._squares.items():
                 require_finite_activations(squares, f"{name}'s gradient", self._dtype)
                 if (found := token_weights(squares, self._sizes.get(name))) is not None:
-                    weights[name] = draft.add(_bytes_of(found))
+                    weights[name] = draft.add(buffer_of(found.cpu()))
             weights |= {name: weights[by] for name, by in self._leaders.items() if by in weights}
             tiles = {
                 name: [
-                    StoredTile(h.columns, h.tokens, draft.add(_bytes_of(h.stored()))) for h in sums
+                    StoredTile(h.columns, h.tokens, draft.add(buffer_of(h.stored().cpu())))
+                    for h in sums
                 ]
                 for name, sums in self._tiles.items()
             }
@@ -151,10 +153,6 @@ class _GuidanceMeter(GradientMeter[Guidance]):
             places = places[counted.flatten()]
             squares = squares[counted.flatten()]
         total[places] += squares
-
-
-def _bytes_of(vector: Tensor) -> memoryview:
-    return vector.cpu().view(torch.uint8).numpy().data
 
 
 def _norms(rows: Tensor) -> Tensor:
