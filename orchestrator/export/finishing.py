@@ -1,12 +1,10 @@
 """Completing an export whose blocks are written, for a run and for `ShardedModel` alike."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, TypeVar
 
 from orchestrator.base.secrets import clean_settings
 from orchestrator.cluster.pool import WorkerPool
@@ -20,6 +18,8 @@ from workers.storage.durable import sync
 from workers.storage.headers import INDEX, StoredTensor
 from workers.storage.shards import SHARD_BYTES, Shard
 from workers.worker import Worker
+
+T = TypeVar("T")
 
 
 def finish_export(
@@ -79,18 +79,26 @@ def take_shards(destination: Output, weights: GlobalWeightsMap, shards: list[Sha
     weights.commit(destination.partial, shards, destination.store)
 
 
+def batches_of(items: list[T], nbytes: Callable[[T], int], limit: int) -> list[list[T]]:
+    """Split items, in order, into batches of at most `limit` bytes. A larger item is alone."""
+    batches: list[list[T]] = []
+    room = -1
+    for item in items:
+        if nbytes(item) > room:
+            batches.append([])
+            room = limit
+        batches[-1].append(item)
+        room -= nbytes(item)
+    return batches
+
+
 def _copy_remaining(
     pool: WorkerPool, destination: Output, model_info: ModelInfo, weights: GlobalWeightsMap
 ) -> None:
     """Have the workers copy each tensor that is still only in the source."""
-    groups: list[dict[str, torch.dtype]] = []
-    room = 0
-    for name in sorted(filter(weights.in_source, weights)):
-        if not groups or weights.info(name).nbytes > room:
-            groups.append({})
-            room = SHARD_BYTES
-        groups[-1][name] = weights.info(name).dtype
-        room -= weights.info(name).nbytes
+    names = sorted(filter(weights.in_source, weights))
+    batches = batches_of(names, lambda name: weights.info(name).nbytes, SHARD_BYTES)
+    groups = [{name: weights.info(name).dtype for name in batch} for batch in batches]
     source = model_info.listing()
     tickets = [
         pool.submit(at % pool.size, Worker.copy_tensors, source, group, f"model-rest-{at + 1}")

@@ -5,17 +5,19 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 
 from orchestrator.cluster.pool import WorkerPool
+from orchestrator.export.finishing import batches_of
 from orchestrator.export.output import Output
 from orchestrator.export.scheme_check import CACHE_SCALES
 from orchestrator.planning.plan import Plan
+from workers.compress.inputs import STATIC_PARTS
 from workers.model.mtp import cache_scale_name, mtp_layers, split_layer
-from workers.passes.mtp import FusedMatrix, InputScales, MtpPass
+from workers.passes.without_data import FusedMatrix, InputScales, WithoutDataPass
 from workers.protocol import BlockResult, Task
+from workers.storage.decode import parts_of
 from workers.storage.headers import StoredTensor, read_headers
 
 # Of dense weights. It does not depend on the workers, so that the export's files do not either.
 SHARE_BYTES = 1 << 30
-_INPUT_PARTS = ("scale", "zero_point", "global_scale")
 
 
 def round_mtp(
@@ -38,13 +40,13 @@ def round_mtp(
         reached = {each.name for block in blocks.values() for each in block.modules if each.tokens}
         inputs = {like[0]: _widest_inputs(like, reached, written) for like in static}
     cache = _cache_scales(plan, written)
-    shares = _shares(plan)
-    role = pool.assign(MtpPass)(task)
+    matrices = sorted(plan.mtp, key=lambda each: _place(plan, each))
+    shares = batches_of(matrices, lambda m: m.shape[0] * m.shape[1] * m.dtype.itemsize, SHARE_BYTES)
+    role = pool.assign(WithoutDataPass)(task)
+    method = WithoutDataPass.round_mtp
     # Neighbours go to one worker, which may have to download each file that it reads from.
     tickets = [
-        role.submit(
-            at * role.size // len(shares), MtpPass.round, at, share, inputs, {} if at else cache
-        )
+        role.submit(at * role.size // len(shares), method, at, share, inputs, {} if at else cache)
         for at, share in enumerate(shares)
     ]
     whole = BlockResult(len(plan.blocks) + 1)
@@ -52,19 +54,6 @@ def round_mtp(
         whole.shards += result.shards
         whole.modules += result.modules
     return {whole.index: whole}
-
-
-def _shares(plan: Plan) -> list[list[FusedMatrix]]:
-    shares: list[list[FusedMatrix]] = []
-    room = 0
-    for matrix in sorted(plan.mtp, key=lambda each: _place(plan, each)):
-        nbytes = matrix.shape[0] * matrix.shape[1] * matrix.dtype.itemsize
-        if nbytes > room:
-            shares.append([])
-            room = SHARE_BYTES
-        shares[-1].append(matrix)
-        room -= nbytes
-    return shares
 
 
 def _place(plan: Plan, matrix: FusedMatrix) -> tuple[str, int]:
@@ -79,11 +68,7 @@ def _widest_inputs(
 ) -> dict[str, Tensor]:
     """Experts of one number in two layers are unrelated, so all take the range that clips least."""
     found = [
-        {
-            part: written[key].read()
-            for part in _INPUT_PARTS
-            if (key := f"{stem}.input_{part}") in written
-        }
+        {s: each.read() for s, each in parts_of(written, f"{stem}.input_", STATIC_PARTS).items()}
         for stem in [stem for stem in stems if stem in reached] or stems
     ]
     # A global scale multiplies, where a plain one divides.

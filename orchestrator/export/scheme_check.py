@@ -11,12 +11,14 @@ from compressed_tensors.compressors.format import infer_module_format
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from torch import Tensor, nn
 
+from workers.compress.bitmask import BITMASK_PARTS
 from workers.compress.grid import as_float
+from workers.compress.inputs import STATIC_PARTS
 from workers.compress.packing import WEIGHT_PARTS, grid_of
 from workers.errors import InputError, first_line, some
 from workers.runtime.finite import is_finite
 from workers.runtime.tensor_info import TensorInfo
-from workers.storage.decode import TargetIndex, compressed_weight, without_bitmasks
+from workers.storage.decode import TargetIndex, compressed_weight, parts_of, without_bitmasks
 from workers.storage.headers import StoredTensor
 from workers.storage.interleaved import as_separate
 
@@ -24,11 +26,7 @@ Parts = dict[str, StoredTensor]  # of one module, by suffix
 CACHE_SCALES = (".k_scale", ".v_scale")
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _FP8 = torch.float8_e4m3fn
-_ACTIVATION_PARTS = tuple(
-    f"{side}_{part}"
-    for side in ("input", "output")
-    for part in ("scale", "zero_point", "global_scale")
-)
+_ACTIVATION_PARTS = [f"{side}_{part}" for side in ("input", "output") for part in STATIC_PARTS]
 _PARTS = {*WEIGHT_PARTS, "weight_g_idx", *_ACTIVATION_PARTS}
 
 
@@ -189,7 +187,7 @@ def _shape_of(stem: str, parts: Parts) -> tuple[int, ...]:
 
 
 def _wanted(stem: str, shape: tuple[int, ...], scheme: QuantizationScheme) -> dict[str, _Wanted]:
-    """The tensors that a loader makes room for, by suffix."""
+    """List the tensors that a loader makes room for, by suffix: the grid's, or ones it casts."""
     args = scheme.weights
     grid = grid_of(scheme)
     is_dense = scheme.format == "dense"
@@ -248,18 +246,17 @@ def _require(stem: str, parts: Parts, wanted: dict[str, _Wanted], label: str) ->
 
 
 def _check_bitmasks(stored: dict[str, StoredTensor], sparsity: dict[str, Any]) -> list[str]:
-    """Returns the keys of the weights that they stand for."""
+    """Check the tensors of the sparse formats. Returns the keys of the weights that they hold."""
     stems = [name.removesuffix(".bitmask") for name in stored if name.endswith(".bitmask")]
     layout = sparsity.get("format", "dense")
     targets = TargetIndex([(sparsity.get("targets") or [], layout != "dense")])
     for stem in stems:
         if not targets.find(stem):
             raise InputError(f"the config's sparsity_config does not explain {stem}.bitmask")
-        suffixes = ("shape", "bitmask", "compressed", "row_offsets")
-        parts = {s: stored[f"{stem}.{s}"] for s in suffixes if f"{stem}.{s}" in stored}
+        parts = parts_of(stored, f"{stem}.", BITMASK_PARTS)
         is_24 = layout == "sparse-24-bitmask"
         wanted = {"shape": _Wanted((2, 1) if is_24 else (2,), _SHAPE.dtypes)}
-        _require(stem, {s: parts[s] for s in wanted if s in parts}, wanted, layout)
+        _require(stem, parts_of(parts, "", wanted), wanted, layout)
         rows, columns = parts["shape"].read().flatten().tolist()
         wanted["bitmask"] = _Wanted((rows, -(-columns // 8)), (torch.uint8,))
         values = (*_FLOATS, _FP8, torch.int8)

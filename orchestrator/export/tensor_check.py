@@ -25,7 +25,7 @@ from workers.model.experts import find_experts
 from workers.model.layout import Layout
 from workers.model.pieces import stored_stems
 from workers.model.skeleton import build_skeleton
-from workers.runtime.finite import is_sound
+from workers.runtime.finite import is_finite_or_exempt
 from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS, Checkpoint, take_quantization_config
 from workers.storage.headers import StoredTensor, read_json
 from workers.storage.interleaved import is_interleaved
@@ -218,5 +218,5 @@ class TensorCheck:
 
     def _check_finite(self) -> None:
         for name, tensor in self.quantization.tensors.items():
-            if isinstance(tensor, StoredTensor) and not is_sound(name, tensor.read()):
+            if isinstance(tensor, StoredTensor) and not is_finite_or_exempt(name, tensor.read()):
                 raise InputError(f"{name} holds NaN or infinity")

@@ -14,7 +14,7 @@ from workers.compress.problem import Search, SolverSettings
 from workers.errors import InputError, some
 from workers.model.expert_layout import Piece
 from workers.model.mtp import mtp_layers, served_names, split_layer
-from workers.passes.mtp import FusedMatrix
+from workers.passes.without_data import FusedMatrix
 
 
 def with_mtp(plan: Plan) -> Plan:

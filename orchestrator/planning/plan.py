@@ -17,7 +17,7 @@ from workers.compress.packing import stored_bytes
 from workers.compress.problem import SolverSettings
 from workers.model.expert_layout import ExpertLayout
 from workers.model.targets import BlockPlan, Projection
-from workers.passes.mtp import FusedMatrix
+from workers.passes.without_data import FusedMatrix
 from workers.protocol import Storage, Task
 from workers.steps.step import StepPlan
 from workers.storage.interleaved import can_interleave

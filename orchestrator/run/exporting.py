@@ -22,7 +22,7 @@ from orchestrator.run.gate import is_past_gate, require_within_gate
 from orchestrator.run.preparation import PreparedJob
 from orchestrator.schedules.finite import require_finite
 from workers.errors import RunError, some
-from workers.passes.head import HeadPass
+from workers.passes.without_data import WithoutDataPass
 from workers.protocol import BlockResult, Task
 from workers.runtime.timeline import Timeline
 from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS
@@ -61,8 +61,8 @@ class Exporter:
         results = {}
         with self._timeline.phase("export"):
             if plan.head is not None:
-                role = self._pool.assign(HeadPass, rank=0)(self._task)
-                head = role.call(0, HeadPass.round, plan.head, plan.targets[-1].solver)
+                role = self._pool.assign(WithoutDataPass, rank=0)(self._task)
+                head = role.call(0, WithoutDataPass.round_head, plan.head, plan.targets[-1].solver)
                 results[head.index] = head
             blocks = self._prepared.journal.blocks
             results |= round_mtp(self._pool, plan, self._task, self._destination, blocks)

@@ -65,7 +65,7 @@ def _outdated(prepared: PreparedJob, index: int) -> tuple[dict[str, Grid], list[
     apart: list[str] = []
     for target in (each for each in prepared.plan.targets if each.block == index):
         grid = target.solver.grid
-        if prepared.plan.storage == "packed" and grid and grid.kind == "int" and grid.packed:
+        if prepared.plan.storage == "packed" and grid and grid.format == "pack-quantized":
             unpacked |= {stem: grid for stem in target.matrices if f"{stem}.weight" in names}
         if target.is_interleaved:
             apart += [stem for stem in target.matrices if f"{stem}.weight_packed" in names]

@@ -75,7 +75,7 @@ def shrink(h_Bnn: Tensor, tokens: list[float]) -> None:
     h_Bnn.diagonal(dim1=1, dim2=2).mul_(1 + _SHRINKAGE * noise[:, None])
 
 
-def moved(w_Bnm: Tensor, gradient_Bmn: Tensor, factors: Factors) -> Tensor:
+def drift_corrected(w_Bnm: Tensor, gradient_Bmn: Tensor, factors: Factors) -> Tensor:
     """The transposed weight after the correction step. It reuses GPTQ's factorization of `H`."""
     step = factors.solve_in_place(factors.in_solving_order(gradient_Bmn.mT.contiguous()))
     step = factors.in_stored_order(step)

@@ -13,12 +13,10 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from workers.compress.factors import Factors, factorize
+from workers.compress.factors import factorize
 from workers.compress.grid import Quantized
-from workers.compress.hessian import row_energy
-from workers.compress.local_scales import LocalScales
-from workers.compress.problem import MasksAndScales, SolverSettings
-from workers.compress.rounding import round_with_feedback, round_with_local_scales
+from workers.compress.problem import MasksAndScales
+from workers.compress.rounding import Gptq
 
 TILE_ROWS = 1024
 ROW_BLOCKS = 32  # in a tile
@@ -65,31 +63,21 @@ def token_weights(squares_T: Tensor, sizes_T: Tensor | None = None) -> Tensor | 
 
 
 def round_guided(
+    gptq: Gptq,
     w_Bnm: Tensor,
     keep_Bnm: Tensor | None,
-    hessian_Bnn: Tensor,
-    factors: Factors,
-    settings: SolverSettings,
-    dtype: torch.dtype,
     fixed: MasksAndScales,
-    unbias: bool,
     tiles: list[OutputTile],
 ) -> tuple[list[Quantized], Tensor, Tensor]:
-    """As `round_with_feedback`, for one matrix whose rows are those of the `tiles`."""
+    """Do as `Gptq.round` does, for one matrix whose rows are those of the `tiles`."""
     (w_nm,) = w_Bnm
-    assert settings.grid is not None
-    local = LocalScales(hessian_Bnn, factors, settings.grid) if settings.has_local_scales else None
+    # No block's loss is needed, and for NVFP4 it would take two more products.
+    round_block = gptq.round_with_local_scales if gptq.settings.has_local_scales else gptq.round
 
     def rounded(target_mn: Tensor, rows: Tensor) -> Quantized:
-        target = target_mn.T.contiguous()[None]
         keep = None if keep_Bnm is None else keep_Bnm[:, :, rows]
         own = replace(fixed, keep_Bmn=None).part(rows=rows)
-        if local is not None:
-            (part,), _ = round_with_local_scales(target, keep, local, dtype, own)
-        else:
-            (part,), _, _ = round_with_feedback(
-                target, keep, hessian_Bnn, factors, settings, dtype, own, unbias, guided=True
-            )
+        (part,) = round_block(target_mn.T.contiguous()[None], keep, own)[0]
         return part
 
     states = [_Progress(same, w_nm) for same in _by_height(tiles)]
@@ -108,7 +96,7 @@ def round_guided(
     quantized = Quantized.stack_rows(parts).rows(torch.cat(solved).argsort())
     del states, active, state, parts
     missed_Bnm = quantized.dense().T[None].sub_(w_Bnm)
-    return [quantized], row_energy(missed_Bnm, hessian_Bnn), row_energy(w_Bnm, hessian_Bnn)
+    return [quantized], *gptq.energies(missed_Bnm, w_Bnm)
 
 
 def _by_height(tiles: list[OutputTile]) -> list[dict[int, OutputTile]]:

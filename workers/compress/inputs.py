@@ -8,6 +8,8 @@ from torch import Tensor
 from workers.compress.grid import Grid, least_scale
 from workers.compress.ranges import Needs, ObserverName, Ranges
 
+STATIC_PARTS = ("scale", "zero_point", "global_scale")  # the suffixes that an export may store
+
 
 @dataclass(frozen=True, kw_only=True)
 class InputGrid:

@@ -37,10 +37,10 @@ def round_without_data(
     settings: SolverSettings,
     dtype: torch.dtype,
     pieces: Sequence[slice] = (slice(None),),
-) -> list[Solution]:
+) -> Solution:
     """Prune and round a fused layer that sees no data. Each of `pieces` is one matrix's rows."""
     fixed = masks_and_shared_scales(weight_mn, settings, dtype, pieces)
-    return list(map(solve_plainly(weight_mn, settings, dtype, fixed).rows, pieces))
+    return solve_plainly(weight_mn, settings, dtype, fixed)
 
 
 def solve_plainly(

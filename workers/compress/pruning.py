@@ -39,7 +39,7 @@ def mask_of(weight_mn: Tensor, pruning: Pruning, squares_n: Tensor | None) -> Te
     return _without_least(scores, round(pruning.sparsity * scores.shape[1]), 1)
 
 
-def sweep(
+def sparsegpt(
     w_Bnm: Tensor, factors: Factors, pruning: Pruning | None, keep_Bnm: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """SparseGPT (Frantar and Alistarh 2023): the pruned weight, and its mask.

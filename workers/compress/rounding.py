@@ -4,6 +4,7 @@ Shapes: B matrices, m rows, n columns, G groups.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -88,54 +89,60 @@ def round_plainly(
     return matrices, steps.mul_(stored_BGm[:, :, None]).flatten(1, 2)
 
 
-def round_with_local_scales(
-    w_Bnm: Tensor,
-    keep_Bnm: Tensor | None,
-    local: LocalScales,
-    dtype: torch.dtype,
-    fixed: MasksAndScales,
-) -> tuple[list[Quantized], Tensor]:
-    """Round to NVFP4 with GPTQ. Returns the matrices, and their errors `w - q`."""
-    overall = fixed.shared_BGm
-    assert overall is not None
-    codes_Bnm, step_BGm, error_Bnm = local.round(w_Bnm, keep_Bnm, overall)
-    return _Scales(step_BGm, None, overall).matrices(codes_Bnm, dtype), error_Bnm
-
-
-def round_with_feedback(
-    w_Bnm: Tensor,
-    keep_Bnm: Tensor | None,
-    hessian_Bnn: Tensor,
-    factors: Factors,
-    settings: SolverSettings,
-    dtype: torch.dtype,
-    fixed: MasksAndScales,
-    unbias: bool,
-    guided: bool = False,
-) -> tuple[list[Quantized], Tensor, Tensor]:
-    """Round with GPTQ. Returns the matrices, and each row's loss and energy.
+@dataclass(frozen=True)
+class Gptq:
+    """Rounds any rows with error feedback, against one batch of factored Hessians.
 
     A column's error costs its diagonal entry if nothing makes up for it, and its pivot if later
     columns do all they can. If `guided`, the scale search takes the geometric mean of the two.
     """
-    grid = settings.grid
-    assert grid is not None
-    if settings.has_local_scales:
-        local = LocalScales(hessian_Bnn, factors, grid)
-        matrices, error_Bnm = round_with_local_scales(w_Bnm, keep_Bnm, local, dtype, fixed)
-        return matrices, row_energy(error_Bnm, hessian_Bnn), row_energy(w_Bnm, hessian_Bnn)
-    if settings.search == "weighted":
-        cost_Bn = hessian_Bnn.diagonal(dim1=1, dim2=2) + factors.added_B[:, None]
-        if guided:
-            cost_Bn = cost_Bn.sqrt() * factors.stored_pivots_Bn.sqrt()
-        importance: Tensor | None = cost_Bn
-    else:
-        importance = settings.importance(None, w_Bnm.mT)
-    scales = _scales(w_Bnm, importance, settings, dtype, fixed.shared_BGm)
-    step = scales.step_BGm
-    rounded = round_columns(w_Bnm, factors, step, scales.zero_BGm, grid, keep_Bnm, guided)
-    loss_Bm = rounded.loss_Bm
-    if unbias and grid.has_free_scales:
-        gain_Bm, loss_Bm = unbiased(rounded)
-        scales = replace(scales, step_BGm=step * gain_Bm[:, None])
-    return scales.matrices(rounded.codes_Bnm, dtype), loss_Bm, rounded.energy_Bm
+
+    hessian_Bnn: Tensor
+    factors: Factors
+    settings: SolverSettings
+    dtype: torch.dtype
+    unbias: bool = False
+    guided: bool = False
+
+    def round(
+        self, w_Bnm: Tensor, keep_Bnm: Tensor | None, fixed: MasksAndScales
+    ) -> tuple[list[Quantized], Tensor, Tensor]:
+        """Return the matrices, and each row's loss and energy."""
+        settings, factors, grid = self.settings, self.factors, self.settings.grid
+        assert grid is not None
+        if settings.has_local_scales:
+            matrices, error_Bnm = self.round_with_local_scales(w_Bnm, keep_Bnm, fixed)
+            return matrices, *self.energies(error_Bnm, w_Bnm)
+        if settings.search == "weighted":
+            cost_Bn = self.hessian_Bnn.diagonal(dim1=1, dim2=2) + factors.added_B[:, None]
+            if self.guided:
+                cost_Bn = cost_Bn.sqrt() * factors.stored_pivots_Bn.sqrt()
+            importance: Tensor | None = cost_Bn
+        else:
+            importance = settings.importance(None, w_Bnm.mT)
+        scales = _scales(w_Bnm, importance, settings, self.dtype, fixed.shared_BGm)
+        step = scales.step_BGm
+        rounded = round_columns(w_Bnm, factors, step, scales.zero_BGm, grid, keep_Bnm, self.guided)
+        loss_Bm = rounded.loss_Bm
+        if self.unbias and grid.has_free_scales:
+            gain_Bm, loss_Bm = unbiased(rounded)
+            scales = replace(scales, step_BGm=step * gain_Bm[:, None])
+        return scales.matrices(rounded.codes_Bnm, self.dtype), loss_Bm, rounded.energy_Bm
+
+    def round_with_local_scales(
+        self, w_Bnm: Tensor, keep_Bnm: Tensor | None, fixed: MasksAndScales
+    ) -> tuple[list[Quantized], Tensor]:
+        """Round to NVFP4. Returns the matrices, and their errors `w - q`."""
+        overall = fixed.shared_BGm
+        assert overall is not None
+        codes_Bnm, step_BGm, error_Bnm = self._local.round(w_Bnm, keep_Bnm, overall)
+        return _Scales(step_BGm, None, overall).matrices(codes_Bnm, self.dtype), error_Bnm
+
+    def energies(self, error_Bnm: Tensor, w_Bnm: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's loss and energy: the squared outputs of its error and of its weight."""
+        return row_energy(error_Bnm, self.hessian_Bnn), row_energy(w_Bnm, self.hessian_Bnn)
+
+    @cached_property
+    def _local(self) -> LocalScales:
+        assert self.settings.grid is not None
+        return LocalScales(self.hessian_Bnn, self.factors, self.settings.grid)

@@ -3,21 +3,19 @@
 Shapes: B matrices, m rows, n columns, G groups.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from workers.compress.cholesky import Cholesky
-from workers.compress.correction import STRENGTH, Correction, moved, shrink
-from workers.compress.factors import Factors, factorize
-from workers.compress.grid import Quantized
+from workers.compress.correction import STRENGTH, Correction, drift_corrected, shrink
+from workers.compress.factors import factorize
 from workers.compress.guided import OutputTile, round_guided
-from workers.compress.hessian import row_energy
 from workers.compress.plain import solve_plainly
 from workers.compress.problem import MasksAndScales, Solution, SolverSettings
-from workers.compress.pruning import sweep
-from workers.compress.rounding import round_plainly, round_with_feedback
+from workers.compress.pruning import sparsegpt
+from workers.compress.rounding import Gptq, round_plainly
 
 WEIGHTS_AT_ONCE = 1 << 28  # of one matrix; the solver holds several float32 copies of them
 _TRANSPOSED_ROWS = 64
@@ -58,64 +56,41 @@ def solve(
     if settings.is_sparsegpt or fixed.keep_Bmn is not None:
         is_same = for_rounding == for_pruning
         in_order = factors if is_same else factorize(hessian_Bnn, *for_pruning, cholesky)
-    solver = _RowSolver(hessian_Bnn, factors, in_order, settings, dtype, correction, tiles)
+    gptq = Gptq(hessian_Bnn, factors, settings, dtype, correction is not None, tiles is not None)
+    gradient_Bmn = None if correction is None else correction.gradient_Bmn
+
+    def solve_rows(rows: slice) -> list[Solution]:
+        own = fixed.part(rows=rows)
+        w_Bnm = _transposed(weight_Bmn[:, rows])
+        if gradient_Bmn is not None:
+            w_Bnm = drift_corrected(w_Bnm, gradient_Bmn[:, rows], factors)
+        dense_Bnm = w_Bnm
+        keep_Bnm = None if own.keep_Bmn is None else own.keep_Bmn.mT
+        if in_order is not None:
+            pruning = settings.pruning if settings.is_sparsegpt else None
+            w_Bnm, keep_Bnm = sparsegpt(w_Bnm, in_order, pruning, keep_Bnm)
+        if not settings.is_gptq:
+            matrices, rounded_Bnm = round_plainly(w_Bnm, settings, dtype, own)
+        elif tiles:
+            matrices, loss_Bm, energy_Bm = round_guided(gptq, w_Bnm, keep_Bnm, own, tiles)
+        else:
+            matrices, loss_Bm, energy_Bm = gptq.round(w_Bnm, keep_Bnm, own)
+        if keep_Bnm is not None:  # the error counts from the weight before it was pruned
+            if settings.is_gptq:
+                rounded_Bnm = torch.stack([each.dense().T for each in matrices])
+            loss_Bm, energy_Bm = gptq.energies(rounded_Bnm.sub_(dense_Bnm), dense_Bnm)
+        solved = zip(matrices, loss_Bm, energy_Bm, factors.damping, strict=True)
+        return [Solution(*each, None if gradient_Bmn is None else STRENGTH) for each in solved]
+
     _, rows, columns = weight_Bmn.shape
     height = rows if tiles else max(1, WEIGHTS_AT_ONCE // columns)
-    parts = [solver(weight_Bmn, fixed, slice(at, at + height)) for at in range(0, rows, height)]
+    parts = [solve_rows(slice(at, at + height)) for at in range(0, rows, height)]
     solutions = [Solution.stack_rows(list(each)) for each in zip(*parts, strict=True)]
     for at, damping in enumerate(factors.damping):
         if damping is None:
             plain = solve_plainly(weight_Bmn[at], settings, dtype, fixed.part(slice(at, at + 1)))
             solutions[at] = replace(plain, idle=not hessian_Bnn[at].any())
     return solutions
-
-
-@dataclass(frozen=True)
-class _RowSolver:
-    """Once the Hessians are factored, any rows can be solved apart from the others."""
-
-    hessian_Bnn: Tensor
-    factors: Factors
-    in_order: Factors | None  # with the columns as they are stored, if there are zeros to keep
-    settings: SolverSettings
-    dtype: torch.dtype
-    correction: Correction | None
-    tiles: list[OutputTile] | None
-
-    def __call__(self, weight_Bmn: Tensor, fixed: MasksAndScales, rows: slice) -> list[Solution]:
-        settings = self.settings
-        fixed = fixed.part(rows=rows)
-        w_Bnm = _transposed(weight_Bmn[:, rows])
-        strength = None
-        if self.correction is not None and self.correction.gradient_Bmn is not None:
-            w_Bnm = moved(w_Bnm, self.correction.gradient_Bmn[:, rows], self.factors)
-            strength = STRENGTH
-        dense_Bnm = w_Bnm
-        keep_Bnm = None if fixed.keep_Bmn is None else fixed.keep_Bmn.mT
-        if self.in_order is not None:
-            pruning = settings.pruning if settings.is_sparsegpt else None
-            w_Bnm, keep_Bnm = sweep(w_Bnm, self.in_order, pruning, keep_Bnm)
-        if settings.is_gptq:
-            matrices, loss_Bm, energy_Bm = self._with_feedback(w_Bnm, keep_Bnm, fixed)
-        else:
-            matrices, rounded_Bnm = round_plainly(w_Bnm, settings, self.dtype, fixed)
-        if keep_Bnm is not None:  # the error counts from the weight before it was pruned
-            if settings.is_gptq:
-                rounded_Bnm = torch.stack([each.dense().T for each in matrices])
-            missed_Bnm = rounded_Bnm.sub_(dense_Bnm)
-            loss_Bm = row_energy(missed_Bnm, self.hessian_Bnn)
-            energy_Bm = row_energy(dense_Bnm, self.hessian_Bnn)
-        solved = zip(matrices, loss_Bm, energy_Bm, self.factors.damping, strict=True)
-        return [Solution(*each, strength) for each in solved]
-
-    def _with_feedback(
-        self, w_Bnm: Tensor, keep_Bnm: Tensor | None, fixed: MasksAndScales
-    ) -> tuple[list[Quantized], Tensor, Tensor]:
-        problem = (w_Bnm, keep_Bnm, self.hessian_Bnn, self.factors, self.settings, self.dtype)
-        unbias = self.correction is not None
-        if self.tiles:
-            return round_guided(*problem, fixed, unbias, self.tiles)
-        return round_with_feedback(*problem, fixed, unbias, self.tiles is not None)
 
 
 def _transposed(weight_Bmn: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from workers.comm.group import Group
 from workers.context import WorkerContext
-from workers.runtime.finite import is_sound
+from workers.runtime.finite import is_finite_or_exempt
 from workers.storage.source_reader import Listing
 
 
@@ -13,4 +13,4 @@ class FinitePass:
 
     def non_finite_keys(self, keys: list[str]) -> list[str]:
         with self._timeline.phase("load"):
-            return [key for key in keys if not is_sound(key, self._checkpoint.read(key))]
+            return [key for key in keys if not is_finite_or_exempt(key, self._checkpoint.read(key))]

@@ -17,7 +17,7 @@ def is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def is_sound(name: str, tensor: Tensor) -> bool:
+def is_finite_or_exempt(name: str, tensor: Tensor) -> bool:
     """Whether a checkpoint's tensor, of any type, is finite where it has to be."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)

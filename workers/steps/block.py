@@ -66,18 +66,14 @@ class BlockState:
         return self.in_order or self.task.tune_steps > 0
 
     def use(self, solved: Solved) -> None:
-        """The block's later forwards have this projection rounded."""
+        """Make the block's later forwards use this rounded projection."""
         if self.runs_changed:
             weight = solved.solution.quantized.dense()
-            self.changes.set_rounded(solved.projection.name, weight, solved.rounding)
+            self.changes.set_rounded(solved.name, weight, solved.rounding)
 
     def write(self, solved: Solved) -> None:
-        for piece in solved.projection.pieces if self.is_owner else ():
-            part = solved.solution.rows(piece.rows)
-            source = solved.weight[piece.rows]
-            self.writer.add(
-                piece.stem, part, solved.tokens, None, solved.settings, solved.rounding, source
-            )
+        if self.is_owner:
+            self.writer.add(solved)
 
     def finish(self) -> Future[BlockResult]:
         """This worker's result, once its shards are on disk."""

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from workers.compress.bitmask import BITMASK_PARTS, from_bitmask
-from workers.compress.inputs import Rounding
+from workers.compress.inputs import STATIC_PARTS, Rounding
 from workers.compress.packing import WEIGHT_PARTS
 from workers.compress.problem import SolverSettings
 from workers.model.expert_batch import ExpertBatch
 from workers.model.expert_layout import ExpertLayout
+from workers.storage.decode import parts_of
 from workers.storage.headers import read_header
 from workers.storage.interleaved import as_separate
 from workers.storage.shards import Shard
@@ -35,7 +36,7 @@ class Committed:
         return settings.grid.unpack(stored).dense()
 
     def rounding(self, stem: str, settings: SolverSettings) -> Rounding | None:
-        static = self._parts(f"{stem}.input_", ("scale", "zero_point", "global_scale"))
+        static = self._parts(f"{stem}.input_", STATIC_PARTS)
         if settings.inputs is not None and settings.inputs.grid.symmetric:
             static.pop("zero_point", None)
         return Rounding(settings.inputs, static) if settings.inputs else None
@@ -55,5 +56,5 @@ class Committed:
                         roundings[leaf, expert] = rounding
         return up, down, roundings
 
-    def _parts(self, start: str, endings: tuple[str, ...]) -> dict[str, Tensor]:
-        return {end: self.tensor(start + end) for end in endings if start + end in self._tensors}
+    def _parts(self, prefix: str, suffixes: tuple[str, ...]) -> dict[str, Tensor]:
+        return {s: each.read() for s, each in parts_of(self._tensors, prefix, suffixes).items()}

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from workers.errors import RunError
 from workers.model.local import LocalModel
-from workers.runtime.finite import is_finite, is_sound
+from workers.runtime.finite import is_finite, is_finite_or_exempt
 
 
 def require_finite_weight(weight: Tensor, name: str) -> None:
-    if not is_sound(name, weight):
+    if not is_finite_or_exempt(name, weight):
         raise RunError(f"the source's {name} holds NaN or infinity")
 
 

@@ -3,6 +3,7 @@
 Rounding it again would pick other scales, and add a second error to that of the source's makers.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -53,7 +54,7 @@ class SourceCodes:
         return None
 
     def pieces(
-        self, pieces: list[Piece], settings: SolverSettings, weight: Tensor
+        self, pieces: Sequence[Piece], settings: SolverSettings, weight: Tensor
     ) -> Quantized | None:
         """A matrix that the source stores as these."""
         parts = [self.matrix(f"{p.stem}.weight", settings, weight[p.rows]) for p in pieces]
@@ -73,9 +74,15 @@ class SourceCodes:
             key = self._layout.origins[f"{layout.spec.name}.{leaf}"].keys[0]
             is_stack = key in self._tensors and len(self._tensors[key].shape) == 3
             found = self.matrix(key, settings, weight, expert) if is_stack else None
-        if found is None or settings.grid is None:
-            return None
-        return found if is_servable([found.rows(p.rows) for p in pieces], settings.grid) else None
+        return if_servable(found, pieces, settings.grid)
+
+
+def if_servable(
+    layer: Quantized | None, pieces: Sequence[Piece], grid: Grid | None
+) -> Quantized | None:
+    """The codes of a whole fused layer, if vLLM can load them as these pieces."""
+    fits = layer and grid and is_servable([layer.rows(piece.rows) for piece in pieces], grid)
+    return layer if fits else None
 
 
 def is_servable(parts: list[Quantized], grid: Grid) -> bool:

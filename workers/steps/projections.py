@@ -4,10 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from workers.compress.grid import Quantized
-from workers.compress.inputs import Rounding
 from workers.compress.problem import Solution
 from workers.compress.ranges import Needs
 from workers.model.targets import Projection
@@ -16,7 +14,7 @@ from workers.steps.committed import Committed
 from workers.steps.finite import require_finite_activations
 from workers.steps.keeping import SourceCodes, is_servable
 from workers.steps.observed import Observed
-from workers.steps.solved import Solved, is_tunable
+from workers.steps.solved import Solved
 from workers.steps.statistics import Statistics
 from workers.steps.step import Step
 
@@ -77,7 +75,8 @@ class ProjectionsStep(Step):
             stack = block.matrices.stack(left, statistics.ranges)
             solution = block.solver.solve(stack, statistics)
         for each, own, weight in stack.split(solution):
-            self._record(each, own, statistics.tokens, stack.rounding, weight)
+            result = (stack.settings, own, stack.rounding, statistics.tokens, weight)
+            self._record(Solved(each.name, each.pieces, *result))
 
     def _keep(self, projection: Projection, statistics: Statistics) -> bool:
         """Record the source's codes, if they serve. Only the block's owner reads them."""
@@ -94,7 +93,8 @@ class ProjectionsStep(Step):
         inputs = settings.inputs
         rounding = inputs.observed(statistics.ranges, projection.dtype) if inputs else None
         weight = block.model.module.get_parameter(f"{projection.name}.weight")
-        self._record(projection, Solution.from_source(kept), statistics.tokens, rounding, weight)
+        result = (settings, Solution.from_source(kept), rounding, statistics.tokens, weight)
+        self._record(Solved(projection.name, projection.pieces, *result))
         return True
 
     def _source_codes(self, projection: Projection) -> Quantized | None:
@@ -116,19 +116,9 @@ class ProjectionsStep(Step):
             return [projection]
         return [each for each in self.block.plan.projections if each.layer == projection.layer]
 
-    def _record(
-        self,
-        projection: Projection,
-        solution: Solution,
-        tokens: int,
-        rounding: Rounding | None,
-        weight: Tensor,
-    ) -> None:
-        block = self.block
-        settings = block.matrices.settings(projection.name)
-        solved = Solved(projection, settings, solution, tokens, rounding, weight)
-        block.use(solved)
-        if block.task.tune_steps and is_tunable(settings, solution):
-            block.untuned.append(solved)
+    def _record(self, solved: Solved) -> None:
+        self.block.use(solved)
+        if self.block.task.tune_steps and solved.is_tunable:
+            self.block.untuned.append(solved)
         else:
-            block.write(solved)
+            self.block.write(solved)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from workers.model.tokens import Masks, for_rows, is_by_token
 from workers.steps.block import BlockState
 from workers.steps.experts.tokens import Variant
 from workers.steps.importance import importance
-from workers.steps.solved import trainable
 
 _TARGET = "tuning target"
 
@@ -46,7 +44,7 @@ class BlockTuning:
         self._store = block.context.activations
         self._held_out = [number for number in rows.numbers if number in block.task.held_out]
         self._training = [number for number in rows.numbers if number not in block.task.held_out]
-        self._names = [f"{each.projection.name}.weight" for each in block.untuned]
+        self._names = [f"{each.name}.weight" for each in block.untuned]
 
     def apply(self) -> None:
         """Tune the block's `untuned` projections, and write them."""
@@ -55,18 +53,14 @@ class BlockTuning:
         block.untuned = []
         with block.phase("tune"):
             self._factors = self._output_factors()
-            matrices = [
-                trainable(e.settings, e.solution, e.weight, e.projection.pieces) for e in solved
-            ]
+            matrices = [each.trainable() for each in solved]
             found, ratio = tune(matrices, block.task.tune_steps, self._gradients, self._loss)
             del matrices
             # The owner's result is the one that is written, and devices may differ in a last bit.
             (found,) = block.group.all_gather(found, [block.plan.index % block.group.size])
         self._store.clear(lambda key: isinstance(key, tuple) and key[0] == _TARGET)
         for before, quantized in zip(solved, found, strict=True):
-            after = replace(
-                before, solution=replace(before.solution, quantized=quantized, tuned=ratio)
-            )
+            after = before.tuned(quantized, ratio)
             block.use(after)
             block.write(after)
 

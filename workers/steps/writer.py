@@ -8,13 +8,13 @@ from torch import Tensor
 
 from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
-from workers.compress.inputs import Rounding
 from workers.compress.packing import TensorsGrid
 from workers.compress.problem import Solution, SolverSettings
 from workers.compress.pruning import existing_mask, is_two_of_four, zero_share
 from workers.context import WorkerContext
 from workers.errors import InputError
 from workers.model.expert_layout import ExpertLayout
+from workers.model.pieces import Piece
 from workers.model.targets import BlockPlan
 from workers.protocol import (
     NO_FACTORS,
@@ -25,6 +25,7 @@ from workers.protocol import (
     Storage,
     Task,
 )
+from workers.steps.solved import Solved
 from workers.storage.checkpoint import Checkpoint
 from workers.storage.interleaved import can_interleave, interleaved_key
 
@@ -42,55 +43,42 @@ class BlockWriter:
         self._records: list[partial[ModuleRecord]] = []
         self._errors: list[Tensor] = []
 
-    def add(
-        self,
-        stem: str,
-        solution: Solution,
-        tokens: int,
-        expert: int | None = None,
-        settings: SolverSettings | None = None,
-        rounding: Rounding | None = None,
-        source: Tensor | None = None,
-    ) -> None:
-        """`rounding` is that of the matrix's input, and `source` the weight it was solved from."""
-        task = self._task
-        settings = settings or task.solver
-        structure = self._record(stem, solution, tokens, expert, settings, source)
-        with self._timeline.phase("write"):
-            stored = _stored(solution.quantized, settings, rounding, task.storage)
-            if self._is_masked(settings) and task.sparse_format is not None:
-                if task.sparse_format == "sparse-24-bitmask" and structure != "2:4":
-                    raise InputError(f"{stem} is not 2:4 sparse, as sparse-24-bitmask needs")
-                stored |= to_bitmask(stored.pop("weight"), task.sparse_format)
-            for suffix, tensor in stored.items():
-                self._add(f"{stem}.{suffix}", tensor)
+    def add(self, solved: Solved, bias: Tensor | None = None) -> None:
+        """Write each piece of a matrix, with its rows of the `bias`, and add it to the report."""
+        layout = self._task.sparse_format if self._is_masked(solved.settings) else None
+        for piece in solved.pieces:
+            part = solved.solution.rows(piece.rows)
+            structure = self._record(solved, piece, part)
+            if layout == "sparse-24-bitmask" and structure != "2:4":
+                raise InputError(f"{piece.stem} is not 2:4 sparse, as sparse-24-bitmask needs")
+            with self._timeline.phase("write"):
+                stored = _stored(part.quantized, solved, self._task.storage)
+                if layout is not None:
+                    stored |= to_bitmask(stored.pop("weight"), layout)
+                if bias is not None:
+                    stored["bias"] = bias[piece.rows]
+                for suffix, tensor in stored.items():
+                    self._add(f"{piece.stem}.{suffix}", tensor)
 
-    def add_expert(
-        self,
-        layout: ExpertLayout,
-        leaf: str,
-        expert: int,
-        solution: Solution,
-        tokens: int,
-        settings: SolverSettings,
-        rounding: Rounding | None,
-        source: Tensor,
-    ) -> None:
-        bias = layout.read_bias(leaf, expert)
-        if layout.spec.interleaved and can_interleave(settings.grid, settings.inputs is not None):
-            self._add_interleaved(layout.pieces(leaf, expert)[0].stem, solution, settings, bias)
-            for piece in layout.pieces(leaf, expert):
-                part = solution.rows(piece.rows)
-                self._record(piece.stem, part, tokens, expert, settings, source[piece.rows])
+    def add_expert(self, layout: ExpertLayout, solved: Solved) -> None:
+        """Write an expert's matrix and bias. For gpt-oss, gate and up may stay interleaved."""
+        assert solved.expert is not None
+        settings = solved.settings
+        bias = layout.read_bias(solved.name, solved.expert)
+        if not (layout.spec.interleaved and can_interleave(settings.grid, bool(settings.inputs))):
+            self.add(solved, bias)
             return
-        for piece in layout.pieces(leaf, expert):
-            own = source[piece.rows]
-            self.add(piece.stem, solution.rows(piece.rows), tokens, expert, settings, rounding, own)
-            if bias is not None:
-                self.copy(f"{piece.stem}.bias", bias[piece.rows])
+        assert bias is not None
+        with self._timeline.phase("write"):
+            stored = _stored(solved.solution.quantized, solved, self._task.storage)
+            for suffix, tensor in (stored | {"bias": bias}).items():
+                if key := interleaved_key(solved.pieces[0].stem, suffix):
+                    self._add(key, tensor)
+        for piece in solved.pieces:
+            self._record(solved, piece, solved.solution.rows(piece.rows))
 
     def copy_rest(self, checkpoint: Checkpoint, changed: dict[str, Tensor]) -> None:
-        """The block's other tensors: those that are `changed` or new, and else the source's."""
+        """Write the block's other tensors: the `changed` or new ones, and else the source's."""
         for key in dict.fromkeys([*self._plan.copied, *changed]):
             self.copy(key, changed[key] if key in changed else checkpoint.read(key))
 
@@ -99,7 +87,7 @@ class BlockWriter:
             self._add(key, tensor)
 
     def finish(self) -> Future[BlockResult]:
-        """The last shard is saved while the caller goes on."""
+        """Return the block's result, whose last shard is saved while the caller goes on."""
         with self._timeline.phase("write"):
             shards = self.shards.close()
         errors = torch.stack(self._errors).tolist() if self._errors else []
@@ -112,16 +100,10 @@ class BlockWriter:
         task = self._task
         return task.sparse_format is not None and (bool(settings.pruning) or not task.prunes)
 
-    def _record(
-        self,
-        stem: str,
-        solution: Solution,
-        tokens: int,
-        expert: int | None,
-        settings: SolverSettings,
-        source: Tensor | None,
-    ) -> str | None:
-        """Add a matrix to the report. Returns the structure of its zeros, if it is sparse."""
+    def _record(self, solved: Solved, piece: Piece, solution: Solution) -> str | None:
+        """Add a piece to the report. Returns the structure of its zeros, if it is sparse."""
+        settings, tokens = solved.settings, solved.tokens
+        source = None if solved.weight is None else solved.weight[piece.rows]
         source_sparsity = sparsity = structure = None
         if source is not None and not solution.from_dense and existing_mask(source) is not None:
             source_sparsity = zero_share(source)
@@ -129,28 +111,28 @@ class BlockWriter:
             dense = solution.quantized.dense()
             structure = "2:4" if is_two_of_four(dense) else "unstructured"
             sparsity = zero_share(dense)
-        solved = solution.damping is not None
-        method = "kept" if solution.kept else settings.method if solved else "rtn"
+        factored = solution.damping is not None
+        method = "kept" if solution.kept else settings.method if factored else "rtn"
         cause = (NO_SIGNAL if solution.idle else NO_FACTORS) if tokens else NO_TOKENS
         pruning = settings.pruning.method if settings.pruning else None
-        if settings.is_sparsegpt and not solved:
+        if settings.is_sparsegpt and not factored:
             pruning = "magnitude"
         unobserved = None
-        if not tokens and not solved and settings.inputs and settings.inputs.is_observed:
+        if not tokens and not factored and settings.inputs and settings.inputs.is_observed:
             unobserved = "the activations' scale is a guess"
-        elif not tokens and not solved and pruning == "wanda":
+        elif not tokens and not factored and pruning == "wanda":
             unobserved = "pruned without statistics of its own"
         rows, columns = solution.quantized.codes.shape
         record = partial(
             ModuleRecord,
-            name=stem,
+            name=piece.stem,
             block=self._plan.index,
             shape=(rows, columns),
             method="none" if settings.grid is None else method,
             tokens=tokens,
             damping=solution.damping,
-            fallback=cause if settings.needs.hessian and not (solved or solution.kept) else None,
-            expert=expert,
+            fallback=cause if settings.needs.hessian and not (factored or solution.kept) else None,
+            expert=solved.expert,
             correction=solution.correction,
             scheme=settings.label,
             pruning=pruning,
@@ -164,33 +146,21 @@ class BlockWriter:
         self._errors.append(solution.error)
         return structure
 
-    def _add_interleaved(
-        self, stem: str, solution: Solution, settings: SolverSettings, bias: Tensor | None
-    ) -> None:
-        """The model's own matrix already has its rows in that order."""
-        assert bias is not None
-        with self._timeline.phase("write"):
-            stored = _stored(solution.quantized, settings, None, self._task.storage)
-            for suffix, tensor in (stored | {"bias": bias}).items():
-                if key := interleaved_key(stem, suffix):
-                    self._add(key, tensor)
-
     def _add(self, key: str, tensor: Tensor) -> None:
         self.shards.add(key, tensor)
         self._context.moved["to_disk"] += tensor.nbytes
 
 
-def _stored(
-    quantized: Quantized, settings: SolverSettings, rounding: Rounding | None, storage: Storage
-) -> dict[str, Tensor]:
-    if (grid := settings.grid) is None or storage == "plain":
+def _stored(quantized: Quantized, solved: Solved, storage: Storage) -> dict[str, Tensor]:
+    """The tensors that an export has for some rows of a matrix, by suffix."""
+    if (grid := solved.settings.grid) is None or storage == "plain":
         return {"weight": quantized.dense().to(quantized.scale.dtype)}
     if storage == "packed":
         stored = grid.pack(quantized)
     else:
         assert isinstance(grid, TensorsGrid), "only compressed-tensors has this form"
         stored = grid.dequantized(quantized)
-    if rounding is not None:  # each projection of a fused layer has its own copy
+    if (rounding := solved.rounding) is not None:  # each piece has its own copy
         stored |= {f"input_{name}": each.clone() for name, each in rounding.static.items()}
         if storage == "unpacked" and "scale" in rounding.static:
             zero = torch.zeros(1, dtype=rounding.inputs.grid.code_dtype)

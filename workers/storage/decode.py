@@ -1,6 +1,6 @@
 """Quantized sources, seen as the dense checkpoints they stand for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -22,7 +22,6 @@ from workers.storage.patterns import name_pattern
 from workers.storage.scaled import EXPONENTS, FP4_PAIRS, FP8, Scaled
 
 T = TypeVar("T")
-_WEIGHT_PARTS = (*WEIGHT_PARTS, "weight_g_idx")
 # These describe activations under the source's scheme, which the export does not keep.
 _STALE = (
     *(
@@ -48,23 +47,50 @@ class Codes(Protocol):
 
 @dataclass(frozen=True)
 class _Packed:
-    """A matrix's codes as compressed-tensors stores them."""
+    """A matrix as compressed-tensors stores it, in the format `layout`."""
 
-    parts: dict[str, StoredTensor]
+    parts: dict[str, StoredTensor]  # by suffix, without the shape, which stays on the host
     shape: tuple[int, ...]
-    grid: Grid
+    scheme: QuantizationScheme
+    layout: str
 
     @property
     def scale_dtype(self) -> torch.dtype:
         return self.parts["weight_scale"].dtype
 
     def is_on(self, grid: Grid, flipped: bool = False) -> bool:
-        return not flipped and replace(grid, packed=self.grid.packed) == self.grid
+        own = grid_of(self.scheme)
+        return not flipped and replace(grid, packed=own.packed) == own
 
     def read(self, device: torch.device, expert: int | None, flipped: bool) -> Quantized:
-        crossing = self.parts.keys() - {"weight_shape"}
-        state = {suffix: self.parts[suffix].read().to(device) for suffix in crossing}
-        return self.grid.unpack(state | {"weight_shape": torch.tensor(self.shape)})
+        stored = (part.read().to(device) for part in self.parts.values())
+        return grid_of(self.scheme).unpack(self._state(*stored))
+
+    def encode(self, rows: range | None) -> Encoded:
+        return Encoded(tuple(map(Part, self.parts.values())), self._dense).rows(rows)
+
+    def _state(self, *stored: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.parts, stored, strict=True), weight_shape=torch.tensor(self.shape))
+
+    def _dense(self, *stored: Tensor) -> Tensor:
+        """Use the library's decoder wherever it is exact, so that `verify` judges our packing."""
+        state = self._state(*stored)
+        if state["weight_scale"].dtype in (torch.float16, torch.bfloat16):
+            state["weight_scale"] = state["weight_scale"].float()
+        zero = state.get("weight_zero_point")
+        if zero is not None and zero.dtype == torch.int32 and len(zero) == 1:
+            # The library fails on one row of words, and cuts off what is past the matrix's rows.
+            state["weight_zero_point"] = zero.repeat(2, 1)
+        groups = state.pop("weight_g_idx", None)
+        if groups is not None and groups.min() >= 0 and self.layout == "pack-quantized":
+            # Older checkpoints name each column's group, which the library no longer reads.
+            matrix = grid_of(self.scheme).unpack(state)
+            zero = None if matrix.zero is None else matrix.zero[:, groups.long()]
+            return Quantized(matrix.codes, matrix.scale[:, groups.long()], zero).dense()
+        if self.layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"):
+            return grid_of(self.scheme).unpack(state).dense()  # the library gives only bfloat16
+        compressor = BaseCompressor.get_value_from_registry(self.layout)
+        return compressor.decompress(state, self.scheme)["weight"]
 
 
 @dataclass(frozen=True)
@@ -114,6 +140,11 @@ class TargetIndex(Generic[T]):
         return self._by_target.get(next(named, None) or next(matched, "Linear"))
 
 
+def parts_of(tensors: Mapping[str, T], prefix: str, suffixes: Iterable[str]) -> dict[str, T]:
+    """Pick the tensors whose name is `prefix` and one of the `suffixes`, by that suffix."""
+    return {suffix: tensors[prefix + suffix] for suffix in suffixes if prefix + suffix in tensors}
+
+
 def stale_scales(stored: dict[str, StoredTensor], settings: dict[str, Any] | None) -> list[str]:
     return [name for name in stored if settings and name.endswith(_STALE)]
 
@@ -122,17 +153,16 @@ def dense_view(
     stored: dict[str, StoredTensor], settings: dict[str, Any] | None, dtype: torch.dtype
 ) -> dict[str, StoredTensor | DecodedTensor]:
     """Replace each quantized weight and its scales by one tensor of `dtype`."""
-    method = settings.get("quant_method") if settings else None
+    settings = settings or {}
+    method = settings.get("quant_method")
     decoded: dict[str, DecodedTensor] = {}
-    if not settings:
-        pass
-    elif method in ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4"):
+    if method in ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4"):
         decoded = _scaled_weights(stored, settings.get("weight_block_size"), dtype)
         decoded |= _mxfp4_stacks(stored, dtype)
     elif method == "compressed-tensors":
         stored = without_bitmasks(as_separate(stored), settings.get("sparsity_config") or {})
         decoded = _compressed_weights(stored, settings, dtype)
-    else:
+    elif settings:
         raise InputError(
             f"the source is quantized with {method or 'an unnamed method'}, which cannot be "
             "decoded; FP8, MXFP8, MXFP4 and compressed-tensors can. "
@@ -194,7 +224,7 @@ def _scaled_weights(
 
 
 def _mxfp4_stacks(stored: dict[str, StoredTensor], dtype: torch.dtype) -> dict[str, DecodedTensor]:
-    """gpt-oss's experts, which the model holds transposed."""
+    """Decode gpt-oss's experts, which the model holds transposed."""
     decoded = {}
     for name, blocks in stored.items():
         stem = name.removesuffix("_blocks")
@@ -234,7 +264,7 @@ def _compressed_weights(
         if not name.endswith(".weight_scale"):
             continue
         stem = name.removesuffix(".weight_scale")
-        parts = {s: stored[f"{stem}.{s}"] for s in _WEIGHT_PARTS if f"{stem}.{s}" in stored}
+        parts = parts_of(stored, f"{stem}.", (*WEIGHT_PARTS, "weight_g_idx"))
         scheme = index.find(stem) or (schemes[0] if schemes and alike else None)
         decoded[f"{stem}.weight"] = compressed_weight(stem, parts, scheme, config.format, dtype)
     return decoded
@@ -258,6 +288,15 @@ def compressed_weight(
     usual_format: str,
     dtype: torch.dtype,
 ) -> DecodedTensor:
+    """See one matrix of a compressed-tensors checkpoint as a dense tensor, reading only its shape.
+
+    Args:
+        stem: The matrix's name, for messages.
+        parts: Its stored tensors, by suffix.
+        scheme: The config's group that targets it.
+        usual_format: The config's format, for a group that has none.
+        dtype: The type to decode it to.
+    """
     main = parts.get("weight_packed") or parts.get("weight")
     if main is None or scheme is None:
         raise InputError(f"the source's config does not say how {stem} is quantized")
@@ -274,56 +313,7 @@ def compressed_weight(
         shape = (main.shape[0], main.shape[1] * 8 // scheme.weights.num_bits)
     else:
         shape = main.shape
-    encode = partial(_encode_compressed, parts, shape, scheme, layout)
+    packed = _Packed({s: p for s, p in parts.items() if s != "weight_shape"}, shape, scheme, layout)
     has_codes = layout != "dense" and "weight_g_idx" not in parts and len(shape) == 2
-    codes = _Packed(parts, shape, grid_of(scheme)) if has_codes else None
-    return DecodedTensor(shape, dtype, tuple(parts.values()), encode, codes)
-
-
-def _encode_compressed(
-    parts: dict[str, StoredTensor],
-    shape: tuple[int, ...],
-    scheme: QuantizationScheme,
-    layout: str,
-    rows: range | None,
-) -> Encoded:
-    # The shape stays on the host, where reading it waits for no device.
-    crossing = {suffix: Part(each) for suffix, each in parts.items() if suffix != "weight_shape"}
-
-    def decode(*stored: Tensor) -> Tensor:
-        state = dict(zip(crossing, stored, strict=True)) | {"weight_shape": torch.tensor(shape)}
-        return _rows(_decompress(state, scheme, layout), rows)
-
-    return Encoded(tuple(crossing.values()), decode)
-
-
-def _decompress(state: dict[str, Tensor], scheme: QuantizationScheme, layout: str) -> Tensor:
-    if state["weight_scale"].dtype in (torch.float16, torch.bfloat16):
-        state["weight_scale"] = state["weight_scale"].float()
-    zero = state.get("weight_zero_point")
-    if zero is not None and zero.dtype == torch.int32 and len(zero) == 1:
-        # The library fails on a single row of words, and cuts off what is past the matrix's rows.
-        state["weight_zero_point"] = zero.repeat(2, 1)
-    groups = state.pop("weight_g_idx", None)
-    if groups is not None and groups.min() >= 0 and layout == "pack-quantized":
-        return _decompress_reordered(state, scheme, groups.long())
-    if layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"):
-        # The library decodes these to bfloat16, whatever type is wanted.
-        return grid_of(scheme).unpack(state).dense()
-    compressor = BaseCompressor.get_value_from_registry(layout)
-    return compressor.decompress(state, scheme)["weight"]
-
-
-def _decompress_reordered(
-    state: dict[str, Tensor], scheme: QuantizationScheme, groups: Tensor
-) -> Tensor:
-    """Older checkpoints name each column's group, which the library no longer reads."""
-    quantized = grid_of(scheme).unpack(state)
-    steps = quantized.codes.float()
-    if quantized.zero is not None:
-        steps -= quantized.zero[:, groups]
-    return steps * quantized.scale[:, groups]
-
-
-def _rows(tensor: Tensor, part: range | None) -> Tensor:
-    return tensor if part is None else tensor[part.start : part.stop]
+    codes = packed if has_codes else None
+    return DecodedTensor(shape, dtype, tuple(parts.values()), packed.encode, codes)

@@ -66,6 +66,10 @@ class Encoded:
     def then(self, change: Callable[[Tensor], Tensor]) -> "Encoded":
         return Encoded(self.parts, lambda *stored: change(self.value(*stored)))
 
+    def rows(self, rows: range | None) -> "Encoded":
+        """Decode all of it, and keep a range of its first dimension."""
+        return self if rows is None else self.then(lambda values: values[rows.start : rows.stop])
+
     @staticmethod
     def joined(members: Sequence["Encoded"], join: Callable[[list[Tensor]], Tensor]) -> "Encoded":
         def decode(*stored: Tensor) -> Tensor:

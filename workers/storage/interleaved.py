@@ -20,7 +20,7 @@ _KEY = re.compile(rf"(.*\.experts\.\d+)\.(?:w13|w2)_(?:{'|'.join(_PARTS)})")
 
 def can_interleave(grid: Grid | None, rounds_inputs: bool) -> bool:
     """vLLM has no names for this family's zero points or input scales, and no bias for floats."""
-    is_plain = grid is not None and grid.kind == "int" and grid.packed and grid.symmetric
+    is_plain = grid is not None and grid.format == "pack-quantized" and grid.symmetric
     return is_plain and not rounds_inputs
 
 

@@ -68,8 +68,7 @@ class Scaled:
     def encode(self, rows: range | None) -> Encoded:
         if len(self.shape) == 3:
             return Encoded(self._parts(rows), partial(self._dense, rows))
-        whole = Encoded(self._parts(None), partial(self._dense, None))
-        return whole if rows is None else whole.then(lambda each: each[rows.start : rows.stop])
+        return Encoded(self._parts(None), partial(self._dense, None)).rows(rows)
 
     def is_on(self, grid: Grid, flipped: bool = False) -> bool:
         """`flipped` asks about the matrix's transpose."""
@@ -77,10 +76,9 @@ class Scaled:
         rows, columns = self.shape[-2:][::step]
         tall, wide = self.tile[::step]
         bits = {torch.uint8: 4, torch.float8_e4m3fn: 8}.get(self.weight.dtype)
-        formats = ("float", "e8m0") if self.scale.dtype == torch.uint8 else ("float",)
+        families = ("fp", "mxfp") if self.scale.dtype == torch.uint8 else ("fp",)
         return (
-            (grid.kind, grid.bits) == ("float", bits)
-            and grid.scale_format in formats
+            (grid.family in families and grid.bits == bits)
             and min(tall, rows) == min(grid.tile_rows or rows, rows)
             and wide == (grid.group_size or columns)
         )

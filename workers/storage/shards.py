@@ -15,7 +15,7 @@ from torch import Tensor
 
 from workers.errors import RunError, some
 from workers.runtime.copies import Copier
-from workers.runtime.finite import is_sound
+from workers.runtime.finite import is_finite_or_exempt
 from workers.storage.bucket import Bucket, unique_mark
 from workers.storage.durable import checksum, publish
 
@@ -96,8 +96,8 @@ class ShardWriter:
         if self.copier is not None:
             self.copier.settle(landed)
         # Every tensor of every export passes here, on the host and beside the next block's work.
-        if unsound := [name for name, tensor in tensors.items() if not is_sound(name, tensor)]:
-            raise RunError(f"{some(unsound)} holds NaN or infinity, so it cannot be exported")
+        if bad := [name for name, each in tensors.items() if not is_finite_or_exempt(name, each)]:
+            raise RunError(f"{some(bad)} holds NaN or infinity, so it cannot be exported")
         part = f"-{len(earlier)}" if earlier else ""
         shard = self._write(f"{self.stem}{part}", tensors)
         if self.on_written is not None:

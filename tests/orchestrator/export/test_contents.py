@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from orchestrator import InputError, RunError, evaluate, verify
 from orchestrator.run.calibration import Calibration
 from scripts.readback import read_tensors
-from workers.runtime.finite import is_sound
+from workers.runtime.finite import is_finite_or_exempt
 
 
 @pytest.fixture
@@ -108,9 +108,9 @@ def test_nan_in_a_blocks_buffer_stops_the_run_and_a_mask_does_not(run, tiny, tmp
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16])
 def test_nan_of_either_sign_is_found_in_any_type(dtype):
     limits = torch.finfo(dtype)
-    assert is_sound("a.weight", torch.tensor([limits.min, 0, limits.max]).to(dtype))
+    assert is_finite_or_exempt("a.weight", torch.tensor([limits.min, 0, limits.max]).to(dtype))
     for nan in (torch.nan, -torch.nan):
-        assert not is_sound("a.causal_mask", torch.tensor([1, nan]).to(dtype))
+        assert not is_finite_or_exempt("a.causal_mask", torch.tensor([1, nan]).to(dtype))
 
 
 def test_evaluation_names_the_tensor_behind_nan_logits(tiny, source, rows):

@@ -23,9 +23,10 @@ def solved(monkeypatch):
     """The solver's own values for each matrix that is written."""
     values, add = {}, BlockWriter.add
 
-    def recording(self, stem, solution, *args):
-        values[stem] = solution.quantized.dense().cpu()
-        add(self, stem, solution, *args)
+    def recording(self, matrix, *args):
+        for piece in matrix.pieces:
+            values[piece.stem] = matrix.solution.quantized.rows(piece.rows).dense().cpu()
+        add(self, matrix, *args)
 
     monkeypatch.setattr(BlockWriter, "add", recording)
     return values

@@ -12,7 +12,7 @@ from workers.compress.guided import OutputTile, tile_bounds, token_weights
 from workers.compress.packing import FloatGrid, IntGrid, MxGrid, NvGrid
 from workers.compress.problem import MasksAndScales, SolverSettings, masks_and_shared_scales
 from workers.compress.pruning import Pruning
-from workers.compress.rounding import round_with_feedback
+from workers.compress.rounding import Gptq
 from workers.compress.solver import solve
 from workers.compress.tuning import Trainable, tune
 
@@ -147,16 +147,8 @@ def test_nvfp4_reports_its_true_loss_for_each_matrix_of_a_batch():
     given = MasksAndScales.batched(
         masks_and_shared_scales(weight, settings, torch.float32) for weight in weights
     )
-    matrices, losses, _ = round_with_feedback(
-        weights.mT.contiguous(),
-        None,
-        hessians,
-        factors,
-        settings,
-        torch.float32,
-        given,
-        False,
-    )
+    gptq = Gptq(hessians, factors, settings, torch.float32)
+    matrices, losses, _ = gptq.round(weights.mT.contiguous(), None, given)
     errors = torch.stack([each.dense() for each in matrices]) - weights
     torch.testing.assert_close(losses, (errors @ hessians * errors).sum(2), rtol=2e-3, atol=0)
 

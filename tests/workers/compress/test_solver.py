@@ -4,7 +4,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import preset_name_to_scheme
 
 from workers.compress import solver
-from workers.compress.correction import STRENGTH, Correction, Drift, moved
+from workers.compress.correction import STRENGTH, Correction, Drift, drift_corrected
 from workers.compress.factors import factorize
 from workers.compress.hessian import Hessian, from_stored
 from workers.compress.packing import FloatGrid, IntGrid, grid_of
@@ -82,11 +82,11 @@ def test_the_move_is_a_share_of_the_least_squares_answer(by):
     drift = Drift(*weight.shape, by != "inputs", x.device, weight if "error" in by else None)
     drift.total += drift.term(x, original if by == "inputs" else original @ weight.T).T @ x
     gradient = drift.gradient(weight, hessian)
-    ours = moved(weight.T[None], gradient[None], factorize(hessian[None], 0.01))[0]
+    ours = drift_corrected(weight.T[None], gradient[None], factorize(hessian[None], 0.01))[0]
     damped = hessian + 0.01 * hessian.diagonal().mean() * torch.eye(160)
     step = torch.linalg.solve(damped, x.T @ (original - x) @ weight.T)
     torch.testing.assert_close(ours, weight.T + STRENGTH * step, rtol=1e-3, atol=1e-3)
-    far = moved(weight.T[None], 1e4 * gradient[None], factorize(hessian[None], 0.01))[0]
+    far = drift_corrected(weight.T[None], 1e4 * gradient[None], factorize(hessian[None], 0.01))[0]
     torch.testing.assert_close((far.T - weight).norm(dim=1), 0.2 * weight.norm(dim=1))
 
 

@@ -15,7 +15,7 @@ from workers.compress.grid import nearest_float
 from workers.compress.packing import IntGrid, grid_of, input_grid_of, stored_bytes
 from workers.compress.plain import round_without_data
 from workers.compress.problem import SolverSettings, masks_and_shared_scales
-from workers.compress.pruning import Pruning, sweep
+from workers.compress.pruning import Pruning, sparsegpt
 from workers.compress.ranges import Ranges
 from workers.compress.solver import solve
 
@@ -49,7 +49,7 @@ def test_the_search_and_gptq_each_lower_the_error_and_the_result_can_be_stored(p
     plain, searched = (
         round_without_data(
             weight, SolverSettings(grid=grid, method="rtn", search=s), torch.bfloat16
-        )[0]
+        )
         for s in ("none", "mse")
     )
     assert searched.error < plain.error if preset != "MXFP8" else searched.error <= plain.error
@@ -129,7 +129,7 @@ def test_the_sweep_is_the_papers_sparsegpt(pattern):
             keep[:, j : j + run].scatter_(1, cost.argsort(1)[:, : run // 2], False)
         w[:, j:] -= torch.outer(w[:, j] * ~keep[:, j] / upper[j, j], upper[j, j:])
     pruning = Pruning(method="sparsegpt", sparsity=0.5, pattern=pattern)
-    ours, _ = sweep(weight.T[None], factorize(h.float()[None], 0.01, False), pruning, None)
+    ours, _ = sparsegpt(weight.T[None], factorize(h.float()[None], 0.01, False), pruning, None)
     assert torch.isclose(ours[0].T.double(), w, atol=1e-5).all(1).float().mean() > 0.9
 
 

@@ -2,8 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +19,10 @@ from workers.steps.block import BlockState
 from workers.steps.experts.exchange import ExpertExchange
 from workers.steps.experts.pool import Pool
 from workers.steps.experts.tokens import DRIFT, TokenChunk, Variant
-from workers.steps.experts.tuning import LEAST_TOKENS, MOST_CHUNKS, Examples, ExpertTuning
+from workers.steps.experts.tuning import LEAST_TOKENS, MOST_CHUNKS, Examples, tune_expert
 from workers.steps.finite import require_finite_activations, require_finite_weight
 from workers.steps.keeping import SourceCodes
-from workers.steps.solved import is_tunable, trainable
+from workers.steps.solved import Solved
 from workers.steps.solving import solve_matrices
 from workers.steps.statistics import Statistics
 
@@ -33,15 +31,6 @@ from workers.steps.statistics import Statistics
 BORROWED_PER_COLUMN = 0.25
 _THIN_PER_COLUMN = 1
 _log = logging.getLogger("shardline.worker")
-
-
-class _Solved(NamedTuple):
-    """One of the two matrices, for each expert of a batch."""
-
-    leaf: str
-    weights: Tensor
-    solutions: list[Solution]
-    tokens: list[int]
 
 
 class ExpertSolver:
@@ -114,10 +103,10 @@ class ExpertSolver:
         del downs
         if self._block.task.tune_steps:
             for at, expert in enumerate(batch.experts):
-                self._tune(expert, at, [first, second])
+                first[at], second[at] = self._tuned(expert, [first[at], second[at]])
             up = self._dense(first) if self._block.in_order else up
-        for each in (first, second):
-            self._write(batch, each)
+        for solved in first + second:
+            self._block.writer.add_expert(self._bank.layout, solved)
         return up, self._dense(second) if self._block.in_order else batch.down
 
     def _kept(self, batch: ExpertBatch, leaf: str, weights: Tensor) -> list[Solution | None]:
@@ -238,56 +227,36 @@ class ExpertSolver:
         weights: Tensor,
         statistics: list[Statistics],
         kept: list[Solution | None],
-    ) -> _Solved:
+    ) -> list[Solved]:
+        """Solve one of the two matrices for each expert of a batch, unless all are `kept`."""
         layout = self._bank.layout
         settings = self._settings
         solutions = list(filter(None, kept))
         if len(solutions) < len(kept):
             solved = self._rounded(leaf, weights, statistics)
             solutions = [own or new for own, new in zip(kept, solved, strict=True)]
+        results = []
         for at, expert in enumerate(batch.experts):
+            rounding = None
             if settings.inputs is not None:
                 rounding = settings.inputs.observed(statistics[at].ranges, layout.dtype)
                 self.roundings[leaf, expert] = rounding
-        return _Solved(leaf, weights, solutions, [each.tokens for each in statistics])
+            result = (settings, solutions[at], rounding, statistics[at].tokens, weights[at], expert)
+            results.append(Solved(leaf, layout.pieces(leaf, expert), *result))
+        return results
 
-    def _write(self, batch: ExpertBatch, solved: _Solved) -> None:
-        leaf, weights, solutions, tokens = solved
-        for at, expert in enumerate(batch.experts):
-            rounding = self.roundings.get((leaf, expert))
-            self._block.writer.add_expert(
-                self._bank.layout,
-                leaf,
-                expert,
-                solutions[at],
-                tokens[at],
-                self._settings,
-                rounding,
-                weights[at],
-            )
-
-    def _tune(self, expert: int, at: int, leaves: list[_Solved]) -> None:
-        """Replace the solutions of the batch's expert number `at`."""
-        settings = self._settings
+    def _tuned(self, expert: int, pair: list[Solved]) -> list[Solved]:
+        """Tune an expert's two matrices together, if it has enough tokens."""
         chunks = self._tokens.chunks(self._variant, expert)[:MOST_CHUNKS]
-        if sum(len(chunk.weights) for chunk in chunks) < LEAST_TOKENS or not all(
-            is_tunable(settings, each.solutions[at]) for each in leaves
-        ):
-            return
+        tokens = sum(len(chunk.weights) for chunk in chunks)
+        if tokens < LEAST_TOKENS or not all(each.is_tunable for each in pair):
+            return pair
         with self._block.phase("tune"):
-            up, down = (each.weights[at].to(self._bank.dtype) for each in leaves)
+            up, down = (e.weight.to(self._bank.dtype) for e in pair if e.weight is not None)
             parts = [self._examples(expert, chunk, up, down) for chunk in chunks]
             examples = Examples(*map(torch.cat, zip(*parts, strict=True)))
             del parts
-            roundings = [self.roundings.get((each.leaf, expert)) for each in leaves]
-            matrices = [
-                trainable(settings, solutions[at], weights[at], self._bank.layout.pieces(leaf, 0))
-                for leaf, weights, solutions, _ in leaves
-            ]
-            tuning = ExpertTuning(self._bank.math, expert, examples, roundings)
-            found, ratio = tuning.apply(matrices, self._block.task.tune_steps)
-        for each, quantized in zip(leaves, found, strict=True):
-            each.solutions[at] = replace(each.solutions[at], quantized=quantized, tuned=ratio)
+            return tune_expert(self._bank.math, expert, examples, pair, self._block.task.tune_steps)
 
     def _examples(self, expert: int, chunk: TokenChunk, up: Tensor, down: Tensor) -> Examples:
         """The target is the one that the solver corrects toward."""
@@ -319,10 +288,8 @@ class ExpertSolver:
                 task, name, weights, statistics, settings, layout.dtype, fixed, tiles=tiles
             )
 
-    def _dense(self, solved: _Solved) -> Tensor:
-        return torch.stack(
-            [each.quantized.dense().to(self._bank.dtype) for each in solved.solutions]
-        )
+    def _dense(self, solved: list[Solved]) -> Tensor:
+        return torch.stack([e.solution.quantized.dense().to(self._bank.dtype) for e in solved])
 
 
 def _weights(chunk: TokenChunk) -> Tensor:

@@ -1,17 +1,15 @@
 """Tuning one expert's two matrices on its own tokens."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from workers.compress.grid import Quantized
-from workers.compress.inputs import Rounding
 from workers.compress.products import TOKENS_AT_ONCE
-from workers.compress.tuning import Trainable, tune
+from workers.compress.tuning import tune
 from workers.model.backward import differentiating
 from workers.model.experts import ExpertMath
+from workers.steps.solved import Solved
 
 MOST_CHUNKS = 4  # of an expert's tokens are used
 LEAST_TOKENS = 64
@@ -33,35 +31,32 @@ class Examples(NamedTuple):
         return Examples(*(each[rows] for each in self))
 
 
-@dataclass(frozen=True)
-class ExpertTuning:
-    """Tokens are in the order of their rows, so those that are held out are of other rows."""
+def tune_expert(
+    math: ExpertMath, expert: int, examples: Examples, pair: list[Solved], steps: int
+) -> list[Solved]:
+    """Train an expert's up and down matrices for so many `steps`.
 
-    math: ExpertMath
-    expert: int
-    examples: Examples
-    roundings: list[Rounding | None]  # of each matrix's input
+    Tokens are in the order of their rows, so the last ones, which are held out, are of other rows.
+    """
+    tokens = len(examples.x)
+    training = tokens - tokens // _PARTS
+    count = max(1, min(_PARTS - 1, training // _LEAST_STEP_TOKENS))
+    held_out = examples.part(slice(training, None))
+    for_up, for_down = (each.rounding for each in pair)
 
-    def apply(self, matrices: list[Trainable], steps: int) -> tuple[list[Quantized], float]:
-        tokens = len(self.examples.x)
-        training = tokens - tokens // _PARTS
-        count = max(1, min(_PARTS - 1, training // _LEAST_STEP_TOKENS))
-        held_out = self.examples.part(slice(training, None))
+    def error(some: Examples, up: Tensor, down: Tensor) -> Tensor:
+        inner = math.inner(expert, for_up(some.x) if for_up else some.x, up)
+        output = math.outer(expert, for_down(inner) if for_down else inner, down)
+        return ((output.float() - some.target) * some.weights).square().sum()
 
-        def gradients(step: int, weights: list[Tensor]) -> list[Tensor]:
-            some = self.examples.part(slice(step % count, training, count))
-            with differentiating():
-                leaves = [each.to(some.x.dtype).detach().requires_grad_() for each in weights]
-                return list(torch.autograd.grad(self._error(some, leaves), leaves))
+    def gradients(step: int, weights: list[Tensor]) -> list[Tensor]:
+        some = examples.part(slice(step % count, training, count))
+        with differentiating():
+            leaves = [each.to(some.x.dtype).detach().requires_grad_() for each in weights]
+            return list(torch.autograd.grad(error(some, *leaves), leaves))
 
-        def loss(weights: list[Tensor]) -> float:
-            return float(self._error(held_out, [each.to(held_out.x.dtype) for each in weights]))
+    def loss(weights: list[Tensor]) -> float:
+        return float(error(held_out, *(each.to(held_out.x.dtype) for each in weights)))
 
-        return tune(matrices, steps, gradients, loss)
-
-    def _error(self, examples: Examples, matrices: list[Tensor]) -> Tensor:
-        up, down = matrices
-        for_up, for_down = self.roundings
-        inner = self.math.inner(self.expert, for_up(examples.x) if for_up else examples.x, up)
-        output = self.math.outer(self.expert, for_down(inner) if for_down else inner, down)
-        return ((output.float() - examples.target) * examples.weights).square().sum()
+    found, ratio = tune([each.trainable() for each in pair], steps, gradients, loss)
+    return [each.tuned(quantized, ratio) for each, quantized in zip(pair, found, strict=True)]

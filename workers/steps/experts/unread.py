@@ -7,6 +7,7 @@ import torch
 from workers.compress.plain import round_without_data
 from workers.model.expert_layout import ExpertLayout
 from workers.steps.block import BlockState
+from workers.steps.solved import Solved
 
 
 def round_unread(block: BlockState, layout: ExpertLayout) -> None:
@@ -21,6 +22,5 @@ def round_unread(block: BlockState, layout: ExpertLayout) -> None:
         layout.read_into(spec.up, range(expert, expert + 1), stack)
         weight = stack[0].to(block.device)
         pieces = layout.pieces(spec.up, expert)
-        solutions = round_without_data(weight, settings, layout.dtype, [p.rows for p in pieces])
-        for piece, solution in zip(pieces, solutions, strict=True):
-            block.writer.add(piece.stem, solution, 0, None, settings, rounding)
+        solution = round_without_data(weight, settings, layout.dtype, [p.rows for p in pieces])
+        block.writer.add(Solved(spec.up, pieces, settings, solution, rounding))

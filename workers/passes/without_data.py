@@ -1,4 +1,4 @@
-"""Rounding multi-token-prediction layers, which no forward runs and so see no data."""
+"""Rounding what calibration never reaches: the head and the multi-token-prediction layers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,11 +12,15 @@ from workers.compress.packing import stored_bytes
 from workers.compress.plain import round_without_data
 from workers.compress.problem import Solution, SolverSettings
 from workers.context import WorkerContext
-from workers.model.expert_layout import Piece
-from workers.model.targets import BlockPlan
+from workers.model.pieces import Piece
+from workers.model.targets import BlockPlan, Projection
 from workers.protocol import BlockResult, Task
-from workers.steps.keeping import SourceCodes, is_servable
+from workers.steps.finite import require_finite_weight
+from workers.steps.keeping import SourceCodes, if_servable
+from workers.steps.solved import Solved
 from workers.steps.writer import BlockWriter
+
+_HEAD_ROWS = 8192  # that are on the device at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,51 +53,60 @@ class FusedMatrix:
 InputScales = Mapping[str, dict[str, Tensor]]  # by a matrix's first `like`, then as in `Rounding`
 
 
-class MtpPass:
+class WithoutDataPass:
+    """Its shards follow the last block's."""
+
     def __init__(self, context: WorkerContext, _: Group, task: Task) -> None:
         self._context = context
-        self._task = replace(task, sparse_format=None)  # these layers are not pruned
+        self._task = task
         self._model = context.load(task.model)
-        self._codes = SourceCodes(self._model.layout, task.storage)
+        self._place = BlockPlan(len(self._model.blocks), "", (), (), (), ())
 
-    def round(
+    def round_head(self, head: Projection, settings: SolverSettings) -> BlockResult:
+        context = self._context
+        grid = settings.grid
+        weight = self._model.layout.read(f"{head.name}.weight")
+        require_finite_weight(weight, f"{head.stem}.weight")
+        parts = []
+        with context.timeline.phase("solve"):
+            for rows in weight.split(len(weight) if grid and grid.spans_rows else _HEAD_ROWS):
+                parts.append(round_without_data(rows.to(context.device), settings, head.dtype))
+        writer = BlockWriter(self._task, self._place, context)
+        writer.add(Solved(head.name, head.pieces, settings, Solution.stack_rows(parts)))
+        return writer.finish().result()
+
+    def round_mtp(
         self, share: int, matrices: list[FusedMatrix], inputs: InputScales, added: dict[str, Tensor]
     ) -> BlockResult:
-        """One matrix is held at a time. The shard of this `share` also gets the `added` tensors."""
-        context = self._context
-        place = BlockPlan(len(self._model.blocks), "mtp", (), (), (), ())
-        writer = BlockWriter(self._task, place, context, f"-mtp-{share + 1}")
+        """Round one matrix at a time. The shard of this `share` also gets the `added` tensors."""
+        task = replace(self._task, sparse_format=None)  # these layers are not pruned
+        writer = BlockWriter(task, self._place, self._context, f"-mtp-{share + 1}")
         for matrix in matrices:
             settings = matrix.settings
-            with context.timeline.phase("load"):
+            with self._context.timeline.phase("load"):
                 weight = self._read(matrix)
-            with context.timeline.phase("solve"):
-                rows = [piece.rows for piece in matrix.pieces]
-                kept = self._kept(matrix, weight)
-                solutions = kept or round_without_data(weight, settings, matrix.dtype, rows)
+            with self._context.timeline.phase("solve"):
+                solution = self._solve(matrix, weight)
             static = inputs.get(matrix.like[0], {})
             rounding = Rounding(settings.inputs, static) if settings.inputs else None
-            for piece, own in zip(matrix.pieces, solutions, strict=True):
-                writer.add(piece.stem, own, 0, settings=settings, rounding=rounding)
+            writer.add(Solved(matrix.keys[0], matrix.pieces, settings, solution, rounding))
         for key, tensor in added.items():
             writer.copy(key, tensor)
         result = writer.finish().result()
         # The scales of their inputs are a block's, and no guess.
         return replace(result, modules=[replace(m, unobserved=None) for m in result.modules])
 
-    def _kept(self, matrix: FusedMatrix, weight: Tensor) -> list[Solution]:
-        """The source's own codes for each piece, or for none."""
+    def _solve(self, matrix: FusedMatrix, weight: Tensor) -> Solution:
+        """Keep the source's own codes if they are on the grid, and else round."""
         settings = matrix.settings
+        source = SourceCodes(self._model.layout, self._task.storage)
         if matrix.expert is None:
-            pairs = zip(matrix.keys, matrix.pieces, strict=True)
-            found = [self._codes.matrix(key, settings, weight[piece.rows]) for key, piece in pairs]
+            codes = source.pieces(matrix.pieces, settings, weight)
         else:
-            whole = self._codes.matrix(matrix.keys[0], settings, weight, matrix.expert)
-            found = [whole and whole.rows(piece.rows) for piece in matrix.pieces]
-        parts = [each for each in found if each is not None]
-        if len(parts) < len(found) or not settings.grid or not is_servable(parts, settings.grid):
-            return []
-        return list(map(Solution.from_source, parts))
+            codes = source.matrix(matrix.keys[0], settings, weight, matrix.expert)
+        if kept := if_servable(codes, matrix.pieces, settings.grid):
+            return Solution.from_source(kept)
+        return round_without_data(weight, settings, matrix.dtype, [p.rows for p in matrix.pieces])
 
     def _read(self, matrix: FusedMatrix) -> Tensor:
         checkpoint = self._model.layout.checkpoint
