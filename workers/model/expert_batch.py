@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from workers.model.expert_layout import ExpertLayout
 from workers.offload.hooks import hook_of
-from workers.offload.upload import read_onto
+from workers.offload.sources import read_onto
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.encoded import Fill
 
@@ -33,11 +33,6 @@ class ExpertBatch(nn.Module):
         assert hook is not None, "a batch is onloaded by its dispatch"
         info = TensorInfo(tuple(stack.shape), self._layout.dtype)
         return read_onto(hook.dispatch.weights.copier, self, name, info)
-
-    def fill(self, tensors: dict[str, Tensor]) -> None:
-        for key, out in tensors.items():
-            for view, encoded in self.fills(key, out):
-                encoded.read_into(view)
 
     def fills(self, key: str, out: Tensor) -> list[Fill]:
         leaf = "down_proj" if key.rpartition(".")[2] == "down" else self._layout.spec.up

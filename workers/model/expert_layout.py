@@ -8,7 +8,7 @@ from workers.model.experts import ExpertsSpec
 from workers.model.layout import Layout
 from workers.model.pieces import Piece, equal_pieces, joined_keys
 from workers.model.restack import PIECES
-from workers.storage.encoded import Fill
+from workers.storage.encoded import Fill, fill_on_host
 
 
 class ExpertLayout:
@@ -57,8 +57,7 @@ class ExpertLayout:
         return self._layout.expert_leaves(f"{self.spec.name}.down_proj") is not None
 
     def read_into(self, leaf: str, experts: range, out: Tensor) -> None:
-        for view, encoded in self.fills(leaf, experts, out):
-            encoded.read_into(view)
+        fill_on_host(self.fills(leaf, experts, out))
 
     def fills(self, leaf: str, experts: range, out: Tensor) -> list[Fill]:
         """Views of `out`, on any device, each with the stored bytes of one matrix."""

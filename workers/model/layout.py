@@ -112,11 +112,6 @@ class Layout:
             return self.checkpoint.read(origin.keys[0])
         return origin.convert({k: self.checkpoint.read(k) for k in origin.keys}, self._model)[name]
 
-    def fill(self, tensors: dict[str, Tensor]) -> None:
-        for name, out in tensors.items():
-            for view, encoded in self.fills(name, out):
-                encoded.read_into(view)
-
     def fills(self, key: str, out: Tensor) -> list[Fill]:
         """Views of `out`, on any device, each with the stored bytes that make it."""
         origin = self._origin(key)
@@ -138,10 +133,9 @@ class Layout:
                 for at, matrix in enumerate(out)
             ]
         if isinstance(tensor, StoredTensor) and tensor.offset and tensor.nbytes > _BAND_BYTES:
-            height = max(1, _BAND_BYTES * len(out) // tensor.nbytes)
-            bands = (range(len(out))[top : top + height] for top in range(0, len(out), height))
             return [
-                (out[rows.start : rows.stop], self.checkpoint.encoded(name, rows)) for rows in bands
+                (out[rows.start : rows.stop], self.checkpoint.encoded(name, rows))
+                for rows in filter(None, tensor.bands(_BAND_BYTES))
             ]
         return [(out, self.checkpoint.encoded(name))]
 

@@ -26,8 +26,8 @@ from workers.model.twin import ModelTraits
 from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import hook_of
 from workers.offload.keeper import Keeper
+from workers.offload.sources import WeightSource, read_onto
 from workers.offload.stacks import block_names
-from workers.offload.upload import EncodedSource, read_onto
 from workers.offload.weights_map import WeightsMap
 from workers.runtime.budget import Budget
 from workers.runtime.copies import Copier
@@ -131,7 +131,7 @@ class LocalModel:
 
     def stored_parts(self, index: int, dense: bool) -> list[Part]:
         """What is read to load this worker's experts of a block, and if `dense` the rest of it."""
-        sources: dict[nn.Module, EncodedSource] = {self.blocks[index]: self.layout} if dense else {}
+        sources: dict[nn.Module, WeightSource] = {self.blocks[index]: self.layout} if dense else {}
         sources |= {batch: batch for batch in self.expert_batches(index)}
         parts = []
         for module, source in sources.items():

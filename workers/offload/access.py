@@ -14,7 +14,7 @@ from workers.offload.prefetch import Prefetcher
 from workers.offload.routed import EXPERTS_AHEAD
 from workers.offload.sources import Link
 from workers.offload.weight import Weight
-from workers.offload.weights_map import Key, Rows, Tier, WeightsMap
+from workers.offload.weights_map import Rows, Tier, WeightsMap, key_of
 from workers.runtime.slabs import as_bytes
 from workers.runtime.tensor_info import TensorInfo
 
@@ -34,7 +34,7 @@ class MapAccess:
     def read(
         self, weight: Weight, rows: range | None = None, device: torch.device | None = None
     ) -> Tensor:
-        key = _key(weight, rows)
+        key = key_of(weight.key, rows)
         with torch.inference_mode(False):  # inference tensors have no version to watch
             value = self.prefetcher.take(key, [key], device or self.device)[key].data
             value = laid_out(value, weight.strides).data
@@ -66,7 +66,7 @@ class MapAccess:
         reshape(weight.placeholder, value, keep_format=True)
 
     def is_stored(self, weight: Weight, value: Tensor, rows: range | None = None) -> bool:
-        key = _key(weight, rows)
+        key = key_of(weight.key, rows)
         stored = self.weights.on_host([key])[key]
         if TensorInfo.of(stored) != TensorInfo.of(value):
             return False
@@ -107,7 +107,3 @@ def link_behind(tensor: Tensor) -> Link | None:
     if weight is None or weight.live is not None or not isinstance(weight.access, MapAccess):
         return None
     return weight.access.weights.link_of(weight.key)
-
-
-def _key(weight: Weight, rows: range | None) -> Key:
-    return weight.key if rows is None else Rows(weight.key, rows)

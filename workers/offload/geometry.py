@@ -19,10 +19,6 @@ def start_of(view: Tensor) -> int:
     return int(view.storage_offset()) * view.itemsize
 
 
-def row_bytes(info: TensorInfo) -> int:
-    return info.nbytes // info.shape[0] if info.shape and info.numel else 0
-
-
 def laid_out(values: Tensor, strides: tuple[int, ...]) -> Tensor:
     """The values of a weight, or of some of its rows, in a memory format such as channels-last.
 
@@ -37,13 +33,13 @@ def laid_out(values: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 def has_whole_rows(weight: Tensor) -> bool:
     """Whether each index of the first dimension is one run of memory, unlike in a transpose."""
-    return weight.stride(0) * weight.itemsize == row_bytes(TensorInfo.of(weight))
+    return weight.stride(0) * weight.itemsize == TensorInfo.of(weight).row_bytes
 
 
 def rows_under(views: Sequence[Tensor], weight: Tensor) -> range | None:
     """The run of the weight's first dimension that holds all these views. None for all of it."""
     info = TensorInfo.of(weight)
-    row = row_bytes(info)
+    row = info.row_bytes
     if not row or not has_whole_rows(weight) or not all(view.numel() for view in views):
         return None
     first = min(map(start_of, views))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from workers.offload.geometry import laid_out, meta_view, row_bytes, rows_under, start_of, viewed
+from workers.offload.geometry import laid_out, meta_view, rows_under, start_of, viewed
 from workers.offload.gradients import tracked
 from workers.offload.weight import Weight, expose
 from workers.runtime.tensor_info import TensorInfo
@@ -54,4 +54,4 @@ class Loan:
 
     @property
     def _skipped_bytes(self) -> int:
-        return 0 if self._rows is None else self._rows.start * row_bytes(TensorInfo.of(self.values))
+        return 0 if self._rows is None else self._rows.start * TensorInfo.of(self.values).row_bytes

@@ -12,7 +12,6 @@ from workers.offload.hooks import ModuleWeights, detached_hooks, hook_of
 from workers.offload.models import as_tier, remove_dispatch
 from workers.offload.placeholder import is_valueless, value_of
 from workers.offload.stacks import block_names
-from workers.offload.weights_map import WeightsMap
 
 OffloadDevice = torch.device | str | None
 
@@ -161,13 +160,10 @@ def offload_to_weights_map(
     weights_map: Mapping[str, Tensor], key: str, value: Tensor, offload_device: OffloadDevice = None
 ) -> None:
     """Set an item of a hook's weights map, one of accelerate's, or a dictionary."""
-    if not isinstance(weights_map, ModuleWeights | WeightsMap):
+    if not isinstance(weights_map, ModuleWeights):
         foreign.store(weights_map, key, value, offload_device)
         return
     tier = None if offload_device is None else as_tier(offload_device)
-    if isinstance(weights_map, WeightsMap):
-        weights_map.put(key, value, tier)
-        return
     weights_map[key] = value
     if tier is not None:
         weights_map.hook.dispatch.update(weights_map.hook.weights[key], value, tier)

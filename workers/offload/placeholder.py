@@ -322,7 +322,7 @@ def _from_experts(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) 
         return None
     if kind is Kind.LINEAR and args[0] is not stand_ins[0] and not args[0].numel():
         return func(*tree_map_only(StandIn, _blank, args), **kwargs)
-    stack = routed.Stack(_shape_of(stand_ins[0]), weight, weight.stored, _needs_grad(stand_ins[0]))
+    stack = routed.Stack(_shape_of(stand_ins[0]), weight, _needs_grad(stand_ins[0]))
     if len(stand_ins) > 1 or not stack.keeps_its_rows:
         return None
     if kind is Kind.INDEX and args[0] is stand_ins[0]:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.offload.geometry import has_whole_rows, row_bytes, start_of, viewed
+from workers.offload.geometry import has_whole_rows, start_of, viewed
 from workers.offload.gradients import tracked
 from workers.offload.operations import is_integer
-from workers.offload.weight import Access, Weight
+from workers.offload.weight import Weight
 from workers.runtime.tensor_info import TensorInfo
 
 EXPERTS_AHEAD = 2  # that are loading while one runs
@@ -38,7 +38,7 @@ def find_routed(root: nn.Module, prefix: str = "") -> dict[str, dict[str, nn.Par
 def passing_bytes(matrices: Sequence[Tensor]) -> int:
     """The most of these that a forward has loaded at once."""
     return max(
-        min(each.nbytes, (1 + EXPERTS_AHEAD) * row_bytes(TensorInfo.of(each)))
+        min(each.nbytes, (1 + EXPERTS_AHEAD) * TensorInfo.of(each).row_bytes)
         if each.ndim > 2
         else each.nbytes
         for each in matrices
@@ -51,7 +51,6 @@ class Stack:
 
     shape: Tensor  # on the meta device
     weight: Weight
-    access: Access
     with_grad: bool
 
     @property
@@ -61,12 +60,13 @@ class Stack:
         view = self.shape
         if view.ndim < 3 or len(view) != info.shape[0] or start_of(view):
             return False
-        is_aligned = view.stride(0) * view.itemsize == row_bytes(info) == view[0].nbytes
+        is_aligned = view.stride(0) * view.itemsize == info.row_bytes == view[0].nbytes
         return is_aligned and has_whole_rows(self.weight.placeholder)
 
     def each(self, experts: Sequence[int]) -> Iterator[Tensor]:
         """These experts on the device, each as a stack of one."""
-        for expert, values in zip(experts, self.access.each_row(self.weight, experts), strict=True):
+        loaded = self.weight.stored.each_row(self.weight, experts)
+        for expert, values in zip(experts, loaded, strict=True):
             if self.with_grad:
                 values = tracked(values, self.weight, range(expert, expert + 1))
             yield viewed(self.shape[:1], values)
@@ -76,7 +76,7 @@ def gather(stack: Stack, index: Any) -> Tensor | None:
     """`stack[index]`, for a tensor of experts' numbers."""
     if not isinstance(index, Tensor) or not is_integer(index) or not index.numel():
         return None
-    index = index.to(stack.access.device)
+    index = index.to(stack.weight.stored.device)
     experts = index.unique().tolist()
     if experts[0] < 0 or experts[-1] >= len(stack.shape):
         return None

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from workers.errors import RunError
-from workers.offload.geometry import row_bytes
 from workers.offload.placeholder import value_of
 from workers.runtime.slabs import buffer_of
 from workers.runtime.tensor_info import TensorInfo
@@ -38,11 +37,7 @@ class Entry:
 
 
 def band_rows(info: TensorInfo) -> list[range | None]:
-    if info.nbytes <= _BAND_BYTES:
-        return [None]
-    rows = range(info.shape[0])
-    height = max(1, _BAND_BYTES // row_bytes(info))
-    return [rows[top : top + height] for top in rows[::height]]
+    return info.bands(_BAND_BYTES)
 
 
 def bands_of(tensor: Tensor) -> Iterator[Tensor]:

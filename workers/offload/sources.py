@@ -1,30 +1,29 @@
-"""Weights that are already stored somewhere, such as in a checkpoint. They are only read."""
+"""Weights that are already stored somewhere, such as in a checkpoint. They are only read.
 
+A device is sent the stored bytes, and decodes them itself.
+"""
+
+from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from workers.errors import InputError, SourceChanged, some
 from workers.offload.placeholder import is_valueless
+from workers.runtime.copies import Copier, Transfer
 from workers.runtime.tensor_info import TensorInfo
 from workers.storage.durable import stamp_of
-from workers.storage.encoded import Encoded, Fill, Part
+from workers.storage.encoded import Encoded, Fill, Part, fill_on_host
 from workers.storage.headers import StoredTensor, read_header
 
 
 class WeightSource(Protocol):
-    def fill(self, tensors: dict[str, Tensor]) -> None:
-        """Write each named weight into the host tensor given for it."""
-
-
-@runtime_checkable
-class RowSource(Protocol):
-    def row_fills(self, key: str, rows: range, out: Tensor) -> list[Fill]:
-        """As `EncodedSource.fills`, for a run of the weight's first dimension."""
+    def fills(self, key: str, out: Tensor) -> list[Fill]:
+        """List views that cover `out`, each with the stored bytes that go there. It reads none."""
 
 
 class Link(NamedTuple):
@@ -34,42 +33,44 @@ class Link(NamedTuple):
     info: TensorInfo
     name: str
 
-    @property
-    def has_rows(self) -> bool:
-        """Whether some of its rows can be read without the others."""
-        return isinstance(self.source, RowSource)
+    def fills(self, rows: range | None, out: Tensor) -> list[Fill]:
+        """As `WeightSource.fills`, for the whole weight or a run of its first dimension."""
+        if rows is None:
+            return self.source.fills(self.name, out)
+        if isinstance(self.source, CheckpointSource):
+            return self.source.row_fills(self.name, rows, out)
+        return rows_of_whole(partial(read_onto, None, self.source, self.name, self.info), rows, out)
 
-    def of_rows(self, rows: range) -> "Link":
-        info = TensorInfo((len(rows), *self.info.shape[1:]), self.info.dtype)
-        return Link(_SomeRows(self, rows), info, self.name)
-
-
-class FillingSource:
-    """A source that says which stored bytes go where, so that a device can decode them."""
-
-    def fills(self, key: str, out: Tensor) -> list[Fill]:
-        raise NotImplementedError
-
-    def fill(self, tensors: dict[str, Tensor]) -> None:
-        for key, out in tensors.items():
-            for view, encoded in self.fills(key, out):
-                encoded.read_into(view)
+    def upload(self, copier: Copier, rows: range | None = None) -> Transfer:
+        """Start copying it a matrix at a time, so that reading overlaps with copying."""
+        info = self.info.info_of(rows)
+        out = copier.streams.empty(torch.empty(info.shape, dtype=info.dtype, device="meta"))
+        for view, encoded in self.fills(rows, out):
+            _fill_on_device(copier, view, encoded)
+        return Transfer([out], copier.streams.mark("in"))
 
 
-@dataclass(frozen=True)
-class _SomeRows(FillingSource):
-    whole: Link
-    rows: range
+def read_onto(copier: Copier | None, source: WeightSource, key: str, info: TensorInfo) -> Tensor:
+    """Read a weight for the kernels queued from now on: onto the copier's device, or the host."""
+    if copier is not None:
+        return copier.use(Link(source, info, key).upload(copier), "weights")[0]
+    out = torch.empty(info.shape, dtype=info.dtype)
+    fill_on_host(source.fills(key, out))
+    return out
 
-    def fills(self, key: str, out: Tensor) -> list[Fill]:
-        if isinstance(self.whole.source, RowSource):
-            return self.whole.source.row_fills(key, self.rows, out)
-        return rows_of_whole(self._read_whole, self.rows, out)
 
-    def _read_whole(self) -> Tensor:
-        value = torch.empty(self.whole.info.shape, dtype=self.whole.info.dtype)
-        self.whole.source.fill({self.whole.name: value})
-        return value
+def _fill_on_device(copier: Copier, view: Tensor, encoded: Encoded) -> None:
+    if not encoded.parts or encoded.nbytes > view.nbytes or encoded.is_stored_as(view):
+        # Decode on the host if the device cannot, or if that leaves no more bytes to copy.
+        staged = copier.buffer(TensorInfo.of(view))
+        encoded.read_into(staged)
+        copier.to_device([staged], into=[view])
+        return
+    buffers = [copier.buffer(part.info) for part in encoded.parts]
+    for part, buffer in zip(encoded.parts, buffers, strict=True):
+        part.read_into(buffer)
+    # The stream that copies also decodes, and owns the temporaries, so nothing here needs an event.
+    copier.streams.run("in", encoded.decode_into, view, *copier.to_device(buffers).tensors)
 
 
 def rows_of_whole(read: Callable[[], Tensor], rows: range, out: Tensor) -> list[Fill]:
@@ -77,12 +78,17 @@ def rows_of_whole(read: Callable[[], Tensor], rows: range, out: Tensor) -> list[
     return [(out, Encoded((), lambda: read()[rows.start : rows.stop]))]
 
 
-class CheckpointSource(FillingSource):
+class CheckpointSource(WeightSource):
     """A user's files, which stay the disk tier of a model for as long as it is dispatched."""
 
     def __init__(self, files: set[Path]) -> None:
         self._stamps = {file: stamp_of(file) for file in files}
 
+    @abstractmethod
+    def row_fills(self, key: str, rows: range, out: Tensor) -> list[Fill]:
+        """As `fills`, for a run of the weight's first dimension."""
+
+    @abstractmethod
     def prepare(self, model: nn.Module) -> None:
         """Refuse a model that these files cannot fill, and give it its buffers."""
 

@@ -7,14 +7,13 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from workers.offload.direct import read_regions
-from workers.offload.geometry import row_bytes
-from workers.offload.sources import Link, WeightSource
-from workers.offload.upload import EncodedSource, upload
+from workers.offload.sources import CheckpointSource, Link, WeightSource
 from workers.runtime.copies import Copier, Transfer
 from workers.runtime.pinned_pool import HostPool
 from workers.runtime.pinning import aligned
 from workers.runtime.slabs import DiskArena, HostArena, Region
 from workers.runtime.tensor_info import TensorInfo
+from workers.storage.encoded import fill_on_host
 
 Tier = Literal["cpu", "disk"]
 _BAND_BYTES = 8 << 20  # of a weight on its way from its source to the disk tier
@@ -61,12 +60,12 @@ class WeightsMap(MutableMapping[str, Tensor]):
 
     def link_of(self, key: Key) -> Link | None:
         """Where the weight is, if it is still in its source."""
-        link = self._linked.get(_whole(key))
-        return link.of_rows(key.rows) if link is not None and isinstance(key, Rows) else link
+        return self._linked.get(_whole(key))
 
     def info(self, key: Key) -> TensorInfo:
         link = self.link_of(key)
-        return TensorInfo.of(self._region(key).view) if link is None else link.info
+        whole = TensorInfo.of(self._regions[_whole(key)].view) if link is None else link.info
+        return whole.info_of(_rows(key))
 
     def tier(self, key: Key) -> Tier:
         key = _whole(key)
@@ -100,14 +99,12 @@ class WeightsMap(MutableMapping[str, Tensor]):
             return
         region = self._place(link.info, tier)
         if region.slab.descriptor is None:
-            link.source.fill({link.name: region.view})
-        elif not link.has_rows or not (row := row_bytes(link.info)):
-            region.write(self[key])
+            fill_on_host(link.fills(None, region.view))
         else:
-            rows = range(link.info.shape[0])
-            height = max(1, _BAND_BYTES // row)
-            for band in (Rows(key, rows[top : top + height]) for top in rows[::height]):
-                _narrowed(region, band.rows).write(self.on_host([band])[band])
+            has_rows = isinstance(link.source, CheckpointSource)
+            for rows in link.info.bands(_BAND_BYTES) if has_rows else [None]:
+                band = key_of(key, rows)
+                _narrowed(region, rows).write(self.on_host([band])[band])
         self._regions[key] = region
         del self._linked[key]
 
@@ -116,23 +113,22 @@ class WeightsMap(MutableMapping[str, Tensor]):
         found = {key: self._in_place(key) for key in keys if self.tier(key) == "cpu"}
         links = {key: link for key in keys if (link := self.link_of(key)) is not None}
         if links:
-            buffers = self.staging.stage([link.info for link in links.values()])
+            buffers = self.staging.stage([self.info(key) for key in links])
             for (key, link), buffer in zip(links.items(), buffers, strict=True):
-                link.source.fill({link.name: buffer})
+                fill_on_host(link.fills(_rows(key), buffer))
                 found[key] = buffer
         if on_disk := {key: self._region(key) for key in keys if key not in found}:
             found |= read_regions(on_disk, self.staging)
         return found
 
     def to_device(self, keys: Sequence[Key]) -> Transfer:
-        """Start copying these weights. Those of an `EncodedSource` are decoded on the device."""
+        """Start copying these weights. Those still in a source are decoded on the device."""
         copier = self.copier
         assert copier is not None
         tensors = {}
         for key in keys:
-            link = self.link_of(key)
-            if link is not None and isinstance(link.source, EncodedSource):
-                tensors[key] = upload(copier, link.source, link.name, link.info).tensors[0]
+            if (link := self.link_of(key)) is not None:
+                tensors[key] = link.upload(copier, _rows(key)).tensors[0]
         hosted = self.on_host([key for key in keys if key not in tensors])
         rest = copier.to_device(list(hosted.values()))  # its event follows the uploads too
         tensors |= zip(hosted, rest.tensors, strict=True)
@@ -145,8 +141,7 @@ class WeightsMap(MutableMapping[str, Tensor]):
         return (self.host if tier == "cpu" or (tier is None and fits) else self.disk).place(info)
 
     def _region(self, key: Key) -> Region:
-        region = self._regions[_whole(key)]
-        return _narrowed(region, key.rows) if isinstance(key, Rows) else region
+        return _narrowed(self._regions[_whole(key)], _rows(key))
 
     def _in_place(self, key: Key) -> Tensor:
         if self.copier is not None:
@@ -187,6 +182,14 @@ class WeightsMap(MutableMapping[str, Tensor]):
         return len(self._regions) + len(self._linked)
 
 
+def key_of(key: str, rows: range | None) -> Key:
+    return key if rows is None else Rows(key, rows)
+
+
+def _rows(key: Key) -> range | None:
+    return key.rows if isinstance(key, Rows) else None
+
+
 def _whole(key: Key) -> str:
     return key.key if isinstance(key, Rows) else key
 
@@ -197,6 +200,8 @@ def _is_other_view(value: Tensor, stored: Tensor) -> bool:
     return value.is_cpu and 0 <= offset < stored.nbytes and not value.is_contiguous()
 
 
-def _narrowed(region: Region, rows: range) -> Region:
-    offset = region.offset + rows.start * row_bytes(TensorInfo.of(region.view))
+def _narrowed(region: Region, rows: range | None) -> Region:
+    if rows is None:
+        return region
+    offset = region.offset + rows.start * TensorInfo.of(region.view).row_bytes
     return Region(region.slab, offset, region.view[rows.start : rows.stop])

@@ -93,10 +93,7 @@ class Checkpoint:
         b = self.tensors[second]
         if a.shape != b.shape or not a.shape:
             return False
-        rows = range(a.shape[0])
-        step = max(1, _COMPARED_BYTES * len(rows) // max(a.nbytes, 1))
-        pieces = (rows[start : start + step] for start in rows[::step])
-        return all(torch.equal(a.read(piece), b.read(piece)) for piece in pieces)
+        return all(torch.equal(a.read(rows), b.read(rows)) for rows in a.bands(_COMPARED_BYTES))
 
     def _refuse_modelopt(self) -> None:
         """Its older versions describe the format only in a file of their own."""

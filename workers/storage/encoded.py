@@ -81,3 +81,8 @@ class Encoded:
 
 # A view of a tensor that is being filled, and what goes there. It is a matrix, or plain bytes.
 Fill = tuple[Tensor, Encoded]
+
+
+def fill_on_host(fills: Sequence[Fill]) -> None:
+    for view, encoded in fills:
+        encoded.read_into(view)

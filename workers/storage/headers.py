@@ -57,9 +57,6 @@ class StoredTensor(TensorInfo):
     offset: int | None  # None in a pickled file
     store: ReadOnlyStore = field(default=DISK, compare=False, repr=False)
 
-    def info_of(self, rows: range | None) -> TensorInfo:
-        return TensorInfo(self.shape if rows is None else (len(rows), *self.shape[1:]), self.dtype)
-
     def offset_of(self, rows: range | None) -> int | None:
         if self.offset is None or rows is None:
             return self.offset

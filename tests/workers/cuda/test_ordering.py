@@ -15,7 +15,7 @@ from workers import offload
 from workers.errors import RunError
 from workers.offload import offloaded_dispatch
 from workers.offload.prefetch import Prefetcher
-from workers.offload.upload import read_onto
+from workers.offload.sources import read_onto
 from workers.offload.weights_map import WeightsMap
 from workers.runtime import copies
 from workers.runtime.activations import ActivationStore
@@ -32,7 +32,7 @@ CPU, LIKE, SLOW, FAST = torch.device("cpu"), torch.empty(64), 0.03, 0.0
 WAITS = {"wait": LateStreams, "block": LateStreams, "keep": LateStreams}
 WAITS |= {"settle": Copier, "hold": Copier, "use": Copier, "_await": Tiers}
 FILES = "storage/shards runtime/copies offload/prefetch offload/weights_map"
-FILES += " offload/upload runtime/tiers runtime/table"
+FILES += " offload/sources runtime/tiers runtime/table"
 
 
 def made(streams, value):
@@ -47,9 +47,8 @@ def read(streams, tensor):
 
 
 class Numbers:
-    def fill(self, tensors):
-        for key, tensor in tensors.items():
-            tensor.fill_(int(key))
+    def fills(self, key, out):
+        return [(out, Encoded((), lambda: torch.full_like(LIKE, int(key))))]
 
 
 def weights_come_in(copier, _):
