@@ -48,7 +48,7 @@ class _Module(BaseModel):
     name: str
 
 
-class Record(BaseModel):
+class ReportedContents(BaseModel):
     """What `verify` reads of a report. None stands for what the first release did not record."""
 
     shards: list[_Entry] = []
@@ -62,16 +62,16 @@ class Record(BaseModel):
     saved_by: str | None = None
 
     @staticmethod
-    def of(folder: Path) -> "Record":
+    def of(folder: Path) -> "ReportedContents":
         """Empty if the report is gone or cannot be read: no loader needs it."""
         try:
-            return Record.model_validate(read_json(folder / REPORT))
+            return ReportedContents.model_validate(read_json(folder / REPORT))
         except ValueError:
-            return Record()
+            return ReportedContents()
 
 
 def check_files(
-    folder: Path, files: set[str], record: Record, shards: set[str], checksums: Checksums
+    folder: Path, files: set[str], record: ReportedContents, shards: set[str], checksums: Checksums
 ) -> list[str]:
     """`shards` are those of its `files` that the index lists. Returns what could not be checked."""
     recorded = {entry.file: entry.sha256 for entry in record.shards}

@@ -100,7 +100,7 @@ def stored_twice(layout: Layout) -> dict[str, str]:
 
 
 def unmatched_tensors(model: Any, layout: Layout) -> list[str]:
-    """Where a checkpoint and its config disagree in a way that loaders put up with."""
+    """List where a checkpoint and its config disagree in a way that loaders put up with."""
     return [*surplus(layout), *absent_buffers(model, layout), *stored_twice(layout)]
 
 
@@ -112,7 +112,7 @@ def unexpected(model: Any, layout: Layout) -> list[str]:
 
 
 def in_text_blocks(keys: Collection[str], layout: Layout) -> list[str]:
-    """Those of the surplus `keys` that lie in one of the model's blocks, or make one more.
+    """Pick the surplus `keys` that lie in one of the model's blocks, or make one more.
 
     A layer for multi-token prediction is told from a block by the further tensors that it has.
     """
@@ -157,7 +157,7 @@ def odd_types(stored: Mapping[str, TensorInfo]) -> Iterator[str]:
 
 
 def caches_without_scales(model: Any, layout: Layout, scaled: Collection[str]) -> Iterator[str]:
-    """`scaled` are the stems that have cache scales. All attention of their class needs them."""
+    """Find attention that lacks cache scales, though its class has them at the stems `scaled`."""
     stems = attention_stems(model, "", layout)
     sharers = [stem for each in cache_sharers(model, layout).values() for stem in each]
     for stem in sorted(set(scaled) - {*stems.values(), *sharers}):
@@ -171,7 +171,7 @@ def caches_without_scales(model: Any, layout: Layout, scaled: Collection[str]) -
 
 
 def cache_warnings(model: Any, layout: Layout, scales: Mapping[str, Any]) -> Iterator[str]:
-    """Scales that suit transformers and not vLLM. `scales` has the stored ones by stem."""
+    """Find cache scales that suit transformers and not vLLM. `scales` has them by stem."""
     sharers = [stem for each in cache_sharers(model, layout).values() for stem in each]
     if unscaled := [stem for stem in sharers if stem not in scales]:
         yield f"vLLM misreads shared caches, as {some(unscaled)} have no scales; quantize again"

@@ -66,7 +66,7 @@ def _place(plan: Plan, matrix: FusedMatrix) -> tuple[str, int]:
 def _widest_inputs(
     stems: Collection[str], reached: Collection[str], written: Mapping[str, StoredTensor]
 ) -> dict[str, Tensor]:
-    """Experts of one number in two layers are unrelated, so all take the range that clips least."""
+    """Pick the input scales that clip least, since experts of two layers are unrelated."""
     found = [
         {s: each.read() for s, each in parts_of(written, f"{stem}.input_", STATIC_PARTS).items()}
         for stem in [stem for stem in stems if stem in reached] or stems
@@ -78,7 +78,7 @@ def _widest_inputs(
 
 
 def _cache_scales(plan: Plan, written: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
-    """Those of the last block that has any, under each of these layers' names."""
+    """Give each MTP layer the cache scales of the last block that has any."""
     keys = [key for key in written if key.endswith(CACHE_SCALES)]
     keys.sort(key=lambda key: int(split_layer(key)[0].rpartition(".")[2]))
     family = plan.model_info.model.config.model_type

@@ -13,7 +13,7 @@ def outside_mtp(names: Iterable[str], tensors: Iterable[str]) -> set[str]:
 
 
 def mtp_misfits(tensors: Mapping[str, TensorInfo], quantized: Collection[str]) -> Iterator[str]:
-    """No model is built for them, so the blocks' own matrices say what shapes they must have."""
+    """Compare MTP matrices' shapes with the blocks', since no model is built for them."""
     of_blocks = outside_mtp(quantized, tensors)
     shapes = defaultdict(set)
     for stem in of_blocks:

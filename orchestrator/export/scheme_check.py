@@ -84,7 +84,7 @@ class Quantization:
         self._ignore = TargetIndex([(list(settings.get("ignore") or ()), True)])
 
     def check_matrices(self, modules: Mapping[str, str]) -> None:
-        """`modules` has transformers' name for a stem. vLLM goes by the stem itself."""
+        """Check each matrix against its scheme. `modules` has transformers' name for a stem."""
         for stem, parts in self.matrices.items():
             names = dict.fromkeys((stem, modules.get(stem, stem)))
             if self._ignore.find(*names):

@@ -13,7 +13,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from orchestrator.base.redaction import escape_controls
 from orchestrator.export import model_check
-from orchestrator.export.contents import Record, count_types
+from orchestrator.export.contents import ReportedContents, count_types
 from orchestrator.export.mtp_check import mtp_misfits, outside_mtp
 from orchestrator.export.scheme_check import Quantization
 from orchestrator.planning.export_config import MISREAD, TRANSFORMERS_MISREADS, refusal
@@ -32,9 +32,14 @@ from workers.storage.interleaved import is_interleaved
 
 
 class TensorCheck:
-    """What no export may have raises `InputError`. What an edited model may have is a finding."""
+    """Checks an export's tensors against its config.
 
-    def __init__(self, folder: Path, record: Record, stored: dict[str, StoredTensor]) -> None:
+    What no export may have raises `InputError`. What an edited model may have is a finding.
+    """
+
+    def __init__(
+        self, folder: Path, record: ReportedContents, stored: dict[str, StoredTensor]
+    ) -> None:
         self._folder = folder
         self._record = record
         self._stored = stored

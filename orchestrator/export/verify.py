@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.addresses import bucket_url
-from orchestrator.export.contents import ConfigChanged, Record, check_files, files_in
+from orchestrator.export.contents import ConfigChanged, ReportedContents, check_files, files_in
 from orchestrator.export.ownership import REPORT
 from orchestrator.export.tensor_check import TensorCheck
 from orchestrator.planning.file_kinds import ADAPTER, LOADED, is_kind
@@ -49,7 +49,7 @@ def _verify(export: ModelSource, checksums: Checksums | None) -> dict[str, Any]:
         if path.name == REPORT or is_kind(path.name, LOADED):
             bounded_json(path)
     checksums = checksums or partial(durable.checksums, checksum_of=store.checksum)
-    record = Record.of(folder)
+    record = ReportedContents.of(folder)
     stored = read_folder(folder, store)
     if not record.shards:  # else their checksums say more
         refuse_zero_tails(stored.values())

@@ -34,7 +34,7 @@ class QuantSpec:
 
 
 def quant_spec(recipe: Recipe, group: Group | None, pruned: bool, bits: int | None) -> QuantSpec:
-    """`bits` replaces those of the group's weights."""
+    """Turn a recipe's group into a `QuantSpec`. `bits` replaces those of the group's weights."""
     pruning = pruning_of(recipe) if pruned else None
     if group is None or not group.quantizes:
         return QuantSpec(None, SolverSettings(grid=None, damping=recipe.damping, pruning=pruning))

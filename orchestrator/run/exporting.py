@@ -158,7 +158,7 @@ def _is_written(stem: str, weights: GlobalWeightsMap) -> bool:
 def _sparsity_config(
     plan: Plan, blocks: dict[int, BlockResult], weights: GlobalWeightsMap
 ) -> dict[str, Any] | None:
-    """Only for the bitmask formats: vLLM refuses a sparsity config that has targets."""
+    """Describe the bitmask formats only, as vLLM refuses a sparsity config that has targets."""
     masked = [m for each in blocks.values() for m in each.modules if f"{m.name}.bitmask" in weights]
     if (figures := count_zeros(masked, "sparsity")) is None:
         return None

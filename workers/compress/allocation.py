@@ -6,7 +6,7 @@ _LEVELS = 1 << 15  # into which the spare size is divided
 
 
 def allocate(sizes: list[list[float]], losses: list[list[float]], budget: float) -> list[int]:
-    """Each layer's option. They are in order of size, and the first ones must fit the budget."""
+    """Choose each layer's option. They are in order of size, and the first must fit the budget."""
     spare = budget - sum(options[0] for options in sizes)
     if spare <= 0:
         return [0] * len(sizes)

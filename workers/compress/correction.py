@@ -26,6 +26,8 @@ _LONGEST_MOVE = 0.2  # the step's limit, as a fraction of a row's norm
 
 @dataclass(frozen=True)
 class Correction:
+    """Turns on Hessian shrinkage, unbiased scales and, given `G`, the drift correction."""
+
     tokens: list[float]  # how many were summed into each Hessian
     gradient_Bmn: Tensor | None = None  # G, where the compressed model's activations are known
 

@@ -33,7 +33,7 @@ class Factors:
 
     @cached_property
     def stored_pivots_Bn(self) -> Tensor:
-        """With the columns as they are stored."""
+        """`D`, with the columns in their stored order."""
         return self.pivots_Bn.gather(1, self.places_Bn)
 
     def in_solving_order(self, stored_Bnm: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ def factorize(
 
 
 def _columns_at(matrices_Bnm: Tensor, index_Bk: Tensor) -> Tensor:
-    """Whole contiguous columns are copied, which is much faster on a CPU than indexing."""
+    """Select columns by copying whole contiguous ones, which a CPU does faster than indexing."""
     batch, columns, _ = matrices_Bnm.shape
     if batch > 1:
         starts_B = torch.arange(0, batch * columns, columns, device=index_Bk.device)
@@ -125,7 +125,7 @@ def _inverse(unit_Bss: Tensor) -> Tensor:
 
 
 def _falling(keys_BRr: Tensor) -> Tensor:
-    """Runs by their sums, and each run's columns by their own keys."""
+    """Sort runs by their sums, and each run's columns by their own keys, largest first."""
     runs = keys_BRr.sum(2).argsort(dim=1, descending=True, stable=True)[..., None]
     within = keys_BRr.argsort(dim=2, descending=True, stable=True)
     return (runs * keys_BRr.shape[2] + within.gather(1, runs.expand_as(within))).flatten(1)

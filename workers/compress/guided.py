@@ -35,7 +35,7 @@ class OutputTile:
     tokens: int
 
     def shrunk(self) -> Tensor:
-        """With its diagonal raised by about the sampling noise in the correlations."""
+        """Return the sum, with its diagonal raised by about the correlations' sampling noise."""
         factor = self.sum_hh.clone()
         factor.diagonal().mul_(1 + _SHRINKAGE * (len(factor) / max(self.tokens, 1)) ** 0.5)
         return factor

@@ -33,7 +33,7 @@ def strips(columns: int, device: torch.device | None = None) -> Iterator[tuple[i
 
 
 def packed_bytes(columns: int) -> int:
-    """Of a stored triangle."""
+    """The size of a Hessian's triangle in a file."""
     return sum(4 * (stop - start) * (columns - start) for start, stop in strips(columns))
 
 

@@ -284,7 +284,7 @@ class NvGrid(FloatGrid):
         return torch.stack(weight.aminmax())[None]  # the global scale needs only the extremes
 
     def search_factors(self, width: int) -> Tensor:
-        """They reach above 1, as the largest weight may fit the code 4 better than 6."""
+        """The factors reach above 1, as the largest weight may fit the code 4 better than 6."""
         return 0.85 * 1.07 ** torch.arange(10.0)
 
     def candidate_scales(

@@ -18,6 +18,8 @@ _MOST_ROUNDED_ZEROS = 0.45  # a coarse grid rounds up to this share to zero with
 
 @dataclass(frozen=True, kw_only=True)
 class Pruning:
+    """How a matrix is pruned. `sparsity` is the share of its weights that become zero."""
+
     method: Literal["sparsegpt", "wanda", "magnitude"]
     sparsity: float
     pattern: tuple[int, int] | None = None  # (N, M): N zeros in every M columns
@@ -77,7 +79,7 @@ def sparsegpt(
 
 
 def existing_mask(weight_mn: Tensor) -> Tensor | None:
-    """Where a matrix is not zero, if it was pruned. Zeros from earlier rounding may change."""
+    """Return the non-zero mask of a matrix that was pruned, and not merely rounded, before."""
     share = zero_share(weight_mn)
     if share < _FEWEST_ZEROS:
         return None

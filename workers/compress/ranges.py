@@ -22,6 +22,8 @@ _BINS = 48 * 4
 
 @dataclass
 class Ranges:
+    """Running statistics of each channel of an input."""
+
     low: Tensor
     high: Tensor
     sizes: Tensor  # Σ|x|

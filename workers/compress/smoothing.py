@@ -41,7 +41,15 @@ def smoothing_factors(
     hessian_nn: Tensor | None,
     shared_n: Tensor,
 ) -> Tensor:
-    """`readers` are the matrices that take this input, each with the grid that it goes on."""
+    """Choose a factor for each channel of one input.
+
+    Args:
+        settings: SmoothQuant's or AWQ's.
+        readers: The matrices that take the input, each with its grid, if it is quantized.
+        ranges: The input's statistics.
+        hessian_nn: The input's Hessian, which only AWQ needs.
+        shared_n: For each channel, the row of the layer before that it comes from.
+    """
     if settings.method == "awq":
         assert hessian_nn is not None
         gridded = [(weight, grid) for weight, grid in readers if grid is not None]

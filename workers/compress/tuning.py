@@ -26,7 +26,7 @@ Loss = Callable[[list[Tensor]], float]
 
 
 class Trainable:
-    """Scales are trained only where they are free. If it `is_sparse`, its zeros stay."""
+    """A matrix whose codes, and free scales, are trained. If it `is_sparse`, its zeros stay."""
 
     def __init__(self, start: Quantized, grid: Grid, is_sparse: bool) -> None:
         self.start = start
@@ -54,7 +54,7 @@ class Trainable:
         return replace(start, codes=codes.flatten(1).to(start.codes.dtype), scale=scale)
 
     def take_gradient(self, gradient: Tensor, weight: Tensor) -> None:
-        """Adam divides out each value's size, so a latent value needs only its scale's sign."""
+        """Set the gradients. Adam divides out sizes, so a code's needs only its scale's sign."""
         g_mGg = gradient.float().nan_to_num_(0, 0, 0).view_as(self.latent_mGg)
         if self._grid.has_free_scales:
             self.log_gain_mG.grad = (g_mGg * weight.view_as(g_mGg)).sum(-1)

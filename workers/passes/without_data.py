@@ -54,7 +54,7 @@ InputScales = Mapping[str, dict[str, Tensor]]  # by a matrix's first `like`, the
 
 
 class WithoutDataPass:
-    """Its shards follow the last block's."""
+    """Rounds those matrices to nearest, into shards that follow the last block's."""
 
     def __init__(self, context: WorkerContext, _: Group, task: Task) -> None:
         self._context = context

@@ -32,7 +32,7 @@ from workers.model.tokens import Masks
 from workers.model.twin import probe_input, running
 from workers.runtime.tensor_info import TensorInfo
 from workers.steps.block import BlockState
-from workers.steps.committed import Committed
+from workers.steps.committed import CommittedBlock
 from workers.steps.observed import Observed
 from workers.steps.step import Step, StepPlan
 
@@ -80,7 +80,7 @@ class CacheScalesPlan(StepPlan):
 def plan_cache_scales(
     model: nn.Module, layout: Layout, blocks: list[str], kind: str, observer: Any
 ) -> CacheScalesPlan:
-    """`kind` is `fp8`, or `fp8_head` for a scale for each head."""
+    """Plan the cache's scales, or refuse the model. `kind` is `fp8` or `fp8_head`."""
     strategy = "attn_head" if kind == "fp8_head" else "tensor"
     scheme = QuantizationArgs(
         num_bits=8, type="float", strategy=strategy, dynamic=False, symmetric=True
@@ -146,7 +146,7 @@ class CacheScalesStep(Step):
 
     @contextmanager
     def watching(self, masks: Masks) -> Iterator[None]:
-        """Tokens that do not count are cached too, and the answers read them from there."""
+        """Observe keys and values. Tokens that do not count are cached too, so they are seen."""
         observe = partial(self._observe, masks.real)
 
         def expanded(name: str, side: str, states: Tensor) -> Tensor:
@@ -171,7 +171,7 @@ class CacheScalesStep(Step):
             scales[self._key(name, side)] = reduce(torch.maximum, spanning)
         self._use(group.from_first(scales))
 
-    def restore(self, committed: Committed) -> None:
+    def restore(self, committed: CommittedBlock) -> None:
         keys = (self._key(name, side) for name, side in self._scaled)
         self._use({key: committed.tensor(key) for key in keys})
 

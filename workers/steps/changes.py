@@ -51,7 +51,7 @@ class Changes:
             yield
 
     def _round(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """Projections that share an input and its rounding have it rounded once."""
+        """Round a projection's input, once for all that share that input and its rounding."""
         x = (*args, *kwargs.values())[0]
         rounding = self._roundings[module]
         last = self._last

@@ -18,7 +18,7 @@ from workers.storage.shards import Shard
 from workers.storage.store import ReadOnlyStore
 
 
-class Committed:
+class CommittedBlock:
     def __init__(self, folder: Path, shards: list[Shard], store: ReadOnlyStore) -> None:
         headers = (read_header(folder / shard.file, store) for shard in shards)
         stored = {name: tensor for header in headers for name, tensor in header.items()}

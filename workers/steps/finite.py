@@ -14,7 +14,7 @@ def require_finite_weight(weight: Tensor, name: str) -> None:
 
 
 def require_finite_block(model: LocalModel, index: int) -> None:
-    """Of an onloaded block, without its experts."""
+    """Check the weights of a block that is on the device, apart from its experts."""
     for name, parameter in model.blocks[index].named_parameters(model.names[index]):
         require_finite_weight(parameter, model.layout.key_of(name) or name)
 

@@ -15,7 +15,7 @@ from workers.storage.saved import Stored, StoredTile, read_range
 
 
 class Guide:
-    """In a run that is not guided, it has nothing for any module."""
+    """Reads a block's token weights and output factors. An unguided run has none."""
 
     def __init__(self, context: WorkerContext, task: Task, index: int) -> None:
         self._context = context
@@ -24,7 +24,7 @@ class Guide:
         self._weights: dict[Stored, Tensor] = {}
 
     def weighting_of(self, name: str) -> Stored | None:
-        """It is equal for modules whose tokens count alike."""
+        """Where a module's token weights are stored, which is equal if two modules share them."""
         return self._guidance.token_weights.get(name) if self._guidance else None
 
     def by_token(self, name: str, masks: Masks) -> Tensor | None:
@@ -48,7 +48,7 @@ class Guide:
         return None if weights is None else weights.flatten().repeat(len(x) // weights.numel())
 
     def tiles_of(self, names: Iterable[str]) -> list[StoredTile] | None:
-        """Of these modules' stacked rows; none if one of them has none, and None if unguided."""
+        """The output tiles of modules' stacked rows: empty if one lacks them, None if unguided."""
         if self._guidance is None:
             return None
         found = [self._guidance.tiles.get(name, []) for name in names]

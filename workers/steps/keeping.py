@@ -19,7 +19,7 @@ from workers.storage.decode import DecodedTensor
 
 
 class SourceCodes:
-    """Codes are kept only if they decode to the very weight that the solver would be given.
+    """Reads a source's codes, if they decode to the very weight that the solver would be given.
 
     So whatever step has changed a matrix, its codes are not kept.
     """
@@ -41,7 +41,7 @@ class SourceCodes:
     def matrix(
         self, key: str, settings: SolverSettings, weight: Tensor, expert: int | None = None
     ) -> Quantized | None:
-        """`expert` picks one of a stack, whose matrices may be stored transposed."""
+        """Read one tensor's codes. `expert` picks a matrix of a stack, which may be transposed."""
         for flipped in (False,) if expert is None else (False, True):
             if not self.has(key, settings, flipped):
                 continue
@@ -63,7 +63,7 @@ class SourceCodes:
     def expert(
         self, layout: ExpertLayout, leaf: str, expert: int, settings: SolverSettings, weight: Tensor
     ) -> Quantized | None:
-        """One expert's fused matrix."""
+        """Read the codes of one expert's fused matrix, however the source stores it."""
         pieces = layout.pieces(leaf, expert)
         if f"{pieces[0].stem}.weight" in self._tensors:
             found = self.pieces(pieces, settings, weight)

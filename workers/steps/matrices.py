@@ -62,17 +62,17 @@ class Matrices:
         coarse = inputs is not None and inputs.dynamic and inputs.grid.bits < 8
         return Rounding(inputs) if inputs and coarse and not inputs.is_observed else None
 
-    def inside(self, experts: str) -> SmoothingSettings | None:
+    def expert_smoothing(self, experts: str) -> SmoothingSettings | None:
         """How each of a module's experts is smoothed between its own matrices, if it is."""
         return self._plan.smoothing if experts in self._plan.smoothed_experts else None
 
     def expert_needs(self, experts: str) -> Needs:
-        """Always Hessians, whose diagonals also serve Wanda and the scale search."""
+        """The statistics that experts need: always Hessians, whose diagonals serve Wanda too."""
         inputs = self.settings(experts).inputs
-        own = Needs(hessian=True, ranges=self.inside(experts) is not None)
+        own = Needs(hessian=True, ranges=self.expert_smoothing(experts) is not None)
         return own if inputs is None else own | inputs.needs
 
-    def alike(self, names: Iterable[str]) -> list[list[Projection]]:
+    def stackable(self, names: Iterable[str]) -> list[list[Projection]]:
         """The projections among `names`, in lists that can each be stacked."""
         stacks = defaultdict(list)
         for each in (self._projections[name] for name in names if name in self._projections):
@@ -86,7 +86,7 @@ class Matrices:
         return torch.cat(weights) if len(weights) > 1 else weights[0]
 
     def stack(self, projections: list[Projection], ranges: Ranges | None) -> ProjectionStack:
-        """`ranges` are those of the smoothed input."""
+        """Stack projections for the solver. `ranges` are those of their smoothed input."""
         settings = self.settings(projections[0].name)
         dtype = projections[0].dtype
         weight = self.weight([projection.name for projection in projections])
@@ -106,7 +106,7 @@ class Matrices:
     def _layer_scale(
         self, one: Projection, settings: SolverSettings, squares: Tensor | None
     ) -> Tensor:
-        """vLLM keeps one scale for a fused layer, whether or not its parts are solved together."""
+        """The one scale that vLLM keeps for a fused layer, even if its parts are solved apart."""
         if one.layer not in self._layer_scales:
             assert settings.grid is not None
             members = [p.name for p in self._plan.projections if p.layer == one.layer]

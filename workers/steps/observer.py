@@ -29,7 +29,9 @@ def same_tensor(a: Tensor, b: Tensor) -> bool:
 
 
 class Observer:
-    """With `share`, modules that are given the same tensor share the statistics of the first.
+    """Collects the statistics of the inputs that some steps ask for.
+
+    With `share`, modules that are given the same tensor share the statistics of the first.
 
     Ranks with different data might disagree on which do, so it is only for a group of one.
     """

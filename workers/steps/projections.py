@@ -10,7 +10,7 @@ from workers.compress.problem import Solution
 from workers.compress.ranges import Needs
 from workers.model.targets import Projection
 from workers.steps.block import BlockState
-from workers.steps.committed import Committed
+from workers.steps.committed import CommittedBlock
 from workers.steps.finite import require_finite_activations
 from workers.steps.keeping import SourceCodes, is_servable
 from workers.steps.observed import Observed
@@ -20,7 +20,7 @@ from workers.steps.step import Step
 
 
 class ProjectionsStep(Step):
-    """Projections with the same input and settings are stacked and solved as one matrix."""
+    """Solves Linear layers. Those with the same input and settings are stacked as one matrix."""
 
     def __init__(self, block: BlockState, projections: Sequence[Projection]) -> None:
         super().__init__(block)
@@ -37,10 +37,10 @@ class ProjectionsStep(Step):
             sharing[observed.of(each.name, each.shape[1])].append(each.name)
         for statistics, names in sharing.items():
             statistics.gather_ranges(self.block.group)
-            for alike in self.block.matrices.alike(names):
+            for alike in self.block.matrices.stackable(names):
                 self._solve(alike, statistics)
 
-    def restore(self, committed: Committed) -> None:
+    def restore(self, committed: CommittedBlock) -> None:
         for each in self.projections:
             settings = self.block.matrices.settings(each.name)
             weight = torch.cat([committed.weight(stem, settings) for stem in each.matrices])
@@ -110,7 +110,7 @@ class ProjectionsStep(Step):
         return found[projection] if is_servable(parts, settings.grid) else None
 
     def _tied_to(self, projection: Projection) -> list[Projection]:
-        """Itself, or all of its fused layer if that has one scale."""
+        """The projections that share a scale with this one, which is among them."""
         grid = self.block.matrices.settings(projection.name).grid
         if grid is None or not grid.spans_layer:
             return [projection]

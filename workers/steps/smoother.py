@@ -68,7 +68,7 @@ class Smoother:
         return exact.where(exact.isfinite() & (exact > 0), 1)
 
     def checked(self, factors: Factors, make_call: Callable[[], BlockCall]) -> Factors:
-        """Those of the factors that leave the block's output as it is, on real weights and data."""
+        """Keep the factors that leave the block's output as it is, on real weights and data."""
         if not factors:
             return factors
         self.use({})

@@ -3,7 +3,7 @@
 from collections import ChainMap
 
 from workers.compress.ranges import Needs
-from workers.steps.committed import Committed
+from workers.steps.committed import CommittedBlock
 from workers.steps.finite import require_finite_activations
 from workers.steps.observed import Observed
 from workers.steps.smoother import Factors
@@ -11,7 +11,7 @@ from workers.steps.step import Step
 
 
 class SmoothingStep(Step):
-    """It rescales a projection's rows by the next one's input, so it comes before any solving."""
+    """Smooths a block. That rescales weights, so it comes before any solving."""
 
     @property
     def inputs(self) -> dict[str, Needs]:
@@ -31,7 +31,7 @@ class SmoothingStep(Step):
             for name, value in block.smoother.parameters().items():
                 block.changes.set_parameter(name, value)
 
-    def restore(self, committed: Committed) -> None:
+    def restore(self, committed: CommittedBlock) -> None:
         block = self.block
         for name in block.smoother.copied_names(list(block.plan.mappings)):
             key = str(block.model.layout.key_of(name))

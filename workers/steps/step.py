@@ -8,7 +8,7 @@ from workers.compress.ranges import Needs
 from workers.model.tokens import Masks
 from workers.runtime.tensor_info import TensorInfo
 from workers.steps.block import BlockState
-from workers.steps.committed import Committed
+from workers.steps.committed import CommittedBlock
 from workers.steps.observed import Observed
 
 
@@ -38,7 +38,7 @@ class Step(ABC):
         """Decide, write the results, and record them in the block's `changes`."""
 
     @abstractmethod
-    def restore(self, committed: Committed) -> None:
+    def restore(self, committed: CommittedBlock) -> None:
         """Record the same changes from a committed block's shards, with nothing observed."""
 
 
@@ -52,7 +52,7 @@ class StepPlan(ABC):
 
     @abstractmethod
     def steps_for(self, block: BlockState) -> list[Step]:
-        """Empty if it leaves this block alone."""
+        """Make this block's steps, of which there may be none."""
 
     @property
     def config(self) -> dict[str, Any]:

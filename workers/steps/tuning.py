@@ -33,7 +33,9 @@ class TuningRows(ABC):
 
 
 class BlockTuning:
-    """Each step takes a micro-batch on every worker of the group, which all sum their gradients.
+    """Trains a block's rounded projections toward the original block's output.
+
+    Each step takes a micro-batch on every worker of the group, which all sum their gradients.
 
     Routed experts are not run. They give what they gave before, or else zeros in both variants.
     """
@@ -138,7 +140,7 @@ class BlockTuning:
         return (gap * slope).sum(), slope * weights
 
     def _output_factors(self) -> list[Tensor]:
-        """If the run is guided, an error counts as it does for the model's output."""
+        """In a guided run, the matrices that weigh an error by its effect on the logits."""
         guide = self._block.guide
         factors = [guide.load(t).shrunk() for t in guide.tiles_of([self._block.plan.name]) or ()]
         mean = sum(float(each.trace()) for each in factors) / max(sum(map(len, factors)), 1)

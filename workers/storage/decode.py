@@ -95,6 +95,8 @@ class _Packed:
 
 @dataclass(frozen=True)
 class DecodedTensor(TensorInfo):
+    """A quantized weight that reads as a dense one. `parts` are the tensors that store it."""
+
     parts: tuple[StoredTensor, ...]
     encode: Callable[[range | None], Encoded]  # for all of it, or a range of its first dimension
     codes: Codes | None = None

@@ -30,7 +30,9 @@ class Part:
 
 @dataclass(frozen=True)
 class Encoded:
-    """`decode` takes the parts' values, reads no file, and works on the device that they are on.
+    """The stored parts of a dense tensor, and how to decode them.
+
+    `decode` takes the parts' values, reads no file, and works on the device that they are on.
 
     Without it there is one part, whose elements are the tensor's, in order. With no parts it is
     a function that reads and decodes on the host.

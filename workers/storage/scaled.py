@@ -71,7 +71,7 @@ class Scaled:
         return Encoded(self._parts(None), partial(self._dense, None)).rows(rows)
 
     def is_on(self, grid: Grid, flipped: bool = False) -> bool:
-        """`flipped` asks about the matrix's transpose."""
+        """Whether the codes are on this grid. `flipped` asks about the matrix's transpose."""
         step = -1 if flipped else 1
         rows, columns = self.shape[-2:][::step]
         tall, wide = self.tile[::step]

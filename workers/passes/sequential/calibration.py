@@ -11,7 +11,7 @@ from workers.passes.sequential.pair import ActivationPair, PairedRows
 from workers.passes.sequential.pairing import PairedInput, paired_tokens
 from workers.passes.sequential.stages import Stage
 from workers.steps.block import BlockState
-from workers.steps.committed import Committed
+from workers.steps.committed import CommittedBlock
 from workers.steps.experts.step import ExpertsStep
 from workers.steps.observed import Observed
 from workers.steps.observer import Observer
@@ -24,7 +24,7 @@ class BlockCalibration:
     """With the block's `committed` tensors, it only gives the compressed variant their values."""
 
     def __init__(
-        self, block: BlockState, pair: ActivationPair, rounds: int, committed: Committed | None
+        self, block: BlockState, pair: ActivationPair, rounds: int, committed: CommittedBlock | None
     ) -> None:
         self._block = block
         self._pair = pair
@@ -75,7 +75,7 @@ class BlockCalibration:
 
     def _projections(self, stage: Stage) -> None:
         block = self._block
-        groups = block.matrices.alike(stage.names)
+        groups = block.matrices.stackable(stage.names)
         observed = Observed(block.device)
         if self._committed is None:
             pairs = [PairedInput(block, stage, alike) for alike in groups]

@@ -25,7 +25,7 @@ from workers.passes.sequential.stages import Stage, find_structure
 from workers.protocol import Task
 from workers.runtime.serializing import serialize
 from workers.steps.block import BlockState
-from workers.steps.committed import Committed
+from workers.steps.committed import CommittedBlock
 from workers.steps.experts.tokens import Variant
 from workers.storage.shards import Shard
 
@@ -139,7 +139,7 @@ class SequentialPass(BlockLoop):
         self._run_stages(block, needs_outputs, committed=None)
 
     def replay(self, block: BlockState, shards: list[Shard]) -> None:
-        committed = Committed(self.task.folder, shards, self.context.uploader.store)
+        committed = CommittedBlock(self.task.folder, shards, self.context.uploader.store)
         self._run_stages(block, True, committed)
 
     def inputs_of(self, index: int) -> Iterator[tuple[int, Any]]:
@@ -148,7 +148,9 @@ class SequentialPass(BlockLoop):
         for n in self._numbers:
             yield n, {v: self._store.on_host(activations_key(v, n)) for v in self._variants}
 
-    def _run_stages(self, block: BlockState, goes_on: bool, committed: Committed | None) -> None:
+    def _run_stages(
+        self, block: BlockState, goes_on: bool, committed: CommittedBlock | None
+    ) -> None:
         with self._model.block_input_builder() as call_for:
             stages = self._find_stages(block, block.plan, call_for)
             pair = ActivationPair(block, stages, self._variants, self._numbers, call_for, goes_on)

@@ -18,7 +18,9 @@ Roundings = Mapping[tuple[str, int], Rounding]  # of the input of each matrix an
 
 
 class ExpertExchange:
-    """In each round a worker sends one micro-batch's tokens, which bounds what is in flight.
+    """Sends tokens to the workers that own their experts, and the outputs back.
+
+    In each round a worker sends one micro-batch's tokens, which bounds what is in flight.
 
     Every worker takes part in every round, with or without samples or experts of its own.
     """

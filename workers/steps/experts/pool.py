@@ -10,7 +10,7 @@ from workers.steps.statistics import Statistics
 SAMPLE_TOKENS = 1024  # of the layer's input, to run through experts that get few tokens
 
 
-class Pool:
+class LayerStatistics:
     """The statistics of all of the layer's inputs, and an even sample of them."""
 
     def __init__(self, width: int, device: torch.device, dtype: torch.dtype, needs: Needs) -> None:

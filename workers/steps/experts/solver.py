@@ -17,7 +17,7 @@ from workers.model.expert_bank import ExpertBank
 from workers.model.expert_batch import ExpertBatch
 from workers.steps.block import BlockState
 from workers.steps.experts.exchange import ExpertExchange
-from workers.steps.experts.pool import Pool
+from workers.steps.experts.pool import LayerStatistics
 from workers.steps.experts.tokens import DRIFT, TokenChunk, Variant
 from workers.steps.experts.tuning import LEAST_TOKENS, MOST_CHUNKS, Examples, tune_expert
 from workers.steps.finite import require_finite_activations, require_finite_weight
@@ -34,7 +34,7 @@ _log = logging.getLogger("shardline.worker")
 
 
 class ExpertSolver:
-    """Each token is weighted by the router's weight for the expert.
+    """Solves a layer's experts by batches. Each token counts by the router's weight for it.
 
     If the block is `in_order`, the down projection's statistics are collected after the up
     projection is rounded. Otherwise they are the original model's, and `inners` may hold its
@@ -46,7 +46,7 @@ class ExpertSolver:
         block: BlockState,
         bank: ExpertBank,
         exchange: ExpertExchange,
-        pool: Pool,
+        whole_layer: LayerStatistics,
         inners: dict[int, list[Tensor]] | None,
     ) -> None:
         name = bank.spec.name
@@ -60,7 +60,7 @@ class ExpertSolver:
         self._settings = block.matrices.settings(name)
         self._codes = SourceCodes(block.model.layout, block.task.storage)
         self._needs = block.matrices.expert_needs(name)
-        self._inside = block.matrices.inside(name)
+        self._smoothing = block.matrices.expert_smoothing(name)
         self._variant: Variant = "compressed" if block.in_order else "original"
         self._corrects = block.in_order and block.task.correction and self._settings.needs.hessian
         # Whether the down projection is run on the very inputs that it was solved on.
@@ -68,8 +68,8 @@ class ExpertSolver:
         # The original model's inputs have yet to be smoothed.
         self._columns = block.smoother.columns.get(name)
         self._divisor = None if block.in_order else self._columns
-        self._sample = _divided(pool.sample, self._divisor)
-        layer = pool.statistics.divided(self._divisor)
+        self._sample = _divided(whole_layer.sample, self._divisor)
+        layer = whole_layer.statistics.divided(self._divisor)
         self._ranges = layer.ranges
         self._mean = layer.matrix() / layer.tokens if layer.tokens else None
 
@@ -81,8 +81,8 @@ class ExpertSolver:
         exact_up, exact_down = map(batch.exact, spec.leaves)
         if self._columns is not None:
             exact_up = exact_up * self._columns
-        if self._inside is not None and self._mean is not None:
-            exact_up, exact_down = self._smoothed(self._inside, batch, exact_up, exact_down)
+        if self._smoothing is not None and self._mean is not None:
+            exact_up, exact_down = self._smoothed(self._smoothing, batch, exact_up, exact_down)
         unrounded = exact_up.to(batch.up.dtype)
         kept_up = self._kept(batch, spec.up, exact_up)
         kept_down = self._kept(batch, "down_proj", exact_down)
@@ -145,7 +145,7 @@ class ExpertSolver:
     def _observe_down(
         self, expert: int, up: Tensor, unrounded: Tensor | None, final: bool
     ) -> Statistics:
-        """With `unrounded`, the original model's inputs are collected too, for the drift."""
+        """Collect the down projection's statistics, and with `unrounded` its drift too."""
         statistics = self._statistics("down_proj", self._needs, unrounded is not None)
         weights = []
         with self._block.phase("statistics"):
@@ -184,7 +184,7 @@ class ExpertSolver:
     def _borrow_inner(
         self, statistics: Statistics, expert: int, up: Tensor, weights: list[Tensor]
     ) -> None:
-        """An expert's inner channels are its own, so it borrows tokens there, not statistics."""
+        """Run the layer's sample through an expert with few tokens, as its channels are its own."""
         width = self._spec.width
         mean = None
         if len(self._sample) and statistics.tokens < _THIN_PER_COLUMN * width:

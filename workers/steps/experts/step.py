@@ -11,9 +11,9 @@ from workers.model.expert_batch import ExpertBatch
 from workers.model.experts import Routing
 from workers.model.tokens import Masks
 from workers.steps.block import BlockState
-from workers.steps.committed import Committed
+from workers.steps.committed import CommittedBlock
 from workers.steps.experts.exchange import ExpertExchange, Roundings
-from workers.steps.experts.pool import Pool
+from workers.steps.experts.pool import LayerStatistics
 from workers.steps.experts.solver import ExpertSolver
 from workers.steps.experts.tokens import Tokens, Variant, is_real, without_padding
 from workers.steps.experts.unread import round_unread
@@ -38,7 +38,7 @@ class ExpertsStep(Step):
         self.exchange = ExpertExchange(block.context, block.group, bank, block.in_order)
         self.is_compressed = bank.spec in block.plan.experts
         needs = block.matrices.expert_needs(bank.spec.name)
-        self._pool = Pool(bank.spec.hidden, block.device, bank.dtype, needs)
+        self._layer = LayerStatistics(bank.spec.hidden, block.device, bank.dtype, needs)
         # The down projections' inputs, by expert. They are computed again if they do not fit.
         self._inners: dict[int, list[Tensor]] | None = None if block.in_order else defaultdict(list)
         self._inner_bytes = 0
@@ -65,26 +65,26 @@ class ExpertsStep(Step):
             self.bank.on_call = self.bank.on_inner = None
 
     def send(self, tokens: Tokens | None, observe: bool = True) -> None:
-        """One round of the exchange."""
+        """Do one round of the exchange, and add the tokens to the layer's statistics."""
         if tokens is not None and observe and self.is_compressed:
             variant: Variant = "compressed" if self.block.in_order else "original"
             with self.block.phase("statistics"):
                 rows = tokens.routings[variant].rows.unique()
                 counted = rows if tokens.counted is None else rows[tokens.counted[rows]]
-                self._pool.add(tokens.columns[variant][counted])
+                self._layer.add(tokens.columns[variant][counted])
         self.exchange.send(tokens)
 
     def apply(self, observed: Observed) -> None:
         if not self.is_compressed:
             self._pass_through(_unchanged)
             return
-        self._pool.gather(self.block.group)
-        solver = ExpertSolver(self.block, self.bank, self.exchange, self._pool, self._inners)
+        self._layer.gather(self.block.group)
+        solver = ExpertSolver(self.block, self.bank, self.exchange, self._layer, self._inners)
         self._pass_through(lambda batch: (*solver.solve(batch), solver.roundings))
         if self.block.is_owner:
             round_unread(self.block, self.bank.layout)
 
-    def restore(self, committed: Committed) -> None:
+    def restore(self, committed: CommittedBlock) -> None:
         def read(batch: ExpertBatch) -> tuple[Tensor, Tensor, Roundings]:
             settings = self.block.matrices.settings(self.bank.spec.name)
             return committed.experts(self.bank.layout, batch, settings)

@@ -86,6 +86,8 @@ class TokenChunk:
 
 
 class RoutedTokens:
+    """Stores the tokens that reach this worker's experts, and gathers each expert's in chunks."""
+
     def __init__(self, context: WorkerContext, bank: ExpertBank) -> None:
         self.columns: set[str] = set()
         self._bank = bank
@@ -114,7 +116,7 @@ class RoutedTokens:
         return self._chunks.get(variant, {}).get((expert, counted), [])
 
     def all_chunks(self, variant: Variant, expert: int) -> list[TokenChunk]:
-        """Tokens that do not count still need the expert's output."""
+        """An expert's chunks, with the tokens that do not count but still need its output."""
         return self.chunks(variant, expert) + self.chunks(variant, expert, counted=False)
 
     def read(self, column: str, chunk: TokenChunk, again: bool = False) -> Tensor:
