@@ -29,7 +29,6 @@ def _anywhere(patterns: str) -> tuple[str, ...]:
     return tuple(start + each for each in patterns.split() for start in ("", "*/"))
 
 
-LEGAL = _here("readme* licen[cs]e* notice* use_policy* .gitattributes")
 ADAPTER = _here("adapter_config.json adapter_model.*")
 PICKLED_WEIGHTS = _here("pytorch_model*.bin pytorch_model.bin.index.json")
 # What transformers, vLLM, PEFT or sentence-transformers would read if they found it.

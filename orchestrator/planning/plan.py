@@ -114,10 +114,6 @@ class Plan:
         )
 
     @property
-    def interleaves_experts(self) -> bool:
-        return any(target.is_interleaved for target in self.targets)
-
-    @property
     def source_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.model_info.checkpoint.stored.values())
 
