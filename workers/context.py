@@ -66,8 +66,7 @@ class WorkerContext:
     def load_as(self, kind: type[Model], spec: ModelSpec, share: int = 1, **options: Any) -> Model:
         budget = Budget(self.budget.device // share, self.budget.host // share)
         with self.timeline.phase("load"):
-            if spec.listing is not None:
-                options["checkpoint"] = self.source_reader(spec.listing).checkpoint(spec.decoded)
+            options["checkpoint"] = self.source_reader(spec.listing).checkpoint(spec.decoded)
             model = kind(
                 spec, self.device, budget, self.scratch, self.timeline, self.copier, **options
             )

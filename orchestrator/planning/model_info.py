@@ -139,7 +139,6 @@ class ModelInfo:
 
     def spec(self, dtype: torch.dtype) -> ModelSpec:
         return ModelSpec(
-            folder=self.folder,
             dtype=dtype,
             trust_remote_code=self.trust_remote_code,
             traits=self.traits,

@@ -40,12 +40,11 @@ from workers.storage.source_reader import Listing
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    folder: Path
+    listing: Listing  # its files, which a worker may be unable to see
     dtype: torch.dtype
     trust_remote_code: bool
     traits: ModelTraits
     decoded: torch.dtype | None = None  # the type of quantized weights, if not the others'
-    listing: Listing | None = None  # for workers that may not see the folder
 
 
 @dataclass(frozen=True)
@@ -90,15 +89,15 @@ class LocalModel:
         scratch: Path,
         timeline: Timeline,
         copier: Copier | None,
+        checkpoint: Checkpoint,
         experts_of: Callable[[int], range] | None = range,
-        checkpoint: Checkpoint | None = None,
         prefetch_depth: int | None = None,
         as_served: bool = False,
     ) -> None:
         self.spec = spec
         self.device = device
         self._budget = budget
-        self.checkpoint = checkpoint or Checkpoint(spec.folder, spec.decoded)
+        self.checkpoint = checkpoint
         self.module = build_skeleton(self.checkpoint, spec.dtype, spec.trust_remote_code)
         self.layout = Layout(self.module, self.checkpoint)
         if device.type == "cpu" and experts_of is not None:  # else user code gets the blocks

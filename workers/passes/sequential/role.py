@@ -179,7 +179,6 @@ class SequentialPass(BlockLoop):
             for index in segment.blocks_read
             for part in self._model.stored_parts(index, dense=index % group.size == group.rank)
         ]
-        assert self.task.model.listing is not None
         self.context.source_reader(self.task.model.listing).read_ahead(parts, self.work.run)
 
     def _load(self, index: int) -> None:

@@ -50,7 +50,6 @@ class Sweep:
         context.keep_on_device(self.device_activations)
         model = context.load(self.model)
         model.replay.omits_mask = not self.model.traits.needs_mask
-        assert self.model.listing is not None
         context.source_reader(self.model.listing).keep_fetched(self.run)
         return model
 
