@@ -199,7 +199,9 @@ class Destination(Output):
         }
 
     def _others_files(self) -> set[str]:
-        return ownership.contents(self.partial).keys() - self._own_files() - {LOG}
+        # Workers add and remove state meanwhile, so two listings of it may differ.
+        found = {name for name in ownership.contents(self.partial) if not ownership.is_state(name)}
+        return found - self._own_files() - {LOG}
 
     def _delete(self, names: Iterable[str]) -> None:
         ownership.delete(self.partial, names)
