@@ -26,7 +26,6 @@ from orchestrator.planning.file_kinds import LOADED, PICKLED_WEIGHTS, is_kind
 from orchestrator.planning.source import ModelSource
 from workers.errors import InputError, RunError, refusing, some
 from workers.storage.bucket import UNIQUE_SHARD, Bucket, BucketFolder, unique_mark
-from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS
 
 JOURNAL = f"{STATE}/journal"  # numbered objects, one for each write
 _INDEX = "model.safetensors.index.json"
@@ -118,6 +117,8 @@ class BucketOutput(Output):
         return ModelSource(self.partial, BucketFolder.of(self.bucket.url, objects, self.partial))
 
     def publish(self) -> None:
+        from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS  # it imports torch
+
         self._logging.close()
         own, others = self._sort_contents()
         paths = filter(Path.is_file, self.partial.rglob("*"))

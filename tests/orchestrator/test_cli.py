@@ -3,6 +3,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -211,3 +212,9 @@ def test_the_gate_exits_with_1(shardline, tiny, rows_file, tmp_path):
     job = ("--out", tmp_path / "out", "--recipe", "fp8-dynamic", "--eval-data", rows_file)
     status, _, said = shardline("quantize", tiny(), *job, "--max-kl", 0)
     assert status == 1 and "past --max-kl 0" in said and not (tmp_path / "out").exists()
+
+
+def test_the_api_leaves_torch_to_be_imported_while_the_workers_start():
+    code = "import sys, orchestrator.api; print('torch' in sys.modules)"
+    root = Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=root) == b"False\n"
