@@ -8,8 +8,8 @@ from workers.errors import InputError, RunError
 if TYPE_CHECKING:
     from orchestrator.api import evaluate, plan_job, push, quantize, verify
     from orchestrator.cluster.doctor import doctor
-    from orchestrator.sharded.errors import BlockError
     from orchestrator.sharded.model import ShardedModel
+    from orchestrator.sharded.owners import BlockError
 
 __all__ = [
     "BlockError",
@@ -25,7 +25,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "BlockError": "orchestrator.sharded.errors",
+    "BlockError": "orchestrator.sharded.owners",
     "ShardedModel": "orchestrator.sharded.model",
     "doctor": "orchestrator.cluster.doctor",
     "evaluate": "orchestrator.api",

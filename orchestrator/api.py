@@ -4,35 +4,79 @@ Each refuses what it can cheaply, and imports torch only after that: while its w
 """
 
 import logging
+import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from orchestrator.base.addresses import refuse_addresses
 from orchestrator.base.command import present_command
 from orchestrator.base.progress import Progress
 from orchestrator.base.settings import (
+    BucketUrl,
     Evaluation,
     Job,
     JobOptions,
     PlanRequest,
     PushRequest,
+    bucket_url,
     flags_as_settings,
+    refuse_addresses,
 )
 from orchestrator.cluster.launch import open_pool
 from orchestrator.data.rows import select_rows
-from orchestrator.export.outputs import finished_report, output_for, remove_leftovers
-from orchestrator.planning.loaded import LoadedSource, is_loaded, open_model
+from orchestrator.data.sources import local_paths, sources_of
+from orchestrator.export.bucket_output import JOURNAL, BucketOutput
+from orchestrator.export.folder_output import FolderOutput
+from orchestrator.export.output import Output
+from orchestrator.export.ownership import finish_replacing, read_report
 from orchestrator.recipe import Recipe, load_recipe
-from workers.errors import InputError, RunError
+from orchestrator.source.loaded import LoadedSource, is_loaded, open_model
+from workers.errors import InputError, RunError, refusing
+from workers.io.bucket import Bucket
 from workers.runtime.scratch import Scratch
 
 if TYPE_CHECKING:
-    from orchestrator.planning.side_files import SideFiles
-    from workers.storage.durable import Checksums
+    from orchestrator.source.side_files import SideFiles
+    from workers.io.store import Checksums
 
 Options = TypeVar("Options", bound=JobOptions)
+
+
+def output_for(job: Job, inputs: list[Any], progress: Progress) -> Output:
+    """Refuse one that holds the job's data, or any of the other `inputs`."""
+    if isinstance(job.out, BucketUrl):
+        named = [each for each in inputs if isinstance(each, str | Path)]
+        named += [source.data for each in _data(job) for source in sources_of(each)]
+        return BucketOutput(job.out, job.overwrite, filter(None, map(bucket_url, named)), progress)
+    paths = _local_inputs(job, inputs)
+    return FolderOutput(job.out, job.overwrite, paths, job.scratch_dir, progress.notice)
+
+
+def remove_leftovers(job: Job, source: Path, inputs: list[Any]) -> None:
+    """Finish cleaning up for a run that was killed just after its export took its name."""
+    if isinstance(job.out, Path):
+        finish_replacing(Path(os.path.realpath(job.out)), source, _local_inputs(job, inputs))
+
+
+def _data(job: Job) -> list[Any]:
+    return [each for each in (job.data, job.eval_data) if each is not None]
+
+
+def _local_inputs(job: Job, inputs: list[Any]) -> list[Path]:
+    paths = [Path(os.path.expanduser(each)) for each in inputs if isinstance(each, str | Path)]
+    paths += [path for each in _data(job) for path in local_paths(each)]
+    return [path for path in paths if os.path.exists(path)]  # a recipe may be text
+
+
+def finished_report(out: Path | BucketUrl) -> dict[str, Any]:
+    """Return the report of the export at `out`, or an empty one if none is fully published."""
+    if isinstance(out, Path):
+        return read_report(out)
+    with refusing():
+        bucket = Bucket(str(out))
+        has_run = any(name.startswith(JOURNAL) for name in bucket.objects())
+        return {} if has_run else read_report(bucket.root, bucket)
 
 
 def quantize(
@@ -144,8 +188,8 @@ def evaluate(
             logging.getLogger("shardline").warning(notice)
         scratch = stack.enter_context(Scratch())
         pool = stack.enter_context(open_pool(settings, progress.say))
-        from orchestrator.planning.model_info import ModelInfo
-        from orchestrator.schedules.comparison import Comparison
+        from orchestrator.run.passes import Comparison
+        from orchestrator.source.model_info import ModelInfo
 
         model_info = ModelInfo(sources[0], settings.trust_remote_code)
         model_info.check(model_info.encoder.small_examples(rows))
@@ -167,9 +211,7 @@ def push(folder: str | Path, repo: str, **options: Any) -> dict[str, Any]:
     request = PushRequest.parse(flags_as_settings(options | {"repo": repo}))
     from orchestrator.export.verify import find_export
     from orchestrator.export.verify import verify as read_back
-    from orchestrator.publishing.public_copy import finished_export
-    from orchestrator.publishing.push import push_export
-    from orchestrator.publishing.repository import Repository
+    from orchestrator.publishing import Repository, finished_export, push_export
 
     export = find_export(folder)
     finished_export(export)
@@ -189,8 +231,7 @@ def verify(folder: str | Path, checksums: "Checksums | None" = None) -> dict[str
 
 def _check_repository(job: Job, side_files: "SideFiles") -> None:
     if job.push_to_hub is not None:
-        from orchestrator.publishing.push import check_before_work
-        from orchestrator.publishing.repository import Repository
+        from orchestrator.publishing import Repository, check_before_work
 
         check_before_work(Repository(job.push_to_hub), side_files, job.overwrite)
 
@@ -199,8 +240,7 @@ def _push_if_asked(job: Job, progress: Progress) -> None:
     """The export has just been verified."""
     if job.push_to_hub is not None:
         from orchestrator.export.verify import find_export
-        from orchestrator.publishing.push import push_export
-        from orchestrator.publishing.repository import Repository
+        from orchestrator.publishing import Repository, push_export
 
         try:
             push_export(find_export(job.out), Repository(job.push_to_hub), job.overwrite, progress)

@@ -192,7 +192,7 @@ def _show(result: dict[str, Any], as_json: bool, text: str) -> None:
 
 
 def main() -> None:
-    from workers.runtime.memory import keep_freed_memory
+    from workers.runtime.machine import keep_freed_memory
 
     keep_freed_memory()
     # Importing torch and transformers sets off several full collections, which find nothing.

@@ -28,7 +28,7 @@ from workers import worker
 from workers.compress import kernels
 from workers.context import WAYS
 from workers.errors import size
-from workers.runtime.precision import full_precision
+from workers.runtime.device import full_precision
 from workers.runtime.timeline import Timeline
 
 DENSE = "Llama-3-8B"

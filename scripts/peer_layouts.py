@@ -2,7 +2,7 @@
 
     python -m scripts.peer_layouts [--peer-env DIR]
 
-It writes tests/orchestrator/planning/peer_layouts.json: for one tiny model, each case's recipe as
+It writes tests/orchestrator/plan/peer_layouts.json: for one tiny model, each case's recipe as
 llm-compressor saves it, its config, and the dtype and shape of each tensor of the block.
 """
 
@@ -21,7 +21,7 @@ from safetensors import safe_open
 from scripts.tiny import save_tiny, token_rows
 
 ROOT = Path(__file__).parents[1]
-RECORD = ROOT / "tests/orchestrator/planning/peer_layouts.json"
+RECORD = ROOT / "tests/orchestrator/plan/peer_layouts.json"
 MODEL: dict[str, Any] = {
     "layers": 1,
     "hidden_size": 128,

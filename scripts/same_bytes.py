@@ -172,7 +172,7 @@ def main() -> None:
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="same-bytes-")))
         if any("workers" in JOBS[name][1] for name in names):
-            from orchestrator.cluster.embedded import embedded_ray
+            from orchestrator.cluster.ray_session import embedded_ray
 
             stack.enter_context(warm_starts())
             stack.enter_context(embedded_ray(cpus=2))  # the jobs share it

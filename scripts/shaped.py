@@ -11,8 +11,8 @@ import transformers
 from accelerate import init_empty_weights
 from safetensors.torch import save_file
 
-from workers.runtime.tensor_info import TensorInfo
-from workers.storage.headers import INDEX
+from workers.formats.headers import INDEX
+from workers.runtime.tensors import TensorInfo
 
 Tensors = dict[str, TensorInfo]
 _TYPE_NAMES = {

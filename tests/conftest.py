@@ -86,7 +86,7 @@ def bfloat16_units(monkeypatch):
     """`bfloat16_units(True)` makes this process take its CPU for one with bfloat16 units."""
 
     def pretend(has_units):
-        monkeypatch.setattr("workers.compress.cpu_products.has_bfloat16_units", lambda: has_units)
+        monkeypatch.setattr("workers.compress.products.has_bfloat16_units", lambda: has_units)
 
     return pretend
 
@@ -94,7 +94,7 @@ def bfloat16_units(monkeypatch):
 @pytest.fixture(scope="session")
 def cluster():
     """One Ray cluster on loopback, which every job in this process then joins."""
-    from orchestrator.cluster.embedded import embedded_ray
+    from orchestrator.cluster.ray_session import embedded_ray
 
     with embedded_ray(cpus=2):
         yield
@@ -123,7 +123,7 @@ def bucket(s3):
 @pytest.fixture(scope="session")
 def real_model():
     """A small trained model whose matrices are `Linear`, as GPT-2's are not."""
-    from orchestrator.planning.source import locate
+    from orchestrator.source.finding import locate
 
     return locate("distilbert/distilbert-base-uncased")
 

@@ -10,16 +10,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from workers.formats.shards import ShardUploader
+from workers.formats.source_reader import Listing, SourceReader
+from workers.io.file_server import FileClient, FileService
 from workers.model.local import LocalModel, ModelSpec
-from workers.runtime.activations import ActivationStore
-from workers.runtime.budget import Budget
-from workers.runtime.copies import Copier
-from workers.runtime.idle import IdleMeter
-from workers.runtime.tiers import Tiers
+from workers.runtime.activations import ActivationStore, Tiers
+from workers.runtime.copies import Copier, IdleMeter
+from workers.runtime.device import Budget
 from workers.runtime.timeline import Timeline
-from workers.storage.file_server import FileClient, FileService
-from workers.storage.source_reader import Listing, SourceReader
-from workers.storage.uploader import ShardUploader
 
 WAYS = ("to_device", "to_host", "to_disk", "from_disk", "sent")
 Model = TypeVar("Model", bound=LocalModel)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from workers.compress.bitmask import SparseFormat
 from workers.compress.problem import SolverSettings
+from workers.formats.encodings import SparseFormat
+from workers.formats.shards import Shard
+from workers.io.saved_state import Guidance
 from workers.model.local import ModelSpec
-from workers.storage.saved import Guidance
-from workers.storage.shards import Shard
 
 NO_TOKENS = "no calibration token reached it"
 NO_SIGNAL = "its input was always zero"

@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,30 +16,74 @@ import torch
 from workers.comm.channel import Channel, join_store, open_store
 from workers.comm.group import Group
 from workers.compress import kernels
-from workers.context import WorkerContext
-from workers.errors import RunError, is_disk_full
+from workers.context import WAYS, WorkerContext
+from workers.errors import RunError, is_disk_full, size
+from workers.formats.shards import BucketUploader, Shard, ShardUploader
+from workers.formats.source_reader import Listing
+from workers.io.bucket import Bucket
+from workers.io.credentials import Credentials
+from workers.io.file_server import FileClient
+from workers.io.remote_folder import is_waiting
+from workers.io.store import Stamp, checksum, checksums, stamp_of
 from workers.runtime import copies
-from workers.runtime.budget import Budget
 from workers.runtime.call import Call, Result
-from workers.runtime.device import NodeFacts, fastest_dtype
-from workers.runtime.gpus import local_device, why_gpus_are_idle
-from workers.runtime.memory import usable_cores
-from workers.runtime.precision import full_precision
+from workers.runtime.device import Budget, NodeFacts, fastest_dtype, full_precision
+from workers.runtime.machine import local_device, peak_rss_bytes, usable_cores, why_gpus_are_idle
 from workers.runtime.scratch import Scratch
 from workers.runtime.timeline import Timeline
-from workers.steps.copying import copy_tensors
-from workers.storage import retries
-from workers.storage.bucket import Bucket
-from workers.storage.credentials import Credentials
-from workers.storage.durable import Stamp, checksum, checksums, stamp_of
-from workers.storage.file_server import FileClient
-from workers.storage.shards import Shard
-from workers.storage.source_reader import Listing
-from workers.storage.uploader import BucketUploader, ShardUploader
-from workers.summary import summary_of
+from workers.steps.writer import copy_tensors
 
 _LONGEST_CUDA_PHASE_S = 600
 log = logging.getLogger("shardline.worker")
+
+
+def summary_of(context: WorkerContext, group: Group, threads: int) -> dict[str, Any]:
+    context.tally_models()
+    device = context.device
+    budget = context.budget
+    store = context.activations
+    copier = context.copier
+    cuda = device.type == "cuda"
+    notices = []
+    if context.peak_weight_bytes > budget.device:
+        notices.append(
+            f"{size(context.peak_weight_bytes)} of weights had to be on the device at once, which "
+            f"is more than its budget of {size(budget.device)}"
+        )
+    waited = context.idle.seconds / context.busy_seconds if context.busy_seconds else 0.0
+    return {
+        "rank": group.rank,
+        "device": torch.cuda.get_device_name(device) if cuda else "cpu",
+        "threads": threads,
+        "seconds": {phase: round(s, 3) for phase, s in context.timeline.seconds.items()},
+        "spans": context.timeline.spans(),
+        "device_budget_bytes": budget.device,
+        "host_budget_bytes": budget.host,
+        "peak_rss_bytes": peak_rss_bytes(),
+        "peak_cuda_bytes": torch.cuda.max_memory_allocated(device) if cuda else None,
+        "peak_onloaded_bytes": context.peak_weight_bytes,
+        "peak_device_activation_bytes": store.peak_bytes["device"],
+        "peak_activation_bytes": store.peak_bytes["host"],
+        "spilled_bytes": store.tiers.moved["to_disk"],
+        "recomputed_bytes": store.dropped_bytes,
+        "sent_bytes": context.moved["sent"],
+        "source_bytes": dict(
+            sum((s.read_bytes for s in context.source_readers.values()), Counter())
+        ),
+        "traffic": [
+            {"block": block, **{way: moved[way] for way in WAYS}}
+            for block, moved in sorted(context.traffic.items())
+        ],
+        "device_waited_share": round(min(waited, 1.0), 4),
+        "pinned_bytes": copier and copier.pinner.peak_pinned_bytes,
+        "pinned_live_bytes": copier and copier.pinner.peak_live_bytes,
+        "pageable_bytes": copier and copier.pinner.pageable_bytes,
+        "stalled_seconds": copier and copier.streams.stalled_seconds(),
+        "waited_for_weights_seconds": round(context.weights_waited_s, 3),
+        "transport": "nccl" if group.channel.is_direct else "gloo",
+        "prefetched": context.prefetch_hits,
+        "notices": notices,
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +194,7 @@ class Worker:
 
     def is_advancing(self, computing: bool) -> bool:
         """Asked on another thread. A wait for a GPU spins, so there only new phases count."""
-        if retries.is_waiting():
+        if is_waiting():
             return True
         charged = sum(list(self.timeline.seconds.values()))
         if charged != self._last_phase[0]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from orchestrator.base.redaction import redact
+from orchestrator.base.secrets import redact
 
 _typed: ContextVar[Sequence[str] | None] = ContextVar("typed", default=None)
 

@@ -1,12 +1,14 @@
-"""What the user sees on standard error: a bar on a terminal, and plain lines elsewhere."""
+"""What a run tells its user: a bar or plain lines on standard error, and the log file."""
 
 import math
+import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,41 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bars
 
-from orchestrator.base.logfile import LogFile
-from orchestrator.base.redaction import escape_controls, redact
+from orchestrator.base.secrets import escape_controls, redact
 from workers.errors import InputError, RunError
+
+
+class LogFile:
+    """Unbuffered, so a killed process loses nothing. Held open, so its folder may be renamed."""
+
+    def __init__(self) -> None:
+        self.path: Path | None = None  # lines are kept until there is one
+        self._descriptor: int | None = None
+        self._unwritten = b""
+
+    def append(self, lines: Iterable[str]) -> str | None:
+        """Returns the cause if the write fails. The lines are then retried with the next ones."""
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        self._unwritten += "".join(f"{now} {s}\n" for s in lines).encode(errors="backslashreplace")
+        if self.path is None:
+            return None
+        try:
+            if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
+                self.close()  # someone has cleared the folder
+            if self._descriptor is None:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            while self._unwritten:
+                self._unwritten = self._unwritten[os.write(self._descriptor, self._unwritten) :]
+        except OSError as error:
+            return error.strerror or str(error)
+        return None
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):  # a network file system reports a full disk only now
+                os.close(self._descriptor)
+            self._descriptor = None
 
 
 def duration(seconds: float) -> str:

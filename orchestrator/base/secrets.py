@@ -1,4 +1,4 @@
-"""Finding credentials and local paths in the files that are exported or pushed, and removing them.
+"""Keeping credentials and local paths out of what is printed, logged, exported or pushed.
 
 `redaction` hides generously, as a log loses nothing by it. Here a false alarm would alter or refuse
 a real model, so placeholders, special tokens and the words of a vocabulary must all pass.
@@ -6,11 +6,24 @@ a real model, so placeholders, special tokens and the words of a vocabulary must
 
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from orchestrator.base.redaction import HIDDEN, is_secret_variable
-
+HIDDEN = "[hidden]"
+_SECRET_VARIABLE = re.compile(
+    r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|(?:API|ACCESS|ACCOUNT|SAS|MASTER)_?KEY)(?:_|$)"
+)
+_NAMES_A_PLACE = ("_PATH", "_FILE", "_DIR", "_MODE")
+_SHORTEST_SECRET = 8  # anything shorter is a switch, such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1
+_SECRETS = re.compile(
+    r"\bhf_(?:oauth_[\w.-]+|[A-Za-z0-9]{20,})"
+    r"|(?<=://)[^\s/@]+(?=@)"
+    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?i:(?<=token=)|(?<=signature=)|(?<=[?&]sig=)|(?<=credential=)|(?<=password=)|(?<=api_key=))[^\s&'\"]{8,}"
+)
+_UNSAFE = {"Cc", "Cs", "Zl", "Zp"}
+_REORDERING = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 # Each pattern starts with a literal, which lets `re` skip through a large vocabulary quickly.
 _SHAPES = [
     re.compile(pattern)
@@ -54,7 +67,6 @@ _PLACEHOLDER = re.compile(
     re.IGNORECASE,
 )
 _OVERLAP = 4096  # bytes that two pieces of a file share, so that no secret falls between them
-
 _LOCAL_PATH = re.compile(
     r"^(/+[\w.@ -]+/|~\w*/|\.\./|[A-Za-z]:[\\/]|\\\\\w|(file|s3a?|gs|az|abfss?|hdfs|dbfs):/)"
     r"|[ =]/(home|Users|root|mnt|data|scratch|workspace|tmp)/"
@@ -68,6 +80,32 @@ _HOME = re.compile(
     rb"(?<![\w.~-])(?:/home/|/Users/|[A-Z]:\\+Users\\+)(?!user|your|ubuntu\b)\w[^\s\"'`)\]]*(?<!\\)"
 )
 _PATH_IN_METADATA = re.compile(rb"""(?m)^[ -]*(?:[\w-]+: +)?["']?(~?/[\w.@-]+/[^\s"']+)["']?\s*$""")
+
+
+def redact(text: str) -> str:
+    """Hide Hub tokens, credentials in addresses, and secrets that the environment holds."""
+    for name, value in os.environ.items():
+        secret = value.strip()
+        if len(secret) >= _SHORTEST_SECRET and secret in text and is_secret_variable(name):
+            text = text.replace(secret, HIDDEN)
+    return _SECRETS.sub(HIDDEN, text)
+
+
+def escape_controls(text: str, keep: str = "") -> str:
+    """Control characters spelled out, so that they cannot steer a terminal or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(
+        each.encode("unicode_escape").decode()
+        if each not in keep and (each in _REORDERING or unicodedata.category(each) in _UNSAFE)
+        else each
+        for each in text
+    )
+
+
+def is_secret_variable(name: str) -> bool:
+    """Whether the name of an environment variable says that it holds a credential."""
+    return bool(_SECRET_VARIABLE.search(name.upper())) and not name.upper().endswith(_NAMES_A_PLACE)
 
 
 def first_secret(pieces: Iterable[bytes | memoryview]) -> int | None:

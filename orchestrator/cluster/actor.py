@@ -1,18 +1,20 @@
-"""The thin actor around a `Worker`, and the form in which calls travel to it."""
+"""The thin Ray actor around a `Worker`, and the form in which calls travel to it."""
 
+import gc
+import importlib
 import os
 import signal
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
 from ray import cloudpickle
 
-from orchestrator.cluster.imports import import_heavy
-from orchestrator.cluster.quarantine import own_gpu
+from orchestrator.cluster.health import own_gpu
 from workers.comm.heartbeat import Heartbeat
 from workers.errors import (
     InputError,
@@ -22,12 +24,39 @@ from workers.errors import (
     WorkerLost,
     is_out_of_memory,
 )
-from workers.runtime.gpus import hide_unusable_gpus, require_gpu
-from workers.runtime.memory import keep_freed_memory
-from workers.storage.file_server import FileClient, FileServerAddress, FileService
+from workers.io.file_server import FileClient, FileServerAddress, FileService
+from workers.runtime.machine import hide_unusable_gpus, keep_freed_memory, require_gpu
 
 Message = tuple[bytes, list[Any]]
 _LEAVING_S = 20
+
+
+def import_heavy(own_process: bool = False) -> None:
+    """Imports make many objects and little garbage, so the collector would only slow them."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module("workers.worker")
+        importlib.import_module("transformers.modeling_layers")
+    finally:
+        if own_process:
+            gc.freeze()
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
+def importing_in_background() -> Iterator[None]:
+    def run() -> None:
+        with suppress(Exception):  # it is raised again by the import that needs the module
+            import_heavy()
+
+    thread = threading.Thread(target=run, name="imports", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
 
 
 class WorkerActor:

@@ -12,10 +12,10 @@ from typing import Any
 
 import workers
 from workers.errors import InputError, RunError, first_line
-from workers.runtime.memory import free_host_bytes, usable_cores
-from workers.storage.bucket import Bucket, try_writing
-from workers.storage.credentials import Credentials
-from workers.storage.file_server import PIECE_BYTES, FileClient, FileServerAddress, FileService
+from workers.io.bucket import Bucket, try_writing
+from workers.io.credentials import Credentials
+from workers.io.file_server import PIECE_BYTES, FileClient, FileServerAddress, FileService
+from workers.runtime.machine import free_host_bytes, usable_cores
 
 LIBRARIES = ("ray", "torch", "transformers", "accelerate", "compressed-tensors", "safetensors")
 _PROBE_BYTES = 8 * PIECE_BYTES
@@ -128,7 +128,7 @@ def _devices(errors: list[str]) -> dict[str, Any]:
     import torch
 
     import workers.worker  # noqa: F401
-    from workers.runtime.gpus import why_gpus_are_idle
+    from workers.runtime.machine import why_gpus_are_idle
     from workers.runtime.pinning import Pinner, host_slab
 
     if not torch.cuda.is_available():

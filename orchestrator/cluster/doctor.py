@@ -3,11 +3,10 @@
 from contextlib import closing
 from typing import Any
 
-from orchestrator.base.addresses import bucket_url, refuse_addresses
-from orchestrator.base.settings import Resources, flags_as_settings
+from orchestrator.base.settings import Resources, bucket_url, flags_as_settings, refuse_addresses
 from orchestrator.cluster.checkup import Checkup, bucket_obstacle, versions
 from workers.errors import InputError, size
-from workers.storage.file_server import FileServer
+from workers.io.file_server import FileServer
 
 _OPTIONAL_ROWS = {"driver": "gpu_driver", "NCCL": "nccl", "bucket": "bucket"}
 _SLOW_SHARE = 0.25  # of the median link speed

@@ -9,8 +9,13 @@ from orchestrator.base.progress import Progress
 from orchestrator.base.settings import Resources
 from orchestrator.cluster.pool import InProcessPool, WorkerPool
 from workers.errors import InputError
-from workers.runtime.gpus import machine_has_gpus, usable_gpus, why_gpus_are_idle
-from workers.runtime.memory import total_host_bytes, usable_cores
+from workers.runtime.machine import (
+    machine_has_gpus,
+    total_host_bytes,
+    usable_cores,
+    usable_gpus,
+    why_gpus_are_idle,
+)
 
 _LEAST_WORKER_BYTES = 512 << 20  # a process that has imported torch, transformers and Ray
 _make_pool: ContextVar[Callable[[], InProcessPool] | None] = ContextVar("make_pool", default=None)

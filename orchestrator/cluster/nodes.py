@@ -1,18 +1,24 @@
-"""Asking a Ray cluster what it has, and waiting for it to have room."""
+"""A Ray cluster's nodes: what it has, what its autoscaler may add, and which come and go."""
 
+import os
+import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import ray
-from ray.util.placement_group import remove_placement_group
+import yaml
+from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.base.progress import duration
+from orchestrator.base.repeating import every
 from orchestrator.base.settings import Resources
-from orchestrator.cluster import autoscaler
 from orchestrator.cluster.placement import (
     Node,
     Placement,
@@ -22,9 +28,16 @@ from orchestrator.cluster.placement import (
     place_workers,
     shortage,
 )
-from orchestrator.cluster.ray_compat import draining_nodes, free_resources
-from workers.errors import InputError, RunError
+from orchestrator.cluster.ray_compat import (
+    draining_nodes,
+    free_resources,
+    has_left_in_order,
+    is_launching_nodes,
+)
+from workers.errors import ClusterLost, InputError, RunError
 
+_LAUNCHERS_CONFIG = "~/ray_bootstrap_config.yaml"
+_ASKING_S = 20  # an autoscaler looks at what is wanted every five seconds
 WAIT_S = 20
 AUTOSCALING_WAIT_S = 1800
 _SETTLE_S = 15  # for Ray to take back what ended actors held
@@ -33,6 +46,79 @@ _POLL_S = 0.2
 _REMIND_S = 15
 _FETCH_S = 0.1  # for a result that is ready
 Key = TypeVar("Key")
+SILENT_POLLS = 30  # Ray itself ends the process after a minute, if it ends at all
+_UNWINDING_POLLS = 10
+_WATCH_EVERY_S = 1
+_LOST = (
+    "Ray's head (its GCS) no longer answers, so the run stops. Finished blocks are kept: on a new "
+    "cluster, the same command resumes"
+)
+
+
+def largest_size() -> Counter[str]:
+    """What the node types of its config add up to. Empty if this node has no such config."""
+    config = _config()
+    most = config.get("max_workers")
+    total: Counter[str] = Counter()
+    for resource in ("CPU", "GPU"):
+        amounts: list[int] = []  # of each node that may be added
+        for name, kind in (config.get("available_node_types") or {}).items():
+            amount = int((kind.get("resources") or {}).get(resource, 0))
+            total[resource] += amount if name == config.get("head_node_type") else 0
+            default = 0 if name == config.get("head_node_type") else most or 0
+            amounts += [amount] * min(kind.get("max_workers", default), 1 << 16)
+        total[resource] += sum(sorted(amounts, reverse=True)[:most])
+    return +total
+
+
+def is_hidden() -> bool:
+    """KubeRay's runs in another container, and reads its config from Kubernetes."""
+    return "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", "")
+
+
+def exists() -> bool:
+    return bool(largest_size()) or is_hidden()
+
+
+def adds_gpus_when_asked(say: Callable[[str], None]) -> bool:
+    """For one that is hidden: ask for a GPU, and see whether a node is started."""
+    say(f"asking the autoscaler for up to {_ASKING_S} s whether it has GPU nodes")
+    deadline = time.monotonic() + _ASKING_S
+    asked = request_workers(ResourceRequest(workers=1, threads=1, gpus=True))
+    try:
+        while time.monotonic() < deadline:
+            if asked.wait(1) or is_launching_nodes():
+                return True
+    finally:
+        remove_placement_group(asked)
+    return False
+
+
+def request_workers(request: ResourceRequest) -> Any:
+    """A placement group, which makes an autoscaler add nodes and ends with this job."""
+    bundle = {"CPU": request.threads or 1} | ({"GPU": 1} if request.gpus else {})
+    return placement_group([bundle] * (request.workers or 1), strategy="PACK")
+
+
+def _config() -> dict[str, Any]:
+    with suppress(OSError, yaml.YAMLError):
+        if (path := _config_path()) is not None:
+            config = yaml.safe_load(path.expanduser().read_bytes())
+            return config if isinstance(config, dict) else {}
+    return {}
+
+
+def _config_path() -> Path | None:
+    """The one that this cluster's monitor was given. A container may not see that process."""
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline", "cwd"]):
+        words = process.info["cmdline"] or ()
+        flags = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
+        is_monitor = any(word.endswith("/monitor.py") for word in words)
+        if is_monitor and flags.get("--gcs-address", "").endswith(f":{port}"):
+            given = flags.get("--autoscaling-config")
+            return Path(process.info["cwd"] or "", os.path.expanduser(given)) if given else None
+    return Path(_LAUNCHERS_CONFIG)
 
 
 def list_nodes() -> list[Node]:
@@ -84,7 +170,7 @@ def request_for(resources: Resources) -> ResourceRequest:
     """GPUs, if the cluster has some or is known to be able to add them."""
     gpus = resources.device == "cuda"
     if resources.device == "auto":
-        may_grow = resources.address is not None and autoscaler.largest_size()["GPU"]
+        may_grow = resources.address is not None and largest_size()["GPU"]
         gpus = bool(ray.cluster_resources().get("GPU") or may_grow)
     return ResourceRequest(workers=resources.workers, threads=resources.threads, gpus=gpus)
 
@@ -100,7 +186,7 @@ def wait_for_room(
     started = time.monotonic()
     reminded = -float("inf")
     with ExitStack() as stack:
-        demand = autoscaler.demand(replace(request, workers=count_of(usable(), request)))
+        demand = request_workers(replace(request, workers=count_of(usable(), request)))
         stack.callback(remove_placement_group, demand)
         growing = _can_grow(usable(), request)
         while True:
@@ -170,5 +256,57 @@ def _can_grow(nodes: list[Node], request: ResourceRequest) -> bool:
         wanted = max(count, sum(node.all_gpus for node in nodes) + 1)
     else:
         wanted = max(count * (request.threads or 1), sum(node.all_cpus for node in nodes) + 1)
-    largest = autoscaler.largest_size()["GPU" if request.gpus else "CPU"]
-    return largest >= wanted or autoscaler.is_hidden()
+    largest = largest_size()["GPU" if request.gpus else "CPU"]
+    return largest >= wanted or is_hidden()
+
+
+class Membership:
+    """Silence is counted in polls and not in time, so a driver that was paused blames no one."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.leaving: dict[str, float | None] = {}  # by node, the time of its end if that is known
+        self._silent_polls = 0
+        self._is_polling = False
+
+    @property
+    def is_lost(self) -> bool:
+        return self._silent_polls >= SILENT_POLLS
+
+    def require_head(self) -> None:
+        if self.is_lost:
+            raise ClusterLost(_LOST)
+
+    def refresh(self) -> None:
+        """Without a GCS this never returns."""
+        gone = [node["NodeID"] for node in ray.nodes() if has_left_in_order(node)]
+        self.leaving = dict.fromkeys(gone, 0.0) | draining_nodes()
+        self.nodes = list_nodes()
+        self._silent_polls = 0
+
+    @contextmanager
+    def polling(self) -> Iterator[None]:
+        """For as long as this process is in the cluster."""
+        self._is_polling = True
+        try:
+            with every(_WATCH_EVERY_S, self._poll, patience=2 * _WATCH_EVERY_S):
+                yield
+        finally:
+            self._is_polling = False
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Around that: a call that hangs for want of a GCS can end only with the process."""
+        with every(_WATCH_EVERY_S, self._count_silence):
+            yield
+
+    def _poll(self) -> None:
+        with suppress(Exception):  # any error of Ray's is silence too
+            self.refresh()
+
+    def _count_silence(self) -> None:
+        if self._is_polling or self.is_lost:
+            self._silent_polls += 1
+        if self._silent_polls > SILENT_POLLS + _UNWINDING_POLLS:
+            print(f"error: {_LOST}", file=sys.stderr, flush=True)
+            os._exit(1)

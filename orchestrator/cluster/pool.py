@@ -1,20 +1,19 @@
-"""The driver's handle on its workers, whether they are Ray actors or one in its own process.
+"""The worker pool: the driver's typed calls to Ray actors, or to one worker in its own process.
 
 `Worker` imports torch, which takes seconds, so it is imported only once the actors are starting.
 """
 
 import gc
 import os
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, TypeVar
 
 from orchestrator.base.settings import Resources
-from orchestrator.cluster.remote import Label, Remote, Role, Ticket
 from workers.errors import (
     InputError,
     OutOfMemory,
@@ -24,21 +23,82 @@ from workers.errors import (
     first_line,
     is_out_of_memory,
 )
+from workers.io.bucket import Bucket
+from workers.io.file_server import JobFiles
+from workers.io.store import READ_TOGETHER, checksums, stamp_of
 from workers.runtime.call import Args, Call, Result
-from workers.storage.bucket import Bucket
-from workers.storage.durable import READ_TOGETHER, checksums, stamp_of
-from workers.storage.job_files import JobFiles
 
 if TYPE_CHECKING:
     import torch
 
     from workers.comm.group import Group
     from workers.context import WorkerContext
-    from workers.storage.source_reader import Listing
+    from workers.formats.source_reader import Listing
     from workers.worker import Worker, WorkerSettings
 
+Role = TypeVar("Role", covariant=True)
+Label = TypeVar("Label")
+Answer = TypeVar("Answer", covariant=True)
 OnReport = Callable[[Any], None]
 GroupsOf = Callable[[Sequence[str]], list[list[int]]]  # from each rank's node to groups of ranks
+
+
+class Ticket(Generic[Answer]):
+    """A call that has been queued. `handle` is what its pool knows it by."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+
+class Remote(ABC, Generic[Role]):
+    """One object on each worker. A worker runs the calls that are submitted to it in order."""
+
+    size: int
+
+    @abstractmethod
+    def send(self, rank: int, call: Call[Role, Result]) -> Ticket[Result]:
+        """Queue a call."""
+
+    @abstractmethod
+    def as_completed(
+        self, tickets: Mapping[Ticket[Result], Label]
+    ) -> Iterator[tuple[Label, Result]]:
+        """Each ticket's label and result as it arrives. Raises if a call fails or a worker dies."""
+
+    def gather(self, tickets: Iterable[Ticket[Result]]) -> list[Result]:
+        results = dict(self.as_completed({ticket: at for at, ticket in enumerate(tickets)}))
+        return [results[at] for at in range(len(results))]
+
+    def submit(
+        self,
+        rank: int,
+        method: Callable[Concatenate[Role, Args], Result],
+        /,
+        *args: Args.args,
+        **kwargs: Args.kwargs,
+    ) -> Ticket[Result]:
+        return self.send(rank, Call(method, *args, **kwargs))
+
+    def call(
+        self,
+        rank: int,
+        method: Callable[Concatenate[Role, Args], Result],
+        /,
+        *args: Args.args,
+        **kwargs: Args.kwargs,
+    ) -> Result:
+        return self.gather([self.submit(rank, method, *args, **kwargs)])[0]
+
+    def call_all(
+        self,
+        method: Callable[Concatenate[Role, Args], Result],
+        /,
+        *args: Args.args,
+        **kwargs: Args.kwargs,
+    ) -> list[Result]:
+        """Every worker's result, by rank."""
+        call = Call(method, *args, **kwargs)
+        return self.gather([self.send(rank, call) for rank in range(self.size)])
 
 
 class WorkerSlot(NamedTuple):

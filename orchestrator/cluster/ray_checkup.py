@@ -11,10 +11,9 @@ from orchestrator.cluster import nodes
 from orchestrator.cluster.checkup import Checkup
 from orchestrator.cluster.placement import Node
 from orchestrator.cluster.ray_session import on_ray
+from workers.io.credentials import Credentials, scheme_of
+from workers.io.file_server import FileServer, JobFiles
 from workers.runtime.call import Call, Result
-from workers.storage.credentials import Credentials, scheme_of
-from workers.storage.file_server import FileServer
-from workers.storage.job_files import JobFiles
 
 _ANSWER_S = 120
 

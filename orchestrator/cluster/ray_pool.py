@@ -19,18 +19,22 @@ from ray import cloudpickle
 from ray.util.placement_group import remove_placement_group
 
 from orchestrator.base.settings import Resources
-from orchestrator.cluster import autoscaler, nodes
+from orchestrator.cluster import nodes
 from orchestrator.cluster.actor import Message, WorkerActor, pack, unpack
-from orchestrator.cluster.membership import Membership
+from orchestrator.cluster.health import Quarantine, Watchdog, is_device_fault
+from orchestrator.cluster.nodes import (
+    Membership,
+    adds_gpus_when_asked,
+    exists,
+    is_hidden,
+    request_workers,
+)
 from orchestrator.cluster.placement import Node, Placement, place_workers, room
-from orchestrator.cluster.pool import Verdict, WorkerPool, WorkersChange, WorkerSlot
-from orchestrator.cluster.quarantine import Quarantine, is_device_fault
-from orchestrator.cluster.remote import Label, Ticket
-from orchestrator.cluster.watchdog import Watchdog
+from orchestrator.cluster.pool import Label, Ticket, Verdict, WorkerPool, WorkersChange, WorkerSlot
 from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost, some
+from workers.io.credentials import Credentials, scheme_of
+from workers.io.file_server import FileServer
 from workers.runtime.call import Call, Result
-from workers.storage.credentials import Credentials, scheme_of
-from workers.storage.file_server import FileServer
 
 if TYPE_CHECKING:
     from workers.worker import Worker
@@ -63,8 +67,8 @@ class RayPool(WorkerPool):
         if not self._reserves:  # nothing can join, and `start` refuses CPUs in place of GPUs
             has_gpus = bool(ray.cluster_resources().get("GPU"))
             self._request = replace(self._request, gpus=self._request.gpus and has_gpus)
-        elif resources.device == "auto" and not self._request.gpus and autoscaler.is_hidden():
-            self._request = replace(self._request, gpus=autoscaler.adds_gpus_when_asked(say))
+        elif resources.device == "auto" and not self._request.gpus and is_hidden():
+            self._request = replace(self._request, gpus=adds_gpus_when_asked(say))
         self._timeout = resources.hang_timeout
         self.actors: list[Any] = []
         self._queues: list[deque[Any]] = []
@@ -356,9 +360,7 @@ class RayPool(WorkerPool):
     def _ask_for(self, workers: int) -> None:
         """Have the autoscaler replace so many. What it brings is held until they can take work."""
         if workers and self._demand is None:
-            self._demand = autoscaler.exists() and autoscaler.demand(
-                replace(self._request, workers=workers)
-            )
+            self._demand = exists() and request_workers(replace(self._request, workers=workers))
         elif not workers:
             if self._demand:
                 remove_placement_group(self._demand)

@@ -13,10 +13,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.cells import without_nulls
 from orchestrator.data.forms import useful_columns
 from orchestrator.data.limits import ReadBudget
-from orchestrator.data.records import Piece, RawRow, ReadRequest
+from orchestrator.data.records import Piece, RawRow, ReadRequest, without_nulls
 from orchestrator.data.text import is_compressed, open_bytes
 from workers.errors import InputError, size
 

@@ -11,9 +11,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from orchestrator.data.chat.answers import answer_spans
 from orchestrator.data.chat.forms import Chat
-from orchestrator.data.chat.template import Rejected, Template
+from orchestrator.data.chat.template import Rejected, Template, answer_spans
 from orchestrator.data.chat.turns import with_image_parts
 from orchestrator.data.forms import Row
 from orchestrator.data.images import open_image

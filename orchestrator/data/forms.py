@@ -8,13 +8,19 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from orchestrator.base.redaction import escape_controls
-from orchestrator.data.cells import as_text, is_missing, parse_cell, parse_ids
+from orchestrator.base.secrets import escape_controls
 from orchestrator.data.chat.turns import Message, has_known_role, is_nonempty, is_turn, read_turns
 from orchestrator.data.images import bytes_held, find_images
 from orchestrator.data.limits import MAX_LINE, excess_of, too_long
 from orchestrator.data.masks import MASKS, read_mask
-from orchestrator.data.records import RawRow, ReadRequest
+from orchestrator.data.records import (
+    RawRow,
+    ReadRequest,
+    as_text,
+    is_missing,
+    parse_cell,
+    parse_ids,
+)
 from orchestrator.data.text import Where
 from workers.errors import InputError, some
 

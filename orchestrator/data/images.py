@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.base.redaction import escape_controls, redact
-from orchestrator.data.cells import parse_cell
+from orchestrator.base.secrets import escape_controls, redact
+from orchestrator.data.records import parse_cell
 from orchestrator.data.text import Where
 from workers.errors import InputError
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from orchestrator.data.cells import parse_cell
+from orchestrator.data.records import parse_cell
 
 MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")  # the first that a row has
 _IGNORED = -100  # as a label

@@ -5,11 +5,18 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from orchestrator.data.cells import without_nulls
 from orchestrator.data.chat.turns import is_turn
 from orchestrator.data.columnar import rows_of
 from orchestrator.data.forms import content_names, normalize_name, useful_columns
-from orchestrator.data.records import MAX_PIECES, SPREAD, STREAM, RawRow, Reader, ReadRequest
+from orchestrator.data.records import (
+    MAX_PIECES,
+    SPREAD,
+    STREAM,
+    RawRow,
+    Reader,
+    ReadRequest,
+    without_nulls,
+)
 from workers.errors import InputError
 
 WHOLE_ROWS = 200_000  # up to this, a draw reads all of a dataset that has an index

@@ -1,27 +1,139 @@
-"""Parsing what `--data` names into sources, and opening each with the reader for its kind."""
+"""What `--data` may name: files, buckets, Hub datasets and objects, each opened by its reader."""
 
+import functools
 import glob
 import itertools
 import math
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from orchestrator.base.addresses import bucket_url
-from orchestrator.base.redaction import escape_controls, redact
-from orchestrator.data import buckets, folders, hosted
-from orchestrator.data.files import FORMATS, read_files, suffix_of
+from orchestrator.base.secrets import escape_controls, redact
+from orchestrator.base.settings import BucketUrl, bucket_url
+from orchestrator.data.columnar import Numbered, parquet_rows
+from orchestrator.data.files import (
+    FORMATS,
+    files_in,
+    files_matching,
+    has_hub_configs,
+    matches,
+    read_files,
+    suffix_of,
+)
+from orchestrator.data.forms import useful_columns
 from orchestrator.data.objects import is_dataset, read_object
-from orchestrator.data.records import STREAM, RawRow, Reader, ReadRequest
-from workers.errors import InputError
+from orchestrator.data.records import REMOTE, STREAM, RawRow, Reader, ReadRequest, without_nulls
+from workers.errors import InputError, refusing
+from workers.io.bucket import Bucket, BucketFolder
 
+PREFIX = "hf://datasets/"
+_NAME = re.compile(r"([^/@]*(?:/[^/@]*)?)(?:@((?:refs/(?:convert|pr)/)?[^/]+)?)?/?(.*)", re.DOTALL)
 _OPTIONS = ("weight", "column", "config", "split", "format", "encoding")
 _LAST_OPTION = re.compile(r"(.+),\s*(\w+)=([^,]*)")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@(refs/(convert|pr)/)?[\w.-]+)?")
 _SLICE = re.compile(r"(.+)\[(\d*):(\d*)\]")
+
+
+def local_copy(url: BucketUrl) -> str:
+    """Download the objects that `url` names, and return the matching local path or glob."""
+    scheme, _, bucket, *parts = url.split("/")
+    top = f"{scheme}//{bucket}"
+    plain = Path(*takewhile(lambda part: not glob.has_magic(part), parts))
+    with refusing():
+        if parts and (found := Bucket(top).find(Path(*parts))) and found.size:
+            objects = {"/".join(parts): found}
+        else:
+            below = {
+                (plain / name).as_posix(): each for name, each in Bucket(top).objects(plain).items()
+            }
+            pattern = "/".join(parts).replace("**/", "*")
+            objects = {
+                name: each
+                for name, each in below.items()
+                if not parts or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")
+            }
+        if not objects:
+            raise InputError(f"no such file: {url}")
+        copies = BucketFolder.of(top, objects)
+        copies.download(objects)
+    return str(copies.folder.joinpath(*parts))
+
+
+def read_hosted(name: str | Path, request: ReadRequest) -> Reader:
+    """Open a dataset for streaming. `name` is a folder, or `owner/name[@revision][/files]`."""
+    options: dict[str, Any] = {}
+    if isinstance(name, str):
+        name, revision, files_asked = parse_name(name)
+        options = {"revision": revision, "data_files": files_asked}
+    request.applied.add("config")
+    with _as_input_errors(name):
+        import datasets
+
+        builder = datasets.load_dataset_builder(str(name), request.config, **options)
+        files = {str(split): each for split, each in builder.config.data_files.items()}
+        split = request.choose_split(files)
+        stream = None if builder.name == "parquet" else builder.as_streaming_dataset(split)
+        if stream is not None and stream.column_names:  # others may need a decoder, for audio say
+            stream = stream.select_columns(useful_columns(stream.column_names, request.column))
+    folder = name if isinstance(name, Path) else Path()
+
+    def records(at: int) -> Iterator[RawRow]:
+        with _as_input_errors(name):
+            if stream is None:
+                rows = _parquet(files[split][at], request)
+            else:
+                rows = enumerate(map(without_nulls, stream.shard(stream.num_shards, at)), 1)
+            for number, row in rows:
+                yield RawRow(row, f"{name}, split {split}, file {at + 1}, row {number}", folder)
+
+    shards = len(files[split]) if stream is None else stream.num_shards
+    pieces = [functools.partial(records, at) for at in range(shards)]
+    return Reader(lambda: (each for piece in pieces for each in piece()), REMOTE, pieces)
+
+
+def parse_name(text: str) -> tuple[str, str | None, str | None]:
+    """Split a name into dataset, revision and files. A revision may contain slashes."""
+    found = _NAME.fullmatch(text.removeprefix(PREFIX))
+    assert found is not None
+    return found[1], found[2] and unquote(found[2]), found[3] or None
+
+
+def _parquet(address: str, request: ReadRequest) -> Numbered:
+    """Read Parquet directly, as the read-ahead threads of `datasets` can abort Python at exit."""
+    import fsspec
+
+    with fsspec.open(address, expand=False) as file:
+        yield from parquet_rows(file, request.name, request)
+
+
+@contextmanager
+def _as_input_errors(name: str | Path) -> Iterator[None]:
+    """Turn errors from `datasets` into `InputError`, removing any access token they quote."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        message = redact(str(error)).partition("Example of usage")[0]
+        cause = " ".join(message.split())[:600] or type(error).__name__
+        if "Config name is missing" in cause:
+            said = f"{name} has the configs {cause.partition(': ')[2]}; choose with --data-config"
+        elif "BuilderConfig" in cause or isinstance(name, Path):
+            said = f"cannot read the dataset {name}: {cause.replace('BuilderConfig', 'config')}"
+        elif "gated" in cause:
+            said = f"{name} is gated: accept its terms on the Hub, and log in"
+        elif type(error).__name__ == "DatasetNotFoundError" and "Revision" not in cause:
+            said = f"no such file: {name}; nor is it a dataset on the Hub, unless you must log in"
+        else:
+            said = f"no such file: {name}; and it cannot be read from the Hub: {cause}"
+        raise InputError(escape_controls(said)) from None
 
 
 @dataclass(frozen=True)
@@ -98,7 +210,7 @@ def local_paths(source: Any) -> list[Path]:
     named = [each.data for each in sources_of(source) if isinstance(each.data, str | os.PathLike)]
     found = []
     for path in map(os.path.expanduser, named):
-        found += [Path(path)] if os.path.exists(path) else folders.matches(path)
+        found += [Path(path)] if os.path.exists(path) else matches(path)
     return found
 
 
@@ -127,14 +239,14 @@ def _open(data: Any, request: ReadRequest) -> Reader:
     if not isinstance(data, str | os.PathLike):
         return read_object(data, request)
     if _is_hosted(data):
-        return hosted.read_hosted(str(data), request)
+        return read_hosted(str(data), request)
     url = bucket_url(data)
-    text = buckets.local_copy(url) if url else os.path.expanduser(data)
+    text = local_copy(url) if url else os.path.expanduser(data)
     path = Path(text)
     if text and os.path.isdir(path):
-        if folders.has_hub_configs(path):
-            return hosted.read_hosted(path.absolute(), request)
-        return read_files(folders.files_in(path, request), request)
+        if has_hub_configs(path):
+            return read_hosted(path.absolute(), request)
+        return read_files(files_in(path, request), request)
     if os.path.exists(text):
         return read_files([path], request)
     shown = escape_controls(redact(text)[:300])
@@ -144,7 +256,7 @@ def _open(data: Any, request: ReadRequest) -> Reader:
             "as s3://, gs:// or az://"
         )
     if glob.has_magic(text) and shown == text:
-        return read_files(folders.files_matching(text, request), request)
+        return read_files(files_matching(text, request), request)
     hint = "; a dataset on the Hub is named owner/name" if re.fullmatch(r"[\w-]+", text) else ""
     raise InputError(f"no such file: {shown}{hint}")
 
@@ -153,7 +265,7 @@ def _is_hosted(data: Any) -> bool:
     """Whether it names a Hub dataset. What looks like a mistyped path is not sent to the Hub."""
     if not isinstance(data, str):
         return False
-    if data.startswith(hosted.PREFIX):
+    if data.startswith(PREFIX):
         return True
     like_a_path = suffix_of(Path(data)) in FORMATS or os.path.isdir(data.partition("/")[0])
     return _HUB_NAME.fullmatch(data) is not None and not like_a_path

@@ -1,4 +1,7 @@
-"""A run's directory in a bucket, which holds a loadable export at every moment.
+"""A run's directory in a bucket, and the lease that keeps a second run out of it.
+
+No two machines' clocks are compared. A lease is dead once the server has seen no write to it for
+its term.
 
 Shards and the run's state go there at once. The config, the side files and the report wait in a
 folder on the driver's node until they are published. Whatever they then replace is known to be an
@@ -7,8 +10,12 @@ export's own, or has first been copied aside.
 
 import itertools
 import json
+import os
 import shutil
+import socket
 import tempfile
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,23 +23,120 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.base.addresses import BucketUrl
-from orchestrator.base.progress import Progress
+from orchestrator.base.progress import Progress, duration
 from orchestrator.base.repeating import every
-from orchestrator.export.lease import Lease
+from orchestrator.base.settings import BucketUrl
 from orchestrator.export.output import Output, not_empty
 from orchestrator.export.ownership import LOG, REPORT, STATE, own_files_of_export, read_report
-from orchestrator.planning.file_kinds import LOADED, PICKLED_WEIGHTS, is_kind
-from orchestrator.planning.source import ModelSource
+from orchestrator.source.finding import ModelSource
+from orchestrator.source.loader_files import LOADED, PICKLED_WEIGHTS, is_kind
 from workers.errors import InputError, RunError, refusing, some
-from workers.storage.bucket import UNIQUE_SHARD, Bucket, BucketFolder, unique_mark
+from workers.io.bucket import (
+    UNIQUE_SHARD,
+    Bucket,
+    BucketFolder,
+    BucketObject,
+    try_writing,
+    unique_mark,
+)
+from workers.io.store import Stamp
 
+TERM_S = 30.0
+_RENEWALS = 10  # in a term
+_POLL_S = 0.5
 JOURNAL = f"{STATE}/journal"  # numbered objects, one for each write
 _INDEX = "model.safetensors.index.json"
 _CONFIG = "config.json"
 _KEPT = f"{STATE}-kept-"
 _LOG_S = 15  # between uploads of the log
 _REQUESTS = 16
+
+
+class Lease:
+    def __init__(self, bucket: Bucket, path: Path, say: Callable[[str], None]) -> None:
+        self._bucket = bucket
+        self._path = path
+        self._say = say
+        self._mark = unique_mark()
+        self._renewals = 0
+        self._renewed_at = 0.0
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._take()
+        try:
+            with every(TERM_S / _RENEWALS, self._keep):
+                yield
+        finally:
+            with suppress(RunError):  # it then expires
+                self._renew()
+                self._bucket.delete(self._path)
+
+    def require(self) -> None:
+        """Call before each change to the bucket. A driver that was frozen finds out here."""
+        if time.time() - self._renewed_at > TERM_S / 2:
+            self._renew()
+
+    def _take(self) -> None:
+        now = try_writing(self._bucket, self._path.parent)
+        found = self._bucket.find(self._path)
+        if found is not None:
+            found = self._outwait(found, now)
+        try:
+            self._write(found and found.stamp)
+        except FileExistsError:
+            raise InputError(f"another run is writing to {self._bucket.url}") from None
+
+    def _outwait(self, found: BucketObject, now: float) -> BucketObject | None:
+        """The dead lease, or None if its holder has given it up."""
+        record = self._read()
+        holder = record.get("holder", "an unknown machine")
+        term = record.get("seconds")
+        left = (term if isinstance(term, int | float) else TERM_S) - max(now - found.modified, 0)
+        if left > 0:
+            self._say(f"waiting up to {duration(left)} to see whether the run on {holder} lives")
+        deadline = time.monotonic() + left + 1  # the server's dates are in whole seconds
+        while time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+            if (latest := self._bucket.find(self._path)) is None:
+                return None
+            if latest != found:
+                raise InputError(f"another run is writing to {self._bucket.url}, on {holder}")
+        return found
+
+    def _keep(self) -> None:
+        with suppress(RunError):  # `require` raises it again
+            self._renew()
+
+    def _renew(self) -> None:
+        with self._lock:
+            stamp = self._bucket.stat(self._path)
+            with suppress(FileExistsError):
+                if stamp is not None and self._read().get("mark") == self._mark:
+                    return self._write(stamp)
+            self._renewed_at = 0.0
+            raise RunError(
+                f"another run has taken over {self._bucket.url}, as this one was silent for "
+                f"more than {duration(TERM_S)}"
+            )
+
+    def _read(self) -> dict[str, object]:
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            return dict(json.loads(self._bucket.read_all(self._path)))
+        return {}
+
+    def _write(self, replaces: Stamp | None) -> None:
+        self._renewals += 1
+        record = {
+            "holder": f"{socket.gethostname()} (process {os.getpid()})",
+            "mark": self._mark,
+            "renewals": self._renewals,
+            "seconds": TERM_S,
+        }
+        started = time.time()  # the monotonic clock stands still while a machine sleeps
+        self._bucket.put(self._path, [json.dumps(record).encode()], replaces)
+        self._renewed_at = started
 
 
 class BucketOutput(Output):
@@ -117,7 +221,7 @@ class BucketOutput(Output):
         return ModelSource(self.partial, BucketFolder.of(self.bucket.url, objects, self.partial))
 
     def publish(self) -> None:
-        from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS  # it imports torch
+        from workers.formats.checkpoint import TRANSFORMERS_WEIGHTS  # it imports torch
 
         self._logging.close()
         own, others = self._sort_contents()

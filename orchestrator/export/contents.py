@@ -10,14 +10,14 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel
 
 from orchestrator.export.ownership import LOG, PAGE, REPORT
-from orchestrator.planning.file_kinds import CARD, HIDDEN, LOADED, SOURCE_CARDS, is_kind
+from orchestrator.source.loader_files import CARD, HIDDEN_FILES, LOADED, SOURCE_CARDS, is_kind
 from workers.errors import InputError, some
-from workers.runtime.tensor_info import TensorInfo
-from workers.storage.durable import Checksums, checksum
-from workers.storage.headers import read_json
+from workers.formats.headers import read_json
+from workers.io.store import Checksums, checksum
+from workers.runtime.tensors import TensorInfo
 
 # People edit the card, and the Hub's client keeps hidden files of its own.
-_EXEMPT = (CARD, SOURCE_CARDS, REPORT, PAGE, LOG, *HIDDEN)
+_EXEMPT = (CARD, SOURCE_CARDS, REPORT, PAGE, LOG, *HIDDEN_FILES)
 
 
 class ConfigChanged(InputError):

@@ -1,25 +1,95 @@
-"""Completing an export whose blocks are written, for a run and for `ShardedModel` alike."""
+"""The global weights map, and completing an export from it for a run or for `ShardedModel`."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
 
 from orchestrator.base.secrets import clean_settings
 from orchestrator.cluster.pool import WorkerPool
 from orchestrator.export.contents import count_types, file_entry
 from orchestrator.export.model_check import unmatched_tensors
 from orchestrator.export.output import Output
-from orchestrator.export.weights_map import GlobalWeightsMap
-from orchestrator.planning.model_info import ModelInfo
-from workers.storage.decode import stale_scales
-from workers.storage.durable import sync
-from workers.storage.headers import INDEX, StoredTensor
-from workers.storage.shards import SHARD_BYTES, Shard
+from orchestrator.source.model_info import ModelInfo
+from workers.formats.checkpoint import Checkpoint
+from workers.formats.decode import DecodedTensor, stale_scales
+from workers.formats.headers import INDEX, StoredTensor, read_headers
+from workers.formats.shards import SHARD_BYTES, Shard
+from workers.io.store import ReadOnlyStore, sync
+from workers.runtime.tensors import TensorInfo
 from workers.worker import Worker
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class OnWorker(TensorInfo):
+    read: Callable[[], Tensor]
+
+
+Place = StoredTensor | DecodedTensor | OnWorker
+
+
+class GlobalWeightsMap(Mapping[str, Tensor]):
+    """Names, as the checkpoint has them, to places: the source, a worker or a committed shard.
+
+    A tensor is read only when it is asked for. With `dtype`, the source's weights come as that,
+    except those that it keeps in a type of their own, and the `float32` ones.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype | None = None,
+        float32: Collection[str] = (),
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.dtype = dtype
+        self._float32 = float32
+        self.places: dict[str, Place] = dict(checkpoint.tensors)
+        self.shards: list[Shard] = []
+
+    def drop(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.places.pop(name, None)
+
+    def commit(self, folder: Path, shards: list[Shard], store: ReadOnlyStore) -> None:
+        """Whatever these files hold now lives there."""
+        for header in read_headers([folder / shard.file for shard in shards], store):
+            self.places |= header
+        self.shards += shards
+
+    def in_source(self, name: str) -> bool:
+        return self.places[name] is self.checkpoint.tensors.get(name)
+
+    def info(self, name: str) -> TensorInfo:
+        place = self.places[name]
+        cast = self.in_source(name) and place.dtype == self.checkpoint.dtype
+        wanted = torch.float32 if name in self._float32 else self.dtype
+        return TensorInfo(place.shape, wanted if cast and wanted else place.dtype)
+
+    def infos(self) -> dict[str, TensorInfo]:
+        return {name: self.info(name) for name in self.places}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.info(name).nbytes for name in self.places)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.places[name].read().to(self.info(name).dtype)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
 
 
 def finish_export(

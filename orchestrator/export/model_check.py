@@ -1,11 +1,11 @@
-"""An export's tensors against the model that its config describes, which is built with no weights.
+"""Checking an export's tensors against the model that its config describes.
 
 Each check gives its findings, and `verify` decides which of them the source already had.
 """
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,17 @@ import torch
 from torch import Tensor
 
 from workers.errors import some
-from workers.model.caches import EXPANDED_BY_VLLM, attention_stems, cache_sharers, has_latent_cache
+from workers.formats.checkpoint import Checkpoint
+from workers.model.draft_layers import mtp_layers, split_layer
+from workers.model.input_rounding import (
+    EXPANDED_BY_VLLM,
+    attention_stems,
+    cache_sharers,
+    has_latent_cache,
+)
 from workers.model.layout import Layout
 from workers.model.skeleton import COMPUTED, unused_tensors
-from workers.runtime.tensor_info import TensorInfo
-from workers.storage.checkpoint import Checkpoint
+from workers.runtime.tensors import TensorInfo
 
 _IN_BLOCK = re.compile(r"(.*?)\.(\d+)\.(.*)")  # a stack, a block's number, and the rest
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -207,3 +213,27 @@ def misfits_by_config(
     for key, tensor in tensors.items():
         if key.endswith("model.embed_tokens.weight") and all(shape) and tensor.shape != shape:
             yield f"{key} has shape {tensor.shape}, but the config gives it {shape}"
+
+
+def outside_mtp(names: Iterable[str], tensors: Iterable[str]) -> set[str]:
+    layers = mtp_layers(tensors)
+    return {name for name in names if split_layer(name)[0] not in layers}
+
+
+def mtp_misfits(tensors: Mapping[str, TensorInfo], quantized: Collection[str]) -> Iterator[str]:
+    """Compare MTP matrices' shapes with the blocks', since no model is built for them."""
+    of_blocks = outside_mtp(quantized, tensors)
+    shapes = defaultdict(set)
+    for stem in of_blocks:
+        shapes[split_layer(stem)[1]].add(tensors[f"{stem}.weight"].shape)
+    experts = set()
+    for stem in sorted(set(quantized) - of_blocks):
+        layer, rest = split_layer(stem)
+        if (shape := tensors[f"{stem}.weight"].shape) not in shapes.get(rest, ()):
+            yield f"{stem} has shape {shape}, and no block has such a quantized matrix"
+        if ".experts." in rest:
+            experts.add((layer, rest.rsplit(".", 2)[0]))
+    for layer, parent in sorted(experts):
+        for rest in sorted(shapes):
+            if rest.startswith(f"{parent}.") and f"{layer}.{rest}" not in quantized:
+                yield f"{layer}.{rest} is missing from its layer's quantized experts"

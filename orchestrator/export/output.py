@@ -13,10 +13,10 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from orchestrator.export.ownership import GENERATED, LOG, STATE
-from orchestrator.planning.source import ModelSource
+from orchestrator.source.finding import ModelSource
 from workers.errors import InputError, size
-from workers.storage.bucket import Bucket
-from workers.storage.store import Store
+from workers.io.bucket import Bucket
+from workers.io.store import Store
 
 
 class Output(ABC):

@@ -15,8 +15,7 @@ from typing import Any
 
 import psutil
 
-from workers.storage.durable import Stamp, checksum, stamp_of
-from workers.storage.store import DISK, Store
+from workers.io.store import DISK, Stamp, Store, checksum, stamp_of
 
 STATE = ".shardline"
 REPORT = "shardline-report.json"

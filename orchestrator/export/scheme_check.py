@@ -11,16 +11,14 @@ from compressed_tensors.compressors.format import infer_module_format
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from torch import Tensor, nn
 
-from workers.compress.bitmask import BITMASK_PARTS
 from workers.compress.grid import as_float
+from workers.compress.grids import WEIGHT_PARTS, grid_of
 from workers.compress.inputs import STATIC_PARTS
-from workers.compress.packing import WEIGHT_PARTS, grid_of
 from workers.errors import InputError, first_line, some
-from workers.runtime.finite import is_finite
-from workers.runtime.tensor_info import TensorInfo
-from workers.storage.decode import TargetIndex, compressed_weight, parts_of, without_bitmasks
-from workers.storage.headers import StoredTensor
-from workers.storage.interleaved import as_separate
+from workers.formats.decode import TargetIndex, compressed_weight, parts_of, without_bitmasks
+from workers.formats.encodings import BITMASK_PARTS, as_separate
+from workers.formats.headers import StoredTensor
+from workers.runtime.tensors import TensorInfo, is_finite
 
 Parts = dict[str, StoredTensor]  # of one module, by suffix
 CACHE_SCALES = (".k_scale", ".v_scale")

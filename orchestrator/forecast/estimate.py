@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from orchestrator.forecast.costs import CostModel
+from orchestrator.forecast.costs import CostModel, SweepCosts
 from orchestrator.forecast.hardware import Hardware, Usage
 from orchestrator.forecast.memory import worker_memory
-from orchestrator.forecast.sweep import SweepCosts
-from workers.runtime.budget import Budget
+from workers.runtime.device import Budget
 
 _START_ALONE_S = 6.0
 _START_ON_RAY_S = 12.0

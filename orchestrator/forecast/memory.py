@@ -1,18 +1,26 @@
-"""A worker's peak bytes on its device, in host memory and on disk."""
+"""A worker's peak bytes on its device, in host memory and on disk, and refusing what cannot fit."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from orchestrator.forecast.costs import TRIANGLE, CostModel, Tiering
-from orchestrator.forecast.sweep import SweepCosts, graph_bytes
+from orchestrator.forecast.costs import (
+    TRIANGLE,
+    CostModel,
+    SweepCosts,
+    Tiering,
+    graph_bytes,
+    guidance_bytes,
+)
 from orchestrator.forecast.workload import BlockWorkload, Workload
 from workers.compress.hessian import TERMS
 from workers.compress.products import TOKENS_AT_ONCE
 from workers.compress.solver import WEIGHTS_AT_ONCE
+from workers.errors import size
+from workers.formats.shards import SHARD_BYTES
 from workers.model.experts import ExpertsSpec
-from workers.runtime.budget import Budget
-from workers.storage.shards import SHARD_BYTES
+from workers.runtime.device import Budget
 
 MIB = 1 << 20
 # Resident bytes once the libraries are imported.
@@ -208,3 +216,78 @@ def _solve(rows: int, columns: int, variants: int) -> int:
     weights = rows * columns
     in_work = _SOLVER_COPIES * min(weights, WEIGHTS_AT_ONCE)
     return int(4 * (_SOLVER_SQUARES * columns * columns + (variants - 1) * weights + in_work))
+
+
+class Requirements:
+    def __init__(self, costs: CostModel) -> None:
+        self._costs = costs
+        self._workload = costs.workload
+        self._hardware = costs.hardware
+        self._memory = worker_memory(costs)
+
+    def figures(self, on_ray: bool) -> dict[str, Any]:
+        costs = self._costs
+        memory = self._memory
+        return {
+            "blocks_per_worker": list(map(costs.owners.count, range(costs.workers))),
+            "device_bytes": memory.device,
+            "device_budget_bytes": self._hardware.budget.device,
+            "host_bytes": memory.host,
+            "host_budget_bytes": self._hardware.budget.host,
+            "node_bytes": node_memory(costs, memory) if on_ray else memory.host,
+            "scratch_bytes": memory.scratch,
+            "fetched_bytes": costs.fetched_bytes() if self._hardware.nodes > 1 else 0,
+            "device_activation_bytes": memory.activations.device,
+            "host_activation_bytes": memory.activations.host,
+            "disk_activation_bytes": memory.activations.disk,
+            "guidance_bytes": sum(guidance_bytes(self._workload, b) for b in self._workload.blocks),
+            "snapshot_bytes": self._workload.hidden_state_bytes * self._workload.variants,
+        }
+
+    def problems(self) -> list[str]:
+        """Why the job cannot run here, each with what to change."""
+        memory = self._memory
+        places = self._hardware.places
+        budget = self._hardware.budget
+        neighbours = Counter(place.node for place in places)
+        found = []
+        halved = "--dtype bfloat16, " if self._workload.itemsize > 2 else ""
+        if memory.least_weights > budget.device:
+            found.append(
+                f"{memory.largest_block} needs {size(memory.least_weights)} of weights on the "
+                f"device at once, and a worker's device memory is {size(budget.device)}; use "
+                f"{halved}a larger --device-memory or a larger device"
+            )
+        for place in {place.node: place for place in places}.values():
+            where = f" on {place.node}" if place.node else ""
+            count = neighbours[place.node]
+            if place.device_free is not None and memory.least_device > place.device_free:
+                found.append(
+                    f"calibrating {memory.largest_block} needs {size(memory.least_device)} on the "
+                    f"device, and the GPU{where} has {size(place.device_free)} free; use a shorter "
+                    "--seq-len, --schedule pipeline, --method rtn or a larger GPU"
+                )
+            if place.host_free is not None and count * memory.growth > place.host_free:
+                found.append(
+                    f"{count} workers{where} need {size(count * memory.growth)} more host memory, "
+                    f"and {size(place.host_free)} is free; use {halved}fewer --workers, or a "
+                    "smaller --host-memory so that more activations spill"
+                )
+            if place.scratch_free is not None and count * memory.scratch > place.scratch_free:
+                found.append(
+                    f"{count} workers{where} need {size(count * memory.scratch)} of scratch disk, "
+                    f"and {size(place.scratch_free)} is free; use another --scratch-dir, a larger "
+                    "--host-memory or fewer --samples"
+                )
+        return found
+
+    def cautions(self) -> list[str]:
+        need = self._memory.least_device
+        budget = self._hardware.budget.device
+        if need <= budget:
+            return self._costs.cautions()
+        return [
+            *self._costs.cautions(),
+            f"with its statistics, a block needs about {size(need)} on the device, which is more "
+            f"than the budget of {size(budget)}",
+        ]

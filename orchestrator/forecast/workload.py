@@ -9,16 +9,30 @@ import torch
 from torch import nn
 
 from orchestrator.data.samples import Inputs
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.routed import top_k_of
-from orchestrator.planning.targets import FUSED
+from orchestrator.plan.plan import Plan
+from orchestrator.plan.targets import FUSED, top_k_of
 from orchestrator.recipe import Recipe
-from workers.compress.guided import TILE_ROWS, tile_bounds
 from workers.compress.smoothing import SmoothingSettings
+from workers.compress.solver import TILE_ROWS, tile_bounds
 from workers.model.experts import ExpertsSpec, find_experts
 from workers.model.replay import outside_modules
 from workers.model.targets import BlockPlan
-from workers.passes.sweep.guidance import guided_projections
+from workers.passes.sweep import guided_projections
+
+
+def spans_of(blocks: range) -> list[range]:
+    """Only each span's first input is kept; the others are computed again before its backward.
+
+    A span is one block shorter than the one before it, as one more input is held meanwhile.
+    """
+    longest = next(
+        count for count in range(len(blocks) + 1) if count * (count + 1) >= 2 * len(blocks)
+    )
+    spans: list[range] = []
+    while blocks:
+        spans.append(blocks[: longest - len(spans)])
+        blocks = blocks[len(spans[-1]) :]
+    return spans
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, Template
 
 from orchestrator.base.progress import duration
-from orchestrator.base.redaction import escape_controls, redact
+from orchestrator.base.secrets import escape_controls, redact
 from orchestrator.report import charts
-from orchestrator.report.serving_command import serving_command, serving_hardware
+from orchestrator.report.card import serving_command, serving_hardware
 from workers.errors import size
 
 

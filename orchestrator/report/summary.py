@@ -8,12 +8,12 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from orchestrator.base.addresses import BucketUrl
 from orchestrator.base.progress import describe_loss, duration
+from orchestrator.base.settings import BucketUrl
 from orchestrator.base.version import VERSION
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.serving import serving_setup, serving_sizes
-from orchestrator.report.serving_command import serving_command, serving_hardware
+from orchestrator.plan.plan import Plan
+from orchestrator.report.card import serving_command, serving_hardware
+from orchestrator.serving.parallelism import serving_setup, serving_sizes
 from workers.errors import RunError, size, some
 from workers.protocol import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
 from workers.runtime.device import library_versions

@@ -2,30 +2,78 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from orchestrator.base.progress import Progress
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.data.batches import held_out
-from orchestrator.data.samples import Inputs
+from orchestrator.data.samples import Inputs, held_out
 from orchestrator.report.summary import require_few_fallbacks
-from orchestrator.run.checks import require_sound_shards, require_untouched_source
-from orchestrator.run.guidance import Guiding
-from orchestrator.run.preparation import PreparedJob
-from orchestrator.run.scaling import Scaling
-from orchestrator.run.snapshots import SavedState, hidden_state_bytes, pace_of, snapshot_layout
-from orchestrator.schedules.schedule import Snapshot
-from orchestrator.schedules.segments import segments_of
-from workers.errors import size
+from orchestrator.run.preparation import PreparedJob, require_sound_shards, require_untouched_source
+from orchestrator.run.saved_state import (
+    Guiding,
+    SavedState,
+    hidden_state_bytes,
+    pace_of,
+    snapshot_layout,
+)
+from orchestrator.run.schedules import Schedule, Snapshot, segments_of
+from workers.errors import size, some
 from workers.passes.loop import BlockLoop, BlockRange, Report, SavedInputs, Work
-from workers.passes.snapshots.saver import Pace
+from workers.passes.snapshots import Pace
 from workers.protocol import BlockResult, ModuleRecord, Task
 
+RESTART_S = 15  # what new workers cost, which either change needs
+_LEAST_GAIN = 2  # rounds of blocks; a restart loses the one that is under way
 _REPORT = TypeAdapter(Report)
+
+
+class Scaling:
+    def __init__(
+        self, pool: WorkerPool, schedule: Schedule, wanted: list[int], progress: Progress
+    ) -> None:
+        self._pool = pool
+        self._schedule = schedule
+        self._progress = progress
+        self._left = list(wanted)
+        self._done: list[int] = []
+        self._finished: set[int] = set()  # ranks whose loop has ended
+        self._started = time.monotonic()
+
+    def committed(self, block: int) -> None:
+        self._left.remove(block)
+        self._done.append(block)
+        if self._left:
+            self._pool.between_blocks(self._helps)
+        self._give_back_idle()
+
+    def finished(self, rank: int) -> None:
+        """Note that this worker's loop has ended, while those of others may go on."""
+        self._finished.add(rank)
+        self._give_back_idle()
+
+    def _give_back_idle(self) -> None:
+        """End the groups that have no work left, if the others need longer than a restart."""
+        if not (self._finished and self._left and self._done):
+            return
+        nodes = self._pool.nodes
+        groups = self._schedule.groups(nodes)
+        idle = [rank for group in groups if self._finished.issuperset(group) for rank in group]
+        each = (time.monotonic() - self._started) / self._schedule.rounds(self._done, nodes)
+        is_worth_it = each * self._schedule.rounds(self._left, nodes) > RESTART_S
+        if idle and is_worth_it and self._pool.give_back(idle):
+            self._progress.say(
+                f"workers {some(map(str, idle), 8)} have no work left, and are given back"
+            )
+            self._finished -= set(idle)
+
+    def _helps(self, nodes: Sequence[str]) -> bool:
+        now = self._schedule.rounds(self._left, self._pool.nodes)
+        return now - self._schedule.rounds(self._left, nodes) >= _LEAST_GAIN
 
 
 class Calibration:

@@ -10,28 +10,30 @@ import torch
 
 from orchestrator.base.progress import Progress, duration
 from orchestrator.base.settings import PlanRequest
-from orchestrator.data.batches import micro_batches
 from orchestrator.data.rows import Selection
-from orchestrator.data.samples import Samples
+from orchestrator.data.samples import Samples, micro_batches
 from orchestrator.forecast.costs import CostModel
-from orchestrator.forecast.discovery import asked_about, free_disk, implied_gpu
 from orchestrator.forecast.estimate import Estimate, best_change, useful_workers
-from orchestrator.forecast.hardware import DOWNLOAD_BYTES_PER_S, Hardware
-from orchestrator.forecast.requirements import Requirements
+from orchestrator.forecast.hardware import (
+    DOWNLOAD_BYTES_PER_S,
+    Hardware,
+    asked_about,
+    free_disk,
+    implied_gpu,
+)
+from orchestrator.forecast.memory import Requirements
 from orchestrator.forecast.workload import shapes_of
-from orchestrator.planning.building import make_plan
-from orchestrator.planning.counting import check_calibration_data
-from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.serving import serving_setup, serving_sizes
-from orchestrator.planning.source import ModelSource
+from orchestrator.plan.plan import Plan, check_calibration_data
+from orchestrator.planner import make_plan
 from orchestrator.recipe import Recipe
-from orchestrator.recipe.history import with_history
-from orchestrator.report.serving_command import serving_command, serving_hardware
-from orchestrator.run.compute_type import name_of, working_dtype
-from orchestrator.schedules.registry import schedule_for
-from orchestrator.schedules.schedule import Schedule
-from orchestrator.schedules.sensitivity import probed_tokens, swept_rows
+from orchestrator.recipe.loading import with_history
+from orchestrator.report.card import serving_command, serving_hardware
+from orchestrator.run.choices import name_of, working_dtype
+from orchestrator.run.passes import probed_tokens, swept_rows
+from orchestrator.run.schedules import Schedule, schedule_for
+from orchestrator.serving.parallelism import serving_setup, serving_sizes
+from orchestrator.source.finding import ModelSource
+from orchestrator.source.model_info import ModelInfo
 from workers.errors import size
 from workers.runtime.device import fastest_dtype
 

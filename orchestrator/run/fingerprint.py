@@ -11,14 +11,14 @@ from torch import nn
 
 from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.vllm_layers import with_dense_layers
+from orchestrator.plan.plan import Plan
 from orchestrator.recipe import Recipe
 from orchestrator.run.source_files import SourceFiles, SourceRecord
+from orchestrator.serving.vllm import with_dense_layers
 from workers.errors import some
-from workers.model.caches import cache_sharers, has_latent_cache
-from workers.model.float32 import kept_in_float32
-from workers.storage.durable import Checksums
+from workers.io.store import Checksums
+from workers.model.input_rounding import cache_sharers, has_latent_cache
+from workers.model.skeleton import kept_in_float32
 
 
 @dataclass(frozen=True)

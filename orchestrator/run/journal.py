@@ -22,9 +22,9 @@ from orchestrator.export.output import Output
 from orchestrator.run.fingerprint import Fingerprint, Fix
 from orchestrator.run.source_files import SourceRecord
 from workers.errors import InputError
+from workers.formats.shards import Shard
+from workers.io.store import Checksums
 from workers.protocol import BlockResult, ModuleRecord
-from workers.storage.durable import Checksums
-from workers.storage.shards import Shard
 
 FORMAT = 1
 Line = dict[str, Any]

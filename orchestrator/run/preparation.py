@@ -1,27 +1,33 @@
-"""Everything that may refuse a job before its workers are there, and what a run then has."""
+"""Everything that may refuse a job before its first block, and what a run then has to work with.
 
+Nothing is committed while it is in doubt. A source file is trusted while its size, mtime and ctime
+are unchanged, and is hashed before the run goes on if they are not. A shard is hashed before it is
+replayed or rewritten, and by the `verify` at the end of the run.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 
 from orchestrator.base.progress import Progress
 from orchestrator.base.settings import Job
+from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples
 from orchestrator.export.output import Output
-from orchestrator.planning.building import make_plan
-from orchestrator.planning.counting import check_calibration_data
-from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.source import ModelSource
+from orchestrator.plan.plan import Plan, check_calibration_data
+from orchestrator.planner import make_plan
 from orchestrator.recipe import Recipe
-from orchestrator.recipe.history import with_history
+from orchestrator.recipe.loading import with_history
 from orchestrator.run.fingerprint import Fingerprint
 from orchestrator.run.journal import Journal
+from orchestrator.run.passes import Comparison
+from orchestrator.run.schedules import Schedule, schedule_for
 from orchestrator.run.source_files import SourceFiles, stamps_in
-from orchestrator.schedules.comparison import Comparison
-from orchestrator.schedules.registry import schedule_for
-from orchestrator.schedules.schedule import Schedule
-from workers.storage.durable import Checksums
+from orchestrator.source.finding import ModelSource
+from orchestrator.source.model_info import ModelInfo
+from workers.errors import RunError, SourceChanged, some
+from workers.io.store import Checksums
 
 
 @dataclass(kw_only=True)
@@ -198,3 +204,43 @@ def _announce(prepared: PreparedJob) -> None:
     progress.notice(*journal.notices)
     if journal.blocks:
         progress.say(f"resuming: {len(journal.blocks)} blocks are already done")
+
+
+class ShardsDamaged(RunError):
+    """Blocks have been taken out of the journal, to be done again."""
+
+
+def require_untouched_source(prepared: PreparedJob) -> None:
+    """Raise `SourceChanged` if a file was touched. It reads no weights, so it suits every commit.
+
+    The journal also gets the checksums that have been taken since the last call.
+    """
+    source = prepared.fingerprint.source
+    prepared.journal.note(**source.record())
+    if touched := source.touched():
+        raise SourceChanged(f"{some(map(str, touched))} changed during the run")
+
+
+def accept_touched_source(prepared: PreparedJob, pool: WorkerPool) -> None:
+    """Hash the source's touched files, and raise `RunError` unless their bytes are the same."""
+    source = prepared.fingerprint.source
+    if source.repo is not None:  # a remote model has no checksums
+        return
+    source.pin()
+    if difference := source.difference(prepared.journal.source, None, pool.checksums):
+        raise RunError(
+            f"the run began with a different {difference}. Put the files back as they were, "
+            "and the same command resumes; or pass --overwrite to begin again"
+        )
+
+
+def require_sound_shards(prepared: PreparedJob, pool: WorkerPool, blocks: Iterable[int]) -> None:
+    """Hash the shards of these committed `blocks`, and raise `ShardsDamaged` if any differs."""
+    journal = prepared.journal
+    folder = prepared.destination.partial
+    shards = {folder / s.file: (at, s.sha256) for at in blocks for s in journal.blocks[at].shards}
+    present = [path for path in shards if prepared.destination.store.stat(path)]
+    found = dict(zip(present, pool.checksums(present), strict=True))
+    if damaged := {at for path, (at, sha256) in shards.items() if found.get(path) != sha256}:
+        journal.drop(damaged)
+        raise ShardsDamaged(f"damaged shards: blocks {sorted(damaged)} are done again")

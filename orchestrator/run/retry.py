@@ -7,11 +7,11 @@ from pydantic import ValidationError
 
 from orchestrator.base.progress import Progress
 from orchestrator.export.verify import verify
-from orchestrator.run.gate import require_within_gate
+from orchestrator.run.exporting import require_within_gate
 from orchestrator.run.preparation import PlannedJob
 from orchestrator.run.source_files import SourceRecord
 from workers.errors import InputError, RunError
-from workers.storage.durable import checksums
+from workers.io.store import checksums
 
 
 class _JobRecord(SourceRecord):

@@ -1,4 +1,4 @@
-"""One run of a job: start the workers, calibrate and export, again and again until that works."""
+"""One run of a job: start the workers, calibrate and export, and restart after a failure."""
 
 import json
 import time
@@ -10,26 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.progress import Progress, duration
-from orchestrator.base.redaction import redact
+from orchestrator.base.secrets import redact
 from orchestrator.cluster.pool import WorkerPool, WorkersChange
 from orchestrator.export.output import Output
 from orchestrator.report import summary
 from orchestrator.run.calibration import Calibration
-from orchestrator.run.checks import (
+from orchestrator.run.choices import Choices, Sizing, compute_dtype, cut_into_segments, name_of
+from orchestrator.run.exporting import Exporter, check_copied_tensors
+from orchestrator.run.preparation import (
+    PlannedJob,
+    PreparedJob,
     ShardsDamaged,
     accept_touched_source,
+    prepare,
     require_sound_shards,
     require_untouched_source,
 )
-from orchestrator.run.choices import Choices
-from orchestrator.run.compute_type import compute_dtype, name_of
-from orchestrator.run.cuts import cut_into_segments
-from orchestrator.run.exporting import Exporter, check_copied_tensors
-from orchestrator.run.guidance import Guiding
-from orchestrator.run.preparation import PlannedJob, PreparedJob, prepare
-from orchestrator.run.recovery import Restarts
 from orchestrator.run.retry import job_record
-from orchestrator.run.sizing import Sizing
+from orchestrator.run.saved_state import Guiding
 from orchestrator.run.upgrade import upgrade_blocks
 from workers.errors import (
     ClusterLost,
@@ -40,16 +38,47 @@ from workers.errors import (
     SourceChanged,
     WorkerCrashed,
     WorkerLost,
+    first_line,
     is_disk_full,
     some,
 )
+from workers.io import store
 from workers.protocol import BlockResult, ModuleRecord, Task
 from workers.runtime.device import library_versions
-from workers.runtime.memory import peak_rss_bytes
+from workers.runtime.machine import peak_rss_bytes
 from workers.runtime.timeline import Timeline
-from workers.storage import durable
 
+_REPEATS = 3  # a worker may be lost this often with no block finished in between
 _EXPLAINED = (WorkerLost, WorkersChange, ClusterLost, OutOfMemory, SourceChanged, ShardsDamaged)
+
+
+class Restarts:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.causes: list[str] = []
+        self._streak: list[str] = []
+        self._mark: int | None = None
+
+    def allow(self, error: RunError, blocks_done: int, is_one_device: bool = False) -> None:
+        """Count a restart, or raise with the cause if there is no use in another.
+
+        If it `is_one_device` that has failed, a later attempt can leave that out.
+        """
+        cause = first_line(error)
+        if blocks_done != self._mark or is_one_device:
+            self._streak = []
+            self._mark = blocks_done
+        crashed_alike = isinstance(error, WorkerCrashed) and cause in self._streak
+        self._streak += [] if is_one_device else [cause]
+        if crashed_alike or len(self._streak) >= _REPEATS:
+            why = f"it failed {len(self._streak)} times at the same point"
+        elif len(self.causes) >= self._most:
+            why = f"--max-restarts allows {self._most} restarts"
+        else:
+            self.causes.append(cause)
+            return
+        kind = type(error)
+        raise kind(f"{error}\nThe run stops, as {why}. The same command resumes it") from None
 
 
 def run_job(
@@ -67,7 +96,7 @@ def run_job(
             return pool.checksums(paths)
         except (WorkerLost, WorkerCrashed):  # there is no run yet that could restart
             pool.restart()
-            return durable.checksums(paths)
+            return store.checksums(paths)
 
     with timeline.phase("plan"):
         prepared = prepare(planned, destination, progress, checksums)

@@ -12,10 +12,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from orchestrator.planning.model_info import ModelInfo
+from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError, some
-from workers.storage.durable import Checksums, Stamp, checksum, stamp_of
-from workers.storage.store import DISK
+from workers.io.store import DISK, Checksums, Stamp, checksum, stamp_of
 
 AT_ONCE_BYTES = 1 << 26  # so little is read by the driver before the run, and more beside it
 _THREADS = 4

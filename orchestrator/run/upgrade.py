@@ -5,11 +5,10 @@ from itertools import cycle
 from typing import Any
 
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.run.checks import require_sound_shards
-from orchestrator.run.preparation import PreparedJob
+from orchestrator.run.preparation import PreparedJob, require_sound_shards
 from workers.compress.grid import Grid
+from workers.formats.headers import read_header
 from workers.passes.upgrade import UpgradePass
-from workers.storage.headers import read_header
 
 
 def upgraded_index(stored: Any) -> Any:

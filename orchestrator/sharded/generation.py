@@ -13,14 +13,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache, GenerationConfig
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.owners import Owners
+from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError
 from workers.model.replay import overridden
 from workers.model.skeleton import build_skeleton
 from workers.model.twin import probe_input, running
-from workers.owner.decoding import CacheChange, TheCache
-from workers.owner.outlines import CHANGES, CacheTensors
+from workers.owner.decoding import CHANGES, CacheChange, CacheTensors, TheCache
 from workers.owner.role import Owner
 from workers.runtime.call import Call
 

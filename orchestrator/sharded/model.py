@@ -11,23 +11,25 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from orchestrator.base.addresses import refuse_addresses
-from orchestrator.base.settings import Resources, Sampling, flags_as_settings, globs
+from orchestrator.base.settings import (
+    Resources,
+    Sampling,
+    flags_as_settings,
+    globs,
+    refuse_addresses,
+)
 from orchestrator.cluster.launch import open_pool
-from orchestrator.planning.loaded import open_model
-from orchestrator.planning.model_info import ModelInfo
-from orchestrator.sharded.calibration import CalibrationOptions, calibrate
-from orchestrator.sharded.forward import forward
+from orchestrator.sharded.forward import CalibrationOptions, Splitter, calibrate, forward
 from orchestrator.sharded.generation import build_front, generate
 from orchestrator.sharded.owners import Owners
 from orchestrator.sharded.saving import save
-from orchestrator.sharded.splitting import Splitter
+from orchestrator.source.loaded import open_model
+from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError, size
 from workers.owner.role import Batch, Owner
 from workers.runtime.call import Call
-from workers.runtime.memory import free_host_bytes
+from workers.runtime.machine import free_host_bytes, parse_size
 from workers.runtime.scratch import Scratch
-from workers.runtime.sizes import parse_size
 
 log = logging.getLogger("shardline")
 

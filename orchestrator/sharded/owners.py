@@ -11,20 +11,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.cluster.pool import WorkerPool
-from orchestrator.cluster.remote import Ticket
-from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
-from orchestrator.planning.model_info import ModelInfo
-from orchestrator.sharded.errors import block_error
+from orchestrator.cluster.pool import Ticket, WorkerPool
+from orchestrator.export.finishing import GlobalWeightsMap, OnWorker
+from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError, RunError, WorkerLost
-from workers.model.float32 import float32_keys
-from workers.owner.changes import Manifest
+from workers.formats.decode import DecodedTensor
+from workers.model.skeleton import float32_keys
 from workers.owner.role import Aborted, Failure, Owner
+from workers.owner.writing import Manifest
 from workers.runtime.call import Call, Result
-from workers.storage.decode import DecodedTensor
 from workers.worker import Worker
 
 log = logging.getLogger("shardline")
+
+
+class BlockError(RunError):
+    """Where Python allows, it is also an instance of the original exception's class."""
+
+    block: int | None
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+def block_error(failure: Failure, block: int | None, where: str) -> BlockError:
+    kind = failure.kind
+    try:
+        both = type(BlockError.__name__, (BlockError, kind), {"__module__": "orchestrator"})
+        error: Exception = kind.__new__(both)
+    except TypeError:  # the two classes cannot be combined
+        error = BlockError()
+    assert isinstance(error, BlockError)
+    error.args = (f"{kind.__name__} {where}: {failure.message}\n\n{failure.trace}",)
+    error.block = block
+    return error
 
 
 class Owners(Mapping[str, Tensor]):

@@ -7,20 +7,25 @@ from pathlib import Path
 from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor
 
-from orchestrator.export.destination import Destination
-from orchestrator.export.finishing import finish_export, take_shards, write_json
+from orchestrator.export.finishing import (
+    GlobalWeightsMap,
+    OnWorker,
+    finish_export,
+    take_shards,
+    write_json,
+)
+from orchestrator.export.folder_output import FolderOutput
 from orchestrator.export.ownership import REPORT
 from orchestrator.export.verify import verify
-from orchestrator.export.weights_map import GlobalWeightsMap, OnWorker
-from orchestrator.planning.export_config import config_entries
-from orchestrator.planning.model_info import ModelInfo
-from orchestrator.recipe.history import RECIPE
+from orchestrator.recipe.loading import RECIPE
+from orchestrator.serving.export_config import config_entries
 from orchestrator.sharded.owners import Owners
+from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError
-from workers.owner.changes import as_stored
+from workers.formats.shards import ShardWriter
 from workers.owner.role import Owner
+from workers.owner.writing import as_stored
 from workers.runtime.call import Call
-from workers.storage.shards import ShardWriter
 
 log = logging.getLogger("shardline")
 
@@ -34,7 +39,7 @@ def save(
     include: Collection[str],
 ) -> None:
     model_info = owners.model_info
-    destination = Destination(out, overwrite, [], owners.scratch_dir)
+    destination = FolderOutput(out, overwrite, [], owners.scratch_dir)
     destination.set_source(model_info.source)
     if destination.read_journal() is not None:
         raise InputError(f"{destination.partial} holds an unfinished run; choose another folder")
@@ -76,7 +81,7 @@ def _write_blocks(
     owners: Owners,
     weights: GlobalWeightsMap,
     given: dict[str, Tensor],
-    destination: Destination,
+    destination: FolderOutput,
     format_name: str | None,
 ) -> dict[str, QuantizationScheme]:
     schemes: dict[str, QuantizationScheme] = {}

@@ -8,7 +8,7 @@ With --baseline, each is followed by the same command of that checkout.
 import shutil
 from pathlib import Path
 
-from orchestrator.planning.source import locate
+from orchestrator.source.finding import locate
 from scripts.benchmarks.measure import python_of, seconds_of, workload_parser
 
 _SHARDED = """

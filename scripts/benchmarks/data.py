@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from workers.runtime.sizes import parse_size
+from workers.runtime.machine import parse_size
 
 FORMATS = ("jsonl", "txt", "json", "csv", "jsonl.gz", "parquet")
 _CHOOSE = """

@@ -10,10 +10,10 @@ import argparse
 import shutil
 from pathlib import Path
 
-from orchestrator.planning.source import locate
+from orchestrator.source.finding import locate
 from scripts.benchmarks.measure import seconds_of, shardline
 from scripts.benchmarks.speed import ROOT, digest, peer_python
-from workers.runtime.memory import usable_cores
+from workers.runtime.machine import usable_cores
 
 _PEER = """
 import sys

@@ -17,7 +17,7 @@ import accelerate
 import psutil
 import torch
 
-from orchestrator.planning.source import locate
+from orchestrator.source.finding import locate
 from scripts.benchmarks.measure import MIB
 from scripts.readback import load
 from workers.offload import offloaded_dispatch

@@ -11,11 +11,11 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orchestrator.planning.source import locate
+from orchestrator.source.finding import locate
 from scripts.benchmarks.measure import MIB
 from workers import load_offloaded
 from workers.offload import offloaded_dispatch
-from workers.offload.stacks import block_names
+from workers.offload.models import block_names
 
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 

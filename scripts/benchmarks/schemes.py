@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.planning.source import locate
+from orchestrator.source.finding import locate
 from scripts.benchmarks.loss import Judge, name_experts_as_mixtral
 from scripts.benchmarks.measure import seconds_of, shardline, workload_parser
 from scripts.benchmarks.speed import ROOT, peer_python

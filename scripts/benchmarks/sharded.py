@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import ShardedModel
-from workers.runtime.memory import keep_freed_memory
+from workers.runtime.machine import keep_freed_memory
 
 
 def gather_hessians(block: nn.Module, index: int, batches: Sequence[Any]) -> float:

@@ -20,10 +20,10 @@ from typing import Any
 
 import yaml
 
-from orchestrator.planning.source import locate
+from orchestrator.source.finding import locate
 from scripts.benchmarks.loss import mean_kl, name_experts_as_mixtral
 from scripts.benchmarks.measure import seconds_of, shardline, workload_parser
-from workers.compress.cpu_products import has_bfloat16_units
+from workers.compress.products import has_bfloat16_units
 
 ROOT = Path(__file__).parents[2]
 RUNS = ["peer", "sequential", "pipeline"]

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from orchestrator import quantize
-from orchestrator.planning.source import locate
+from orchestrator.source.finding import locate
 from scripts.benchmarks.loss import Judge
 from scripts.benchmarks.measure import workload_parser
 

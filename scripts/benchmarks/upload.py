@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from scripts.testbed.s3 import NO_CLOUD, Objects, s3_server
-from workers.runtime.sizes import parse_size
-from workers.storage.bucket import Bucket, unique_mark
+from workers.io.bucket import Bucket, unique_mark
+from workers.runtime.machine import parse_size
 
 
 def main() -> None:

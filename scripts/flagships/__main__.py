@@ -12,15 +12,15 @@ from pathlib import Path
 
 from orchestrator import plan_job, quantize
 from orchestrator.base.progress import duration
-from orchestrator.report.serving_command import serving_command, serving_hardware
+from orchestrator.report.card import serving_command, serving_hardware
 from scripts.flagships.table import FLAGSHIPS, Flagship
 from scripts.tiny import token_rows
 from scripts.vllm_check.client import Judge, Verdict, judges
 from scripts.vllm_check.protocol import RIGHT, Request
 from scripts.vllm_check.sweep import describe
 from workers.errors import InputError, RunError, size
-from workers.model.mtp import mtp_layers
-from workers.storage.checkpoint import Checkpoint
+from workers.formats.checkpoint import Checkpoint
+from workers.model.draft_layers import mtp_layers
 
 _GPU = "H100"
 _WORKERS = 8

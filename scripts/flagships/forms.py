@@ -9,7 +9,7 @@ from accelerate import init_empty_weights
 
 from scripts.flagships.configs import Config
 from scripts.shaped import Tensors, split_experts
-from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tensors import TensorInfo
 
 _FLOAT32 = r"e_score_correction_bias|A_log|linear_attn\.norm|block_sparse_moe\.gate"
 _PROJECTION = r"(self_attn|mlp|experts\.\d+)\.(?!gate\.).*\.?weight"

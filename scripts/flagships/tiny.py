@@ -11,8 +11,8 @@ from torch import Tensor
 from scripts.flagships import configs
 from scripts.flagships.configs import Config
 from scripts.flagships.forms import published_tensors
-from workers.runtime.tensor_info import TensorInfo
-from workers.storage.headers import INDEX
+from workers.formats.headers import INDEX
+from workers.runtime.tensors import TensorInfo
 
 _VOCABULARY = 512
 # Heads keep their sizes, which vLLM's kernels depend on. Widths are whole blocks on two ranks.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from workers.compress import kernels
-from workers.compress.packing import IntGrid
+from workers.compress.grids import IntGrid
 from workers.compress.problem import SolverSettings
 from workers.compress.solver import solve
 

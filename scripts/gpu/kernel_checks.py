@@ -16,11 +16,10 @@ from unittest import mock
 import torch
 
 from workers.compress import kernels
-from workers.compress.guided import OutputTile
-from workers.compress.kernels import comparison, launch
-from workers.compress.packing import IntGrid, NvGrid
+from workers.compress.grids import IntGrid, NvGrid
+from workers.compress.kernels import comparison, fused
 from workers.compress.problem import SolverSettings, masks_and_shared_scales
-from workers.compress.solver import solve
+from workers.compress.solver import OutputTile, solve
 
 GRIDS = (
     IntGrid(bits=4, group_size=16),
@@ -75,7 +74,7 @@ def compile_all() -> Iterator[Built]:
 
     from workers.compress.kernels import code
 
-    with mock.patch.object(launch, "run") as run:
+    with mock.patch.object(fused, "run") as run:
         list(comparison.mismatches(torch.device("cpu")))
     versions: dict[Any, dict[str, Any]] = {}
     for (name, _, *arguments), constants in run.call_args_list:
@@ -88,7 +87,7 @@ def compile_all() -> Iterator[Built]:
         source = ASTSource(kernel, signature, fixed)
         for capability in (80, 90):
             target = GPUTarget("cuda", capability, 32)
-            built = triton.compile(source, target, launch.OPTIONS | options)
+            built = triton.compile(source, target, fused.OPTIONS | options)
             yield Built(name, capability, *_usage(built.asm["cubin"]), "mma" in built.asm["ptx"])
 
 

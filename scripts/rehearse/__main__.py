@@ -125,7 +125,7 @@ def _standing_in(tally: Tally, no_fusion: bool) -> Iterator[None]:
     with (
         pools_from(HollowNode),
         mock.patch.dict(os.environ, {kernels.SWITCH: "off"} if no_fusion else {}),
-        mock.patch("workers.compress.kernels.launch.run", lambda *_, **__: tally.launched()),
+        mock.patch("workers.compress.kernels.fused.run", lambda *_, **__: tally.launched()),
         # A kernel that computes nothing would fail its comparison with the torch code.
         mock.patch("workers.compress.kernels.obstacle", lambda _: None),
         # The source is hundreds of gigabytes of zeros.

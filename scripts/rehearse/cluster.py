@@ -9,20 +9,18 @@ from typing import Any, ClassVar
 
 from orchestrator.base.gpus import GIB
 from orchestrator.base.settings import Resources
-from orchestrator.cluster.pool import GroupsOf, InProcessPool, WorkerSlot
-from orchestrator.cluster.remote import Ticket
+from orchestrator.cluster.pool import GroupsOf, InProcessPool, Ticket, WorkerSlot
 from scripts.rehearse.host import HollowPool, HollowReader, HollowUploader
 from scripts.rehearse.peers import MirrorChannel, MirrorGroup
 from scripts.rehearse.tally import Tally
-from workers.passes.evaluation import EvaluationPass
-from workers.passes.finite import FinitePass
+from workers.formats.source_reader import Listing
+from workers.io.bucket import Bucket
+from workers.passes.evaluation import EvaluationPass, FinitePass
 from workers.passes.loop import BlockLoop
 from workers.passes.sequential.role import SequentialPass
-from workers.passes.sweep.role import Sweep, SweepPass
-from workers.runtime.budget import Budget
+from workers.passes.sweep import Sweep, SweepPass
 from workers.runtime.call import Call, Result
-from workers.storage.bucket import Bucket
-from workers.storage.source_reader import Listing
+from workers.runtime.device import Budget
 from workers.worker import Worker
 
 # Activations that do not fit the GPU stay in hollow host memory, as a disk would really be written.

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from scripts.testbed.pretend_gpu.values import INDEX_TYPES
+from workers.formats.shards import Shard, ShardUploader, ShardWriter
+from workers.formats.source_reader import SourceReader
 from workers.runtime.pinned_pool import HostPool
-from workers.runtime.tensor_info import TensorInfo
-from workers.storage.shards import Shard, ShardWriter
-from workers.storage.source_reader import SourceReader
-from workers.storage.uploader import ShardUploader
+from workers.runtime.tensors import TensorInfo
 
 _REAL_BYTES = 1 << 16  # a smaller buffer or read is an ordinary one
 _MAP_NORESERVE = 0x4000  # which Python names only from 3.13 on

@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.cuda.streams import CudaStreams, StreamName
+from workers.cuda.device import CudaStreams, StreamName
 from workers.runtime.copies import Copier
 from workers.runtime.pinning import Pinner
 from workers.runtime.slabs import as_tensor
-from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tensors import TensorInfo
 
 POISON = 0xFF  # NaN in every float type
 Event = Future  # which the stream completes when it gets there

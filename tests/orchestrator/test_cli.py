@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from orchestrator import InputError, cli, quantize
-from orchestrator.export.destination import Destination
+from orchestrator.export.folder_output import FolderOutput
 from orchestrator.recipe import load_recipe
 from workers.passes.pipeline import PipelinePass
 from workers.passes.sequential.role import SequentialPass
@@ -104,7 +104,7 @@ def test_bad_input_is_refused_before_any_compute(
     Path("typo.yaml").write_text("shceme: W8A16")
     defaults = {"--out": "out", "--data": rows_file, "--group-size": 32}
     usual = [word for pair in defaults.items() if pair[0] not in words.split() for word in pair]
-    with Destination(tmp_path / "busy", False, []).claimed():
+    with FolderOutput(tmp_path / "busy", False, []).claimed():
         before = files_under(tmp_path)
         status, _, said = shardline("quantize", *usual, *words.split())
         assert files_under(tmp_path) == before

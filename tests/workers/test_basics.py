@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 
 from workers.errors import InputError
-from workers.runtime import memory
-from workers.runtime.memory import free_host_bytes
-from workers.runtime.sizes import parse_size
+from workers.runtime import machine
+from workers.runtime.machine import free_host_bytes, parse_size
 
 
 def test_workers_import_neither_the_driver_nor_ray():
@@ -63,9 +62,9 @@ def test_a_slurm_jobs_limits_are_found_above_its_own_group(
     for name, text in (files | {"cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "cgroup")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    assert (memory.total_host_bytes(tmp_path), memory.usable_cores(tmp_path)) == (1000, 3)
+    assert (machine.total_host_bytes(tmp_path), machine.usable_cores(tmp_path)) == (1000, 3)
 
 
 @pytest.mark.parametrize(("variable", "threads"), [("3", 3), ("3,1", 3), ("99", 8), ("", 8)])

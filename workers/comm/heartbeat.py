@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 from workers.errors import WorkerLost
-from workers.storage.file_server import FileClient, FileService
+from workers.io.file_server import FileClient, FileService
 
 BEAT_S = 1.0
 _WINDOW = 3  # beats

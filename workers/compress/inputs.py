@@ -1,14 +1,142 @@
-"""Quantized activations: their static scales, and rounding them as an inference server does."""
+"""Activations: their channels' ranges, their static scales, and rounding them as a server does.
 
-from dataclasses import dataclass, field
+They are kept for each channel, so they still hold after smoothing has rescaled the channels. They
+are sums and extremes, so those of several workers can be merged.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from workers.compress.grid import Grid, least_scale
-from workers.compress.ranges import Needs, ObserverName, Ranges
 
+ObserverName = Literal["minmax", "percentile", "mse"]
+PERCENTILE = 0.9999
+# A bin is a float32's exponent and the first two bits of its mantissa: four bins an octave.
+_SHIFT = 21
+_FIRST_BIN = (127 - 24) * 4
+_BINS = 48 * 4
 STATIC_PARTS = ("scale", "zero_point", "global_scale")  # the suffixes that an export may store
+
+
+@dataclass
+class Ranges:
+    """Running statistics of each channel of an input."""
+
+    low: Tensor
+    high: Tensor
+    sizes: Tensor  # Σ|x|
+    squares: Tensor  # Σx²
+    counts: Tensor | None = None  # [channels, bins] of |x|
+    divisor: Tensor | None = None  # what each channel was divided by after `counts` was taken
+    tokens: int = 0
+
+    @staticmethod
+    def empty(columns: int, device: torch.device, histogram: bool = False) -> "Ranges":
+        low, high, sizes, squares = (torch.zeros(columns, device=device) for _ in range(4))
+        shape = (columns, _BINS)
+        counts = torch.zeros(shape, dtype=torch.int64, device=device) if histogram else None
+        return Ranges(low, high, sizes, squares, counts)
+
+    @property
+    def largest(self) -> Tensor:
+        return torch.maximum(self.high, -self.low)
+
+    def add(self, x: Tensor) -> None:
+        """Add the tokens `x [tokens, channels]`, of which there may be none."""
+        if not len(x):
+            return
+        self.low = torch.minimum(self.low, x.amin(0))
+        self.high = torch.maximum(self.high, x.amax(0))
+        size = x.float().abs()
+        self.sizes = self.sizes + size.sum(0)
+        if self.counts is not None:
+            bins = (size.view(torch.int32) >> _SHIFT).sub_(_FIRST_BIN).clamp_(0, _BINS - 1)
+            bins += torch.arange(x.shape[1], dtype=torch.int32, device=x.device) * _BINS
+            self.counts += bins.flatten().bincount(minlength=self.counts.numel()).view(-1, _BINS)
+        self.squares = self.squares + size.square_().sum(0)
+        self.tokens += len(x)
+
+    def __add__(self, other: "Ranges") -> "Ranges":
+        counts = None if self.counts is None or other.counts is None else self.counts + other.counts
+        return Ranges(
+            torch.minimum(self.low, other.low),
+            torch.maximum(self.high, other.high),
+            self.sizes + other.sizes,
+            self.squares + other.squares,
+            counts,
+            self.divisor,
+            self.tokens + other.tokens,
+        )
+
+    def divided(self, by: Tensor | None) -> "Ranges":
+        """The ranges of `x / by`."""
+        if by is None:
+            return self
+        return replace(
+            self,
+            low=self.low / by,
+            high=self.high / by,
+            sizes=self.sizes / by,
+            squares=self.squares / by.square(),
+            divisor=by if self.divisor is None else self.divisor * by,
+        )
+
+    def bounds(
+        self, observer: ObserverName, grid: Grid, channels: slice = slice(None)
+    ) -> tuple[Tensor, Tensor]:
+        """The least and the greatest value that a grid should reach."""
+        low = self.low[channels].amin()
+        high = self.high[channels].amax()
+        if observer == "minmax":
+            return low, high
+        assert self.counts is not None
+        bins = torch.arange(_BINS + 1, dtype=torch.int32, device=low.device) + _FIRST_BIN
+        edges = (bins << _SHIFT).view(torch.float32).expand(len(self.counts), -1)
+        edges = (edges if self.divisor is None else edges / self.divisor[:, None])[channels]
+        counts = self.counts[channels]
+        seen = counts > 0
+        counts = counts[seen].double()
+        below = edges[:, :-1][seen]
+        above = edges[:, 1:][seen]
+        if not len(counts):
+            return low, high
+        if observer == "percentile":
+            above, order = above.sort()
+            limit = above[torch.searchsorted(counts[order].cumsum(0), PERCENTILE * counts.sum())]
+        else:
+            limit = _least_error((below + above) / 2, counts, torch.maximum(high, -low), grid)
+        return low.clamp(min=-limit), high.clamp(max=limit)
+
+
+def _least_error(values: Tensor, counts: Tensor, largest: Tensor, grid: Grid) -> Tensor:
+    """The limit with the least expected error from clipping and rounding together."""
+    limits = largest * 2 ** (-torch.arange(64, device=values.device) / 8)
+    values = values.clamp(max=largest)
+    losses = []
+    for limit in limits:
+        spacing = grid.spacing(values, limit / grid.high)
+        error = (values - limit).clamp(min=0).square() + spacing.square() / 12
+        losses.append(counts @ error.double())
+    return limits[torch.stack(losses).argmin()]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Which statistics of an input are wanted."""
+
+    hessian: bool = False
+    ranges: bool = False
+    histogram: bool = False
+
+    def __or__(self, other: "Needs") -> "Needs":
+        return Needs(
+            self.hessian or other.hessian,
+            self.ranges or other.ranges,
+            self.histogram or other.histogram,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

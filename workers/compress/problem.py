@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from workers.compress.grid import Grid, Quantized
-from workers.compress.inputs import InputGrid
+from workers.compress.inputs import InputGrid, Needs
 from workers.compress.pruning import Pruning, existing_mask, mask_of
-from workers.compress.ranges import Needs
 from workers.compress.scales import shared_scales
 
 Search = Literal["none", "mse", "weighted"]

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from workers.compress.factors import Factors
+from workers.compress.hessian import Factors
 
 _PANEL = 128
 _FEWEST_ZEROS = 0.05  # of a matrix that counts as sparse

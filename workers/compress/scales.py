@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from workers.compress import kernels, scoring
+from workers.compress import kernels, panels
 from workers.compress.grid import MANY_FACTORS, Grid
 
 _NARROW_GROUP = 32
@@ -101,7 +101,7 @@ def _score(
     w_Ggm: Tensor, importance_Gg: Tensor, scale_CGm: Tensor, zero_CGm: Tensor | None, grid: Grid
 ) -> Tensor:
     """Each candidate's weighted squared error, as `[C, G, m]`."""
-    scorer = kernels.for_grid(grid, w_Ggm.device) or scoring
+    scorer = kernels.for_grid(grid, w_Ggm.device) or panels
     return scorer.score(w_Ggm, importance_Gg, scale_CGm, zero_CGm, grid)
 
 

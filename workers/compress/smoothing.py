@@ -15,8 +15,8 @@ from torch import Tensor
 
 from workers.compress.grid import Grid
 from workers.compress.hessian import row_energy
-from workers.compress.plain import round_to_nearest
-from workers.compress.ranges import Needs, Ranges
+from workers.compress.inputs import Needs, Ranges
+from workers.compress.rounding import round_to_nearest
 
 _SCORED_ROWS = 256  # of each matrix: the best exponent is much the same for any of its rows
 _WIDEST = 256.0  # how far a factor may be from 1, which keeps folded weights within float16

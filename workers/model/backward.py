@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from workers.cuda.attention import deterministic_attention_backward, without_cudnn_attention
+from workers.cuda.device import deterministic_attention_backward, without_cudnn_attention
 from workers.errors import first_line
 from workers.model.local import Head
 from workers.model.replay import Activations, first_tensor, without_cache

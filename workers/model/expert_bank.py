@@ -1,17 +1,92 @@
-"""Running experts in batches that load one at a time, so that memory does not grow with them."""
+"""Running experts in prefetched batches, so that memory does not grow with their number."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from workers.model.expert_batch import ExpertBatch
-from workers.model.expert_layout import ExpertLayout
+from workers.formats.encodings import Fill
 from workers.model.experts import ExpertMath, Routing, routing_of
-from workers.model.lookahead import Lookahead
 from workers.model.replay import Stop
+from workers.model.targets import ExpertLayout
+from workers.offload.checkpoints import read_onto
+from workers.offload.dispatch import Dispatch
+from workers.offload.hooks import hook_of
+from workers.runtime.tensors import TensorInfo
+from workers.runtime.timeline import Timeline
+
+
+class ExpertBatch(nn.Module):
+    """`up` and `down` are `[experts, out, in]`. The batch is also their `WeightSource`."""
+
+    def __init__(self, layout: ExpertLayout, experts: range, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.experts = experts
+        self._layout = layout
+        shapes = [(len(experts), *layout.spec.shape(leaf)) for leaf in layout.spec.leaves]
+        self.up, self.down = (
+            nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False) for shape in shapes
+        )
+        self.nbytes = self.up.nbytes + self.down.nbytes
+
+    def exact(self, leaf: str) -> Tensor:
+        """The onloaded matrices, read again if the compute type has rounded the source's."""
+        name = "down" if leaf == "down_proj" else "up"
+        stack = self.get_parameter(name)
+        if stack.dtype in (torch.float32, self._layout.dtype):
+            return stack
+        hook = hook_of(self)
+        assert hook is not None, "a batch is onloaded by its dispatch"
+        info = TensorInfo(tuple(stack.shape), self._layout.dtype)
+        return read_onto(hook.dispatch.weights.copier, self, name, info)
+
+    def fills(self, key: str, out: Tensor) -> list[Fill]:
+        leaf = "down_proj" if key.rpartition(".")[2] == "down" else self._layout.spec.up
+        return self._layout.fills(leaf, self.experts, out)
+
+
+@dataclass(eq=False)
+class Lookahead:
+    """A queue of modules. As many as the budget has room for are prefetched, up to `depth`."""
+
+    dispatch: Dispatch
+    timeline: Timeline
+    depth: int | None = None
+    _queue: dict[nn.Module, None] = field(default_factory=dict, init=False)
+
+    def expect(self, modules: Iterable[nn.Module], first: bool = False) -> None:
+        added = dict.fromkeys(modules)
+        self._queue = added | self._queue if first else self._queue | added
+        self._fill()
+
+    def forget(self, module: nn.Module) -> None:
+        """It is being loaded in some other way, and must not be prefetched again afterwards."""
+        self._queue.pop(module, None)
+
+    def clear(self) -> None:
+        """Forget what was expected, and free what has been prefetched."""
+        self._queue.clear()
+        self.dispatch.prefetcher.drop()
+
+    @contextmanager
+    def holding(self, module: nn.Module) -> Iterator[None]:
+        """Have a module on the device. The room that it leaves goes to the next ones."""
+        self._queue.pop(module, None)
+        with ExitStack() as stack:
+            with self.timeline.phase("load"):
+                stack.enter_context(self.dispatch.holding(module))
+            self._fill()
+            yield
+        self._fill()
+
+    def _fill(self) -> None:
+        for module in islice(self._queue, self.depth):
+            if not self.dispatch.prefetch(module):
+                break
 
 
 class Stream(Protocol):

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.compress.cpu_products import linear
+from workers.compress.products import linear
 from workers.errors import InputError
-from workers.runtime.budget import Budget
+from workers.runtime.device import Budget
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of an input, a weight and a bias
 

@@ -1,9 +1,12 @@
 """Which tensors of the checkpoint make each tensor of the model, and the way back.
 
+transformers has no such reader for the families whose own checkpoints are stacked.
+
 transformers has no public call for loading part of a model. This is the one module that uses its
 conversion internals, other than to ask for a model's conversions.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -16,14 +19,66 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from workers.errors import InputError, RunError
-from workers.model.experts import drop_unstored_identities, find_experts
-from workers.model.restack import restack
-from workers.storage.checkpoint import Checkpoint
-from workers.storage.decode import DecodedTensor
-from workers.storage.encoded import Encoded, Fill
-from workers.storage.headers import StoredTensor
+from workers.formats.checkpoint import Checkpoint
+from workers.formats.decode import DecodedTensor, encoded
+from workers.formats.encodings import Encoded, Fill
+from workers.formats.headers import StoredTensor
+from workers.model.experts import ExpertsSpec, drop_unstored_identities, find_experts
 
+Tensors = dict[str, StoredTensor | DecodedTensor]
+PIECES = {
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "up_proj": ["up_proj"],
+    "down_proj": ["down_proj"],
+}
+_FIRST_PIECE = re.compile(r"(.*\.experts)\.0\.down_proj\.weight")
 _BAND_BYTES = 64 << 20  # a larger tensor is read in bands of rows, to keep staging buffers small
+
+
+def restack(
+    tensors: Tensors, specs: Iterable[ExpertsSpec], model_name: Callable[[str], str]
+) -> dict[str, str]:
+    """Replace the pieces of these experts in `tensors`. Returns the new keys by model name."""
+    by_name = {spec.name: spec for spec in specs}
+    made = {}
+    for parent in [found[1] for key in tensors if (found := _FIRST_PIECE.fullmatch(key))]:
+        # The family's own name for the stack may lack the `experts` that an export adds.
+        keys = (f"{parent}.down_proj", f"{parent.removesuffix('.experts')}.down_proj.weight")
+        names = (model_name(key).rpartition(".")[0] for key in keys)
+        spec = next((by_name[name] for name in names if name in by_name), None)
+        if spec is None:
+            continue
+        for leaf in spec.leaves:
+            for kind, ending in (("weight", ""), ("bias", "_bias")):
+                if (stack := _take(tensors, spec, parent, leaf, kind)) is not None:
+                    tensors[f"{parent}.{leaf}{ending}"] = stack
+                    made[f"{spec.name}.{leaf}{ending}"] = f"{parent}.{leaf}{ending}"
+    return made
+
+
+def _take(
+    tensors: Tensors, spec: ExpertsSpec, parent: str, leaf: str, kind: str
+) -> DecodedTensor | None:
+    keys = [[f"{parent}.{at}.{name}.{kind}" for name in PIECES[leaf]] for at in range(spec.count)]
+    if not all(key in tensors for each in keys for key in each):
+        return None
+    experts = [[tensors.pop(key) for key in each] for each in keys]
+    first = experts[0][0]
+    shape = (first.shape[0] * len(experts[0]), *first.shape[1:])
+    shape = shape[::-1] if spec.transposed else shape
+    return DecodedTensor((spec.count, *shape), first.dtype, (), partial(_stack, experts, spec))
+
+
+def _stack(
+    experts: list[list[StoredTensor | DecodedTensor]], spec: ExpertsSpec, rows: range | None
+) -> Encoded:
+    def join(pieces: list[Tensor]) -> Tensor:
+        joined = torch.stack(pieces, int(spec.interleaved))
+        return joined.flatten(0, 1).t() if spec.transposed else joined.flatten(0, 1)
+
+    chosen = experts if rows is None else experts[rows.start : rows.stop]
+    matrices = [Encoded.joined([encoded(piece) for piece in each], join) for each in chosen]
+    return Encoded.joined(matrices, torch.stack)
 
 
 @dataclass
@@ -237,3 +292,40 @@ def _ties(model: Any, state: dict[str, Tensor]) -> list[list[str]]:
         if leader != name and leader in state:
             groups.setdefault(leader, [leader]).append(name)
     return list(groups.values())
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One matrix of an export: these rows of a fused matrix."""
+
+    stem: str
+    rows: slice
+
+
+def stored_stems(layout: Layout, module: str) -> list[str]:
+    """The stems of a Linear layer's matrix, or of the equal ones that loading joins into it.
+
+    Empty if the checkpoint has it in any other form.
+    """
+    origin = layout.origins.get(f"{module}.weight")
+    if origin is None or not all(key.endswith(".weight") for key in origin.keys):
+        return []
+    keys = origin.keys[:1] if origin.converter is None else joined_keys(layout, f"{module}.weight")
+    return [key.removesuffix(".weight") for key in keys]
+
+
+def joined_keys(layout: Layout, name: str) -> list[str]:
+    """The tensors of one shape whose rows follow each other in this matrix or stack, if any do."""
+    origin = layout.origins[name]
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in origin.operations]
+    if steps != [("Concatenate", len(layout.shapes[name]) - 2)]:
+        return []
+    parts = [origin.by_pattern.get(pattern, []) for pattern in origin.converter.source_patterns]
+    shapes = {layout.checkpoint.tensors[key].shape for key in origin.keys}
+    is_even = len(shapes) == 1 and all(len(keys) == 1 for keys in parts)
+    return [keys[0] for keys in parts] if is_even else []
+
+
+def equal_pieces(stems: list[str], rows: int) -> list[Piece]:
+    height = rows // len(stems)
+    return [Piece(stem, slice(at * height, (at + 1) * height)) for at, stem in enumerate(stems)]

@@ -10,32 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.compress.cpu_products import speed_up_linears
-from workers.model.expert_bank import ExpertBank
-from workers.model.expert_batch import ExpertBatch
-from workers.model.expert_layout import ExpertLayout
+from workers.compress.products import speed_up_linears
+from workers.formats.checkpoint import Checkpoint
+from workers.formats.encodings import Part
+from workers.formats.source_reader import Listing
+from workers.model.expert_bank import ExpertBank, ExpertBatch, Lookahead
 from workers.model.experts import find_experts
-from workers.model.float32 import float32_routing_biases, kept_in_float32
 from workers.model.input_rounding import round_activations
 from workers.model.layout import Layout
-from workers.model.lookahead import Lookahead
 from workers.model.replay import Activations, BlockCall, Replay, overridden
-from workers.model.skeleton import build_skeleton
-from workers.model.targets import Projection
+from workers.model.skeleton import build_skeleton, float32_routing_biases, kept_in_float32
+from workers.model.targets import ExpertLayout, Projection
 from workers.model.twin import ModelTraits
+from workers.offload.checkpoints import WeightSource, read_onto
 from workers.offload.dispatch import Dispatch
+from workers.offload.forwards import Keeper
 from workers.offload.hooks import hook_of
-from workers.offload.keeper import Keeper
-from workers.offload.sources import WeightSource, read_onto
-from workers.offload.stacks import block_names
+from workers.offload.models import block_names
 from workers.offload.weights_map import WeightsMap
-from workers.runtime.budget import Budget
 from workers.runtime.copies import Copier
-from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.device import Budget
+from workers.runtime.tensors import TensorInfo
 from workers.runtime.timeline import Timeline
-from workers.storage.checkpoint import Checkpoint
-from workers.storage.encoded import Part
-from workers.storage.source_reader import Listing
 
 
 @dataclass(frozen=True, kw_only=True)

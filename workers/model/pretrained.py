@@ -14,25 +14,29 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from workers.errors import InputError, refusing, some
-from workers.model.expert_layout import ExpertLayout
+from workers.formats.checkpoint import Checkpoint
+from workers.formats.decode import DecodedTensor
+from workers.formats.encodings import Fill
+from workers.formats.headers import bounded_json, refuse_zero_tails
+from workers.formats.hub import folder_or_repo
 from workers.model.experts import find_experts
-from workers.model.float32 import kept_in_float32
 from workers.model.input_rounding import round_activations
 from workers.model.layout import Layout, Origin
-from workers.model.skeleton import build_skeleton, loading_notices
+from workers.model.skeleton import build_skeleton, kept_in_float32, loading_notices
+from workers.model.targets import ExpertLayout
 from workers.offload import offloaded_dispatch
-from workers.offload.access import link_behind
+from workers.offload.checkpoints import (
+    CheckpointSource,
+    Entry,
+    band_rows,
+    bands_of,
+    rows_of_whole,
+    write_checkpoint,
+)
 from workers.offload.placeholder import is_valueless
-from workers.offload.saving import Entry, band_rows, bands_of, write_checkpoint
-from workers.offload.sources import CheckpointSource, rows_of_whole
-from workers.runtime.sizes import parse_size
-from workers.runtime.tensor_info import TensorInfo
-from workers.storage.checkpoint import Checkpoint
-from workers.storage.decode import DecodedTensor
-from workers.storage.encoded import Fill
-from workers.storage.headers import bounded_json
-from workers.storage.hub import folder_or_repo
-from workers.storage.zero_tails import refuse_zero_tails
+from workers.offload.transfers import link_behind
+from workers.runtime.machine import parse_size
+from workers.runtime.tensors import TensorInfo
 
 log = logging.getLogger("shardline")
 

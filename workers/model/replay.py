@@ -1,24 +1,96 @@
 """Getting a block's arguments from the model's own forward, with no tracing.
 
+Given no attention mask, transformers searches the positions for sequences that are packed into one
+row. On a GPU the host then waits for all queued work, in every replay.
+
 The forward runs from the top each time. Earlier blocks and the modules before them are replaced
 by what they returned, and the forward is stopped when it calls the block that is wanted.
 """
 
 import enum
 import inspect
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import masking_utils
 
 from workers.errors import RunError
-from workers.model.tokens import COUNTED, MARKS, PLACES, Masks
-from workers.model.unpacked import unpacked_rows
+
+_SEARCH = "find_packed_sequence_indices"
+_is_unpacked = ContextVar("is_unpacked", default=False)
+# Among a micro-batch's inputs, so that they travel and are saved with them. No model is given them.
+COUNTED = "counted_tokens"
+PLACES = "token_places"
+MARKS = frozenset({COUNTED, PLACES})
+
+
+@contextmanager
+def unpacked_rows() -> Iterator[None]:
+    """Skip the search on this thread, as transformers itself does when it is given a mask."""
+    _wrap_search()
+    token = _is_unpacked.set(True)
+    try:
+        yield
+    finally:
+        _is_unpacked.reset(token)
+
+
+@cache
+def _wrap_search() -> None:
+    """This changes transformers' module for good, but only for calls inside `unpacked_rows`."""
+    if (search := getattr(masking_utils, _SEARCH, None)) is None:
+        return  # a release that searches elsewhere gives the same results
+
+    @wraps(search)
+    def unless_unpacked(*args: Any, **kwargs: Any) -> Any:
+        return None if _is_unpacked.get() else search(*args, **kwargs)
+
+    setattr(masking_utils, _SEARCH, unless_unpacked)
+
+
+class Masks(NamedTuple):
+    """Each is `[batch, tokens]`, or None for all tokens."""
+
+    real: Tensor | None  # not padding: these are run, as later tokens read them
+    counted: Tensor | None  # those of them that statistics take
+    places: Tensor | None = None  # each token's index among all rows', for gradients
+
+
+def is_by_token(x: Tensor, batch: int, length: int) -> bool:
+    """Whether `x` is laid out as `[batch, length, ...]` or `[batch * length, width]`.
+
+    Dimensions of size 1 change no row's place, so they may be anywhere: latent attention gives
+    `[batch, 1, length, width]`.
+    """
+    leading = _without_units(x.shape[:-1])
+    tokens = _without_units((batch, length))
+    return leading[: len(tokens)] == tokens or leading == [batch * length]
+
+
+def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
+    """The rows of `x`, as `[rows, width]`, at the tokens where the mask is true."""
+    if mask is not None:
+        if not is_by_token(x, *mask.shape):
+            raise ValueError(f"{tuple(x.shape)} is not laid out by the tokens {tuple(mask.shape)}")
+        x = x.reshape(mask.numel(), -1, x.shape[-1])[mask.reshape(-1)]
+    return x.reshape(-1, x.shape[-1])
+
+
+def for_rows(values: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    """From a value for each token, a column with one for each of `real_tokens(x, mask)`."""
+    repeats = x.shape[:-1].numel() // values.numel()
+    return real_tokens(values[..., None, None].expand(-1, -1, repeats, 1), mask)
+
+
+def _without_units(sizes: Iterable[int]) -> list[int]:
+    return [size for size in sizes if size != 1]
 
 
 class Keep(enum.IntEnum):

@@ -1,26 +1,34 @@
-"""A model's structure with its parameters on the meta device."""
+"""A model's structure with its parameters on the meta device.
 
+Where `causal_conv1d`, `fla` or `mamba_ssm` is installed, a model's file calls it whatever the
+device. One process may run a twin on the CPU and a worker on a GPU, so each call has to choose.
+"""
+
+import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
+from types import FunctionType
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
+from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from workers.errors import InputError, first_line, size, some
-from workers.model.gpu_kernels import choose_kernels_by_device
+from workers.formats.checkpoint import TRANSFORMERS_WEIGHTS, Checkpoint
+from workers.model.draft_layers import mtp_keys
 from workers.model.layout import Layout
-from workers.model.mtp import mtp_keys
-from workers.storage.checkpoint import TRANSFORMERS_WEIGHTS, Checkpoint
 
+_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 _STANDS_IN = "_shardline_stands_in"
 # Older checkpoints store what models now compute.
@@ -32,6 +40,83 @@ _MOST = {
     re.compile(r"num_labels"): 100_000,
 }
 _MOST_TABLE_BYTES = 1 << 31  # of a buffer that the model computes, such as its positions
+
+
+def choose_kernels_by_device(model: nn.Module) -> None:
+    """This changes the model's Python modules for good, but only in calls that would fail."""
+    for name in {base.__module__ for each in model.modules() for base in type(each).__mro__}:
+        namespace = getattr(sys.modules.get(name), "__dict__", {})
+        for key, value in list(namespace.items()):
+            if (reference := _torch_function(value)) is not None:
+                namespace[key] = _by_device(value, reference)
+
+
+def _torch_function(value: Any) -> Callable[..., Any] | None:
+    """The torch code that `value` stands in for, if it is a binding to an installed kernel."""
+    if issubclass(type(value), nn.Module):  # the `kernels` package wraps a binding in a module
+        value = _enclosed(type(value).forward).get("func")
+    if type(value) is not FunctionType or value.__globals__ is not vars(hub_kernels):
+        return None
+    enclosed = _enclosed(value)
+    reference = enclosed.get("torch_function")
+    return None if enclosed.get("implementation") is reference else reference
+
+
+def _enclosed(function: Any) -> dict[str, Any]:
+    return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
+
+
+def _by_device(kernel: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
+    taken = inspect.signature(reference).parameters
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        if not first.is_cpu:
+            return kernel(*args, **kwargs)
+        # Models pass on all their keywords, and leave it to the binding to drop the unknown ones.
+        return reference(*args, **{key: each for key, each in kwargs.items() if key in taken})
+
+    return call
+
+
+def most_tokens(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    stated = (getattr(config, name, None) for name in _SETTINGS)
+    limits = [each for each in stated if isinstance(each, int) and each > 0][:1]
+    for name, table in model.named_modules():
+        is_table = name.endswith(".position_embeddings")
+        # RoBERTa and its kin count positions from just after the padding's.
+        if is_table and (padding := getattr(table, "padding_idx", None)) is not None:
+            # ProphetNet also embeds the position after each token's.
+            ahead = config.model_type == "prophetnet"
+            limits.append(len(table.weight) - padding - 1 - ahead)
+    return min(limits, default=None)
+
+
+def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The parameters and buffers that transformers loads as float32 when asked for `dtype`."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    return {
+        name
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns)
+    }
+
+
+def float32_keys(model: Any, layout: Layout, dtype: torch.dtype) -> set[str]:
+    """The same, by their names in the checkpoint."""
+    names = kept_in_float32(model, dtype) & layout.origins.keys()
+    return {key for name in names for key in layout.origins[name].keys}
+
+
+def float32_routing_biases(layout: Layout) -> set[str]:
+    """Those stored in float32. vLLM keeps them so even where transformers does not (MiniMax-M2)."""
+    return {
+        name
+        for name, origin in layout.origins.items()
+        if name.endswith(".e_score_correction_bias")
+        and layout.checkpoint.tensors[origin.keys[0]].dtype == torch.float32
+    }
 
 
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:

@@ -18,17 +18,18 @@ from torch.overrides import TorchFunctionMode
 from workers.errors import InputError, RunError, first_line, some
 from workers.model.experts import check_math, find_experts, stand_in
 from workers.model.replay import (
+    MARKS,
     Activations,
     Keep,
     Replay,
     cloned,
     first_tensor,
+    is_by_token,
     outside_modules,
     overridden,
     without_cache,
 )
-from workers.model.tokens import MARKS, is_by_token
-from workers.offload.stacks import find_stacks
+from workers.offload.models import find_stacks
 
 _BATCH = 2
 _LENGTH = 13

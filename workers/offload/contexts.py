@@ -9,8 +9,8 @@ from torch import nn
 
 from workers.offload import foreign, packed
 from workers.offload.dispatch import Dispatch, as_device
+from workers.offload.forwards import Keeper, kept_onloaded
 from workers.offload.hooks import OffloadHook, hook_of
-from workers.offload.keeper import Keeper, kept_onloaded
 
 
 @contextmanager

@@ -1,10 +1,14 @@
-"""Moving a model's weights between its weights map and its device as its modules run."""
+"""Moving a model's weights between its weights map and its device as its modules run.
+
+transformers and diffusers answer with their first parameter's, which is meta while that is
+offloaded, and some forwards then move their activations there.
+"""
 
 from collections.abc import Container, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workers.errors import InputError
 from workers.offload import packed
-from workers.offload.access import MapAccess, link_behind
-from workers.offload.device_property import report_execution_device
-from workers.offload.forwards import Forwards
-from workers.offload.geometry import has_other_views
+from workers.offload.checkpoints import WeightSource
+from workers.offload.forwards import Forwards, kept_onloaded
 from workers.offload.hooks import OffloadHook, detached_hooks, hook_of, new_hook, offloaded_weights
-from workers.offload.keeper import kept_onloaded
 from workers.offload.placeholder import (
     OffloadedTensor,
     StandIn,
@@ -33,11 +34,32 @@ from workers.offload.placeholder import (
     value_of,
     weight_of,
 )
-from workers.offload.prefetch import Prefetcher
-from workers.offload.sources import WeightSource
-from workers.offload.weight import Weight, expose, was_exposed
+from workers.offload.transfers import MapAccess, Prefetcher, link_behind
+from workers.offload.weight import Weight, expose, has_other_views, was_exposed
 from workers.offload.weights_map import Key, Tier, WeightsMap
-from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tensors import TensorInfo
+
+
+class _ExecutionDevice(property):
+    """Marks a property that has been wrapped."""
+
+
+def report_execution_device(module: nn.Module) -> None:
+    """An instance cannot override a property, and libraries look models up by their very class.
+
+    So the class's property is wrapped, and answers as before for modules that are not dispatched.
+    """
+    kind: Any = type(module)
+    own = getattr(kind, "device", None)
+    if not isinstance(own, property) or isinstance(own, _ExecutionDevice):
+        return
+
+    def device(self: nn.Module) -> Any:
+        found = own.__get__(self)
+        hook = hook_of(self)
+        return hook.execution_device if hook and found == torch.device("meta") else found
+
+    kind.device = _ExecutionDevice(device, own.fset, own.fdel, own.__doc__)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,17 +1,39 @@
 """The forwards that are running: what each holds onloaded, and what to prefetch behind it."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from workers.errors import some
-from workers.offload.hooks import OffloadHook, hook_of, offloaded_weights
-from workers.offload.keeper import kept_onloaded
-from workers.offload.lookup import Unpacking
+from workers.offload.hooks import OffloadHook, Unpacking, hook_of, offloaded_weights
 
 if TYPE_CHECKING:
     from workers.offload.dispatch import Dispatch
 
+kept_onloaded: ContextVar[dict[OffloadHook, None] | None] = ContextVar("kept", default=None)
 _LOOK_AHEAD = 8  # how many small or resident units prefetch may pass to reach the next block
+
+
+class Keeper(AbstractContextManager["Keeper"]):
+    """Modules that finish while it is `active` stay onloaded until it is closed."""
+
+    def __init__(self, thorough: bool = False) -> None:
+        self._kept: dict[OffloadHook, None] = {}
+        self._thorough = thorough
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = kept_onloaded.set(self._kept)
+        try:
+            yield
+        finally:
+            kept_onloaded.reset(token)
+
+    def __exit__(self, *_: object) -> None:
+        for hook in self._kept:
+            hook.dispatch.release([hook], self._thorough)
 
 
 @dataclass

@@ -1,6 +1,8 @@
-"""Dispatching whole models, and undoing it."""
+"""Dispatching whole models: finding their blocks, placing their weights, and undoing it."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,21 +12,100 @@ from torch import Tensor, nn
 
 from workers.errors import InputError, size, some
 from workers.offload import packed
+from workers.offload.checkpoints import CheckpointSource, Files
 from workers.offload.contexts import without_our_hooks
 from workers.offload.dispatch import Dispatch, as_device
 from workers.offload.foreign import foreign_hook, remove_placing_hooks, stored_value
 from workers.offload.hooks import OffloadHook, hook_of
+from workers.offload.operations import find_routed, passing_bytes
 from workers.offload.placeholder import StandIn, is_valueless, parameter_like, value_of, weight_of
-from workers.offload.placement import Unit, choose_resident, transit_bytes
-from workers.offload.routed import find_routed, passing_bytes
-from workers.offload.sources import CheckpointSource, Files
-from workers.offload.stacks import block_names
 from workers.offload.weights_map import Tier, WeightsMap
 from workers.runtime import copies
+from workers.runtime.machine import parse_size
 from workers.runtime.pinning import aligned
-from workers.runtime.sizes import parse_size
 
+CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 Models = TypeVar("Models")
+
+
+def find_stacks(model: nn.Module, prefix: str = "") -> dict[str, list[str]]:
+    """The outermost stacks, each with the names of its blocks."""
+    members = {name: child for name, child in model.named_children() if _has_weights(child)}
+    if isinstance(model, CONTAINERS) and _is_stack(model, list(members.values())):
+        return {prefix.removesuffix("."): [prefix + name for name in members]}
+    stacks: dict[str, list[str]] = {}
+    for name, child in members.items():
+        stacks |= find_stacks(child, f"{prefix}{name}.")
+    return stacks
+
+
+def block_names(model: nn.Module) -> list[str]:
+    return [name for names in find_stacks(model).values() for name in names]
+
+
+def _is_stack(container: nn.Module, members: list[nn.Module]) -> bool:
+    # A list or dictionary cannot be called, so it cannot be a block; its members may be stacks.
+    if not members or any(isinstance(each, nn.ModuleList | nn.ModuleDict) for each in members):
+        return False
+    if isinstance(container, nn.ModuleList):  # hybrids mix classes in one list
+        return True
+    repeats = Counter(type(member) for member in members).most_common(1)[0][1]
+    return repeats > 1 and 2 * repeats > len(members)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Weights that load together: a block, or one module outside any. Or a layer's experts."""
+
+    name: str
+    keys: tuple[str, ...]
+    nbytes: int
+    is_block: bool
+    passing_bytes: int | None = None  # of experts, which load a few at a time
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self.nbytes if self.passing_bytes is None else self.passing_bytes
+
+
+def transit_bytes(units: list[Unit]) -> int:
+    """Room to run any of these units while the next is loading."""
+    whole = sorted((unit.nbytes for unit in units if unit.passing_bytes is None), reverse=True)
+    return sum(whole[:2]) + max((unit.passing_bytes or 0 for unit in units), default=0)
+
+
+def choose_resident(units: list[Unit], budget: int) -> list[Unit]:
+    """The units that stay, leaving room for the others to pass through.
+
+    Modules outside the blocks come first, as a large embedding needs its room either way. Blocks
+    are evenly spaced, so that each one that stays gives the loader time to catch up. Experts come
+    last, as a token needs only a few of them.
+    """
+
+    def fits(staying: list[Unit]) -> bool:
+        names = {unit.name for unit in staying}
+        passing = [unit for unit in units if unit.name not in names]
+        return sum(unit.nbytes for unit in staying) + transit_bytes(passing) <= budget
+
+    if fits(units):
+        return units
+    kept: list[Unit] = []
+    experts = [unit for unit in units if unit.passing_bytes is not None]
+    loose = [unit for unit in units if not unit.is_block and unit.passing_bytes is None]
+    for unit in sorted(loose, key=lambda unit: -unit.nbytes):
+        if fits([*kept, unit]):
+            kept.append(unit)
+    for alike in ([unit for unit in units if unit.is_block], experts):
+        for count in range(len(alike), 0, -1):
+            spaced = [alike[index * len(alike) // count] for index in range(count)]
+            if fits(kept + spaced):
+                kept += spaced
+                break
+    return kept
 
 
 def offloaded_dispatch(

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from workers.offload import foreign
 from workers.offload.foreign import align_hook, foreign_hook
 from workers.offload.hooks import ModuleWeights, detached_hooks, hook_of
-from workers.offload.models import as_tier, remove_dispatch
+from workers.offload.models import as_tier, block_names, remove_dispatch
 from workers.offload.placeholder import is_valueless, value_of
-from workers.offload.stacks import block_names
 
 OffloadDevice = torch.device | str | None
 

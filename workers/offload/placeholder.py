@@ -14,12 +14,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from workers.offload import gradients, operations, routed
-from workers.offload.geometry import laid_out, meta_view, shares_storage, start_of
-from workers.offload.loan import Loan
-from workers.offload.operations import Kind
-from workers.offload.weight import Reference, Weight, expose
-from workers.runtime.tensor_info import TensorInfo
+from workers.offload import operations
+from workers.offload.operations import Kind, Stack, gather, grouped
+from workers.offload.weight import (
+    HOOKS,
+    Loan,
+    Reference,
+    Weight,
+    accumulate,
+    expose,
+    laid_out,
+    meta_view,
+    refuse_hooks,
+    shares_storage,
+    start_of,
+    unsupported,
+)
+from workers.runtime.tensors import TensorInfo
 
 _META = torch.device("meta")
 _CPU = torch.device("cpu")
@@ -56,7 +67,7 @@ class StandIn(Tensor):
         if weight_of(self) is not None:
             return weight.grad if isinstance(self, nn.Parameter) else None
         if isinstance(self, nn.Parameter) and self.requires_grad and weight.grad is not None:
-            raise gradients.unsupported(weight, "train a part of it as another parameter")
+            raise unsupported(weight, "train a part of it as another parameter")
         return None
 
     @grad.setter
@@ -162,7 +173,7 @@ def inherit(parameter: Tensor, like: Tensor) -> None:
     with _plainly():
         is_differentiable = parameter.is_floating_point() or parameter.is_complex()
         parameter.requires_grad_(like.requires_grad and is_differentiable)
-        for name in gradients.HOOKS:
+        for name in HOOKS:
             if (hooks := getattr(like, name)) and -1 not in hooks:
                 setattr(parameter, name, hooks)  # the same dictionary, so that handles remove them
 
@@ -186,16 +197,16 @@ def _hand_over_gradient(former: Any) -> None:
         grad = _own_grad.__get__(former)
         _own_grad.__set__(former, None)
     if grad is not None:
-        gradients.accumulate(former._reference.weight, grad)
+        accumulate(former._reference.weight, grad)
 
 
 def _after_backward(former: StandIn) -> None:
     _hand_over_gradient(former)
-    gradients.refuse_hooks(former._reference.weight)
+    refuse_hooks(former._reference.weight)
 
 
 def _refuse_gradient(stand_in: StandIn) -> None:
-    raise gradients.unsupported(
+    raise unsupported(
         stand_in._reference.weight, "keep the gradient from TorchScript or a custom Function"
     )
 
@@ -261,7 +272,7 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return first if result is current else result
     if kind is Kind.GRADIENT:
         asked = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, StandIn))
-        raise gradients.unsupported(asked._reference.weight, "be given it as one of `inputs`")
+        raise unsupported(asked._reference.weight, "be given it as one of `inputs`")
     if kind in (Kind.SHAPE, Kind.METADATA, Kind.ADDRESS):
         with _plainly():
             return func(*args, **kwargs)
@@ -322,13 +333,13 @@ def _from_experts(kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) 
         return None
     if kind is Kind.LINEAR and args[0] is not stand_ins[0] and not args[0].numel():
         return func(*tree_map_only(StandIn, _blank, args), **kwargs)
-    stack = routed.Stack(_shape_of(stand_ins[0]), weight, _needs_grad(stand_ins[0]))
+    stack = Stack(_shape_of(stand_ins[0]), weight, _needs_grad(stand_ins[0]))
     if len(stand_ins) > 1 or not stack.keeps_its_rows:
         return None
     if kind is Kind.INDEX and args[0] is stand_ins[0]:
-        return routed.gather(stack, args[1])
+        return gather(stack, args[1])
     if kind is Kind.GROUPED and args[1] is stand_ins[0]:
-        return routed.grouped(stack, func, args, kwargs)
+        return grouped(stack, func, args, kwargs)
     return None
 
 

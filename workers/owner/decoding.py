@@ -1,25 +1,258 @@
-"""An owner's part in generating.
+"""An owner's part in generating: its share of the cache, and what stays on its device.
+
+A model asks its cache about any layer, such as how long the first is, so every process needs the
+whole object. What travels is its outline: lengths, flags and counters, with each of the blocks'
+tensors reduced to a key and a shape. Where such a tensor is not held, it is on the meta device.
 
 For each step every owner runs the model's own forward once, from the top, so masks and positions
 are the model's. Its own blocks really run, on their part of the cache. The others' answer with what
 their owners have sent.
 """
 
-from collections.abc import Hashable, Iterable
-from contextlib import ExitStack
+import io
+import itertools
+import pickle
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache
 
+from workers.errors import InputError
+from workers.model.experts import ExpertsSpec
 from workers.model.replay import Activations, BlockCall, Stop, cloned
-from workers.owner.model import OwnedModel
-from workers.owner.outlines import CacheTensors, Outline
-from workers.owner.residency import Residency
+from workers.owner.edits import Edits
+from workers.owner.model import (
+    PREFETCHED,
+    ExpertStacks,
+    OwnedModel,
+    StreamedExperts,
+    nbytes_of,
+    stack_infos,
+)
 from workers.passes.runner import Key, Runner
+
+# The methods by which generating changes a cache's tensors between forwards.
+CHANGES = ("reorder_cache", "crop", "batch_repeat_interleave", "batch_select_indices", "reset")
+_DEVICE = "device"
+
+
+class Held(NamedTuple):
+    key: Hashable
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Outline:
+    structure: bytes
+    tensors: list[Tensor | Held]
+
+
+class CacheTensors:
+    """One process's view of the caches of a generation. Only the caches keep tensors alive."""
+
+    def __init__(self, name: Hashable, device: torch.device) -> None:
+        self._new_keys = zip(itertools.repeat(name), itertools.count())
+        self._device = device
+        self._keys = WeakIdKeyDictionary()
+        self._held: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
+
+    def outline(self, cache: Any) -> Outline:
+        structure, tensors = _taken_apart(cache)
+        return Outline(structure, list(map(self._in_outline, tensors)))
+
+    def fill(self, outline: Outline, cache: Any = None) -> Any:
+        """The cache that has this outline. If one of its class is given, that becomes it."""
+        unpickler = _Unpickler(io.BytesIO(outline.structure))
+        unpickler.values = dict(enumerate(map(self._in_cache, outline.tensors)))
+        unpickler.values[_DEVICE] = self._device
+        kind, state = unpickler.load()
+        cache = cache if type(cache) is kind else object.__new__(kind)
+        vars(cache).clear()
+        vars(cache).update(state)
+        return cache
+
+    def travelling(self, cache: Any) -> list[Tensor]:
+        """The tensors that no owner holds, and that an outline therefore has whole."""
+        return [each for each in _taken_apart(cache)[1] if each not in self._keys]
+
+    def hold_new(self, cache: Any, travelled: Sequence[Tensor]) -> None:
+        """What blocks have just made stays here. Counters travel, as others may read them."""
+        old = set(map(id, travelled))
+        for tensor in self.travelling(cache):
+            is_state = tensor.ndim > 1 or tensor.is_floating_point()
+            if is_state and id(tensor) not in old and not tensor.is_meta:
+                self._name(tensor, next(self._new_keys))
+
+    def name_absent(self, cache: Any) -> list[Hashable]:
+        """After a change that all make alike: a new key for each tensor that is not here."""
+        tensors = _taken_apart(cache)[1]
+        keys: list[Hashable] = [next(self._new_keys) if each.is_meta else None for each in tensors]
+        self.name_all(cache, keys)
+        return keys
+
+    def name_all(self, cache: Any, keys: list[Hashable]) -> None:
+        for tensor, key in zip(_taken_apart(cache)[1], keys, strict=True):
+            if key is not None:
+                self._name(tensor, key)
+
+    def _name(self, tensor: Tensor, key: Hashable) -> None:
+        self._keys[tensor] = key
+        if not tensor.is_meta:
+            self._held[key] = tensor
+
+    def _in_outline(self, tensor: Tensor) -> Tensor | Held:
+        if (key := self._keys.get(tensor)) is not None:
+            return Held(key, tuple(tensor.shape), tensor.dtype)
+        if tensor.is_meta:
+            raise InputError(
+                "a layer's cache was read away from the worker that holds it; pass use_cache=False"
+            )
+        return tensor.clone()
+
+    def _in_cache(self, entry: Tensor | Held) -> Tensor:
+        if isinstance(entry, Tensor):
+            return entry.to(self._device)
+        if (tensor := self._held.get(entry.key)) is None:
+            tensor = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+            self._name(tensor, entry.key)
+        return tensor
+
+
+def _taken_apart(cache: Any) -> tuple[bytes, list[Tensor]]:
+    """The tensors come in an order that is the same in every process."""
+    structure = io.BytesIO()
+    pickler = _Pickler(structure, pickle.HIGHEST_PROTOCOL)
+    pickler.seen = {}
+    state = {name: value for name, value in vars(cache).items() if name not in CHANGES}
+    pickler.dump((type(cache), state))
+    return structure.getvalue(), [tensor for _, tensor in pickler.seen.values()]
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves out tensors, meta ones too, and devices, which differ from process to process."""
+
+    seen: dict[int, tuple[int, Tensor]]
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        if isinstance(value, Tensor):
+            return self.seen.setdefault(id(value), (len(self.seen), value))[0]
+        return _DEVICE if isinstance(value, torch.device) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    values: dict[int | str, Any]
+
+    def persistent_load(self, name: int | str) -> Any:
+        return self.values[name]
+
+
+class Residency:
+    """A token needs all of a block but only a few of its experts, so those give way first.
+
+    Experts that would otherwise load with their block get a stand-in that streams them.
+    """
+
+    def __init__(self, model: OwnedModel, edits: Edits, budget: int) -> None:
+        self._model = model
+        self._edits = edits
+        self._budget = budget
+        self._stand_ins: dict[str, StreamedExperts] = {}
+
+    @contextmanager
+    def held(self) -> Iterator[list[int]]:
+        """Gives the blocks that are left out, and so have to load for every token."""
+        model = self._model
+        blocks = [model.blocks[index] for index in model.owned]
+        wanted = list(dict.fromkeys([*self._ends(), *blocks]))
+        streamed = [experts for index in model.owned for experts in model.streamed(index)]
+
+        def spare() -> int:
+            largest = max((each.batches[0].nbytes for each in streamed), default=0)
+            return self._budget - (1 + PREFETCHED) * largest
+
+        with ExitStack() as stack:
+            for index in reversed(model.owned):
+                if nbytes_of(wanted) > spare():
+                    for experts in self._streamable(index):
+                        stack.enter_context(self._standing_in(index, experts))
+                        streamed.append(experts)
+            room = spare()
+            if nbytes_of(wanted) > room:  # one block runs while the next loads
+                room -= 2 * max((nbytes_of([block]) for block in blocks), default=0)
+            held: list[nn.Module] = []
+            for module in wanted:
+                if nbytes_of([*held, module]) <= room:
+                    held.append(module)
+            stack.callback(model.lookahead.clear)
+            model.lookahead.expect(held)
+            for module in held:
+                stack.enter_context(model.lookahead.holding(module))
+            yield [index for index in model.owned if model.blocks[index] not in held]
+
+    def _ends(self) -> list[nn.Module]:
+        """The large modules outside the blocks that this owner runs for every token."""
+        model = self._model
+        ends = [model.module.get_output_embeddings()] if model.has_head else []
+        if model.owned.start == 0:
+            ends += [each for each in model.module.modules() if isinstance(each, nn.Embedding)]
+        inside = {each for block in model.blocks for each in block.modules()}
+        return [each for each in ends if each is not None and each not in inside]
+
+    def _streamable(self, index: int) -> list[StreamedExperts]:
+        """None where a user's code may read the stacks, or they are no longer as in the source."""
+        if index in self._edits.with_users_code:
+            return []
+        found = []
+        for spec, infos in self._model.whole_experts[index].items():
+            module = self._model.module.get_submodule(spec.name)
+            if infos == stack_infos(spec, module):
+                with suppress(InputError):  # if the checkpoint cannot be read by the expert
+                    found.append(self._stand_in(spec, module))
+        return found
+
+    def _stand_in(self, spec: ExpertsSpec, module: nn.Module) -> StreamedExperts:
+        if spec.name not in self._stand_ins:
+            stacks = ExpertStacks(spec, self._model.layout, module, {})
+            blank = object.__new__(type(module))
+            nn.Module.__init__(blank)
+            blank._parameters.update(dict.fromkeys(spec.leaves))
+            self._stand_ins[spec.name] = self._model.stream(blank, stacks)
+        return self._stand_ins[spec.name]
+
+    @contextmanager
+    def _standing_in(self, index: int, experts: StreamedExperts) -> Iterator[None]:
+        model = self._model
+        path = experts.spec.name
+        module = model.module.get_submodule(path)
+        stand_in = experts.module
+        settings = {k: v for k, v in vars(module).items() if k[0] != "_" and k != "forward"}
+        vars(stand_in).update(settings, _modules=module._modules, _buffers=module._buffers)
+        try:
+            for leaf, parameter in module._parameters.items():
+                name = f"{path}.{leaf}"
+                if leaf not in experts.spec.leaves:
+                    vars(stand_in)[leaf] = None if parameter is None else self._on_device(name)
+                elif name in self._edits.touched[index]:
+                    experts.stacks.keep(leaf, model.value(name))
+            model.module.set_submodule(path, stand_in)
+            yield
+        finally:
+            model.module.set_submodule(path, module)
+            experts.stacks.drop()
+            for leaf in module._parameters:
+                vars(stand_in).pop(leaf, None)
+
+    def _on_device(self, name: str) -> Tensor:
+        return self._model.value(name).to(self._model.device, copy=True)
 
 
 class TheCache:

@@ -14,22 +14,20 @@ from torch.utils._pytree import tree_map_only
 
 from workers.comm.group import Group
 from workers.context import WorkerContext
-from workers.cuda.attention import without_cudnn_attention
+from workers.cuda.device import without_cudnn_attention
 from workers.errors import InputError
+from workers.formats.shards import Shard
 from workers.model.backward import GradientHook, GradientMeter, loss_scale
 from workers.model.local import ModelSpec
 from workers.model.replay import Activations, BlockCall, Keep, first_tensor
 from workers.offload.contexts import align_module_device
-from workers.owner.changes import Manifest
-from workers.owner.decoding import CacheChange, Decoded, Decoder
+from workers.owner.decoding import CacheChange, Decoded, Decoder, Residency
 from workers.owner.edits import Edits
 from workers.owner.model import OwnedModel
-from workers.owner.residency import Residency
-from workers.owner.writing import write_block
+from workers.owner.writing import Manifest, write_block
 from workers.passes.expert_stream import ContentStream, DifferentiableStream
 from workers.passes.runner import BlockRun, Key, Route, Runner
 from workers.runtime.call import Call, Result
-from workers.storage.shards import Shard
 
 _POLL_S = 0.05  # how soon a wait learns of a failure; what it waits for wakes it at once
 

@@ -8,9 +8,21 @@ from torch import Tensor
 
 from workers.comm.group import Group
 from workers.context import WorkerContext
+from workers.formats.source_reader import Listing
 from workers.model.local import ModelSpec
 from workers.model.replay import Activations
 from workers.passes.runner import ForwardPass, Route, Runner
+from workers.runtime.tensors import is_finite_or_exempt
+
+
+class FinitePass:
+    def __init__(self, context: WorkerContext, _: Group, listing: Listing) -> None:
+        self._timeline = context.timeline
+        self._checkpoint = context.source_reader(listing).checkpoint()
+
+    def non_finite_keys(self, keys: list[str]) -> list[str]:
+        with self._timeline.phase("load"):
+            return [key for key in keys if not is_finite_or_exempt(key, self._checkpoint.read(key))]
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,13 @@ import torch
 from torch import Tensor
 
 from workers.comm.group import Group
-from workers.compress.cpu_products import linear
+from workers.compress.products import linear
 from workers.context import WorkerContext
 from workers.model.backward import GradientMeter, Gradients, differentiating, spliced, tapped
-from workers.model.expert_bank import ExpertBank
-from workers.model.expert_batch import ExpertBatch
+from workers.model.expert_bank import ExpertBank, ExpertBatch
 from workers.model.experts import Routing
 from workers.model.replay import Activations
-from workers.steps.experts.exchange import ExpertExchange
-from workers.steps.experts.tokens import Tokens, without_padding
+from workers.steps.experts.tokens import ExpertExchange, Tokens, without_padding
 from workers.steps.finite import require_finite_weight
 
 _OUTPUT = "output"

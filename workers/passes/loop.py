@@ -16,14 +16,14 @@ from typing import Any
 
 from workers.comm.group import Group
 from workers.context import WorkerContext
+from workers.formats.shards import Shard
+from workers.io.saved_state import Saved
 from workers.model.targets import BlockPlan
-from workers.passes.snapshots.saver import Pace, Saver, load
+from workers.passes.snapshots import Pace, Saver, load
 from workers.protocol import BlockResult, Task
 from workers.steps.block import BlockState
 from workers.steps.smoothing import SmoothingStep
 from workers.steps.step import Step, StepPlan
-from workers.storage.saved import Saved
-from workers.storage.shards import Shard
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,18 @@ from functools import partial
 
 from workers.comm.group import Group
 from workers.context import WorkerContext
-from workers.model.replay import Activations, BlockCall
+from workers.formats.shards import Shard
+from workers.model.replay import Activations, BlockCall, Masks
 from workers.model.targets import BlockPlan
-from workers.model.tokens import Masks
 from workers.passes.loop import BlockLoop, BlockRange, Work
 from workers.passes.runner import BlockRun, Key, Route, Runner
 from workers.protocol import Task
 from workers.steps.block import BlockState
 from workers.steps.experts.step import ExpertsStep
 from workers.steps.experts.tokens import Variant
-from workers.steps.observer import Observer
 from workers.steps.projections import ProjectionsStep
-from workers.steps.step import Step
+from workers.steps.step import Observer, Step
 from workers.steps.tuning import BlockTuning, TuningRows
-from workers.storage.shards import Shard
 
 _TAG = "calibration"
 

@@ -19,9 +19,9 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from workers.comm.group import Group
-from workers.comm.mailbox import Mailbox
+from workers.comm.group import Group, Mailbox
 from workers.context import WorkerContext
+from workers.cuda.device import peak_bytes
 from workers.model.backward import (
     GradientMeter,
     Gradients,
@@ -33,13 +33,14 @@ from workers.model.backward import (
     tapped,
     tracked,
 )
-from workers.model.local import LocalModel
-from workers.model.replay import Activations, BlockCall, first_tensor
+from workers.model.experts import zero_output
+from workers.model.local import LocalModel, ModelSpec
+from workers.model.replay import Activations, BlockCall, first_tensor, overridden
 from workers.passes.expert_stream import DifferentiableStream, ExpertStream
+from workers.runtime.serializing import serialize
 
 PerBlock = TypeVar("PerBlock")
 Score = TypeVar("Score")
-
 _SENDING = 2  # values at once; each keeps its device memory until it has gone
 
 
@@ -356,3 +357,30 @@ class ForwardPass(ABC, Generic[PerBlock, Score]):
 
     def finish(self) -> None:
         self._runner.close()
+
+
+class SizingPass:
+    def __init__(self, context: WorkerContext, _: Group, spec: ModelSpec) -> None:
+        self._device = context.device
+        self._model = context.load(spec)
+
+    def bytes_per_token(self, inputs: dict[str, Any], blocks: int) -> float:
+        """The most that a forward of one of the first blocks takes, its weights aside."""
+        model = self._model
+        peaks = []
+        pending = [serialize(model.spec.traits.activations_of(inputs)).deserialize(self._device)]
+
+        def forward(activations: Activations, call: BlockCall) -> None:
+            pending.append(model.replay.run_block(activations, call))
+
+        for index in range(blocks):
+            # Experts are most of a block to read, and their tokens have a budget of their own.
+            experts = {bank.module: zero_output for bank in model.banks[index]}
+            with (
+                model.onloaded(index, with_experts=False),
+                overridden({**experts}),
+                model.block_input_builder() as call_for,
+            ):
+                x = pending.pop()
+                peaks.append(peak_bytes(self._device, partial(forward, x, call_for(x))))
+        return max(peaks) / inputs["input_ids"].numel()

@@ -11,11 +11,11 @@ import torch
 
 from workers.comm.group import Group
 from workers.compress.grid import Grid
-from workers.compress.packing import WEIGHT_PARTS
+from workers.compress.grids import WEIGHT_PARTS
 from workers.context import WorkerContext
-from workers.storage.headers import read_header
-from workers.storage.interleaved import interleaved_key
-from workers.storage.shards import Shard
+from workers.formats.encodings import interleaved_key
+from workers.formats.headers import read_header
+from workers.formats.shards import Shard
 
 # The classes as the first release named them. These strings stay as they are when code moves.
 _KINDS = {

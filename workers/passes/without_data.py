@@ -7,18 +7,17 @@ import torch
 from torch import Tensor
 
 from workers.comm.group import Group
+from workers.compress.grids import stored_bytes
 from workers.compress.inputs import Rounding
-from workers.compress.packing import stored_bytes
-from workers.compress.plain import round_without_data
 from workers.compress.problem import Solution, SolverSettings
+from workers.compress.rounding import round_without_data
 from workers.context import WorkerContext
-from workers.model.pieces import Piece
+from workers.model.layout import Piece
 from workers.model.targets import BlockPlan, Projection
 from workers.protocol import BlockResult, Task
 from workers.steps.finite import require_finite_weight
-from workers.steps.keeping import SourceCodes, if_servable
-from workers.steps.solved import Solved
-from workers.steps.writer import BlockWriter
+from workers.steps.matrices import SourceCodes, if_servable
+from workers.steps.writer import BlockWriter, Solved
 
 _HEAD_ROWS = 8192  # that are on the device at once
 

@@ -1,18 +1,20 @@
-"""Copies to and from a device that run beside its compute, ordered by events."""
+"""Copies to and from a device that run beside its compute, and the time that compute waits."""
 
 import threading
-from collections import Counter
-from collections.abc import Sequence
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workers.cuda.streams import CudaStreams
+from workers.cuda.device import CudaStreams
 from workers.runtime.pinned_pool import HostPool
 from workers.runtime.pinning import Pinner
-from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tensors import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -107,3 +109,51 @@ class Copier:
 def copier_for(device: torch.device, pinned_cap: int | None = None) -> Copier | None:
     """None where the device's memory is the host's, or it has no streams."""
     return Copier(CudaStreams(device), Pinner(pinned_cap)) if device.type == "cuda" else None
+
+
+class IdleMeter:
+    """A GPU works on while its host waits, so there a wait is timed on the compute stream."""
+
+    def __init__(self, streams: CudaStreams | None = None) -> None:
+        self._streams = streams
+        self._thread: int | None = None  # the one that feeds the device, while it is measured
+        self._pending: deque[tuple[Any, Any]] = deque()
+        self._seconds = 0.0
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._thread = None
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """A wait inside another, or on another thread, does not count."""
+        thread = threading.get_ident()
+        if thread != self._thread:
+            yield
+            return
+        self._thread = None
+        start = self._now()
+        try:
+            yield
+        finally:
+            self._thread = thread
+        self._pending.append((start, self._now()))
+        self._accumulate()
+
+    @property
+    def seconds(self) -> float:
+        self._accumulate()
+        return self._seconds
+
+    def _now(self) -> Any:
+        return time.perf_counter() if self._streams is None else self._streams.mark("compute")
+
+    def _accumulate(self) -> None:
+        streams = self._streams
+        while self._pending and (streams is None or streams.is_done(self._pending[0][1])):
+            start, end = self._pending.popleft()
+            self._seconds += end - start if streams is None else start.elapsed_time(end) / 1000

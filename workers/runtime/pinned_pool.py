@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workers.runtime.pinning import PAGE, Pinner, aligned, host_slab
 from workers.runtime.slabs import as_tensor
-from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tensors import TensorInfo
 
 _SLACK = 1.15  # slabs over the live peak, beyond which idle slabs make way for a new one
 _SIMILAR = 1.5  # buffers up to this many times as large are taken to be of the same kind

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from workers.errors import size
-from workers.runtime.memory import total_host_bytes
+from workers.runtime.machine import total_host_bytes
 
 PAGE = mmap.PAGESIZE
 _ALIGNMENT = 64

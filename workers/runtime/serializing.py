@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from workers.runtime.slabs import as_bytes, compact
-from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tensors import TensorInfo
 
 
 @dataclass(frozen=True)

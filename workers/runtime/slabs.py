@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workers.runtime.pinning import PAGE, Pinner, aligned, host_slab
 from workers.runtime.scratch import Scratch
-from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tensors import TensorInfo
 
 SLAB_BYTES = 256 << 20
 

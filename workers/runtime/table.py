@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from workers.runtime.activations import ActivationStore, Priority
+from workers.runtime.activations import ActivationStore, Priority, TensorSlot
 from workers.runtime.copies import Transfer
-from workers.runtime.tensor_info import TensorInfo
-from workers.runtime.tiers import TensorSlot
+from workers.runtime.tensors import TensorInfo
 
 _AHEAD = 4  # gathers that the host may be ahead of the device, each of which holds memory there
 _serial = itertools.count()

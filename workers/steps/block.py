@@ -1,25 +1,127 @@
-"""A block while it is being compressed: what its steps share."""
+"""A block while it is compressed or replayed: what its steps share, and what they have changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from workers.comm.group import Group
+from workers.compress.grids import WEIGHT_PARTS
+from workers.compress.inputs import STATIC_PARTS, Rounding
+from workers.compress.problem import SolverSettings
 from workers.context import WorkerContext
+from workers.formats.decode import parts_of
+from workers.formats.encodings import BITMASK_PARTS, as_separate, from_bitmask
+from workers.formats.headers import read_header
+from workers.formats.shards import Shard
+from workers.io.store import ReadOnlyStore
+from workers.model.expert_bank import ExpertBatch
 from workers.model.local import LocalModel
 from workers.model.replay import BlockCall
-from workers.model.targets import BlockPlan
+from workers.model.smoothing_mappings import swapped
+from workers.model.targets import BlockPlan, ExpertLayout
 from workers.protocol import BlockResult, Task
-from workers.steps.changes import Changes
 from workers.steps.finite import require_finite_block
-from workers.steps.guide import Guide
 from workers.steps.matrices import Matrices
-from workers.steps.pooling import pool_small_shards
-from workers.steps.solved import Solved
-from workers.steps.solving import GroupSolver
-from workers.steps.writer import BlockWriter
+from workers.steps.solving import GroupSolver, Guide
+from workers.steps.writer import BlockWriter, Solved, pool_small_shards
+
+
+class Changes:
+    def __init__(self, model: nn.Module) -> None:
+        self.contexts: list[Callable[[], AbstractContextManager[None]]] = []  # around each forward
+        self._model = model
+        self._values: dict[nn.Parameter, Tensor] = {}
+        self._roundings: dict[nn.Module, Rounding] = {}
+        self._last: tuple[Tensor, int, Rounding, Tensor] | None = None
+
+    def set_parameter(self, name: str, value: Tensor) -> None:
+        parameter = self._model.get_parameter(name)
+        self._values[parameter] = value.to(parameter)
+
+    def set_rounded(self, name: str, weight: Tensor, inputs: Rounding | None) -> None:
+        """A projection's rounded weight, and the rounding of its input."""
+        self.set_parameter(f"{name}.weight", weight)
+        if inputs is not None:
+            self._roundings[self._model.get_submodule(name)] = inputs
+
+    @contextmanager
+    def applied(
+        self, trained: Iterable[nn.Parameter] = (), with_noise: bool = False
+    ) -> Iterator[None]:
+        """Within this the block runs as the compressed model's, and `trained` take gradients.
+
+        Inputs whose rounding `is_noise` are rounded only `with_noise`.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(swapped(self._values))
+            for parameter in trained:
+                stack.callback(parameter.requires_grad_().requires_grad_, False)
+            for module, rounding in self._roundings.items():
+                if with_noise or not rounding.inputs.is_noise:
+                    hook = module.register_forward_pre_hook(self._round, with_kwargs=True)
+                    stack.enter_context(hook)
+            for context in self.contexts:
+                stack.enter_context(context())
+            stack.callback(setattr, self, "_last", None)
+            yield
+
+    def _round(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Round a projection's input, once for all that share that input and its rounding."""
+        x = (*args, *kwargs.values())[0]
+        rounding = self._roundings[module]
+        last = self._last
+        if last is None or last[0] is not x or last[1] != x._version or last[2] is not rounding:
+            self._last = last = (x, x._version, rounding, rounding(x))
+        return tree_map_only(Tensor, lambda each: last[3] if each is x else each, (args, kwargs))
+
+
+class CommittedBlock:
+    def __init__(self, folder: Path, shards: list[Shard], store: ReadOnlyStore) -> None:
+        headers = (read_header(folder / shard.file, store) for shard in shards)
+        stored = {name: tensor for header in headers for name, tensor in header.items()}
+        self._tensors = as_separate(stored)
+
+    def tensor(self, key: str) -> Tensor:
+        return self._tensors[key].read()
+
+    def weight(self, stem: str, settings: SolverSettings) -> Tensor:
+        stored = self._parts(f"{stem}.", WEIGHT_PARTS)
+        if masked := self._parts(f"{stem}.", BITMASK_PARTS):
+            stored["weight"] = from_bitmask(masked)
+        if settings.grid is None or "weight_scale" not in stored:
+            return stored["weight"]
+        return settings.grid.unpack(stored).dense()
+
+    def rounding(self, stem: str, settings: SolverSettings) -> Rounding | None:
+        static = self._parts(f"{stem}.input_", STATIC_PARTS)
+        if settings.inputs is not None and settings.inputs.grid.symmetric:
+            static.pop("zero_point", None)
+        return Rounding(settings.inputs, static) if settings.inputs else None
+
+    def experts(
+        self, layout: ExpertLayout, batch: ExpertBatch, settings: SolverSettings
+    ) -> tuple[Tensor, Tensor, dict[tuple[str, int], Rounding]]:
+        """A batch's matrices, and the rounding of the input of each matrix and expert."""
+        roundings = {}
+        up = torch.empty_like(batch.up)
+        down = torch.empty_like(batch.down)
+        for leaf, stack in zip(layout.spec.leaves, (up, down), strict=True):
+            for expert, matrix in zip(batch.experts, stack, strict=True):
+                for piece in layout.pieces(leaf, expert):
+                    matrix[piece.rows] = self.weight(piece.stem, settings)
+                    if (rounding := self.rounding(piece.stem, settings)) is not None:
+                        roundings[leaf, expert] = rounding
+        return up, down, roundings
+
+    def _parts(self, prefix: str, suffixes: tuple[str, ...]) -> dict[str, Tensor]:
+        return {s: each.read() for s, each in parts_of(self._tensors, prefix, suffixes).items()}
 
 
 @dataclass(eq=False, repr=False)

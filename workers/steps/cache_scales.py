@@ -14,11 +14,10 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.utils import get_num_kv_heads
 from torch import Tensor, nn
 
-from workers.compress.inputs import InputGrid, Rounding
-from workers.compress.packing import input_grid_of
-from workers.compress.ranges import Ranges
+from workers.compress.grids import input_grid_of
+from workers.compress.inputs import InputGrid, Ranges, Rounding
 from workers.errors import InputError, RunError
-from workers.model.caches import (
+from workers.model.input_rounding import (
     EXPANDED_BY_VLLM,
     attention_stems,
     cache_sharers,
@@ -27,14 +26,11 @@ from workers.model.caches import (
     through_cache,
 )
 from workers.model.layout import Layout
-from workers.model.replay import without_cache
-from workers.model.tokens import Masks
+from workers.model.replay import Masks, without_cache
 from workers.model.twin import probe_input, running
-from workers.runtime.tensor_info import TensorInfo
-from workers.steps.block import BlockState
-from workers.steps.committed import CommittedBlock
-from workers.steps.observed import Observed
-from workers.steps.step import Step, StepPlan
+from workers.runtime.tensors import TensorInfo
+from workers.steps.block import BlockState, CommittedBlock
+from workers.steps.step import Observed, Step, StepPlan
 
 _SIDES = ("k", "v")
 # What each scale spans, by what vLLM caches. transformers hands a latent to its cache as "k" and

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from workers.errors import RunError
 from workers.model.local import LocalModel
-from workers.runtime.finite import is_finite, is_finite_or_exempt
+from workers.runtime.tensors import is_finite, is_finite_or_exempt
 
 
 def require_finite_weight(weight: Tensor, name: str) -> None:

@@ -6,17 +6,15 @@ from collections.abc import Sequence
 import torch
 
 from workers.compress.grid import Quantized
+from workers.compress.inputs import Needs
 from workers.compress.problem import Solution
-from workers.compress.ranges import Needs
 from workers.model.targets import Projection
-from workers.steps.block import BlockState
-from workers.steps.committed import CommittedBlock
+from workers.steps.block import BlockState, CommittedBlock
 from workers.steps.finite import require_finite_activations
-from workers.steps.keeping import SourceCodes, is_servable
-from workers.steps.observed import Observed
-from workers.steps.solved import Solved
+from workers.steps.matrices import SourceCodes, is_servable
 from workers.steps.statistics import Statistics
-from workers.steps.step import Step
+from workers.steps.step import Observed, Step
+from workers.steps.writer import Solved
 
 
 class ProjectionsStep(Step):

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from workers.compress.grid import Grid
-from workers.compress.ranges import Ranges
+from workers.compress.inputs import Ranges
 from workers.compress.smoothing import smoothing_factors
 from workers.model.experts import ExpertsSpec, stand_in
-from workers.model.folds import block_results, swapped
 from workers.model.local import LocalModel
 from workers.model.replay import BlockCall, overridden
+from workers.model.smoothing_mappings import block_results, swapped
 from workers.model.targets import BlockPlan, SmoothingMapping
 
 _SAMPLED_EXPERTS = 4

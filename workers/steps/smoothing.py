@@ -2,12 +2,11 @@
 
 from collections import ChainMap
 
-from workers.compress.ranges import Needs
-from workers.steps.committed import CommittedBlock
+from workers.compress.inputs import Needs
+from workers.steps.block import CommittedBlock
 from workers.steps.finite import require_finite_activations
-from workers.steps.observed import Observed
 from workers.steps.smoother import Factors
-from workers.steps.step import Step
+from workers.steps.step import Observed, Step
 
 
 class SmoothingStep(Step):

@@ -1,5 +1,6 @@
 """From statistics to solutions, on one worker or with a matrix's rows shared among a group."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -8,20 +9,76 @@ import torch
 from torch import Tensor
 
 from workers.comm.group import Group
-from workers.compress.cholesky import PANEL, Cholesky
-from workers.compress.correction import Correction
-from workers.compress.guided import OutputTile
-from workers.compress.plain import solve_plainly
+from workers.compress.gptq import Correction
+from workers.compress.hessian import PANEL, Cholesky, from_stored
 from workers.compress.problem import MasksAndScales, Solution, SolverSettings
-from workers.compress.solver import solve
+from workers.compress.rounding import solve_plainly
+from workers.compress.solver import OutputTile, solve
+from workers.context import WorkerContext
+from workers.errors import GuidanceLost
+from workers.io.saved_state import Stored, StoredTile, read_range
+from workers.model.replay import Masks, for_rows, is_by_token
 from workers.protocol import Task
 from workers.steps.finite import require_finite_activations
-from workers.steps.guide import Guide
 from workers.steps.matrices import ProjectionStack
 from workers.steps.statistics import Statistics
 
 # Each solver needs the whole Hessian and its factor, which is not worth it for fewer rows.
 MIN_ROWS = 192
+
+
+class Guide:
+    """Reads a block's token weights and output factors. An unguided run has none."""
+
+    def __init__(self, context: WorkerContext, task: Task, index: int) -> None:
+        self._context = context
+        self._folder = task.guidance_folder
+        self._guidance = task.guidance.get(index)
+        self._weights: dict[Stored, Tensor] = {}
+
+    def weighting_of(self, name: str) -> Stored | None:
+        """Where a module's token weights are stored, which is equal if two modules share them."""
+        return self._guidance.token_weights.get(name) if self._guidance else None
+
+    def by_token(self, name: str, masks: Masks) -> Tensor | None:
+        """`[batch, tokens]`: what each token's input to a module is multiplied by."""
+        if (stored := self.weighting_of(name)) is None or masks.places is None:
+            return None
+        if stored not in self._weights:
+            self._weights[stored] = self._read(stored)
+        return self._weights[stored][masks.places]
+
+    def by_row(self, name: str, x: Tensor, masks: Masks) -> Tensor | None:
+        """The same as a column, for the rows of `x` that count."""
+        weights = self.by_token(name, masks)
+        if weights is None or not is_by_token(x, *weights.shape):
+            return None
+        return for_rows(weights, x, masks.counted)
+
+    def for_experts(self, name: str, x: Tensor, masks: Masks) -> Tensor | None:
+        """The same for all rows of `x`. Experts that are not `routed` each get all tokens."""
+        weights = self.by_token(name, masks)
+        return None if weights is None else weights.flatten().repeat(len(x) // weights.numel())
+
+    def tiles_of(self, names: Iterable[str]) -> list[StoredTile] | None:
+        """The output tiles of modules' stacked rows: empty if one lacks them, None if unguided."""
+        if self._guidance is None:
+            return None
+        found = [self._guidance.tiles.get(name, []) for name in names]
+        return [tile for tiles in found for tile in tiles] if all(found) else []
+
+    def load(self, tile: StoredTile) -> OutputTile:
+        return OutputTile(from_stored(self._read(tile.triangle), tile.rows), tile.tokens)
+
+    def _read(self, stored: Stored) -> Tensor:
+        assert self._guidance is not None
+        context = self._context
+        with context.timeline.phase("load"):
+            path = self._folder / self._guidance.file
+            data = read_range(context.uploader.store, path, stored, GuidanceLost)
+            context.moved["from_disk"] += stored.nbytes
+            context.moved["to_device"] += stored.nbytes * (context.device.type != "cpu")
+            return torch.frombuffer(data, dtype=torch.float32).to(context.device)
 
 
 def is_factored_by_panels(rows: int, columns: int, workers: int) -> bool:

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from workers.compress.tuning import tune
 from workers.model.backward import differentiating, gradients_of
-from workers.model.replay import BlockCall, first_tensor, overridden
-from workers.model.tokens import Masks, for_rows, is_by_token
+from workers.model.replay import BlockCall, Masks, first_tensor, for_rows, is_by_token, overridden
 from workers.steps.block import BlockState
 from workers.steps.experts.tokens import Variant
-from workers.steps.importance import importance
+from workers.steps.statistics import importance
 
 _TARGET = "tuning target"
 

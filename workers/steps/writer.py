@@ -1,21 +1,28 @@
-"""Writing a block's results, and the record of how each matrix was solved."""
+"""Writing a block's results to shards, and the record of how each matrix was solved."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from workers.compress.bitmask import to_bitmask
+from workers.comm.group import Group
 from workers.compress.grid import Quantized
-from workers.compress.packing import TensorsGrid
+from workers.compress.grids import TensorsGrid
+from workers.compress.inputs import Rounding
 from workers.compress.problem import Solution, SolverSettings
 from workers.compress.pruning import existing_mask, is_two_of_four, zero_share
+from workers.compress.tuning import Trainable
 from workers.context import WorkerContext
 from workers.errors import InputError
-from workers.model.expert_layout import ExpertLayout
-from workers.model.pieces import Piece
-from workers.model.targets import BlockPlan
+from workers.formats.checkpoint import Checkpoint
+from workers.formats.encodings import can_interleave, interleaved_key, to_bitmask
+from workers.formats.shards import SHARD_BYTES, Shard, ShardWriter
+from workers.formats.source_reader import Listing
+from workers.model.layout import Piece
+from workers.model.targets import BlockPlan, ExpertLayout
 from workers.protocol import (
     NO_FACTORS,
     NO_SIGNAL,
@@ -25,9 +32,62 @@ from workers.protocol import (
     Storage,
     Task,
 )
-from workers.steps.solved import Solved
-from workers.storage.checkpoint import Checkpoint
-from workers.storage.interleaved import can_interleave, interleaved_key
+
+
+@dataclass(frozen=True)
+class Solved:
+    """A projection, or one of an expert's two matrices, with its solution."""
+
+    name: str  # of the projection's module, or of the expert's matrix, such as "down_proj"
+    pieces: Sequence[Piece]  # the matrices that the export stores it as
+    settings: SolverSettings
+    solution: Solution
+    rounding: Rounding | None = None  # of its input
+    tokens: int = 0
+    weight: Tensor | None = None  # that it was solved from
+    expert: int | None = None
+
+    @property
+    def is_tunable(self) -> bool:
+        return self.settings.is_gptq and not self.solution.kept
+
+    def trainable(self) -> Trainable:
+        assert self.settings.grid is not None and self.weight is not None
+        masks = (existing_mask(self.weight[piece.rows]) for piece in self.pieces)
+        is_sparse = self.settings.pruning is not None or any(mask is not None for mask in masks)
+        return Trainable(self.solution.quantized, self.settings.grid, is_sparse)
+
+    def tuned(self, quantized: Quantized, loss_ratio: float) -> "Solved":
+        return replace(self, solution=replace(self.solution, quantized=quantized, tuned=loss_ratio))
+
+
+def writers_of(nbytes: list[int], first: int) -> list[int]:
+    """Who saves each member's results: from `first` on, neighbours join while they fit a shard.
+
+    Large results stay where they are, so that all members write and hash at once.
+    """
+    writers = list(range(len(nbytes)))
+    writer = first
+    room = 0
+    for rank in writers[first:] + writers[:first]:
+        if rank == first or nbytes[rank] > room:
+            writer = rank
+            room = SHARD_BYTES
+        writers[rank] = writer
+        room -= nbytes[rank]
+    return writers
+
+
+def pool_small_shards(group: Group, shards: ShardWriter, first: int) -> None:
+    """The tensors are on the host by now, and travel from there."""
+    channel = group.side_channel()
+    writers = writers_of(group.all_gather(shards.nbytes), first)
+    if (writer := writers[group.rank]) != group.rank:
+        channel.send(shards.take_waiting(), writer)
+    for rank in group.ranks:
+        if writers[rank] == group.rank != rank:
+            for name, tensor in channel.receive(rank).deserialize().items():
+                shards.add(name, tensor)
 
 
 class BlockWriter:
@@ -166,3 +226,13 @@ def _stored(quantized: Quantized, solved: Solved, storage: Storage) -> dict[str,
             zero = torch.zeros(1, dtype=rounding.inputs.grid.code_dtype)
             stored.setdefault("input_zero_point", zero)
     return stored
+
+
+def copy_tensors(
+    context: WorkerContext, source: Listing, dtypes: dict[str, torch.dtype], stem: str
+) -> list[Shard]:
+    checkpoint = context.source_reader(source).checkpoint()
+    writer = context.uploader.writer(stem)
+    for key, dtype in dtypes.items():
+        writer.add(key, checkpoint.read(key).to(dtype))
+    return writer.finish()

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.cells import parse_cell
 from orchestrator.data.images import find_image
+from orchestrator.data.records import parse_cell
 from orchestrator.data.text import Where
 from workers.errors import InputError, some
 

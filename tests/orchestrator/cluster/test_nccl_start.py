@@ -6,11 +6,10 @@ import pytest
 
 from orchestrator import InputError
 from orchestrator.base.settings import Resources
-from orchestrator.cluster.pool import WorkerPool, WorkerSlot
-from orchestrator.cluster.remote import Ticket
+from orchestrator.cluster.pool import Ticket, WorkerPool, WorkerSlot
 from workers.comm.channel import Channel
 from workers.errors import WorkerLost
-from workers.runtime.budget import Budget
+from workers.runtime.device import Budget
 from workers.worker import Worker
 
 HALVES = [[0, 1], [2, 3]]

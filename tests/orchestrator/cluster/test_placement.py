@@ -3,8 +3,8 @@ import socket
 import pytest
 
 from orchestrator import InputError, quantize
+from orchestrator.cluster.health import Watchdog
 from orchestrator.cluster.placement import Node, ResourceRequest, place_workers, shortage
-from orchestrator.cluster.watchdog import Watchdog
 
 
 def node(name, cpus, gpus=0, **more):

@@ -339,7 +339,7 @@ def test_the_check_of_templates_can_fail(tmp_path, monkeypatch):
     tokenizer(each_turn("{{ m.content }}", "if m.role != 'system'")).save_pretrained(tmp_path)
     row = conversations()["system"]
     assert judge(tmp_path, row)[0] == "told"
-    monkeypatch.setattr("orchestrator.data.chat.marks.Marked.missing_from", lambda *_: [])
+    monkeypatch.setattr("orchestrator.data.chat.forms.Marked.missing_from", lambda *_: [])
     assert judge(tmp_path, row) == ("WRONG", "the system is dropped with no notice")
 
 

@@ -18,7 +18,7 @@ from pyarrow import feather, parquet
 
 from orchestrator import InputError
 from orchestrator.base.settings import Sampling
-from orchestrator.data import json_rows, limits, tables, text
+from orchestrator.data import limits, text, text_formats
 from orchestrator.data.records import ReadRequest
 from orchestrator.data.rows import Source, local_paths, select_rows
 
@@ -206,7 +206,7 @@ def test_an_encoding_must_exist_and_apply(save):
 
 @pytest.mark.parametrize("chunk", [1, 7, 1000])
 def test_text_that_looks_like_loose_json_is_left_alone(save, monkeypatch, chunk):
-    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+    monkeypatch.setattr(text_formats, "_CHUNK", chunk)
     kept = ['{"a": NaN,}', "[1,],,]", r"\ud83d", "😀", ": NaN"]
     rows = [{"text": each, "score": float("nan")} for each in kept]
     assert texts(save("a.json", json.dumps(rows))) == kept
@@ -271,15 +271,15 @@ def test_parquet_does_not_lend_one_turn_the_fields_of_another(save):
     strategies.lists(strategies.text(min_size=1).filter(str.strip), min_size=1), strategies.data()
 )
 def test_a_document_is_read_alike_wherever_its_chunks_end(save, monkeypatch, strings, data):
-    monkeypatch.setattr(json_rows, "_CHUNK", data.draw(strategies.integers(1, 50)))
+    monkeypatch.setattr(text_formats, "_CHUNK", data.draw(strategies.integers(1, 50)))
     rows = [{"score": -1.5e-7, "text": each, "ok": None} for each in strings]
     assert texts(save("a.json", json.dumps({"n": 1.25e30, "data": rows}, indent=1))) == strings
 
 
 @pytest.mark.parametrize("chunk", [2200, 2600, 1 << 18])
 def test_ijson_is_never_given_an_integer_that_python_refuses(save, monkeypatch, chunk):
-    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
-    document = json_rows.Document(
+    monkeypatch.setattr(text_formats, "_CHUNK", chunk)
+    document = text_formats.Document(
         save("a.json", '[{"n": %s}]' % ("9" * 4301)), "utf-8", ReadRequest("a")
     )
     given = b"".join(iter(lambda: document.read(1), b""))
@@ -342,7 +342,7 @@ def test_a_broken_file_is_refused_with_its_line_and_cause(save, name, content, m
     ],
 )
 def test_a_row_over_the_limit_is_refused(save, monkeypatch, name, content):
-    for module in (text, json_rows, tables, limits):
+    for module in (text, text_formats, text_formats, limits):
         monkeypatch.setattr(module, "MAX_LINE", 1000)
     with pytest.raises(InputError, match=r"line 2.*longer than 1,000 characters"):
         select(save(name, content % ("x" * (1 << 20))))

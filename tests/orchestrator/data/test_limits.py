@@ -23,7 +23,7 @@ from orchestrator.data.rows import select_rows
 from orchestrator.data.samples import Encoder
 from orchestrator.recipe import load_recipe
 from scripts.tiny import token_rows
-from workers.storage.decode import TargetIndex
+from workers.formats.decode import TargetIndex
 
 MIB = 1 << 20
 

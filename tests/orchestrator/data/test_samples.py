@@ -15,7 +15,7 @@ from orchestrator.data.images import open_image
 from orchestrator.data.rows import Mix, select_rows
 from orchestrator.data.samples import Encoder
 from scripts.readback import check_export, decode, load
-from workers.compress.packing import IntGrid
+from workers.compress.grids import IntGrid
 from workers.compress.problem import SolverSettings
 from workers.compress.solver import solve
 

@@ -20,10 +20,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from orchestrator import InputError
 from orchestrator.base.settings import Sampling
-from orchestrator.data import draw, files, limits, objects
-from orchestrator.data.hosted import parse_name
+from orchestrator.data import files, limits, objects, rows
 from orchestrator.data.records import ReadLimit
 from orchestrator.data.rows import Mix, Source, select_rows
+from orchestrator.data.sources import parse_name
 
 TEXTS = ["a", "b", "c", "d", "e"]
 IDS = [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
@@ -292,8 +292,8 @@ def test_a_large_source_is_sampled_throughout_but_not_read_whole(
             (source / f"{at}.csv").write_text("\n".join(["text", *texts[at : at + 100]]))
     else:
         source = datasets.Dataset.from_dict({"text": texts})
-    read, read_row = [], draw.read_row
-    monkeypatch.setattr(draw, "read_row", lambda *args: read.append(1) or read_row(*args))
+    read, read_row = [], rows.read_row
+    monkeypatch.setattr(rows, "read_row", lambda *args: read.append(1) or read_row(*args))
     drawn = values(source, shuffle=True, samples=64)
     assert len(read) < 500
     assert len(set(drawn)) == 64 and {int(each) // 1000 for each in drawn} == {0, 1, 2, 3}

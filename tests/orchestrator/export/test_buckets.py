@@ -10,17 +10,16 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from orchestrator import InputError, RunError, doctor, evaluate, plan_job, verify
-from orchestrator.base.addresses import bucket_url
 from orchestrator.base.progress import Progress
-from orchestrator.base.settings import Sampling
+from orchestrator.base.settings import Sampling, bucket_url
 from orchestrator.data.rows import Mix, select_rows
-from orchestrator.export import lease
+from orchestrator.export import bucket_output
 from orchestrator.export.bucket_output import BucketOutput
 from scripts.readback import check_export, distance, logits
 from scripts.testbed.gateway import FAULTS
 from scripts.testbed.s3 import KEY, SECRET
+from workers.io import remote_folder
 from workers.steps.writer import BlockWriter
-from workers.storage import retries
 
 PLAIN = {"data": None, "method": "rtn"}
 
@@ -223,7 +222,7 @@ def test_a_tenth_of_the_answers_are_spoiled(s3, bucket, run, tiny, rows_file, mo
     expected = run(tiny(layers=2))[1]
     model = bucket.upload(tiny(layers=2), "model")
     bucket.put("rows.jsonl", rows_file.read_bytes())
-    monkeypatch.setenv(retries.STALL_VARIABLE, "0.5")
+    monkeypatch.setenv(remote_folder.STALL_VARIABLE, "0.5")
     s3.share = 0.1
     report = run(model, f"{bucket.url}/w4", f"{bucket.url}/rows.jsonl", samples=8)[1]
     assert checksums(report) == checksums(expected) and not report["restarts"]
@@ -265,7 +264,7 @@ def test_an_unfit_bucket_gets_one_message_at_the_start(
 
 
 def test_a_second_run_is_refused_while_the_first_lives(bucket, run, tiny, monkeypatch):
-    monkeypatch.setattr(lease, "TERM_S", 4)
+    monkeypatch.setattr(bucket_output, "TERM_S", 4)
     out = f"{bucket.url}/w4"
     with claimed(out), pytest.raises(InputError, match=f"another run is writing to {out}, on "):
         run(tiny(), out, **PLAIN)
@@ -274,8 +273,8 @@ def test_a_second_run_is_refused_while_the_first_lives(bucket, run, tiny, monkey
 
 def test_a_silent_holder_loses_its_lease_and_then_changes_nothing(bucket, run, tiny, monkeypatch):
     out, finish, second = f"{bucket.url}/w4", BlockWriter.finish, []
-    monkeypatch.setattr(lease, "TERM_S", 1)
-    keep, frozen = lease.Lease._keep, threading.Event()
+    monkeypatch.setattr(bucket_output, "TERM_S", 1)
+    keep, frozen = bucket_output.Lease._keep, threading.Event()
     first = []
 
     def keep_unless_frozen(self):
@@ -290,7 +289,7 @@ def test_a_silent_holder_loses_its_lease_and_then_changes_nothing(bucket, run, t
             second.append({name: bucket.get(f"w4/{name}") for name in bucket.names("w4")})
         return finish(writer)
 
-    monkeypatch.setattr(lease.Lease, "_keep", keep_unless_frozen)
+    monkeypatch.setattr(bucket_output.Lease, "_keep", keep_unless_frozen)
     monkeypatch.setattr(BlockWriter, "finish", freeze_once)
     with pytest.raises(RunError, match="another run has taken over"):
         run(tiny(), out)

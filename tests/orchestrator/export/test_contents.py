@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from orchestrator import InputError, RunError, evaluate, verify
 from orchestrator.run.calibration import Calibration
 from scripts.readback import read_tensors
-from workers.runtime.finite import is_finite_or_exempt
+from workers.runtime.tensors import is_finite_or_exempt
 
 
 @pytest.fixture

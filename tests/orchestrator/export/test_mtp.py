@@ -10,13 +10,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from orchestrator import plan_job, verify
-from orchestrator.export import mtp
 from orchestrator.export.ownership import REPORT
 from orchestrator.report.charts import error_heatmap
+from orchestrator.run import exporting
 from scripts import readback
 from scripts.tiny import save_tiny
 from workers.errors import InputError, RunError
-from workers.model.mtp import served_names
+from workers.model.draft_layers import served_names
 
 LAST = "model.layers.1"
 NEXT = "model.layers.2"
@@ -120,7 +120,7 @@ def test_static_scales_are_the_last_blocks(run, source, scheme, part, widest):
 
 
 def test_workers_share_them_and_write_the_same_files(run, source, cluster, monkeypatch):
-    monkeypatch.setattr(mtp, "SHARE_BYTES", 20_000)
+    monkeypatch.setattr(exporting, "SHARE_BYTES", 20_000)
     reports = [run(source, data=None, method="rtn", mtp=True, workers=n)[1] for n in (1, 2)]
     one, two = ([each for each in r["shards"] if "mtp" in each["file"]] for r in reports)
     assert len(one) > 2 and one == two

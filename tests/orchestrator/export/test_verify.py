@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from orchestrator import RunError, ShardedModel, quantize, verify
 from scripts.readback import check_export, decode
 from scripts.tiny import token_rows
-from workers.storage.checkpoint import Checkpoint
+from workers.formats.checkpoint import Checkpoint
 
 REPORT = "shardline-report.json"
 INDEX = "model.safetensors.index.json"

@@ -11,10 +11,10 @@ from orchestrator.cli import app
 from orchestrator.run.dry_run import describe
 from scripts.shaped import SHAPES, save_shaped
 from scripts.tiny import token_rows
+from workers.formats.headers import StoredTensor
 from workers.passes.sequential.role import SequentialPass
+from workers.runtime.activations import Tiers
 from workers.runtime.device import NodeFacts
-from workers.runtime.tiers import Tiers
-from workers.storage.headers import StoredTensor
 
 WIDE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
 

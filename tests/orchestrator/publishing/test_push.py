@@ -14,10 +14,10 @@ from huggingface_hub.utils import _http
 from safetensors.torch import save_file
 
 from orchestrator import InputError, RunError, push, verify
-from orchestrator.publishing import push as pushing
+from orchestrator import publishing as pushing
 from scripts.readback import load, logits
 from scripts.testbed.hub import READER, WRITER, Repo, mock_hub
-from workers.storage import retries
+from workers.io import remote_folder
 
 NAME = "someone/tiny-w4"
 
@@ -28,7 +28,7 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        for module in (_http, retries):
+        for module in (_http, remote_folder):
             clock = SimpleNamespace(**vars(module.time) | {"sleep": lambda _: None})
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setenv("HF_TOKEN", WRITER)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from orchestrator.planning.building import make_plan
-from orchestrator.planning.model_info import ModelInfo
-from orchestrator.planning.routed import routed_class
+from orchestrator.plan.targets import routed_class
+from orchestrator.planner import make_plan
 from orchestrator.recipe import load_recipe
+from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError
 
 

@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from orchestrator import InputError
-from orchestrator.planning.building import make_plan
-from orchestrator.planning.model_info import ModelInfo
+from orchestrator.planner import make_plan
 from orchestrator.recipe import Recipe, load_recipe, ready_recipes
+from orchestrator.source.model_info import ModelInfo
 from scripts.peer_layouts import MODEL
 
 MIXED = """\

@@ -10,15 +10,15 @@ import torch
 
 from orchestrator import InputError, RunError
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.export.destination import Destination
+from orchestrator.export.folder_output import FolderOutput
 from orchestrator.run.journal import Journal
 from workers.compress.hessian import Hessian
 from workers.errors import WorkerCrashed, WorkerLost
-from workers.passes.snapshots import saver as snapshots
+from workers.formats import shards
+from workers.formats.shards import ShardUploader
+from workers.passes import snapshots
 from workers.runtime.scratch import Scratch
 from workers.steps.writer import BlockWriter
-from workers.storage import shards
-from workers.storage.uploader import ShardUploader
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 
@@ -144,13 +144,13 @@ def test_a_snapshot_that_finds_no_room_costs_only_a_warning(run, tiny, monkeypat
             raise OSError(28, "No space left on device")
         return name
 
-    def publish(self, real=Destination.publish):
+    def publish(self, real=FolderOutput.publish):
         left.extend(self.partial.rglob("activations-*"))
         real(self)
 
     monkeypatch.setattr(snapshots, "TIME_SHARE", 10)
     monkeypatch.setattr(ShardUploader, "put", filling)
-    monkeypatch.setattr(Destination, "publish", publish)
+    monkeypatch.setattr(FolderOutput, "publish", publish)
     _, report = run(tiny(), batch_tokens=128)
     assert "no longer saved for resuming: No space" in report["notices"][-1] and not left
 
@@ -208,7 +208,7 @@ def test_the_journals_format_is_checked_and_notes_are_optional(run, tiny, tmp_pa
 
 
 def test_a_worker_that_wakes_late_has_nowhere_to_write(tmp_path):
-    destination = Destination(tmp_path / "out", False, [])
+    destination = FolderOutput(tmp_path / "out", False, [])
     with destination.claimed():
         old, new = destination.open_inbox(), destination.open_inbox()
         assert not old.exists() and new.is_dir()

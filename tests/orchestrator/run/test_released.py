@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load_file
 
 from orchestrator import evaluate, quantize, verify
-from orchestrator.export.destination import Destination
+from orchestrator.export.folder_output import FolderOutput
 from orchestrator.page import render_page
-from orchestrator.planning import schemes
-from orchestrator.planning.model_info import ModelInfo
+from orchestrator.plan import schemes
 from orchestrator.recipe import load_recipe
 from orchestrator.run.source_files import SourceFiles
+from orchestrator.source.model_info import ModelInfo
 from scripts.readback import check_export, read_tensors
 
 RELEASED = Path(__file__).parents[2] / "released"
@@ -224,7 +224,7 @@ def test_blocks_with_a_byte_for_each_weight_are_packed_even_if_the_export_fails_
         run(source, out, scheme=scheme, max_blocks=2)
     assert not [key for key in read_tensors(tmp_path / "resumed.partial") if "packed" in key]
     with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
-        failing.setattr(Destination, "discard", lambda *_: 1 / 0)
+        failing.setattr(FolderOutput, "discard", lambda *_: 1 / 0)
         run(source, out, scheme=scheme)
     assert run(source, out, scheme=scheme)[1]["resumed_blocks"] == 3
     expected = read_tensors(run(source, scheme=scheme)[0])

@@ -5,8 +5,8 @@ import pytest
 from orchestrator import ShardedModel
 from orchestrator.base.settings import Resources
 from orchestrator.cluster.launch import open_pool
-from orchestrator.planning.model_info import ModelInfo
 from orchestrator.sharded.owners import Owners
+from orchestrator.source.model_info import ModelInfo
 
 # Half of it holds two of a tiny Llama's blocks, but not one of a tiny Mixtral's.
 SMALL_DEVICE = 800_000

@@ -5,7 +5,7 @@ import torch
 
 from orchestrator import evaluate
 from scripts.tiny import token_rows
-from workers.compress import cpu_products
+from workers.compress import products
 from workers.compress.hessian import Hessian
 from workers.compress.products import add_product
 
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 @pytest.fixture(autouse=True)
 def always(monkeypatch):
-    monkeypatch.setattr(cpu_products, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(cpu_products, "_LEAST_PRODUCTS", 1)
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_LEAST_PRODUCTS", 1)
 
 
 @torch.no_grad()
@@ -23,8 +23,8 @@ def test_views_and_biases_give_the_exact_product():
     x = torch.randn(3, 40, 50)[:, ::2, 5:]
     layer = torch.nn.Linear(45, 30)
     expected = x.double() @ layer.weight.double().T + layer.bias
-    cpu_products.speed_up_linears(layer)
-    assert cpu_products.by_onednn(x, layer.weight)
+    products.speed_up_linears(layer)
+    assert products.by_onednn(x, layer.weight)
     torch.testing.assert_close(layer(x), expected.float())
 
     rows = x.flatten(0, 1)
@@ -40,7 +40,7 @@ def test_no_view_reaches_the_reference_kernel(capfd):
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
         Hessian(300, x.device).add(x)
         add_product(torch.zeros(100, 200), x[:, :100], x[:, 100:])
-        cpu_products.linear(x[:, 100:], x[::2, :200])
+        products.linear(x[:, 100:], x[::2, :200])
     kernels = [line for line in capfd.readouterr().out.splitlines() if "inner_product" in line]
     assert len(kernels) == 6 and not [line for line in kernels if ",ref" in line]
 
@@ -52,7 +52,7 @@ def test_a_run_on_them_solves_as_well(run, tiny, monkeypatch, schedule):
         return sum(module["error"] for module in report["modules"])
 
     ours = error()
-    monkeypatch.setattr(cpu_products, "prefers_onednn", lambda: False)
+    monkeypatch.setattr(products, "prefers_onednn", lambda: False)
     assert ours == pytest.approx(error(), rel=0.02)
 
 
@@ -97,4 +97,4 @@ def test_only_units_that_onednn_may_use_count(monkeypatch, unit, cap, has):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {unit: True})
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
-    assert cpu_products.has_bfloat16_units.__wrapped__() is has
+    assert products.has_bfloat16_units.__wrapped__() is has

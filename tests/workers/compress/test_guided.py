@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from workers.compress import cpu_products, local_scales
-from workers.compress.correction import Correction
-from workers.compress.factors import factorize
-from workers.compress.guided import OutputTile, tile_bounds, token_weights
-from workers.compress.packing import FloatGrid, IntGrid, MxGrid, NvGrid
+from workers.compress import gptq as local_scales
+from workers.compress import products
+from workers.compress.gptq import Correction
+from workers.compress.grids import FloatGrid, IntGrid, MxGrid, NvGrid
+from workers.compress.hessian import factorize
 from workers.compress.problem import MasksAndScales, SolverSettings, masks_and_shared_scales
 from workers.compress.pruning import Pruning
 from workers.compress.rounding import Gptq
-from workers.compress.solver import solve
+from workers.compress.solver import OutputTile, solve, tile_bounds, token_weights
 from workers.compress.tuning import Trainable, tune
 
 ROWS = 96
@@ -197,14 +197,14 @@ def test_tuning_that_is_worse_on_what_is_held_out_is_dropped():
 
 
 def test_onednns_product_has_the_usual_gradients(monkeypatch):
-    monkeypatch.setattr(cpu_products, "prefers_onednn", torch.backends.mkldnn.is_available)
-    monkeypatch.setattr(cpu_products, "_LEAST_PRODUCTS", 1)
+    monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(products, "_LEAST_PRODUCTS", 1)
     given = [
         each.clone().requires_grad_()
         for each in (HESSIAN.view(2, -1, COLUMNS), WEIGHT, WEIGHT[:, 0])
     ]
     ours, usual = (
         torch.autograd.grad(product(*given).square().sum(), given)
-        for product in (cpu_products.linear, torch.nn.functional.linear)
+        for product in (products.linear, torch.nn.functional.linear)
     )
     assert all((a - b).norm() < 1e-5 * b.norm() for a, b in zip(ours, usual, strict=True))

@@ -6,9 +6,9 @@ from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import preset_name_to_scheme
 
-from workers.compress import plain
+from workers.compress import rounding
 from workers.compress.grid import Quantized, as_float
-from workers.compress.packing import FloatGrid, IntGrid, grid_of
+from workers.compress.grids import FloatGrid, IntGrid, grid_of
 
 
 @pytest.mark.parametrize(
@@ -18,9 +18,9 @@ def test_pieces_and_layouts_change_no_byte(monkeypatch, preset):
     grid = grid_of(preset_name_to_scheme(preset, ["Linear"]))
     torch.manual_seed(0)
     weight = (torch.randn(300, 256) * torch.randn(300, 1).exp()).bfloat16()
-    whole = plain.round_to_nearest(weight.T.contiguous().T, grid, weight.dtype)
-    monkeypatch.setattr(plain, "_WEIGHTS_PER_THREAD", 7 * 256)
-    pieces = plain.round_to_nearest(weight, grid, weight.dtype)
+    whole = rounding.round_to_nearest(weight.T.contiguous().T, grid, weight.dtype)
+    monkeypatch.setattr(rounding, "_WEIGHTS_PER_THREAD", 7 * 256)
+    pieces = rounding.round_to_nearest(weight, grid, weight.dtype)
     assert torch.equal(pieces.quantized.dense(), whole.quantized.dense())
     assert torch.equal(pieces.quantized.scale, whole.quantized.scale)
     error = (pieces.quantized.dense() - weight).square().sum() / weight.float().square().sum()

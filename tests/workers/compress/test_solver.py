@@ -4,12 +4,11 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import preset_name_to_scheme
 
 from workers.compress import solver
-from workers.compress.correction import STRENGTH, Correction, Drift, drift_corrected
-from workers.compress.factors import factorize
-from workers.compress.hessian import Hessian, from_stored
-from workers.compress.packing import FloatGrid, IntGrid, grid_of
-from workers.compress.plain import round_to_nearest
+from workers.compress.gptq import STRENGTH, Correction, Drift, drift_corrected
+from workers.compress.grids import FloatGrid, IntGrid, grid_of
+from workers.compress.hessian import Hessian, factorize, from_stored
 from workers.compress.problem import MasksAndScales, SolverSettings
+from workers.compress.rounding import round_to_nearest
 from workers.compress.scales import min_max_scales, search_scales
 from workers.compress.solver import solve
 

@@ -8,16 +8,16 @@ from compressed_tensors.quantization import QuantizationStatus, preset_name_to_s
 from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
 
-from workers.compress.allocation import allocate
-from workers.compress.bitmask import from_bitmask, to_bitmask
-from workers.compress.factors import factorize
+from orchestrator.plan.bit_choice import allocate
 from workers.compress.grid import nearest_float
-from workers.compress.packing import IntGrid, grid_of, input_grid_of, stored_bytes
-from workers.compress.plain import round_without_data
+from workers.compress.grids import IntGrid, grid_of, input_grid_of, stored_bytes
+from workers.compress.hessian import factorize
+from workers.compress.inputs import Ranges
 from workers.compress.problem import SolverSettings, masks_and_shared_scales
 from workers.compress.pruning import Pruning, sparsegpt
-from workers.compress.ranges import Ranges
+from workers.compress.rounding import round_without_data
 from workers.compress.solver import solve
+from workers.formats.encodings import from_bitmask, to_bitmask
 
 CPU = torch.device("cpu")
 PRESETS = ["W2A16", "W3A16", "W5A16", "W7A16", "FP8", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP8"]

@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from workers.cuda.attention import without_cudnn_attention
+from workers.cuda.device import without_cudnn_attention
 from workers.model.backward import differentiating, gradients_of
 
 aten = torch.ops.aten

@@ -11,20 +11,20 @@ from safetensors.torch import save_file
 
 from orchestrator import quantize
 from scripts.readback import decode, read_tensors
-from workers.compress.bitmask import to_bitmask
 from workers.compress.grid import Quantized
-from workers.compress.packing import grid_of
-from workers.model.expert_batch import ExpertBatch
-from workers.model.expert_layout import ExpertLayout
+from workers.compress.grids import grid_of
+from workers.formats.checkpoint import Checkpoint
+from workers.formats.encodings import to_bitmask
+from workers.formats.headers import StoredTensor
+from workers.model.expert_bank import ExpertBatch
 from workers.model.experts import find_experts
 from workers.model.layout import Layout
 from workers.model.skeleton import build_skeleton
+from workers.model.targets import ExpertLayout
 from workers.offload.dispatch import Dispatch
 from workers.offload.weights_map import WeightsMap
 from workers.runtime.copies import Copier, copier_for
 from workers.runtime.slabs import as_bytes
-from workers.storage.checkpoint import Checkpoint
-from workers.storage.headers import StoredTensor
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

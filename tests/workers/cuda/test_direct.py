@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from workers.comm import channel as direct
 from workers.comm import channel as transport
-from workers.comm import direct
 from workers.comm.channel import Channel
 from workers.comm.group import Group
 from workers.errors import WorkerLost

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from scripts.readback import decode, read_tensors
-from workers.compress import kernels, local_panels, panels, scoring
+from workers.compress import kernels, panels
+from workers.compress import panels as local_panels
+from workers.compress import panels as scoring
 from workers.compress.kernels import comparison
 from workers.errors import InputError
 

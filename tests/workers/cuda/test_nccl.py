@@ -15,9 +15,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from workers.comm import direct
-from workers.cuda.nccl import Nccl
-from workers.cuda.nccl_settings import configure
+from workers.comm import channel
+from workers.cuda.nccl import Nccl, configure
 
 GPU = torch.device("cuda", 0)
 
@@ -141,7 +140,7 @@ def test_a_transfer_follows_compute_and_never_holds_it_up(calls, method, peer, o
 def test_the_probe_keeps_off_the_compute_stream(calls, monkeypatch):
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda length, device: empty(length))
-    assert direct.probe(nccl, 0, 2, 64) == "it gave wrong values"  # this group moves nothing
+    assert channel.probe(nccl, 0, 2, 64) == "it gave wrong values"  # this group moves nothing
     assert {"send", "recv", "broadcast", "reduce", "allreduce"} < {name for name, _ in calls}
     assert not [call for call in calls if "compute" in " ".join(call) and call[0] != "abort"]
 
@@ -192,7 +191,7 @@ def test_the_probe_connects_all_pairs_and_tries_each_kind_of_transfer(broken):
     wires = {(kind, *pair): queue.Queue() for kind in kinds for pair in pairs}
 
     def probe(rank):
-        return direct.probe(lambda: Wired(wires, rank, size, broken), rank, size, 256)
+        return channel.probe(lambda: Wired(wires, rank, size, broken), rank, size, 256)
 
     with ThreadPoolExecutor(size) as pool:
         failures = {each for each in pool.map(probe, range(size)) if isinstance(each, str)}

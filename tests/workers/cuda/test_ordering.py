@@ -13,26 +13,24 @@ import workers
 from scripts.testbed.late_device import LateStreams, late_copier
 from workers import offload
 from workers.errors import RunError
+from workers.formats.encodings import Encoded, Part
+from workers.formats.headers import read_header
+from workers.formats.shards import ShardWriter
 from workers.offload import offloaded_dispatch
-from workers.offload.prefetch import Prefetcher
-from workers.offload.sources import read_onto
+from workers.offload.checkpoints import read_onto
+from workers.offload.transfers import Prefetcher
 from workers.offload.weights_map import WeightsMap
 from workers.runtime import copies
-from workers.runtime.activations import ActivationStore
-from workers.runtime.copies import Copier
-from workers.runtime.idle import IdleMeter
+from workers.runtime.activations import ActivationStore, Tiers
+from workers.runtime.copies import Copier, IdleMeter
 from workers.runtime.table import RowIndex, RowTable
-from workers.runtime.tensor_info import TensorInfo
-from workers.runtime.tiers import Tiers
-from workers.storage.encoded import Encoded, Part
-from workers.storage.headers import read_header
-from workers.storage.shards import ShardWriter
+from workers.runtime.tensors import TensorInfo
 
 CPU, LIKE, SLOW, FAST = torch.device("cpu"), torch.empty(64), 0.03, 0.0
 WAITS = {"wait": LateStreams, "block": LateStreams, "keep": LateStreams}
 WAITS |= {"settle": Copier, "hold": Copier, "use": Copier, "_await": Tiers}
-FILES = "storage/shards runtime/copies offload/prefetch offload/weights_map"
-FILES += " offload/sources runtime/tiers runtime/table"
+FILES = "formats/shards runtime/copies offload/transfers offload/weights_map"
+FILES += " offload/checkpoints runtime/activations runtime/table"
 
 
 def made(streams, value):

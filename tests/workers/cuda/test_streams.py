@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from workers.cuda.streams import CudaStreams
+from workers.cuda.device import CudaStreams
 
 
 def test_two_threads_count_one_stall_once(monkeypatch):

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from orchestrator import plan_job
 from scripts.readback import read_tensors
 from scripts.tiny import token_rows
-from workers.passes.snapshots import saver as snapshots
+from workers.passes import snapshots
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 WIDTH = 64

@@ -8,12 +8,11 @@ from torch.nn import functional as F
 from torch.profiler import profile
 from transformers import masking_utils
 
-from orchestrator.data.batches import micro_batches
+from orchestrator.data.samples import micro_batches
 from scripts.readback import decode, distance
 from scripts.tiny import tiny_model, token_rows
-from workers.compress.correction import Drift
-from workers.model.replay import Replay
-from workers.model.tokens import is_by_token, real_tokens
+from workers.compress.gptq import Drift
+from workers.model.replay import Replay, is_by_token, real_tokens
 from workers.model.twin import observe
 
 CAUSAL = [
@@ -149,7 +148,7 @@ def test_latent_attention_is_corrected_and_its_padding_counts_for_nothing(
     monkeypatch.setattr(Drift, "gradient", noting_gradient)
     weights = []
     for filler in (5, 77):
-        monkeypatch.setattr("orchestrator.run.sizing.micro_batches", partial(batches, filler))
+        monkeypatch.setattr("orchestrator.run.choices.micro_batches", partial(batches, filler))
         out, report = run(source, schedule="sequential", workers=1)
         weights.append(decode(out))
     counts = [m["tokens"] for m in report["modules"] if m["name"].endswith("kv_b_proj")]

@@ -15,12 +15,12 @@ from scripts.testbed.late_device import late_copier
 from workers import load_offloaded
 from workers.errors import InputError, SourceChanged
 from workers.offload import (
+    checkpoints,
     disable_hf_hook,
     get_offloaded_device,
     offloaded_dispatch,
     offloaded_state_dict,
     remove_dispatch,
-    saving,
 )
 from workers.offload.hooks import hook_of
 from workers.runtime import copies
@@ -156,7 +156,7 @@ def test_some_rows_of_a_quantized_weight_are_read_and_changed(run, tiny, scheme)
 def test_a_checkpoint_is_loaded_run_changed_and_saved(
     tiny, tmp_path, monkeypatch, family, settings
 ):
-    monkeypatch.setattr(saving, "_BAND_BYTES", 5000)
+    monkeypatch.setattr(checkpoints, "_BAND_BYTES", 5000)
     source = tiny(family, **{"layers": 2} | settings)
     plain, before = load(source), read_tensors(source)
     budget = sum(each.nbytes for each in plain.parameters()) // 2

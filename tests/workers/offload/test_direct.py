@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from workers.offload import direct
+from workers.offload import weights_map
 from workers.offload.weights_map import Rows, WeightsMap
 
 
@@ -25,9 +25,9 @@ def test_scattered_weights_and_rows_are_read_right(tmp_path, monkeypatch, cache)
         return real_open(path, flags, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(direct.os, "open", noting)
+        patch.setattr(weights_map.os, "open", noting)
         if cache != "warm":
-            patch.setattr(direct, "_is_mostly_cached", lambda _: False)
+            patch.setattr(weights_map, "_is_mostly_cached", lambda _: False)
         part = Rows("8", range(2, 5))
         found = weights.on_host(["0", "1", "3", "4", "7", part])
     assert torch.equal(found.pop(part), values["8"][2:5])

@@ -21,7 +21,7 @@ from workers.offload import (
     update_offload_parameter,
 )
 from workers.offload.hooks import hook_of
-from workers.offload.stacks import find_stacks
+from workers.offload.models import find_stacks
 
 IDS = torch.randint(3, 200, (2, 9), generator=torch.Generator().manual_seed(0))
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

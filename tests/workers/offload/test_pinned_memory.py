@@ -13,10 +13,10 @@ import torch
 from scripts.testbed.late_device import LateStreams
 from workers.runtime import pinning
 from workers.runtime.copies import Copier
-from workers.runtime.memory import total_host_bytes
+from workers.runtime.machine import total_host_bytes
 from workers.runtime.pinned_pool import HostPool
 from workers.runtime.pinning import Pinner, host_slab
-from workers.runtime.tensor_info import TensorInfo
+from workers.runtime.tensors import TensorInfo
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 

@@ -8,9 +8,9 @@ import pytest
 
 from orchestrator import RunError
 from orchestrator.run.journal import Journal
-from workers.passes.snapshots import saver
+from workers.formats import shards
+from workers.passes import snapshots as saver
 from workers.steps.block import BlockState
-from workers.storage import shards
 
 JOBS = pytest.mark.parametrize(
     "job", [{"schedule": "sequential"}, {"schedule": "pipeline"}, {"method": "rtn", "data": None}]

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from scripts.tiny import tiny_model
 from workers.errors import SnapshotLost
 from workers.model.replay import Activations, Keep, Placeholder, Replay
-from workers.passes.snapshots.format import Unsavable, decode, encode
+from workers.passes.snapshots import Unsavable, decode, encode
 
 RELEASED = Path(__file__).parents[2] / "released"
 PAIR = RELEASED / "runs/sequential-chats.partial/.shardline/activations/activations-2-3"

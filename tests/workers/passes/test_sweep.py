@@ -8,14 +8,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from orchestrator.forecast.spans import spans_of
-from orchestrator.run.guidance import Guiding
+from orchestrator.forecast.workload import spans_of
+from orchestrator.run.saved_state import Guiding
 from scripts.tiny import save_tiny
+from workers.compress.grids import IntGrid
 from workers.compress.hessian import Hessian
-from workers.compress.packing import IntGrid
-from workers.compress.plain import round_to_nearest
-from workers.passes.sweep.role import SweepPass
-from workers.runtime.budget import Budget
+from workers.compress.rounding import round_to_nearest
+from workers.passes.sweep import SweepPass
+from workers.runtime.device import Budget
 
 SEED = 5
 

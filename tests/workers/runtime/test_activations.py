@@ -8,10 +8,9 @@ import torch
 
 from scripts.testbed.late_device import late_copier
 from workers.errors import RunError
-from workers.runtime.activations import ActivationStore, Priority
-from workers.runtime.idle import IdleMeter
+from workers.runtime.activations import ActivationStore, Priority, Tiers
+from workers.runtime.copies import IdleMeter
 from workers.runtime.table import RowIndex, RowTable, Span
-from workers.runtime.tiers import Tiers
 
 UNIT = 4096  # bytes of `tensor`
 

@@ -8,7 +8,7 @@ import torch
 from orchestrator import InputError
 from orchestrator.base.settings import Resources
 from orchestrator.cluster import launch
-from workers.runtime import gpus
+from workers.runtime import machine as gpus
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040)."
 # Ray is told of two GPUs, and the workers' torch has none, as it is a CPU build or sees no device.

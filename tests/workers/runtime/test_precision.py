@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 import torch
 
-from workers.runtime.precision import full_precision
+from workers.runtime.device import full_precision
 
 backends = torch.backends
 CHOICES = {

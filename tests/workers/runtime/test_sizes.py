@@ -1,7 +1,7 @@
 import pytest
 
 from workers.errors import InputError
-from workers.runtime.sizes import parse_size
+from workers.runtime.machine import parse_size
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from workers.model.experts import ExpertsSpec, routing_of
-from workers.runtime.activations import ActivationStore
-from workers.runtime.idle import IdleMeter
-from workers.runtime.tiers import Tiers
+from workers.runtime.activations import ActivationStore, Tiers
+from workers.runtime.copies import IdleMeter
 from workers.steps.experts import tokens as module
 from workers.steps.experts.tokens import RoutedTokens, Tokens
 

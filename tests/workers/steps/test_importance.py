@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from workers.steps.importance import guided_limit
+from workers.steps.statistics import guided_limit
 
 
 @pytest.mark.parametrize(("before_cut", "times"), [(False, 1), (True, 16)])

@@ -1,7 +1,7 @@
 import pytest
 
-from workers.steps.pooling import writers_of
-from workers.storage.shards import SHARD_BYTES
+from workers.formats.shards import SHARD_BYTES
+from workers.steps.writer import writers_of
 
 
 @pytest.mark.parametrize(

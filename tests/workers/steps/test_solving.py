@@ -10,15 +10,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from workers.comm.channel import Channel
 from workers.comm.group import Group
-from workers.compress import cholesky
-from workers.compress.cholesky import Cholesky
-from workers.compress.factors import factorize
-from workers.compress.packing import IntGrid
+from workers.compress import hessian as cholesky
+from workers.compress.grids import IntGrid
+from workers.compress.hessian import Cholesky, factorize
 from workers.compress.problem import MasksAndScales, SolverSettings
 from workers.runtime.timeline import Timeline
 from workers.steps import solving
-from workers.steps.guide import Guide
 from workers.steps.matrices import ProjectionStack
+from workers.steps.solving import Guide
 from workers.steps.statistics import Statistics
 
 CPU = torch.device("cpu")

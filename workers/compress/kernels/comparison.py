@@ -14,12 +14,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from workers.compress import local_panels, panels, scoring
+from workers.compress import panels
 from workers.compress.grid import Grid, nearest_float
+from workers.compress.grids import FloatGrid, IntGrid, MxGrid, NvGrid
 from workers.compress.kernels import fused
-from workers.compress.local_panels import GROUP, Groups
-from workers.compress.packing import FloatGrid, IntGrid, MxGrid, NvGrid
-from workers.compress.panels import Columns
+from workers.compress.panels import GROUP, Columns, Groups
 
 ROWS = 37
 _BATCH = 2
@@ -189,7 +188,7 @@ def _score(problem: _Problem, code: ModuleType) -> Tensor:
 
 _KERNELS = {
     "round_panel": (_round_panel, panels),
-    "round_groups": (_round_groups, local_panels),
-    "refine_groups": (_refine_groups, local_panels),
-    "score": (_score, scoring),
+    "round_groups": (_round_groups, panels),
+    "refine_groups": (_refine_groups, panels),
+    "score": (_score, panels),
 }

@@ -4,19 +4,32 @@ An option is a run-time argument and not a constant, so each kernel is compiled 
 tensor that is absent, a kernel gets another of the same type, which it does not read.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from workers.compress.grid import Grid
-from workers.compress.kernels import launch
-from workers.compress.local_panels import Groups
-from workers.compress.panels import Columns
+from workers.compress.panels import Columns, Groups
 
+# The default for fusion differs between versions of Triton. With one stage, no load is moved ahead
+# of the store that it depends on.
+OPTIONS = {"enable_fp_fusion": True, "num_stages": 1}
 PANEL = 128  # columns
 ROWS = 16  # of a program, which with a group's 16 columns gives each thread one weight
 _WARPS = 8
 _SCORE_CANDIDATES = 4
 _SCORE_ROWS = 32
+
+
+def run(name: str, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Launch the kernel `name`, with a program for each point of `grid`.
+
+    A kernel writes only into tensors that are among its `args`.
+    """
+    from workers.compress.kernels import code
+
+    getattr(code, name)[grid](*args, **constants, **OPTIONS)
 
 
 def round_panel(work: Columns, panel: slice) -> None:
@@ -55,7 +68,7 @@ def score(
     groups, width, rows = w_Ggm.shape
     scale_CGm = scale_CGm.contiguous()
     loss_CGm = torch.empty_like(scale_CGm)
-    launch.run(
+    run(
         "score",
         (groups * -(-rows // _SCORE_ROWS) * -(-len(scale_CGm) // _SCORE_CANDIDATES),),
         w_Ggm.contiguous(),
@@ -85,7 +98,7 @@ def _launch_panel(name: str, work: Columns | Groups, panel: slice, *own: Tensor 
     batch, columns, rows = work.error_Bnm.shape
     sizes = (panel.start, panel.stop, columns, rows)
     arguments = (*own, *sizes, *_grid_arguments(work.grid))
-    launch.run(name, (-(-rows // ROWS), batch), *arguments, ROWS=ROWS, num_warps=_WARPS)
+    run(name, (-(-rows // ROWS), batch), *arguments, ROWS=ROWS, num_warps=_WARPS)
 
 
 def _grid_arguments(grid: Grid) -> tuple[float, float, float, float]:

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workers.model.replay import Activations, BlockCall, Stop, first_tensor, overridden
-from workers.model.tokens import Masks
+from workers.model.replay import Activations, BlockCall, Masks, Stop, first_tensor, overridden
 from workers.passes.sequential.stages import Stage
 from workers.runtime.activations import Priority
 from workers.steps.block import BlockState

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from workers.comm.group import Group
-from workers.comm.mailbox import Mailbox
+from workers.comm.group import Group, Mailbox
 from workers.context import WorkerContext
+from workers.formats.shards import Shard
 from workers.model.experts import stand_in
 from workers.model.replay import Activations, BlockCall, overridden
 from workers.model.targets import BlockPlan
@@ -24,10 +24,8 @@ from workers.passes.sequential.pair import ActivationPair, activations_key
 from workers.passes.sequential.stages import Stage, find_structure
 from workers.protocol import Task
 from workers.runtime.serializing import serialize
-from workers.steps.block import BlockState
-from workers.steps.committed import CommittedBlock
+from workers.steps.block import BlockState, CommittedBlock
 from workers.steps.experts.tokens import Variant
-from workers.storage.shards import Shard
 
 PROBE = -1  # in a snapshot, the number of the few tokens on which stages are found
 # Each batch of experts is used once, so more of them ahead would only take activations' room.

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
-from workers.model.replay import BlockCall, cloned, first_tensor, overridden
-from workers.model.tokens import is_by_token
-from workers.steps.observer import same_tensor
+from workers.model.replay import BlockCall, cloned, first_tensor, is_by_token, overridden
+from workers.steps.step import same_tensor
 
 _ADDITIVE = 0.02  # unexplained share of the residual stream's change; above bfloat16's rounding
 

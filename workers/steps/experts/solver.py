@@ -1,36 +1,110 @@
-"""Solving one batch of experts after another."""
+"""Solving and tuning one batch of experts after another."""
 
 import logging
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from workers.compress.correction import Drift
-from workers.compress.guided import OutputTile
-from workers.compress.inputs import Rounding
+from workers.comm.group import Group
+from workers.compress.gptq import Drift
+from workers.compress.inputs import Needs, Rounding
 from workers.compress.problem import MasksAndScales, Solution, masks_and_shared_scales
 from workers.compress.products import TOKENS_AT_ONCE
-from workers.compress.ranges import Needs
 from workers.compress.smoothing import SmoothingSettings, smoothing_factors
-from workers.model.expert_bank import ExpertBank
-from workers.model.expert_batch import ExpertBatch
+from workers.compress.solver import OutputTile
+from workers.compress.tuning import tune
+from workers.model.backward import differentiating
+from workers.model.expert_bank import ExpertBank, ExpertBatch
+from workers.model.experts import ExpertMath
 from workers.steps.block import BlockState
-from workers.steps.experts.exchange import ExpertExchange
-from workers.steps.experts.pool import LayerStatistics
-from workers.steps.experts.tokens import DRIFT, TokenChunk, Variant
-from workers.steps.experts.tuning import LEAST_TOKENS, MOST_CHUNKS, Examples, tune_expert
+from workers.steps.experts.tokens import DRIFT, ExpertExchange, TokenChunk, Variant
 from workers.steps.finite import require_finite_activations, require_finite_weight
-from workers.steps.keeping import SourceCodes
-from workers.steps.solved import Solved
+from workers.steps.matrices import SourceCodes
 from workers.steps.solving import solve_matrices
 from workers.steps.statistics import Statistics
+from workers.steps.writer import Solved
 
+SAMPLE_TOKENS = 1024  # of the layer's input, to run through experts that get few tokens
+MOST_CHUNKS = 4  # of an expert's tokens are used
+LEAST_TOKENS = 64
+_PARTS = 8  # the last is held out, and a step takes one of the others
+_LEAST_STEP_TOKENS = 256
 # Every expert's statistics get this many of the layer's tokens for each column, which only
 # matters to an expert that has few of its own.
 BORROWED_PER_COLUMN = 0.25
 _THIN_PER_COLUMN = 1
 _log = logging.getLogger("shardline.worker")
+
+
+class LayerStatistics:
+    """The statistics of all of the layer's inputs, and an even sample of them."""
+
+    def __init__(self, width: int, device: torch.device, dtype: torch.dtype, needs: Needs) -> None:
+        self.statistics = Statistics(width, device, needs)
+        self.sample = torch.empty(0, width, dtype=dtype, device=device)
+        self._stride = 1
+
+    def add(self, x: Tensor) -> None:
+        self.statistics.add(x)
+        picked = x[self._stride // 2 :: self._stride].to(self.sample.dtype)
+        self.sample = torch.cat([self.sample, picked])
+        while len(self.sample) > 2 * SAMPLE_TOKENS:
+            self.sample = self.sample[::2]
+            self._stride *= 2
+
+    def gather(self, group: Group) -> None:
+        """Give every rank the whole group's statistics and sample."""
+        self.statistics.gather_ranges(group)
+        self.statistics.reduce(group, dict.fromkeys(group.ranks, slice(None)))
+        step = max(1, len(self.sample) * group.size // (2 * SAMPLE_TOKENS))
+        self.sample = torch.cat(group.all_gather(self.sample[::step]))
+
+
+def step_tokens(tokens: int) -> int:
+    """About how many a step takes of an expert that has so many."""
+    return max(min(tokens, MOST_CHUNKS * TOKENS_AT_ONCE) // _PARTS, min(tokens, _LEAST_STEP_TOKENS))
+
+
+class Examples(NamedTuple):
+    x: Tensor
+    target: Tensor
+    weights: Tensor  # [tokens, 1]: what each token's error is multiplied by
+
+    def part(self, rows: slice) -> "Examples":
+        return Examples(*(each[rows] for each in self))
+
+
+def tune_expert(
+    math: ExpertMath, expert: int, examples: Examples, pair: list[Solved], steps: int
+) -> list[Solved]:
+    """Train an expert's up and down matrices for so many `steps`.
+
+    Tokens are in the order of their rows, so the last ones, which are held out, are of other rows.
+    """
+    tokens = len(examples.x)
+    training = tokens - tokens // _PARTS
+    count = max(1, min(_PARTS - 1, training // _LEAST_STEP_TOKENS))
+    held_out = examples.part(slice(training, None))
+    for_up, for_down = (each.rounding for each in pair)
+
+    def error(some: Examples, up: Tensor, down: Tensor) -> Tensor:
+        inner = math.inner(expert, for_up(some.x) if for_up else some.x, up)
+        output = math.outer(expert, for_down(inner) if for_down else inner, down)
+        return ((output.float() - some.target) * some.weights).square().sum()
+
+    def gradients(step: int, weights: list[Tensor]) -> list[Tensor]:
+        some = examples.part(slice(step % count, training, count))
+        with differentiating():
+            leaves = [each.to(some.x.dtype).detach().requires_grad_() for each in weights]
+            return list(torch.autograd.grad(error(some, *leaves), leaves))
+
+    def loss(weights: list[Tensor]) -> float:
+        return float(error(held_out, *(each.to(held_out.x.dtype) for each in weights)))
+
+    found, ratio = tune([each.trainable() for each in pair], steps, gradients, loss)
+    return [each.tuned(quantized, ratio) for each, quantized in zip(pair, found, strict=True)]
 
 
 class ExpertSolver:

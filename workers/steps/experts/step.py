@@ -3,24 +3,46 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from workers.model.expert_bank import ExpertBank
-from workers.model.expert_batch import ExpertBatch
+from workers.compress.rounding import round_without_data
+from workers.model.expert_bank import ExpertBank, ExpertBatch
 from workers.model.experts import Routing
-from workers.model.tokens import Masks
-from workers.steps.block import BlockState
-from workers.steps.committed import CommittedBlock
-from workers.steps.experts.exchange import ExpertExchange, Roundings
-from workers.steps.experts.pool import LayerStatistics
-from workers.steps.experts.solver import ExpertSolver
-from workers.steps.experts.tokens import Tokens, Variant, is_real, without_padding
-from workers.steps.experts.unread import round_unread
-from workers.steps.observed import Observed
-from workers.steps.step import Step
+from workers.model.replay import Masks
+from workers.model.targets import ExpertLayout
+from workers.steps.block import BlockState, CommittedBlock
+from workers.steps.experts.solver import ExpertSolver, LayerStatistics
+from workers.steps.experts.tokens import (
+    ExpertExchange,
+    Roundings,
+    Tokens,
+    Variant,
+    is_real,
+    without_padding,
+)
+from workers.steps.step import Observed, Step
+from workers.steps.writer import Solved
 
 Compress = Callable[[ExpertBatch], tuple[Tensor, Tensor, Roundings]]
+
+
+def round_unread(block: BlockState, layout: ExpertLayout) -> None:
+    """transformers stacks them with the other experts' as it loads, so they need the same form."""
+    spec = layout.spec
+    settings = block.matrices.settings(spec.name)
+    pruning = settings.pruning and replace(settings.pruning, method="magnitude")
+    settings = replace(settings, method="rtn", search="none", unbias=False, pruning=pruning)
+    rounding = settings.inputs.observed(None, layout.dtype) if settings.inputs else None
+    for expert in layout.unread:
+        stack = torch.empty(1, *spec.shape(spec.up), dtype=layout.dtype)
+        layout.read_into(spec.up, range(expert, expert + 1), stack)
+        weight = stack[0].to(block.device)
+        pieces = layout.pieces(spec.up, expert)
+        solution = round_without_data(weight, settings, layout.dtype, [p.rows for p in pieces])
+        block.writer.add(Solved(spec.up, pieces, settings, solution, rounding))
 
 
 class ExpertsStep(Step):

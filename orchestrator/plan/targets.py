@@ -1,0 +1,375 @@
+"""Matching a recipe's patterns to layers: which matrices are quantized, pruned or left alone."""
+
+import difflib
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from orchestrator.recipe import Recipe
+from orchestrator.source.model_info import ModelInfo
+from workers.errors import InputError, some
+from workers.formats.patterns import name_pattern
+from workers.model.experts import ExpertsSpec, find_experts
+from workers.model.layout import PIECES, stored_stems
+from workers.model.skeleton import kept_in_float32
+from workers.model.targets import BlockPlan, ExpertLayout, Projection
+
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
+ROUTED_EXPERTS = "RoutedExperts"
+# vLLM joins these siblings into one layer, which can have only one scheme.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_FUSED_WITH = {leaf: group for group in FUSED for leaf in group}
+# A narrower matrix is a gate or a mixing table: nothing to save, and much to lose.
+_MIN_ROWS = 8
+_MIN_COLUMNS = 16
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Match a module's name against `re:REGEX`, or a name or glob that also covers its children."""
+    if pattern.startswith("re:"):
+        return name_pattern(pattern[3:]).matches(name)
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+class UnmatchedPatterns:
+    """Collects a recipe's patterns that match no module.
+
+    Such a pattern is refused, except in llm-compressor's `ignore`, which is reused across models.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._notices: dict[str, str] = {}  # by pattern
+
+    def add(self, setting: str, pattern: str, names: Collection[str]) -> None:
+        """Refuse a pattern that matches none of the names, unless it may."""
+        words = re.sub(r"^re:|[^\w.]|^\.", "", pattern).strip(".")[:200]
+        ending = [name for name in names if name.endswith(words)]
+        near = ending[:3] or difflib.get_close_matches(words, set(names), 3, 0)
+        problem = (
+            f"the {setting} pattern {pattern!r} matches no module; the nearest names are "
+            f"{', '.join(dict.fromkeys(near))}"
+        )
+        if setting == "target" or pattern not in self._recipe.optional_ignores:
+            raise InputError(f"{problem}. A regular expression starts with re:")
+        self._notices.setdefault(pattern, problem)
+
+    def cleaned_recipe(self) -> Recipe:
+        """Return the recipe without the unmatched patterns, so that the export's recipe runs."""
+        recipe = self._recipe
+        if not self._notices:
+            return recipe
+
+        def live(patterns: tuple[str, ...] | None) -> tuple[str, ...] | None:
+            return patterns and tuple(each for each in patterns if each not in self._notices)
+
+        groups = recipe.groups and tuple(
+            group.model_copy(update={"ignore": live(group.ignore)}) for group in recipe.groups
+        )
+        lists = {name: live(getattr(recipe, name)) for name in Recipe.IGNORE_LISTS}
+        cleaned = recipe.model_copy(update={**lists, "groups": groups})
+        return cleaned.noting((*recipe.notes, *self._notices.values()))
+
+
+def routed_class(name: str) -> set[str]:
+    """Return `{ROUTED_EXPERTS}` for a layer inside an expert that is a module of its own."""
+    return {ROUTED_EXPERTS} if re.search(r"\.(local_)?experts\.\w*\d\.", name) else set()
+
+
+def dense_model_notices(recipe: Recipe, model_info: ModelInfo) -> list[str]:
+    groups = [group for group in recipe.groups or () if ROUTED_EXPERTS in group.targets]
+    model = model_info.model
+    if not groups or find_experts(model, "") or any(map(routed_class, model_info.layout.shapes)):
+        return []
+    return [
+        f"the recipe gives routed experts {groups[0].label}, but this model has none; its other "
+        f"layers get {recipe.label}. For {groups[0].label} in those, use --scheme and no --recipe"
+    ]
+
+
+def top_k_of(config: Any) -> int | None:
+    """How many experts each token goes to."""
+    counts = (getattr(config, name, None) for name in _TOP_K)
+    return next((count for count in counts if isinstance(count, int)), None)
+
+
+class Choice(NamedTuple):
+    group: int | None  # index into `Recipe.precisions`; None: it is not quantized
+    pruned: bool
+
+
+_UNTOUCHED = Choice(None, False)
+
+
+class MatchedLayers:
+    """Matches a recipe's patterns against a model. Those that match nothing go to `unmatched`."""
+
+    def __init__(self, model_info: ModelInfo, recipe: Recipe, unmatched: UnmatchedPatterns) -> None:
+        self._model_info = model_info
+        self._layout = model_info.layout
+        self._recipe = recipe
+        self._groups = recipe.precisions
+        self._compresses = recipe.sparsity or any(group.quantizes for group in self._groups)
+        self._matched = {t for group in self._groups if group.optional for t in group.targets}
+        self._shared = {name for names in model_info.layout.ties for name in names}
+        # Loading as float16 keeps the most in float32: both of transformers' lists.
+        self._float32 = kept_in_float32(model_info.model, torch.float16)
+        self._kept_dense: dict[str, list[str]] = defaultdict(list)  # the modules, by their kind
+        self.dense_experts: list[ExpertLayout] = []
+        self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
+        self.blocks = [self._block(i, name) for i, name in enumerate(model_info.traits.blocks)]
+        self.head = self._head()
+        self._check_unmatched_patterns(unmatched)
+        if self._compresses and not self.choices:
+            raise InputError("nothing is left to quantize: the blocks have no other Linear layer")
+
+    @property
+    def notices(self) -> list[str]:
+        """Name the layers that the recipe covers, and that stay dense all the same."""
+        return [f"{kind} stay dense: {some(names)}" for kind, names in self._kept_dense.items()]
+
+    def _block(self, index: int, name: str) -> BlockPlan:
+        block = self._model_info.model.get_submodule(name)
+        specs = find_experts(block, name)
+        if self._compresses:
+            self._refuse_unknown_forms(block, name, specs)
+        routers = _routers(block, name, specs)
+        linears = {n: m for n, m in block.named_modules(prefix=name) if isinstance(m, nn.Linear)}
+        chosen = {n: self._projection(n, m) for n, m in linears.items() if n not in routers}
+        for (_, group), names in fused_layers(chosen).items():
+            dense = [n for n in names if self.choices.get(n, _UNTOUCHED).group is None]
+            if 0 < len(dense) < len(names):
+                raise InputError(
+                    f"{', '.join(group)} are served as one layer, so all or none must be "
+                    f"ignored; only {some(dense)} would stay dense"
+                )
+        projections = _with_fused([each for each in chosen.values() if each is not None])
+        layouts = [ExpertLayout(spec, self._layout) for spec in specs]
+        experts = [layout for layout in layouts if self._choose_experts(layout)]
+        self.dense_experts += [layout for layout in layouts if layout not in experts]
+        replaced = dict.fromkeys(f"{stem}.weight" for each in projections for stem in each.matrices)
+        replaced |= dict.fromkeys(key for layout in experts for key in layout.keys)
+        copied = tuple(key for key in self._model_info.keys_of(name) if key not in replaced)
+        quantized_specs = tuple(layout.spec for layout in experts)
+        return BlockPlan(index, name, projections, quantized_specs, copied, tuple(replaced))
+
+    def _projection(self, name: str, module: nn.Linear) -> Projection | None:
+        stems = stored_stems(self._layout, name)
+        rows, columns = module.weight.shape
+        narrow = rows < _MIN_ROWS and name.rpartition(".")[2] not in _FUSED_WITH
+        named = stems or [self._layout.key_of(f"{name}.weight") or name]
+        choice, *others = (self._choose(self._classes(name), name, stem) for stem in named)
+        if any(each != choice for each in others):
+            raise InputError(
+                f"{some(stems)} are served as one layer, so the patterns must cover all or none"
+            )
+        if choice == _UNTOUCHED or narrow or columns < _MIN_COLUMNS:
+            return None
+        if f"{name}.weight" in self._shared:
+            self._kept_dense["weights shared between layers"].append(name)
+            return None
+        if f"{name}.weight" in self._float32:
+            self._kept_dense["layers that transformers keeps in float32"].append(name)
+            return None
+        if not stems:
+            raise InputError(
+                f"{name} is not stored as a matrix of its own, so no loader could read it "
+                "quantized; leave it out with --ignore"
+            )
+        self.choices[name] = choice
+        dtype = self._layout.checkpoint.tensors[f"{stems[0]}.weight"].dtype
+        joined = tuple(stems) if others else ()
+        return Projection(name, stems[0], (rows, columns), dtype, joined=joined)
+
+    def _head(self) -> Projection | None:
+        """The output head, which is quantized only if a group names it explicitly."""
+        model = self._model_info.model
+        module = model.get_output_embeddings()
+        if not isinstance(module, nn.Linear):
+            return None
+        name = next(path for path, each in model.named_modules() if each is module)
+        key = self._layout.key_of(f"{name}.weight")
+        embedding = model.get_input_embeddings()
+        table = next(path for path, each in model.named_modules() if each is embedding)
+        tied = key is None or key == self._layout.key_of(f"{table}.weight")
+        stem = name if tied else str(key).removesuffix(".weight")
+        for at, group in enumerate(self._groups[:-1]):
+            spelled = [each for each in group.targets if name.rpartition(".")[2] in each]
+            if not self._covers(spelled, set(), (name, stem)):
+                continue
+            ignored = self._covers((*self._recipe.ignore, *group.ignore), set(), (name, stem))
+            if ignored or not group.quantizes:
+                return None
+            if key is None or (tied and key == f"{stem}.weight"):
+                raise InputError(f"{name} cannot be untied: the embedding is stored under its name")
+            self.choices[name] = Choice(at, False)
+            dtype = self._layout.checkpoint.tensors[key].dtype
+            return Projection(name, stem, (module.weight.shape[0], module.weight.shape[1]), dtype)
+        return None
+
+    def _choose_experts(self, layout: ExpertLayout) -> bool:
+        spec = layout.spec
+        recipe = self._recipe
+        classes = self._classes(spec.name) | {"Linear", ROUTED_EXPERTS}
+        patterned = (
+            recipe.ignore or recipe.groups or recipe.pruning_targets or recipe.pruning_ignore
+        )
+        choices = {
+            piece.stem: self._choose(
+                classes,
+                spec.name,
+                piece.stem,
+                *(f"{spec.name}.{expert}.{end}" for end in (piece.stem.split(".")[-1], usual)),
+            )
+            for leaf in spec.leaves
+            for expert in range(spec.count if patterned else 1)
+            for piece, usual in zip(layout.pieces(leaf, expert), PIECES[leaf], strict=False)
+        }
+        choice = next(iter(choices.values()))
+        if others := [stem for stem, each in choices.items() if each != choice]:
+            ignored = [stem for stem, each in choices.items() if each == _UNTOUCHED]
+            raise InputError(
+                f"the experts of {spec.name} are served as one layer, so all or none must be "
+                f"{'ignored' if ignored else 'in a group'}; the patterns cover only "
+                f"{some(ignored or others, 2)}"
+            )
+        if choice != _UNTOUCHED:
+            self.choices[spec.name] = choice
+        return choice != _UNTOUCHED
+
+    def _choose(self, classes: set[str], *names: str) -> Choice:
+        recipe = self._recipe
+
+        def covered(patterns: Iterable[str], among: Iterable[str] = names) -> bool:
+            return self._covers(patterns, classes, among)
+
+        ignored = covered(recipe.ignore)
+        named = [covered(each.targets) and not covered(each.ignore) for each in self._groups[:-1]]
+        at = [*named, True].index(True)
+        quantized = not ignored and self._groups[at].quantizes
+        # A pattern for what to prune may name whole blocks, and end there.
+        parents = [names[0].rsplit(".", up)[0] for up in range(1, names[0].count(".") + 1)]
+        pruned = recipe.pruning_targets is None or covered(
+            recipe.pruning_targets, (*names, *parents)
+        )
+        spared = ignored if recipe.pruning_ignore is None else covered(recipe.pruning_ignore)
+        # An already sparse matrix that only changes format is handled as a pruned one.
+        sparse = bool(recipe.sparsity or (recipe.sparse_format and not quantized))
+        return Choice(at if quantized else None, sparse and pruned and not spared)
+
+    def _classes(self, name: str) -> set[str]:
+        """List the classes of a module and its parents, as a class in a pattern covers both."""
+        path = (name.rsplit(".", up)[0] for up in range(name.count(".") + 1))
+        return routed_class(name) | {
+            c.__name__ for n in path for c in type(self._model_info.model.get_submodule(n)).__mro__
+        }
+
+    def _covers(self, patterns: Iterable[str], classes: set[str], names: Iterable[str]) -> bool:
+        found = {p for p in patterns if p in classes or any(matches(p, name) for name in names)}
+        self._matched |= found
+        return bool(found)
+
+    def _ignores(self, name: str) -> bool:
+        return self._covers(self._recipe.ignore, self._classes(name), [name])
+
+    def _refuse_unknown_forms(self, block: nn.Module, name: str, specs: list[ExpertsSpec]) -> None:
+        known = {spec.name for spec in specs}
+        for path, module in block.named_modules(prefix=name):
+            if isinstance(module, Conv1D) and not self._ignores(path):
+                raise InputError(
+                    f"{path} is a Conv1D, which holds its matrix transposed; transformers loads "
+                    "such layers wrongly once they are quantized"
+                )
+            stacked = any(p.ndim > 1 for p in module.parameters(recurse=False))
+            if not stacked or path in known or isinstance(module, nn.Linear):
+                continue
+            kind = f"{type(module).__name__} {path}".lower()
+            is_experts = "expert" in kind and not re.search("rout|gat(e|ing)", kind)
+            if not is_experts or self._ignores(path):
+                continue
+            if "shared" not in path.rpartition(".")[2]:
+                raise InputError(
+                    f"{path} keeps its experts in a form of its own, which no loader reads "
+                    "quantized; --ignore it to quantize the rest"
+                )
+            # They are a few among hundreds, so little is lost.
+            self._kept_dense["stacked shared experts, which no loader reads quantized,"].append(
+                path
+            )
+
+    def _check_unmatched_patterns(self, unmatched: UnmatchedPatterns) -> None:
+        ignored = [*self._recipe.ignore, *(self._recipe.pruning_ignore or ())]
+        ignored += [pattern for group in self._groups[:-1] for pattern in group.ignore]
+        targeted = [pattern for group in self._groups[:-1] for pattern in group.targets]
+        targeted += self._recipe.pruning_targets or ()
+        unused = [pattern for pattern in ignored + targeted if pattern not in self._matched]
+        if not unused:
+            return
+        modules = {name: each for name, each in self._model_info.model.named_modules() if name}
+        names = [*modules, *(key.rpartition(".")[0] for key in self._model_info.checkpoint.tensors)]
+        if ROUTED_EXPERTS in unused:
+            raise InputError(f"{ROUTED_EXPERTS} matches nothing: this model has no routed experts")
+        for pattern in unused:
+            found = [name for name in names if matches(pattern, name)]
+            found += [name for name, each in modules.items() if type(each).__name__ == pattern]
+            if found and pattern in targeted and pattern not in ignored:
+                raise InputError(
+                    f"the target {pattern!r} matches only {some(dict.fromkeys(found), 2)}; "
+                    "just the head and the text blocks' Linear layers and experts are compressed"
+                )
+            if not found:
+                unmatched.add("target" if pattern in targeted else "ignore", pattern, names)
+
+
+def fused_layers(names: Iterable[str]) -> dict[tuple[str, tuple[str, ...]], list[str]]:
+    """Group modules as vLLM joins them, by their parent and the leaves of their joint layer."""
+    layers: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        layers[parent, _FUSED_WITH.get(leaf, (leaf,))].append(name)
+    return layers
+
+
+def _with_fused(projections: list[Projection]) -> tuple[Projection, ...]:
+    first: dict[tuple[str, tuple[str, ...], int], str] = {}
+    marked = []
+    for each in projections:
+        parent, _, leaf = each.name.rpartition(".")
+        group = _FUSED_WITH.get(leaf)
+        fused = group and first.setdefault((parent, group, each.shape[1]), each.name)
+        marked.append(replace(each, fused=fused or None))
+    return tuple(marked)
+
+
+def _routers(block: nn.Module, prefix: str, specs: list[ExpertsSpec]) -> set[str]:
+    """The MoE routers: Linear siblings of the experts, with one output per expert."""
+    counts = {spec.name: spec.count for spec in specs}
+    for name, module in block.named_modules(prefix=prefix):
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and name.endswith("experts"):
+            counts[name] = len(module)
+    found = set()
+    for name, module in block.named_modules(prefix=prefix):
+        for experts, count in counts.items():
+            parent = experts.rpartition(".")[0]
+            if not isinstance(module, nn.Linear) or name.startswith(f"{experts}."):
+                continue
+            path = name.removeprefix(f"{parent}.").split(".")
+            beside = name.startswith(f"{parent}.")
+            direct = len(path) == 1 and module.out_features == count
+            if "router" in path or (beside and (direct or path[0] == "gate")):
+                found.add(name)
+    return found

@@ -1,0 +1,1 @@
+"""What each reader of an export can load: vLLM and transformers."""

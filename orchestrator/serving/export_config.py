@@ -1,0 +1,231 @@
+"""An export's `quantization_config`, written so that each reader gets the right model or an error.
+
+`plan` calls this with the tensors that an export will have, and the run with those that it has.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import compressed_tensors
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    QuantizationScheme,
+    preset_name_to_scheme,
+)
+from torch import nn
+
+from orchestrator.plan.plan import Plan
+from orchestrator.serving.transformers_load import (
+    stored_parts,
+    text_only_model,
+    transformers_problem,
+)
+from orchestrator.serving.vllm import ExportTraits
+from orchestrator.source.model_info import ModelInfo
+from workers.formats.checkpoint import TRANSFORMERS_GROUP, TRANSFORMERS_WEIGHTS
+from workers.model.draft_layers import dense_mtp_names
+from workers.model.layout import Layout
+from workers.runtime.tensors import TensorInfo
+
+MISREAD = "cannot load this export"
+TRANSFORMERS_MISREADS = f"transformers {MISREAD}: "
+
+
+def config_entries(
+    model_info: ModelInfo,
+    tensors: Mapping[str, TensorInfo],
+    schemes: list[QuantizationScheme],
+    quantized: Collection[str],
+    entries: dict[str, Any],
+    sparsity: dict[str, Any] | None,
+) -> dict[str, Any]:
+    """Returns what an export's `config.json` has beside its source's settings.
+
+    If transformers cannot read the export, `transformers_weights` says why. transformers takes
+    that entry for the name of a weights file, and raises an error that quotes it before it loads
+    anything. vLLM, SGLang and compressed-tensors never look at it.
+
+    Args:
+        model_info: The source.
+        tensors: The export's tensors, under their stored names.
+        schemes: The `config_groups`.
+        quantized: The names of the quantized modules.
+        entries: Further settings of the `quantization_config`, such as the cache's scheme.
+        sparsity: The `sparsity_config`, if there are bitmasks.
+    """
+    settings: dict[str, Any] = {}
+    if schemes or entries:
+        dense = _dense_names(model_info, tensors, quantized) if schemes else []
+        settings = _quantization_config(model_info.model, schemes, dense, entries)
+    if sparsity:
+        settings |= {"quant_method": "compressed-tensors", "sparsity_config": sparsity}
+    if not settings:
+        return {}
+    model, layout = model_info.model, model_info.layout
+    if (problem := transformers_problem(model, layout, settings, tensors)) is None:
+        return {"quantization_config": settings}
+    if schemes:
+        helped = settings | {"config_groups": settings["config_groups"] | _idle_fp8_group()}
+        if transformers_problem(model, layout, helped, tensors) is None:
+            return {"quantization_config": helped}
+    return {"quantization_config": settings, TRANSFORMERS_WEIGHTS: refusal(problem)}
+
+
+def refusal(problem: str) -> str:
+    """What the user is told, by the run and by transformers."""
+    return (
+        f"{TRANSFORMERS_MISREADS}{problem}. To run it in Python, use Shardline's "
+        "workers.load_offloaded(folder, device)."
+    )
+
+
+def _quantization_config(
+    model: Any, schemes: list[QuantizationScheme], dense: list[str], entries: dict[str, Any]
+) -> dict[str, Any]:
+    formats = {getattr(scheme.format, "value", scheme.format) for scheme in schemes} or {"dense"}
+    aliases = _aliases(model)
+    groups = [s.model_copy(update={"targets": _with_aliases(s.targets, aliases)}) for s in schemes]
+    config = QuantizationConfig(
+        config_groups={f"group_{at}": scheme for at, scheme in enumerate(groups)},
+        format=next(iter(formats)) if len(formats) == 1 else "mixed-precision",
+        quantization_status="frozen" if schemes and formats == {"dense"} else "compressed",
+        ignore=_with_aliases(dense, aliases),
+        **entries,
+    )
+    usual = {"version": compressed_tensors.__version__, "sparsity_config": {}}
+    return config.model_dump(mode="json") | usual | {"transform_config": {}}
+
+
+def _idle_fp8_group() -> dict[str, Any]:
+    """A group that matches no layer, and has transformers read joined tensors that are not packed.
+
+    transformers expects all that it joins on loading, such as experts or OLMo Hybrid's
+    convolutions, to be in the scheme of the first group with "experts" in a pattern. Unless that
+    scheme is FP8 it looks only for packed weights. If it is, transformers takes each `weight`, and
+    multiplies it by its scale if it has one, which is right for dense and int8 tensors too.
+    """
+    target = "re:no layer: lets transformers join unpacked experts and convolutions"
+    scheme = preset_name_to_scheme("FP8_DYNAMIC", [target])
+    update = {"input_activations": None, "format": "float-quantized"}
+    return {TRANSFORMERS_GROUP: scheme.model_copy(update=update).model_dump(mode="json")}
+
+
+def _aliases(model: Any) -> dict[str, list[str]]:
+    """Each Linear layer's names under `AutoModel`, and in a multimodal model's text-only class."""
+    names = {module: name for name, module in model.named_modules()}
+    prefixes = {names.get(model.base_model): ""}
+    if (text := text_only_model(model)) is not None:
+        decoder = text.get_decoder()
+        inner = next(name for name, module in text.named_modules() if module is decoder)
+        prefixes[names.get(model.get_decoder())] = f"{inner}."
+    return {
+        name: [
+            new + name.removeprefix(f"{old}.")
+            for old, new in prefixes.items()
+            if old and name.startswith(f"{old}.")
+        ]
+        for module, name in names.items()
+        if isinstance(module, nn.Linear)
+    }
+
+
+def _with_aliases(names: list[str], aliases: dict[str, list[str]]) -> list[str]:
+    """Adds one pattern for those names, as a layer that the config misses is left random."""
+    if not (others := [other for name in names for other in aliases.get(name, ())]):
+        return names
+    # With one of the usual names in it, compressed-tensors does not warn that it matches nothing.
+    usual = next(name for name in names if aliases.get(name))
+    pattern = "|".join(map(re.escape, [usual, *others]))
+    # transformers would take a pattern with this word for that of the routed experts.
+    return [*names, f"re:({pattern.replace('experts', 'expert[s]')})$"]
+
+
+def _dense_names(
+    model_info: ModelInfo, tensors: Mapping[str, TensorInfo], quantized: Collection[str]
+) -> list[str]:
+    """Every dense projection: by module name for transformers, and by stored name for vLLM."""
+    names = []
+    embeddings = set()
+    for name, module in model_info.model.named_modules(remove_duplicate=False):
+        if isinstance(module, nn.Linear) and name not in quantized:
+            names.append(name)
+        elif isinstance(module, nn.Embedding):
+            embeddings.add(model_info.layout.key_of(f"{name}.weight"))
+    for key in sorted(tensors):
+        stem, _, suffix = key.rpartition(".")
+        rank = len(tensors[key].shape)
+        is_matrix = rank == 2 and suffix in ("weight", "bitmask") and key not in embeddings
+        if is_matrix and f"{stem}.weight_scale" not in tensors:
+            names.append(stem)
+        elif rank == 3 and ("experts" in stem or stem.endswith(("put_linear", "moe.down_proj"))):
+            parent = stem if "experts" in stem else f"{stem.rpartition('.')[0]}.experts"
+            names += [parent, "re:" + parent.replace(".", r"\.") + r"\..*"]
+    names += dense_mtp_names(names, tensors, len(model_info.traits.blocks))
+    return list(dict.fromkeys(names))
+
+
+def planned_export(plan: Plan) -> ExportTraits:
+    schemes = {target.name: target.scheme for target in plan.targets}
+    return ExportTraits(
+        model=plan.model_info.model,
+        dtype=str(plan.model_info.checkpoint.dtype).removeprefix("torch."),
+        head=plan.head and schemes[plan.head.name],
+        cache_strategy={"fp8": "tensor", "fp8_head": "attn_head"}.get(plan.recipe.kv_cache or ""),
+        interleaves_experts=True,
+        schemes=plan.schemes,
+        sparse_format=plan.recipe.sparse_format,
+        projections={
+            block.name: {p.name: schemes[p.name] for p in block.projections if schemes[p.name]}
+            for block in plan.blocks
+        },
+        experts={t.name: t.scheme for t in plan.targets if t.experts is not None},
+        is_packed=plan.storage == "packed",
+    )
+
+
+def planned_refusal(plan: Plan) -> str | None:
+    """The error that transformers will give for the export, or None if it will load it."""
+    entries = config_entries(
+        plan.model_info,
+        _planned_tensors(plan),
+        plan.schemes,
+        {target.name for target in plan.quantized},
+        {key: value for step in plan.steps for key, value in step.config.items()},
+        {"format": plan.recipe.sparse_format} if plan.recipe.sparse_format else None,
+    )
+    return entries.get(TRANSFORMERS_WEIGHTS)
+
+
+def _planned_tensors(plan: Plan) -> dict[str, TensorInfo]:
+    replaced = {key for block in plan.blocks for key in block.replaced}
+    if plan.head is not None:
+        replaced.add(f"{plan.head.stem}.weight")
+    source = plan.model_info.checkpoint.tensors
+    tensors: dict[str, TensorInfo] = {key: source[key] for key in source if key not in replaced}
+    forms: dict[tuple[int, tuple[int, int]], dict[str, TensorInfo]] = {}
+    for target in plan.targets:
+        scheme = target.scheme if plan.schemes else None
+        if scheme is not None and plan.storage != "packed":
+            stored_as = scheme.model_copy(update={"format": "dense"})
+        else:
+            stored_as = scheme
+        for stem, shape in target.matrices.items():
+            if (form := (id(scheme), shape)) not in forms:
+                forms[form] = {"weight": TensorInfo(shape, target.dtype)}
+                if stored_as is not None:
+                    forms[form] = stored_parts(stored_as, shape, target.dtype)
+            tensors.update((f"{stem}.{suffix}", part) for suffix, part in forms[form].items())
+    for step in plan.steps:
+        tensors |= step.added_tensors
+    return tensors
+
+
+def joined_on_loading(layout: Layout, compressed: Collection[str]) -> list[str]:
+    """Weights that stay dense and pass through a converter, which then expects them quantized."""
+    return [
+        origin.keys[0]
+        for origin in layout.origins.values()
+        if origin.converter is not None and origin.keys[0] not in compressed
+        if all(pattern.endswith(".weight") for pattern in origin.converter.source_patterns)
+    ]

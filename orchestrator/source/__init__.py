@@ -1,0 +1,1 @@
+"""Finding and opening the model that a job is given."""

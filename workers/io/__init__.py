@@ -1,0 +1,1 @@
+"""Places for files: disks, buckets and the driver's file server."""

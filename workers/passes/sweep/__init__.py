@@ -1,1 +1,0 @@
-"""A forward and a backward through the whole model, over the blocks' owners."""
