@@ -39,7 +39,7 @@ def site(tiny, rows_file, tmp_path_factory):
         assert server.stdout.readline() == "serving\n"
         puts = []
         threading.Thread(target=lambda: puts.extend(server.stdout), daemon=True).start()
-        path = f"{ROOT / 'scripts/testbed/mishaps'}:{ROOT}"
+        path = f"{ROOT / 'tests/support/mishaps'}:{ROOT}"
         for node in nodes:  # only a driver gets the keys
             nowhere = {name: value for name, value in NO_CLOUD.items() if "METADATA" in name}
             node.environment |= nowhere | {"PYTHONPATH": path, "MISHAPS_FOLDER": str(mishaps)}

@@ -11,7 +11,7 @@ from scripts.testbed import machines as testbed
 from scripts.testbed.machines import ROOT
 from scripts.testbed.pretend_gpu import build
 
-MISHAPS = ROOT / "scripts/testbed/mishaps"
+MISHAPS = ROOT / "tests/support/mishaps"
 # `steps` maps a number of committed blocks to what is then done to the cluster.
 PREAMBLE = """
 import json, os, signal, sys, time

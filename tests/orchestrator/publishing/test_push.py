@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from orchestrator import InputError, RunError, push, verify
 from orchestrator import publishing as pushing
 from scripts.readback import load, logits
-from scripts.testbed.hub import READER, WRITER, Repo, mock_hub
+from tests.support.hub import READER, WRITER, Repo, mock_hub
 from workers.io import remote_folder
 
 NAME = "someone/tiny-w4"

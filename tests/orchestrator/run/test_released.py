@@ -1,4 +1,4 @@
-"""What released versions wrote must still open. `scripts/released_fixtures.py` made these."""
+"""What released versions wrote must still open. `tests/support/released_fixtures.py` made these."""
 
 import hashlib
 import json

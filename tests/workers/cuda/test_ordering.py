@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import workers
-from scripts.testbed.late_device import LateStreams, late_copier
+from tests.support.late_device import LateStreams, late_copier
 from workers import offload
 from workers.errors import RunError
 from workers.formats.encodings import Encoded, Part

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from scripts.readback import load, logits, read_tensors
-from scripts.testbed.late_device import late_copier
+from tests.support.late_device import late_copier
 from workers import load_offloaded
 from workers.errors import InputError, SourceChanged
 from workers.offload import (

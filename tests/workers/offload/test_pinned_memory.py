@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from scripts.testbed.late_device import LateStreams
+from tests.support.late_device import LateStreams
 from workers.runtime import pinning
 from workers.runtime.copies import Copier
 from workers.runtime.machine import total_host_bytes

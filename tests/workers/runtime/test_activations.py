@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from scripts.testbed.late_device import late_copier
+from tests.support.late_device import late_copier
 from workers.errors import RunError
 from workers.runtime.activations import ActivationStore, Priority, Tiers
 from workers.runtime.copies import IdleMeter

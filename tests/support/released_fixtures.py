@@ -2,7 +2,8 @@
 
     git worktree add ../released 9c78785
     cd ../released
-    PYTHONPATH=. python ../shardline/scripts/released_fixtures.py first ../shardline/tests/released
+    TESTS=../shardline/tests
+    PYTHONPATH=. python $TESTS/support/released_fixtures.py first $TESTS/released
 
 The folder `second` in it was added in the same way, with `second` for `first`, by commit c502e0d.
 

@@ -33,7 +33,7 @@ def _troubled(self: Timeline, name: str) -> Any:
 Timeline.phase = _troubled  # type: ignore[method-assign, assignment]
 
 # Python runs only the first such file on its path.
-if (pretend := Path(__file__).parents[1] / "pretend_gpu/site") in map(
+if (pretend := Path(__file__).parents[3] / "scripts/testbed/pretend_gpu/site") in map(
     Path, os.environ["PYTHONPATH"].split(os.pathsep)
 ):
     runpy.run_path(str(pretend / "sitecustomize.py"))
