@@ -20,8 +20,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from orchestrator.base.settings import Sampling
+from orchestrator.data.encoder import Encoder
 from orchestrator.data.rows import select_rows
-from orchestrator.data.samples import Encoder
+from orchestrator.data.samples import make_samples
 from workers.errors import InputError
 
 # Each sentence, the words of a notice that excuses its absence, and whether it is an answer's.
@@ -86,7 +87,8 @@ def judge(folder: Path, row: dict[str, Any]) -> tuple[str, str]:
     """`whole`, `told`, `refused` or `WRONG`, and why."""
     try:
         selection = select_rows([row], Sampling(samples=1, seq_len=_LENGTH, assistant_only=True))
-        samples = Encoder(folder, transformers.PreTrainedConfig(), False).encode(selection, _LENGTH)
+        encoder = Encoder(folder, transformers.PreTrainedConfig(), False)
+        samples = make_samples(selection, encoder, _LENGTH)
     except InputError as error:
         return "refused", str(error)
     assert samples.masks is not None

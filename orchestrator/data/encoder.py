@@ -1,6 +1,9 @@
 """Encoding one row as the model's inputs: token ids, and tensors for its images."""
 
+import bisect
+import difflib
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -16,7 +19,8 @@ from orchestrator.data.chat.template import Rejected, Template, answer_spans
 from orchestrator.data.chat.turns import with_image_parts
 from orchestrator.data.forms import Row
 from orchestrator.data.images import open_image
-from orchestrator.data.masks import align_mask, mask_of_spans
+from orchestrator.data.records import common_prefix_length
+from orchestrator.data.rows import Selection
 from workers.errors import InputError
 
 Inputs = dict[str, Tensor]
@@ -26,6 +30,8 @@ _SPARE_TOKENS = 256
 
 @dataclass(frozen=True)
 class Encoded:
+    """One row as the model's inputs."""
+
     inputs: Inputs  # a batch of one, not yet cut
     mask: list[bool] | None = None  # true at the tokens that count
     remarks: tuple[str, ...] = ()
@@ -35,15 +41,23 @@ class Encoded:
     def ids(self) -> list[int]:
         return self.inputs["input_ids"][0].tolist()
 
+    @property
+    def counted(self) -> list[bool]:
+        """The mask, or else true for every token."""
+        return self.mask or [True] * self.inputs["input_ids"].numel()
 
-class RowEncoder:
-    """Tokenizes rows. The tokenizer and the processor are loaded only if some row needs them."""
 
-    def __init__(self, folder: Path, config: Any, trust_remote_code: bool, day: date) -> None:
+class Encoder:
+    """Tokenizes rows with a model's tokenizer, chat template and processor.
+
+    Each of those is loaded only when a row needs it, so rows of token ids need no tokenizer.
+    """
+
+    def __init__(self, folder: Path, config: Any, trust_remote_code: bool) -> None:
         self._folder = folder
         self._config = config
         self._trust = trust_remote_code
-        self._day = day
+        self.day = date.today()  # for chat templates; a resumed run sets it before any row
 
     def close(self) -> None:
         """End the templates' processes. A later row starts them again."""
@@ -61,9 +75,14 @@ class RowEncoder:
             if row.images:
                 encoded = self._with_images(row, length, answers)
             elif row.messages is not None:
-                encoded = self._chat(row, length, answers)
+                if self._template is None:
+                    raise InputError(
+                        f"{row.where}: the model has no chat template; give rows of text"
+                    )
+                chat = Chat(row.messages, row.tools)
+                _, encoded = self._chat(self._template, chat, length, answers)
             else:
-                encoded = Encoded(_as_inputs(row.ids)) if row.ids else self._text(row, length)
+                encoded = Encoded(as_inputs(row.ids)) if row.ids else self._text(row, length)
         except (InputError, Rejected):
             raise
         except Exception as error:  # tokenizers and processors raise what they like
@@ -81,17 +100,37 @@ class RowEncoder:
             )
         return replace(encoded, mask=[bool(each) for each in row.mask[: len(ids)]])
 
+    def small_examples(self, selection: Selection) -> list[Inputs]:
+        """Return a short input with an image, if the data has any, for checking the model."""
+        row = next((row for row in selection.rows if row.images), None)
+        if row is None:
+            return []
+        image = open_image(row.images[0], row.where).resize((64, 64))
+        try:
+            return [self.encode(Row(row.where, "a picture", images=[image]), 0, False).inputs]
+        except Rejected as error:
+            raise InputError(f"{row.where}: {error}") from error
+        finally:
+            self.close()
+
+    def decode(self, ids: list[int]) -> str:
+        try:
+            return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        except (InputError, KeyError, IndexError):  # rows of ids need no tokenizer that knows them
+            return " ".join(map(str, ids))
+
     def separator(self, last: int, row: Row) -> list[int]:
         """Return the end-of-text token to put after a packed row, unless it already has one."""
         if row.messages is not None:
             return []
         end = getattr(self._config.get_text_config(), "eos_token_id", None)
-        if row.text is not None and self.tokenizer.eos_token_id is not None:
-            end = self.tokenizer.eos_token_id
+        if row.text is not None and self._tokenizer.eos_token_id is not None:
+            end = self._tokenizer.eos_token_id
         ends = [] if end is None else [end] if isinstance(end, int) else list(end)
         return [] if last in ends else ends[:1]
 
     def has_image_tokens(self, ids: list[int]) -> bool:
+        """Whether `ids` may hold part of an image. If its token is unknown, any token may."""
         token = getattr(self._config, "image_token_id", None)
         return bool(ids) if token is None else token in ids
 
@@ -100,31 +139,45 @@ class RowEncoder:
         ids = self._tokenize(row.text or "", length, add_special_tokens=True)["input_ids"]
         start = self._start_tokens
         doubled = bool(start) and ids[: 2 * len(start)] == 2 * start
-        return Encoded(_as_inputs(ids[len(start) :] if doubled else ids), revised=doubled)
+        return Encoded(as_inputs(ids[len(start) :] if doubled else ids), revised=doubled)
 
-    def _chat(self, row: Row, length: int, answers: bool) -> Encoded:
-        if self._template is None:
-            raise InputError(f"{row.where}: the model has no chat template; give rows of text")
-        chat = Chat(row.messages or [], row.tools)
-        return self._rendered(self._template, chat, length, answers)[1]
-
-    def _rendered(
+    def _chat(
         self, template: Template, chat: Chat, length: int, answers: bool
     ) -> tuple[str, Encoded]:
+        """Render and tokenize a conversation. Return its text too, which a processor needs."""
         rendered = template.render(chat)
         # The template writes the special tokens, so the tokenizer must not add its own.
         encoding = self._tokenize(
             rendered.text,
             length,
             add_special_tokens=False,
-            return_offsets_mapping=answers and self.tokenizer.is_fast,
+            return_offsets_mapping=answers and self._tokenizer.is_fast,
         )
         mask = None
         if answers:
-            spans = answer_spans(template, rendered)
-            mask = mask_of_spans(self.tokenizer, rendered.text, encoding, spans, length)
-        inputs = _as_inputs(encoding["input_ids"])
+            mask = self._mask_of(rendered.text, answer_spans(template, rendered), encoding, length)
+        inputs = as_inputs(encoding["input_ids"])
         return rendered.text, Encoded(inputs, mask, tuple(rendered.remarks), rendered.chat != chat)
+
+    def _mask_of(
+        self, text: str, spans: Iterable[tuple[int, int]], encoding: Any, length: int
+    ) -> list[bool]:
+        """Mark the tokens that overlap the character `spans` of `text`, at least up to `length`."""
+        ids = encoding["input_ids"]
+        mask = [False] * len(ids)
+        for start, end in spans:
+            if (offsets := encoding.get("offset_mapping")) is not None:
+                first = bisect.bisect_right(offsets, start, key=lambda each: each[1])
+                last = bisect.bisect_left(offsets, end, key=lambda each: each[0])
+            else:  # a tokenizer in Python gives no offsets
+                before, through = self._tokenizer(
+                    [text[:start], text[:end]], add_special_tokens=False, verbose=False
+                )["input_ids"]
+                first, last = common_prefix_length(before, ids), len(through)
+            if first >= min(length, len(ids)):
+                break
+            mask[first:last] = [True] * len(mask[first:last])
+        return mask
 
     def _with_images(self, row: Row, length: int, answers: bool) -> Encoded:
         processor = self._processor
@@ -142,7 +195,7 @@ class RowEncoder:
                 raise InputError(f"{row.where}: the processor has no chat template; give text")
             chat = Chat(with_image_parts(turns, len(row.images)), row.tools)
             answers = answers and row.messages is not None
-            text, plain = self._rendered(self._image_template, chat, length, answers)
+            text, plain = self._chat(self._image_template, chat, length, answers)
         start = processor.tokenizer.bos_token
         made = processor(
             text=[text],
@@ -151,20 +204,20 @@ class RowEncoder:
             return_tensors="pt",
         )
         inputs = {name: value for name, value in made.items() if isinstance(value, Tensor)}
-        mask = plain.mask and align_mask(plain.mask, plain.ids, inputs["input_ids"][0].tolist())
+        mask = plain.mask and _align_mask(plain.mask, plain.ids, inputs["input_ids"][0].tolist())
         return Encoded(inputs, mask, plain.remarks, plain.revised or bool(row.tools))
 
     def _tokenize(self, text: str, length: int, **options: bool) -> Any:
         """Tokenize only enough of a long text that the rest cannot change the first `length`."""
         taken = 8 * _tokens_needed(length)
         while True:
-            encoding = self.tokenizer(text[:taken], verbose=False, **options)
+            encoding = self._tokenizer(text[:taken], verbose=False, **options)
             if taken >= len(text) or len(encoding["input_ids"]) > _tokens_needed(length):
                 return encoding
             taken *= 4
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def _tokenizer(self) -> Any:
         # Without its files transformers makes an empty tokenizer, and says nothing.
         if not any(any(self._folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             raise InputError(f"{self._folder} has no tokenizer; add one, or give rows of input_ids")
@@ -172,21 +225,22 @@ class RowEncoder:
 
     @cached_property
     def _start_tokens(self) -> list[int]:
-        probe = self.tokenizer("a", return_special_tokens_mask=True)
+        """The special tokens that the tokenizer puts before a text."""
+        probe = self._tokenizer("a", return_special_tokens_mask=True)
         added = sum(itertools.takewhile(bool, probe["special_tokens_mask"]))
         return probe["input_ids"][:added]
 
     @cached_property
     def _template(self) -> Template | None:
-        tokenizer = self.tokenizer
+        tokenizer = self._tokenizer
         if not tokenizer.chat_template:  # a multimodal model may keep it for its processor alone
             settings, _ = transformers.ProcessorMixin.get_processor_dict(self._folder)
             tokenizer.chat_template = settings.get("chat_template")
-        return Template(tokenizer, self._day) if tokenizer.chat_template else None
+        return Template(tokenizer, self.day) if tokenizer.chat_template else None
 
     @cached_property
     def _image_template(self) -> Template:
-        return Template(self._processor, self._day)
+        return Template(self._processor, self.day)
 
     @cached_property
     def _processor(self) -> Any:
@@ -205,9 +259,18 @@ class RowEncoder:
             raise InputError(f"cannot load the {what} of {self._folder}: {error}") from error
 
 
+def as_inputs(ids: list[int]) -> Inputs:
+    return {"input_ids": torch.tensor([ids], dtype=torch.long)}
+
+
+def _align_mask(mask: list[bool], ids: list[int], expanded: list[int]) -> list[bool]:
+    """Align a mask over `ids` with `expanded`, the same text with its image tokens inserted."""
+    carried = [False] * len(expanded)
+    matcher = difflib.SequenceMatcher(None, expanded, ids, autojunk=False)
+    for there, here, size in matcher.get_matching_blocks():
+        carried[there : there + size] = mask[here : here + size]
+    return carried
+
+
 def _tokens_needed(length: int) -> int:
     return 2 * length + _SPARE_TOKENS
-
-
-def _as_inputs(ids: list[int]) -> Inputs:
-    return {"input_ids": torch.tensor([ids], dtype=torch.long)}

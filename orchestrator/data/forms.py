@@ -3,6 +3,7 @@
 import difflib
 import functools
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,6 @@ from orchestrator.base.secrets import escape_controls
 from orchestrator.data.chat.turns import Message, has_known_role, is_nonempty, is_turn, read_turns
 from orchestrator.data.images import bytes_held, find_images
 from orchestrator.data.limits import MAX_LINE, excess_of, too_long
-from orchestrator.data.masks import MASKS, read_mask
 from orchestrator.data.records import (
     RawRow,
     ReadRequest,
@@ -25,7 +25,12 @@ from orchestrator.data.text import Where
 from workers.errors import InputError, some
 
 _CHATS = ("messages", "conversations", "conversation")
-CONTENT = ("input_ids", *_CHATS, "text", "instruction")  # of those that a row has, the first counts
+_CONTENT = (
+    "input_ids",
+    *_CHATS,
+    "text",
+    "instruction",
+)  # of those that a row has, the first counts
 _INPUTS = ("input", "context")
 _ANSWERS = (  # of those that a row has, the first counts
     *("output", "response", "completion", "answer", "assistant", "reply", "chosen", "solution"),
@@ -37,7 +42,9 @@ _LIKE_AN_ANSWER = re.compile(  # such as `gpt4_response`, but not `response_id`
 )
 _OF_CHATS = ("tools", "functions", "system", "history", "function_call", *_INPUTS, *_ANSWERS)
 _BESIDE_TURNS = frozenset(("instruction", *_OF_CHATS))
-_AUXILIARY = ("attention_mask", "image", "images", *MASKS, *_OF_CHATS)
+_MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")  # the first that a row has
+_IGNORED_LABEL = -100
+_AUXILIARY = ("attention_mask", "image", "images", *_MASKS, *_OF_CHATS)
 _NAMES_IDS = re.compile(r"(?:^|_)(?:ids|tokens)$")
 
 
@@ -74,7 +81,7 @@ def normalize_name(name: Any) -> str:
 def content_names(column: str | None) -> set[str]:
     """The normalized names of the columns that can hold a row's content."""
     if column is None:
-        return set(CONTENT)
+        return set(_CONTENT)
     parts = [column, *column.split("+")]
     return {normalize_name(name) for part in parts for name in (part, part.partition(".")[0])}
 
@@ -123,10 +130,10 @@ def read_row(record: RawRow, request: ReadRequest) -> Row | None:
     row = _token_ids(given, where) if "input_ids" in given else None
     if row is None:
         row = _text_or_chat(given, record, request) if given else None
-        if row is not None and (mask := read_mask(given, None)) is not None:
+        if row is not None and (mask := _loss_mask(given, None)) is not None:
             row = replace(row, mask=mask)
     if row is None:
-        if columns and columns.keys().isdisjoint(CONTENT):
+        if columns and columns.keys().isdisjoint(_CONTENT):
             raise unknown_columns(value, None, where)
         return None
     if row.size > MAX_LINE and not row.images:
@@ -148,7 +155,7 @@ def _refuse_unused_answer(columns: dict[str, Any], where: Where) -> None:
         return  # the data has a column for answers, and this row's is empty
     prompt = next((name for name in _CHATS if columns.get(name) is not None), "instruction")
     for name, value in columns.items():
-        if name in CONTENT or name in _AUXILIARY or is_missing(value):
+        if name in _CONTENT or name in _AUXILIARY or is_missing(value):
             continue
         is_sentence = isinstance(value, str) and len(value.split(None, 4)) > 4
         if _LIKE_AN_ANSWER.search(name) or (prompt == "instruction" and is_sentence):
@@ -172,12 +179,12 @@ def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict
     if column is None or not columns:
         return columns
     name = normalize_name(column)
-    dropped = CONTENT if name == "instruction" else (*CONTENT, *_ANSWERS)
+    dropped = _CONTENT if name == "instruction" else (*_CONTENT, *_ANSWERS)
     rest = {name: each for name, each in columns.items() if name not in dropped}
     try:
         if name in columns or "+" not in column:
             chosen = _look_up(columns, column)
-            if name in CONTENT and (name != "text" or isinstance(chosen, str)):
+            if name in _CONTENT and (name != "text" or isinstance(chosen, str)):
                 return rest | {name: chosen}
             return rest | _rename_by_content(name, chosen)
         asked, answered = (_look_up(columns, each) for each in column.split("+", 1))
@@ -364,8 +371,41 @@ def _token_ids(given: dict[str, Any], where: Where) -> Row | None:
         raise InputError(f"{where}: input_ids must be a list of whole numbers")
     if ids and mask is not None and (not isinstance(mask, list | tuple) or len(mask) != len(ids)):
         raise InputError(f"{where}: attention_mask must be as long as input_ids")
-    counted = read_mask(given, len(ids))
+    counted = _loss_mask(given, len(ids))
     if counted and mask:  # one of another length is left empty, and refused only if it is used
         counted = bytes(itertools.compress(counted, mask)) if len(counted) == len(ids) else b""
     ids = list(itertools.compress(ids, mask) if mask else ids)
     return Row(where, ids=ids, mask=counted) if ids else None
+
+
+def _loss_mask(given: dict[str, Any], ids: int | None) -> bytes | None:
+    """Return the row's loss mask, a byte for each of its `ids` tokens, or None if it has none.
+
+    A mask that is not a list of numbers comes back empty, and is refused only if it is used.
+    """
+    for name in (name for name in _MASKS if name in given):
+        values = _numbers(given[name])
+        are_classes = name == "labels" and len(values) != ids and _IGNORED_LABEL not in values
+        if values and not are_classes:
+            left_out = _IGNORED_LABEL if name == "labels" else 0
+            is_sound = all(map(math.isfinite, values))
+            return bytes(each != left_out for each in values) if is_sound else b""
+    return None
+
+
+def _numbers(value: Any) -> list[float]:
+    """Parse a list of numbers, with NaN for each item that is not one."""
+    if isinstance(value, str):  # in JSON, or as Python or NumPy prints it
+        words = value.lower().translate(str.maketrans("[],", "   ")).split()
+        value = [{"true": 1, "false": 0}.get(word, word) for word in words]
+    values = parse_cell(value)
+    if isinstance(values, list) and len(values) == 1 and isinstance(values[0], list):
+        values = values[0]  # a batch of one
+    return list(map(_number, values if isinstance(values, list | tuple) else [values]))
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan

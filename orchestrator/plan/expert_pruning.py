@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.data.masks import common_prefix_length
+from orchestrator.data.records import common_prefix_length
 from orchestrator.plan.targets import top_k_of
 from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError, some

@@ -56,7 +56,7 @@ def dry_run(
         notices += samples.notices
         progress = Progress(job.quiet)
         progress.show(samples.summary())
-        progress.show(model_info.encoder.preview(samples))
+        progress.show(samples.preview(model_info.encoder))
     shards = {tensor.file for tensor in model_info.checkpoint.stored.values()}
     if job.download is None and source.repo and (job.gpu or not all(map(Path.exists, shards))):
         hardware = replace(hardware, download=DOWNLOAD_BYTES_PER_S)

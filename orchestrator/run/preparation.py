@@ -192,7 +192,7 @@ def _announce(prepared: PreparedJob) -> None:
     )
     if prepared.samples is not None:
         progress.say(prepared.samples.summary())
-        progress.show(plan.model_info.encoder.preview(prepared.samples))
+        progress.show(prepared.samples.preview(plan.model_info.encoder))
     if prepared.has_unused_data:
         progress.notice("plain rounding does not use the calibration data")
     progress.notice(*plan.notices)

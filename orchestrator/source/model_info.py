@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from orchestrator.base.settings import Job, PlanRequest
+from orchestrator.data.encoder import Encoder
 from orchestrator.data.rows import Selection, local_paths
-from orchestrator.data.samples import Encoder, Samples
+from orchestrator.data.samples import Samples, make_samples
 from orchestrator.source import loader_files as kinds
 from orchestrator.source.finding import ModelSource
 from orchestrator.source.loader_files import LOADED, is_kind
@@ -289,7 +290,7 @@ class ModelInfo:
 
     def encode(self, rows: Selection, length: int) -> Samples:
         """The rows, cut to `length` or to the most that the model takes."""
-        return self.encoder.encode(rows, self.longest(length))
+        return make_samples(rows, self.encoder, self.longest(length))
 
     def longest(self, length: int) -> int:
         return min(length, most_tokens(self.model) or length)

@@ -25,8 +25,7 @@ from orchestrator.data.chat.forms import (
 )
 from orchestrator.data.chat.renderer import Rejected, Renderer
 from orchestrator.data.chat.turns import REASONING, Message
-from orchestrator.data.masks import common_prefix_length
-from orchestrator.data.records import as_text
+from orchestrator.data.records import as_text, common_prefix_length
 
 _GENERATION = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _OPEN_TAG = re.compile(r"<[^<>]*\Z")  # what two different tags have in common

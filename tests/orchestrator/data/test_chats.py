@@ -12,8 +12,9 @@ from tokenizers import Tokenizer, decoders, models, processors
 
 from orchestrator import InputError, plan_job
 from orchestrator.base.settings import Sampling
+from orchestrator.data.encoder import Encoder
 from orchestrator.data.rows import select_rows
-from orchestrator.data.samples import Encoder
+from orchestrator.data.samples import make_samples
 from scripts.check_templates import conversations, judge
 
 
@@ -63,7 +64,7 @@ def shown(tmp_path):
         (reader := tokenizer(template)).save_pretrained(tmp_path)
         sampling = Sampling(**{"shuffle": False, "seq_len": length, "samples": len(rows)} | options)
         encoder = Encoder(tmp_path, transformers.LlamaConfig(), False)
-        samples = encoder.encode(select_rows(rows, sampling), length)
+        samples = make_samples(select_rows(rows, sampling), encoder, length)
         texts = []
         for row in samples.with_masks():
             tokens = reader.convert_ids_to_tokens(row["input_ids"][0])
@@ -392,7 +393,7 @@ def test_a_template_that_writes_the_date_resumes_on_a_later_day(run, tiny, tmp_p
 
     def on(month, out, **options):
         clock = SimpleNamespace(today=lambda: date(2030, month, 1))
-        monkeypatch.setattr("orchestrator.data.samples.date", clock)
+        monkeypatch.setattr("orchestrator.data.encoder.date", clock)
         return run(source, tmp_path / out, [chat(ASK, ANSWER)], **options)[1]
 
     begun = on(5, "out", max_blocks=1)

@@ -18,9 +18,10 @@ from orchestrator import InputError, plan_job
 from orchestrator.base.settings import Sampling
 from orchestrator.data import columnar, files, limits
 from orchestrator.data.chat import renderer
+from orchestrator.data.encoder import Encoder
 from orchestrator.data.images import open_image
 from orchestrator.data.rows import select_rows
-from orchestrator.data.samples import Encoder
+from orchestrator.data.samples import make_samples
 from orchestrator.recipe import load_recipe
 from scripts.tiny import token_rows
 from workers.formats.decode import TargetIndex
@@ -190,7 +191,7 @@ def test_a_template_that_runs_away_is_refused_on_any_thread(tmp_path, monkeypatc
     encoder = Encoder(tmp_path, transformers.LlamaConfig(), False)
     before = psutil.Process().children()
     with ThreadPoolExecutor(1) as pool, pytest.raises(InputError, match=r"chat template .*limit"):
-        pool.submit(encoder.encode, rows, 16).result()
+        pool.submit(make_samples, rows, encoder, 16).result()
     assert set(psutil.Process().children()) <= set(before)
 
 

@@ -11,9 +11,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from orchestrator import InputError
 from orchestrator.base.settings import Sampling
+from orchestrator.data.encoder import Encoder
 from orchestrator.data.images import open_image
 from orchestrator.data.rows import Mix, select_rows
-from orchestrator.data.samples import Encoder
+from orchestrator.data.samples import make_samples
 from scripts.readback import check_export, decode, load
 from workers.compress.grids import IntGrid
 from workers.compress.problem import SolverSettings
@@ -45,7 +46,7 @@ def encoder(tmp_path):
 def encode(encoder):
     def call(data, template=TEMPLATE, length=16, **options):
         sampling = Sampling(shuffle=False, seq_len=length, **options)
-        return encoder(template).encode(select_rows(data, sampling), length)
+        return make_samples(select_rows(data, sampling), encoder(template), length)
 
     return call
 
@@ -143,9 +144,9 @@ def test_short_rows_are_packed_into_full_ones(encode):
 
 def test_one_row_is_shown_as_the_model_sees_it(encoder, encode, tmp_path):
     samples = encode([{"instruction": "a", "output": "b"}])
-    assert encoder().preview(samples) == "first row (5 tokens): <s> user a assistant b"
-    assert len(encoder().preview(encode(["w100 " * 500], length=400))) < 450
-    assert Encoder(tmp_path, None, False).preview(samples).endswith(": 1 2 4 3 5")
+    assert samples.preview(encoder()) == "first row (5 tokens): <s> user a assistant b"
+    assert len(encode(["w100 " * 500], length=400).preview(encoder())) < 450
+    assert samples.preview(Encoder(tmp_path, None, False)).endswith(": 1 2 4 3 5")
 
 
 def test_an_image_may_be_held_in_the_row():
@@ -213,7 +214,7 @@ def test_the_answers_of_rows_with_images_count(run, tiny, tmp_path):
     rows = [{"messages": turns, "image": Image.new("RGB", (40, 40), "teal")}, {"messages": turns}]
     sampling = Sampling(shuffle=False, assistant_only=True)
     config = transformers.AutoConfig.from_pretrained(source)
-    samples = Encoder(source, config, False).encode(select_rows(rows, sampling), 64)
+    samples = make_samples(select_rows(rows, sampling), Encoder(source, config, False), 64)
     assert [len(row) for row in ids_of(samples)] == [24, 7]
     for inputs, mask in zip(samples.inputs, samples.masks, strict=True):
         assert inputs["input_ids"][mask].tolist() == [5, 6, 21]
