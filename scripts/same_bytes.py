@@ -44,7 +44,7 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "moe-sequential": ("moe", {"eval": {}}),
     "moe-sequential-two": ("moe", TWO),
     "moe-pipeline": ("moe", PIPELINE),
-    "moe-shared-experts": ("drafting", {}),
+    "moe-shared-and-draft": ("drafting", {}),
     "moe-streamed-sequential": ("wide", STREAMED | {"eval": STREAMED}),
     "moe-streamed-pipeline": ("wide", STREAMED | PIPELINE),
     "moe-streamed-guided": ("wide", STREAMED | {"guided": True}),
@@ -99,6 +99,8 @@ def model_folder(name: str, work: Path) -> Path:
         tensors = load_file(folder / "model.safetensors")
         last = {key: value for key, value in tensors.items() if ".layers.1." in key}
         draft = {key.replace(".layers.1.", ".layers.2."): -value for key, value in last.items()}
+        # The norm of the next token's embedding is what marks a layer as a draft layer.
+        draft["model.layers.2.enorm.weight"] = torch.ones_like(tensors["model.norm.weight"])
         save_file(draft, folder / "mtp.safetensors")
     return folder
 
