@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from orchestrator.forecast.hardware import Hardware, Ranks, Usage
-from orchestrator.forecast.timing import block_cost, block_launches
+from orchestrator.forecast.timing import BlockCost, block_launches, ceil_div
 from orchestrator.forecast.workload import BlockWorkload, Workload, spans_of
 from workers.compress.hessian import packed_bytes
 from workers.errors import size
@@ -24,15 +24,15 @@ _BACKWARD = 2.3  # forwards: one to build the graph, and the gradients of inputs
 
 
 class Tiering(NamedTuple):
-    """Where activations lie, as shares."""
+    """Where activations are kept, as shares of their bytes."""
 
     off_device: float  # of those that must be kept
     on_disk: float  # of the same
     products_on_host: float  # of those that could be computed again
 
 
-class Moves(NamedTuple):
-    """For each token of a block, the elements that are fetched from their tier or put there."""
+class ActivationMoves(NamedTuple):
+    """The elements for each token that a block fetches from their tier or puts there."""
 
     reads: float
     writes: float
@@ -62,11 +62,16 @@ class CostModel(ABC):
         self._smallest = min(map(len, groups))
 
     def share(self, count: int) -> int:
-        """The most that one worker has of a block's micro-batches or experts."""
-        return -(-count // self._smallest)
+        """Return the most that one worker gets of `count` micro-batches or experts."""
+        return ceil_div(count, self._smallest)
+
+    def streams_experts(self, block: BlockWorkload) -> bool:
+        """Say whether a block has experts that do not all fit the device with it."""
+        whole = block.parameters * self.workload.itemsize
+        return bool(block.experts) and whole > self.hardware.budget.device_weights
 
     def launches(self, block: BlockWorkload) -> int:
-        """The most kernels that a worker launches to calibrate this block. A CPU launches none."""
+        """Count the most kernels that a worker launches for this block. A CPU launches none."""
         if self.hardware.is_cpu:
             return 0
         budget = self.hardware.budget
@@ -82,7 +87,7 @@ class CostModel(ABC):
             activations = tiering.off_device * (moves.reads + moves.writes)
             activations += tiering.products_on_host * moves.products
             # A source in a wider type than the compute's is narrowed on the host.
-            narrowed = (block.dense + block.expert_parameters) * workload.itemsize
+            narrowed = block.parameters * workload.itemsize
             weights = min(block.source_bytes, narrowed) * self.weight_loads(block)
             usage.compute(group, self._compute_seconds(block, group), self.launches(block))
             usage.copy(group, weights + block.output_bytes + each * activations)
@@ -95,69 +100,74 @@ class CostModel(ABC):
                 cached=block.output_bytes + workload.hashes_source * block.source_bytes,
             )
         usage.copy(self.groups[0], workload.embedding * workload.itemsize)
-        self.add_own_work(usage)
+        self.add_schedule_usage(usage)
         return usage
 
     def _compute_seconds(self, block: BlockWorkload, group: Ranks) -> float:
         workload = self.workload
-        cost = block_cost(workload, block, self.hardware.rates)
+        cost = BlockCost(workload, block, self.hardware.rates)
         forwards = workload.variants + int(self.by_stages and workload.smoothing_trials > 0)
         observing = (forwards * cost.forward + cost.statistics) * self._part(group)
-        experts = sum(spec.count for spec in block.experts)
         is_on_one_node = len(self.hardware.nodes_of(group)) == 1
-        return observing + cost.solving(len(group), experts, is_on_one_node) + cost.tuning
+        return observing + cost.solving(len(group), is_on_one_node) + cost.tuning
 
     def _part(self, group: Ranks) -> float:
-        """The largest fraction of the micro-batches that a member of the group has."""
+        """Return the largest fraction of the micro-batches that a member of the group has."""
         batches = max(len(self.workload.batches), 1)
-        return -(-batches // len(group)) / batches
+        return ceil_div(batches, len(group)) / batches
 
     @abstractmethod
-    def add_own_work(self, usage: Usage) -> None:
-        """Add what only this schedule does, such as all that it sends between workers."""
+    def add_schedule_usage(self, usage: Usage) -> None:
+        """Add to `usage` what only this schedule does, such as all that its workers send."""
 
     @abstractmethod
     def blocks_onloaded(self) -> int:
-        """2 if a worker has a next block to prefetch."""
+        """Count the blocks on a worker's device: 2 if it has a next block to prefetch."""
 
     @abstractmethod
     def experts_onloaded(self, spec: ExpertsSpec) -> int:
-        """How many experts a worker holds, those that it prefetches included."""
+        """Count the experts of the layer `spec` that a worker holds, with those it prefetches."""
 
     @abstractmethod
     def hidden_states(self, block: BlockWorkload) -> float:
-        """For each of a worker's tokens, how many must be kept between forwards."""
+        """Count the hidden states that a worker must keep for each token between forwards."""
 
     @abstractmethod
     def recomputable_elements(self, block: BlockWorkload) -> int:
-        """For each of a worker's tokens, what is kept too if memory has room."""
+        """Count the further elements that it keeps for each token, if memory has room."""
 
     @abstractmethod
     def statistics_bytes(self, block: BlockWorkload, hessians: list[int]) -> float:
-        """What stays on the device while a block is solved, given its whole Hessians' bytes."""
+        """Return the bytes that stay on the device while a block is solved.
+
+        Args:
+            block: The block.
+            hessians: The bytes of each stage's whole Hessian.
+        """
 
     @abstractmethod
     def expert_token_bytes(self, spec: ExpertsSpec, count: int) -> int:
-        """What would be kept of the tokens of `count` experts at a time, if there were room."""
+        """Return the bytes of the tokens of `count` experts, which are kept if there is room."""
 
     @abstractmethod
-    def activation_moves(self, block: BlockWorkload) -> Moves:
-        """Each costs a copy only where the tensor is not on the device."""
+    def activation_moves(self, block: BlockWorkload) -> ActivationMoves:
+        """Count the activations that a block moves. Only those off the device cost a copy."""
 
     def weight_loads(self, block: BlockWorkload) -> int:
-        """How often a block's weights cross the bus while it is calibrated."""
+        """Count how often a block's weights cross the bus while it is calibrated."""
         return 1
 
     def fetched_bytes(self) -> int:
-        """The most of the source that a node keeps in scratch, if it gets that from the driver."""
+        """Return the most of the source that a node keeps, if it gets that from the driver."""
         return 0
 
     def cautions(self) -> list[str]:
+        """Return warnings of what will make the job slow."""
         return []
 
 
 class PipelineCosts(CostModel):
-    """Each block is calibrated by its owner alone, which passes the activations on."""
+    """The costs of `pipeline`: a block's owner calibrates it alone, and passes activations on."""
 
     kept_heap_share = 0.6
     by_stages = False
@@ -166,7 +176,7 @@ class PipelineCosts(CostModel):
         owners = (index % len(hardware.places) for index in range(len(workload.blocks)))
         super().__init__(workload, hardware, [(owner,) for owner in owners])
 
-    def add_own_work(self, usage: Usage) -> None:
+    def add_schedule_usage(self, usage: Usage) -> None:
         for sender, receiver in pairwise(self.groups):
             usage.send(sender, self.workload.hidden_state_bytes, to=receiver)
 
@@ -177,11 +187,8 @@ class PipelineCosts(CostModel):
         return self.blocks_onloaded() * spec.count
 
     def hidden_states(self, block: BlockWorkload) -> float:
-        """The block's input, the experts' input, and their output too if they run in batches."""
-        if not block.experts:
-            return 1
-        whole = (block.dense + block.expert_parameters) * self.workload.itemsize
-        return 2 if whole <= self.hardware.budget.device_weights else 3
+        """Count the block's input, the experts' input, and their output if they are streamed."""
+        return 1 + bool(block.experts) + self.streams_experts(block)
 
     def recomputable_elements(self, block: BlockWorkload) -> int:
         return 0
@@ -192,18 +199,18 @@ class PipelineCosts(CostModel):
     def expert_token_bytes(self, spec: ExpertsSpec, count: int) -> int:
         return self.workload.tokens * self.workload.top_k * spec.width * self.workload.itemsize
 
-    def activation_moves(self, block: BlockWorkload) -> Moves:
+    def activation_moves(self, block: BlockWorkload) -> ActivationMoves:
         """Experts in batches take a forward more, and read their tokens to run and to be solved."""
         hidden = self.workload.hidden
         if not block.experts:
-            return Moves(hidden, hidden, 0)
+            return ActivationMoves(hidden, hidden, 0)
         top_k = self.workload.top_k
         if self.weight_loads(block) == 1:
-            return Moves((1 + top_k) * hidden, 2 * hidden, 0)
-        return Moves((4 + 3 * top_k) * hidden, (4 + top_k) * hidden, 0)
+            return ActivationMoves((1 + top_k) * hidden, 2 * hidden, 0)
+        return ActivationMoves((4 + 3 * top_k) * hidden, (4 + top_k) * hidden, 0)
 
     def weight_loads(self, block: BlockWorkload) -> int:
-        return 2 if self.hidden_states(block) > 2 and self.workload.batches else 1
+        return 2 if self.streams_experts(block) and self.workload.batches else 1
 
 
 class _Segment(NamedTuple):
@@ -217,23 +224,26 @@ class _Segment(NamedTuple):
 
 
 class SequentialCosts(CostModel):
-    """A group shares each block of its segment. `dealt` has each segment's blocks and group."""
+    """The costs of `sequential`: a group of workers shares each block of its segment.
+
+    `segments` has each segment's blocks, and the ranks of its group.
+    """
 
     kept_heap_share = 0.4
     by_stages = True
 
     def __init__(
-        self, workload: Workload, hardware: Hardware, dealt: Sequence[tuple[range, Ranks]]
+        self, workload: Workload, hardware: Hardware, segments: Sequence[tuple[range, Ranks]]
     ) -> None:
-        super().__init__(workload, hardware, [group for blocks, group in dealt for _ in blocks])
+        super().__init__(workload, hardware, [group for blocks, group in segments for _ in blocks])
         self._segments = []
-        for blocks, group in dealt:
-            rounds = -(-len(workload.batches) // len(group))
+        for blocks, group in segments:
+            rounds = ceil_div(len(workload.batches), len(group))
             chunks = min(CHUNKS, rounds) if blocks.stop < len(workload.blocks) else 0
             self._segments.append(_Segment([workload.blocks[at] for at in blocks], group, chunks))
-        self._takes_turns = len(dealt) > len({group for _, group in dealt})
+        self._takes_turns = len(segments) > len({group for _, group in segments})
 
-    def add_own_work(self, usage: Usage) -> None:
+    def add_schedule_usage(self, usage: Usage) -> None:
         """Add the collectives, and the first forward, which loads its blocks for each chunk."""
         workload = self.workload
         for segment in self._segments:
@@ -244,7 +254,7 @@ class SequentialCosts(CostModel):
         for segment, following in pairwise(self._segments):
             group = segment.group
             loads = segment.chunks * segment.source_bytes
-            costs = (block_cost(workload, block, self.hardware.rates) for block in segment.blocks)
+            costs = (BlockCost(workload, block, self.hardware.rates) for block in segment.blocks)
             usage.compute(group, sum(cost.forward for cost in costs) * self._part(group))
             usage.copy(group, loads + workload.hidden_state_bytes)
             missed = 0 if self._fits_page_cache(segment) else loads
@@ -265,12 +275,12 @@ class SequentialCosts(CostModel):
         return variants + at_experts + self._takes_turns
 
     def recomputable_elements(self, block: BlockWorkload) -> int:
-        """Attention's output in each variant, and then the compressed variant's widest input."""
+        """Count attention's output in each variant, and then the compressed one's widest input."""
         widest = max((columns for _, columns in block.stages), default=0)
         return max(self.workload.variants * self.workload.hidden, self.workload.hidden + widest)
 
     def statistics_bytes(self, block: BlockWorkload, hessians: list[int]) -> float:
-        """One stage's Hessian and drift, and the rounded weights beside the original ones."""
+        """Count one stage's Hessian and drift, and the rounded weights beside the original."""
         drifts = self.workload.variants - 1
         drift = drifts * max((4 * n * min(m, n) for m, n in block.stages), default=0)
         return TRIANGLE * max(hessians, default=0) + drift + block.dense * self.workload.itemsize
@@ -280,7 +290,7 @@ class SequentialCosts(CostModel):
         pairs = workload.tokens * workload.top_k * count // spec.count
         return pairs * workload.variants * spec.hidden * workload.itemsize
 
-    def activation_moves(self, block: BlockWorkload) -> Moves:
+    def activation_moves(self, block: BlockWorkload) -> ActivationMoves:
         """Each stage reads the block's inputs, and an expert reads and adds to its tokens."""
         hidden = self.workload.hidden
         variants = self.workload.variants
@@ -292,7 +302,7 @@ class SequentialCosts(CostModel):
             writes += pairs + 4 * variants
         widest = max((columns for _, columns in block.stages), default=0)
         products = (2 + 3 * variants) * hidden + (0 if block.experts else 2 * widest)
-        return Moves(reads * hidden, writes * hidden, products)
+        return ActivationMoves(reads * hidden, writes * hidden, products)
 
     def fetched_bytes(self) -> int:
         if len(self._segments) == 1:
@@ -305,9 +315,7 @@ class SequentialCosts(CostModel):
         return max(by_node.values())
 
     def cautions(self) -> list[str]:
-        unfit = [
-            each.source_bytes for each in self._segments[:-1] if not self._fits_page_cache(each)
-        ]
+        unfit = [s.source_bytes for s in self._segments[:-1] if not self._fits_page_cache(s)]
         if not unfit:
             return []
         return [
@@ -325,10 +333,10 @@ class SequentialCosts(CostModel):
         workers = len(segment.group)
         if workers == 1:
             return 0
-        cost = block_cost(workload, block, self.hardware.rates)
+        cost = BlockCost(workload, block, self.hardware.rates)
         # The weights go out for each load, and the rounded ones come back at about a byte each.
         sent: float = block.dense * ((1 + segment.chunks) * workload.itemsize + 1) * (workers - 1)
-        sent += cost.statistics_bytes * workers
+        sent += cost.statistics_bytes() * workers
         if len(self.hardware.nodes_of(segment.group)) == 1:
             sent += cost.factor_bytes(workers) * (workers - 1)
         sent += workload.tune_steps * block.dense * workload.itemsize * workers
@@ -337,41 +345,24 @@ class SequentialCosts(CostModel):
         routed = self._states_at_experts(workers, workload.variants)
         routed += self._states_at_experts(workers, 1) if segment.chunks else 0
         routed *= workload.hidden_state_bytes * (workers - 1) / workers
-        sent += len(block.experts) * (routed + self._pooled_bytes(workers))
-        return sent + self._handed_over_bytes(block, workers)
-
-    def _handed_over_bytes(self, block: BlockWorkload, workers: int) -> float:
-        """Small shares of the experts' results, which go to a neighbour's shard."""
-        experts = block.expert_parameters / (block.dense + block.expert_parameters)
-        each = int(block.output_bytes * experts / workers)
-        return each * (workers - len(set(writers_of([each] * workers, 0))))
-
-    def _pooled_bytes(self, workers: int) -> float:
-        """Every member gets the statistics of an expert layer's inputs, and a sample of them."""
-        hidden = self.workload.hidden
-        sample = min(self.workload.tokens, 2 * SAMPLE_TOKENS) * hidden * self.workload.itemsize
-        return sample * (workers - 1) + TRIANGLE * 4 * hidden * hidden * workers
+        # Every member gets the statistics of an expert layer's inputs, and a sample of them.
+        sample = min(workload.tokens, 2 * SAMPLE_TOKENS) * workload.hidden * workload.itemsize
+        pooled = sample * (workers - 1) + TRIANGLE * 4 * workload.hidden**2 * workers
+        sent += len(block.experts) * (routed + pooled)
+        # A small share of the experts' results goes to a neighbour's shard.
+        share = int(
+            block.output_bytes * (block.parameters - block.dense) / block.parameters / workers
+        )
+        return sent + share * (workers - len(set(writers_of([share] * workers, 0))))
 
     def _states_at_experts(self, workers: int, variants: int) -> float:
-        """Each variant's input and output and their drift, on each worker that a token reaches."""
+        """Count each variant's input, output and drift, on each worker that a token reaches."""
         reached = workers * (1 - (1 - 1 / workers) ** self.workload.top_k)  # if routing is even
         return (3 * variants - 1) * reached
 
 
-def guidance_bytes(workload: Workload, block: BlockWorkload) -> int:
-    """Its output-side factors, and a weight for each token of each stage."""
-    weights = 4 * workload.tokens * (len(block.stages) + len(block.experts))
-    return sum(map(packed_bytes, block.tiles)) + weights if workload.guided else 0
-
-
-def graph_bytes(workload: Workload, block: BlockWorkload, tokens: int) -> int:
-    """What a micro-batch's forward keeps for its backward, and the gradients on their way."""
-    routed = sum(workload.top_k * (2 * spec.hidden + 2 * spec.up_rows) for spec in block.experts)
-    return tokens * workload.itemsize * (6 * block.widest + 20 * workload.hidden + routed)
-
-
 class SweepCosts:
-    """The tokens are all of the workload's if it is guided, and else those of `target_bits`."""
+    """The memory, traffic and time of a sweep over so many `tokens`, under either schedule."""
 
     def __init__(self, costs: CostModel, tokens: int) -> None:
         self._costs = costs
@@ -380,10 +371,11 @@ class SweepCosts:
         self._state = tokens * self._workload.hidden * self._workload.itemsize
         self._owners = costs.owners
         self._spans = spans_of(range(len(self._owners)))
+        # These blocks run forward a second time, before their span's backward.
         self._again = {at for span in self._spans[:-1] for at in span[:-1]}
 
     def activation_bytes(self) -> int:
-        """The most that a worker holds: kept inputs, and the gradients that are coming to it."""
+        """Return the most that a worker holds of kept inputs and of gradients coming to it."""
         most = 0
         for at, span in enumerate(self._spans):
             kept = [*(each.start for each in self._spans[:at]), *span]
@@ -391,9 +383,9 @@ class SweepCosts:
         return (most + 1) * self._state
 
     def weight_bytes(self) -> int:
-        """An owner loads all of a block's experts, as far as they fit."""
+        """Return the bytes of two whole blocks with their experts, as far as they fit."""
         workload = self._workload
-        whole = max(block.dense + block.expert_parameters for block in workload.blocks)
+        whole = max(block.parameters for block in workload.blocks)
         return min(2 * whole * workload.itemsize, self._costs.hardware.budget.device_weights)
 
     def working_bytes(self) -> int:
@@ -422,7 +414,7 @@ class SweepCosts:
                 tiles = sum(map(packed_bytes, block.tiles)) / 2
                 seconds += tiles * self._tokens / hardware.rates.products
                 usage.compute(everyone, seconds / at_work)
-                loads = (1 + again + self._is_streamed(block)) * block.source_bytes
+                loads = (1 + again + self._costs.streams_experts(block)) * block.source_bytes
                 saved = guidance_bytes(workload, block) * (self._tokens == workload.tokens)
                 # Inputs are stored once and fetched twice; gradients and passing inputs once each.
                 states = (2 + again) * self._state
@@ -454,6 +446,14 @@ class SweepCosts:
         each = block.active_parameters(workload.top_k) + workload.length * workload.hidden
         return 2 * each * self._tokens / self._costs.hardware.rates.products
 
-    def _is_streamed(self, block: BlockWorkload) -> bool:
-        whole = (block.dense + block.expert_parameters) * self._workload.itemsize
-        return bool(block.experts) and whole > self._costs.hardware.budget.device_weights
+
+def guidance_bytes(workload: Workload, block: BlockWorkload) -> int:
+    """Return the bytes of a block's output-side factors, and of its stages' token weights."""
+    weights = 4 * workload.tokens * (len(block.stages) + len(block.experts))
+    return sum(map(packed_bytes, block.tiles)) + weights if workload.guided else 0
+
+
+def graph_bytes(workload: Workload, block: BlockWorkload, tokens: int) -> int:
+    """Return the bytes that a forward keeps for its backward, and of the gradients on their way."""
+    routed = sum(workload.top_k * (2 * spec.hidden + 2 * spec.up_rows) for spec in block.experts)
+    return tokens * workload.itemsize * (6 * block.widest + 20 * workload.hidden + routed)

@@ -17,7 +17,7 @@ CostsOn = Callable[[Hardware], CostModel]
 
 
 class Estimate:
-    """A job's phases, under the names that a report has, with what each takes."""
+    """The time and traffic of each phase of a job, under the names that a report has."""
 
     def __init__(self, costs: CostModel) -> None:
         workload = costs.workload
@@ -31,7 +31,7 @@ class Estimate:
         usage = {name: Usage(costs.hardware) for name in phases}
 
         def forward(phase: str, tokens: int, nbytes: int) -> None:
-            """It goes round the ring, with the workers all at work and each block loaded once."""
+            """Count a forward in which all workers are busy, and each block is loaded once."""
             each = sum(2 * block.active_parameters(workload.top_k) for block in workload.blocks)
             seconds = tokens * each / costs.hardware.rates.products
             usage[phase].compute(everyone, seconds / costs.workers)
@@ -73,7 +73,7 @@ class Estimate:
 
 
 def best_change(costs_on: CostsOn, hardware: Hardware) -> tuple[str, Hardware]:
-    """Of the changes to the hardware, the one that saves the most time."""
+    """Return the change to the hardware that saves the most time, and the changed hardware."""
     budget = Budget(hardware.budget.device, 2 * hardware.budget.host)
     roomier = replace(hardware, places=[replace(each, budget=budget) for each in hardware.places])
     options = {
@@ -87,7 +87,7 @@ def best_change(costs_on: CostsOn, hardware: Hardware) -> tuple[str, Hardware]:
 
 
 def useful_workers(costs_on: CostsOn, hardware: Hardware) -> int:
-    """The fewest that come within a tenth of the best time that any number would."""
+    """Return the fewest workers that come within a tenth of the best time of any number."""
     size = hardware.per_node
     counts = {round(1.2**step) for step in range(39)} | {2**n for n in range(11)}
     whole_nodes = {min(count, count // size * size or count, _MOST_WORKERS) for count in counts}

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import psutil
+import torch
 
 from orchestrator.base.gpus import GIB, GPUS, Rates, gpu_like
 from orchestrator.base.settings import PlanRequest
@@ -19,9 +19,7 @@ from workers.errors import InputError
 from workers.runtime.device import Budget
 from workers.runtime.machine import free_host_bytes, usable_cores, usable_gpus
 
-LINK_BYTES_PER_S = 3e9  # between nodes, unless told: 25 Gbit/s
-DISK_BYTES_PER_S = 1e9  # of a node, unless told, as is the next
-DOWNLOAD_BYTES_PER_S = 5e8
+DOWNLOAD_BYTES_PER_S = 5e8  # of a node, unless told
 Ranks = tuple[int, ...]
 _GPUS_PER_NODE = 8
 _CORES_PER_GPU = 8
@@ -31,7 +29,7 @@ _CROWDING = 2  # workers to a core, past which another machine must be meant
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerHardware:
-    """One worker. What is free is None where it is not known."""
+    """One worker's node and memory. What is free is None where it is not known."""
 
     node: str
     budget: Budget
@@ -42,17 +40,20 @@ class WorkerHardware:
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
+    """The workers of a job, and the rates at which they compute and move bytes."""
+
     device: str
     places: list[WorkerHardware]
     rates: Rates
     # In bytes a second. A node's workers share all but the bus.
     bus: float
-    link: float = LINK_BYTES_PER_S
-    disk: float = DISK_BYTES_PER_S
+    link: float = 3e9  # between nodes: 25 Gbit/s
+    disk: float = 1e9
     download: float = math.inf  # infinite if the model is on the nodes' disks
 
     @staticmethod
     def of(device: str, threads: int, places: list[WorkerHardware]) -> "Hardware":
+        """Give workers the assumed rates of a GPU's name, or of "cpu" with so many `threads`."""
         if device == "cpu":  # measured on one AVX2 core
             rates = Rates(6.5e10 * threads, 5e10 * threads, 2.5e7 * threads, 4e4, 1.5e9)
             return Hardware(device=device, places=places, rates=rates, bus=math.inf)
@@ -60,7 +61,7 @@ class Hardware:
         return Hardware(device=device, places=places, rates=gpu.rates, bus=gpu.bus_gigabytes * 5e8)
 
     def resized(self, workers: int) -> "Hardware":
-        """With so many workers, on nodes like these."""
+        """Return hardware with so many workers, on nodes like these."""
         size = self.per_node
         like = replace(self.places[0], budget=self.budget)
         return replace(self, places=[replace(like, node=str(at // size)) for at in range(workers)])
@@ -82,7 +83,7 @@ class Hardware:
 
     @cached_property
     def budget(self) -> Budget:
-        """The least that any worker has."""
+        """The smallest budgets that any worker has."""
         budgets = [place.budget for place in self.places]
         return Budget(min(each.device for each in budgets), min(each.host for each in budgets))
 
@@ -101,7 +102,7 @@ class Usage:
         self._busy: defaultdict[tuple[str, str | Ranks], float] = defaultdict(float)
 
     def compute(self, ranks: Ranks, seconds: float, launches: int = 0) -> None:
-        """Each of the workers computes for so many `seconds`, and launches so many kernels."""
+        """Count so many `seconds` of compute and so many kernel launches on each worker."""
         self._busy["compute", ranks] += seconds
         self._busy["kernel launches", ranks] += launches / self._hardware.rates.launches
 
@@ -123,7 +124,7 @@ class Usage:
             self._busy["the link between nodes", ranks] += (nbytes if to else each) / hardware.link
 
     def disk(self, ranks: Ranks, read: float = 0, written: float = 0, cached: float = 0) -> None:
-        """`cached` are further reads, which the page cache serves and which take no time."""
+        """Count disk traffic. `cached` are further reads, which the page cache serves at once."""
         self.moved["disk_read_bytes"] += read + cached
         self.moved["disk_write_bytes"] += written
         nodes = self._hardware.nodes_of(ranks)
@@ -131,7 +132,7 @@ class Usage:
             self._busy["the disk", node] += (read + written) / len(nodes) / self._hardware.disk
 
     def download(self, ranks: Ranks, nbytes: float) -> None:
-        """Each node downloads the whole of the files that it has a part in."""
+        """Count a download. Each node fetches the whole of the files that it has a part in."""
         for node in self._hardware.nodes_of(ranks):
             self._busy["the download", node] += nbytes / self._hardware.download
 
@@ -146,6 +147,7 @@ class Usage:
 
 
 def of_pool(pool: WorkerPool) -> Hardware:
+    """Return the hardware that running workers have reported."""
     places = [
         WorkerHardware(
             node=slot.host if slot.node else "",
@@ -160,16 +162,23 @@ def of_pool(pool: WorkerPool) -> Hardware:
 
 
 def asked_about(job: PlanRequest) -> tuple[Hardware, list[str]]:
-    """The hardware, and why the workers could not be placed on it. No worker is started."""
+    """Return the hardware to plan for, and why the workers could not be placed on it.
+
+    It is described by flags, or is the cluster at the address, or this machine. No worker starts.
+    """
+    problems: list[str] = []
     if job.gpu is not None or job.nodes is not None:
-        return _described(job), []
-    return (_this_machine(job), []) if job.address is None else _cluster(job)
+        hardware = _described(job)
+    elif job.address is None:
+        hardware = _this_machine(job)
+    else:
+        hardware, problems = _cluster(job)
+    rates = job.model_dump(include={"link", "disk", "download"}, exclude_none=True)
+    return replace(hardware, **rates), problems
 
 
 def implied_gpu(job: PlanRequest) -> str | None:
-    """The GPU to plan for, if the workers or their budgets are plainly not this machine's."""
-    import torch
-
+    """Name the GPU to plan for, if the workers or their budgets are plainly not this machine's."""
     if job.gpu or job.address or job.device == "cpu" or (job.nodes and job.device == "auto"):
         return None
     workers = job.workers or 1
@@ -184,13 +193,9 @@ def implied_gpu(job: PlanRequest) -> str | None:
     return min(GPUS, key=lambda name: (abs(GPUS[name].memory - wanted), -GPUS[name].tensor_tflops))
 
 
-def _hardware(
-    job: PlanRequest, device: str, threads: int, places: list[WorkerHardware]
-) -> Hardware:
-    hardware = Hardware.of(device, job.threads or threads, places)
-    given = {"link": job.link, "disk": job.disk, "download": job.download}
-    rates: dict[str, Any] = {name: rate for name, rate in given.items() if rate is not None}
-    return replace(hardware, **rates)
+def free_disk(path: Path) -> int:
+    """Return the free bytes of the disk where this folder is or would be."""
+    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
 
 
 def _budget(job: PlanRequest, gpu: int | None, share: int) -> Budget:
@@ -208,12 +213,10 @@ def _described(job: PlanRequest) -> Hardware:
         WorkerHardware(node=f"node {rank * nodes // workers}", budget=budget, device_free=gpu)
         for rank in range(workers)
     ]
-    return _hardware(job, job.gpu or "cpu", _CORES_PER_GPU, places)
+    return Hardware.of(job.gpu or "cpu", job.threads or _CORES_PER_GPU, places)
 
 
 def _this_machine(job: PlanRequest) -> Hardware:
-    import torch
-
     gpus = 0 if job.device == "cpu" else usable_gpus()
     out = job.out if isinstance(job.out, Path) else None
     workers = job.workers or gpus or 1
@@ -227,7 +230,7 @@ def _this_machine(job: PlanRequest) -> Hardware:
         scratch_free=free_disk(job.scratch_dir or out or Path(tempfile.gettempdir())),
     )
     device = torch.cuda.get_device_name(0) if gpus else "cpu"
-    return _hardware(job, device, max(1, usable_cores() // workers), [place] * workers)
+    return Hardware.of(device, job.threads or max(1, usable_cores() // workers), [place] * workers)
 
 
 def _cluster(job: PlanRequest) -> tuple[Hardware, list[str]]:
@@ -252,9 +255,5 @@ def _cluster(job: PlanRequest) -> tuple[Hardware, list[str]]:
         WorkerHardware(node=node.id[:8], budget=_budget(job, gpu, node.memory // neighbours[node]))
         for node in placed.nodes
     ]
-    return _hardware(job, name if request.gpus else "cpu", placed.threads, places), lacking
-
-
-def free_disk(path: Path) -> int:
-    """On the disk where this folder is or would be."""
-    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
+    device = name if request.gpus else "cpu"
+    return Hardware.of(device, job.threads or placed.threads, places), lacking

@@ -1,6 +1,6 @@
-"""The sizes in a job that its memory and time follow from."""
+"""The `Workload`: the sizes of a job's blocks and data, from which its memory and time follow."""
 
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,9 +10,8 @@ from torch import nn
 
 from orchestrator.data.samples import Inputs
 from orchestrator.plan.plan import Plan
-from orchestrator.plan.targets import FUSED, top_k_of
+from orchestrator.plan.targets import top_k_of
 from orchestrator.recipe import Recipe
-from workers.compress.smoothing import SmoothingSettings
 from workers.compress.solver import TILE_ROWS, tile_bounds
 from workers.model.experts import ExpertsSpec, find_experts
 from workers.model.replay import outside_modules
@@ -20,25 +19,13 @@ from workers.model.targets import BlockPlan
 from workers.passes.sweep import guided_projections
 
 
-def spans_of(blocks: range) -> list[range]:
-    """Only each span's first input is kept; the others are computed again before its backward.
-
-    A span is one block shorter than the one before it, as one more input is held meanwhile.
-    """
-    longest = next(
-        count for count in range(len(blocks) + 1) if count * (count + 1) >= 2 * len(blocks)
-    )
-    spans: list[range] = []
-    while blocks:
-        spans.append(blocks[: longest - len(spans)])
-        blocks = blocks[len(spans[-1]) :]
-    return spans
-
-
 @dataclass(frozen=True)
 class BlockWorkload:
+    """The sizes of one block."""
+
     name: str
-    dense: int  # parameters, without the experts
+    parameters: int
+    dense: int  # those of them that are not in experts
     stages: tuple[tuple[int, int], ...]  # the rows and columns that are solved together
     experts: tuple[ExpertsSpec, ...]
     widest: int  # output of a Linear layer
@@ -49,16 +36,14 @@ class BlockWorkload:
     rounds_inputs: bool = False  # by dynamic scales, before their statistics are taken
 
     def active_parameters(self, top_k: int) -> int:
-        """That one token meets."""
+        """Count the parameters that one token meets, if it goes to `top_k` experts."""
         return self.dense + sum(spec.expert_parameters * top_k for spec in self.experts)
-
-    @property
-    def expert_parameters(self) -> int:
-        return sum(spec.count * spec.expert_parameters for spec in self.experts)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """The sizes of a whole job."""
+
     blocks: list[BlockWorkload]
     hidden: int
     top_k: int
@@ -98,33 +83,29 @@ class Workload:
         return max((length for _, length in self.batches), default=0)
 
     @property
-    def sweeps(self) -> list[int]:
-        """The tokens of each sweep that the job makes."""
-        return [tokens for tokens in (self.swept_tokens, self.guided * self.tokens) if tokens]
+    def sweep_tokens(self) -> int:
+        """The tokens of the job's largest sweep, or 0 if it makes none."""
+        return max(self.swept_tokens, self.guided * self.tokens)
 
     @property
     def hidden_state_bytes(self) -> int:
-        """Of all tokens."""
+        """The bytes of one hidden state for each calibration token."""
         return self.tokens * self.hidden * self.itemsize
-
-
-def shapes_of(batches: list[Inputs]) -> list[tuple[int, int]]:
-    return [(len(each["input_ids"]), each["input_ids"].shape[1]) for each in batches]
 
 
 def workload_of(
     plan: Plan, variants: int, dtype: torch.dtype, batches: list[tuple[int, int]]
 ) -> Workload:
+    """Work out a plan's sizes, for micro-batches of these shapes in the compute type `dtype`."""
     model_info = plan.model_info
-    tensors = plan.model_info.checkpoint.tensors
+    tensors = model_info.checkpoint.tensors
     config: Any = model_info.model.config.get_text_config()
     own = [sum(tensors[key].nbytes for key in (*b.copied, *b.replaced)) for b in plan.blocks]
     in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
     rest = [tensor.nbytes for key, tensor in tensors.items() if key not in in_blocks]
     shrink = max(plan.output_bytes - sum(rest), 0) / max(sum(own), 1)
-    stored = plan.source_bytes / sum(
-        each.nbytes for each in plan.source.checkpoint.tensors.values()
-    )
+    decoded_bytes = sum(each.nbytes for each in plan.source.checkpoint.tensors.values())
+    stored = plan.source_bytes / decoded_bytes
     module = model_info.model.get_submodule
     blocks = [
         _block(module(block.name), block, int(nbytes * stored), int(nbytes * shrink), plan.recipe)
@@ -146,7 +127,7 @@ def workload_of(
         tune_steps=plan.recipe.tune or 0,
         decodes=stored < 1,
         hashes_source=model_info.repo is None,
-        smoothing_trials=max(map(_trials, smoothings), default=0),
+        smoothing_trials=max((s.steps if s.method == "awq" else 1 for s in smoothings), default=0),
         itemsize=dtype.itemsize,
         variants=variants,
         batches=batches,
@@ -155,19 +136,34 @@ def workload_of(
     )
 
 
-def _trials(smoothing: SmoothingSettings) -> int:
-    return smoothing.steps if smoothing.method == "awq" else 1
+def shapes_of(batches: list[Inputs]) -> list[tuple[int, int]]:
+    """Return the rows and the length of each micro-batch."""
+    return [(len(each["input_ids"]), each["input_ids"].shape[1]) for each in batches]
+
+
+def spans_of(blocks: range) -> list[range]:
+    """Split a sweep's blocks into spans, so that it holds about `√(2 * blocks)` inputs, not all.
+
+    Only each span's first input is kept; the others are computed again before its backward. A span
+    is one block shorter than the one before it, as one more input is held meanwhile.
+    """
+    longest = next(
+        count for count in range(len(blocks) + 1) if count * (count + 1) >= 2 * len(blocks)
+    )
+    spans: list[range] = []
+    while blocks:
+        spans.append(blocks[: longest - len(spans)])
+        blocks = blocks[len(spans[-1]) :]
+    return spans
 
 
 def _block(
     module: nn.Module, block: BlockPlan, source: int, output: int, recipe: Recipe
 ) -> BlockWorkload:
     experts = tuple(find_experts(module, block.name))
-    rows: dict[tuple[str, str, int], int] = defaultdict(int)
+    rows: Counter[tuple[str, int]] = Counter()  # by fused layer, and its columns
     for projection in block.projections:
-        parent, _, leaf = projection.name.rpartition(".")
-        leader = next((group[0] for group in FUSED if leaf in group), leaf)
-        rows[parent, leader, projection.shape[1]] += projection.shape[0]
+        rows[projection.layer, projection.shape[1]] += projection.shape[0]
     parameters = sum(parameter.numel() for parameter in module.parameters())
     widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
     guided = guided_projections(block) if recipe.guided else []
@@ -175,8 +171,9 @@ def _block(
     tiles = (tile_bounds(each, recipe.guided_tile or TILE_ROWS) for each in heights)
     return BlockWorkload(
         name=block.name,
+        parameters=parameters,
         dense=parameters - sum(spec.count * spec.expert_parameters for spec in experts),
-        stages=tuple((count, key[2]) for key, count in rows.items()),
+        stages=tuple((count, columns) for (_, columns), count in rows.items()),
         experts=experts,
         widest=max(widths, default=0),
         source_bytes=source,

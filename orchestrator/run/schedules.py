@@ -18,7 +18,7 @@ from orchestrator.cluster.pool import Remote, WorkerPool
 from orchestrator.data.samples import Inputs
 from orchestrator.forecast.costs import CostModel, PipelineCosts, SequentialCosts
 from orchestrator.forecast.hardware import Hardware
-from orchestrator.forecast.timing import block_cost
+from orchestrator.forecast.timing import BlockCost
 from orchestrator.forecast.workload import Workload, workload_of
 from orchestrator.plan.plan import Plan
 from workers.errors import InputError
@@ -197,8 +197,8 @@ class Sequential(Schedule):
     def segmented(self, workload: Workload, nodes: int, count: int | None) -> Schedule:
         """The cuts follow fixed rates, so that they are the same on any hardware."""
         count = count or default_count(len(workload.blocks), nodes, workload.variants > 1)
-        costs = (block_cost(workload, block, GPUS["h100"].rates) for block in workload.blocks)
-        seconds = [2 * each.forward + each.statistics + each.solving(1, 1) for each in costs]
+        costs = (BlockCost(workload, block, GPUS["h100"].rates) for block in workload.blocks)
+        seconds = [2 * each.forward + each.statistics + each.solving() for each in costs]
         return Sequential(tuple(each.start for each in balanced(seconds, count)))
 
     def groups(self, nodes: Sequence[str]) -> list[list[int]]:
