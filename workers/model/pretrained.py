@@ -33,8 +33,8 @@ from workers.offload.checkpoints import (
     rows_of_whole,
     write_checkpoint,
 )
+from workers.offload.dispatch import link_behind
 from workers.offload.placeholder import is_valueless
-from workers.offload.transfers import link_behind
 from workers.runtime.machine import parse_size
 from workers.runtime.tensors import TensorInfo
 

@@ -1,9 +1,4 @@
-"""Reading offloaded weights from a checkpoint, and writing them to one a few megabytes at a time.
-
-A device is sent the stored bytes, and decodes them itself.
-
-safetensors' own writer wants all of a shard in memory, and one stack of experts may not fit there.
-"""
+"""Reading offloaded weights from a checkpoint, and saving them a few megabytes at a time."""
 
 import json
 import struct
@@ -31,11 +26,13 @@ _SINGLE = "model.safetensors"
 
 
 class WeightSource(Protocol):
+    """Weights that are already stored somewhere, such as in a checkpoint. They are only read."""
+
     def fills(self, key: str, out: Tensor) -> list[Fill]:
         """List views that cover `out`, each with the stored bytes that go there. It reads none."""
 
 
-class Link(NamedTuple):
+class SourceLink(NamedTuple):
     """A weight in its source."""
 
     source: WeightSource
@@ -43,7 +40,7 @@ class Link(NamedTuple):
     name: str
 
     def fills(self, rows: range | None, out: Tensor) -> list[Fill]:
-        """As `WeightSource.fills`, for the whole weight or a run of its first dimension."""
+        """Do `WeightSource.fills` for the whole weight or a run of its first dimension."""
         if rows is None:
             return self.source.fills(self.name, out)
         if isinstance(self.source, CheckpointSource):
@@ -51,7 +48,7 @@ class Link(NamedTuple):
         return rows_of_whole(partial(read_onto, None, self.source, self.name, self.info), rows, out)
 
     def upload(self, copier: Copier, rows: range | None = None) -> Transfer:
-        """Start copying it a matrix at a time, so that reading overlaps with copying."""
+        """Start copying it to the device a matrix at a time, so that reading overlaps copying."""
         info = self.info.info_of(rows)
         out = copier.streams.empty(torch.empty(info.shape, dtype=info.dtype, device="meta"))
         for view, encoded in self.fills(rows, out):
@@ -62,13 +59,14 @@ class Link(NamedTuple):
 def read_onto(copier: Copier | None, source: WeightSource, key: str, info: TensorInfo) -> Tensor:
     """Read a weight for the kernels queued from now on: onto the copier's device, or the host."""
     if copier is not None:
-        return copier.use(Link(source, info, key).upload(copier), "weights")[0]
+        return copier.use(SourceLink(source, info, key).upload(copier), "weights")[0]
     out = torch.empty(info.shape, dtype=info.dtype)
     fill_on_host(source.fills(key, out))
     return out
 
 
 def _fill_on_device(copier: Copier, view: Tensor, encoded: Encoded) -> None:
+    """Send the stored bytes to the device, which decodes them into `view`."""
     if not encoded.parts or encoded.nbytes > view.nbytes or encoded.is_stored_as(view):
         # Decode on the host if the device cannot, or if that leaves no more bytes to copy.
         staged = copier.buffer(TensorInfo.of(view))
@@ -83,7 +81,7 @@ def _fill_on_device(copier: Copier, view: Tensor, encoded: Encoded) -> None:
 
 
 def rows_of_whole(read: Callable[[], Tensor], rows: range, out: Tensor) -> list[Fill]:
-    """For a weight that can only be read whole."""
+    """List the fills for some rows of a weight that can only be read whole."""
     return [(out, Encoded((), lambda: read()[rows.start : rows.stop]))]
 
 
@@ -95,17 +93,18 @@ class CheckpointSource(WeightSource):
 
     @abstractmethod
     def row_fills(self, key: str, rows: range, out: Tensor) -> list[Fill]:
-        """As `fills`, for a run of the weight's first dimension."""
+        """Do `fills` for a run of the weight's first dimension."""
 
     @abstractmethod
     def prepare(self, model: nn.Module) -> None:
         """Refuse a model that these files cannot fill, and give it its buffers."""
 
     def is_packed(self, key: str) -> bool:
+        """Whether the weight is stored quantized, and so is smaller there than once loaded."""
         return False
 
     def save(self, model: Any, folder: Path, *args: Any, **options: Any) -> Any:
-        """The model's `save_pretrained`, for as long as it reads from these files."""
+        """Replace the model's `save_pretrained`, for as long as it reads from these files."""
         self.refuse_own_folder(folder)
         return type(model).save_pretrained(model, folder, *args, **options)
 
@@ -117,7 +116,7 @@ class CheckpointSource(WeightSource):
             )
 
     def unchanged(self, fills: list[Fill]) -> list[Fill]:
-        """These fills, if their files are still the ones whose headers were read."""
+        """Return these fills, if their files are still the ones whose headers were read."""
         files = {part.tensor.file for _, encoded in fills for part in encoded.parts}
         for file in files or self._stamps:
             if stamp_of(file) != self._stamps[file]:
@@ -128,11 +127,11 @@ class CheckpointSource(WeightSource):
         return fills
 
 
-class Files(CheckpointSource):
+class SafetensorsFiles(CheckpointSource):
     """Safetensors files that have a module's tensors under the module's own names."""
 
-    def __init__(self, path: Path) -> None:
-        path = path.expanduser().absolute()
+    def __init__(self, path: Path | str) -> None:
+        path = Path(path).expanduser().absolute()
         files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path} holds no .safetensors file")
@@ -156,12 +155,10 @@ class Files(CheckpointSource):
             for tensor, tied in names.items()
             if is_valueless(tensor) or not isinstance(tensor, nn.Parameter)
         }
-        valueless = (*model.named_parameters(), *model.named_buffers())
-        if absent := [
-            n for n, each in valueless if is_valueless(each) and stored.get(each) is None
-        ]:
-            raise InputError(f"{self._path} has no value for {some(absent)}")
         found = {tensor: each for tensor, each in stored.items() if each is not None}
+        named = (*model.named_parameters(), *model.named_buffers())
+        if absent := [name for name, each in named if is_valueless(each) and each not in found]:
+            raise InputError(f"{self._path} has no value for {some(absent)}")
         for tensor, each in found.items():
             if each.shape != tensor.shape:
                 raise InputError(
@@ -200,13 +197,14 @@ def band_rows(info: TensorInfo) -> list[range | None]:
 
 
 def bands_of(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield a tensor's values on the host, a few megabytes of rows at a time."""
     for rows in band_rows(TensorInfo.of(tensor)):
         band = tensor if rows is None else tensor[rows.start : rows.stop]
         yield value_of(band, torch.device("cpu")).cpu()
 
 
 def write_checkpoint(entries: Sequence[Entry], folder: Path, shard_bytes: int) -> None:
-    """An earlier checkpoint in the folder stays whole until all of this one is written."""
+    """Write shards and their index. An earlier checkpoint stays whole until all are written."""
     shards: list[list[Entry]] = [[]]
     filled = 0
     for entry in entries:
@@ -222,7 +220,7 @@ def write_checkpoint(entries: Sequence[Entry], folder: Path, shard_bytes: int) -
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, shard in files.items():
-            _write(shard, drafts[name])
+            _write_shard(shard, drafts[name])
         for old in (folder / INDEX, folder / _SINGLE, *folder.glob("model-*-of-*.safetensors")):
             old.unlink(missing_ok=True)
         for name, draft in drafts.items():
@@ -240,19 +238,18 @@ def write_checkpoint(entries: Sequence[Entry], folder: Path, shard_bytes: int) -
             draft.unlink()
 
 
-def _write(entries: list[Entry], path: Path) -> None:
+def _write_shard(entries: list[Entry], path: Path) -> None:
+    """Write a safetensors file. Their own writer wants it all in memory, where it may not fit."""
     entries = sorted(entries, key=lambda entry: -entry.info.dtype.itemsize)  # so all are aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for entry in entries:
-        start = end
-        end += entry.info.nbytes
-        dtype = DTYPE_NAMES[entry.info.dtype]
         header[entry.name] = {
-            "dtype": dtype,
+            "dtype": DTYPE_NAMES[entry.info.dtype],
             "shape": entry.info.shape,
-            "data_offsets": [start, end],
+            "data_offsets": [end, end + entry.info.nbytes],
         }
+        end += entry.info.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

@@ -10,21 +10,26 @@ from torch import nn
 from workers.offload import foreign, packed
 from workers.offload.dispatch import Dispatch, as_device
 from workers.offload.forwards import Keeper, kept_onloaded
-from workers.offload.hooks import OffloadHook, hook_of
+from workers.offload.hooks import OffloadHook, hook_of, hooks_by_dispatch
 
 
 @contextmanager
 def align_module_device(
     module: nn.Module, execution_device: torch.device | str | None = None
 ) -> Iterator[None]:
-    """Onload a module's own parameters, or all of a block's, to its device or the one given."""
+    """Keep a module's own parameters onloaded, or all of a block's. Changes to them are kept.
+
+    Args:
+        module: A module that is plain, dispatched, or offloaded by accelerate.
+        execution_device: Where the parameters go; by default the device that the module runs on.
+    """
     device = None if execution_device is None else as_device(execution_device)
     with ExitStack() as stack:
         if (hook := hook_of(module)) is not None:
             hooks = hook.dispatch.unit(hook)
             hook.dispatch.hold(hooks, device, unit=hook)
             stack.callback(hook.dispatch.release, hooks, thorough=True)
-        elif (theirs := foreign.foreign_hook(module)) is not None:
+        elif (theirs := foreign.offloading_hook(module)) is not None:
             stack.enter_context(foreign.onloaded(module, theirs))
         if device is not None:
             stack.enter_context(_moved(module, device))
@@ -35,7 +40,12 @@ def align_module_device(
 def align_modules(
     modules: nn.Module | Iterable[nn.Module], execution_device: torch.device | str | None = None
 ) -> Iterator[None]:
-    """`align_module_device` for several modules at once."""
+    """Do `align_module_device` for several modules at once.
+
+    Args:
+        modules: One module or several. Pass `model.modules()` for all of a model.
+        execution_device: Where the parameters go; by default the device that each module runs on.
+    """
     with ExitStack() as stack:
         for module in [modules] if isinstance(modules, nn.Module) else modules:
             stack.enter_context(align_module_device(module, execution_device))
@@ -44,7 +54,7 @@ def align_modules(
 
 @contextmanager
 def disable_offloading() -> Iterator[None]:
-    """Whatever is onloaded stays so until the end, when its changes are written back."""
+    """Keep every module that runs onloaded until the end, and then write its changes back."""
     if kept_onloaded.get() is not None:
         yield
         return
@@ -54,23 +64,23 @@ def disable_offloading() -> Iterator[None]:
 
 @contextmanager
 def disable_hf_hook(module: nn.Module) -> Iterator[None]:
-    """Make a module and all below it plain, on the CPU. What is added inside is offloaded after."""
+    """Make a module plain, on the CPU. What is changed or added inside is offloaded at the end.
+
+    Args:
+        module: It and all modules below it lose their hooks, accelerate's too.
+    """
     with ExitStack() as stack:
-        for each in module.modules():
-            if hook_of(each) is None and "_hf_hook" in vars(each):
-                stack.enter_context(_without_foreign_hook(each))
+        for each in filter(foreign.has_foreign_hook, module.modules()):
+            stack.enter_context(_without_foreign_hook(each))
         stack.enter_context(without_our_hooks(module))
         yield
 
 
 @contextmanager
 def without_our_hooks(module: nn.Module) -> Iterator[None]:
-    """`disable_hf_hook`, except that accelerate's own hooks stay."""
-    ours: dict[Dispatch, list[OffloadHook]] = {}
-    for hook in filter(None, map(hook_of, module.modules())):
-        ours.setdefault(hook.dispatch, []).append(hook)
+    """Do `disable_hf_hook`, except that accelerate's own hooks stay."""
     with ExitStack() as stack:
-        for dispatch, hooks in ours.items():
+        for dispatch, hooks in hooks_by_dispatch(module.modules()).items():
             stack.enter_context(without_hooks(dispatch, hooks, torch.device("cpu")))
         yield
 
@@ -103,7 +113,7 @@ def without_hooks(
 @contextmanager
 def _without_foreign_hook(module: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
-        if (theirs := foreign.foreign_hook(module)) is not None:
+        if (theirs := foreign.offloading_hook(module)) is not None:
             stack.enter_context(foreign.onloaded(module, theirs))
             stack.enter_context(_moved(module, torch.device("cpu"), buffers=True))
         hook = vars(module)["_hf_hook"]

@@ -1,28 +1,31 @@
-"""Moving a model's weights between its weights map and its device as its modules run.
+"""Moving a model's weights between its weights map and its device as its modules run."""
 
-transformers and diffusers answer with their first parameter's, which is meta while that is
-offloaded, and some forwards then move their activations there.
-"""
-
-from collections.abc import Container, Hashable, Iterable, Iterator
+import itertools
+import weakref
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workers.errors import InputError
-from workers.offload import packed
-from workers.offload.checkpoints import WeightSource
+from workers.offload.checkpoints import SourceLink, WeightSource
 from workers.offload.forwards import Forwards, kept_onloaded
-from workers.offload.hooks import OffloadHook, detached_hooks, hook_of, new_hook, offloaded_weights
+from workers.offload.hooks import (
+    OffloadHook,
+    detached_hooks,
+    hook_class,
+    hook_of,
+    offloaded_weights,
+)
+from workers.offload.operations import EXPERTS_AHEAD
 from workers.offload.placeholder import (
     OffloadedTensor,
     StandIn,
-    Watched,
+    WatchedParameter,
     attributes_of,
     follow,
     inherit,
@@ -34,32 +37,12 @@ from workers.offload.placeholder import (
     value_of,
     weight_of,
 )
-from workers.offload.transfers import MapAccess, Prefetcher, link_behind
-from workers.offload.weight import Weight, expose, has_other_views, was_exposed
-from workers.offload.weights_map import Key, Tier, WeightsMap
+from workers.offload.weight import Weight, expose, has_other_views, laid_out, meta_view, was_exposed
+from workers.offload.weights_map import Key, Prefetcher, Rows, Tier, WeightsMap, key_of
+from workers.runtime.slabs import as_bytes
 from workers.runtime.tensors import TensorInfo
 
-
-class _ExecutionDevice(property):
-    """Marks a property that has been wrapped."""
-
-
-def report_execution_device(module: nn.Module) -> None:
-    """An instance cannot override a property, and libraries look models up by their very class.
-
-    So the class's property is wrapped, and answers as before for modules that are not dispatched.
-    """
-    kind: Any = type(module)
-    own = getattr(kind, "device", None)
-    if not isinstance(own, property) or isinstance(own, _ExecutionDevice):
-        return
-
-    def device(self: nn.Module) -> Any:
-        found = own.__get__(self)
-        hook = hook_of(self)
-        return hook.execution_device if hook and found == torch.device("meta") else found
-
-    kind.device = _ExecutionDevice(device, own.fset, own.fdel, own.__doc__)
+_serial = itertools.count()
 
 
 @dataclass(eq=False, repr=False)
@@ -80,8 +63,6 @@ class Dispatch:
 
     def __post_init__(self) -> None:
         self.prefetcher = Prefetcher(self.weights, self.device)
-        onload = partial(self._onload, None, device=self.device)
-        self.access = MapAccess(self.weights, self.prefetcher, self.device, onload, self._note_peak)
         self._onloaded: dict[Key, int] = {}  # bytes by key
         self._lent: set[Weight] = set()
         self.peak_bytes = 0
@@ -101,30 +82,32 @@ class Dispatch:
         parent: OffloadHook | None = None,
         routed: Container[str] = (),
     ) -> None:
-        """Hook `module` and all below it. Meta parameters are linked to `source`, by name.
+        """Hook `module` and all below it, and move their parameters into the weights map.
 
-        `routed` are the names of the parameters of experts.
+        Args:
+            module: A whole model, or a child that was added to one.
+            name: The prefix of its weights' keys.
+            blocks: The modules that load whole.
+            source: Where meta parameters have their values, under their keys.
+            tiers: The tier of each key; by default the host's budget decides.
+            parent: The hook of the module that it was added to.
+            routed: The keys of experts' matrices.
         """
-        roots = set(blocks)
-        inside = {inner for block in roots for inner in block.modules()}
+        blocks = set(blocks)
+        inside = {inner for block in blocks for inner in block.modules()}
         if parent is None:
             self.roots.append(module)
         elif parent.in_block:
-            roots = set()
+            blocks = set()
             inside = set(module.modules())
         for path, each in module.named_modules(prefix=name.removeprefix(".")):
             if hook_of(each) or each in detached_hooks:
                 continue
-            hook = new_hook(self, each, path, is_root=each is module and parent is None)
-            hook.is_block = each in roots
-            hook.in_block = each in inside
-            hook.attach()
-            report_execution_device(each)
-            packed.keep_packed(each, hook_of)
-            hook.watch_lookups()
-            for buffer_name, buffer in each._buffers.items():
-                if buffer is not None and not buffer.is_meta:
-                    each._buffers[buffer_name] = buffer.to(self.device)
+            is_root = each is module and parent is None
+            hook = hook_class(each, is_root)(
+                self, each, path, is_root, each in blocks, each in inside
+            )
+            _move_buffers(each, self.device)
             self.adopt(hook, source, tiers)
             for leaf, weight in hook.weights.items():
                 weight.routed |= f"{path}.{leaf}".removeprefix(".") in routed
@@ -141,16 +124,13 @@ class Dispatch:
             while hook.weights:  # one weight may go under several of this module's names
                 name, weight = next(iter(hook.weights.items()))
                 parameter = weight.placeholder
-                if copy or weight.live is not None or not self.is_linked(weight):
+                if copy or weight.live is not None or self.weights.link_of(weight.key) is None:
                     value = hook.weights_map[name]
                     parameter = parameter_like(value.clone() if copy else value, weight.parameter)
                 for owner, alias in [each for each in weight.owners if each[0] in going]:
-                    assert isinstance(owner, OffloadHook)
                     self._unbind(owner, alias, parameter)
                     owner.parameters[alias] = parameter
-            for buffer_name, buffer in hook.module._buffers.items():
-                if buffer is not None and not buffer.is_meta:
-                    hook.module._buffers[buffer_name] = buffer.cpu()
+            _move_buffers(hook.module, torch.device("cpu"))
             hook.retire()
 
     def remove_unused(self, hooks: list[OffloadHook]) -> None:
@@ -184,37 +164,9 @@ class Dispatch:
         hook.offload = bool(hook.weights)
         if hook.holds and found:
             self._recall([hook], self.device)
-            self._onload(None, list(found.values()), self.device)
+            self.onload(found.values())
         for weight in found.values():
             weight.install()
-
-    def update(self, weight: Weight, value: Tensor, tier: Tier | None = None) -> None:
-        """Give a weight a new value, onloaded or not."""
-        value = value_of(value)
-        self.access.write(weight, value, tier=tier)
-        if weight.live is not None:
-            if TensorInfo.of(weight.live) == TensorInfo.of(value):
-                weight.live.data.copy_(value.detach())
-            else:
-                weight.live.data = value.detach().to(weight.live.device, copy=True)
-            weight.stamp = _stamp(weight.live)
-
-    def is_linked(self, weight: Weight) -> bool:
-        return self.weights.link_of(weight.key) is not None
-
-    def valueless(self, hook: OffloadHook) -> list[tuple[str, nn.Module, str]]:
-        """Name, owner and leaf of each meta parameter in children that were added with no hook.
-
-        Code makes them if it puts a new module on the `device` of an offloaded weight.
-        """
-        return [
-            (f"{path}.{leaf}", module, leaf)
-            for name, child in hook.module.named_children()
-            if hook_of(child) is None
-            for path, module in child.named_modules(prefix=name)
-            for leaf, parameter in module._parameters.items()
-            if parameter is not None and is_valueless(parameter)
-        ]
 
     def _weight_for(
         self,
@@ -226,7 +178,7 @@ class Dispatch:
     ) -> Weight:
         if (known := self._own_weight(parameter)) is not None:
             return known
-        key = self.access.free_key(f"{hook.name}.{name}".removeprefix("."))
+        key = self._free_key(f"{hook.name}.{name}".removeprefix("."))
         tier = (tiers or {}).get(key)
         if (link := link_behind(parameter)) is not None:
             self.weights.link(key, *link)
@@ -238,7 +190,7 @@ class Dispatch:
             raise ValueError(f"{key} is on the meta device, so it has no value to offload")
         if tier == "cpu":
             self.weights.take_over(key, tier)
-        weight = Weight(key, parameter, self.access)
+        weight = Weight(key, parameter, self)
         weight.placeholder = placeholder_for(weight, parameter)
         if (earlier := weight_of(parameter)) is not None and earlier.expiry is not None:
             # It comes from an earlier dispatch, and an optimizer may still have its placeholder.
@@ -252,12 +204,12 @@ class Dispatch:
         return weight
 
     def _own_weight(self, parameter: nn.Parameter) -> Weight | None:
-        """The weight that this dispatch already has for a parameter, if any."""
+        """Return the weight that this dispatch already has for a parameter, if any."""
         weight = weight_of(parameter)
-        if weight is None or weight.access is not self.access:
+        if weight is None or weight.dispatch is not self:
             weight = self._known.get(parameter)
             is_current = weight is not None and (weight.owners or weight.expiry is None)
-            return weight if is_current and weight.access is self.access else None
+            return weight if is_current and weight.dispatch is self else None
         if weight.expiry is not None:  # it has an owner again
             weight.expiry.detach()
             weight.expiry = None
@@ -268,7 +220,10 @@ class Dispatch:
         return weight
 
     def _unbind(self, hook: OffloadHook, name: str, successor: nn.Parameter | None = None) -> None:
-        """Tensors that stand for a weight with no owner keep its value, or follow `successor`."""
+        """Take a weight from one of its owners.
+
+        After the last, tensors that stand for the weight keep its value or follow `successor`.
+        """
         weight = hook.weights.pop(name)
         weight.owners.remove((hook, name))
         if weight.owners:
@@ -286,16 +241,20 @@ class Dispatch:
             if self.watchful and former is not None:
                 follow(former, weight)
         if weight.live is None:
-            self.access.disown(weight)
+            self._disown(weight)
         else:
             del self.weights[weight.key]
-            weight.access = None
+            weight.dispatch = None
 
     # Onloading and offloading
 
     def hooks_under(self, module: nn.Module) -> list[OffloadHook]:
         found = (hook_of(each) for each in module.modules())
         return [hook for hook in found if hook is not None and hook.dispatch is self]
+
+    def unit(self, hook: OffloadHook) -> list[OffloadHook]:
+        """Return the hooks whose weights load together with this one's."""
+        return self.hooks_under(hook.module) if hook.is_block else [hook]
 
     @contextmanager
     def holding(self, module: nn.Module) -> Iterator[None]:
@@ -319,8 +278,8 @@ class Dispatch:
         for hook in hooks:
             self.adopt(hook)
         self._recall(hooks, device or self.device)
-        kind = Watched if watched and self.watchful else nn.Parameter
-        self._onload(unit, offloaded_weights(hooks, experts), device or self.device, kind)
+        kind = WatchedParameter if watched and self.watchful else nn.Parameter
+        self.onload(offloaded_weights(hooks, experts), unit, device, kind)
         for hook in hooks:
             hook.holds += 1
 
@@ -341,6 +300,46 @@ class Dispatch:
             for weight in hook.weights.values():
                 self._offload_if_idle(weight, thorough)
 
+    def offloaded_keys(self, module: nn.Module) -> list[str]:
+        return [weight.key for weight in offloaded_weights(self.hooks_under(module))]
+
+    def prefetch(self, module: nn.Module) -> bool:
+        """Start loading all of a module's weights. Returns False if the budget has no room."""
+        return self.prefetch_unit(hook_of(module), self.hooks_under(module))
+
+    def prefetch_unit(self, unit: Hashable, hooks: list[OffloadHook]) -> bool:
+        keys = [weight.key for weight in offloaded_weights(hooks, experts=False)]
+        if not keys or self.prefetcher.is_in_place(keys, self.device) or unit in self.prefetcher:
+            return True
+        if not self._has_room(keys):
+            return False
+        self.prefetcher.start(unit, keys)
+        self._note_peak()
+        return True
+
+    def onload(
+        self,
+        weights: Iterable[Weight],
+        unit: Hashable = None,
+        device: torch.device | None = None,
+        kind: type[nn.Parameter] = nn.Parameter,
+    ) -> None:
+        """Give modules real parameters of the class `kind`, from `unit`'s prefetch if any."""
+        absent = [weight for weight in dict.fromkeys(weights) if weight.live is None]
+        if not absent:
+            return
+        keys = [weight.key for weight in absent]
+        if self.predict and unit not in self.prefetcher and not self._has_room(keys):
+            self.prefetcher.drop()  # mispredicted prefetches hold the room that this unit needs
+        tensors = self.prefetcher.take(unit, keys, device or self.device)
+        with torch.inference_mode(False):  # inference tensors have no version to watch
+            for weight in absent:
+                value = tensors[weight.key].data
+                self._set_live(weight, parameter_like(value, weight.placeholder, kind))
+                weight.loaded_at = weight.parameter.data_ptr()
+                weight.install()
+        self._note_peak()
+
     def _recall(self, hooks: list[OffloadHook], device: torch.device) -> None:
         """Give these modules their lent weights back, and offload those with no views left."""
         for weight in list(self._lent):
@@ -357,23 +356,6 @@ class Dispatch:
                 weight.loaded_at = 0
                 self._offload_if_idle(weight, thorough=True)
 
-    def offloaded_keys(self, module: nn.Module) -> list[str]:
-        return [weight.key for weight in offloaded_weights(self.hooks_under(module))]
-
-    def prefetch(self, module: nn.Module) -> bool:
-        """Start loading all of a module's weights. False if the budget has no room."""
-        return self.prefetch_unit(hook_of(module), self.hooks_under(module))
-
-    def prefetch_unit(self, unit: Hashable, hooks: list[OffloadHook]) -> bool:
-        keys = [weight.key for weight in offloaded_weights(hooks, experts=False)]
-        if not keys or self.prefetcher.is_in_place(keys, self.device) or unit in self.prefetcher:
-            return True
-        if not self._has_room(keys):
-            return False
-        self.prefetcher.start(unit, keys)
-        self._note_peak()
-        return True
-
     def _has_room(self, keys: list[str]) -> bool:
         sizes = self._onloaded | self.prefetcher.pending
         sizes |= {key: self.weights.info(key).nbytes for key in keys}
@@ -383,28 +365,6 @@ class Dispatch:
             return True
         staged = (nbytes for key, nbytes in sizes.items() if self.weights.tier(key) == "disk")
         return sum(staged) <= self.staging_budget
-
-    def _onload(
-        self,
-        unit: Hashable,
-        weights: list[Weight],
-        device: torch.device,
-        kind: type[nn.Parameter] = nn.Parameter,
-    ) -> None:
-        absent = [weight for weight in dict.fromkeys(weights) if weight.live is None]
-        if not absent:
-            return
-        keys = [weight.key for weight in absent]
-        if self.predict and unit not in self.prefetcher and not self._has_room(keys):
-            self.prefetcher.drop()  # mispredicted prefetches hold the room that this unit needs
-        tensors = self.prefetcher.take(unit, keys, device)
-        with torch.inference_mode(False):  # inference tensors have no version to watch
-            for weight in absent:
-                value = tensors[weight.key].data
-                self._set_live(weight, parameter_like(value, weight.placeholder, kind))
-                weight.loaded_at = weight.parameter.data_ptr()
-                weight.install()
-        self._note_peak()
 
     def _set_live(self, weight: Weight, parameter: nn.Parameter) -> None:
         weight.set_live(parameter)
@@ -421,8 +381,8 @@ class Dispatch:
         if live.stride() != weight.strides:  # it was given another memory format
             split_off_views(weight)
             reshape(weight.placeholder, live)
-        if _stamp(live) != weight.stamp or (compare and not self.access.is_stored(weight, live)):
-            self.access.write(weight, live)
+        if _stamp(live) != weight.stamp or (compare and not self.is_stored(weight, live)):
+            self.write(weight, live)
         inherit(weight.placeholder, live)
         if lends:
             self._lent.add(weight)
@@ -438,25 +398,119 @@ class Dispatch:
 
     def _must_lend(self, weight: Weight, live: Tensor) -> bool:
         """Whether a view of the loaded copy outlives its context, and so may yet be written to."""
-        is_a_copy = live.data_ptr() == weight.loaded_at and not self.access.is_in_place(weight)
+        is_a_copy = live.data_ptr() == weight.loaded_at and not self.is_in_place(weight)
         return self.watchful and is_a_copy and live.device == self.device and has_other_views(live)
 
     def _note_peak(self, passing_bytes: int = 0) -> None:
         occupied = sum(self._onloaded.values()) + sum(self.prefetcher.pending.values())
         self.peak_bytes = max(self.peak_bytes, occupied + passing_bytes)
 
-    def unit(self, hook: OffloadHook) -> list[OffloadHook]:
-        """The hooks whose weights load together with this one's."""
-        return self.hooks_under(hook.module) if hook.is_block else [hook]
+    # Reading and writing a weight for one operation. `rows` are of its first dimension.
+
+    def read(
+        self, weight: Weight, rows: range | None = None, device: torch.device | None = None
+    ) -> Tensor:
+        """Load a weight's stored value, in its memory format, without onloading the weight."""
+        key = key_of(weight.key, rows)
+        with torch.inference_mode(False):  # inference tensors have no version to watch
+            value = self.prefetcher.take(key, [key], device or self.device)[key].data
+            value = laid_out(value, weight.strides).data
+        self._note_peak(value.nbytes)
+        return value
+
+    def each_row(self, weight: Weight, rows: Sequence[int]) -> Iterator[Tensor]:
+        """Yield one row at a time while the next load. All are of one size, so buffers recur."""
+        keys = [Rows(weight.key, range(row, row + 1)) for row in rows]
+        try:
+            for at, key in enumerate(keys):
+                for ahead in keys[at : at + EXPERTS_AHEAD]:
+                    if ahead not in self.prefetcher:
+                        self.prefetcher.start(ahead, [ahead])
+                yield self.read(weight, key.rows)
+        finally:
+            for key in keys:
+                if key in self.prefetcher:
+                    self.prefetcher.drop(key)
+
+    def write(
+        self, weight: Weight, value: Tensor, rows: range | None = None, tier: Tier | None = None
+    ) -> None:
+        """Store a weight's value in the map. An onloaded copy is left as it is."""
+        self.prefetcher.drop(weight.key)
+        if rows is not None:
+            self.weights.put_rows(Rows(weight.key, rows), value)
+            return
+        self.weights.put(weight.key, value_of(value), tier)
+        reshape(weight.placeholder, value, keep_format=True)
+
+    def update(self, weight: Weight, value: Tensor, tier: Tier | None = None) -> None:
+        """Give a weight a new value, onloaded or not."""
+        value = value_of(value)
+        self.write(weight, value, tier=tier)
+        if weight.live is not None:
+            if TensorInfo.of(weight.live) == TensorInfo.of(value):
+                weight.live.data.copy_(value.detach())
+            else:
+                weight.live.data = value.detach().to(weight.live.device, copy=True)
+            weight.stamp = _stamp(weight.live)
+
+    def is_stored(self, weight: Weight, value: Tensor, rows: range | None = None) -> bool:
+        """Whether the map has these very bytes for the weight."""
+        key = key_of(weight.key, rows)
+        stored = self.weights.on_host([key])[key]
+        if TensorInfo.of(stored) != TensorInfo.of(value):
+            return False
+        same_memory = stored.data_ptr() == value.data_ptr() and value.is_contiguous()
+        return same_memory or torch.equal(as_bytes(stored), as_bytes(value.cpu()))
+
+    def is_in_place(self, weight: Weight) -> bool:
+        """Whether loading the weight gives the map's own memory, and no copy."""
+        is_hosted = self.prefetcher.is_in_place([weight.key], self.device)
+        return is_hosted and weight.placeholder.is_contiguous()
+
+    def copy_of(self, weight: Weight) -> Weight:
+        """Make a weight of no module, with the value that this one has now."""
+        copy = Weight(self._free_key(weight.key), weight.placeholder, self)
+        if (link := self.weights.link_of(weight.key)) is not None:
+            self.weights.link(copy.key, *link)
+        else:
+            self.weights.put(copy.key, self.weights[weight.key])
+        self._disown(copy)
+        return copy
+
+    def _disown(self, weight: Weight) -> None:
+        """Keep a weight's value only for as long as a tensor refers to it."""
+        # Its own placeholder refers to it, and so would keep it until the collector runs.
+        weight.placeholder = parameter_like(meta_view(weight.placeholder, 0), weight.placeholder)
+        weight.expiry = weakref.finalize(weight, self.weights.__delitem__, weight.key)
+        weight.expiry.atexit = False
+
+    def _free_key(self, name: str) -> str:
+        return f"{name}#{next(_serial)}" if name in self.weights else name
+
+
+def link_behind(tensor: Tensor) -> SourceLink | None:
+    """Return where a weight is in its source, if this stands for one that is still only there."""
+    weight = weight_of(tensor)
+    if weight is None or weight.live is not None:
+        return None
+    return weight.home.weights.link_of(weight.key)
 
 
 def as_device(device: torch.device | str | int) -> torch.device:
+    """Return the device with its index, and refuse CUDA where there is none."""
     found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if found.type == "cuda" and not torch.cuda.is_available():
         raise InputError(f"the execution device is {found}, but CUDA is not available")
     if found.type == "cuda" and found.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if found.type == "cpu" else found
+
+
+def _move_buffers(module: nn.Module, device: torch.device) -> None:
+    for name, buffer in module._buffers.items():
+        if buffer is not None and not buffer.is_meta:
+            module._buffers[name] = buffer.to(device)
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:

@@ -7,33 +7,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from workers.errors import some
-from workers.offload.hooks import OffloadHook, Unpacking, hook_of, offloaded_weights
+from workers.offload.hooks import OffloadHook, UnpackingParameters, hook_of, offloaded_weights
 
 if TYPE_CHECKING:
     from workers.offload.dispatch import Dispatch
 
 kept_onloaded: ContextVar[dict[OffloadHook, None] | None] = ContextVar("kept", default=None)
 _LOOK_AHEAD = 8  # how many small or resident units prefetch may pass to reach the next block
-
-
-class Keeper(AbstractContextManager["Keeper"]):
-    """Modules that finish while it is `active` stay onloaded until it is closed."""
-
-    def __init__(self, thorough: bool = False) -> None:
-        self._kept: dict[OffloadHook, None] = {}
-        self._thorough = thorough
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = kept_onloaded.set(self._kept)
-        try:
-            yield
-        finally:
-            kept_onloaded.reset(token)
-
-    def __exit__(self, *_: object) -> None:
-        for hook in self._kept:
-            hook.dispatch.release([hook], self._thorough)
 
 
 @dataclass
@@ -46,6 +26,8 @@ class _Call:
 
 
 class Forwards:
+    """Onloads a dispatch's modules as they start to run, and prefetches what ran next last time."""
+
     def __init__(self, dispatch: "Dispatch") -> None:
         self._dispatch = dispatch
         self.successors: dict[OffloadHook, OffloadHook] = {}
@@ -55,11 +37,11 @@ class Forwards:
         self._by_hand: dict[OffloadHook, list[OffloadHook]] = {}
 
     def enter(self, hook: OffloadHook) -> None:
-        """A module starts to run. A block loads whole, since parents read children's weights."""
+        """Onload a module for its forward. A block loads whole, as it may read its children's."""
         dispatch = self._dispatch
         hooks = dispatch.unit(hook)
         for each in hooks:
-            for name, _, _ in dispatch.valueless(each):
+            for name, _, _ in each.valueless():
                 raise ValueError(
                     f"{each.name}.{name} was put on the meta device after the model was "
                     "dispatched, so it has no value; put new modules on get_execution_device, or "
@@ -79,8 +61,11 @@ class Forwards:
         for each in call.by_hand:
             self.release_by_hand(each)
         self._dispatch.release(call.held)
-        packed = {h.name: h.parameters for h in call.held if isinstance(h.parameters, Unpacking)}
-        if changed := [name for name, each in packed.items() if each.was_written()]:
+        if changed := [
+            each.name
+            for each in call.held
+            if isinstance(each.parameters, UnpackingParameters) and each.parameters.was_written()
+        ]:
             raise RuntimeError(
                 f"the unpacked weight of {some(changed)} was changed, which cannot be kept; change "
                 "its stored tensors, or load the model with load_offloaded"
@@ -125,3 +110,23 @@ class Forwards:
             loads_a_block = ahead.is_block and bool(offloaded_weights(hooks, experts=False))
             if not self._dispatch.prefetch_unit(ahead, hooks) or loads_a_block:
                 break
+
+
+class Keeper(AbstractContextManager["Keeper"]):
+    """Keeps the modules that finish while it is `active` onloaded, until it is closed."""
+
+    def __init__(self, thorough: bool = False) -> None:
+        self._kept: dict[OffloadHook, None] = {}
+        self._thorough = thorough
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = kept_onloaded.set(self._kept)
+        try:
+            yield
+        finally:
+            kept_onloaded.reset(token)
+
+    def __exit__(self, *_: object) -> None:
+        for hook in self._kept:
+            hook.dispatch.release([hook], self._thorough)

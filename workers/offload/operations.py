@@ -1,9 +1,6 @@
-"""Operations that need less than a whole weight, such as picking the routed experts from a stack.
+"""The torch operations that need less than a whole weight, so that less is loaded for them.
 
-These kinds spare loads. An operation of no known kind gets all the values that it could read.
-
-They stay placeholders while their block runs, so each operation loads what it reads: `stack[3]` is
-a view of one expert. Two operations take a whole stack and pick from it, and are done here.
+An operation of no known `Kind` gets all the values that it could read.
 """
 
 import inspect
@@ -16,7 +13,7 @@ from types import EllipsisType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from workers.offload.weight import Weight, has_whole_rows, start_of, tracked, viewed
@@ -26,6 +23,8 @@ EXPERTS_AHEAD = 2  # that are loading while one runs
 
 
 class Kind(Enum):
+    """What an operation needs of an offloaded weight."""
+
     SHAPE = auto()  # or anything else that the parameter which modules now hold must answer
     METADATA = auto()
     ADDRESS = auto()  # of the memory, which an offloaded weight does not have
@@ -86,7 +85,7 @@ def changes_shapes(func: Callable[..., Any]) -> bool:
 
 @cache
 def may_write_unseen(func: Callable[..., Any]) -> bool:
-    """Collectives and fused optimizers write to a tensor and leave its version as it was."""
+    """Whether it may write without moving a tensor's version, as collectives do."""
     if inspect.isfunction(func):
         return not func.__module__.startswith(_KEEP_VERSIONS)
     return _name(func).endswith("_") and not _name(func).endswith("__")
@@ -97,8 +96,8 @@ def is_differentiable(func: Callable[..., Any]) -> bool:
 
 
 def with_plain_integers(index: Any) -> Any:
-    """An index whose 0-dimensional integer tensors are numbers, as torch takes them to be."""
-    return tree_map_only(Tensor, lambda t: int(t) if is_integer(t) and not t.ndim else t, index)
+    """Turn an index's 0-dimensional integer tensors into numbers, as torch does."""
+    return tree_map_only(Tensor, lambda t: int(t) if _is_integer(t) and not t.ndim else t, index)
 
 
 def is_basic(index: Any) -> bool:
@@ -107,12 +106,8 @@ def is_basic(index: Any) -> bool:
     return all(isinstance(part, int | slice | EllipsisType | None) for part in parts)
 
 
-def is_integer(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64)
-
-
 def destination(func: Callable[..., Any], arguments: list[Any]) -> str | None:
-    """The kind of real device that a `MOVE` asks for. None if it asks only for a type."""
+    """Return the kind of real device that a `MOVE` asks for, or None if it only asks for a type."""
     if _name(func) != "to":
         return _name(func)
     for each in arguments:
@@ -124,54 +119,20 @@ def destination(func: Callable[..., Any], arguments: list[Any]) -> str | None:
 
 
 def without_meta(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
-    """A weight that is sent to the device which it claims stays where it is."""
+    """Replace the meta device in these arguments: a weight that is sent there stays as it is."""
     return tree_map_only(
         (torch.device, str), lambda each: device if _is_meta(each) else each, (args, kwargs)
     )
 
 
-def _is_meta(place: torch.device | str | Tensor) -> bool:
-    return place.is_meta if isinstance(place, Tensor) else str(place) == "meta"
-
-
-def _name(func: Callable[..., Any]) -> str:
-    return getattr(func, "__name__", "").partition(".")[0]
-
-
-def _overloads(name: str) -> list[Any]:
-    packet = getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return []
-    return [getattr(packet, overload) for overload in packet.overloads()]
-
-
-def find_routed(root: nn.Module, prefix: str = "") -> dict[str, dict[str, nn.Parameter]]:
-    """The outermost modules of experts, each with its matrices. A wrong guess only costs speed."""
-    found: dict[str, dict[str, nn.Parameter]] = {}
-    for leaf, child in root.named_children():
-        name = f"{prefix}.{leaf}".removeprefix(".")
-        if leaf != "experts" and ("shared" in leaf or not type(child).__name__.endswith("Experts")):
-            found |= find_routed(child, name)
-            continue
-        named = child.named_parameters(name)
-        if matrices := {key: p for key, p in named if p.ndim > 1 and not key.endswith("bias")}:
-            found[name] = matrices
-    return found
-
-
-def passing_bytes(matrices: Sequence[Tensor]) -> int:
-    """The most of these that a forward has loaded at once."""
-    return max(
-        min(each.nbytes, (1 + EXPERTS_AHEAD) * TensorInfo.of(each).row_bytes)
-        if each.ndim > 2
-        else each.nbytes
-        for each in matrices
-    )
-
-
 @dataclass(frozen=True)
-class Stack:
-    """A view of an offloaded stack of experts, such as its transpose."""
+class RoutedStack:
+    """An offloaded stack of experts, or a view of one such as its transpose.
+
+    Experts stay placeholders while their block runs, so `stack[3]` is a view of one expert. Two
+    operations take the whole stack and pick from it. They are done here, one expert at a time, and
+    return None for arguments that need the general path.
+    """
 
     shape: Tensor  # on the meta device
     weight: Weight
@@ -187,43 +148,61 @@ class Stack:
         is_aligned = view.stride(0) * view.itemsize == info.row_bytes == view[0].nbytes
         return is_aligned and has_whole_rows(self.weight.placeholder)
 
-    def each(self, experts: Sequence[int]) -> Iterator[Tensor]:
-        """These experts on the device, each as a stack of one."""
-        loaded = self.weight.stored.each_row(self.weight, experts)
+    def gather(self, index: Any) -> Tensor | None:
+        """Compute `stack[index]`, for a tensor of experts' numbers."""
+        if not isinstance(index, Tensor) or not _is_integer(index) or not index.numel():
+            return None
+        index = index.to(self.weight.home.device)
+        experts = index.unique().tolist()
+        if experts[0] < 0 or experts[-1] >= len(self.shape):
+            return None
+        result = index.new_empty(*index.shape, *self.shape.shape[1:], dtype=self.shape.dtype)
+        for expert, matrix in zip(experts, self._each(experts), strict=True):
+            result[index == expert] = matrix[0]
+        return result
+
+    def grouped(self, func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor | None:
+        """Compute `grouped_mm(x, stack, offs)`."""
+        x = args[0]
+        options = dict(zip(("offs", "bias", "out_dtype"), args[2:], strict=False)) | kwargs
+        ends = options.pop("offs", None)
+        if x.ndim != 2 or ends is None or options.get("bias") is not None:
+            return None
+        bounds = [0, *ends.tolist()]
+        spans = {at: span for at, span in enumerate(pairwise(bounds)) if span[1] > span[0]}
+        if not spans or len(ends) != len(self.shape):
+            return None
+        matrices = self._each([*spans])
+        parts = [
+            func(x[start:end], matrix, offs=ends[expert : expert + 1] - start, **options)
+            for (expert, (start, end)), matrix in zip(spans.items(), matrices, strict=True)
+        ]
+        unrouted = parts[0].new_zeros(len(x) - bounds[-1], parts[0].shape[1])
+        return torch.cat([*parts, unrouted])
+
+    def _each(self, experts: Sequence[int]) -> Iterator[Tensor]:
+        """Yield these experts on the device, each as a stack of one."""
+        loaded = self.weight.home.each_row(self.weight, experts)
         for expert, values in zip(experts, loaded, strict=True):
             if self.with_grad:
                 values = tracked(values, self.weight, range(expert, expert + 1))
             yield viewed(self.shape[:1], values)
 
 
-def gather(stack: Stack, index: Any) -> Tensor | None:
-    """`stack[index]`, for a tensor of experts' numbers."""
-    if not isinstance(index, Tensor) or not is_integer(index) or not index.numel():
-        return None
-    index = index.to(stack.weight.stored.device)
-    experts = index.unique().tolist()
-    if experts[0] < 0 or experts[-1] >= len(stack.shape):
-        return None
-    result = index.new_empty(*index.shape, *stack.shape.shape[1:], dtype=stack.shape.dtype)
-    for expert, matrix in zip(experts, stack.each(experts), strict=True):
-        result[index == expert] = matrix[0]
-    return result
+def _is_integer(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
 
 
-def grouped(stack: Stack, func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor | None:
-    """`grouped_mm(x, stack, offs)`, an expert at a time."""
-    x = args[0]
-    options = dict(zip(("offs", "bias", "out_dtype"), args[2:], strict=False)) | kwargs
-    ends = options.pop("offs", None)
-    if x.ndim != 2 or ends is None or options.get("bias") is not None:
-        return None
-    bounds = [0, *ends.tolist()]
-    spans = {at: span for at, span in enumerate(pairwise(bounds)) if span[1] > span[0]}
-    if not spans or len(ends) != len(stack.shape):
-        return None
-    parts = [
-        func(x[start:end], matrix, offs=ends[expert : expert + 1] - start, **options)
-        for (expert, (start, end)), matrix in zip(spans.items(), stack.each([*spans]), strict=True)
-    ]
-    unrouted = parts[0].new_zeros(len(x) - bounds[-1], parts[0].shape[1])
-    return torch.cat([*parts, unrouted])
+def _is_meta(place: torch.device | str | Tensor) -> bool:
+    return place.is_meta if isinstance(place, Tensor) else str(place) == "meta"
+
+
+def _name(func: Callable[..., Any]) -> str:
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    return [getattr(packet, overload) for overload in packet.overloads()]

@@ -18,7 +18,7 @@ def is_packed(module: nn.Module) -> bool:
 
 
 def unpacked(module: nn.Module, stored: Mapping[str, Tensor | None]) -> nn.Parameter | None:
-    """The layer's dense weight, made on the device that its stored tensors are on."""
+    """Return the layer's dense weight, made on the device that its stored tensors are on."""
     from compressed_tensors.compressors import BaseCompressor
 
     scheme = vars(module)["quantization_scheme"]

@@ -5,7 +5,7 @@ from orchestrator import InputError
 from orchestrator.plan.plan import Plan
 from scripts.readback import check_export, load, read_tensors
 from scripts.tiny import token_rows
-from workers.offload.transfers import Prefetcher
+from workers.offload.weights_map import Prefetcher
 from workers.steps import statistics
 from workers.steps.experts import solver, tokens
 

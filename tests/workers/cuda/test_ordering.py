@@ -18,8 +18,7 @@ from workers.formats.headers import read_header
 from workers.formats.shards import ShardWriter
 from workers.offload import offloaded_dispatch
 from workers.offload.checkpoints import read_onto
-from workers.offload.transfers import Prefetcher
-from workers.offload.weights_map import WeightsMap
+from workers.offload.weights_map import Prefetcher, WeightsMap
 from workers.runtime import copies
 from workers.runtime.activations import ActivationStore, Tiers
 from workers.runtime.copies import Copier, IdleMeter
@@ -29,7 +28,7 @@ from workers.runtime.tensors import TensorInfo
 CPU, LIKE, SLOW, FAST = torch.device("cpu"), torch.empty(64), 0.03, 0.0
 WAITS = {"wait": LateStreams, "block": LateStreams, "keep": LateStreams}
 WAITS |= {"settle": Copier, "hold": Copier, "use": Copier, "_await": Tiers}
-FILES = "formats/shards runtime/copies offload/transfers offload/weights_map"
+FILES = "formats/shards runtime/copies offload/weights_map"
 FILES += " offload/checkpoints runtime/activations runtime/table"
 
 

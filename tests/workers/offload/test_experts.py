@@ -16,7 +16,7 @@ from workers.offload import (
     offloaded_state_dict,
 )
 from workers.offload.hooks import hook_of
-from workers.offload.transfers import Prefetcher
+from workers.offload.weights_map import Prefetcher
 
 TOKEN = torch.tensor([[5]])
 IDS = torch.arange(3, 20)[None]
