@@ -1,6 +1,6 @@
 """Calibration data, from what `--data` names to micro-batches.
 
-A source (`sources`) is read as records (`files`, `hosted`, `objects`). Each record becomes a row
-(`forms`), some rows are chosen (`draw`, `rows`), and those are tokenized (`encoder`, `chat`,
-`masks`) into `samples`.
+`sources` opens a source, whose records `files` or `objects` reads. `forms` turns each record into a
+row, and `rows` chooses among those. `encoder` and `chat` tokenize a row, and `samples` cuts, packs
+and batches the results.
 """

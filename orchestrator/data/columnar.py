@@ -28,7 +28,10 @@ _FRAME_MAGIC = (0xFD2FB528, 0x184D2204)  # of Zstandard and LZ4, the two that Ar
 Numbered = Iterator[tuple[int, Any]]
 
 
-def read(path: Path, kind: str, request: ReadRequest, group: int | None = None) -> Iterator[RawRow]:
+def read_file(
+    path: Path, kind: str, request: ReadRequest, group: int | None = None
+) -> Iterator[RawRow]:
+    """Yield the rows of a Parquet or Arrow file, or of one Parquet row group."""
     name = str(path)
     folder = path.parent
     with _opened(path, kind) as file:
@@ -40,11 +43,12 @@ def read(path: Path, kind: str, request: ReadRequest, group: int | None = None) 
 
 
 def parquet_pieces(path: Path, request: ReadRequest) -> list[Piece]:
+    """Return a reader for each row group of a Parquet file."""
     from pyarrow.parquet import read_metadata
 
     with _opened(path, "parquet") as file:
         groups = range(read_metadata(file).num_row_groups)
-    return [functools.partial(read, path, "parquet", request, group) for group in groups]
+    return [functools.partial(read_file, path, "parquet", request, group) for group in groups]
 
 
 def parquet_rows(file: Any, name: str, request: ReadRequest, group: int | None = None) -> Numbered:
@@ -71,6 +75,36 @@ def parquet_rows(file: Any, name: str, request: ReadRequest, group: int | None =
     groups = range(metadata.num_row_groups) if group is None else [group]
     before = sum(metadata.row_group(at).num_rows for at in range(group or 0))
     return rows_of(batches(groups), request, name, stored, before)
+
+
+def rows_of(
+    batches: Iterable[Any],
+    request: ReadRequest,
+    name: str = "the table",
+    stored: int | None = None,
+    before: int = 0,
+) -> Numbered:
+    """Yield the numbered rows of Arrow batches, converting a few megabytes at a time.
+
+    `stored` is the size of their file, if they have one, and `before` the number of earlier rows.
+    """
+    expanded = 0
+    for batch in batches:
+        step = _BATCH_ROWS
+        while batch.num_rows:
+            part = batch.slice(0, step)
+            nbytes = sum(map(_expanded_bytes, part.columns))
+            if nbytes > 2 * _BATCH_BYTES and step > 1:
+                step //= 4
+                continue
+            if nbytes > _MAX_ROW_BYTES:
+                raise _too_large(f"{name}, row {before + 1}")
+            expanded += nbytes
+            if stored is not None:
+                request.budget.check_expansion(expanded, stored, f"{name}, row {before + 1}")
+            yield from enumerate(map(without_nulls, part.to_pylist()), before + 1)
+            before += part.num_rows
+            batch = batch.slice(part.num_rows)
 
 
 def _plan_batches(chunks: list[Any], rows: int, where: str) -> tuple[int, list[str]]:
@@ -136,36 +170,6 @@ class _CheckedArrowFile(io.RawIOBase):
         return data
 
 
-def rows_of(
-    batches: Iterable[Any],
-    request: ReadRequest,
-    name: str = "the table",
-    stored: int | None = None,
-    before: int = 0,
-) -> Numbered:
-    """Yield the numbered rows of Arrow batches, converting a few megabytes at a time.
-
-    `stored` is the size of their file, if they have one, and `before` the number of earlier rows.
-    """
-    expanded = 0
-    for batch in batches:
-        step = _BATCH_ROWS
-        while batch.num_rows:
-            part = batch.slice(0, step)
-            nbytes = sum(map(_expanded_bytes, part.columns))
-            if nbytes > 2 * _BATCH_BYTES and step > 1:
-                step //= 4
-                continue
-            if nbytes > _MAX_ROW_BYTES:
-                raise _too_large(f"{name}, row {before + 1}")
-            expanded += nbytes
-            if stored is not None:
-                request.budget.check_expansion(expanded, stored, f"{name}, row {before + 1}")
-            yield from enumerate(map(without_nulls, part.to_pylist()), before + 1)
-            before += part.num_rows
-            batch = batch.slice(part.num_rows)
-
-
 def _expanded_bytes(array: Any) -> int:
     """Estimate an Arrow array's size in Python, where each repeat of a value is a copy."""
     import numpy
@@ -197,16 +201,19 @@ def _too_large(where: str) -> InputError:
 
 @contextmanager
 def _opened(path: Path, kind: str) -> Iterator[Any]:
+    """Open a file so that it can seek, and turn pyarrow's errors into `InputError`."""
     import pyarrow
 
     with open_bytes(path) as file, tempfile.TemporaryFile() as copy:
-        if is_compressed(path):  # these formats seek, so the file is decompressed to disk
+        if compressed := is_compressed(
+            path
+        ):  # these formats seek, so the file is decompressed to disk
             while chunk := file.read(1 << 20):
                 copy.write(chunk)
                 ReadBudget().check_expansion(copy.tell(), path.stat().st_size, path)
             copy.seek(0)
         try:
-            yield copy if is_compressed(path) else file
+            yield copy if compressed else file
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"{path} is not a whole {kind.title()} file: {cause}") from None

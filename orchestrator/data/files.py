@@ -24,8 +24,7 @@ from orchestrator.data.records import (
     Reader,
     ReadRequest,
 )
-from orchestrator.data.text import read_text
-from orchestrator.data.text_formats import Document, is_part_of_row, read_table
+from orchestrator.data.text_formats import JsonDocument, is_part_of_row, read_table
 from workers.errors import InputError, some
 
 WHOLE_BYTES = 512 << 20  # up to this, a draw reads everything
@@ -56,19 +55,13 @@ _ABOUT_THE_DATA = re.compile(
 _PICTURES = {"png", "jpg", "jpeg", "webp", "gif", "bmp"}  # rows name them; they are not rows
 
 
-def suffix_of(path: Path) -> str:
-    """Return the suffix that gives a file's format, such as `jsonl` for `a.JSONL.gz`."""
-    name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix[1:]
-
-
 def read_files(paths: list[Path], request: ReadRequest) -> Reader:
     """Open files as one source. Large ones are split into pieces to be sampled at random."""
 
     def records() -> Iterator[RawRow]:
         return itertools.chain.from_iterable(_records(path, request) for path in paths)
 
-    total = sum(map(_text_bytes, paths))
+    total = sum(map(_expanded_size, paths))
     if total <= WHOLE_BYTES:
         # A small compressed file can hold billions of rows, though no real row is under 8 bytes.
         is_plain = total == (stored := sum(path.stat().st_size for path in paths))
@@ -79,24 +72,67 @@ def read_files(paths: list[Path], request: ReadRequest) -> Reader:
     return Reader(records, SPREAD, pieces)
 
 
-def _text_bytes(path: Path) -> int:
+def files_in(folder: Path, request: ReadRequest) -> list[Path]:
+    """List the data files below a folder, in a fixed order, and only those of the wanted split."""
+    if _is_saved_dataset(folder):
+        return _saved_files(folder, request)
+    files = _data_among(_walk(folder, request), request)
+    if not files:
+        raise InputError(f"{folder} holds no JSON Lines, JSON, Parquet, Arrow, CSV, TSV or text")
+    return _of_split(files, folder, request)
+
+
+def files_matching(pattern: str, request: ReadRequest) -> list[Path]:
+    """List the data files that a glob matches, with those below the folders that it matches."""
+    found = glob_paths(pattern)
+    if not found:
+        raise InputError(f"no file matches {pattern}")
+    kept = [path for path in found if not _is_ignored(path.name) or len(found) == 1]
+    files = list(dict.fromkeys(file for path in kept for file in _walk(path, request)))
+    return _data_among(files, request) or files
+
+
+def glob_paths(pattern: str) -> list[Path]:
+    """Return the paths that a glob matches, in a fixed order."""
+    return sorted(map(Path, glob.glob(pattern, recursive=True)), key=_natural_order)
+
+
+def has_hub_configs(folder: Path) -> bool:
+    """Whether the folder's dataset card defines configs, as in a copy of a Hub dataset."""
+    try:
+        card = (folder / "README.md").read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return False
+    front = card.split("\n---", 1)[0] if card.startswith("---") else ""
+    return "\nconfigs:" in front and not _is_saved_dataset(folder)
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix that gives a file's format, such as `jsonl` for `a.JSONL.gz`."""
+    name = Path(path.name.lower())
+    return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix[1:]
+
+
+def _expanded_size(path: Path) -> int:
+    """Estimate the bytes of text in a file once it is decompressed."""
     compressed = text.is_compressed(path) or FORMATS.get(suffix_of(path)) == "parquet"
     return path.stat().st_size * (_EXPANSION if compressed else 1)
 
 
 def _records(path: Path, request: ReadRequest) -> Iterator[RawRow]:
-    kind = _format(path, request)
+    """Read a whole file with its format's reader."""
+    kind = _format_of(path, request)
     request.budget.empty_rows = 0  # each of a folder's spreadsheets may end in empty rows
     if kind in ("parquet", "arrow"):
-        return columnar.read(path, kind, request)
-    encoding = _encoding(path, request)
+        return columnar.read_file(path, kind, request)
+    encoding = _encoding_of(path, request)
     if encoding == text.WINDOWS_1252 and not request.encoding:
         if kind in ("json", "jsonl"):  # JSON is Unicode by its standard
             encoding = "utf-8"
         else:
             request.notice("not UTF-8, so it was read as Windows-1252")
     if kind == "json":
-        return Document(path, encoding, request).records()
+        return JsonDocument(path, encoding, request).records()
     if kind == "table":
         return read_table(path, encoding, request)
     lines = enumerate(text.read_lines(path, encoding, request.budget), 1)
@@ -104,7 +140,7 @@ def _records(path: Path, request: ReadRequest) -> Iterator[RawRow]:
     return _by_line(path, kind, ((f"{name}, line {at}", line) for at, line in lines), request)
 
 
-def _encoding(path: Path, request: ReadRequest) -> str:
+def _encoding_of(path: Path, request: ReadRequest) -> str:
     request.applied.add("encoding")
     return codecs.lookup(request.encoding or text.encoding_of(path)).name
 
@@ -112,6 +148,7 @@ def _encoding(path: Path, request: ReadRequest) -> str:
 def _by_line(
     path: Path, kind: str, lines: Iterable[tuple[text.Where, str]], request: ReadRequest
 ) -> Iterator[RawRow]:
+    """Yield a record for each line of JSON Lines or text that is not blank."""
     folder = path.parent
     for where, line in lines:
         if not line or line.isspace():
@@ -129,8 +166,9 @@ def _by_line(
 
 
 def _pieces(path: Path, request: ReadRequest, window: int) -> list[Piece]:
+    """Split a file into Parquet row groups or ranges of `window` bytes, if its format allows."""
     size = path.stat().st_size
-    kind = _format(path, request) if size > window and not text.is_compressed(path) else None
+    kind = _format_of(path, request) if size > window and not text.is_compressed(path) else None
     if kind == "parquet":
         return columnar.parquet_pieces(path, request)
     if kind not in ("jsonl", "text") or not _can_seek_lines(path, request):
@@ -147,10 +185,10 @@ def _can_seek_lines(path: Path, request: ReadRequest) -> bool:
     with text.open_bytes(path) as file:
         head = file.read(1 << 20)
     has_line_feeds = b"\n" in head or b"\r" not in head
-    return has_line_feeds and _encoding(path, request) in ("utf-8", "utf-8-sig")
+    return has_line_feeds and _encoding_of(path, request) in ("utf-8", "utf-8-sig")
 
 
-def _format(path: Path, request: ReadRequest) -> str:
+def _format_of(path: Path, request: ReadRequest) -> str:
     """Detect a file's format by its first bytes if they are conclusive, and else by its name."""
     with text.open_bytes(path) as file:
         start = file.read(512)
@@ -165,7 +203,7 @@ def _format(path: Path, request: ReadRequest) -> str:
             return kind
     if named in ("parquet", "arrow"):
         return named
-    encoding = _encoding(path, request)
+    encoding = _encoding_of(path, request)
     if start.count(0) > 2 and not encoding.startswith(("utf-16", "utf-32")):
         raise InputError(f"{path} is not text; unpack an archive, or save a sheet as CSV")
     lines = filter(str.strip, text.read_lines(path, encoding, request.budget, _SNIFFED))
@@ -203,39 +241,8 @@ def _parsed(line: str) -> Any:
         return None
 
 
-def matches(pattern: str) -> list[Path]:
-    return sorted(map(Path, glob.glob(pattern, recursive=True)), key=_natural_order)
-
-
-def has_hub_configs(folder: Path) -> bool:
-    """Whether the folder's dataset card defines configs, as in a copy of a Hub dataset."""
-    try:
-        card = (folder / "README.md").read_text(encoding="utf-8-sig", errors="replace")
-    except OSError:
-        return False
-    front = card.split("\n---", 1)[0] if card.startswith("---") else ""
-    return "\nconfigs:" in front and not _is_saved(folder)
-
-
-def files_in(folder: Path, request: ReadRequest) -> list[Path]:
-    if _is_saved(folder):
-        return _saved_files(folder, request)
-    files = _data_among(_walk(folder, request), request)
-    if not files:
-        raise InputError(f"{folder} holds no JSON Lines, JSON, Parquet, Arrow, CSV, TSV or text")
-    return _of_split(files, folder, request)
-
-
-def files_matching(pattern: str, request: ReadRequest) -> list[Path]:
-    found = matches(pattern)
-    if not found:
-        raise InputError(f"no file matches {pattern}")
-    kept = [path for path in found if not _is_ignored(path.name) or len(found) == 1]
-    files = list(dict.fromkeys(file for path in kept for file in _walk(path, request)))
-    return _data_among(files, request) or files
-
-
-def _is_saved(folder: Path) -> bool:
+def _is_saved_dataset(folder: Path) -> bool:
+    """Whether `save_to_disk` of the `datasets` library wrote the folder."""
     described = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     return described or (folder / "dataset_dict.json").is_file()
 
@@ -244,8 +251,8 @@ def _saved_files(folder: Path, request: ReadRequest) -> list[Path]:
     """List the files that `save_to_disk` recorded, as the folder may also hold caches."""
     try:
         if (splits := folder / "dataset_dict.json").is_file():
-            folder /= request.choose_split(json.loads(read_text(splits))["splits"])
-        state = json.loads(read_text(folder / "state.json"))
+            folder /= request.choose_split(json.loads(text.read_text(splits))["splits"])
+        state = json.loads(text.read_text(folder / "state.json"))
         return [folder / each["filename"] for each in state["_data_files"]]
     except (json.JSONDecodeError, KeyError, TypeError):
         raise InputError(f"{folder} is damaged; save the dataset again") from None
@@ -256,7 +263,7 @@ def _walk(folder: Path, request: ReadRequest, above: frozenset[Path] = frozenset
         return [folder]
     if (real := folder.resolve()) in above:  # a link to a folder that holds it
         return []
-    if _is_saved(folder):
+    if _is_saved_dataset(folder):
         return _saved_files(folder, request)
     try:
         names = os.listdir(folder)
@@ -277,6 +284,7 @@ def _is_ignored(name: str) -> bool:
 
 
 def _data_among(files: list[Path], request: ReadRequest) -> list[Path]:
+    """Keep the files that are named like data, and warn of the others."""
     if request.format:
         return files
     known = [file for file in files if suffix_of(file) in FORMATS]

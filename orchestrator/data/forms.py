@@ -25,24 +25,22 @@ from orchestrator.data.text import Where
 from workers.errors import InputError, some
 
 _CHATS = ("messages", "conversations", "conversation")
-_CONTENT = (
-    "input_ids",
-    *_CHATS,
-    "text",
-    "instruction",
-)  # of those that a row has, the first counts
+# Of the columns of content that a row has, the first counts. So it is with answers and masks.
+_CONTENT = ("input_ids", *_CHATS, "text", "instruction")
 _INPUTS = ("input", "context")
-_ANSWERS = (  # of those that a row has, the first counts
+_ANSWERS = (
     *("output", "response", "completion", "answer", "assistant", "reply", "chosen", "solution"),
     *("target", "outputs", "responses", "completions", "answers", "targets"),
 )
+# These hold a model's reply. The other answers may be references, such as a sum's result.
+_REPLIES = ("output", "response", "completion", "assistant", "reply", "chosen")
 _LIKE_AN_ANSWER = re.compile(  # such as `gpt4_response`, but not `response_id`
     r"(output|response|completion|answer|assistant|reply|solution|generat(ion|ed)|ground_truth)"
     r"s?(_?(text|message|content|[ab]|\d+))?$"
 )
 _OF_CHATS = ("tools", "functions", "system", "history", "function_call", *_INPUTS, *_ANSWERS)
 _BESIDE_TURNS = frozenset(("instruction", *_OF_CHATS))
-_MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")  # the first that a row has
+_MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
 _IGNORED_LABEL = -100
 _AUXILIARY = ("attention_mask", "image", "images", *_MASKS, *_OF_CHATS)
 _NAMES_IDS = re.compile(r"(?:^|_)(?:ids|tokens)$")
@@ -70,51 +68,6 @@ class Row:
         if self.messages is not None:
             return held + sum(len(str(value)) for each in self.messages for value in each.values())
         return held + len(self.text or "") + 4 * len(self.ids or ())
-
-
-@functools.lru_cache(maxsize=1024)
-def normalize_name(name: Any) -> str:
-    """Normalize a column's name, so that `Input IDs` becomes `input_ids`."""
-    return re.sub(r"[\s-]+", "_", str(name).strip("\ufeff\u200b").strip().lower())
-
-
-def content_names(column: str | None) -> set[str]:
-    """The normalized names of the columns that can hold a row's content."""
-    if column is None:
-        return set(_CONTENT)
-    parts = [column, *column.split("+")]
-    return {normalize_name(name) for part in parts for name in (part, part.partition(".")[0])}
-
-
-def has_content(value: Any, column: str | None) -> bool:
-    return isinstance(value, Mapping) and not content_names(column).isdisjoint(
-        map(normalize_name, value)
-    )
-
-
-def useful_columns(names: Collection[str], column: str | None) -> list[str]:
-    """Return the columns worth reading. If none has content, return all, for the error to list."""
-    content = content_names(column)
-    plain = set(map(normalize_name, names))
-    # Beside an instruction, the answer may be in any column.
-    lacks_answer = not column and content & plain == {"instruction"} and plain.isdisjoint(_ANSWERS)
-    if lacks_answer or not content & plain:
-        return list(names)
-    useful = {*content, *_AUXILIARY, *filter(_LIKE_AN_ANSWER.search, plain)}
-    return [name for name in names if normalize_name(name) in useful]
-
-
-def unknown_columns(names: Iterable[Any], column: str | None, where: Where) -> InputError:
-    names = [escape_controls(str(name)[:40]) for name in names]
-    found = f"{where}: found the columns {some(names, 30)}"
-    if column is None:
-        return InputError(
-            f"{found}; a row needs text, messages, conversations, instruction or input_ids, or "
-            "--column must name the one to use"
-        )
-    near = difflib.get_close_matches(column, names, n=1)
-    hint = f" (did you mean {near[0]!r}?)" if near else ""
-    return InputError(f"{found}, but not {column!r}{hint}")
 
 
 def read_row(record: RawRow, request: ReadRequest) -> Row | None:
@@ -145,6 +98,53 @@ def read_row(record: RawRow, request: ReadRequest) -> Row | None:
     return row
 
 
+@functools.lru_cache(maxsize=1024)
+def normalize_name(name: Any) -> str:
+    """Normalize a column's name, so that `Input IDs` becomes `input_ids`."""
+    return re.sub(r"[\s-]+", "_", str(name).strip("\ufeff\u200b").strip().lower())
+
+
+def content_names(column: str | None) -> set[str]:
+    """Return the normalized names of the columns that can hold a row's content."""
+    if column is None:
+        return set(_CONTENT)
+    parts = [column, *column.split("+")]
+    return {normalize_name(name) for part in parts for name in (part, part.partition(".")[0])}
+
+
+def has_content(value: Any, column: str | None) -> bool:
+    """Whether a value is a mapping with a column that can hold a row's content."""
+    return isinstance(value, Mapping) and not content_names(column).isdisjoint(
+        map(normalize_name, value)
+    )
+
+
+def useful_columns(names: Collection[str], column: str | None) -> list[str]:
+    """Return the columns worth reading. If none has content, return all, for the error to list."""
+    content = content_names(column)
+    plain = set(map(normalize_name, names))
+    # Beside an instruction, the answer may be in any column.
+    lacks_answer = not column and content & plain == {"instruction"} and plain.isdisjoint(_ANSWERS)
+    if lacks_answer or not content & plain:
+        return list(names)
+    useful = {*content, *_AUXILIARY, *filter(_LIKE_AN_ANSWER.search, plain)}
+    return [name for name in names if normalize_name(name) in useful]
+
+
+def unknown_columns(names: Iterable[Any], column: str | None, where: Where) -> InputError:
+    """Return the error for a row with no usable column, which lists those that it has."""
+    names = [escape_controls(str(name)[:40]) for name in names]
+    found = f"{where}: found the columns {some(names, 30)}"
+    if column is None:
+        return InputError(
+            f"{found}; a row needs text, messages, conversations, instruction or input_ids, or "
+            "--column must name the one to use"
+        )
+    near = difflib.get_close_matches(column, names, n=1)
+    hint = f" (did you mean {near[0]!r}?)" if near else ""
+    return InputError(f"{found}, but not {column!r}{hint}")
+
+
 def _ends_with_answer(turns: list[Message]) -> bool:
     return turns[-1]["role"].lower() in ("assistant", "model") and is_nonempty(turns[-1])
 
@@ -163,6 +163,24 @@ def _refuse_unused_answer(columns: dict[str, Any], where: Where) -> None:
             raise InputError(
                 f"{where}: the column {shown!r} may hold the answer to its {prompt}; use it with "
                 f"--column {prompt}+{shown}, or leave it out with --column {prompt}"
+            )
+
+
+def _refuse_second_answer(messages: list[Message], given: dict[str, Any], record: RawRow) -> None:
+    """Refuse a conversation that ends with an answer if a column holds a reply that it lacks.
+
+    That reply may replace the last turn, continue it, or be unrelated, and only the user knows.
+    """
+    for name in _REPLIES:
+        cell = given.get(name)
+        last = read_turns(_turns_in(cell)[-1:], [], record.folder, record.where)
+        reply = last[0]["content"] if last else cell
+        # Both are compared as JSON, since the reply may lie in a turn's parts or reasoning.
+        if isinstance(reply, str) and as_text([reply.strip()])[2:-2] not in as_text(messages):
+            chat = next(each for each in _CHATS if parse_cell(given.get(each)))
+            raise InputError(
+                f"{record.where}: the column {chat!r} ends with an answer, and {name!r} holds "
+                f"another; leave that out with --column {chat}, or remove the last turn to use it"
             )
 
 
@@ -198,6 +216,7 @@ def _columns(value: Mapping[Any, Any], column: str | None, where: Where) -> dict
 
 
 def _look_up(columns: dict[str, Any], column: str) -> Any:
+    """Return a column's value, or a field's as in `meta.body`. Raise `KeyError` if it has none."""
     if normalize_name(column) in columns:
         return columns[normalize_name(column)]
     found: Any = columns
@@ -222,6 +241,7 @@ def _rename_by_content(name: str, value: Any) -> dict[str, Any]:
 
 
 def _form_of(value: Any) -> str:
+    """Return the name of the column that a bare value would be in, by its type."""
     if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
         return "text"
     first = value[0] if len(value) else None
@@ -229,6 +249,7 @@ def _form_of(value: Any) -> str:
 
 
 def _text_or_chat(given: dict[str, Any], record: RawRow, request: ReadRequest) -> Row | None:
+    """Read a row from its stored turns, or else from its text, or else from its instruction."""
     _, where, folder = record
     images = find_images(given.get("images", given.get("image")), folder, where)
     turns = next(filter(None, (parse_cell(given[name]) for name in _CHATS if name in given)), None)
@@ -238,39 +259,49 @@ def _text_or_chat(given: dict[str, Any], record: RawRow, request: ReadRequest) -
     beside = {name: value for name, value in given.items() if name in _BESIDE_TURNS}
     if (beside or not _is_flat(turns)) and (excess := excess_of([turns, *beside.values()])):
         raise InputError(f"{where}: the conversation {excess}, which is the limit")
-    revised = "functions" in given
-    answer = _first_filled(beside, _ANSWERS)
-    gained = answer is not None and (
-        bool(turns or _turns_in(answer) or _turns_in(given.get("instruction")))
-        or answer is not _first_filled(beside, ("output", "response"))
-    )
-    if turns:
-        messages = read_turns(turns, images, folder, where)
-    else:
-        messages = read_turns(_history(given, request) + _prompt(given), images, folder, where)
-        texts = (beside.get(name, "") for name in ("instruction", *_INPUTS, "output", "response"))
-        plain = all(isinstance(each, str) for each in texts)
-        revised = revised or not plain or "history" in given or "function_call" in given
-    if beside and not (turns and _ends_with_answer(messages)):
+    prompt = turns or _history(given, request.column, where) + _prompt(given)
+    messages = read_turns(prompt, images, folder, where)
+    answer = None
+    if beside and turns and _ends_with_answer(messages):
+        _refuse_second_answer(messages, given, record)
+    elif beside:
+        answer = _first_filled(beside, _ANSWERS)
         answered = read_turns(_answer(answer, given.get("function_call")), images, folder, where)
         messages = _followed_by(messages, answered)
-    elif answer is not None:
-        gained = False
-        if isinstance(answer, str) and answer.strip() not in as_text(messages[-1]["content"]):
-            request.notice("its conversations end with an answer, so a column of answers is unused")
     if not images and not any(map(is_nonempty, messages)):
         return None
     system = _text(given, "system", where, strict=False)
     if system.strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
+    return Row(
+        where,
+        messages=messages,
+        tools=_tools(given, where),
+        images=images,
+        revised="functions" in given or not (turns or _is_plain_instruction(given)),
+        gained_turns=answer is not None and bool(turns or _was_misread(answer, given)),
+    )
+
+
+def _tools(given: dict[str, Any], where: Where) -> Any:
     if not isinstance(tools := parse_cell(given.get("tools")), list | tuple | None):
         raise InputError(f"{where}: tools must be a list, or such a list in JSON")
     if not tools and isinstance(functions := parse_cell(given.get("functions")), list):
-        tools = [{"type": "function", "function": parse_cell(each)} for each in functions]
-    tools = tools and [parse_cell(each) for each in tools]
-    return Row(
-        where, messages=messages, tools=tools, images=images, revised=revised, gained_turns=gained
-    )
+        return [{"type": "function", "function": parse_cell(each)} for each in functions]
+    return tools and [parse_cell(each) for each in tools]
+
+
+def _is_plain_instruction(given: dict[str, Any]) -> bool:
+    """Whether an instruction's row has only texts, which is all that the first release read."""
+    cells = (given.get(name, "") for name in ("instruction", *_INPUTS, "output", "response"))
+    has_turns = "history" in given or "function_call" in given
+    return not has_turns and all(isinstance(each, str) for each in cells)
+
+
+def _was_misread(answer: Any, given: dict[str, Any]) -> bool:
+    """Whether earlier releases dropped an instruction's answer, or printed its turns as text."""
+    was_dropped = answer is not _first_filled(given, ("output", "response"))
+    return was_dropped or bool(_turns_in(answer) or _turns_in(given["instruction"]))
 
 
 def _is_flat(turns: Any) -> bool:
@@ -281,12 +312,15 @@ def _is_flat(turns: Any) -> bool:
 
 
 def _first_filled(given: dict[str, Any], names: Iterable[str]) -> Any:
-    cells = (given[name] for name in names if name in given) if given else ()
-    return next((cell for cell in cells if _cell_text(cell)), None)
+    """Return the first of the named cells that is not empty, or None."""
+    return next((given[name] for name in names if name in given and _cell_text(given[name])), None)
 
 
-def _history(given: dict[str, Any], request: ReadRequest) -> list[Message]:
-    """Return the turns before an instruction, stored as turns or as question-answer pairs."""
+def _history(given: dict[str, Any], column: str | None, where: Where) -> list[Message]:
+    """Return the turns before an instruction, stored as turns or as question-answer pairs.
+
+    Anything else is refused, unless `column` shows that the user has chosen what to read.
+    """
     history = parse_cell(given.get("history")) or []
     turns = []
     for each in map(parse_cell, history if isinstance(history, list | tuple) else [None]):
@@ -297,8 +331,11 @@ def _history(given: dict[str, Any], request: ReadRequest) -> list[Message]:
                 {"role": "user", "content": each[0]},
                 {"role": "assistant", "content": each[1]},
             ]
-        else:
-            request.notice("a history that is neither turns nor pairs of them is left out")
+        elif column is None:
+            raise InputError(
+                f"{where}: history must be a list of turns, or of [question, answer] pairs; "
+                "correct it, or leave it out with --column instruction"
+            )
     return turns
 
 
@@ -328,6 +365,7 @@ def _prompt(given: dict[str, Any]) -> list[Message]:
 
 
 def _answer(value: Any, function_call: Any) -> list[Message]:
+    """Return an answer's turns, with the row's function call in the last."""
     turns = _as_turns(value, "assistant")
     if isinstance(call := parse_cell(function_call), dict | list) and call:
         last = turns.pop() if turns else {"role": "assistant", "content": ""}
@@ -353,6 +391,7 @@ def _followed_by(prompt: list[Message], answer: list[Message]) -> list[Message]:
 
 
 def _text(given: dict[str, Any], name: str, where: Where, strict: bool = True) -> str:
+    """Return a cell's text with no lone surrogates. Unless `strict`, other values are empty."""
     text = given.get(name, "")
     if isinstance(text, str):
         return text if text.isascii() else text.encode(errors="replace").decode()
@@ -362,6 +401,7 @@ def _text(given: dict[str, Any], name: str, where: Where, strict: bool = True) -
 
 
 def _token_ids(given: dict[str, Any], where: Where) -> Row | None:
+    """Read a row of token ids, without the padding that its attention mask hides."""
     ids = parse_ids(given["input_ids"]) or []
     mask = parse_ids(given.get("attention_mask"))
     if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):  # a batch of one

@@ -12,7 +12,7 @@ from orchestrator.data.records import parse_cell
 from orchestrator.data.text import Where
 from workers.errors import InputError
 
-MAX_PIXELS = 64 << 20  # a processor needs about 20 bytes for each
+_MAX_PIXELS = 64 << 20  # a processor needs about 20 bytes for each
 
 
 def find_images(value: Any, folder: Path, where: Where) -> list[Any]:
@@ -24,6 +24,7 @@ def find_images(value: Any, folder: Path, where: Where) -> list[Any]:
 
 
 def find_image(value: Any, folder: Path, where: Where) -> Any:
+    """Return one stored image as a local path, bytes or an image object."""
     if isinstance(value, Mapping):  # as `datasets` stores one, or as a chat API takes it
         value = value.get("bytes") or value.get("path") or value.get("url")
     if not isinstance(value, str | Path):
@@ -42,20 +43,22 @@ def find_image(value: Any, folder: Path, where: Where) -> Any:
 
 
 def bytes_held(image: Any) -> int:
+    """Estimate the memory that an image takes. A path takes none."""
     if isinstance(image, bytes):
         return len(image)
     return getattr(image, "width", 0) * getattr(image, "height", 0)
 
 
 def open_image(image: Any, where: Where) -> Any:
+    """Decode an image as RGB, and refuse one that is damaged or too large."""
     from PIL import Image
 
     if isinstance(image, Image.Image):
         return image.convert("RGB")
     try:
         with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
-            if opened.width * opened.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, the limit")
+            if opened.width * opened.height > _MAX_PIXELS:
+                raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels, the limit")
             return opened.convert("RGB")
     except (OSError, ValueError, AttributeError, Image.DecompressionBombError) as error:
         raise InputError(f"{where}: cannot open the image: {error}") from None

@@ -12,17 +12,22 @@ import yaml
 from workers.errors import InputError, size
 
 MAX_LINE = 64 << 20  # characters, in a line or in a row of any format
+MAX_ROW_LINES = 4_000_000  # that one row of a table or a JSON document may be spread over
 MAX_DEPTH = 100  # levels of lists and objects in a conversation
 MAX_VALUES = 2_000_000  # in a conversation
 MAX_EMPTY = 1_100_000  # rows; a spreadsheet may save all of its 1,048,576
-MAX_EXPANDED = 256 << 20  # bytes that any file may decompress to, beyond `MAX_RATIO`
-MAX_RATIO = 100  # real text compresses 3 to 10 times
+MAX_EXPANDED = 256 << 20  # bytes that any file may decompress to, beyond `_MAX_RATIO`
+_MAX_RATIO = 100  # real text compresses 3 to 10 times
 _EMPTY_PER_ROW = 100
 _MOST_PER_ROW = 2 << 20  # bytes
 
 
 def too_long(where: object) -> InputError:
     return InputError(f"{where}: longer than {MAX_LINE:,} characters, the limit for a row")
+
+
+def too_many_lines(where: object, lines: str = "lines") -> InputError:
+    return InputError(f"{where}: more than {MAX_ROW_LINES:,} {lines}, the limit for a row")
 
 
 @dataclass
@@ -38,11 +43,13 @@ class ReadBudget:
     usable_bytes: int = 0
 
     def count_usable(self, characters: int) -> None:
+        """Record a usable row of this size, which raises the limits."""
         self.usable_rows += 1
         # In the file, a row also has escapes, names and columns that are not used.
         self.usable_bytes += min(8 * characters + 1024, _MOST_PER_ROW)
 
     def count_empty(self, where: object) -> None:
+        """Record a row that is empty or unused, and refuse the data if there are too many."""
         self.empty_rows += 1
         if self.empty_rows > MAX_EMPTY + _EMPTY_PER_ROW * self.usable_rows:
             raise InputError(
@@ -52,7 +59,7 @@ class ReadBudget:
             )
 
     def check_expansion(
-        self, expanded: int, stored: int, where: object, ratio: int = MAX_RATIO
+        self, expanded: int, stored: int, where: object, ratio: int = _MAX_RATIO
     ) -> int:
         """Refuse `stored` bytes that decompress to too many, and otherwise return the limit."""
         limit = MAX_EXPANDED + ratio * stored + self.usable_bytes

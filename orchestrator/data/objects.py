@@ -23,25 +23,12 @@ WHOLE_ROWS = 200_000  # up to this, a draw reads all of a dataset that has an in
 _STREAMS = ("torch.utils.data", "DataLoader", "IterableDataset")  # whatever length they claim
 
 
-def is_a(value: Any, module: str, *classes: str) -> bool:
-    """`isinstance`, without importing a library that the caller has not."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, n) for n in classes))
-
-
-def is_dataset(value: Any) -> bool:
-    return (
-        is_a(value, "datasets", "Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
-        or is_a(value, "torch.utils.data", "Dataset", "DataLoader")
-        or is_a(value, "pandas", "DataFrame")
-    )
-
-
 def read_object(data: Any, request: ReadRequest) -> Reader:
-    if is_a(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+    """Open a Python object as a source. A long one with an index is split into pieces."""
+    if _is_a(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         data = data[request.choose_split(list(map(str, data)))]
     values, indexed = _values(data, request)
-    prune = is_a(data, "datasets", "Dataset", "IterableDataset")
+    prune = _is_a(data, "datasets", "Dataset", "IterableDataset")
 
     def records(span: range | None = None) -> Iterator[RawRow]:
         found = values if span is None else map(values.__getitem__, span)
@@ -50,7 +37,7 @@ def read_object(data: Any, request: ReadRequest) -> Reader:
                 yield RawRow(each, f"row {number} of {request.name}")
 
     if not indexed:
-        in_memory = isinstance(data, Sized) and not is_a(data, *_STREAMS)
+        in_memory = isinstance(data, Sized) and not _is_a(data, *_STREAMS)
         return Reader(records) if in_memory else Reader(records, STREAM)
     every = range(len(values))
     in_order = records if isinstance(values, Iterable) else functools.partial(records, every)
@@ -61,19 +48,34 @@ def read_object(data: Any, request: ReadRequest) -> Reader:
     return Reader(in_order, SPREAD, pieces)
 
 
+def is_dataset(value: Any) -> bool:
+    """Whether it is a dataset, a data loader or a frame, and so a source and never a single row."""
+    return (
+        _is_a(value, "datasets", "Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
+        or _is_a(value, "torch.utils.data", "Dataset", "DataLoader")
+        or _is_a(value, "pandas", "DataFrame")
+    )
+
+
+def _is_a(value: Any, module: str, *classes: str) -> bool:
+    """Do as `isinstance`, without importing a library that the caller has not imported."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, n) for n in classes))
+
+
 def _values(data: Any, request: ReadRequest) -> tuple[Any, bool]:
     """Return what to iterate over, and whether it supports random access by index."""
-    if is_a(data, "datasets", "Dataset", "IterableDataset"):
+    if _is_a(data, "datasets", "Dataset", "IterableDataset"):
         # A transform may make the useful columns out of the others.
         if data.column_names and getattr(data, "format", {}).get("type") != "custom":
             data = data.select_columns(useful_columns(data.column_names, request.column))
         return data, isinstance(data, Sized)
-    if is_a(data, "torch.utils.data", "DataLoader"):
+    if _is_a(data, "torch.utils.data", "DataLoader"):
         return _uncollated(data), False
-    if is_a(data, "pandas", "DataFrame"):
+    if _is_a(data, "pandas", "DataFrame"):
         rows = data.itertuples(index=False, name=None)
         return (dict(zip(data.columns, row, strict=True)) for row in rows), False
-    if is_a(data, "pyarrow", "Table"):
+    if _is_a(data, "pyarrow", "Table"):
         return (row for _, row in rows_of(data.to_batches(), request)), False
     if isinstance(data, Mapping):
         return [data], False
@@ -121,6 +123,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _is_batch(value: Any) -> bool:
+    """Whether a value is a sequence of rows, and not the ids or turns of one row."""
     if not _is_sequence(value) or not len(value):
         return False
     return (_is_sequence(value[0]) or isinstance(value[0], str | Mapping)) and not is_turn(value[0])

@@ -1,4 +1,4 @@
-"""`select_rows`: drawing from each source in bounded time and memory, and mixing by weight.
+"""Choosing rows: a draw from each source in bounded time and memory, mixed by weight.
 
 An unfinished run is recognized by its tokens, so what a seed draws must never change.
 """
@@ -6,7 +6,7 @@ An unfinished run is recognized by its tokens, so what a seed draws must never c
 import heapq
 import os
 import random
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,16 +15,76 @@ from orchestrator.base.settings import Evaluation, Sampling
 from orchestrator.data.chat.turns import truncate_turns
 from orchestrator.data.forms import Row, read_row
 from orchestrator.data.records import Piece, Reader, ReadRequest
-from orchestrator.data.sources import Mix, Source, local_paths, open_source, sources_of
+from orchestrator.data.sources import Mix, Source, open_source, sources_of
 from workers.errors import InputError
 
 _MAX_VISITS = 4096  # pieces; in a file of very long lines, most hold no row's start
 _CHARACTERS_PER_TOKEN = 8  # twice the usual, as too many rows cost little and too few do
-__all__ = ["Mix", "Row", "Selection", "Source", "local_paths", "select_rows"]
+__all__ = ["Mix", "Selection", "Source", "select_rows"]
 
 
 @dataclass(frozen=True)
-class Quota:
+class Selection:
+    """The rows that were chosen from all sources, before tokenization."""
+
+    rows: list[Row]
+    skipped: int  # empty rows among those read
+    pack_into: int | None = None  # how many full rows to make of these
+    sources: int = 1
+    notices: tuple[str, ...] = ()
+    name: str = "the data"  # for notices
+    asked: int | None = None  # rows to calibrate on; an evaluation makes do with any number
+    masked: bool = False  # whether only the answers' tokens count, or those that a mask marks
+
+
+def select_rows(source: Any, sampling: Sampling) -> Selection:
+    """Choose the first usable rows, or a seeded random sample. Only those stay in memory.
+
+    Args:
+        source: A path, a Hub name, a Python object with rows, a `Source` or a `Mix`.
+        sampling: How many rows to choose, and how.
+    """
+    sources = sources_of(source)
+    quota = _Quota(sampling)
+    if not sources:
+        raise InputError("the mix has no sources")
+    requests = [_request(each, at, len(sources), sampling) for at, each in enumerate(sources)]
+    draws = [
+        _Draw(open_source(each.data, request), request, quota)
+        for each, request in zip(sources, requests, strict=True)
+    ]
+    with ExitStack() as stack:
+        streams = [
+            stack.enter_context(
+                closing(draw.rows(f"{sampling.seed} {at}" if at else sampling.seed))
+            )
+            for at, draw in enumerate(draws)
+        ]
+        rows, exhausted = _interleave(streams, [each.weight for each in sources], quota)
+    _require_options_applied(sources, requests, sampling)
+    for at in exhausted:
+        count = sum(row.source == at for row in rows)
+        if not count:
+            data = sources[at].data
+            name = data if isinstance(data, str | os.PathLike) else requests[at].name
+            cause = f"{draws[at].skipped} empty" if draws[at].skipped else "it has no rows at all"
+            raise InputError(f"{name} has no usable rows ({cause})")
+        if len(exhausted) < len(sources):
+            requests[at].notice(f"it has only {count} rows; past them, the others fill in")
+    return Selection(
+        rows,
+        skipped=sum(draw.skipped for draw in draws),
+        pack_into=sampling.samples if sampling.pack else None,
+        sources=len(sources),
+        notices=tuple(notice for request in requests for notice in request.notices),
+        name=requests[0].name if len(requests) == 1 else "the data",
+        asked=None if isinstance(sampling, Evaluation) else sampling.samples,
+        masked=sampling.assistant_only,
+    )
+
+
+@dataclass(frozen=True)
+class _Quota:
     """How much data to choose, in rows, or in estimated tokens when rows are packed."""
 
     sampling: Sampling
@@ -35,6 +95,7 @@ class Quota:
         return self.sampling.samples * (2 * self.sampling.seq_len if self.sampling.pack else 1)
 
     def units(self, row: Row) -> int:
+        """Return how much of the total a row provides."""
         if not self.sampling.pack:
             return 1
         if row.images:
@@ -59,19 +120,22 @@ class Quota:
 
 
 @dataclass
-class RowSampler:
+class _Draw:
     """Chooses rows from one opened source."""
 
     reader: Reader
     request: ReadRequest
-    quota: Quota
+    quota: _Quota
     skipped: int = 0  # empty rows among those read
 
-    def first(self) -> Generator[Row, None, None]:
-        """Yield the usable rows in order."""
-        return (self.quota.truncate(row) for row in self._usable(self.reader.records))
+    def rows(self, seed: int | str) -> Generator[Row, None, None]:
+        """Yield the usable rows in order, or with shuffling a random sample of them."""
+        if self.quota.sampling.shuffle:
+            yield from self._at_random(seed)
+        else:
+            yield from map(self.quota.truncate, self._usable(self.reader.records))
 
-    def at_random(self, seed: int | str) -> Generator[Row, None, None]:
+    def _at_random(self, seed: int | str) -> list[Row]:
         """Reservoir sampling: each row read gets a random key, and the smallest keys are held."""
         keys = random.Random(seed)
         held: list[tuple[float, int, int, Row]] = []  # a heap, with the largest key on top
@@ -85,7 +149,7 @@ class RowSampler:
             units += self.quota.units(row)
             while units - held[0][2] >= self.quota.total:
                 units -= heapq.heappop(held)[2]
-        yield from (row for *_, row in sorted(held, reverse=True))
+        return [row for *_, row in sorted(held, reverse=True)]
 
     def _candidates(self, order: random.Random) -> Iterator[Row]:
         """Yield rows from pieces in random order, until the quota and the read limit are met."""
@@ -121,66 +185,8 @@ class RowSampler:
                 self.request.budget.count_empty(record.where)
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The rows that were chosen from all sources, before tokenization."""
-
-    rows: list[Row]
-    skipped: int  # empty rows among those read
-    pack_into: int | None = None  # how many full rows to make of these
-    sources: int = 1
-    notices: tuple[str, ...] = ()
-    name: str = "the data"  # for notices
-    asked: int | None = None  # rows to calibrate on; an evaluation makes do with any number
-    masked: bool = False  # whether only the answers' tokens count, or those that a mask marks
-
-
-def select_rows(source: Any, sampling: Sampling) -> Selection:
-    """Choose the first usable rows, or a seeded random sample. Only those stay in memory.
-
-    Args:
-        source: A path, a Hub name, a Python object with rows, a `Source` or a `Mix`.
-        sampling: How many rows to choose, and how.
-    """
-    sources = sources_of(source)
-    quota = Quota(sampling)
-    if not sources:
-        raise InputError("the mix has no sources")
-    requests = [_request(each, at, len(sources), sampling) for at, each in enumerate(sources)]
-    draws = [
-        RowSampler(open_source(each.data, request), request, quota)
-        for each, request in zip(sources, requests, strict=True)
-    ]
-    with ExitStack() as stack:
-        streams: list[Iterator[Row]] = []
-        for at, draw in enumerate(draws):
-            seed: int | str = f"{sampling.seed} {at}" if at else sampling.seed
-            chosen = draw.at_random(seed) if sampling.shuffle else draw.first()
-            streams.append(stack.enter_context(closing(chosen)))
-        rows, exhausted = _interleave(streams, [each.weight for each in sources], quota)
-    _require_options_applied(sources, requests, sampling)
-    for at in exhausted:
-        count = sum(row.source == at for row in rows)
-        if not count:
-            data = sources[at].data
-            name = data if isinstance(data, str | os.PathLike) else requests[at].name
-            cause = f"{draws[at].skipped} empty" if draws[at].skipped else "it has no rows at all"
-            raise InputError(f"{name} has no usable rows ({cause})")
-        if len(exhausted) < len(sources):
-            requests[at].notice(f"it has only {count} rows; past them, the others fill in")
-    return Selection(
-        rows,
-        skipped=sum(draw.skipped for draw in draws),
-        pack_into=sampling.samples if sampling.pack else None,
-        sources=len(sources),
-        notices=tuple(notice for request in requests for notice in request.notices),
-        name=requests[0].name if len(requests) == 1 else "the data",
-        asked=None if isinstance(sampling, Evaluation) else sampling.samples,
-        masked=sampling.assistant_only,
-    )
-
-
 def _request(source: Source, at: int, among: int, sampling: Sampling) -> ReadRequest:
+    """Combine a source's own options with the job's. It is number `at` of `among` sources."""
     unnamed = among > 1 and not isinstance(source.data, str | os.PathLike)
     return ReadRequest(
         f"source {at + 1}" if unnamed else source.name,
@@ -193,7 +199,7 @@ def _request(source: Source, at: int, among: int, sampling: Sampling) -> ReadReq
 
 
 def _interleave(
-    streams: list[Iterator[Row]], weights: list[float], quota: Quota
+    streams: Sequence[Iterator[Row]], weights: list[float], quota: _Quota
 ) -> tuple[list[Row], list[int]]:
     """Mix streams so that every prefix keeps the weights. Also return those that ran out."""
     rows: list[Row] = []

@@ -22,8 +22,8 @@ from orchestrator.data.files import (
     FORMATS,
     files_in,
     files_matching,
+    glob_paths,
     has_hub_configs,
-    matches,
     read_files,
     suffix_of,
 )
@@ -33,107 +33,14 @@ from orchestrator.data.records import REMOTE, STREAM, RawRow, Reader, ReadReques
 from workers.errors import InputError, refusing
 from workers.io.bucket import Bucket, BucketFolder
 
-PREFIX = "hf://datasets/"
-_NAME = re.compile(r"([^/@]*(?:/[^/@]*)?)(?:@((?:refs/(?:convert|pr)/)?[^/]+)?)?/?(.*)", re.DOTALL)
+_HUB_PREFIX = "hf://datasets/"
+_HUB_PARTS = re.compile(
+    r"([^/@]*(?:/[^/@]*)?)(?:@((?:refs/(?:convert|pr)/)?[^/]+)?)?/?(.*)", re.DOTALL
+)
 _OPTIONS = ("weight", "column", "config", "split", "format", "encoding")
 _LAST_OPTION = re.compile(r"(.+),\s*(\w+)=([^,]*)")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@(refs/(convert|pr)/)?[\w.-]+)?")
 _SLICE = re.compile(r"(.+)\[(\d*):(\d*)\]")
-
-
-def local_copy(url: BucketUrl) -> str:
-    """Download the objects that `url` names, and return the matching local path or glob."""
-    scheme, _, bucket, *parts = url.split("/")
-    top = f"{scheme}//{bucket}"
-    plain = Path(*takewhile(lambda part: not glob.has_magic(part), parts))
-    with refusing():
-        if parts and (found := Bucket(top).find(Path(*parts))) and found.size:
-            objects = {"/".join(parts): found}
-        else:
-            below = {
-                (plain / name).as_posix(): each for name, each in Bucket(top).objects(plain).items()
-            }
-            pattern = "/".join(parts).replace("**/", "*")
-            objects = {
-                name: each
-                for name, each in below.items()
-                if not parts or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")
-            }
-        if not objects:
-            raise InputError(f"no such file: {url}")
-        copies = BucketFolder.of(top, objects)
-        copies.download(objects)
-    return str(copies.folder.joinpath(*parts))
-
-
-def read_hosted(name: str | Path, request: ReadRequest) -> Reader:
-    """Open a dataset for streaming. `name` is a folder, or `owner/name[@revision][/files]`."""
-    options: dict[str, Any] = {}
-    if isinstance(name, str):
-        name, revision, files_asked = parse_name(name)
-        options = {"revision": revision, "data_files": files_asked}
-    request.applied.add("config")
-    with _as_input_errors(name):
-        import datasets
-
-        builder = datasets.load_dataset_builder(str(name), request.config, **options)
-        files = {str(split): each for split, each in builder.config.data_files.items()}
-        split = request.choose_split(files)
-        stream = None if builder.name == "parquet" else builder.as_streaming_dataset(split)
-        if stream is not None and stream.column_names:  # others may need a decoder, for audio say
-            stream = stream.select_columns(useful_columns(stream.column_names, request.column))
-    folder = name if isinstance(name, Path) else Path()
-
-    def records(at: int) -> Iterator[RawRow]:
-        with _as_input_errors(name):
-            if stream is None:
-                rows = _parquet(files[split][at], request)
-            else:
-                rows = enumerate(map(without_nulls, stream.shard(stream.num_shards, at)), 1)
-            for number, row in rows:
-                yield RawRow(row, f"{name}, split {split}, file {at + 1}, row {number}", folder)
-
-    shards = len(files[split]) if stream is None else stream.num_shards
-    pieces = [functools.partial(records, at) for at in range(shards)]
-    return Reader(lambda: (each for piece in pieces for each in piece()), REMOTE, pieces)
-
-
-def parse_name(text: str) -> tuple[str, str | None, str | None]:
-    """Split a name into dataset, revision and files. A revision may contain slashes."""
-    found = _NAME.fullmatch(text.removeprefix(PREFIX))
-    assert found is not None
-    return found[1], found[2] and unquote(found[2]), found[3] or None
-
-
-def _parquet(address: str, request: ReadRequest) -> Numbered:
-    """Read Parquet directly, as the read-ahead threads of `datasets` can abort Python at exit."""
-    import fsspec
-
-    with fsspec.open(address, expand=False) as file:
-        yield from parquet_rows(file, request.name, request)
-
-
-@contextmanager
-def _as_input_errors(name: str | Path) -> Iterator[None]:
-    """Turn errors from `datasets` into `InputError`, removing any access token they quote."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        message = redact(str(error)).partition("Example of usage")[0]
-        cause = " ".join(message.split())[:600] or type(error).__name__
-        if "Config name is missing" in cause:
-            said = f"{name} has the configs {cause.partition(': ')[2]}; choose with --data-config"
-        elif "BuilderConfig" in cause or isinstance(name, Path):
-            said = f"cannot read the dataset {name}: {cause.replace('BuilderConfig', 'config')}"
-        elif "gated" in cause:
-            said = f"{name} is gated: accept its terms on the Hub, and log in"
-        elif type(error).__name__ == "DatasetNotFoundError" and "Revision" not in cause:
-            said = f"no such file: {name}; nor is it a dataset on the Hub, unless you must log in"
-        else:
-            said = f"no such file: {name}; and it cannot be read from the Hub: {cause}"
-        raise InputError(escape_controls(said)) from None
 
 
 @dataclass(frozen=True)
@@ -177,7 +84,7 @@ class Source:
         if not isinstance(self.data, str | os.PathLike):
             return "the data"
         text = os.fspath(self.data)
-        return escape_controls(redact(text if _is_hosted(self.data) else Path(text).name or text))
+        return escape_controls(redact(text if _is_hub_name(self.data) else Path(text).name or text))
 
 
 @dataclass(frozen=True)
@@ -192,10 +99,11 @@ class Mix:
 
 
 def sources_of(data: Any) -> list[Source]:
+    """Return whatever was given as data as a flat list of sources."""
     if isinstance(data, Source):
         return [data]
     if isinstance(data, str | os.PathLike):
-        return [_parse(data)]
+        return [_parse_source(data)]
     if isinstance(data, Mix):
         listed = [data.sources] if isinstance(data.sources, str | Path) else data.sources
     elif isinstance(data, list | tuple) and _lists_sources(data):
@@ -206,46 +114,46 @@ def sources_of(data: Any) -> list[Source]:
 
 
 def local_paths(source: Any) -> list[Path]:
-    """The files and folders on this machine that a source reads."""
+    """Return the files and folders on this machine that a source reads."""
     named = [each.data for each in sources_of(source) if isinstance(each.data, str | os.PathLike)]
     found = []
     for path in map(os.path.expanduser, named):
-        found += [Path(path)] if os.path.exists(path) else matches(path)
+        found += [Path(path)] if os.path.exists(path) else glob_paths(path)
     return found
 
 
 def open_source(data: Any, request: ReadRequest) -> Reader:
+    """Open a source's data. A split such as `train[:1000]` keeps only those rows."""
     sliced = _SLICE.fullmatch(request.split or "")
     if sliced is None:
         if "[" in (request.split or ""):
             raise InputError(f"the split {request.split} must count rows, as train[:1000] does")
         return _open(data, request)
     request.split = sliced[1]
-    span = (int(sliced[2] or 0), int(sliced[3] or 1 << 62))
+    start, stop = int(sliced[2] or 0), int(sliced[3] or 1 << 62)
     whole = _open(data, request)
-    limit = STREAM if whole.pieces else whole.limit
 
     def records() -> Iterator[RawRow]:
-        for at, record in enumerate(itertools.islice(whole.records(), span[1])):
-            if at >= span[0]:
+        for at, record in enumerate(itertools.islice(whole.records(), stop)):
+            if at >= start:
                 yield record
             else:  # the user asked to pass over it
                 request.budget.count_usable(0)
 
-    return Reader(records, limit)
+    return Reader(records, STREAM if whole.pieces else whole.limit)
 
 
 def _open(data: Any, request: ReadRequest) -> Reader:
     if not isinstance(data, str | os.PathLike):
         return read_object(data, request)
-    if _is_hosted(data):
-        return read_hosted(str(data), request)
+    if _is_hub_name(data):
+        return _read_hub_dataset(str(data), request)
     url = bucket_url(data)
-    text = local_copy(url) if url else os.path.expanduser(data)
+    text = _download(url) if url else os.path.expanduser(data)
     path = Path(text)
     if text and os.path.isdir(path):
         if has_hub_configs(path):
-            return read_hosted(path.absolute(), request)
+            return _read_hub_dataset(path.absolute(), request)
         return read_files(files_in(path, request), request)
     if os.path.exists(text):
         return read_files([path], request)
@@ -261,17 +169,7 @@ def _open(data: Any, request: ReadRequest) -> Reader:
     raise InputError(f"no such file: {shown}{hint}")
 
 
-def _is_hosted(data: Any) -> bool:
-    """Whether it names a Hub dataset. What looks like a mistyped path is not sent to the Hub."""
-    if not isinstance(data, str):
-        return False
-    if data.startswith(PREFIX):
-        return True
-    like_a_path = suffix_of(Path(data)) in FORMATS or os.path.isdir(data.partition("/")[0])
-    return _HUB_NAME.fullmatch(data) is not None and not like_a_path
-
-
-def _parse(given: Any) -> Source:
+def _parse_source(given: Any) -> Source:
     """Split `path,option=value` into a source, unless a file has that whole name."""
     text = os.fspath(given)
     options: dict[str, Any] = {}
@@ -306,3 +204,107 @@ def _lists_sources(items: Sequence[Any]) -> bool:
             return False
         found = found or exists
     return found
+
+
+def _download(url: BucketUrl) -> str:
+    """Download the objects that `url` names, and return the matching local path or glob."""
+    scheme, _, bucket, *parts = url.split("/")
+    top = f"{scheme}//{bucket}"
+    plain = Path(*takewhile(lambda part: not glob.has_magic(part), parts))
+    with refusing():
+        store = Bucket(top)
+        if parts and (found := store.find(Path(*parts))) and found.size:
+            objects = {"/".join(parts): found}
+        else:
+            below = {(plain / name).as_posix(): each for name, each in store.objects(plain).items()}
+            pattern = "/".join(parts).replace("**/", "*")
+            objects = {
+                name: each
+                for name, each in below.items()
+                if not parts or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")
+            }
+        if not objects:
+            raise InputError(f"no such file: {url}")
+        copies = BucketFolder.of(top, objects)
+        copies.download(objects)
+    return str(copies.folder.joinpath(*parts))
+
+
+def _is_hub_name(data: Any) -> bool:
+    """Whether it names a Hub dataset. What looks like a mistyped path is not sent to the Hub."""
+    if not isinstance(data, str):
+        return False
+    if data.startswith(_HUB_PREFIX):
+        return True
+    like_a_path = suffix_of(Path(data)) in FORMATS or os.path.isdir(data.partition("/")[0])
+    return _HUB_NAME.fullmatch(data) is not None and not like_a_path
+
+
+def _read_hub_dataset(name: str | Path, request: ReadRequest) -> Reader:
+    """Stream a dataset with `datasets`. `name` is a folder, or `owner/name[@revision][/files]`."""
+    options: dict[str, Any] = {}
+    if isinstance(name, str):
+        name, revision, files_asked = parse_hub_name(name)
+        options = {"revision": revision, "data_files": files_asked}
+    request.applied.add("config")
+    with _as_input_errors(name):
+        import datasets
+
+        builder = datasets.load_dataset_builder(str(name), request.config, **options)
+        files = {str(split): each for split, each in builder.config.data_files.items()}
+        split = request.choose_split(files)
+        stream = None if builder.name == "parquet" else builder.as_streaming_dataset(split)
+        if stream is not None and stream.column_names:  # others may need a decoder, for audio say
+            stream = stream.select_columns(useful_columns(stream.column_names, request.column))
+    folder = name if isinstance(name, Path) else Path()
+
+    def records(at: int) -> Iterator[RawRow]:
+        with _as_input_errors(name):
+            if stream is None:
+                rows = _hub_parquet_rows(files[split][at], request)
+            else:
+                rows = enumerate(map(without_nulls, stream.shard(stream.num_shards, at)), 1)
+            for number, row in rows:
+                yield RawRow(row, f"{name}, split {split}, file {at + 1}, row {number}", folder)
+
+    shards = len(files[split]) if stream is None else stream.num_shards
+    pieces = [functools.partial(records, at) for at in range(shards)]
+    return Reader(lambda: (each for piece in pieces for each in piece()), REMOTE, pieces)
+
+
+def parse_hub_name(text: str) -> tuple[str, str | None, str | None]:
+    """Split a name into dataset, revision and files. A revision may contain slashes."""
+    found = _HUB_PARTS.fullmatch(text.removeprefix(_HUB_PREFIX))
+    assert found is not None
+    return found[1], found[2] and unquote(found[2]), found[3] or None
+
+
+def _hub_parquet_rows(address: str, request: ReadRequest) -> Numbered:
+    """Read Parquet directly, as the read-ahead threads of `datasets` can abort Python at exit."""
+    import fsspec
+
+    with fsspec.open(address, expand=False) as file:
+        yield from parquet_rows(file, request.name, request)
+
+
+@contextmanager
+def _as_input_errors(name: str | Path) -> Iterator[None]:
+    """Turn errors from `datasets` into `InputError`, removing any access token they quote."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        message = redact(str(error)).partition("Example of usage")[0]
+        cause = " ".join(message.split())[:600] or type(error).__name__
+        if "Config name is missing" in cause:
+            said = f"{name} has the configs {cause.partition(': ')[2]}; choose with --data-config"
+        elif "BuilderConfig" in cause or isinstance(name, Path):
+            said = f"cannot read the dataset {name}: {cause.replace('BuilderConfig', 'config')}"
+        elif "gated" in cause:
+            said = f"{name} is gated: accept its terms on the Hub, and log in"
+        elif type(error).__name__ == "DatasetNotFoundError" and "Revision" not in cause:
+            said = f"no such file: {name}; nor is it a dataset on the Hub, unless you must log in"
+        else:
+            said = f"no such file: {name}; and it cannot be read from the Hub: {cause}"
+        raise InputError(escape_controls(said)) from None

@@ -18,7 +18,7 @@ from orchestrator.data.forms import (
     unknown_columns,
     useful_columns,
 )
-from orchestrator.data.limits import MAX_LINE, too_long
+from orchestrator.data.limits import MAX_LINE, MAX_ROW_LINES, too_long, too_many_lines
 from orchestrator.data.records import HELD_OUT, RawRow, ReadRequest
 from orchestrator.data.text import read_lines
 from workers.errors import InputError
@@ -31,15 +31,69 @@ _NAN_FIELD = re.compile(r'":(?<![\\\s:,\[]":) ?NaN')  # after a quote that ends 
 _INSIDE_NAN_FIELD = re.compile(r'([\\ :,\[]|"[: Na]*)\Z')  # where a chunk must not end
 # ijson's C parser can crash on an integer past Python's 4,300 digits. Escaping a digit changes no
 # string, and ends a number. A number may lie in two chunks, so each gets half of that limit.
-_MANY_DIGITS = re.compile(r"([0-9][0-9]{2148})([0-9])")  # a plain first digit is found faster
+# The first digit is outside the repeat, as `re` then finds it faster.
+_MOST_DIGITS = 2149
+_MANY_DIGITS = re.compile(rf"([0-9][0-9]{{{_MOST_DIGITS - 1}}})([0-9])")
 _HEADER_WITHIN = 100  # lines
 _SAMPLE = 1 << 14  # characters of a line that count in finding the header
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are part of its text
 _OPENS_WITH_SPEECH = re.compile(r'(?:^|\t)"[^"\t]+"[^"\t\n]')  # a quote that ends inside its cell
 
 
-class Document:
-    """A JSON file whose rows are parsed one at a time."""
+def read_table(path: Path, encoding: str, request: ReadRequest) -> Iterator[RawRow]:
+    """Yield the rows of a CSV or TSV file. The columns' names locate its header and delimiter."""
+    # The limit is the whole process's, and refuses cells of more than 128 KiB unless raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    head = itertools.islice(read_lines(path, encoding, request.budget), 2 * _HEADER_WITHIN)
+    top, names, dialect = _find_header(path, [line[:_SAMPLE] for line in head], request.column)
+    header = _normalized(names)
+    folder = path.parent
+    number = top + 1  # the line that the row starts on
+
+    def lines() -> Iterator[str]:
+        """Yield the lines below the header. Quotes can spread a row over any number of them."""
+        length = 0
+        below = itertools.islice(read_lines(path, encoding, request.budget), top, None)
+        for at, line in enumerate(below, top + 1):
+            length = len(line) + (length if at > number else 0)
+            if length > MAX_LINE:
+                raise too_long(f"{path}, line {number}")
+            if at - number >= MAX_ROW_LINES:
+                raise too_many_lines(f"{path}, line {number}")
+            yield line
+
+    reader = csv.reader(lines(), strict=True, **dialect)
+    warned = False
+    try:
+        for cells in reader:
+            where = f"{path}, line {number}"
+            if len(cells) < len(names) and not warned and "".join(cells).strip():
+                warned = True
+                request.notice(
+                    f"line {number} of {path.name} has fewer cells than the header; those that it "
+                    "and any later line lack count as empty"
+                )
+            if "".join(cells[len(names) :]).strip():
+                raise InputError(
+                    f"{where}: {len(cells)} cells, but the header has {len(names)}; a cell that "
+                    f"holds {dialect['delimiter']!r} must be in double quotes"
+                )
+            # Files that were joined end to end repeat the header.
+            if not cells or (len(cells) == len(names) and _normalized(cells) == header):
+                request.budget.count_empty(where)
+            else:
+                row = itertools.zip_longest(names, cells[: len(names)])
+                yield RawRow({name: cell or None for name, cell in row if name}, where, folder)
+            number = top + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {number}: a quote is never closed, or not where its cell ends "
+            f'({error}); put the cell in quotes, and write each quote inside it as ""'
+        ) from None
+
+
+class JsonDocument:
+    """A JSON file whose rows are built one at a time from ijson's stream of events."""
 
     def __init__(self, path: Path, encoding: str, request: ReadRequest) -> None:
         self._path = path
@@ -48,7 +102,9 @@ class Document:
         self._lines = filter(None, read_lines(path, encoding, request.budget, _CHUNK))
         self._line = 1
         self._chunk = ""
-        self._held = 0  # characters read for the row or column that is being built
+        # The size so far of the row or column that is being built.
+        self._characters = 0
+        self._parts = 0  # lines, arrays and objects, which each cost far more than a character
         self._events = ijson.basic_parse(self, multiple_values=True)
 
     def __str__(self) -> str:
@@ -60,19 +116,25 @@ class Document:
         self._chunk = ""
         for piece in self._lines if size else ():
             self._chunk += piece
-            self._held += len(piece)
-            if self._held > MAX_LINE + 2 * _CHUNK:
-                raise too_long(str(self))
-            if not _INSIDE_NAN_FIELD.search(self._chunk[-7:]):
+            self._characters += len(piece)
+            self._parts += 1
+            if self._characters > MAX_LINE + 2 * _CHUNK:
+                raise too_long(self)
+            if self._parts > MAX_ROW_LINES:
+                raise too_many_lines(self, "lines, arrays and objects")
+            if piece[-1] == "\n" or not _INSIDE_NAN_FIELD.search(self._chunk[-7:]):
                 break
-        escaped = _MANY_DIGITS.sub(r"\1\\u003\2", self._chunk)
-        return _NAN_FIELD.sub('":null', escaped).encode()
+        text = self._chunk
+        if len(text) > _MOST_DIGITS:
+            text = _MANY_DIGITS.sub(r"\1\\u003\2", text)
+        return (_NAN_FIELD.sub('":null', text) if "NaN" in text else text).encode()
 
     def records(self) -> Iterator[RawRow]:
+        """Yield the document's rows, each with the line on which it ends."""
         rows = (row for start in self._events for row in self._rows(*start))
         try:
             for number, row in enumerate(rows, 1):
-                self._held = 0
+                self._characters = self._parts = 0
                 where = f"{self}, row {number}" if number > 1 else str(self)
                 yield RawRow(row, where, self._path.parent)
         except (ijson.JSONError, RecursionError, UnicodeError) as error:
@@ -93,8 +155,10 @@ class Document:
 
     def _value(self, event: str, value: Any) -> Any:
         if event == "start_array":
+            self._parts += 1
             return list(self._items())
         if event == "start_map":
+            self._parts += 1
             return {key: self._value(*child) for key, child in self._children()}
         return float(value) if isinstance(value, Decimal) else value
 
@@ -108,13 +172,13 @@ class Document:
         found = False  # rows inside it
         is_row = False
         for key, child in self._children():
-            self._held = 0
+            self._characters = self._parts = 0
             name = normalize_name(key)
             nested = child[0] in ("start_map", "start_array") and not is_row
             beside = nested and name not in content
             if beside and name in HELD_OUT:
                 for _ in self._items():  # one at a time, as a split may be too large to hold
-                    self._held = 0
+                    self._characters = self._parts = 0
                     self._budget.count_empty(self)
             elif nested and name == "text" and name in content:
                 found = True  # this column needs no other, so it is streamed
@@ -148,6 +212,11 @@ class Document:
             yield from (_named(list(row), names) for row in zip(*columns, strict=True))
 
 
+def is_part_of_row(value: Any) -> bool:
+    """Whether an item of a list is a token id or a turn, so that the whole list is one row."""
+    return type(value) in (int, float) or is_turn(value)
+
+
 def _named(row: Any, names: Any) -> Any:
     """Name a row's values, where pandas wrote the column names once and each row as a list."""
     fits = isinstance(row, list) and isinstance(names, list) and len(row) == len(names)
@@ -161,59 +230,7 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, list) and not any(map(is_part_of_row, value[:1]))
 
 
-def is_part_of_row(value: Any) -> bool:
-    return type(value) in (int, float) or is_turn(value)
-
-
-def read_table(path: Path, encoding: str, request: ReadRequest) -> Iterator[RawRow]:
-    # The limit is the whole process's, and refuses cells of more than 128 KiB unless raised.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    head = itertools.islice(read_lines(path, encoding, request.budget), 2 * _HEADER_WITHIN)
-    top, names, dialect = _find_header(path, [line[:_SAMPLE] for line in head], request.column)
-    header = _plain(names)
-    folder = path.parent
-    number = top + 1  # the line that the row starts on
-
-    def lines() -> Iterator[str]:
-        start = length = 0
-        for line in itertools.islice(read_lines(path, encoding, request.budget), top, None):
-            length = len(line) + (length if start == number else 0)
-            start = number
-            if length > MAX_LINE:  # cells in quotes can spread one row over any number of lines
-                raise too_long(f"{path}, line {number}")
-            yield line
-
-    reader = csv.reader(lines(), strict=True, **dialect)
-    warned = False
-    try:
-        for cells in reader:
-            where = f"{path}, line {number}"
-            if len(cells) < len(names) and not warned and "".join(cells).strip():
-                warned = True
-                request.notice(
-                    f"line {number} of {path.name} has fewer cells than the header; those that it "
-                    "and any later line lack count as empty"
-                )
-            if "".join(cells[len(names) :]).strip():
-                raise InputError(
-                    f"{where}: {len(cells)} cells, but the header has {len(names)}; a cell that "
-                    f"holds {dialect['delimiter']!r} must be in double quotes"
-                )
-            # Files that were joined end to end repeat the header.
-            if not cells or (len(cells) == len(names) and _plain(cells) == header):
-                request.budget.count_empty(where)
-            else:
-                row = itertools.zip_longest(names, cells[: len(names)])
-                yield RawRow({name: cell or None for name, cell in row if name}, where, folder)
-            number = top + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {number}: a quote is never closed, or not where its cell ends "
-            f'({error}); put the cell in quotes, and write each quote inside it as ""'
-        ) from None
-
-
-def _plain(cells: list[str]) -> list[str]:
+def _normalized(cells: list[str]) -> list[str]:
     return [normalize_name(cell[:100]) for cell in cells]
 
 
@@ -239,7 +256,9 @@ def _find_header(path: Path, head: list[str], column: str | None) -> tuple[int, 
         below = list(itertools.islice(rows, 20))
         fits = 2 * sum(len(cells) == len(names) for cells in below) >= max(len(below), 1)
         # A row may hold a column's name as a value or as a word, and must not pass for the header.
-        is_row = any(_plain(cells) != _plain(names) and {*cells} & {*usable} for cells in below)
+        is_row = any(
+            _normalized(cells) != _normalized(names) and {*cells} & {*usable} for cells in below
+        )
         is_row = is_row or any(len(name.split()) > 5 for name in names)
         is_header = bool(usable) and (at == starts[0] or (fits and not is_row))
         # A spreadsheet pads a title to the table's width, but with empty cells.

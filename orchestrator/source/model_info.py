@@ -15,8 +15,9 @@ import torch
 
 from orchestrator.base.settings import Job, PlanRequest
 from orchestrator.data.encoder import Encoder
-from orchestrator.data.rows import Selection, local_paths
+from orchestrator.data.rows import Selection
 from orchestrator.data.samples import Samples, make_samples
+from orchestrator.data.sources import local_paths
 from orchestrator.source import loader_files as kinds
 from orchestrator.source.finding import ModelSource
 from orchestrator.source.loader_files import LOADED, is_kind

@@ -1,6 +1,6 @@
-"""The forms in which chat templates take a conversation, and the test of what a template drops.
+"""The forms in which chat templates take a conversation, and marks that show what they drop.
 
-Searching for the text itself would find a short one anywhere, and miss one that was escaped.
+A form is a sequence of rewrites, such as merging the system turn into the user's.
 """
 
 import itertools
@@ -23,6 +23,8 @@ _MARKED_ROLES = ("system", "developer", "user", "assistant")
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation's turns, and the tools that it may call."""
+
     turns: list[Message]
     tools: Any = None
 
@@ -71,6 +73,87 @@ def has_parts(turn: Message) -> bool:
     return all(isinstance(part, str | Mapping) for part in content)
 
 
+def mark(number: int) -> str:
+    return f"~^{number}^~"
+
+
+class MarkedChat:
+    """A copy of a conversation with numbered marks around each text. `kinds` describes each mark.
+
+    The marks show whether and where a template writes a text. Searching for the text itself would
+    find a short one anywhere, and miss one that was escaped.
+    """
+
+    def __init__(self, chat: Chat, template: str) -> None:
+        self.kinds: dict[str, str] = {}
+        self._template = template
+        tools = chat.tools and [self._tool(tool) for tool in chat.tools]
+        self.chat = Chat([self._turn(turn) for turn in chat.turns], tools)
+
+    def missing_from(self, text: str) -> list[str]:
+        """Return the kind of each mark that a rendered text lacks."""
+        found = set(MARK.findall(text))
+        return [kind for each, kind in self.kinds.items() if each not in found]
+
+    def _turn(self, turn: Message) -> Message:
+        # A notice may not repeat a role that the data made up.
+        kind = f"{turn['role']} turns" if turn["role"] in _MARKED_ROLES else "turns of other roles"
+        kind = "tools' results" if turn["role"] == "tool" else kind
+        marked = dict(turn)
+        if has_parts(turn):
+            marked["content"] = [self._part(part, kind) for part in turn["content"]]
+        elif isinstance(turn["content"], int | float):
+            marked["content"] = self._all(str(turn["content"]), kind)
+        else:
+            marked["content"] = self._all(turn["content"], kind)
+        if REASONING[0] in turn:
+            marked[REASONING[0]] = self._all(turn[REASONING[0]], "reasoning")
+        if "tool_calls" in turn:
+            marked["tool_calls"] = [
+                call
+                | {"function": self._fields(call["function"], "tool calls", "name", "arguments")}
+                for call in turn["tool_calls"]
+            ]
+        return marked
+
+    def _part(self, part: Mapping[str, Any], kind: str) -> Message:
+        if part.get("type") == "text":
+            return self._fields(part, kind, "text")
+        return self._fields(part, "parts other than text", *(k for k in part if k != "type"))
+
+    def _tool(self, tool: Any) -> Any:
+        if not isinstance(tool, Mapping):
+            return tool
+        if isinstance(tool.get("function"), Mapping):
+            return {**tool, "function": self._tool(tool["function"])}
+        return self._fields(tool, "tools", "name", "description")
+
+    def _fields(self, value: Mapping[str, Any], kind: str, *names: str) -> Message:
+        return {k: self._all(each, kind) if k in names else each for k, each in value.items()}
+
+    def _all(self, value: Any, kind: str) -> Any:
+        return map_strings(value, lambda text: self._text(text, kind))
+
+    def _text(self, text: str, kind: str) -> str:
+        """Mark a text inside its whitespace and tags, as templates trim and split it at those."""
+        pieces = []
+        start = 0
+        for tag in (tag for tag in _TAG.finditer(text) if tag[0] in self._template):
+            ends_thought = "/" in tag[0] and "think" in tag[0].lower()
+            before = text[start : tag.start()]
+            pieces += [self._between_marks(before, "reasoning" if ends_thought else kind), tag[0]]
+            start = tag.end()
+        return "".join(pieces) + self._between_marks(text[start:], kind)
+
+    def _between_marks(self, text: str, kind: str) -> str:
+        if not (inner := text.strip()):
+            return text
+        first = mark(len(self.kinds) + 1)
+        last = mark(len(self.kinds) + 2)
+        self.kinds[first] = self.kinds[last] = kind
+        return text.replace(inner, first + inner + last, 1)
+
+
 def _standard_part(part: Any) -> Any:
     if not isinstance(part, Mapping):
         return {"type": "text", "text": as_text(part)}
@@ -86,10 +169,13 @@ def _parts_of(turn: Message) -> list[Any]:
 
 
 def _each_turn(change: Callable[[Message], Message]) -> Rewrite:
+    """Make a rewrite that applies `change` to every turn."""
     return lambda chat: replace(chat, turns=list(map(change, chat.turns)))
 
 
 def _each_call(change: Callable[[Message], Message]) -> Rewrite:
+    """Make a rewrite that applies `change` to every tool call."""
+
     def with_calls(turn: Message) -> Message:
         calls = list(map(change, turn.get("tool_calls", ())))
         return turn | {"tool_calls": calls} if calls else turn
@@ -107,7 +193,7 @@ def _with_content(as_parts: tuple[str, ...], turn: Message) -> Message:
 
 
 def _null_beside_calls(turn: Message) -> Message:
-    """DeepSeek's templates look for calls only in a turn whose content is null."""
+    """Make empty content None in a turn with calls, or DeepSeek's templates miss the calls."""
     return turn | {"content": None} if "tool_calls" in turn and not turn["content"] else turn
 
 
@@ -120,7 +206,7 @@ def _arguments_as_json(call: Message) -> Message:
     return call | {"function": function | {"arguments": as_text(function["arguments"])}}
 
 
-def _flat(call: Message) -> Message:
+def _unwrapped_call(call: Message) -> Message:
     return {k: v for k, v in call.items() if k not in ("type", "function")} | call["function"]
 
 
@@ -209,83 +295,7 @@ _ALTERNATIVES: list[list[Rewrite]] = [
     ],
     [_each_turn(_null_beside_calls)],
     [_each_call(_arguments_as_json)],
-    [_each_call(_flat)],
+    [_each_call(_unwrapped_call)],
     [_wrapped_tools],
     [_each_turn(_without_reasoning)],
 ]
-
-
-def mark(number: int) -> str:
-    return f"~^{number}^~"
-
-
-class Marked:
-    """A copy of a conversation with marks around its texts. `kinds` describes each mark."""
-
-    def __init__(self, chat: Chat, template: str) -> None:
-        self.kinds: dict[str, str] = {}
-        self._template = template
-        tools = chat.tools and [self._tool(tool) for tool in chat.tools]
-        self.chat = Chat([self._turn(turn) for turn in chat.turns], tools)
-
-    def missing_from(self, text: str) -> list[str]:
-        found = set(MARK.findall(text))
-        return [kind for each, kind in self.kinds.items() if each not in found]
-
-    def _turn(self, turn: Message) -> Message:
-        # A notice may not repeat a role that the data made up.
-        kind = f"{turn['role']} turns" if turn["role"] in _MARKED_ROLES else "turns of other roles"
-        kind = "tools' results" if turn["role"] == "tool" else kind
-        marked = dict(turn)
-        if has_parts(turn):
-            marked["content"] = [self._part(part, kind) for part in turn["content"]]
-        elif isinstance(turn["content"], int | float):
-            marked["content"] = self._all(str(turn["content"]), kind)
-        else:
-            marked["content"] = self._all(turn["content"], kind)
-        if REASONING[0] in turn:
-            marked[REASONING[0]] = self._all(turn[REASONING[0]], "reasoning")
-        if "tool_calls" in turn:
-            marked["tool_calls"] = [
-                call
-                | {"function": self._fields(call["function"], "tool calls", "name", "arguments")}
-                for call in turn["tool_calls"]
-            ]
-        return marked
-
-    def _part(self, part: Mapping[str, Any], kind: str) -> Message:
-        if part.get("type") == "text":
-            return self._fields(part, kind, "text")
-        return self._fields(part, "parts other than text", *(k for k in part if k != "type"))
-
-    def _tool(self, tool: Any) -> Any:
-        if not isinstance(tool, Mapping):
-            return tool
-        if isinstance(tool.get("function"), Mapping):
-            return {**tool, "function": self._tool(tool["function"])}
-        return self._fields(tool, "tools", "name", "description")
-
-    def _fields(self, value: Mapping[str, Any], kind: str, *names: str) -> Message:
-        return {k: self._all(each, kind) if k in names else each for k, each in value.items()}
-
-    def _all(self, value: Any, kind: str) -> Any:
-        return map_strings(value, lambda text: self._text(text, kind))
-
-    def _text(self, text: str, kind: str) -> str:
-        """Mark a text inside its whitespace and tags, as templates trim and split it at those."""
-        pieces = []
-        start = 0
-        for tag in (tag for tag in _TAG.finditer(text) if tag[0] in self._template):
-            ends_thought = "/" in tag[0] and "think" in tag[0].lower()
-            before = text[start : tag.start()]
-            pieces += [self._between_marks(before, "reasoning" if ends_thought else kind), tag[0]]
-            start = tag.end()
-        return "".join(pieces) + self._between_marks(text[start:], kind)
-
-    def _between_marks(self, text: str, kind: str) -> str:
-        if not (inner := text.strip()):
-            return text
-        first = mark(len(self.kinds) + 1)
-        last = mark(len(self.kinds) + 2)
-        self.kinds[first] = self.kinds[last] = kind
-        return text.replace(inner, first + inner + last, 1)

@@ -23,8 +23,8 @@ import psutil
 from workers.errors import InputError, size
 
 MAX_SECONDS = 5.0  # of CPU time for one rendering; real templates take about a millisecond
-MAX_MEMORY = 1 << 30
-MAX_ADDED = 4 << 20  # bytes of output, beyond `_MAX_GROWTH` times the conversation
+_MAX_MEMORY = 1 << 30
+_MAX_ADDED = 4 << 20  # bytes of output, beyond `_MAX_GROWTH` times the conversation
 _MAX_GROWTH = 16
 # Each rendering earns back this much of `MAX_SECONDS`, so slow ones cannot add up to hours.
 _SECONDS_PER_CALL = 0.1
@@ -55,7 +55,7 @@ class Renderer:
         self.close = weakref.finalize(self, _kill, child, os.getpid())
 
     def __call__(self, *arguments: Any) -> Any:
-        """Raises `Rejected` if the template fails, and `InputError` if it passes a limit."""
+        """Render in the child. Raise `Rejected` if that fails, and `InputError` past a limit."""
         try:
             self._pipe.send(arguments)
             result = self._pipe.recv()
@@ -78,6 +78,7 @@ def _kill(child: int, parent: int) -> None:
 
 
 def _serve(render: Callable[..., Any], pipe: Connection) -> None:
+    """Run the child: detach from the parent, set the limits, and answer requests for ever."""
     gc.freeze()  # the parent's objects, such as GPU tensors, must not be finalized here
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
@@ -89,7 +90,7 @@ def _serve(render: Callable[..., Any], pipe: Connection) -> None:
     for descriptor in {*map(int, os.listdir("/dev/fd"))} - {pipe.fileno(), null}:
         os.dup2(null, descriptor)
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    wanted = process.memory_info().vms + MAX_MEMORY
+    wanted = process.memory_info().vms + _MAX_MEMORY
     resource.setrlimit(resource.RLIMIT_AS, (wanted if soft < 0 else min(soft, wanted), hard))
     seconds = MAX_SECONDS
     while True:
@@ -106,11 +107,11 @@ def _serve(render: Callable[..., Any], pipe: Connection) -> None:
 def _reply(render: Callable[..., Any], request: bytes) -> bytes:
     try:
         reply = pickle.dumps(render(*pickle.loads(request)))
-        if len(reply) <= MAX_ADDED + _MAX_GROWTH * len(request):
+        if len(reply) <= _MAX_ADDED + _MAX_GROWTH * len(request):
             return reply
-        excess = f"adds more than {size(MAX_ADDED)} to a conversation"
+        excess = f"adds more than {size(_MAX_ADDED)} to a conversation"
     except MemoryError:
-        excess = f"needs more than {size(MAX_MEMORY)} of memory"
+        excess = f"needs more than {size(_MAX_MEMORY)} of memory"
     except Exception as error:  # templates raise what they like
         return pickle.dumps(Rejected(f"the chat template rejects it: {str(error)[:2000]}"))
     return pickle.dumps(InputError(f"the model's chat template {excess}, which is the limit"))

@@ -1,4 +1,4 @@
-"""The one place where a conversation becomes text, and where its answers lie in that text."""
+"""Rendering a conversation with a chat template, and finding its answers in the text."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ from orchestrator.data.chat.forms import (
     MOVES,
     Chat,
     Form,
-    Marked,
+    MarkedChat,
     apply_form,
     forms_of,
     has_parts,
@@ -34,6 +34,8 @@ _OTHER = mark(0)
 
 @dataclass(frozen=True)
 class Rendered:
+    """A conversation's text, and the text of its marked copy."""
+
     text: str
     chat: Chat  # in the form that the template got
     marked_text: str
@@ -80,11 +82,12 @@ class Template:
         self._renderer.close()
 
     def render(self, stored: Chat) -> Rendered:
+        """Render a conversation in its best form, with remarks on what that form still loses."""
         if stored.tools:  # a function cannot be sent to the renderer's process
             tools = [get_json_schema(each) if callable(each) else each for each in stored.tools]
             stored = Chat(stored.turns, tools)
         chat = normalize_chat(stored, knows_developer="developer" in self._source)
-        trial = self._best(Marked(chat, self._source))
+        trial = self._best(MarkedChat(chat, self._source))
         chat = apply_form(chat, trial.form)
         remarks = [
             *(
@@ -97,6 +100,7 @@ class Template:
         return Rendered(self.write(chat), chat, trial.text, trial.chat, [*dict.fromkeys(remarks)])
 
     def write(self, chat: Chat) -> str:
+        """Render a conversation exactly as it is given."""
         return self._renderer(self._turns_of(chat), chat.tools)
 
     def generation_spans(self, chat: Chat) -> list[tuple[int, int]] | None:
@@ -114,7 +118,7 @@ class Template:
         name = REASONING[0]
         return [t | dict.fromkeys(self._reasoning, t[name]) if name in t else t for t in chat.turns]
 
-    def _best(self, marked: Marked) -> _Trial:
+    def _best(self, marked: MarkedChat) -> _Trial:
         """Find the best form. A search takes up to hundreds of renderings, so it is cached."""
         shape = _shape(marked.chat)
         for form, lost in self._forms[shape]:
@@ -125,7 +129,8 @@ class Template:
         self._forms[shape].append((best.form, best.lost))
         return best
 
-    def _search(self, marked: Marked) -> _Trial:
+    def _search(self, marked: MarkedChat) -> _Trial:
+        """Try the forms, shortest first, and return the first with the fewest faults."""
         errors = []
         best = None
         for form in forms_of(marked.chat):
@@ -142,10 +147,31 @@ class Template:
             raise Rejected(errors[0])
         return best
 
-    def _try(self, marked: Marked, form: Form) -> _Trial:
+    def _try(self, marked: MarkedChat, form: Form) -> _Trial:
         chat = apply_form(marked.chat, form)
         text = self.write(chat)
         return _Trial(form, chat, text, _printed(chat, text), marked.missing_from(text))
+
+
+def answer_spans(template: Template, rendered: Rendered) -> Iterator[tuple[int, int]]:
+    """Yield the character spans of the assistant's answers, in order. Each costs two renderings.
+
+    An answer is what `{% generation %}` encloses. Without that, it runs from where any other answer
+    would be written differently to the end of its turn, so it has its reasoning and its calls.
+    """
+    if (spans := template.generation_spans(rendered.chat)) is not None:
+        yield from spans
+        return
+    # Only a mark's first place, as a tool's result may repeat the name in its call.
+    places: dict[str, re.Match[str]] = {}
+    for place in MARK.finditer(rendered.marked_text):
+        places.setdefault(place[0], place)
+    for at, turn in enumerate(rendered.marked_chat.turns):
+        own = set(MARK.findall(str(turn))) if turn["role"] == "assistant" else ()
+        if found := [place for each, place in places.items() if each in own]:
+            start = _answer_start(template, rendered, at, found[0])
+            end = _answer_end(template, rendered, at, found[-1])
+            yield _real_position(rendered, start), _real_position(rendered, end)
 
 
 def _render(
@@ -193,28 +219,7 @@ def _printed(chat: Chat, text: str) -> list[str]:
     return [kind for kind, each in shown if each in text]
 
 
-def answer_spans(template: Template, rendered: Rendered) -> Iterator[tuple[int, int]]:
-    """Yield the character spans of the assistant's answers, in order. Each costs two renderings.
-
-    An answer is what `{% generation %}` encloses. Without that, it runs from where any other answer
-    would be written differently to the end of its turn, so it has its reasoning and its calls.
-    """
-    if (spans := template.generation_spans(rendered.chat)) is not None:
-        yield from spans
-        return
-    # Only a mark's first place, as a tool's result may repeat the name in its call.
-    places: dict[str, re.Match[str]] = {}
-    for place in MARK.finditer(rendered.marked_text):
-        places.setdefault(place[0], place)
-    for at, turn in enumerate(rendered.marked_chat.turns):
-        own = set(MARK.findall(str(turn))) if turn["role"] == "assistant" else ()
-        if found := [place for each, place in places.items() if each in own]:
-            start = _start(template, rendered, at, found[0])
-            end = _end(template, rendered, at, found[-1])
-            yield _real_position(rendered, start), _real_position(rendered, end)
-
-
-def _start(template: Template, rendered: Rendered, at: int, first: re.Match[str]) -> int:
+def _answer_start(template: Template, rendered: Rendered, at: int, first: re.Match[str]) -> int:
     """Find where turn `at` begins, by rendering it again with another answer.
 
     The two are compared from the previous mark, as templates may rewrite earlier turns.
@@ -234,7 +239,7 @@ def _start(template: Template, rendered: Rendered, at: int, first: re.Match[str]
     return len(head) - len(gap) + len(_OPEN_TAG.sub("", header))
 
 
-def _end(template: Template, rendered: Rendered, at: int, last: re.Match[str]) -> int:
+def _answer_end(template: Template, rendered: Rendered, at: int, last: re.Match[str]) -> int:
     """Find where turn `at` ends, by rendering the conversation again with it as the last turn."""
     turns = rendered.marked_chat.turns[: at + 1]
     after = _render_prefix(template, rendered, turns).partition(last[0])[2]

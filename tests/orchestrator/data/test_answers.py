@@ -63,10 +63,29 @@ def test_a_prompt_needs_no_answer(read):
 def test_a_conversation_keeps_its_own_answer(read):
     repeated = read({"messages": [ASK, ANSWER], "response": SAID})
     assert turns(repeated) == [ASK, ANSWER] and not repeated.notices
-    other = read({"messages": [ASK, ANSWER], "answer": "6"})
-    assert turns(other) == [ASK, ANSWER] and "column of answers is unused" in other.notices[0]
+    reference = read({"messages": [ASK, ANSWER], "answer": "6"})
+    assert turns(reference) == [ASK, ANSWER] and not reference.notices
+    assert turns(read({"messages": [ASK, ANSWER], "chosen": [ASK, ANSWER]})) == [ASK, ANSWER]
+    longer = [ASK, ANSWER | {"content": 'It is "in".\nGo.'}, ASK, ANSWER]
+    assert turns(read({"messages": longer, "response": longer[1]["content"]})) == longer
     placeholder = {"messages": [ASK, ANSWER | {"content": ""}], "response": SAID}
     assert turns(read(placeholder)) == [ASK, ANSWER]
+
+
+@pytest.mark.parametrize("reply", ["It is out.", [ANSWER | {"content": "It is out."}]])
+def test_a_second_answer_is_refused_until_the_user_chooses(read, reply):
+    row = {"conversation": [ASK, ANSWER], "completion": reply}
+    with pytest.raises(InputError, match=r"'completion' holds another.*--column conversation,"):
+        read(row)
+    assert turns(read(row, column="conversation")) == [ASK, ANSWER]
+
+
+@pytest.mark.parametrize("history", ["long ago", '[["Hi", "Aye"', ["Hi", "Aye", "Bye"]])
+def test_a_history_that_is_not_turns_is_refused_until_the_user_chooses(read, history):
+    row = {"instruction": "Tide?", "output": SAID, "history": history}
+    with pytest.raises(InputError, match=r"history must be a list .* --column instruction"):
+        read(row)
+    assert turns(read(row, column="instruction")) == [ASK, ANSWER]
 
 
 @pytest.mark.parametrize("spell", [list, tuple, json.dumps, repr, numpy.array])

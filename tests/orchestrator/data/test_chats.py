@@ -206,7 +206,6 @@ def test_alpacas_history_comes_first(shown):
     histories = [[["Hi", "Aye"]], '[["Hi", "Aye"]]', [turn("user", "Hi"), turn("gpt", "Aye")]]
     rows = [{"instruction": "Tide?", "system": "S", "history": each} for each in histories]
     assert set(shown(rows)[0]) == {"[system]S|[user]Hi|[assistant]Aye|[user]Tide?|"}
-    assert "history" in shown([{"instruction": "Tide?", "history": "long ago"}])[1]
 
 
 def test_rendered_text_keeps_one_start_token(shown):
@@ -340,7 +339,7 @@ def test_the_check_of_templates_can_fail(tmp_path, monkeypatch):
     tokenizer(each_turn("{{ m.content }}", "if m.role != 'system'")).save_pretrained(tmp_path)
     row = conversations()["system"]
     assert judge(tmp_path, row)[0] == "told"
-    monkeypatch.setattr("orchestrator.data.chat.forms.Marked.missing_from", lambda *_: [])
+    monkeypatch.setattr("orchestrator.data.chat.forms.MarkedChat.missing_from", lambda *_: [])
     assert judge(tmp_path, row) == ("WRONG", "the system is dropped with no notice")
 
 

@@ -20,7 +20,8 @@ from orchestrator import InputError
 from orchestrator.base.settings import Sampling
 from orchestrator.data import limits, text, text_formats
 from orchestrator.data.records import ReadRequest
-from orchestrator.data.rows import Source, local_paths, select_rows
+from orchestrator.data.rows import Source, select_rows
+from orchestrator.data.sources import local_paths
 
 SAVED = Path(__file__).parent / "saved"
 TEXTS = ['She said "café", then left; fine', "two\nlines,\ta tab", "007", "NA"]
@@ -279,7 +280,7 @@ def test_a_document_is_read_alike_wherever_its_chunks_end(save, monkeypatch, str
 @pytest.mark.parametrize("chunk", [2200, 2600, 1 << 18])
 def test_ijson_is_never_given_an_integer_that_python_refuses(save, monkeypatch, chunk):
     monkeypatch.setattr(text_formats, "_CHUNK", chunk)
-    document = text_formats.Document(
+    document = text_formats.JsonDocument(
         save("a.json", '[{"n": %s}]' % ("9" * 4301)), "utf-8", ReadRequest("a")
     )
     given = b"".join(iter(lambda: document.read(1), b""))
@@ -342,10 +343,33 @@ def test_a_broken_file_is_refused_with_its_line_and_cause(save, name, content, m
     ],
 )
 def test_a_row_over_the_limit_is_refused(save, monkeypatch, name, content):
-    for module in (text, text_formats, text_formats, limits):
+    for module in (text, text_formats, limits):
         monkeypatch.setattr(module, "MAX_LINE", 1000)
     with pytest.raises(InputError, match=r"line 2.*longer than 1,000 characters"):
         select(save(name, content % ("x" * (1 << 20))))
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "unit", "end"),
+    [
+        ("a.csv", 'id,text\n1,"', "a\n", '"\n'),
+        ("a.json", '[{"text": "a", "unused": [', "0,\n", "0]}]"),
+        ("a.json", '[{"text": "a", "unused": [', "{},", "0]}]"),
+    ],
+)
+def test_a_row_of_too_many_lines_is_refused(save, monkeypatch, name, head, unit, end):
+    for module in (text_formats, limits):
+        monkeypatch.setattr(module, "MAX_ROW_LINES", 1000)
+    monkeypatch.setattr(text_formats, "_CHUNK", 100)
+    assert len(texts(save(name, head + unit * 900 + end))) == 1
+    with pytest.raises(InputError, match=r"more than 1,000 lines.*the limit for a row"):
+        select(save(name, head + unit * 2000))
+
+
+def test_the_limit_on_lines_holds_for_each_row_alone(save, monkeypatch):
+    monkeypatch.setattr(text_formats, "MAX_ROW_LINES", 10)
+    assert texts(save("a.csv", "id,text\n" + '1,"a\nb"\n' * 20)) == ["a\nb"] * 20
+    assert texts(save("a.json", json.dumps([{"text": "a"}] * 20, indent=1))) == ["a"] * 20
 
 
 def test_a_column_settles_doubt(save):

@@ -23,7 +23,7 @@ from orchestrator.base.settings import Sampling
 from orchestrator.data import files, limits, objects, rows
 from orchestrator.data.records import ReadLimit
 from orchestrator.data.rows import Mix, Source, select_rows
-from orchestrator.data.sources import parse_name
+from orchestrator.data.sources import parse_hub_name
 
 TEXTS = ["a", "b", "c", "d", "e"]
 IDS = [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
@@ -334,4 +334,4 @@ def test_an_endless_source_is_drawn_from_its_start(small_limits):
     ],
 )
 def test_a_revision_may_have_slashes(name, parts):
-    assert parse_name(name) == parts and Source(name).name == name
+    assert parse_hub_name(name) == parts and Source(name).name == name
