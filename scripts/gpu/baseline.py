@@ -88,5 +88,5 @@ def stand_in_seconds(
         for x in inputs:
             block(x, position_embeddings=rotary)
 
-    with mock.patch.object(kernels, "for_device", lambda _: None):
+    with mock.patch.object(kernels, "is_wanted", return_value=False):
         return seconds_of(calibrate, device)

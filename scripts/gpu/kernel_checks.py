@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from workers.compress import kernels
+from workers.compress import kernels, panels
 from workers.compress.grids import IntGrid, NvGrid
 from workers.compress.kernels import comparison, fused
 from workers.compress.problem import SolverSettings, masks_and_shared_scales
@@ -48,8 +48,8 @@ def compare_matrices(
         for tiles in (None, [OutputTile(g_mT @ g_mT.T, 2 * rows)]):
             problem = (weight_mn[None], (x_nT @ x_nT.T)[None], settings, torch.float32, None, fixed)
             found = []
-            for module in (kernels.fused, None):
-                with mock.patch.object(kernels, "for_device", return_value=module):
+            for module in (fused, panels):
+                with mock.patch.object(kernels, "for_grid", return_value=module):
                     found += solve(*problem, tiles=tiles)
             ours, theirs = found
             same = torch.isclose(ours.quantized.dense(), theirs.quantized.dense())

@@ -80,7 +80,7 @@ class Grid(ABC):
         return None
 
     def spacing(self, values: Tensor, scale: Tensor) -> Tensor:
-        """The typical distance between the grid's points near these magnitudes."""
+        """Return the typical distance between the grid's points near these magnitudes."""
         return scale
 
     # Its scales
@@ -101,26 +101,26 @@ class Grid(ABC):
         return self.tile_rows == 1 and self.scale_format == "float"
 
     def symmetric_scale(self, largest: Tensor) -> Tensor:
-        """The scale at which the grid just reaches this magnitude."""
+        """Return the scale at which the grid just reaches this magnitude."""
         return largest / ((self.high - self.low) / 2)
 
     def min_max_scale(self, least: Tensor, most: Tensor) -> Tensor:
-        """The scale at which the grid just covers this range, which includes zero."""
+        """Return the scale at which the grid just covers this range, which includes zero."""
         if self.symmetric:
             return self.symmetric_scale(torch.maximum(most, -least))
         return (most - least) / (self.high - self.low)
 
     def global_scale(self, largest: Tensor, top: float = FLOATS[8][0]) -> Tensor:
-        """The global scale that makes `top` the scale of a group with this largest magnitude."""
+        """Return the global scale that makes `top` the scale of a group of this magnitude."""
         return torch.where(largest > 2.0**-60, top * self.high / largest, 1)
 
     def summarize(self, weight: Tensor) -> Tensor:
-        """Rows that give a fused layer's shared scale as this matrix would, and may be fewer."""
+        """Return rows, perhaps fewer, that give a fused layer's shared scale as these would."""
         return weight
 
     @abstractmethod
     def search_factors(self, width: int) -> Tensor:
-        """The multiples of `min_max_scale` that the search tries, for groups of so many weights."""
+        """Return the multiples of `min_max_scale` to try, for groups of `width` weights."""
 
     def candidate_scales(
         self,
@@ -131,7 +131,7 @@ class Grid(ABC):
         negative: bool = False,
         global_Gm: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Scales and zero points `[C, G, m]`, rounded as they would be stored, in float32.
+        """Return scales and zero points `[C, G, m]`, rounded as they are stored, in float32.
 
         Args:
             least_Gm, most_Gm: The range of each group, which includes zero.
@@ -144,7 +144,7 @@ class Grid(ABC):
         return scale.clamp(min=least_scale(dtype)).to(dtype).float(), None
 
     def dynamic_scales(self, largest: Tensor, global_scale: Tensor | None) -> Tensor:
-        """The symmetric scales that a server computes for activations of these magnitudes."""
+        """Return the symmetric scales that a server gives activations of these magnitudes."""
         return self.symmetric_scale(largest).clamp_(min=least_scale(largest.dtype))
 
     # What it stores
@@ -156,15 +156,15 @@ class Grid(ABC):
 
     @abstractmethod
     def stored_layout(self, shape: Shape, dtype: torch.dtype) -> StoredLayout:
-        """The shapes and types of what `pack` gives for a matrix whose scales are of `dtype`."""
+        """Return the shapes and types that `pack` gives a matrix whose scales are of `dtype`."""
 
     @abstractmethod
     def pack(self, quantized: "Quantized") -> dict[str, Tensor]:
-        """The tensors that a checkpoint stores for one matrix, by suffix."""
+        """Return the tensors that a checkpoint stores for one matrix, by suffix."""
 
     @abstractmethod
     def unpack(self, stored: dict[str, Tensor]) -> "Quantized":
-        """The inverse of `pack`."""
+        """Restore a matrix from the tensors that `pack` gave."""
 
     @property
     def travels_packed(self) -> bool:
@@ -172,8 +172,52 @@ class Grid(ABC):
         return False
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """One matrix on a grid: `codes [out, in]`, with `scale` and `zero` as `[out, groups]`.
+
+    A scale that rows share is repeated for each, so any rows can be taken or stacked.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    zero: Tensor | None
+    global_scale: Tensor | None = None  # [out, 1]
+
+    @property
+    def step(self) -> Tensor:
+        """What a code is multiplied by, as float32 `[out, groups]`."""
+        scale = self.scale.float()
+        return scale if self.global_scale is None else scale / self.global_scale
+
+    def dense(self) -> Tensor:
+        """Dequantize the codes to float32."""
+        steps = as_float(self.codes).unflatten(1, (self.scale.shape[1], -1))
+        if self.zero is not None:
+            steps -= self.zero.float().unsqueeze(-1)
+        return steps.mul_(self.step.unsqueeze(-1)).flatten(1)
+
+    def rows(self, rows: slice | Tensor) -> "Quantized":
+        return Quantized._combined([self], lambda tensors: tensors[0][rows])
+
+    @staticmethod
+    def interleave_rows(parts: "list[Quantized]") -> "Quantized":
+        """Join matrices by taking one row of each in turn."""
+        return Quantized._combined(parts, lambda tensors: torch.stack(tensors, 1).flatten(0, 1))
+
+    @staticmethod
+    def stack_rows(parts: "list[Quantized]") -> "Quantized":
+        return parts[0] if len(parts) == 1 else Quantized._combined(parts, torch.cat)
+
+    @staticmethod
+    def _combined(parts: "list[Quantized]", combine: Callable[[Any], Tensor]) -> "Quantized":
+        by_field = zip(*(vars(part).values() for part in parts), strict=True)
+        fields: list[Any] = [None if each[0] is None else combine(each) for each in by_field]
+        return Quantized(*fields)
+
+
 def least_scale(dtype: torch.dtype) -> float:
-    """The least scale that is stored, since even a group of zeros is divided by its scale."""
+    """Return the least scale that is stored, since even a group of zeros is divided by it."""
     return 2.0**-24 if dtype == torch.float16 else 2.0**-60
 
 
@@ -200,49 +244,5 @@ def as_float(codes: Tensor) -> Tensor:
 
 
 def power_below(values: Tensor) -> Tensor:
-    """The largest power of two that is at most each float32 value's magnitude."""
+    """Return the largest power of two that is at most each float32 value's magnitude."""
     return (values.view(torch.int32) & _EXPONENT).view(torch.float32)
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """One matrix on a grid: `codes [out, in]`, with `scale` and `zero` as `[out, groups]`.
-
-    A scale that rows share is repeated for each, so any rows can be taken or stacked.
-    """
-
-    codes: Tensor
-    scale: Tensor
-    zero: Tensor | None
-    global_scale: Tensor | None = None  # [out, 1]
-
-    @property
-    def step(self) -> Tensor:
-        """What a code is multiplied by, as float32 `[out, groups]`."""
-        scale = self.scale.float()
-        return scale if self.global_scale is None else scale / self.global_scale
-
-    def dense(self) -> Tensor:
-        """The float32 values that the codes stand for."""
-        steps = as_float(self.codes).unflatten(1, (self.scale.shape[1], -1))
-        if self.zero is not None:
-            steps -= self.zero.float().unsqueeze(-1)
-        return steps.mul_(self.step.unsqueeze(-1)).flatten(1)
-
-    def rows(self, rows: slice | Tensor) -> "Quantized":
-        return Quantized._combined([self], lambda tensors: tensors[0][rows])
-
-    @staticmethod
-    def interleave_rows(parts: "list[Quantized]") -> "Quantized":
-        """Join matrices by taking one row of each in turn."""
-        return Quantized._combined(parts, lambda tensors: torch.stack(tensors, 1).flatten(0, 1))
-
-    @staticmethod
-    def stack_rows(parts: "list[Quantized]") -> "Quantized":
-        return parts[0] if len(parts) == 1 else Quantized._combined(parts, torch.cat)
-
-    @staticmethod
-    def _combined(parts: "list[Quantized]", combine: Callable[[Any], Tensor]) -> "Quantized":
-        by_field = zip(*(vars(part).values() for part in parts), strict=True)
-        fields: list[Any] = [None if each[0] is None else combine(each) for each in by_field]
-        return Quantized(*fields)

@@ -41,7 +41,7 @@ class TensorsGrid(Grid):
         return torch.linspace(1.08, 0.94, 8)  # clipping gains little at 8 bits
 
     def bytewise_layout(self, shape: Shape, dtype: torch.dtype) -> StoredLayout:
-        """The `stored_layout` with no packing of bits, as in the format `naive-quantized`."""
+        """Return the `stored_layout` with no packing of bits, as in `naive-quantized`."""
         rows, columns = shape
         scales: Shape = (1,)
         if self.tile_rows is not None:
@@ -67,7 +67,7 @@ class TensorsGrid(Grid):
         return stored
 
     def dequantized(self, quantized: Quantized) -> dict[str, Tensor]:
-        """What `--no-compress` stores: the rounded weight as floats, beside its scales."""
+        """Return what `--no-compress` stores: the rounded weight as floats, and its scales."""
         stored = TensorsGrid.pack(self, quantized)
         stored["weight"] = quantized.dense().to(quantized.scale.dtype)
         if quantized.zero is None:  # in this form transformers wants one even on a symmetric grid
@@ -76,7 +76,7 @@ class TensorsGrid(Grid):
         return stored
 
     def unpack(self, stored: dict[str, Tensor]) -> Quantized:
-        """The inverse of `pack`, and of `dequantized`."""
+        """Restore a matrix from the tensors that `pack` or `dequantized` gave."""
         codes, scale = stored["weight"], stored["weight_scale"]
         rows = len(codes)
         if self.tile_rows != 1:
@@ -139,7 +139,7 @@ class IntGrid(TensorsGrid):
         negative: bool = False,
         global_Gm: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """A `negative` scale mirrors a group, so that its largest weight is on the longer side."""
+        """Add zero points, or mirror groups so that the largest weight is on the longer side."""
         scale, _ = super().candidate_scales(least_Gm, most_Gm, factors_CGm, dtype)
         if self.symmetric:
             return (torch.where(most_Gm > -least_Gm, -scale, scale) if negative else scale), None
@@ -248,7 +248,7 @@ class MxGrid(FloatGrid):
     has_relative_error = False  # a scale that is rounded down clips its group
 
     def symmetric_scale(self, largest: Tensor) -> Tensor:
-        """The MX rule, as compressed-tensors has it: a mantissa of 1.75 or more rounds up."""
+        """Apply the MX rule as compressed-tensors does: a mantissa of 1.75 or more rounds up."""
         rounded = power_below((largest.view(torch.int32) + (1 << 21)).view(torch.float32))
         return rounded.mul_(2.0 ** -math.floor(math.log2(self.high)))
 
@@ -317,22 +317,22 @@ class NvGrid(FloatGrid):
 
 
 def grid_of(scheme: QuantizationScheme) -> TensorsGrid:
-    """The grid of a scheme's weights."""
+    """Return the grid of a scheme's weights."""
     return _grid(scheme.weights, packed=scheme.format not in ("int-quantized", "naive-quantized"))
 
 
 def input_grid_of(args: QuantizationArgs, observer: ObserverName = "minmax") -> InputGrid:
-    """The grid of a scheme's activations, whose static scales would come from this `observer`."""
+    """Return the grid of a scheme's activations, with static scales from this `observer`."""
     if args.type == "int" and _float_class(args) is not FloatGrid:
         raise InputError("integers with the scales of NVFP4 or MX are not supported")
     return InputGrid(grid=_grid(args), dynamic=bool(args.dynamic), observer=observer)
 
 
 def stored_bytes(shape: Shape, grid: Grid, dtype: torch.dtype) -> int:
-    """The size of a matrix's codes, scales and zero points, without the few bytes of the rest."""
+    """Return the size of a matrix's codes, scales and zero points, without the few other bytes."""
     layout = grid.stored_layout(shape, dtype)
-    counted = layout.keys() - {"weight_shape", "weight_global_scale"}
-    return sum(math.prod(size) * kind.itemsize for size, kind in map(layout.__getitem__, counted))
+    counted = (layout[key] for key in layout.keys() - {"weight_shape", "weight_global_scale"})
+    return sum(math.prod(size) * kind.itemsize for size, kind in counted)
 
 
 def _grid(args: QuantizationArgs, packed: bool = True) -> TensorsGrid:

@@ -1,8 +1,7 @@
 """The Hessian `H = XᵀX` of a projection's inputs, and its Cholesky factorization.
 
-Shapes: B matrices, n columns.
-
-Shapes: B matrices, n columns, m rows. Weights are transposed, so a column is contiguous.
+Shapes: B matrices, m rows, n columns, R runs of r columns. Weights are transposed, so a column is
+contiguous.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,49 +22,12 @@ _LEAST_WIDENED = {"cpu": 768, "cuda": 512}
 # Products that are rounded to bfloat16 could leave `H` indefinite among a token's massive channels.
 # Raising their diagonal by this share covers the error, and is far less than the shrinkage.
 _ROUNDING_MARGIN = 2.0**-6
-PANEL = 512
-DAMPING_STEPS = (1, 10, 100)
-
-
-def strips(columns: int, device: torch.device | None = None) -> Iterator[tuple[int, int]]:
-    """Row ranges that cover the upper triangle: wide enough to be fast, narrow to waste little.
-
-    Without a device they are those of a stored triangle, which never change.
-    """
-    least = _STRIP
-    if device is not None and columns > _LEAST_WIDENED[device.type]:
-        least = _WIDE_STRIP[device.type]
-    step = max(least, -(-columns // (16 * 32)) * 32)
-    for start in range(0, columns, step):
-        yield start, min(start + step, columns)
-
-
-def packed_bytes(columns: int) -> int:
-    """The size of a Hessian's triangle in a file."""
-    return sum(4 * (stop - start) * (columns - start) for start, stop in strips(columns))
-
-
-def from_stored(triangle: Tensor, columns: int) -> Tensor:
-    """The whole symmetric matrix, from `Hessian.stored`."""
-    return _symmetric(triangle, list(strips(columns)))
-
-
-def _views(packed: Tensor, spans: list[tuple[int, int]]) -> list[Tensor]:
-    shapes = [(stop - start, spans[-1][1] - start) for start, stop in spans]
-    parts = packed.split([rows * width for rows, width in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def _symmetric(packed: Tensor, spans: list[tuple[int, int]]) -> Tensor:
-    full = packed.new_empty(spans[-1][1], spans[-1][1])
-    for (start, stop), strip in zip(spans, _views(packed, spans), strict=True):
-        full[start:, start:stop] = strip.T
-        full[start:stop, start:] = strip
-    return full
+_MORE_DAMPING = (10, 100)  # multiples that are tried if the factorization fails
+PANEL = 512  # rows that are factored at a time
 
 
 class Hessian:
-    """A running sum. The strips lie end to end in `packed`, which is what workers exchange."""
+    """The running sum of `XᵀX`, of which only the upper triangle is computed, in strips."""
 
     def __init__(self, columns: int, device: torch.device) -> None:
         self.columns = columns
@@ -79,11 +41,14 @@ class Hessian:
 
     @property
     def packed(self) -> Tensor:
-        self._join()
+        """The strips end to end, which is what workers exchange."""
+        if self._earlier is not None:
+            self._recent += self._earlier
+            self._earlier = None
         return self._recent
 
     def stored(self) -> Tensor:
-        """The triangle as files have it, which is the same on any device."""
+        """Return the triangle as files have it, which is the same on any device."""
         matrix = self.matrix()
         parts = (matrix[start:stop, start:] for start, stop in strips(self.columns))
         return torch.cat([part.flatten() for part in parts])
@@ -108,35 +73,19 @@ class Hessian:
         self._terms += 1
 
     def diagonal(self) -> Tensor:
-        self._join()
-        return torch.cat([strip.diagonal() for strip in self._strips])
+        return torch.cat([strip.diagonal() for strip in _views(self.packed, self._spans)])
 
     def matrix(self) -> Tensor:
-        """The whole symmetric matrix."""
+        """Return the whole symmetric matrix, as a new tensor."""
         return _symmetric(self.packed, self._spans)
-
-    def _join(self) -> None:
-        if self._earlier is not None:
-            self._recent += self._earlier
-            self._earlier = None
-
-
-def row_energy(w_Bnm: Tensor, h_Bnn: Tensor) -> Tensor:
-    """`wᵀHw` for each row of a transposed weight, as `[B, m]`, from one triangle of `H`."""
-    energy = w_Bnm.new_zeros(w_Bnm.shape[0], w_Bnm.shape[2])
-    for start, stop in strips(w_Bnm.shape[1], w_Bnm.device):
-        own = w_Bnm[:, start:stop]
-        product = h_Bnn[:, start:stop, start:stop] @ own
-        add_matmul(product, h_Bnn[:, start:stop, stop:], w_Bnm[:, stop:], 2)
-        energy += product.mul_(own).sum(1)
-    return energy
 
 
 @dataclass(frozen=True)
 class Cholesky:
-    """Panels of rows are dealt round `size` workers, who all have the matrix and get the factor.
+    """The Cholesky factorization, in place and by panels, which several workers can share.
 
-    A panel goes through the same operations whoever owns it, so the bits do not depend on `size`.
+    Panels of rows are dealt round `size` workers, who all have the matrix and get the factor. A
+    panel goes through the same operations whoever owns it, so the bits do not depend on `size`.
     Nearly all of them are matrix products, which run at twice the rate of LAPACK's factorization.
     """
 
@@ -171,23 +120,22 @@ class Cholesky:
 
 @dataclass(frozen=True)
 class Factors:
-    """Damped Hessians, factored with their columns in solving order."""
+    """Damped Hessians as `U D Uᵀ`, with `U` unit upper triangular and columns in solving order."""
 
     order_Bn: Tensor  # columns by falling diag(H), or as they are stored
-    unit_Bnn: Tensor  # U
+    lower_Bnn: Tensor  # Uᵀ, which is contiguous
     pivots_Bn: Tensor  # D
     added_B: Tensor  # what damping added to the diagonal
     damping: list[float | None]  # as a fraction of the mean diagonal; None where every step failed
+
+    @property
+    def unit_Bnn(self) -> Tensor:
+        return self.lower_Bnn.mT
 
     @cached_property
     def places_Bn(self) -> Tensor:
         """Where each stored column is in the solving order."""
         return self.order_Bn.argsort(dim=1)
-
-    @cached_property
-    def stored_pivots_Bn(self) -> Tensor:
-        """`D`, with the columns in their stored order."""
-        return self.pivots_Bn.gather(1, self.places_Bn)
 
     def in_solving_order(self, stored_Bnm: Tensor) -> Tensor:
         return _columns_at(stored_Bnm, self.order_Bn)
@@ -196,15 +144,16 @@ class Factors:
         return _columns_at(solved_Bnm, self.places_Bn)
 
     def times_unit(self, w_Bnm: Tensor) -> Tensor:
-        """`Uᵀw` in solving order, for half the operations of a full product."""
+        """Return `Uᵀw` in solving order, for half the operations of a full product."""
         product = torch.zeros_like(w_Bnm)
         for start, stop in strips(w_Bnm.shape[1], w_Bnm.device):
-            above = self.unit_Bnn[:, :stop, start:stop]
-            add_matmul(product[:, start:stop], above.mT, w_Bnm[:, :stop])
+            add_matmul(
+                product[:, start:stop], self.lower_Bnn[:, start:stop, :stop], w_Bnm[:, :stop]
+            )
         return product
 
     def solve_in_place(self, b_Bnm: Tensor) -> Tensor:
-        """`H⁻¹b` in solving order. It goes by strips, so that nearly all of it is products."""
+        """Return `H⁻¹b` in solving order. It goes by strips, so nearly all of it is products."""
         unit = self.unit_Bnn
         spans = [slice(*pair) for pair in strips(b_Bnm.shape[1], b_Bnm.device)]
         inverses = [_inverse(unit[:, each, each]) for each in spans]
@@ -237,7 +186,7 @@ def factorize(
     keys = diagonal if reorder else torch.zeros_like(diagonal)
     order = _falling(keys.unflatten(1, (-1, run)))
     mean_B = diagonal.mean(1)
-    lower = torch.empty_like(h_Bnn)
+    lower = h_Bnn.new_empty(h_Bnn.shape)
     roots = lower.diagonal(dim1=1, dim2=2)
     added = torch.empty_like(mean_B)
 
@@ -250,17 +199,64 @@ def factorize(
         cholesky(lower[some])
         return [fraction if works else None for works in roots[some].isfinite().all(1).tolist()]
 
-    first, *higher = DAMPING_STEPS
-    used = attempt(slice(None), damping * first)
+    used = attempt(slice(None), damping)
     for at in range(len(used)):
-        for step in higher:
+        for step in _MORE_DAMPING:
             if used[at] is None:
                 (used[at],) = attempt(slice(at, at + 1), damping * step)
         if used[at] is None:
             lower[at].zero_().fill_diagonal_(1)
             added[at] = 0
     pivots = roots.square()
-    return Factors(order, lower.div_(roots.clone()[..., None]).mT, pivots, added, used)
+    return Factors(order, lower.div_(roots.clone()[..., None]), pivots, added, used)
+
+
+def row_energy(w_Bnm: Tensor, h_Bnn: Tensor) -> Tensor:
+    """Return `wᵀHw` for each row of a transposed weight, as `[B, m]`, from one triangle of `H`."""
+    energy = w_Bnm.new_zeros(w_Bnm.shape[0], w_Bnm.shape[2])
+    for start, stop in strips(w_Bnm.shape[1], w_Bnm.device):
+        own = w_Bnm[:, start:stop]
+        product = h_Bnn[:, start:stop, start:stop] @ own
+        add_matmul(product, h_Bnn[:, start:stop, stop:], w_Bnm[:, stop:], 2)
+        energy += product.mul_(own).sum(1)
+    return energy
+
+
+def strips(columns: int, device: torch.device | None = None) -> Iterator[tuple[int, int]]:
+    """Yield row ranges that cover the upper triangle: wide to be fast, narrow to waste little.
+
+    Without a device they are those of a stored triangle, which never change.
+    """
+    least = _STRIP
+    if device is not None and columns > _LEAST_WIDENED[device.type]:
+        least = _WIDE_STRIP[device.type]
+    step = max(least, -(-columns // (16 * 32)) * 32)
+    for start in range(0, columns, step):
+        yield start, min(start + step, columns)
+
+
+def packed_bytes(columns: int) -> int:
+    """Return the size of a Hessian's triangle in a file."""
+    return sum(4 * (stop - start) * (columns - start) for start, stop in strips(columns))
+
+
+def from_stored(triangle: Tensor, columns: int) -> Tensor:
+    """Rebuild the whole symmetric matrix from `Hessian.stored`."""
+    return _symmetric(triangle, list(strips(columns)))
+
+
+def _views(packed: Tensor, spans: list[tuple[int, int]]) -> list[Tensor]:
+    shapes = [(stop - start, spans[-1][1] - start) for start, stop in spans]
+    parts = packed.split([rows * width for rows, width in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _symmetric(packed: Tensor, spans: list[tuple[int, int]]) -> Tensor:
+    full = packed.new_empty(spans[-1][1], spans[-1][1])
+    for (start, stop), strip in zip(spans, _views(packed, spans), strict=True):
+        full[start:, start:stop] = strip.T
+        full[start:stop, start:] = strip
+    return full
 
 
 def _columns_at(matrices_Bnm: Tensor, index_Bk: Tensor) -> Tensor:

@@ -1,8 +1,4 @@
-"""Activations: their channels' ranges, their static scales, and rounding them as a server does.
-
-They are kept for each channel, so they still hold after smoothing has rescaled the channels. They
-are sums and extremes, so those of several workers can be merged.
-"""
+"""Activations: their channels' ranges, their static scales, and rounding them as a server does."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,7 +9,7 @@ from torch import Tensor
 from workers.compress.grid import Grid, least_scale
 
 ObserverName = Literal["minmax", "percentile", "mse"]
-PERCENTILE = 0.9999
+_PERCENTILE = 0.9999
 # A bin is a float32's exponent and the first two bits of its mantissa: four bins an octave.
 _SHIFT = 21
 _FIRST_BIN = (127 - 24) * 4
@@ -23,7 +19,11 @@ STATIC_PARTS = ("scale", "zero_point", "global_scale")  # the suffixes that an e
 
 @dataclass
 class Ranges:
-    """Running statistics of each channel of an input."""
+    """Running statistics of each channel of an input, which observers, smoothing and Wanda read.
+
+    They are kept for each channel, so they still hold after smoothing has rescaled the channels.
+    They are sums and extremes, so those of several workers can be merged.
+    """
 
     low: Tensor
     high: Tensor
@@ -72,7 +72,7 @@ class Ranges:
         )
 
     def divided(self, by: Tensor | None) -> "Ranges":
-        """The ranges of `x / by`."""
+        """Return the ranges of `x / by`."""
         if by is None:
             return self
         return replace(
@@ -87,7 +87,7 @@ class Ranges:
     def bounds(
         self, observer: ObserverName, grid: Grid, channels: slice = slice(None)
     ) -> tuple[Tensor, Tensor]:
-        """The least and the greatest value that a grid should reach."""
+        """Return the least and the greatest value that a grid should reach, by this observer."""
         low = self.low[channels].amin()
         high = self.high[channels].amax()
         if observer == "minmax":
@@ -105,22 +105,10 @@ class Ranges:
             return low, high
         if observer == "percentile":
             above, order = above.sort()
-            limit = above[torch.searchsorted(counts[order].cumsum(0), PERCENTILE * counts.sum())]
+            limit = above[torch.searchsorted(counts[order].cumsum(0), _PERCENTILE * counts.sum())]
         else:
             limit = _least_error((below + above) / 2, counts, torch.maximum(high, -low), grid)
         return low.clamp(min=-limit), high.clamp(max=limit)
-
-
-def _least_error(values: Tensor, counts: Tensor, largest: Tensor, grid: Grid) -> Tensor:
-    """The limit with the least expected error from clipping and rounding together."""
-    limits = largest * 2 ** (-torch.arange(64, device=values.device) / 8)
-    values = values.clamp(max=largest)
-    losses = []
-    for limit in limits:
-        spacing = grid.spacing(values, limit / grid.high)
-        error = (values - limit).clamp(min=0).square() + spacing.square() / 12
-        losses.append(counts @ error.double())
-    return limits[torch.stack(losses).argmin()]
 
 
 @dataclass(frozen=True)
@@ -157,7 +145,7 @@ class InputGrid:
 
     @property
     def is_noise(self) -> bool:
-        """Whether it neither clips large values nor, like integers, flushes most small ones to 0.
+        """Whether its error is mere noise: it neither clips large values nor flushes small ones.
 
         Later stages cannot cancel such an error, and would only fit the calibration text by trying.
         """
@@ -170,7 +158,7 @@ class InputGrid:
         return Needs(ranges=observed, histogram=observed and self.observer != "minmax")
 
     def observed(self, ranges: Ranges | None, dtype: torch.dtype, heads: int = 1) -> "Rounding":
-        """The rounding with static scales from `ranges`, one for each head. Without tokens, 1."""
+        """Make the rounding with a static scale for each head. Without tokens, scales are 1."""
         grid = self.grid
         if not self.is_observed:
             return Rounding(self)
@@ -207,24 +195,33 @@ class Rounding:
         if grid.group_size:
             values = values.unflatten(-1, (-1, grid.group_size))
         static = {name: each.to(x.device, torch.float32) for name, each in self.static.items()}
-        if self.inputs.dynamic:
-            scale, zero = _dynamic(values, grid, static.get("global_scale"))
-        else:
+        dims = () if grid.tile_rows is None else (-1,)
+        if not self.inputs.dynamic:
             scale = static["scale"]
             zero = static.get("zero_point")
+        elif grid.symmetric:
+            scale = grid.dynamic_scales(values.abs().amax(dims, True), static.get("global_scale"))
+            zero = None
+        else:
+            low = values.amin(dims, True).clamp_(max=0)
+            high = values.amax(dims, True).clamp_(min=0)
+            scale = grid.min_max_scale(low, high).clamp_(min=least_scale(values.dtype))
+            zero = _zero(low, scale, grid)
         steps = values / scale
         return grid.snap(steps, zero, steps).mul_(scale).reshape(x.shape).to(x.dtype)
 
 
-def _dynamic(values: Tensor, grid: Grid, overall: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    dims = () if grid.tile_rows is None else (-1,)
-    if not grid.symmetric:
-        low = values.amin(dims, True).clamp_(max=0)
-        high = values.amax(dims, True).clamp_(min=0)
-        scale = grid.min_max_scale(low, high).clamp_(min=least_scale(values.dtype))
-        return scale, _zero(low, scale, grid)
-    return grid.dynamic_scales(values.abs().amax(dims, True), overall), None
-
-
 def _zero(low: Tensor, scale: Tensor, grid: Grid) -> Tensor:
     return (grid.low - low / scale).round_().clamp_(grid.low, grid.high)
+
+
+def _least_error(values: Tensor, counts: Tensor, largest: Tensor, grid: Grid) -> Tensor:
+    """Return the limit with the least expected error from clipping and rounding together."""
+    limits = largest * 2 ** (-torch.arange(64, device=values.device) / 8)
+    values = values.clamp(max=largest)
+    losses = []
+    for limit in limits:
+        spacing = grid.spacing(values, limit / grid.high)
+        error = (values - limit).clamp(min=0).square() + spacing.square() / 12
+        losses.append(counts @ error.double())
+    return limits[torch.stack(losses).argmin()]

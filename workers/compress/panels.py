@@ -1,8 +1,6 @@
 """The solver's inner loops in plain torch, which are the references of the Triton kernels.
 
-Shapes: C candidates, G groups, g columns in a group, m rows. Weights are transposed.
-
-Shapes: B matrices, G groups, m rows, n columns, p columns of a panel. Weights are transposed.
+A panel is a run of columns that GPTQ rounds between two large matrix products.
 
 Shapes: B matrices, C candidates, G groups, g columns in a group, m rows, n columns, p columns of a
 panel. Weights are transposed.
@@ -19,7 +17,7 @@ from workers.compress.grid import Grid, nearest_float
 # Weights scored at a time: on a CPU, few enough to stay in the cache.
 _SCORED_PER_THREAD = 160_000
 _SCORED_ON_GPU = 1 << 26
-GROUP = 16
+GROUP = 16  # columns that share one of NVFP4's scales
 # In E4M3 values from the scale that spans a group: larger ones put its largest weight on 4, not 6.
 NEARBY = range(-2, 8)
 LARGEST_CODE = 126  # of E4M3; the next is NaN
@@ -28,7 +26,7 @@ LARGEST_CODE = 126  # of E4M3; the next is NaN
 def score(
     w_Ggm: Tensor, importance_Gg: Tensor, scale_CGm: Tensor, zero_CGm: Tensor | None, grid: Grid
 ) -> Tensor:
-    """Each candidate's weighted squared error, as `[C, G, m]`."""
+    """Return each candidate scale's weighted squared error, as `[C, G, m]`."""
     groups, width, rows = w_Ggm.shape
     loss_CGm = torch.empty_like(scale_CGm)
     budget = _SCORED_PER_THREAD * torch.get_num_threads() if w_Ggm.is_cpu else _SCORED_ON_GPU
@@ -55,7 +53,7 @@ def score(
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
-    """Matrices that are being rounded. Every tensor is contiguous."""
+    """The state of GPTQ on scales that were chosen beforehand. Every tensor is contiguous."""
 
     grid: Grid
     order_Bn: Tensor  # the stored column at each place of the solving order
@@ -68,7 +66,7 @@ class Columns:
     error_Bnm: Tensor  # holds w until a column is rounded, then w - q
     missed_Bnm: Tensor  # holds a column's target until then, then the target less q
     codes_Bnm: Tensor
-    narrow: bool = False  # as in `round_in_turn`
+    narrow: bool = False  # as in `_round_in_turn`
 
 
 @torch.inference_mode()  # which spares the bookkeeping of so many views
@@ -83,12 +81,69 @@ def round_panel(work: Columns, panel: slice) -> None:
     target = work.missed_Bnm[:, panel]
     error = work.error_Bnm[:, panel]
     lower = work.lower_Bnn[:, panel, panel]
-    steps = round_in_turn(target, error, lower, scale, zero, keep, work.grid, work.narrow)
+    steps = _round_in_turn(target, error, lower, scale, zero, keep, work.grid, work.narrow)
     target.addcmul_(steps, scale, value=-1)
     work.codes_Bnm[:, panel] = steps if zero is None else steps.add_(zero)
 
 
-def round_in_turn(
+@dataclass(frozen=True, kw_only=True)
+class Groups:
+    """The state of GPTQ for NVFP4. Every tensor is contiguous, and in solving order."""
+
+    grid: Grid
+    global_B1m: Tensor
+    keep_Bnm: Tensor | None
+    lower_Bnn: Tensor  # Uᵀ
+    own_BGgg: Tensor  # each group's block of the Hessian, less what later groups can make up for
+    inverse_BGgg: Tensor  # of each group's block of the damped Hessian
+    error_Bnm: Tensor  # holds w until a column is rounded, then w - q
+    codes_Bnm: Tensor  # in float32; it holds a column's target until then
+    step_BGm: Tensor
+
+
+@torch.inference_mode()  # which spares the bookkeeping of so many views
+def round_groups(work: Groups, panel: slice) -> None:
+    """Do as `round_panel` does for NVFP4, and choose each group's scale when it is reached."""
+    for number, group in _groups(panel):
+        aim = work.codes_Bnm[:, group]
+        if group.start > panel.start:
+            near = slice(panel.start, group.start)
+            aim.baddbmm_(work.lower_Bnn[:, group, near], work.error_Bnm[:, near])
+        keep = None if work.keep_Bnm is None else work.keep_Bnm[:, group]
+        _, step, _ = _best(work, aim, work.own_BGgg[:, number], keep)
+        error = work.error_Bnm[:, group]
+        lower = work.lower_Bnn[:, group, group]
+        scale = step.expand_as(aim)
+        aim.copy_(_round_in_turn(aim, error, lower, scale, None, keep, work.grid, narrow=True))
+        work.step_BGm[:, number, None] = step
+
+
+@torch.inference_mode()
+def refine_groups(work: Groups, panel: slice, hessian_Bpn: Tensor, pull_Bpm: Tensor) -> None:
+    """Round each group of a panel again, and keep that for the rows that it improves.
+
+    `hessian_Bpn` is the panel's part of the damped Hessian, and `pull_Bpm` its product with the
+    errors. Each group's pull is replaced by the change in its error.
+    """
+    for number, group in _groups(panel):
+        at = group.start - panel.start
+        hessian_Bgn = hessian_Bpn[:, at : at + GROUP]
+        pull = pull_Bpm[:, at : at + GROUP]
+        if at:
+            pull.baddbmm_(hessian_Bgn[..., panel.start : group.start], pull_Bpm[:, :at])
+        keep = None if work.keep_Bnm is None else work.keep_Bnm[:, group]
+        codes = work.codes_Bnm[:, group]
+        step = work.step_BGm[:, number, None]
+        rounded = codes * step
+        move = torch.bmm(work.inverse_BGgg[:, number], pull)
+        new_codes, new_step, loss = _best(work, rounded + move, hessian_Bgn[..., group], keep)
+        is_better = loss < move.mul_(pull).sum(1, True)
+        torch.where(is_better, new_codes, codes, out=codes)
+        torch.where(is_better, new_step, step, out=step)
+        work.error_Bnm[:, group].add_(torch.addcmul(rounded, codes, step, value=-1, out=pull))
+
+
+def _round_in_turn(
     target_Bpm: Tensor,
     error_Bpm: Tensor,
     lower_Bpp: Tensor,
@@ -122,65 +177,8 @@ def round_in_turn(
 
 
 def _apart(panel_Bpm: Tensor) -> tuple[Tensor, ...]:
-    """Each column as `[B, 1, m]`."""
+    """Split a panel into its columns, each as `[B, 1, m]`."""
     return panel_Bpm[:, :, None].unbind(1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Groups:
-    """Matrices that are being rounded. Every tensor is contiguous, and in solving order."""
-
-    grid: Grid
-    global_B1m: Tensor
-    keep_Bnm: Tensor | None
-    lower_Bnn: Tensor  # Uᵀ
-    own_BGgg: Tensor  # each group's block of the Hessian, less what later groups can make up for
-    inverse_BGgg: Tensor  # of each group's block of the damped Hessian
-    error_Bnm: Tensor  # holds w until a column is rounded, then w - q
-    codes_Bnm: Tensor  # in float32; it holds a column's target until then
-    step_BGm: Tensor
-
-
-@torch.inference_mode()  # which spares the bookkeeping of so many views
-def round_groups(work: Groups, panel: slice) -> None:
-    """Round a panel whose targets have the feedback of all earlier panels."""
-    for number, group in _groups(panel):
-        aim = work.codes_Bnm[:, group]
-        if group.start > panel.start:
-            near = slice(panel.start, group.start)
-            aim.baddbmm_(work.lower_Bnn[:, group, near], work.error_Bnm[:, near])
-        keep = None if work.keep_Bnm is None else work.keep_Bnm[:, group]
-        _, step, _ = _best(work, aim, work.own_BGgg[:, number], keep)
-        error = work.error_Bnm[:, group]
-        lower = work.lower_Bnn[:, group, group]
-        scale = step.expand_as(aim)
-        aim.copy_(round_in_turn(aim, error, lower, scale, None, keep, work.grid, narrow=True))
-        work.step_BGm[:, number, None] = step
-
-
-@torch.inference_mode()
-def refine_groups(work: Groups, panel: slice, hessian_Bpn: Tensor, pull_Bpm: Tensor) -> None:
-    """Round each group of a panel again, and keep that for the rows that it improves.
-
-    `hessian_Bpn` is the panel's part of the damped Hessian, and `pull_Bpm` its product with the
-    errors. Each group's pull is replaced by the change in its error.
-    """
-    for number, group in _groups(panel):
-        at = group.start - panel.start
-        hessian_Bgn = hessian_Bpn[:, at : at + GROUP]
-        pull = pull_Bpm[:, at : at + GROUP]
-        if at:
-            pull.baddbmm_(hessian_Bgn[..., panel.start : group.start], pull_Bpm[:, :at])
-        keep = None if work.keep_Bnm is None else work.keep_Bnm[:, group]
-        codes = work.codes_Bnm[:, group]
-        step = work.step_BGm[:, number, None]
-        rounded = codes * step
-        move = torch.bmm(work.inverse_BGgg[:, number], pull)
-        new_codes, new_step, loss = _best(work, rounded + move, hessian_Bgn[..., group], keep)
-        is_better = loss < move.mul_(pull).sum(1, True)
-        torch.where(is_better, new_codes, codes, out=codes)
-        torch.where(is_better, new_step, step, out=step)
-        work.error_Bnm[:, group].add_(torch.addcmul(rounded, codes, step, value=-1, out=pull))
 
 
 def _groups(panel: slice) -> Iterator[tuple[int, slice]]:
@@ -191,7 +189,7 @@ def _groups(panel: slice) -> Iterator[tuple[int, slice]]:
 def _best(
     work: Groups, aim_Bgm: Tensor, block_Bgg: Tensor, keep_Bgm: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The nearest codes under the best scale, that scale's step, and their loss."""
+    """Return the nearest codes under the best nearby scale, that scale's step, and their loss."""
     kept_Bgm = aim_Bgm if keep_Bgm is None else aim_Bgm * keep_Bgm
     largest = kept_Bgm.abs().amax(1, True)
     spanning = nearest_float(largest.mul_(work.global_B1m).div_(work.grid.high), 8)

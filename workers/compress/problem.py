@@ -26,15 +26,15 @@ class SolverSettings:
     damping: float = 0.01
     negative_scales: bool = False
     method: Literal["gptq", "rtn"] = "gptq"
-    search: Search = "weighted"  # by the inputs' energy
-    reorder: bool = True
+    search: Search = "weighted"  # for scales; "weighted" counts a column by its input's energy
+    reorder: bool = True  # GPTQ's activation order
     unbias: bool = False  # after plain rounding; with GPTQ, that is part of the correction
     pruning: Pruning | None = None
     inputs: InputGrid | None = None
 
     @property
     def label(self) -> str | None:
-        """Such as `int4`, or `nvfp4, inputs nvfp4`."""
+        """The scheme's name in the report, such as `int4` or `nvfp4, inputs nvfp4`."""
         if self.grid is None or self.inputs is None:
             return self.grid.label if self.grid else None
         return f"{self.grid.label}, inputs {self.inputs.grid.label}"
@@ -63,7 +63,7 @@ class SolverSettings:
         return own if self.inputs is None else own | self.inputs.needs
 
     def importance(self, squares: Tensor | None, like: Tensor) -> Tensor | None:
-        """Each column's weight in the scale search, if there is one. `like` gives the shape."""
+        """Return each column's weight in the scale search, if any. `like` gives the shape."""
         if self.search == "none":
             return None
         if self.search == "mse" or squares is None:
@@ -79,9 +79,7 @@ class MasksAndScales:
     keep_Bmn: Tensor | None = None  # false where a weight must be zero
     squares_Bn: Tensor | None = None  # Σx² of each input channel
 
-    def part(
-        self, matrices: slice = slice(None), rows: slice | Tensor = slice(None)
-    ) -> "MasksAndScales":
+    def part(self, matrices: slice = slice(None), rows: slice = slice(None)) -> "MasksAndScales":
         return MasksAndScales(
             None if self.shared_BGm is None else self.shared_BGm[matrices, :, rows],
             None if self.keep_Bmn is None else self.keep_Bmn[matrices, rows],
@@ -160,7 +158,7 @@ class Solution:
 
     @staticmethod
     def from_source(quantized: Quantized) -> "Solution":
-        """The solution that keeps a quantized source's codes, and so adds no error."""
+        """Make the solution that keeps a quantized source's codes, and so adds no error."""
         nothing = torch.zeros(len(quantized.codes), device=quantized.codes.device)
         return Solution(quantized, nothing, nothing, None, kept=True)
 

@@ -1,4 +1,4 @@
-"""Which weights become zero, and how the others make up for them.
+"""Pruning: which weights become zero, and how the others make up for them.
 
 Shapes: B matrices, m rows, n columns.
 """
@@ -27,7 +27,7 @@ class Pruning:
 
 
 def mask_of(weight_mn: Tensor, pruning: Pruning, squares_n: Tensor | None) -> Tensor:
-    """The weights to keep, by their magnitude or, as in Wanda, by that times their input's norm."""
+    """Choose the weights to keep: by magnitude or, as in Wanda, by that times the input's norm."""
     scores = weight_mn.float().abs()
     if pruning.method != "magnitude" and squares_n is not None:
         # Among channels that were never active, the weights' magnitudes decide.
@@ -44,7 +44,7 @@ def mask_of(weight_mn: Tensor, pruning: Pruning, squares_n: Tensor | None) -> Te
 def sparsegpt(
     w_Bnm: Tensor, factors: Factors, pruning: Pruning | None, keep_Bnm: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """SparseGPT (Frantar and Alistarh 2023): the pruned weight, and its mask.
+    """Prune by SparseGPT (Frantar and Alistarh 2023), and return the weight and its mask.
 
     Columns go in their stored order, and the later ones take up each zero's error. Zeros outside
     `keep_Bnm` are given; `pruning` chooses more, equally many in each row.

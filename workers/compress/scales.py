@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from workers.compress import kernels, panels
+from workers.compress import kernels
 from workers.compress.grid import MANY_FACTORS, Grid
 
 _NARROW_GROUP = 32
@@ -18,37 +18,33 @@ _NARROW_GROUP = 32
 _LARGEST_LOCAL = 256.0
 
 
-def min_max_scales(
-    w_Ggm: Tensor, grid: Grid, dtype: torch.dtype, global_Gm: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """The scales `[G, m]` that span each group, and zero points if the grid has them."""
-    one = w_Ggm.new_ones(1, 1, 1)
-    scale, zero = grid.candidate_scales(*_extremes(w_Ggm), one, dtype, global_Gm=global_Gm)
-    return scale[0], None if zero is None else zero[0]
-
-
 def search_scales(
     w_Ggm: Tensor,
-    importance_Gg: Tensor,
+    importance_Gg: Tensor | None,
     grid: Grid,
     dtype: torch.dtype,
     negative: bool = False,
     global_Gm: Tensor | None = None,
     coarse: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The candidates with the least squared error, weighted by each column's importance.
+    """Return the scales `[G, m]` and zero points with the least importance-weighted squared error.
 
-    Each candidate is scored as it would be stored. `dtype`, `negative` and `global_Gm` are those of
-    `Grid.candidate_scales`.
+    Without an importance there is no search, and they span each group. Each candidate is scored as
+    it would be stored. `dtype`, `negative` and `global_Gm` are those of `Grid.candidate_scales`.
 
     A `coarse` search tries every third candidate, and then the two beside the best. It may miss a
     scale that happens to fit the weights, which is no loss if GPTQ then moves them.
     """
     extremes = _extremes(w_Ggm)
+    if importance_Gg is None:
+        one = w_Ggm.new_ones(1, 1, 1)
+        scale, zero = grid.candidate_scales(*extremes, one, dtype, global_Gm=global_Gm)
+        return scale[0], None if zero is None else zero[0]
+    score = kernels.for_grid(grid, w_Ggm.device).score
 
     def scored(factors_CGm: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         scale, zero = grid.candidate_scales(*extremes, factors_CGm, dtype, negative, global_Gm)
-        return _score(w_Ggm, importance_Gg, scale, zero, grid), scale, zero
+        return score(w_Ggm, importance_Gg, scale, zero, grid), scale, zero
 
     factors_C11 = _factors(grid, w_Ggm.shape[1], w_Ggm.device)
     if coarse and len(factors_C11) == MANY_FACTORS:
@@ -69,7 +65,7 @@ def search_scales(
 def shared_scales(
     weight_mn: Tensor, importance_n: Tensor | None, grid: Grid, dtype: torch.dtype
 ) -> Tensor:
-    """The scales that a matrix's rows share, repeated for each: `[G, m]`, or a global `[1, m]`.
+    """Return the scales that rows share, repeated for each: `[G, m]`, or a global `[1, m]`.
 
     With an importance, the scales of a tensor or of its blocks are searched.
     """
@@ -93,16 +89,9 @@ def shared_scales(
         return grid.candidate_scales(-most, most, most.new_ones(1, 1, 1), dtype)[0][0]
     factors = _factors(grid, width * height, most.device)
     scale_CGm, _ = grid.candidate_scales(-most, most, factors, dtype)
-    loss_CGm = _score(w_Ggm.float(), importance_n.view(-1, width), scale_CGm, None, grid)
+    score = kernels.for_grid(grid, most.device).score
+    loss_CGm = score(w_Ggm.float(), importance_n.view(-1, width), scale_CGm, None, grid)
     return scale_CGm.gather(0, by_row(by_tile(loss_CGm).sum(-1).argmin(0, keepdim=True)))[0]
-
-
-def _score(
-    w_Ggm: Tensor, importance_Gg: Tensor, scale_CGm: Tensor, zero_CGm: Tensor | None, grid: Grid
-) -> Tensor:
-    """Each candidate's weighted squared error, as `[C, G, m]`."""
-    scorer = kernels.for_grid(grid, w_Ggm.device) or panels
-    return scorer.score(w_Ggm, importance_Gg, scale_CGm, zero_CGm, grid)
 
 
 @cache
@@ -112,7 +101,7 @@ def _factors(grid: Grid, width: int, device: torch.device) -> Tensor:
 
 
 def _extremes(w_Ggm: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the greatest weight of each group, widened to include zero."""
+    """Return the least and the greatest weight of each group, widened to include zero."""
     width = w_Ggm.shape[1]
     w_mGg = w_Ggm.permute(2, 0, 1)
     if w_Ggm.is_cpu and width <= _NARROW_GROUP and w_mGg.is_contiguous():

@@ -66,14 +66,14 @@ def _awq(
     hessian_nn: Tensor,
     shared_n: Tensor,
 ) -> Tensor:
-    """AWQ's candidates (Lin et al. 2023), scored by `ΔᵀHΔ`: the output error with no forward."""
+    """Choose among AWQ's candidates (Lin et al. 2023) by `ΔᵀHΔ`, which needs no forward."""
     samples = []
     for weight, grid in readers:
         sample = weight[:: -(-len(weight) // _SCORED_ROWS)].float()
         # Each matrix counts by its relative error, or large queries would drown out the values.
         energy = row_energy(sample.T[None], hessian_nn[None]).sum()
         samples.append((sample, grid, energy.clamp(min=1e-30).reciprocal()))
-    inputs = _pooled(ranges.sizes, shared_n, "mean")
+    inputs = _pooled(ranges.sizes, shared_n)
     weights = _pooled(torch.cat([_within_groups(w, g) for w, g, _ in samples]).mean(0), shared_n)
     duos = (False, True) if settings.duo_scaling == "both" else (settings.duo_scaling,)
     exponents = torch.linspace(0, 1, settings.steps).tolist()
@@ -96,7 +96,7 @@ def _awq(
 
 
 def _within_groups(weight_mn: Tensor, grid: Grid) -> Tensor:
-    """Each weight's magnitude over the largest in its group."""
+    """Divide each weight's magnitude by the largest in its group."""
     sizes = weight_mn.abs().unflatten(1, (-1, grid.group_size or weight_mn.shape[1]))
     return (sizes / sizes.amax(-1, keepdim=True).clamp(min=1e-30)).flatten(1)
 

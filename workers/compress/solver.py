@@ -1,41 +1,47 @@
-"""The solver: from weights and statistics to compressed matrices, with or without guidance.
+"""The solver: from weights and Hessians to compressed matrices, with or without guidance.
 
-The model's loss is about `tr(Δᵀ H_O Δ H)`, where `H_O` says which output directions matter. With
-`H_O = U D Uᵀ` by blocks of rows, block k is ordinary GPTQ on `W_k + Σ_{l<k} U_lkᵀ (W_l - Q_l)`.
-`H_O` is kept in independent tiles, and the k-th blocks of all tiles are rounded in one call.
-
-Shapes: h rows of a tile, K tiles, m rows, n columns, r rows of a block, T tokens.
-
-Shapes: B matrices, m rows, n columns, G groups.
+Shapes: B matrices, h rows of a tile, K tiles, m rows, n columns, r rows of a block, T tokens.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from workers.compress.gptq import STRENGTH, Correction, drift_corrected, shrink
+from workers.compress.gptq import STRENGTH, Gptq, drift_corrected
 from workers.compress.grid import Quantized
 from workers.compress.hessian import Cholesky, factorize
+from workers.compress.panels import GROUP
 from workers.compress.problem import MasksAndScales, Solution, SolverSettings
 from workers.compress.pruning import sparsegpt
-from workers.compress.rounding import Gptq, round_plainly, solve_plainly
+from workers.compress.rounding import round_plainly, solve_plainly
 
+WEIGHTS_AT_ONCE = 1 << 28  # of one matrix; the solver holds several float32 copies of them
+_TRANSPOSED_ROWS = 64
+_HESSIAN_SHRINKAGE = 0.7
+# These are for guided rounding.
 TILE_ROWS = 1024
 ROW_BLOCKS = 32  # in a tile
-_SHRINKAGE = 2.0
-_DAMPING = 0.001
+_TILE_SHRINKAGE = 2.0
+_TILE_DAMPING = 0.001
 _LEAST_WEIGHT = 0.05  # of a token, beside the median one
 _LARGEST_SHARE = 128  # of a token in the Hessian's trace, beside the median one
 _LONGEST_MOVE = 1.0  # of a row, beside the error that rounding alone would give it
-WEIGHTS_AT_ONCE = 1 << 28  # of one matrix; the solver holds several float32 copies of them
-_TRANSPOSED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Turns on Hessian shrinkage, unbiased scales and, given its gradient, the drift correction."""
+
+    tokens: list[float]  # how many were summed into each Hessian
+    gradient_Bmn: Tensor | None = None  # from `Drift`, where the compressed activations are known
 
 
 @dataclass(frozen=True)
 class OutputTile:
-    """`Σ g gᵀ / ‖g‖` for some consecutive rows, where `g` is the gradient at a token's output."""
+    """A tile of `H_O`: `Σ g gᵀ / ‖g‖` for some rows, where `g` is a token's output gradient."""
 
     sum_hh: Tensor
     tokens: int
@@ -43,116 +49,8 @@ class OutputTile:
     def shrunk(self) -> Tensor:
         """Return the sum, with its diagonal raised by about the correlations' sampling noise."""
         factor = self.sum_hh.clone()
-        factor.diagonal().mul_(1 + _SHRINKAGE * (len(factor) / max(self.tokens, 1)) ** 0.5)
+        factor.diagonal().mul_(1 + _TILE_SHRINKAGE * (len(factor) / max(self.tokens, 1)) ** 0.5)
         return factor
-
-
-def tile_bounds(rows: int, height: int) -> list[tuple[int, int]]:
-    """A matrix's rows in even tiles of about this height."""
-    count = max(1, round(rows / height))
-    return list(pairwise(rows * at // count for at in range(count + 1)))
-
-
-def token_weights(squares_T: Tensor, sizes_T: Tensor | None = None) -> Tensor | None:
-    """What each token's input is multiplied by, given `‖g‖²` and `‖x‖²`. None if all `g` are zero.
-
-    A token with massive activations would be nearly all of the Hessian. GPTQ would then wreck whole
-    rows to be exact for it, which holds for no other token that takes its place.
-    """
-    reached = squares_T > 0
-    if not reached.any():
-        return None
-    counts_T = (squares_T / squares_T[reached].median() + _LEAST_WEIGHT).sqrt_().mul_(reached)
-    if sizes_T is not None and (usual := (counts_T * sizes_T)[reached].median()) > 0:
-        counts_T.clamp_(max=_LARGEST_SHARE * usual / sizes_T)
-    return counts_T.sqrt_()
-
-
-def round_guided(
-    gptq: Gptq,
-    w_Bnm: Tensor,
-    keep_Bnm: Tensor | None,
-    fixed: MasksAndScales,
-    tiles: list[OutputTile],
-) -> tuple[list[Quantized], Tensor, Tensor]:
-    """Do as `Gptq.round` does, for one matrix whose rows are those of the `tiles`."""
-    (w_nm,) = w_Bnm
-    # No block's loss is needed, and for NVFP4 it would take two more products.
-    round_block = gptq.round_with_local_scales if gptq.settings.has_local_scales else gptq.round
-
-    def rounded(target_mn: Tensor, rows: Tensor) -> Quantized:
-        keep = None if keep_Bnm is None else keep_Bnm[:, :, rows]
-        own = replace(fixed, keep_Bmn=None).part(rows=rows)
-        (part,) = round_block(target_mn.T.contiguous()[None], keep, own)[0]
-        return part
-
-    states = [_Progress(same, w_nm) for same in _by_height(tiles)]
-    parts = []
-    solved = []
-    for block in range(max(len(each.blocks) for each in states)):
-        active = [each for each in states if block < len(each.blocks)]
-        rows = torch.cat([each.order_Kh[:, each.blocks[block]].flatten() for each in active])
-        targets = [each.target(block) for each in active]
-        part = rounded(torch.cat([each.flatten(0, 1) for each in targets]), rows)
-        results = part.dense().split([each.shape[:2].numel() for each in targets])
-        for state, target_Krn, result in zip(active, targets, results, strict=True):
-            state.settle(block, target_Krn, result.view_as(target_Krn))
-        parts.append(part)
-        solved.append(rows)
-    quantized = Quantized.stack_rows(parts).rows(torch.cat(solved).argsort())
-    del states, active, state, parts
-    missed_Bnm = quantized.dense().T[None].sub_(w_Bnm)
-    return [quantized], *gptq.energies(missed_Bnm, w_Bnm)
-
-
-def _by_height(tiles: list[OutputTile]) -> list[dict[int, OutputTile]]:
-    """The tiles of each height, by their first rows. A projection's have one height or two."""
-    found: dict[int, dict[int, OutputTile]] = {}
-    starts = accumulate((len(tile.sum_hh) for tile in tiles), initial=0)
-    for tile, start in zip(tiles, starts, strict=False):
-        found.setdefault(len(tile.sum_hh), {})[start] = tile
-    return list(found.values())
-
-
-class _Progress:
-    """Tiles of one height. Their rows go by falling diagonal, and the first blocks are rounded."""
-
-    def __init__(self, tiles: dict[int, OutputTile], w_nm: Tensor) -> None:
-        factors = factorize(torch.stack([tile.shrunk() for tile in tiles.values()]), _DAMPING)
-        unit_Khh = factors.unit_Bnn
-        height = unit_Khh.shape[1]
-        count = min(ROW_BLOCKS, height)
-        bounds = pairwise(height * at // count for at in range(count + 1))
-        self.blocks = [slice(*pair) for pair in bounds]
-        orders = zip(tiles, factors.order_Bn, strict=True)
-        self.order_Kh = torch.stack([start + order_h for start, order_h in orders])
-        # Rows of one block are rounded at once, so none can make up for another.
-        block_h = (torch.arange(1, height + 1, device=w_nm.device) * count - 1) // height
-        self._feedback_Khh = torch.linalg.solve_triangular(
-            unit_Khh * (block_h[:, None] == block_h), unit_Khh, upper=True, left=False
-        )
-        del factors, unit_Khh
-        self._error_Khn = w_nm.T[self.order_Kh]  # holds w until a row is rounded, then w - q
-        self._norm_Kh = self._error_Khn.norm(dim=2)
-        self._missed_Kh = torch.zeros_like(self._norm_Kh)  # how far rounding was from its target
-
-    def target(self, block: int) -> Tensor:
-        """The rows as `[K, r, n]`, moved to make up for earlier ones' errors, but only so far.
-
-        A row that few tokens use seems free to take any error, which ruins it for other text.
-        """
-        rows = self.blocks[block]
-        earlier = slice(rows.start)
-        move_Krn = self._feedback_Khh[:, earlier, rows].mT @ self._error_Khn[:, earlier]
-        usual_K1 = self._missed_Kh[:, earlier].sum(1, True) / self._norm_Kh[:, earlier].sum(1, True)
-        room_Kr = _LONGEST_MOVE * usual_K1 * self._norm_Kh[:, rows] / move_Krn.norm(dim=2)
-        share_Kr1 = room_Kr.nan_to_num_(0).clamp_(max=1)[..., None]
-        return torch.addcmul(self._error_Khn[:, rows], move_Krn, share_Kr1, out=move_Krn)
-
-    def settle(self, block: int, target_Krn: Tensor, rounded_Krn: Tensor) -> None:
-        rows = self.blocks[block]
-        self._missed_Kh[:, rows] = (target_Krn - rounded_Krn).norm(dim=2)
-        self._error_Khn[:, rows].sub_(rounded_Krn)
 
 
 def solve(
@@ -179,14 +77,18 @@ def solve(
         tiles: For guided rounding, the output-side factors of one matrix's rows. It is empty if
             the run is guided but these matrices have none.
     """
+    _, rows, columns = weight_Bmn.shape
     fixed = fixed or MasksAndScales()
     if correction is not None:
-        shrink(hessian_Bnn, correction.tokens)
+        # Shrinkage raises the diagonal by about the sampling noise in the correlations. Otherwise
+        # the solver would overfit to directions that the sample happens to lack.
+        noise_B = (columns / hessian_Bnn.new_tensor(correction.tokens).clamp(min=1)).sqrt()
+        hessian_Bnn.diagonal(dim1=1, dim2=2).mul_(1 + _HESSIAN_SHRINKAGE * noise_B[:, None])
     for_pruning = ((settings.pruning and settings.pruning.damping) or settings.damping, False)
     for_rounding = (settings.damping, settings.reorder) if settings.is_gptq else for_pruning
-    run = settings.grid.group_size if settings.grid and settings.has_local_scales else None
-    factors = factorize(hessian_Bnn, *for_rounding, cholesky, run or 1)
-    in_order = None
+    together = GROUP if settings.has_local_scales else 1
+    factors = factorize(hessian_Bnn, *for_rounding, cholesky, together)
+    in_order = None  # pruning takes the columns as they are stored
     if settings.is_sparsegpt or fixed.keep_Bmn is not None:
         is_same = for_rounding == for_pruning
         in_order = factors if is_same else factorize(hessian_Bnn, *for_pruning, cholesky)
@@ -206,9 +108,11 @@ def solve(
         if not settings.is_gptq:
             matrices, rounded_Bnm = round_plainly(w_Bnm, settings, dtype, own)
         elif tiles:
-            matrices, loss_Bm, energy_Bm = round_guided(gptq, w_Bnm, keep_Bnm, own, tiles)
+            matrices, loss_Bm, energy_Bm = _round_guided(
+                gptq, w_Bnm, keep_Bnm, own.shared_BGm, tiles
+            )
         else:
-            matrices, loss_Bm, energy_Bm = gptq.round(w_Bnm, keep_Bnm, own)
+            matrices, loss_Bm, energy_Bm = gptq.round(w_Bnm, keep_Bnm, own.shared_BGm)
         if keep_Bnm is not None:  # the error counts from the weight before it was pruned
             if settings.is_gptq:
                 rounded_Bnm = torch.stack([each.dense().T for each in matrices])
@@ -216,7 +120,6 @@ def solve(
         solved = zip(matrices, loss_Bm, energy_Bm, factors.damping, strict=True)
         return [Solution(*each, None if gradient_Bmn is None else STRENGTH) for each in solved]
 
-    _, rows, columns = weight_Bmn.shape
     height = rows if tiles else max(1, WEIGHTS_AT_ONCE // columns)
     parts = [solve_rows(slice(at, at + height)) for at in range(0, rows, height)]
     solutions = [Solution.stack_rows(list(each)) for each in zip(*parts, strict=True)]
@@ -225,6 +128,111 @@ def solve(
             plain = solve_plainly(weight_Bmn[at], settings, dtype, fixed.part(slice(at, at + 1)))
             solutions[at] = replace(plain, idle=not hessian_Bnn[at].any())
     return solutions
+
+
+def tile_bounds(rows: int, height: int) -> list[tuple[int, int]]:
+    """Split a matrix's rows into even tiles of about this height."""
+    count = max(1, round(rows / height))
+    return list(pairwise(rows * at // count for at in range(count + 1)))
+
+
+def token_weights(squares_T: Tensor, sizes_T: Tensor | None = None) -> Tensor | None:
+    """Return a factor for each token's input, given `‖g‖²` and `‖x‖²`. None if all `g` are zero.
+
+    A token with massive activations would be nearly all of the Hessian. GPTQ would then wreck whole
+    rows to be exact for it, which holds for no other token that takes its place.
+    """
+    reached = squares_T > 0
+    if not reached.any():
+        return None
+    counts_T = (squares_T / squares_T[reached].median() + _LEAST_WEIGHT).sqrt_().mul_(reached)
+    if sizes_T is not None and (usual := (counts_T * sizes_T)[reached].median()) > 0:
+        counts_T.clamp_(max=_LARGEST_SHARE * usual / sizes_T)
+    return counts_T.sqrt_()
+
+
+def _round_guided(
+    gptq: Gptq,
+    w_Bnm: Tensor,
+    keep_Bnm: Tensor | None,
+    shared_BGm: Tensor | None,
+    tiles: list[OutputTile],
+) -> tuple[list[Quantized], Tensor, Tensor]:
+    """Do as `Gptq.round` does for one matrix, and also feed errors from row to row.
+
+    The model's loss is about `tr(Δᵀ H_O Δ H)`, where `H_O` says which output directions matter.
+    With `H_O = U D Uᵀ` by blocks of rows, block k is GPTQ on `W_k + Σ_{l<k} U_lkᵀ (W_l - Q_l)`.
+    `H_O` is kept in independent `tiles`, and the k-th blocks of all tiles are rounded in one call.
+    """
+    (w_nm,) = w_Bnm
+    # No block's loss is needed, and for NVFP4 it would take two more products.
+    round_block = gptq.round_with_local_scales if gptq.settings.has_local_scales else gptq.round
+    by_height: dict[int, dict[int, OutputTile]] = defaultdict(dict)  # then by their first rows
+    starts = accumulate((len(tile.sum_hh) for tile in tiles), initial=0)
+    for tile, start in zip(tiles, starts, strict=False):
+        by_height[len(tile.sum_hh)][start] = tile
+    batches = [_TileBatch(same, w_nm) for same in by_height.values()]
+    parts = []
+    solved = []
+    for block in range(max(len(each.blocks) for each in batches)):
+        active = [each for each in batches if block < len(each.blocks)]
+        rows = torch.cat([each.order_Kh[:, each.blocks[block]].flatten() for each in active])
+        targets = [each.target(block) for each in active]
+        (part,) = round_block(
+            torch.cat([each.flatten(0, 1) for each in targets]).T.contiguous()[None],
+            None if keep_Bnm is None else keep_Bnm[:, :, rows],
+            None if shared_BGm is None else shared_BGm[:, :, rows],
+        )[0]
+        results = part.dense().split([each.shape[:2].numel() for each in targets])
+        for batch, target_Krn, result in zip(active, targets, results, strict=True):
+            batch.record(block, target_Krn, result.view_as(target_Krn))
+        parts.append(part)
+        solved.append(rows)
+    quantized = Quantized.stack_rows(parts).rows(torch.cat(solved).argsort())
+    del batches, active, batch, parts
+    missed_Bnm = quantized.dense().T[None].sub_(w_Bnm)
+    return [quantized], *gptq.energies(missed_Bnm, w_Bnm)
+
+
+class _TileBatch:
+    """The state of guided rounding in tiles of one height, whose rows go by falling diagonal."""
+
+    def __init__(self, tiles: dict[int, OutputTile], w_nm: Tensor) -> None:
+        factors = factorize(torch.stack([tile.shrunk() for tile in tiles.values()]), _TILE_DAMPING)
+        unit_Khh = factors.unit_Bnn
+        height = unit_Khh.shape[1]
+        count = min(ROW_BLOCKS, height)
+        bounds = pairwise(height * at // count for at in range(count + 1))
+        self.blocks = [slice(*pair) for pair in bounds]
+        orders = zip(tiles, factors.order_Bn, strict=True)
+        self.order_Kh = torch.stack([start + order_h for start, order_h in orders])
+        # Rows of one block are rounded at once, so none can make up for another.
+        block_h = (torch.arange(1, height + 1, device=w_nm.device) * count - 1) // height
+        self._feedback_Khh = torch.linalg.solve_triangular(
+            unit_Khh * (block_h[:, None] == block_h), unit_Khh, upper=True, left=False
+        )
+        del factors, unit_Khh
+        self._error_Khn = w_nm.T[self.order_Kh]  # holds w until a row is rounded, then w - q
+        self._norm_Kh = self._error_Khn.norm(dim=2)
+        self._missed_Kh = torch.zeros_like(self._norm_Kh)  # how far rounding was from its target
+
+    def target(self, block: int) -> Tensor:
+        """Return a block's rows as `[K, r, n]`, moved a limited way to make up for earlier errors.
+
+        A row that few tokens use seems free to take any error, which ruins it for other text.
+        """
+        rows = self.blocks[block]
+        earlier = slice(rows.start)
+        move_Krn = self._feedback_Khh[:, earlier, rows].mT @ self._error_Khn[:, earlier]
+        usual_K1 = self._missed_Kh[:, earlier].sum(1, True) / self._norm_Kh[:, earlier].sum(1, True)
+        room_Kr = _LONGEST_MOVE * usual_K1 * self._norm_Kh[:, rows] / move_Krn.norm(dim=2)
+        share_Kr1 = room_Kr.nan_to_num_(0).clamp_(max=1)[..., None]
+        return torch.addcmul(self._error_Khn[:, rows], move_Krn, share_Kr1, out=move_Krn)
+
+    def record(self, block: int, target_Krn: Tensor, rounded_Krn: Tensor) -> None:
+        rows = self.blocks[block]
+        self._missed_Kh[:, rows] = (target_Krn - rounded_Krn).norm(dim=2)
+        self._error_Khn[:, rows].sub_(rounded_Krn)
 
 
 def _transposed(weight_Bmn: Tensor) -> Tensor:

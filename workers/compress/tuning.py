@@ -20,17 +20,13 @@ _SCALE_PACE = {"travel": 0.4, "most": 0.016}  # at 2 bits
 _BETAS = (0.9, 0.99)
 _CHECKS = 4  # times that the held-out loss is taken
 
-# Given each matrix's float32 weight: their gradients at a step, and the held-out loss.
-Gradients = Callable[[int, list[Tensor]], Sequence[Tensor]]
-Loss = Callable[[list[Tensor]], float]
-
 
 class Trainable:
     """A matrix whose codes, and free scales, are trained. If it `is_sparse`, its zeros stay."""
 
     def __init__(self, start: Quantized, grid: Grid, is_sparse: bool) -> None:
         self.start = start
-        self._grid = grid
+        self.grid = grid
         self._zero = None if start.zero is None else start.zero.float()[..., None]
         self._step_mG = start.step
         self.latent_mGg = start.codes.float().unflatten(1, (start.scale.shape[1], -1))
@@ -39,49 +35,51 @@ class Trainable:
         self.log_gain_mG = torch.zeros_like(self._step_mG)
         self._frozen = self.latent_mGg == 0 if is_sparse else None
 
-    @property
-    def scale_pace(self) -> dict[str, float]:
-        """Each bit more leaves a quarter of the squared error for a scale to make up for."""
-        return {key: pace * 4.0 ** (2 - self._grid.bits) for key, pace in _SCALE_PACE.items()}
-
     def weight(self) -> Tensor:
         return self._rounded().mul_(self._scale()[..., None]).flatten(1)
 
     def quantized(self) -> Quantized:
         start = self.start
         codes = self._rounded() if self._zero is None else self._rounded() + self._zero
-        scale = self._scale().to(start.scale.dtype) if self._grid.has_free_scales else start.scale
+        scale = self._scale().to(start.scale.dtype) if self.grid.has_free_scales else start.scale
         return replace(start, codes=codes.flatten(1).to(start.codes.dtype), scale=scale)
 
     def take_gradient(self, gradient: Tensor, weight: Tensor) -> None:
         """Set the gradients. Adam divides out sizes, so a code's needs only its scale's sign."""
         g_mGg = gradient.float().nan_to_num_(0, 0, 0).view_as(self.latent_mGg)
-        if self._grid.has_free_scales:
+        if self.grid.has_free_scales:
             self.log_gain_mG.grad = (g_mGg * weight.view_as(g_mGg)).sum(-1)
         g_mGg.mul_(self._step_mG.sign()[..., None])
-        self.latent_mGg.grad = (
-            g_mGg if self._frozen is None else g_mGg.masked_fill_(self._frozen, 0)
-        )
+        if self._frozen is not None:
+            g_mGg.masked_fill_(self._frozen, 0)
+        self.latent_mGg.grad = g_mGg
 
     def _rounded(self) -> Tensor:
-        return self._grid.snap(self.latent_mGg, self._zero, torch.empty_like(self.latent_mGg))
+        return self.grid.snap(self.latent_mGg, self._zero, torch.empty_like(self.latent_mGg))
 
     def _scale(self) -> Tensor:
         return self._step_mG * self.log_gain_mG.exp()
 
 
 def tune(
-    matrices: list[Trainable], steps: int, gradients: Gradients, held_out: Loss
+    matrices: list[Trainable],
+    steps: int,
+    gradients: Callable[[int, list[Tensor]], Sequence[Tensor]],
+    held_out: Callable[[list[Tensor]], float],
 ) -> tuple[list[Quantized], float]:
-    """The matrices with the least held-out loss, and that loss over the first."""
+    """Train by Adam. Returns the matrices with the least held-out loss, and that over the first.
+
+    Both callbacks get each matrix's float32 weight, and `gradients` also the step's number.
+    """
     best = [each.start for each in matrices]
     least = first = held_out([each.dense() for each in best])
     if not 0 < first < float("inf"):
         return best, 1.0
-    groups = [
-        {"params": [each.latent_mGg for each in matrices], **_CODE_PACE},
-        *({"params": [each.log_gain_mG], **each.scale_pace} for each in matrices),
-    ]
+    groups = [{"params": [each.latent_mGg for each in matrices], **_CODE_PACE}]
+    for each in matrices:
+        # Each bit more leaves a quarter of the squared error for a scale to make up for.
+        pace = {key: at_two * 4.0 ** (2 - each.grid.bits) for key, at_two in _SCALE_PACE.items()}
+        groups.append({"params": [each.log_gain_mG], **pace})
     optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=1e-20, fused=True)
     checks = {steps * at // _CHECKS for at in range(1, _CHECKS + 1)}
     for step in range(steps):

@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
@@ -18,7 +18,7 @@ _FUSED_BACKWARDS = (
 
 
 def free_bytes(device: torch.device) -> int:
-    """The GPU memory that this process can still use. Call it only as a job starts.
+    """Return the GPU memory that this process can still use. Call it only as a job starts.
 
     CUDA counts all that torch has cached as taken, such as the memory of an earlier job or of an
     attempt that ran out of it. So the cache is emptied, and what cannot be given back, because a
@@ -32,7 +32,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def peak_bytes(device: torch.device, call: Callable[[], object]) -> int:
-    """The most that was allocated during the call, over what was before it."""
+    """Return the most GPU memory that was allocated during the call, over what was before it."""
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     call()
@@ -40,13 +40,16 @@ def peak_bytes(device: torch.device, call: Callable[[], object]) -> int:
 
 
 class CudaStreams:
-    """Work on a stream runs in order, some time after the call that queued it has returned."""
+    """A GPU's compute stream, and a side stream for each direction of copying.
+
+    Work on a stream runs in order, some time after the call that queued it has returned.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._sides = {stream: torch.cuda.Stream(device) for stream in ("in", "out")}
         self._stalls: deque[tuple[Any, Any, str]] = deque()
-        self._stalled: dict[str, float] = {}
+        self._stalled: dict[str, float] = defaultdict(float)
         self._stalls_lock = threading.Lock()  # threads that receive activations also call `wait`
 
     def is_on_device(self, tensor: Tensor) -> bool:
@@ -56,12 +59,12 @@ class CudaStreams:
         return tensor.is_pinned()
 
     def empty(self, like: Tensor) -> Tensor:
-        """Device memory that the `in` stream may use again as soon as the tensor is gone."""
+        """Allocate device memory that the `in` stream may reuse as soon as the tensor is gone."""
         with torch.cuda.stream(self._stream("in")):
             return torch.empty(like.shape, dtype=like.dtype, device=self.device)
 
     def keep(self, tensor: Tensor, stream: StreamName) -> None:
-        """When the tensor goes, its memory is not reused until this stream has caught up."""
+        """Keep the tensor's memory from being reused until this stream has caught up."""
         tensor.record_stream(self._stream(stream))
 
     def copy(self, stream: StreamName, out: Tensor, source: Tensor) -> None:
@@ -74,13 +77,12 @@ class CudaStreams:
             work(*tensors)
 
     def mark(self, stream: StreamName) -> Any:
-        """An event that follows all that the stream has been given so far."""
-        return self._stream(stream).record_event(
-            torch.cuda.Event(enable_timing=True, blocking=True)
-        )
+        """Record an event that follows all that the stream has been given so far."""
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        return self._stream(stream).record_event(event)
 
     def wait(self, stream: StreamName, event: Any, purpose: str | None = None) -> None:
-        """The stream waits; the caller does not. With a `purpose`, the time lost is counted."""
+        """Make the stream wait, but not the caller. With a `purpose`, the time lost is counted."""
         before = None if purpose is None or event.query() else self.mark(stream)
         self._stream(stream).wait_event(event)
         if before is not None and purpose is not None:
@@ -95,18 +97,17 @@ class CudaStreams:
         return event.query()
 
     def stalled_seconds(self) -> dict[str, float]:
-        """The time lost in the waits that have ended, by purpose."""
+        """Return the time lost in the waits that have ended, by purpose."""
         with self._stalls_lock:
             while self._stalls and self._stalls[0][1].query():
                 before, after, purpose = self._stalls.popleft()
-                seconds = before.elapsed_time(after) / 1000
-                self._stalled[purpose] = self._stalled.get(purpose, 0) + seconds
+                self._stalled[purpose] += before.elapsed_time(after) / 1000
             return dict(self._stalled)
 
     def _stream(self, stream: StreamName) -> Any:
-        return (
-            torch.cuda.current_stream(self.device) if stream == "compute" else self._sides[stream]
-        )
+        if stream == "compute":
+            return torch.cuda.current_stream(self.device)
+        return self._sides[stream]
 
 
 @contextmanager

@@ -24,40 +24,6 @@ _DEFAULTS = {
 }
 
 
-def configure(host: str) -> None:
-    """Keep NCCL's sockets to the interface of `host`. By itself it prefers any to loopback."""
-    chosen = set(os.environ) | _set_in_files()
-    settings = dict(_DEFAULTS)
-    if "NCCL_SOCKET_IFNAME" not in chosen:
-        family, *_, (address, *_) = socket.getaddrinfo(host, 0)[0]
-        settings["NCCL_SOCKET_IFNAME"] = f"={_interface_of(str(address))}"  # else it is a prefix
-        settings["NCCL_SOCKET_FAMILY"] = family.name
-    os.environ.update({name: value for name, value in settings.items() if name not in chosen})
-
-
-def _interface_of(address: str) -> str:
-    wanted = ipaddress.ip_address(address.partition("%")[0])
-    for name, entries in psutil.net_if_addrs().items():
-        for entry in entries:
-            if entry.family in (socket.AF_INET, socket.AF_INET6):
-                own = ipaddress.ip_address(entry.address.partition("%")[0])
-                # Loopback answers at all of 127.0.0.0/8, and lists one address.
-                if own == wanted or (own.is_loopback and wanted.is_loopback):
-                    return name
-    raise RuntimeError(f"no network interface has the address {address}; set NCCL_SOCKET_IFNAME")
-
-
-def _set_in_files() -> set[str]:
-    """The settings in NCCL's own files, which the environment would override."""
-    names: set[str] = set()
-    users = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
-    for path in (users, "/etc/nccl.conf"):
-        with suppress(OSError):
-            lines = Path(path).read_text(errors="replace").splitlines()
-            names.update(line.partition("=")[0] for line in lines)
-    return names
-
-
 class Nccl:
     """A `DeviceLink` of `workers.comm`. NCCL listens on the interface of this worker's `host`."""
 
@@ -82,7 +48,7 @@ class Nccl:
         self._stream = torch.cuda.Stream(device)
 
     def connect(self) -> None:
-        """One communicator for all pairs, as each costs device memory."""
+        """Make one communicator for all pairs of ranks, as each would cost device memory."""
         with torch.cuda.stream(self._stream):
             self._group.eager_connect_single_device(self.device)
 
@@ -115,3 +81,40 @@ class Nccl:
         # stream, not the caller. So the current stream must not be the one that computes.
         with torch.cuda.stream(self._stream):
             start(*args).wait()
+
+
+def configure(host: str) -> None:
+    """Set the environment that NCCL reads as it starts, but for what the user has set.
+
+    Its sockets are kept to the interface of `host`. By itself it prefers any other to loopback.
+    """
+    chosen = set(os.environ) | _set_in_files()
+    settings = dict(_DEFAULTS)
+    if "NCCL_SOCKET_IFNAME" not in chosen:
+        family, *_, (address, *_) = socket.getaddrinfo(host, 0)[0]
+        settings["NCCL_SOCKET_IFNAME"] = f"={_interface_of(str(address))}"  # else it is a prefix
+        settings["NCCL_SOCKET_FAMILY"] = family.name
+    os.environ.update({name: value for name, value in settings.items() if name not in chosen})
+
+
+def _interface_of(address: str) -> str:
+    wanted = ipaddress.ip_address(address.partition("%")[0])
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family in (socket.AF_INET, socket.AF_INET6):
+                own = ipaddress.ip_address(entry.address.partition("%")[0])
+                # Loopback answers at all of 127.0.0.0/8, and lists one address.
+                if own == wanted or (own.is_loopback and wanted.is_loopback):
+                    return name
+    raise RuntimeError(f"no network interface has the address {address}; set NCCL_SOCKET_IFNAME")
+
+
+def _set_in_files() -> set[str]:
+    """Return the names that NCCL's own files set, which the environment would override."""
+    names: set[str] = set()
+    users = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    for path in (users, "/etc/nccl.conf"):
+        with suppress(OSError):
+            lines = Path(path).read_text(errors="replace").splitlines()
+            names.update(line.partition("=")[0] for line in lines)
+    return names

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from workers.comm.group import Group
-from workers.compress.gptq import Correction
 from workers.compress.hessian import PANEL, Cholesky, from_stored
 from workers.compress.problem import MasksAndScales, Solution, SolverSettings
 from workers.compress.rounding import solve_plainly
-from workers.compress.solver import OutputTile, solve
+from workers.compress.solver import Correction, OutputTile, solve
 from workers.context import WorkerContext
 from workers.errors import GuidanceLost
 from workers.io.saved_state import Stored, StoredTile, read_range

@@ -5,15 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from workers.compress import gptq as local_scales
-from workers.compress import products
-from workers.compress.gptq import Correction
+from workers.compress import gptq, products
 from workers.compress.grids import FloatGrid, IntGrid, MxGrid, NvGrid
 from workers.compress.hessian import factorize
 from workers.compress.problem import MasksAndScales, SolverSettings, masks_and_shared_scales
 from workers.compress.pruning import Pruning
-from workers.compress.rounding import Gptq
-from workers.compress.solver import OutputTile, solve, tile_bounds, token_weights
+from workers.compress.solver import Correction, OutputTile, solve, tile_bounds, token_weights
 from workers.compress.tuning import Trainable, tune
 
 ROWS = 96
@@ -147,8 +144,8 @@ def test_nvfp4_reports_its_true_loss_for_each_matrix_of_a_batch():
     given = MasksAndScales.batched(
         masks_and_shared_scales(weight, settings, torch.float32) for weight in weights
     )
-    gptq = Gptq(hessians, factors, settings, torch.float32)
-    matrices, losses, _ = gptq.round(weights.mT.contiguous(), None, given)
+    solver = gptq.Gptq(hessians, factors, settings, torch.float32)
+    matrices, losses, _ = solver.round(weights.mT.contiguous(), None, given.shared_BGm)
     errors = torch.stack([each.dense() for each in matrices]) - weights
     torch.testing.assert_close(losses, (errors @ hessians * errors).sum(2), rtol=2e-3, atol=0)
 
@@ -156,8 +153,9 @@ def test_nvfp4_reports_its_true_loss_for_each_matrix_of_a_batch():
 @pytest.mark.parametrize(("panel", "strips"), [(16, 1), (32, 2), (48, 16)])
 def test_nvfp4_does_not_depend_on_its_panels_and_strips(monkeypatch, panel, strips):
     usual = solved(SolverSettings(grid=NVFP4)).quantized.dense()
-    for name, value in (("_PANEL", panel), ("_STRIPS", strips), ("_TALLEST_STRIP", 4 * panel)):
-        monkeypatch.setattr(local_scales, name, value)
+    monkeypatch.setattr(gptq, "_LOCAL_PANEL", panel)
+    monkeypatch.setattr(gptq, "_STRIPS", strips)
+    monkeypatch.setattr(gptq, "_TALLEST_STRIP", 4 * panel)
     found = solved(SolverSettings(grid=NVFP4)).quantized.dense()
     assert torch.isclose(found, usual).all(1).sum() >= ROWS - 2
 

@@ -4,13 +4,13 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import preset_name_to_scheme
 
 from workers.compress import solver
-from workers.compress.gptq import STRENGTH, Correction, Drift, drift_corrected
+from workers.compress.gptq import STRENGTH, Drift, drift_corrected
 from workers.compress.grids import FloatGrid, IntGrid, grid_of
 from workers.compress.hessian import Hessian, factorize, from_stored
 from workers.compress.problem import MasksAndScales, SolverSettings
 from workers.compress.rounding import round_to_nearest
-from workers.compress.scales import min_max_scales, search_scales
-from workers.compress.solver import solve
+from workers.compress.scales import search_scales
+from workers.compress.solver import Correction, solve
 
 INT4 = IntGrid(bits=4, group_size=32)
 GRIDS = {
@@ -149,7 +149,7 @@ def test_searched_scales_beat_those_that_span_the_group():
         rounded = (w / scale[:, None]).round().clamp(-8, 7) * scale[:, None]
         return float(((rounded - w).square() * importance[..., None]).sum())
 
-    spanning, _ = min_max_scales(w, INT4, torch.bfloat16)
+    spanning, _ = search_scales(w, None, INT4, torch.bfloat16)
     searched, _ = search_scales(w, importance, INT4, torch.bfloat16)
     mirrored, _ = search_scales(w, importance, INT4, torch.bfloat16, negative=True)
     assert loss(mirrored) < loss(searched) < 0.8 * loss(spanning)

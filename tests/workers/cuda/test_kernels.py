@@ -10,17 +10,17 @@ import torch
 
 from scripts.readback import decode, read_tensors
 from workers.compress import kernels, panels
-from workers.compress import panels as local_panels
-from workers.compress import panels as scoring
+from workers.compress.grids import IntGrid
 from workers.compress.kernels import comparison
 from workers.errors import InputError
 
 CPU = torch.device("cpu")
+INT4 = IntGrid(bits=4)
 REFERENCES = {
     "round_panel": panels.round_panel,
-    "round_groups": local_panels.round_groups,
-    "refine_groups": local_panels.refine_groups,
-    "score": scoring.score,
+    "round_groups": panels.round_groups,
+    "refine_groups": panels.refine_groups,
+    "score": panels.score,
 }
 GIVEN_SCALES = {"round_panel", "score"}
 LOCAL_SCALES = {"round_groups", "refine_groups"}
@@ -50,13 +50,13 @@ import torch
 
 from orchestrator import quantize
 from workers import worker
-from workers.compress import guided, kernels
-from workers.compress.kernels import fused, launch
+from workers.compress import kernels, solver
+from workers.compress.kernels import fused
 
 worker.local_device = lambda: torch.device("cpu")
 fused.ROWS = fused._SCORE_ROWS = 512
 fused._SCORE_CANDIDATES = 8
-guided.ROW_BLOCKS = 2
+solver.ROW_BLOCKS = 2
 
 def job(source, out, data, wanted, **options):
     with mock.patch.object(kernels, "is_wanted", return_value=wanted):
@@ -69,7 +69,7 @@ launched = {}
 for name, (source, options) in json.loads(jobs).items():
     options |= {"schedule": "pipeline", "dtype": "float32"}
     job(source, f"{folder}/{name}/torch", data, False, **options)
-    with mock.patch.object(launch, "run", wraps=launch.run) as run:
+    with mock.patch.object(fused, "run", wraps=fused.run) as run:
         job(source, f"{folder}/{name}/kernels", data, True, **options)
     launched[name] = sorted({call.args[0] for call in run.call_args_list})
 print(json.dumps(launched))
@@ -90,9 +90,9 @@ import sys
 
 import torch
 
-from workers.compress import local_panels, panels
+from workers.compress import panels
 from workers.compress.kernels import fused
-from workers.compress.packing import FloatGrid, IntGrid
+from workers.compress.grids import FloatGrid, IntGrid
 
 n = 53_248
 lower = torch.from_file(sys.argv[1], shared=True, size=n * n).view(1, n, n)
@@ -102,23 +102,23 @@ lower[0, last, last] = torch.randn(32, 32).tril() / 4
 w = torch.randn(1, n, 3)
 eyes = torch.eye(16).repeat(1, n // 16, 1, 1)
 
-def errors(columns_code, groups_code):
+def errors(code):
     shared = dict(keep_Bnm=None, lower_Bnn=lower)
     columns = panels.Columns(
         grid=IntGrid(bits=4), order_Bn=torch.arange(n)[None], zero_BGm=None,
         scale_BGm=torch.ones(1, 1, 3), error_Bnm=w.clone(), missed_Bnm=w.clone(),
         codes_Bnm=torch.zeros_like(w, dtype=torch.int8), **shared,
     )
-    groups = local_panels.Groups(
+    groups = panels.Groups(
         grid=FloatGrid(bits=4), global_B1m=torch.ones(1, 1, 3), own_BGgg=eyes,
         inverse_BGgg=eyes, error_Bnm=w.clone(), codes_Bnm=w.clone(), step_BGm=w[:, ::16].clone(),
         **shared,
     )
-    columns_code.round_panel(columns, last)
-    groups_code.round_groups(groups, last)
+    code.round_panel(columns, last)
+    code.round_groups(groups, last)
     return columns.error_Bnm, groups.error_Bnm
 
-torch.testing.assert_close(errors(fused, fused), errors(panels, local_panels))
+torch.testing.assert_close(errors(fused), errors(panels))
 print("same")
 """
 
@@ -238,8 +238,8 @@ def in_tf32(work, panel):
         ("round_groups", ignoring("round_groups", keep_Bnm=None), "nvfp4 with a mask"),
         ("refine_groups", ignoring("refine_groups", keep_Bnm=None), "nvfp4 with a mask"),
         ("refine_groups", lambda *_: None, "nvfp4"),
-        ("score", lambda w, i, s, _, grid: scoring.score(w, i, s, None, grid), "int3 with zero"),
-        ("score", lambda *given: scoring.score(*given) * torch.nan, "int4"),
+        ("score", lambda w, i, s, _, grid: panels.score(w, i, s, None, grid), "int3 with zero"),
+        ("score", lambda *given: panels.score(*given) * torch.nan, "int4"),
     ],
 )
 def test_the_comparison_catches_each_kind_of_fault(monkeypatch, name, launcher, named):
@@ -263,16 +263,16 @@ def test_without_triton_there_is_a_reason_and_no_kernel(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert "triton" in kernels.obstacle.__wrapped__(CPU)
     monkeypatch.setattr(kernels, "obstacle", lambda _: "No module named 'triton'")
-    assert kernels.for_device(torch.device("cuda")) is None
+    assert kernels.for_grid(INT4, torch.device("cuda")) is panels
 
 
 def test_the_switch_turns_the_kernels_off_and_refuses_other_words(monkeypatch):
     gpu = torch.device("cuda")
     monkeypatch.setattr(kernels, "obstacle", lambda _: None)
     monkeypatch.delenv(kernels.SWITCH, raising=False)
-    assert kernels.for_device(gpu) is kernels.fused and kernels.for_device(CPU) is None
+    assert kernels.for_grid(INT4, gpu) is kernels.fused and kernels.for_grid(INT4, CPU) is panels
     monkeypatch.setenv(kernels.SWITCH, "off")
-    assert kernels.for_device(gpu) is None
+    assert kernels.for_grid(INT4, gpu) is panels
     monkeypatch.setenv(kernels.SWITCH, "0")
     with pytest.raises(InputError, match="must be on or off"):
-        kernels.for_device(gpu)
+        kernels.for_grid(INT4, gpu)

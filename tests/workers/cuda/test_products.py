@@ -55,7 +55,7 @@ def test_a_million_tokens_do_not_drift(spans):
 IN_PLACE = """
 import torch
 from workers.compress.products import add_product
-from workers.cuda.memory import peak_bytes
+from workers.cuda.device import peak_bytes
 
 for dtype in (torch.bfloat16, torch.float16):
     for rows in (1, 256):

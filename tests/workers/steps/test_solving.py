@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from workers.comm.channel import Channel
 from workers.comm.group import Group
-from workers.compress import hessian as cholesky
 from workers.compress.grids import IntGrid
 from workers.compress.hessian import Cholesky, factorize
 from workers.compress.problem import MasksAndScales, SolverSettings
@@ -27,8 +26,8 @@ COLUMNS = 416
 
 @pytest.fixture(autouse=True)
 def narrow_panels(monkeypatch):
-    for module in (cholesky, solving):
-        monkeypatch.setattr(module, "PANEL", 24)
+    monkeypatch.setattr("workers.compress.hessian.PANEL", 24)
+    monkeypatch.setattr(solving, "PANEL", 24)
 
 
 def on_each(hosts, work):

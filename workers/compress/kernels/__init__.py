@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 
+from workers.compress import panels
 from workers.compress.grid import Grid
 from workers.compress.kernels import comparison, fused
 from workers.errors import InputError, first_line
@@ -13,14 +14,10 @@ from workers.errors import InputError, first_line
 SWITCH = "SHARDLINE_KERNELS"
 
 
-def for_device(device: torch.device) -> ModuleType | None:
-    """The module of launchers, or None where the torch code is to run."""
-    return fused if is_wanted(device) and obstacle(device) is None else None
-
-
-def for_grid(grid: Grid, device: torch.device) -> ModuleType | None:
-    """The same, or None for a grid that the kernels cannot round onto."""
-    return None if grid.float_format is None else for_device(device)
+def for_grid(grid: Grid, device: torch.device) -> ModuleType:
+    """Return the module with the inner loops: `fused` if the kernels can run, else `panels`."""
+    usable = grid.float_format is not None and is_wanted(device) and obstacle(device) is None
+    return fused if usable else panels
 
 
 def is_wanted(device: torch.device) -> bool:
@@ -33,7 +30,7 @@ def is_wanted(device: torch.device) -> bool:
 
 @cache
 def obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot be used there: an error, or a result that differs from torch's."""
+    """Return why the kernels cannot be used: an error, or a result that differs from torch's."""
     try:
         return next(comparison.mismatches(device), None)
     except Exception as error:  # a missing package or compiler, or a GPU that is too old

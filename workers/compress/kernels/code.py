@@ -31,7 +31,7 @@ _E4M3_REBIAS = tl.constexpr((127 - 7) << 3)  # from its exponent's bias to that 
 def snap(
     x: tl.tensor, low: tl.tensor, high: tl.tensor, normal: tl.tensor, magic: tl.tensor
 ) -> tl.tensor:
-    """Adding a number whose last place is the grid's spacing rounds, with ties to even.
+    """Round onto a grid, ties to even, by adding a number whose last place is its spacing.
 
     This needs no FP8 type, which sm_80 lacks. Integers are the subnormal values of a wider float.
     """
@@ -43,7 +43,7 @@ def snap(
 
 @triton.jit
 def e4m3_bits(size: tl.tensor) -> tl.tensor:
-    """The code of an E4M3 value that is not negative."""
+    """Return the code of an E4M3 value that is not negative."""
     usual = (size.to(tl.int32, bitcast=True) >> 20) - _E4M3_REBIAS
     return tl.where(size < _E4M3_NORMAL, (size * (8 / _E4M3_NORMAL)).to(tl.int32), usual)
 
@@ -56,7 +56,7 @@ def e4m3_value(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """In full float32, as Triton's default is TF32."""
+    """Multiply two tiles in full float32, as Triton's default is TF32."""
     return tl.dot(left, right, input_precision="ieee")
 
 
@@ -121,9 +121,10 @@ def best_step(
     normal: tl.tensor,
     magic: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's best step among the nearby E4M3 scales, and its loss under the Hessian's `block`.
+    """Return each row's best step among the nearby E4M3 scales, and its loss under `block`.
 
-    `kept` is `aims` with its pruned weights at zero, and `overall` is the global scale.
+    `block` is the group's part of the Hessian, `kept` is `aims` with its pruned weights at zero,
+    and `overall` is the global scale.
     """
     spanning = tl.div_rn(tl.max(tl.abs(kept), 1)[:, None] * overall, high)
     middle = e4m3_bits(snap(spanning, 0.0, _E4M3_HIGH, _E4M3_NORMAL, _E4M3_MAGIC))
@@ -277,7 +278,7 @@ def refine_groups(
     magic: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """The matrices of `hessian` lie `hessian_rows` apart, as it is a part of a taller strip."""
+    """Round each group again. `hessian` is part of a strip that has `hessian_rows` rows."""
     matrix = tl.program_id(1).to(tl.int64)
     rows = rows.to(tl.int64)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]

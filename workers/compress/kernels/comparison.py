@@ -1,4 +1,4 @@
-"""Each kernel beside its torch reference, on small seeded problems.
+"""Comparing each Triton kernel with its torch reference, on small seeded problems.
 
 A problem has two matrices, and starts in the middle of them. Its last tile of rows is not full,
 and nor is its last group of columns where the grid allows that.
@@ -39,6 +39,8 @@ _NVFP4 = NvGrid(bits=4, group_size=GROUP)
 
 @dataclass(frozen=True)
 class Case:
+    """A kernel and a grid to compare it on, with or without a pruning mask."""
+
     kernel: str
     grid: Grid
     is_sparse: bool = False
@@ -62,23 +64,23 @@ CASES = (
 
 
 def mismatches(device: torch.device) -> Iterator[str]:
-    """A sentence for each case in which a kernel is wrong."""
+    """Yield a sentence for each case in which a kernel is wrong."""
     for case in CASES:
         if wrong := wrong_rows(case, device):
             yield f"{case} differs from torch in {wrong} of {_BATCH * ROWS} rows"
 
 
 def wrong_rows(case: Case, device: torch.device, rows: int = ROWS) -> int:
-    """How many rows the kernel gets wrong.
+    """Count the rows that a kernel gets wrong.
 
     A sum in another order may break a near tie the other way, which changes the rest of that row.
     So a row is also right if the reference gives it after a tiny nudge to its weights.
     """
-    solve, reference = _KERNELS[case.kernel]
+    solve = _KERNELS[case.kernel]
     found_Bkm = solve(_Problem(case, device, rows), fused)
     is_wrong_Bm = torch.ones_like(found_Bkm[:, 0], dtype=torch.bool)
     for nudge in range(_NUDGES + 1):
-        expected_Bkm = solve(_Problem(case, device, rows, nudge), reference)
+        expected_Bkm = solve(_Problem(case, device, rows, nudge), panels)
         is_wrong_Bm &= ~torch.isclose(found_Bkm, expected_Bkm, _TOLERANCE, _TOLERANCE).all(1)
         if not is_wrong_Bm.any():
             break
@@ -106,7 +108,7 @@ class _Problem:
         return values.uniform_(low, high, generator=self._generator).to(self._device)
 
     def scales(self, *shape: int, batch: int = _BATCH) -> tuple[Tensor, Tensor | None]:
-        """Some clip and some are negative. FP8's are so large that weights become subnormal."""
+        """Draw scales. Some clip, some are negative, and FP8's make weights subnormal."""
         grid = self.grid
         octaves = 10 if grid == _FP8 else 2
         scale = 2 ** self.uniform(0, octaves, *shape, batch=batch) / grid.high
@@ -115,7 +117,7 @@ class _Problem:
         return scale, self.uniform(grid.low, grid.high, *shape, batch=batch).round()
 
     def groups(self) -> tuple[Groups, Tensor]:
-        """NVFP4's state and a Hessian. The rows' scales reach both ends of E4M3."""
+        """Draw NVFP4's state and a Hessian. The rows' scales reach both ends of E4M3."""
         hessian_Bnn = self.lower_Bnn.mT @ self.lower_Bnn
         blocks = [slice(at, at + GROUP) for at in range(0, _COLUMNS, GROUP)]
         own_BGgg = torch.stack([hessian_Bnn[:, each, each] for each in blocks], 1)
@@ -161,7 +163,7 @@ def _round_groups(problem: _Problem, code: ModuleType) -> Tensor:
 
 
 def _refine_groups(problem: _Problem, code: ModuleType) -> Tensor:
-    """It starts from plain rounding, so some groups improve and some do not."""
+    """Refine the result of plain rounding, so that some groups improve and some do not."""
     work, hessian_Bnn = problem.groups()
     steps_Bnm = problem.w_Bnm / work.step_BGm.repeat_interleave(GROUP, 1)
     kept_Bnm = steps_Bnm if work.keep_Bnm is None else steps_Bnm * work.keep_Bnm
@@ -173,12 +175,12 @@ def _refine_groups(problem: _Problem, code: ModuleType) -> Tensor:
 
 
 def _values(work: Groups) -> Tensor:
-    """These are compared and not the codes, as two scales may give a group the same values."""
+    """Dequantize the codes, as two scales may give a group the same values."""
     return work.codes_Bnm * work.step_BGm.repeat_interleave(GROUP, 1)
 
 
 def _score(problem: _Problem, code: ModuleType) -> Tensor:
-    """Logarithms, so that the tolerance is relative."""
+    """Return the logarithms of the scores, so that the tolerance is relative."""
     w_Ggm = problem.w_Bnm.view(-1, problem.grid.group_size or _COLUMNS, problem.rows)
     importance_Gg = problem.uniform(0.1, 1, w_Ggm.shape[1], batch=len(w_Ggm))
     scale_CGm, zero_CGm = problem.scales(len(w_Ggm), problem.rows, batch=7)
@@ -187,8 +189,8 @@ def _score(problem: _Problem, code: ModuleType) -> Tensor:
 
 
 _KERNELS = {
-    "round_panel": (_round_panel, panels),
-    "round_groups": (_round_groups, panels),
-    "refine_groups": (_refine_groups, panels),
-    "score": (_score, panels),
+    "round_panel": _round_panel,
+    "round_groups": _round_groups,
+    "refine_groups": _refine_groups,
+    "score": _score,
 }

@@ -25,7 +25,7 @@ _SCORE_ROWS = 32
 def run(name: str, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Launch the kernel `name`, with a program for each point of `grid`.
 
-    A kernel writes only into tensors that are among its `args`.
+    Only this needs Triton. A kernel writes only into tensors that are among its `args`.
     """
     from workers.compress.kernels import code
 
@@ -102,7 +102,7 @@ def _launch_panel(name: str, work: Columns | Groups, panel: slice, *own: Tensor 
 
 
 def _grid_arguments(grid: Grid) -> tuple[float, float, float, float]:
-    """The arguments by which `tiles.snap` rounds onto this grid."""
+    """Return the arguments by which `code.snap` rounds onto this grid."""
     assert grid.float_format is not None
     mantissa, normal = grid.float_format
     return grid.low, grid.high, normal, 1.5 * 2.0 ** (23 - mantissa)
