@@ -1,13 +1,19 @@
-"""What runs beside one device. Nothing here imports `orchestrator` or Ray."""
+"""What runs beside one device. Nothing here imports `orchestrator` or Ray.
+
+These names are imported on first use, as they bring torch and transformers, which take seconds.
+"""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["load_offloaded"]
+if TYPE_CHECKING:
+    from workers.worker import Worker
+
+__all__ = ["Worker", "load_offloaded"]
+_HOMES = {"Worker": "workers.worker", "load_offloaded": "workers.model.pretrained"}
 
 
 def __getattr__(name: str) -> Any:
-    """It is imported on first use, as it brings torch and transformers."""
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("workers.model.pretrained"), name)
+    return getattr(import_module(_HOMES[name]), name)

@@ -5,11 +5,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from workers.errors import size
 from workers.formats.shards import ShardUploader
 from workers.formats.source_reader import Listing, SourceReader
 from workers.io.file_server import FileClient, FileService
@@ -17,48 +19,43 @@ from workers.model.local import LocalModel, ModelSpec
 from workers.runtime.activations import ActivationStore, Tiers
 from workers.runtime.copies import Copier, IdleMeter
 from workers.runtime.device import Budget
+from workers.runtime.machine import peak_rss_bytes
 from workers.runtime.timeline import Timeline
 
 WAYS = ("to_device", "to_host", "to_disk", "from_disk", "sent")
 Model = TypeVar("Model", bound=LocalModel)
 
 
+@dataclass(eq=False, repr=False)
 class WorkerContext:
-    uploader: ShardUploader  # set once the driver has named its folder
-    on_report: Callable[[Any], None]  # set by a driver that is in this process, while it listens
+    """The device, memory and files that a worker's roles share, with figures on their use."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        copier: Copier | None,
-        budget: Budget,
-        scratch: Path,
-        timeline: Timeline,
-        file_client: FileClient | None,
-        moved: Counter[str],
-    ) -> None:
-        """`moved` counts the bytes of the worker's links and files, by `WAYS`."""
-        self.device = device
-        self.copier = copier
-        self.budget = budget
-        self.scratch = scratch
-        self.timeline = timeline
-        self.moved = moved
-        self.idle = IdleMeter(copier.streams if copier and device.type == "cuda" else None)
-        timeline.on_wait = self.idle.waiting
-        tiers = Tiers(scratch, copier, self.idle)
-        self.activations = ActivationStore(tiers, budget.host_activations)
+    device: torch.device
+    copier: Copier | None  # None if the device is the host
+    budget: Budget
+    scratch: Path
+    timeline: Timeline
+    file_client: FileClient | None  # None in the driver's own process
+    moved: Counter[str]  # the bytes of the worker's links and files, by `WAYS`
+    uploader: ShardUploader = field(init=False)  # set once the driver has named its folder
+    on_report: Callable[[Any], None] = field(init=False)  # set by a driver in this process
+
+    def __post_init__(self) -> None:
+        copier = self.copier
+        self.idle = IdleMeter(copier.streams if copier and self.device.type == "cuda" else None)
+        self.timeline.on_wait = self.idle.waiting
+        tiers = Tiers(self.scratch, copier, self.idle)
+        self.activations = ActivationStore(tiers, self.budget.host_activations)
         self.source_readers: dict[Path, SourceReader] = {}
-        self.traffic: dict[int, Counter[str]] = defaultdict(Counter)  # by block
-        self.busy_seconds = 0.0  # on those blocks
-        self.peak_weight_bytes = 0
-        self.weights_waited_s = 0.0
-        self.prefetch_hits = 0
-        self._file_client = file_client
         self._models: list[LocalModel] = []
+        self._traffic: dict[int, Counter[str]] = defaultdict(Counter)  # by block
+        self._busy_seconds = 0.0  # on those blocks
+        self._peak_weight_bytes = 0
+        self._weights_waited_s = 0.0
+        self._prefetch_hits = 0
 
     def load(self, spec: ModelSpec, share: int = 1, **options: Any) -> LocalModel:
-        """A model that may use one `share`-th of the budgets."""
+        """Build a model that may use one `share`-th of the budgets."""
         return self.load_as(LocalModel, spec, share, **options)
 
     def load_as(self, kind: type[Model], spec: ModelSpec, share: int = 1, **options: Any) -> Model:
@@ -72,21 +69,19 @@ class WorkerContext:
         return model
 
     def source_reader(self, listing: Listing) -> SourceReader:
-        known = self.source_readers.get(listing.folder)
-        if known is None or known.listing.stamps != listing.stamps:
-            self.source_readers[listing.folder] = SourceReader(
-                listing, self._file_client, self.scratch
-            )
-        reader = self.source_readers[listing.folder]
+        reader = self.source_readers.get(listing.folder)
+        if reader is None or reader.listing.stamps != listing.stamps:
+            reader = SourceReader(listing, self.file_client, self.scratch)
+            self.source_readers[listing.folder] = reader
         reader.listing = listing  # the same files may now be seen through other views
         return reader
 
     def report(self, message: Any) -> None:
         """Give the driver a message of plain data in the middle of a call, from any thread."""
-        if self._file_client is None:
+        if self.file_client is None:
             self.on_report(message)
         else:
-            self._file_client.call(FileService.report, message)
+            self.file_client.call(FileService.report, message)
 
     def keep_on_device(self, nbytes: int) -> None:
         """Let so many bytes of activations stay on the device, where that is not the host."""
@@ -99,16 +94,50 @@ class WorkerContext:
         started = time.perf_counter()
         with self.idle.measuring():
             yield
-        self.busy_seconds += time.perf_counter() - started
-        self.traffic[block] += self._totals() - before
+        self._busy_seconds += time.perf_counter() - started
+        self._traffic[block] += self._totals() - before
 
-    def tally_models(self) -> None:
-        """Take over the models' figures on loading weights."""
-        for dispatch in (model.dispatch for model in self._models):
-            self.peak_weight_bytes = max(self.peak_weight_bytes, dispatch.peak_bytes)
-            self.weights_waited_s += dispatch.prefetcher.waited_s
-            self.prefetch_hits += dispatch.prefetcher.hits
-            dispatch.prefetcher.waited_s = dispatch.prefetcher.hits = 0
+    def summary(self) -> dict[str, Any]:
+        """Return the report's figures on this worker's time, memory and traffic."""
+        self._tally_models()
+        budget, store, copier = self.budget, self.activations, self.copier
+        cuda = self.device.type == "cuda"
+        notices = []
+        if self._peak_weight_bytes > budget.device:
+            notices.append(
+                f"{size(self._peak_weight_bytes)} of weights had to be on the device at once, "
+                f"which is more than its budget of {size(budget.device)}"
+            )
+        waited = self.idle.seconds / self._busy_seconds if self._busy_seconds else 0.0
+        read = sum((reader.read_bytes for reader in self.source_readers.values()), Counter())
+        return {
+            "device": torch.cuda.get_device_name(self.device) if cuda else "cpu",
+            "seconds": {phase: round(s, 3) for phase, s in self.timeline.seconds.items()},
+            "spans": self.timeline.spans(),
+            "device_budget_bytes": budget.device,
+            "host_budget_bytes": budget.host,
+            "peak_rss_bytes": peak_rss_bytes(),
+            "peak_cuda_bytes": torch.cuda.max_memory_allocated(self.device) if cuda else None,
+            "peak_onloaded_bytes": self._peak_weight_bytes,
+            "peak_device_activation_bytes": store.peak_bytes["device"],
+            "peak_activation_bytes": store.peak_bytes["host"],
+            "spilled_bytes": store.tiers.moved["to_disk"],
+            "recomputed_bytes": store.dropped_bytes,
+            "sent_bytes": self.moved["sent"],
+            "source_bytes": dict(read),
+            "traffic": [
+                {"block": block, **{way: moved[way] for way in WAYS}}
+                for block, moved in sorted(self._traffic.items())
+            ],
+            "device_waited_share": round(min(waited, 1.0), 4),
+            "pinned_bytes": copier and copier.pinner.peak_pinned_bytes,
+            "pinned_live_bytes": copier and copier.pinner.peak_live_bytes,
+            "pageable_bytes": copier and copier.pinner.pageable_bytes,
+            "stalled_seconds": copier and copier.streams.stalled_seconds(),
+            "waited_for_weights_seconds": round(self._weights_waited_s, 3),
+            "prefetched": self._prefetch_hits,
+            "notices": notices,
+        }
 
     def reset(self) -> None:
         """Drop what the last role held."""
@@ -127,11 +156,19 @@ class WorkerContext:
     def _drop(self) -> None:
         self.activations.clear()
         self.keep_on_device(0)
-        self.tally_models()
+        self._tally_models()
         for reader in self.source_readers.values():
             reader.release()
         while self._models:
             self._models.pop().dispatch.prefetcher.drop()
+
+    def _tally_models(self) -> None:
+        """Add the models' figures on loading weights to the worker's, which outlast them."""
+        for dispatch in (model.dispatch for model in self._models):
+            self._peak_weight_bytes = max(self._peak_weight_bytes, dispatch.peak_bytes)
+            self._weights_waited_s += dispatch.prefetcher.waited_s
+            self._prefetch_hits += dispatch.prefetcher.hits
+            dispatch.prefetcher.waited_s = dispatch.prefetcher.hits = 0
 
     def _totals(self) -> Counter[str]:
         totals = self.moved + self.activations.tiers.moved

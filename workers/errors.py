@@ -1,4 +1,4 @@
-"""The two kinds of failure that Shardline explains to its user."""
+"""The two kinds of failure that Shardline explains to its user, and helpers for messages."""
 
 import errno
 import os
@@ -80,7 +80,7 @@ def some(names: Iterable[str], limit: int = 4) -> str:
 
 
 def size(nbytes: float) -> str:
-    """A byte count as people read it."""
+    """Format a number of bytes for people, such as `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if nbytes < 1024:
             return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
@@ -90,7 +90,7 @@ def size(nbytes: float) -> str:
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """What fails in here fails before any work, so the job is refused."""
+    """Turn a `RunError` into an `InputError`, around code that runs before any work."""
     try:
         yield
     except RunError as error:

@@ -11,6 +11,7 @@ from workers.formats.shards import Shard
 from workers.io.saved_state import Guidance
 from workers.model.local import ModelSpec
 
+# Why a matrix was rounded to nearest instead, for `ModuleRecord.fallback`.
 NO_TOKENS = "no calibration token reached it"
 NO_SIGNAL = "its input was always zero"
 NO_FACTORS = "its Hessian could not be factored at any damping"
@@ -19,6 +20,8 @@ Storage = Literal["packed", "unpacked", "plain"]
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """The settings that all blocks of a run share. The driver sends them to each worker."""
+
     model: ModelSpec
     solver: SolverSettings  # of the matrices for which a block's plan has none
     method: str  # of the recipe; each matrix's own is in its settings
@@ -36,6 +39,8 @@ class Task:
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleRecord:
+    """How one matrix was compressed, as the journal and the report record it."""
+
     name: str
     block: int
     shape: tuple[int, int]

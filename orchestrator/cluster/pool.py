@@ -1,18 +1,20 @@
 """The worker pool: the driver's typed calls to Ray actors, or to one worker in its own process.
 
-`Worker` imports torch, which takes seconds, so it is imported only once the actors are starting.
+`workers.Worker` imports torch on first use. That takes seconds, so it is not named until the actors
+are starting.
 """
 
 import gc
 import os
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, TypeVar
 
+import workers
 from orchestrator.base.settings import Resources
 from workers.errors import (
     InputError,
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
     from workers.comm.group import Group
     from workers.context import WorkerContext
     from workers.formats.source_reader import Listing
-    from workers.worker import Worker, WorkerSettings
+    from workers.worker import Worker
 
 Role = TypeVar("Role", covariant=True)
 Label = TypeVar("Label")
@@ -44,7 +46,7 @@ GroupsOf = Callable[[Sequence[str]], list[list[int]]]  # from each rank's node t
 
 
 class Ticket(Generic[Answer]):
-    """A call that has been queued. `handle` is what its pool knows it by."""
+    """A call that has been queued. Its pool knows it by `handle`."""
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
@@ -63,7 +65,7 @@ class Remote(ABC, Generic[Role]):
     def as_completed(
         self, tickets: Mapping[Ticket[Result], Label]
     ) -> Iterator[tuple[Label, Result]]:
-        """Each ticket's label and result as it arrives. Raises if a call fails or a worker dies."""
+        """Yield each ticket's label and result on arrival. Raises if any call or worker fails."""
 
     def gather(self, tickets: Iterable[Ticket[Result]]) -> list[Result]:
         results = dict(self.as_completed({ticket: at for at, ticket in enumerate(tickets)}))
@@ -96,7 +98,7 @@ class Remote(ABC, Generic[Role]):
         *args: Args.args,
         **kwargs: Args.kwargs,
     ) -> list[Result]:
-        """Every worker's result, by rank."""
+        """Make a call on every worker, and return the results by rank."""
         call = Call(method, *args, **kwargs)
         return self.gather([self.send(rank, call) for rank in range(self.size)])
 
@@ -113,35 +115,40 @@ class WorkersChange(RunError):
     """Nothing has failed, but the run should go on with other workers."""
 
 
-class Verdict(NamedTuple):
-    """On a failure."""
+class Blame(NamedTuple):
+    """What a pool has found out about a worker's failure."""
 
-    is_one_device: bool = False  # and the run could do without that
+    is_one_device: bool = False  # whether it was a GPU's or a node's that the run could do without
     left_out: str | None = None  # its name, once it has failed too often
 
 
 class WorkerPool(Remote["Worker"]):
+    """A job's workers. Once started, it has their `budgets`, `facts`, `device` and `notices`."""
+
     def __init__(self) -> None:
         self.can_restart = False  # whether its user answers `WorkersChange` with a restart
-        self.given_back: set[int] = set()  # ranks that have ended early
+        self.given_back: dict[int, dict[str, Any]] = {}  # the summaries of ranks that ended early
         self._nccl_failures: dict[str, str] = {}  # a notice for each scope that stays on gloo
         self.files = JobFiles()
         self._on_report: OnReport | None = None
 
     @abstractmethod
     def slots(self) -> list[WorkerSlot]:
-        """By rank, once all workers are there."""
+        """Wait until all workers are there, and return where each rank runs."""
 
     @abstractmethod
     def restart(self) -> None:
         """End the workers, and launch new ones on what is left. They have yet to be started."""
 
-    def blame(self) -> Verdict:
-        """Call after a failure, before the restart."""
-        return Verdict()
+    def blame(self) -> Blame:
+        """Count the last failure against the GPU that caused it. Call it before the restart."""
+        return Blame()
 
     def between_blocks(self, helps: Callable[[Sequence[str]], bool]) -> None:
-        """If a node leaves, or one has joined that `helps`, a call soon raises `WorkersChange`."""
+        """Check after a commit whether a node is leaving, or one has joined that `helps`.
+
+        If so, a call soon raises `WorkersChange`. `helps` is given each rank's node as it would be.
+        """
 
     def give_back(self, ranks: Collection[int]) -> bool:
         """End these idle workers, if others could use their room. The rest must then restart."""
@@ -151,25 +158,20 @@ class WorkerPool(Remote["Worker"]):
         """Let the workers use this bucket as the driver can."""
 
     def summaries(self) -> dict[int, dict[str, Any]]:
-        """Each worker's part of the report, by rank."""
-        from workers.worker import Worker
-
-        ranks = self._live_ranks
-        found = self.gather([self.submit(rank, Worker.summary) for rank in ranks])
-        return dict(zip(ranks, found, strict=True))
-
-    @property
-    def _live_ranks(self) -> list[int]:
-        return [rank for rank in range(self.size) if rank not in self.given_back]
+        """Return each worker's part of the report, by rank."""
+        live = [rank for rank in range(self.size) if rank not in self.given_back]
+        asked = {self.submit(rank, workers.Worker.summary): rank for rank in live}
+        found = dict(self.as_completed(asked)) | self.given_back
+        return {rank: found[rank] for rank in sorted(found) if found[rank]}
 
     @property
     def nodes(self) -> list[str]:
-        """By rank."""
+        """Each rank's node."""
         return [slot.node for slot in self.slots()]
 
     @contextmanager
     def shipping(self, function: Any) -> Iterator[None]:
-        """A user's function goes with its module's code, which workers may be unable to import."""
+        """Meanwhile, send a user's function with its module's code, which workers may lack."""
         yield
 
     @contextmanager
@@ -192,19 +194,34 @@ class WorkerPool(Remote["Worker"]):
         `groups_of` gives the groups that will run collectives of their own, as segments do. Their
         NCCL communicators are made here, so that the budgets leave out that memory.
         """
-        from workers.worker import Worker
-
-        settings = self._settings(resources, scratch)
-        has_gpus = self.gather([self.submit(s.rank, Worker.connect, s) for s in settings])
+        slots = self.slots()
+        store = self.call(0, workers.Worker.open_rendezvous) if self.size > 1 else None
+        ranks = range(self.size)
+        has_gpus = self.gather(
+            self.submit(r, workers.Worker.connect, r, self.size, store) for r in ranks
+        )
         if all(has_gpus) and resources.nccl == "on" and not self._probe_nccl(groups_of):
             self.restart()
             return self.start(resources, scratch, groups_of)
-        self.budgets = self.gather([self.submit(s.rank, Worker.start, s) for s in settings])
-        self.facts = self.call_all(Worker.facts)
+        self.budgets = self.gather(
+            self.submit(
+                rank,
+                workers.Worker.start,
+                neighbours=sum(other.host == slot.host for other in slots),
+                threads=resources.threads or slot.threads,
+                most_threads=_thread_limit() if resources.address is None else None,
+                device_memory=resources.device_memory,
+                host_memory=resources.host_memory,
+                scratch=resources.scratch_dir,
+                drivers_scratch=scratch,
+            )
+            for rank, slot in enumerate(slots)
+        )
+        self.facts = self.call_all(workers.Worker.facts)
         self.device = self.facts[0].device
         if resources.device == "cuda" and self.device == "cpu":
             raise InputError("--device cuda was given, and the workers have no GPU")
-        notices = chain(self._nccl_failures.values(), *self.call_all(Worker.take_notices))
+        notices = chain(self._nccl_failures.values(), *self.call_all(workers.Worker.take_notices))
         self.notices = list(dict.fromkeys(notices))
 
     def serve(self, listing: "Listing") -> None:
@@ -217,14 +234,12 @@ class WorkerPool(Remote["Worker"]):
                 self.lend_credentials(origin.name)
 
     def open_output(self, folder: Path, inbox: Path, bucket: Bucket | None = None) -> list[bool]:
-        """Let them read `folder` and write to `inbox`. Says which of them reach those directly."""
-        from workers.worker import Worker
-
+        """Let the workers read `folder` and write to `inbox`. Returns which do so directly."""
         self.files.results = folder
         self.files.inbox = inbox
         if bucket is not None:
             self.lend_credentials(bucket.url)
-        return self.call_all(Worker.open_uploader, inbox, bucket)
+        return self.call_all(workers.Worker.open_uploader, inbox, bucket)
 
     def checksums(self, paths: list[Path]) -> list[str]:
         """Return the SHA-256 of each file, of the driver's or in the output's bucket.
@@ -232,19 +247,17 @@ class WorkerPool(Remote["Worker"]):
         The workers that see a file share the work. The driver reads one that none of them sees,
         sooner than send it over the network. The workers need not have been started.
         """
-        from workers.worker import Worker
-
         if not paths:
             return []
         self.slots()  # waits for the workers
-        seen = self.call_all(Worker.sees, {path: stamp_of(path) for path in paths})
+        seen = self.call_all(workers.Worker.sees, {path: stamp_of(path) for path in paths})
         shares: list[list[Path]] = [[] for _ in seen]
         unseen: list[Path] = []
         for path in paths:
             able = (share for share, each in zip(shares, seen, strict=True) if path in each)
             min(able, key=len, default=unseen).append(path)
         tickets = [  # a few files at a time, so that the watchdog sees progress
-            self.submit(rank, Worker.checksums, share[at : at + READ_TOGETHER])
+            self.submit(rank, workers.Worker.checksums, share[at : at + READ_TOGETHER])
             for rank, share in enumerate(shares)
             for at in range(0, len(share), READ_TOGETHER)
         ]
@@ -257,60 +270,33 @@ class WorkerPool(Remote["Worker"]):
         role: Callable[Concatenate["WorkerContext", "Group", Args], Role],
         rank: int | None = None,
     ) -> Callable[Args, Remote[Role]]:
-        """`pool.assign(Role)(arguments)` makes a role on every worker, or only on `rank`.
+        """Return a function that makes a role on every worker, or only on `rank`.
 
-        It replaces the role that they had.
+        The role replaces the one that they had. Call it as `pool.assign(Role)(arguments)`.
         """
-        from workers.worker import Worker
 
         def make(*args: Args.args, **kwargs: Args.kwargs) -> Remote[Role]:
             ranks = range(self.size) if rank is None else [rank]
-            call = Call(Worker.assign, role, args, kwargs)
+            call = Call(workers.Worker.assign, role, args, kwargs)
             self.gather([self.send(each, call) for each in ranks])
             return _RemoteRole(self)
 
         return make
 
     def fastest_dtype(self, source: "torch.dtype") -> "torch.dtype":
-        """The compute type that all workers prefer for this source, or float32 if they differ."""
+        """Return the compute type that all workers prefer for this source, or else float32."""
         import torch
 
-        from workers.worker import Worker
-
-        choices = set(self.call_all(Worker.fastest_dtype, source))
+        choices = set(self.call_all(workers.Worker.fastest_dtype, source))
         return choices.pop() if len(choices) == 1 else torch.float32
 
     def evaluation_dtype(self, resources: Resources, source: "torch.dtype") -> "torch.dtype":
-        """The type in which a loss is measured. On CPUs it is float32, so that all kinds agree."""
+        """Return the type in which a loss is measured: on CPUs float32, so all kinds agree."""
         import torch
 
         if resources.dtype is not None:
             return getattr(torch, resources.dtype)
         return torch.float32 if self.device == "cpu" else self.fastest_dtype(source)
-
-    def _settings(self, resources: Resources, scratch: Path) -> list["WorkerSettings"]:
-        """Each worker's settings, by rank. Rank 0 opens the rendezvous that they name."""
-        from workers.worker import Worker, WorkerSettings
-
-        slots = self.slots()
-        neighbours = Counter(slot.host for slot in slots)
-        rendezvous = self.call(0, Worker.open_rendezvous) if self.size > 1 else None
-        limit = _thread_limit() if resources.address is None else None
-        return [
-            WorkerSettings(
-                rank=rank,
-                size=self.size,
-                neighbours=neighbours[slot.host],
-                threads=resources.threads or slot.threads,
-                most_threads=limit,
-                device_memory=resources.device_memory,
-                host_memory=resources.host_memory,
-                scratch=resources.scratch_dir or scratch,
-                scratch_is_chosen=resources.scratch_dir is not None,
-                rendezvous=rendezvous,
-            )
-            for rank, slot in enumerate(slots)
-        ]
 
     def _probe_nccl(self, groups_of: GroupsOf | None) -> bool:
         """Make the NCCL communicators. Returns False if that ended a worker, so all must restart.
@@ -319,8 +305,6 @@ class WorkerPool(Remote["Worker"]):
         That may also happen some time after a failed probe, so such a probe is never repeated.
         Groups are probed separately, as NCCL may work within a node and not between nodes.
         """
-        from workers.worker import Worker
-
         scopes = {"among all workers": [list(range(self.size))]}
         if groups_of is not None and len(groups := groups_of(self.nodes)) > 1:
             scopes["within a segment's group"] = groups
@@ -330,7 +314,9 @@ class WorkerPool(Remote["Worker"]):
             notice = f"tensors travel through gloo, which is slower, as NCCL fails {scope}"
             members = [(rank, ranks) for ranks in groups if len(ranks) > 1 for rank in ranks]
             try:
-                obstacles = self.gather([self.submit(r, Worker.use_nccl, g) for r, g in members])
+                obstacles = self.gather(
+                    [self.submit(r, workers.Worker.use_nccl, g) for r, g in members]
+                )
             except (WorkerLost, WorkerCrashed) as error:
                 cause = f"the workers were restarted after its probe, in which {first_line(error)}"
                 self._nccl_failures[scope] = f"{notice}: {cause}"
@@ -340,38 +326,14 @@ class WorkerPool(Remote["Worker"]):
         return True
 
 
-def _thread_limit() -> int | None:
-    """Only on the user's own machine: on a cluster, Ray sets this variable for every job."""
-    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return (int(outermost) or None) if outermost.isdecimal() else None
-
-
-class _RemoteRole(Remote[Role]):
-    def __init__(self, pool: WorkerPool) -> None:
-        self._pool = pool
-        self.size = pool.size
-
-    def send(self, rank: int, call: Call[Role, Result]) -> Ticket[Result]:
-        from workers.worker import Worker
-
-        return self._pool.submit(rank, Worker.act, call)
-
-    def as_completed(
-        self, tickets: Mapping[Ticket[Result], Label]
-    ) -> Iterator[tuple[Label, Result]]:
-        return self._pool.as_completed(tickets)
-
-
 class InProcessPool(WorkerPool):
     """One worker in the driver's process. A call runs when its result is asked for."""
 
     size = 1
 
     def __init__(self, on_cpu: bool = False) -> None:
-        from workers.worker import Worker
-
         super().__init__()
-        self.worker = Worker(on_cpu=on_cpu)
+        self.worker = workers.Worker(on_cpu=on_cpu)
         self._queue: deque[Ticket[Any]] = deque()
 
     def send(self, rank: int, call: Call["Worker", Result]) -> Ticket[Result]:
@@ -397,8 +359,10 @@ class InProcessPool(WorkerPool):
 
     @contextmanager
     def listening(self, on_report: OnReport) -> Iterator[None]:
-        """The worker calls `on_report` from its writing thread, and stops at its next commit if
-        that raises. The driver then gets its own error back, and not the worker's account of it.
+        """Have the worker call `on_report` itself, from its writing thread.
+
+        If that raises, the worker stops at its next commit. The driver then gets its own error
+        back, and not the worker's account of it.
         """
         failures: list[Exception] = []
 
@@ -431,3 +395,25 @@ class InProcessPool(WorkerPool):
         self.close()
         self.worker = type(self.worker)(on_cpu=self.worker.on_cpu)
         gc.collect()  # the failed call's tensors
+
+
+class _RemoteRole(Remote[Role]):
+    """The role that each of a pool's workers has now."""
+
+    def __init__(self, pool: WorkerPool) -> None:
+        self._pool = pool
+        self.size = pool.size
+
+    def send(self, rank: int, call: Call[Role, Result]) -> Ticket[Result]:
+        return self._pool.submit(rank, workers.Worker.act, call)
+
+    def as_completed(
+        self, tickets: Mapping[Ticket[Result], Label]
+    ) -> Iterator[tuple[Label, Result]]:
+        return self._pool.as_completed(tickets)
+
+
+def _thread_limit() -> int | None:
+    """Return the user's OMP_NUM_THREADS. On a cluster it means nothing, as Ray always sets it."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return (int(outermost) or None) if outermost.isdecimal() else None

@@ -11,13 +11,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import ray
 from ray import cloudpickle
 from ray.util.placement_group import remove_placement_group
 
+import workers
 from orchestrator.base.settings import Resources
 from orchestrator.cluster import nodes
 from orchestrator.cluster.actor import Message, WorkerActor, pack, unpack
@@ -30,14 +31,11 @@ from orchestrator.cluster.nodes import (
     request_workers,
 )
 from orchestrator.cluster.placement import Node, Placement, place_workers, room
-from orchestrator.cluster.pool import Label, Ticket, Verdict, WorkerPool, WorkersChange, WorkerSlot
+from orchestrator.cluster.pool import Blame, Label, Ticket, WorkerPool, WorkersChange, WorkerSlot
 from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost, some
 from workers.io.credentials import Credentials, scheme_of
 from workers.io.file_server import FileServer
 from workers.runtime.call import Call, Result
-
-if TYPE_CHECKING:
-    from workers.worker import Worker
 
 _START_S = 600
 _CLOSE_S = 5
@@ -96,7 +94,7 @@ class RayPool(WorkerPool):
         threads = self._placement.threads if self._reserves else None
         return [WorkerSlot(node.id, node.host, threads) for node in self._placement.nodes]
 
-    def send(self, rank: int, call: Call["Worker", Result]) -> Ticket[Result]:
+    def send(self, rank: int, call: Call["workers.Worker", Result]) -> Ticket[Result]:
         if call not in self._packed:  # a large model's listing takes a second to pack
             self._packed[call] = pack(call)
         self._queues[rank].append(self.actors[rank].call.remote(self._packed[call]))
@@ -112,10 +110,8 @@ class RayPool(WorkerPool):
                     yield waiting.pop(handle), unpack(result)
 
     def lend_credentials(self, url: str) -> None:
-        from workers.worker import Worker
-
         self.files.bucket_schemes.add(scheme_of(url))
-        self.call_all(Worker.take_credentials, Credentials.here(self.files.bucket_schemes))
+        self.call_all(workers.Worker.take_credentials, Credentials.here(self.files.bucket_schemes))
 
     @contextmanager
     def shipping(self, function: Any) -> Iterator[None]:
@@ -146,16 +142,16 @@ class RayPool(WorkerPool):
             except InputError as error:
                 raise RunError(f"no worker can be started again: {error}") from None
 
-    def blame(self) -> Verdict:
+    def blame(self) -> Blame:
         if self._suspect is None:
-            return Verdict()
+            return Blame()
         node = self._placement.nodes[self._suspect]
         gpu = None
         with suppress(ray.exceptions.RayError):
             gpu = ray.get(self._gpus[self._suspect], timeout=1)
         if not self._quarantine.has_room_without(node, gpu, self._request):
-            return Verdict()
-        return Verdict(True, self._quarantine.blame(node, gpu, self._request))
+            return Blame()
+        return Blame(True, self._quarantine.blame(node, gpu, self._request))
 
     def between_blocks(self, helps: Callable[[Sequence[str]], bool]) -> None:
         if leaving := self._leaving():
@@ -175,35 +171,25 @@ class RayPool(WorkerPool):
         self._ask_for(len(lost) if lost and helps([*self.nodes, *lost]) else 0)
 
     def give_back(self, ranks: Collection[int]) -> bool:
-        from workers.worker import Worker
-
         if not self._reserves:
             return False
-        asked = {rank: self.submit(rank, Worker.summary).handle for rank in ranks}
-        closing = [self.submit(rank, Worker.close).handle for rank in ranks]
-        ray.wait(closing, num_returns=len(closing), timeout=_HANDING_BACK_S)
+        asked = {rank: self.submit(rank, workers.Worker.summary).handle for rank in ranks}
+        self._close_workers(ranks, _HANDING_BACK_S)
         for rank in ranks:
-            with suppress(ray.exceptions.RayError):  # the report then lacks this worker
-                self._summaries[rank] = unpack(ray.get(asked[rank], timeout=0.1))
+            self.given_back[rank] = {}  # if it does not answer, the report lacks this worker
+            with suppress(ray.exceptions.RayError):
+                self.given_back[rank] = unpack(ray.get(asked[rank], timeout=0.1))
             self._queues[rank].clear()
             self._watchdog.forget(rank)
             ray.kill(self.actors[rank])
-        self.given_back |= set(ranks)
         self._may_grow = False
         self._ask_for(0)
         self._request = replace(self._request, workers=self.size - len(self.given_back))
         return True
 
-    def summaries(self) -> dict[int, dict[str, Any]]:
-        return dict(sorted((super().summaries() | self._summaries).items()))
-
     def close(self) -> None:
         if self.actors and not (self._pending() or self._has_failed or self._membership.is_lost):
-            from workers.worker import Worker
-
-            with suppress(ray.exceptions.RayError):  # idle workers remove their own scratch files
-                closing = [self.submit(rank, Worker.close).handle for rank in self._live_ranks]
-                ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_S)
+            self._close_workers(range(self.size) - self.given_back.keys(), _CLOSE_S)
         self._kill_actors()
         if not self._membership.is_lost:
             self._quarantine.close()
@@ -230,11 +216,11 @@ class RayPool(WorkerPool):
         self._placement = placement
         self.size = len(placement.nodes)
         self._has_failed = False
-        self.given_back = set()
+        self.given_back = {}
         if self._reserves:  # a restart keeps these threads and devices, so results do not change
-            workers = self._request.workers or self.size
+            count = self._request.workers or self.size
             self._request = replace(
-                self._request, workers=workers, threads=placement.threads, gpus=placement.gpus
+                self._request, workers=count, threads=placement.threads, gpus=placement.gpus
             )
         self._watchdog = Watchdog(self._timeout)
         host = ray.util.get_node_ip_address()
@@ -257,8 +243,13 @@ class RayPool(WorkerPool):
         self._suspect: int | None = None  # the first rank whose device has failed
         self._change = None
         self._leave_at: float | None = None
-        self._summaries: dict[int, dict[str, Any]] = {}  # of the ranks that were given back
         self._nodes_at_launch = {node["NodeID"] for node in ray.nodes()}
+
+    def _close_workers(self, ranks: Collection[int], timeout: float) -> None:
+        """Let idle workers remove their own scratch files."""
+        with suppress(ray.exceptions.RayError):
+            closing = [self.submit(rank, workers.Worker.close).handle for rank in ranks]
+            ray.wait(closing, num_returns=len(closing), timeout=timeout)
 
     def _kill_actors(self) -> None:
         if not self._membership.is_lost:  # or these calls would never return
@@ -357,11 +348,11 @@ class RayPool(WorkerPool):
     def _room(self, node: Node) -> int:
         return room(node.emptied(), self._request.gpus, self._request.threads or 1)
 
-    def _ask_for(self, workers: int) -> None:
-        """Have the autoscaler replace so many. What it brings is held until they can take work."""
-        if workers and self._demand is None:
-            self._demand = exists() and request_workers(replace(self._request, workers=workers))
-        elif not workers:
+    def _ask_for(self, count: int) -> None:
+        """Ask the autoscaler for so many workers. Their room is held until they can take work."""
+        if count and self._demand is None:
+            self._demand = exists() and request_workers(replace(self._request, workers=count))
+        elif not count:
             if self._demand:
                 remove_placement_group(self._demand)
             self._demand = None

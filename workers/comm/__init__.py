@@ -1,1 +1,1 @@
-"""Workers' links to each other."""
+"""Sending tensors and other values between workers."""

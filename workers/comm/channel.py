@@ -8,10 +8,10 @@ import socket
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,7 @@ from workers.runtime.serializing import Serialized, taken_apart
 
 PROBE_S = 120
 PIECE_BYTES = 64 << 20  # of what goes by gloo, and of every sum
-DIRECT_BYTES = 1 << 16  # a smaller value is not worth a turn on the GPUs' link
+_DIRECT_BYTES = 1 << 16  # a smaller value is not worth a turn on the GPUs' link
 JOINED_BYTES = 1 << 20  # a value's tensors up to this size share one transfer on that link
 # gloo's tags for taking that turn.
 _FROM_SENDER = 1
@@ -34,136 +34,9 @@ _RENDEZVOUS = timedelta(minutes=5)
 TIMEOUT = timedelta(days=7)
 
 
-class DeviceLink(Protocol):
-    """Transfers are queued, and run in order. They wait for no compute unless `follow` came first.
-
-    Their tensors must be kept, and neither read nor changed, until `finish` has returned.
-    """
-
-    device: torch.device
-
-    def connect(self) -> None: ...
-
-    def follow(self) -> None:
-        """Later transfers wait for the work that is queued on this thread's current stream now.
-
-        Call it after making a tensor to send, and also after allocating one to receive into:
-        queued work may still be using that memory.
-        """
-
-    def send(self, tensor: Tensor, to: int) -> None: ...
-    def receive(self, tensor: Tensor, sender: int) -> None: ...
-    def broadcast(self, tensor: Tensor, root: int) -> None: ...
-
-    def reduce(self, tensor: Tensor, root: int | None) -> None:
-        """Sum over all workers, on `root` or on all."""
-
-    def finish(self) -> None:
-        """Wait on the host until all queued transfers are over."""
-
-    def abort(self) -> None: ...
-
-
-def in_common_order(pairs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Senders and receivers as every worker sorts them. Pairs of one round share no worker."""
-    return sorted(pairs, key=lambda pair: (pair[0] ^ pair[1], pair))
-
-
-class Turns:
-    """For a ring, in which a worker sends on one thread and receives on another.
-
-    A transfer takes both workers' turns, the lower rank's first, so waits never form a circle.
-    """
-
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def both(self, peer: int, tell: Callable[[], None], hear: Callable[[], None]) -> Iterator[None]:
-        if peer < self._rank:
-            hear()
-        with self._lock:
-            tell()
-            if peer > self._rank:
-                hear()
-            yield
-
-
-def probe(make: Callable[[], DeviceLink], rank: int, size: int, nbytes: int) -> DeviceLink | str:
-    """The link, if every kind of transfer comes out right at this size; else why not.
-
-    Small messages pass where shared memory or peer access is broken, and large ones then hang.
-    Every pair talks both ways, as NCCL takes a pair's device memory when it is first used.
-    """
-    links: list[DeviceLink] = []
-    verdict = [f"it did not answer in {PROBE_S} s"]
-
-    def attempt() -> None:
-        try:
-            links.append(link := make())
-            with _apart_from_compute(link.device):
-                link.connect()
-                right = _exercise(link, rank, size, nbytes)
-            verdict[0] = "" if right else "it gave wrong values"
-        except Exception as error:  # whatever the library raises
-            verdict[0] = first_line(error)
-
-    thread = threading.Thread(target=attempt, name="probe", daemon=True)
-    thread.start()
-    thread.join(PROBE_S)
-    if failure := verdict[0]:
-        for link in links:
-            give_up(link)
-    return failure or links[0]
-
-
-def give_up(link: DeviceLink) -> None:
-    threading.Thread(target=link.abort, name="abort", daemon=True).start()  # it too may hang
-
-
-def _apart_from_compute(device: torch.device) -> AbstractContextManager[object]:
-    """A probe that hangs must leave nothing queued on the stream that the job then computes on."""
-    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
-
-
-def _exercise(link: DeviceLink, rank: int, size: int, nbytes: int) -> bool:
-    """Whether all values came out right. It goes on past a wrong one, as the others would hang."""
-    buffer = torch.empty(nbytes // 4, device=link.device)
-    right = []
-
-    def filled(length: int | None = None) -> Tensor:
-        link.finish()
-        values = buffer[:length].fill_(rank + 1)
-        link.follow()
-        return values
-
-    def expect(values: Tensor, value: int) -> None:
-        link.finish()
-        right.append(bool((values == value).all()))
-
-    peers = [peer for peer in range(size) if peer != rank]
-    pairs = [pair for peer in peers for pair in ((rank, peer), (peer, rank))]
-    for sender, to in in_common_order(pairs):
-        # Only the ring gets the full size, so that a worker's bytes do not grow with their number.
-        values = filled(None if to == (sender + 1) % size else len(buffer) // size)
-        if sender == rank:
-            link.send(values, to)
-        else:
-            link.receive(values, sender)
-            expect(values, sender + 1)
-    link.broadcast(filled(), size - 1)
-    expect(buffer, size)
-    for root in (0, None):
-        link.reduce(filled(), root)
-        if root in (rank, None):
-            expect(buffer, size * (size + 1) // 2)
-    return all(right)
-
-
 @contextmanager
-def _linked() -> Iterator[None]:
-    """torch reports a peer's death as a plain `RuntimeError`."""
+def _raising_worker_lost() -> Iterator[None]:
+    """Raise `WorkerLost` for a peer's death, which torch reports as a plain `RuntimeError`."""
     try:
         yield
     except RuntimeError as error:
@@ -173,7 +46,7 @@ def _linked() -> Iterator[None]:
 
 
 def open_store(host: str) -> tuple[dist.Store, int]:
-    """The rendezvous store, and its port."""
+    """Open the rendezvous store, and return it with its port."""
     # Left to bind for itself, TCPStore listens on every interface.
     listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
     port = listener.getsockname()[1]
@@ -188,7 +61,7 @@ def open_store(host: str) -> tuple[dist.Store, int]:
     return store, port
 
 
-@_linked()
+@_raising_worker_lost()
 def join_store(host: str, port: int) -> dist.Store:
     return dist.TCPStore(host, port, is_master=False, timeout=_RENDEZVOUS)
 
@@ -199,7 +72,7 @@ class Channel:
     It is a process group of its own, so it neither needs nor disturbs torch's default one.
     """
 
-    @_linked()
+    @_raising_worker_lost()
     def __init__(
         self, rank: int, size: int, store: dist.Store | None, host: str, name: str
     ) -> None:
@@ -210,8 +83,8 @@ class Channel:
         self.host = host
         self._name = name
         self._group: Any = None
-        self._link: DeviceLink | None = None
-        self._turns = Turns(rank)
+        self._link: Nccl | None = None
+        self._turn_lock = threading.Lock()
         if size > 1:
             assert store is not None
             gloo: Any = dist.ProcessGroupGloo
@@ -222,10 +95,11 @@ class Channel:
 
     @property
     def is_direct(self) -> bool:
+        """Whether large tensors go from GPU to GPU by NCCL."""
         return self._link is not None
 
     def split(self, ranks: list[int], name: str) -> "Channel":
-        """A channel among these workers, each of which must call this. It counts into `moved`."""
+        """Return a channel among these workers, who must all call this. It counts into `moved`."""
         name = f"{self._name}/{name}"
         part = Channel(ranks.index(self.rank), len(ranks), self._store, self.host, name)
         part.moved = self.moved
@@ -237,7 +111,7 @@ class Channel:
         store = dist.PrefixStore(self._name, self._store)
         return self.use_link(partial(Nccl, store, self.rank, self.size, device, TIMEOUT, self.host))
 
-    def use_link(self, make: Callable[[], DeviceLink]) -> str | None:
+    def use_link(self, make: Callable[[], Nccl]) -> str | None:
         """Send large tensors by this link if it works for every worker; else say why not."""
         found = probe(make, self.rank, self.size, PIECE_BYTES)
         everyone = list(range(self.size))
@@ -245,14 +119,14 @@ class Channel:
         verdicts = [each.deserialize() for each in self.exchange(outgoing, everyone).values()]
         obstacle = next(filter(None, verdicts), None)
         if not isinstance(found, str) and obstacle:
-            give_up(found)
+            _abort_in_background(found)
         elif not isinstance(found, str):
             self._link = found
         return obstacle
 
-    @_linked()
+    @_raising_worker_lost()
     def send(self, value: Any, to: int) -> None:
-        """Returns once `to` has received it."""
+        """Send a value, and return once `to` has received it."""
         serialized, direct = self._prepared(value)
         for work in self._start_sending(serialized, direct, to):
             work.wait()
@@ -260,7 +134,7 @@ class Channel:
             with self._turn(to, _FROM_SENDER, _FROM_RECEIVER):
                 self._move({(self.rank, to): serialized})
 
-    @_linked()
+    @_raising_worker_lost()
     def receive(self, sender: int) -> Serialized:
         serialized, direct = self._start_receiving(sender)
         if direct:
@@ -268,7 +142,7 @@ class Channel:
                 self._move({(sender, self.rank): serialized})
         return serialized
 
-    @_linked()
+    @_raising_worker_lost()
     def exchange(self, outgoing: dict[int, Any], senders: list[int]) -> dict[int, Serialized]:
         """Send each value to its rank, and receive one from each of `senders`."""
         values = {id(value): value for value in outgoing.values()}
@@ -289,14 +163,13 @@ class Channel:
         return {sender: messages[sender, self.rank][0] for sender in senders}
 
     def deserialize(self, serialized: Serialized, device: torch.device) -> Any:
-        """A value that has been received, on the device."""
+        """Return a value that has been received, with its tensors on the device."""
         if device != _HOST:
-            self.moved["to_device"] += sum(
-                t.nbytes for t in serialized.tensors if t.device == _HOST
-            )
+            on_host = (each for each in serialized.tensors if each.device == _HOST)
+            self.moved["to_device"] += sum(each.nbytes for each in on_host)
         return serialized.deserialize(device)
 
-    @_linked()
+    @_raising_worker_lost()
     def broadcast(self, tensor: Tensor, root: int) -> None:
         """Overwrite a contiguous tensor with `root`'s."""
         if not tensor.numel():
@@ -311,7 +184,7 @@ class Channel:
                     self._group.broadcast(host, root).wait()
         self.moved["sent"] += tensor.nbytes * (self.size - 1) * (root == self.rank)
 
-    @_linked()
+    @_raising_worker_lost()
     def reduce(self, tensor: Tensor, to: list[int]) -> None:
         """Sum a contiguous tensor over all workers. Only those in `to` are sure to get the sum."""
         root = to[0] if len(to) == 1 else None
@@ -329,7 +202,7 @@ class Channel:
 
     @contextmanager
     def _on_host(self, piece: Tensor, read: bool, write: bool) -> Iterator[Tensor]:
-        """gloo works on host memory."""
+        """Yield a piece in host memory, which gloo needs. It is copied in and out as asked."""
         if piece.device == _HOST:
             yield piece
             return
@@ -340,9 +213,9 @@ class Channel:
         self.moved.update(to_host=piece.nbytes * read, to_device=piece.nbytes * write)
 
     def _prepared(self, value: Any) -> tuple[Serialized, bool]:
-        """The value with its tensors where they will leave from, and whether that is the link."""
+        """Return the value with its tensors where they leave from, and whether it goes by NCCL."""
         parts = value if isinstance(value, Serialized) else taken_apart(value)
-        if self._link is None or sum(each.nbytes for each in parts.tensors) < DIRECT_BYTES:
+        if self._link is None or sum(each.nbytes for each in parts.tensors) < _DIRECT_BYTES:
             self.moved["to_host"] += sum(t.nbytes for t in parts.tensors if t.device != _HOST)
             return parts.on_host(), False
         tensors = [each.detach().to(self._link.device).contiguous() for each in parts.tensors]
@@ -350,16 +223,13 @@ class Channel:
 
     def _start_sending(self, serialized: Serialized, direct: bool, to: int) -> list[Any]:
         header = torch.frombuffer(bytearray(serialized.header()), dtype=torch.uint8)
-        parts = [
-            torch.tensor([len(header), direct]),
-            header,
-            *([] if direct else _payload(serialized)),
-        ]
+        opening = torch.tensor([len(header), direct])
+        parts = [opening, header, *([] if direct else _payload(serialized))]
         self.moved["sent"] += serialized.nbytes
         return [self._group.send([part], to, 0) for part in parts]
 
     def _start_receiving(self, sender: int) -> tuple[Serialized, bool]:
-        """If the value comes by the link, its tensors have yet to be filled."""
+        """Return the value, and whether it comes by NCCL. If so, its tensors are not filled yet."""
         self._group.recv([opening := torch.empty(2, dtype=torch.int64)], sender, 0).wait()
         length, direct = opening.tolist()
         self._group.recv([header := torch.empty(length, dtype=torch.uint8)], sender, 0).wait()
@@ -369,16 +239,23 @@ class Channel:
             self._group.recv([piece], sender, 0).wait()
         return serialized, bool(direct)
 
-    def _turn(self, peer: int, ours: int, theirs: int) -> Any:
-        return self._turns.both(
-            peer,
-            tell=lambda: self._group.send([torch.ones(1)], peer, ours).wait(),
-            hear=lambda: self._group.recv([torch.empty(1)], peer, theirs).wait(),
-        )
+    @contextmanager
+    def _turn(self, peer: int, our_tag: int, their_tag: int) -> Iterator[None]:
+        """Reserve both workers' GPUs for a transfer, as each may send and receive on two threads.
+
+        The lower rank's turn is taken first, so waits never form a circle.
+        """
+        if peer < self.rank:
+            self._group.recv([torch.empty(1)], peer, their_tag).wait()
+        with self._turn_lock:
+            self._group.send([torch.ones(1)], peer, our_tag).wait()
+            if peer > self.rank:
+                self._group.recv([torch.empty(1)], peer, their_tag).wait()
+            yield
 
     @contextmanager
-    def _queueing(self) -> Iterator[DeviceLink]:
-        """Transfers that are queued here follow the compute, and the host waits once for all."""
+    def _queueing(self) -> Iterator[Nccl]:
+        """Yield the link. Transfers follow the compute, and the host waits once for all of them."""
         assert self._link is not None
         self._link.follow()
         yield self._link
@@ -422,9 +299,82 @@ class _Parcel:
             torch.split_with_sizes_copy(self._joined, self._sizes, out=self._small)
 
 
+def in_common_order(pairs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Sort (sender, receiver) pairs as every worker does. Pairs of one round share no worker."""
+    return sorted(pairs, key=lambda pair: (pair[0] ^ pair[1], pair))
+
+
+def probe(make: Callable[[], Nccl], rank: int, size: int, nbytes: int) -> Nccl | str:
+    """Return the link if every kind of transfer comes out right at this size, or else why not.
+
+    Small messages pass where shared memory or peer access is broken, and large ones then hang.
+    Every pair talks both ways, as NCCL takes a pair's device memory when it is first used.
+    """
+    links: list[Nccl] = []
+    verdict = [f"it did not answer in {PROBE_S} s"]
+
+    def attempt() -> None:
+        try:
+            links.append(link := make())
+            # A probe that hangs must leave nothing queued on the stream that the job computes on.
+            on_gpu = link.device.type == "cuda"
+            with torch.cuda.stream(torch.cuda.Stream(link.device)) if on_gpu else nullcontext():
+                link.connect()
+                right = _exercise(link, rank, size, nbytes)
+            verdict[0] = "" if right else "it gave wrong values"
+        except Exception as error:  # whatever the library raises
+            verdict[0] = first_line(error)
+
+    thread = threading.Thread(target=attempt, name="probe", daemon=True)
+    thread.start()
+    thread.join(PROBE_S)
+    if failure := verdict[0]:
+        for link in links:
+            _abort_in_background(link)
+    return failure or links[0]
+
+
+def _exercise(link: Nccl, rank: int, size: int, nbytes: int) -> bool:
+    """Return whether all values arrive right. It goes on past a wrong one, or others would hang."""
+    buffer = torch.empty(nbytes // 4, device=link.device)
+    right = []
+
+    def filled(length: int | None = None) -> Tensor:
+        link.finish()
+        values = buffer[:length].fill_(rank + 1)
+        link.follow()
+        return values
+
+    def expect(values: Tensor, value: int) -> None:
+        link.finish()
+        right.append(bool((values == value).all()))
+
+    peers = [peer for peer in range(size) if peer != rank]
+    pairs = [pair for peer in peers for pair in ((rank, peer), (peer, rank))]
+    for sender, to in in_common_order(pairs):
+        # Only the ring gets the full size, so that a worker's bytes do not grow with their number.
+        values = filled(None if to == (sender + 1) % size else len(buffer) // size)
+        if sender == rank:
+            link.send(values, to)
+        else:
+            link.receive(values, sender)
+            expect(values, sender + 1)
+    link.broadcast(filled(), size - 1)
+    expect(buffer, size)
+    for root in (0, None):
+        link.reduce(filled(), root)
+        if root in (rank, None):
+            expect(buffer, size * (size + 1) // 2)
+    return all(right)
+
+
+def _abort_in_background(link: Nccl) -> None:
+    threading.Thread(target=link.abort, name="abort", daemon=True).start()  # it too may hang
+
+
 def _payload(serialized: Serialized) -> list[Tensor]:
     return [piece for buffer in serialized.buffers() for piece in _pieces(buffer)]
 
 
-def _pieces(flat: Tensor) -> Iterator[Tensor]:
-    yield from flat.split(PIECE_BYTES // flat.element_size())
+def _pieces(flat: Tensor) -> tuple[Tensor, ...]:
+    return flat.split(PIECE_BYTES // flat.element_size())

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +22,10 @@ Value = TypeVar("Value")
 
 
 class Group:
-    """All members must make the same calls in the same order. A group of one moves nothing."""
+    """Some of the workers, and the collectives among them. A group of one moves nothing.
+
+    All members must make the same calls in the same order.
+    """
 
     def __init__(self, channel: Channel, device: torch.device, timeline: Timeline) -> None:
         self.channel = channel
@@ -31,57 +35,51 @@ class Group:
         self._device = device
         self._timeline = timeline
         self._channels: dict[str, Channel] = {}
-        self._hosts: set[str] = set()
 
     def alone(self) -> "Group":
-        """This worker by itself."""
+        """Return a group of this worker alone."""
         return Group(Channel(0, 1, None, "", "alone"), self._device, self._timeline)
 
     def subgroup(self, ranks: list[int]) -> "Group":
-        """Some members, among them this one. Each of them must call this.
+        """Return a group of some members, among them this one. Each of them must call this.
 
         The same ranks get the same channel again, with the NCCL link that it was given at startup.
         """
         if len(ranks) == self.size:
             return self
-        name = "-".join(map(str, ranks))
-        if name not in self._channels:
-            self._channels[name] = self.channel.split(ranks, name)
-        return Group(self._channels[name], self._device, self._timeline)
+        return Group(self._split(ranks, "-".join(map(str, ranks))), self._device, self._timeline)
 
     def side_channel(self) -> Channel:
-        """Among all members, by gloo, for transfers that run beside the collectives."""
-        if "side" not in self._channels:
-            self._channels["side"] = self.channel.split(self.ranks, "side")
-        return self._channels["side"]
+        """Return a second channel among all members, by gloo, to use beside the collectives."""
+        return self._split(self.ranks, "side")
 
-    @property
+    @cached_property
     def has_fast_interconnect(self) -> bool:
         """Whether all are on one node, and no tensor between them has to cross the bus."""
-        self._hosts = self._hosts or set(self.all_gather(self.channel.host))
-        return len(self._hosts) == 1 and (self.channel.is_direct or self._device.type == "cpu")
+        hosts = set(self.all_gather(self.channel.host))
+        return len(hosts) == 1 and (self.channel.is_direct or self._device.type == "cpu")
 
     def share_of(self, count: int, rank: int | None = None) -> range:
-        """A member's even part of so many things."""
+        """Return a member's even part of `range(count)`, by default this one's."""
         rank = self.rank if rank is None else rank
         return range(count * rank // self.size, count * (rank + 1) // self.size)
 
     def least_loaded(self, loads: Sequence[int], count: int) -> list[int]:
-        """The `count` ranks that have the least of these loads, in order of rank."""
+        """Return the `count` ranks that have the least of these loads, in order of rank."""
         return sorted(sorted(self.ranks, key=loads.__getitem__)[:count])
 
     def all_gather(self, value: Value, senders: Sequence[int] | None = None) -> list[Value]:
-        """The value of each of `senders`, by default all, with its tensors on the device."""
+        """Return the value of each of `senders`, by default all, with its tensors on the device."""
         senders = self.ranks if senders is None else list(senders)
         outgoing = dict.fromkeys(self.ranks, value) if self.rank in senders else {}
         return self._exchange(outgoing, senders, "wait")
 
     def gather_rows(self, value: Value, shares: dict[int, slice]) -> list[Value]:
-        """The parts of a result for a matrix, from the ranks that have `shares` of its rows."""
+        """Return the parts of a matrix's result, from the ranks that have `shares` of its rows."""
         return self.all_gather(value, list(shares))
 
     def from_first(self, value: Value) -> Value:
-        """Rank 0's value."""
+        """Return rank 0's value on every member."""
         return self.all_gather(value, [0])[0]
 
     def all_to_all(self, values: Sequence[Value]) -> list[Value]:
@@ -99,6 +97,11 @@ class Group:
         if self.size > 1:
             with self._timeline.phase("send"):
                 self.channel.broadcast(tensor, root)
+
+    def _split(self, ranks: list[int], name: str) -> Channel:
+        if name not in self._channels:
+            self._channels[name] = self.channel.split(ranks, name)
+        return self._channels[name]
 
     def _exchange(self, outgoing: dict[int, Any], senders: list[int], phase: str) -> list[Any]:
         if self.size == 1:

@@ -25,7 +25,11 @@ _DEFAULTS = {
 
 
 class Nccl:
-    """A `DeviceLink` of `workers.comm`. NCCL listens on the interface of this worker's `host`."""
+    """An NCCL communicator, which listens on the interface of this worker's `host`.
+
+    Transfers are queued, and run in order. They wait for no compute unless `follow` came first.
+    Their tensors must be kept, and neither read nor changed, until `finish` has returned.
+    """
 
     def __init__(
         self,
@@ -53,6 +57,11 @@ class Nccl:
             self._group.eager_connect_single_device(self.device)
 
     def follow(self) -> None:
+        """Make later transfers wait for the work that is now queued on this thread's stream.
+
+        Call it after making a tensor to send, and also after allocating one to receive into:
+        queued work may still be using that memory.
+        """
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
 
     def send(self, tensor: Tensor, to: int) -> None:
@@ -65,12 +74,14 @@ class Nccl:
         self._transfer(self._group.broadcast, tensor, root)
 
     def reduce(self, tensor: Tensor, root: int | None) -> None:
+        """Sum over all workers, on `root` or on all."""
         if root is None:
             self._transfer(self._group.allreduce, [tensor])
         else:
             self._transfer(self._group.reduce, tensor, root)
 
     def finish(self) -> None:
+        """Wait on the host until all queued transfers are over."""
         self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
     def abort(self) -> None:

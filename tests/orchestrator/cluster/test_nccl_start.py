@@ -51,8 +51,8 @@ def pool(monkeypatch):
     pool.probed, pool.faults = [], {}
     on_a_cpu = Worker.connect
 
-    def connect(worker, settings):
-        on_a_cpu(worker, settings)
+    def connect(worker, *where):
+        on_a_cpu(worker, *where)
         return True
 
     def probe(channel, _):

@@ -11,14 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from workers.comm import channel as direct
-from workers.comm import channel as transport
 from workers.comm.channel import Channel
 from workers.comm.group import Group
 from workers.errors import WorkerLost
 from workers.runtime.timeline import Timeline
 
 CPU = torch.device("cpu")
+PIECE_BYTES = 1 << 16
 
 
 class Fabric:
@@ -98,7 +97,7 @@ class Link:
 
 @pytest.fixture
 def on_each(monkeypatch):
-    monkeypatch.setattr(transport, "PIECE_BYTES", 1 << 16)
+    monkeypatch.setattr("workers.comm.channel.PIECE_BYTES", PIECE_BYTES)
 
     def start(fabric, work, transfers=Transfers):
         store = dist.HashStore()
@@ -168,7 +167,7 @@ def swap(channel, value):
 
 
 def test_without_the_common_order_an_exchange_deadlocks(on_each, monkeypatch):
-    monkeypatch.setattr(transport, "in_common_order", list)
+    monkeypatch.setattr("workers.comm.channel.in_common_order", list)
     with pytest.raises(WorkerLost, match="BrokenBarrier"):
         on_each(Fabric(2, timeout=1), lambda channel: swap(channel, large(1)))
 
@@ -191,7 +190,7 @@ def test_the_host_waits_once_for_all_the_pieces_of_a_call(on_each, waits):
 
 
 def test_a_values_small_tensors_share_one_transfer(on_each, monkeypatch):
-    monkeypatch.setattr(transport, "JOINED_BYTES", 1000)
+    monkeypatch.setattr("workers.comm.channel.JOINED_BYTES", 1000)
 
     def value(rank):
         small = [
@@ -215,10 +214,10 @@ def test_a_link_that_fails_on_one_worker_is_dropped_by_all(on_each, monkeypatch,
             super().reduce(tensor, root)
             if self.rank == 1 and root is None and fault == "raises":
                 raise RuntimeError("unhandled system error")
-            if self.rank == 1 and root is None and tensor.nbytes >= transport.PIECE_BYTES:
+            if self.rank == 1 and root is None and tensor.nbytes >= PIECE_BYTES:
                 tensor.add_(1) if fault == "is wrong" else threading.Event().wait(3)
 
-    monkeypatch.setattr(direct, "PROBE_S", 1.5)
+    monkeypatch.setattr("workers.comm.channel.PROBE_S", 1.5)
     said = {"raises": "system error", "is wrong": "wrong values"}.get(fault, "did not answer")
     results = on_each(fabric := Fabric(2), lambda each: (each.is_direct, ring(each, 1)), Faulty)
     assert all(said in obstacle for obstacle, _ in results) and fabric.moved == 2
