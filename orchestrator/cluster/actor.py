@@ -1,4 +1,4 @@
-"""The thin Ray actor around a `Worker`, and the form in which calls travel to it."""
+"""The thin Ray actor around a `Worker`, with its heartbeat and the form in which calls travel."""
 
 import gc
 import importlib
@@ -7,15 +7,16 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
+import psutil
 import ray
 from ray import cloudpickle
 
+import workers
 from orchestrator.cluster.health import own_gpu
-from workers.comm.heartbeat import Heartbeat
 from workers.errors import (
     InputError,
     OutOfMemory,
@@ -29,37 +30,14 @@ from workers.runtime.machine import hide_unusable_gpus, keep_freed_memory, requi
 
 Message = tuple[bytes, list[Any]]
 _LEAVING_S = 20
-
-
-def import_heavy(own_process: bool = False) -> None:
-    """Imports make many objects and little garbage, so the collector would only slow them."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        importlib.import_module("workers.worker")
-        importlib.import_module("transformers.modeling_layers")
-    finally:
-        if own_process:
-            gc.freeze()
-        if collecting:
-            gc.enable()
-
-
-@contextmanager
-def importing_in_background() -> Iterator[None]:
-    def run() -> None:
-        with suppress(Exception):  # it is raised again by the import that needs the module
-            import_heavy()
-
-    thread = threading.Thread(target=run, name="imports", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        thread.join()
+_BEAT_S = 1.0
+_WINDOW = 3  # beats
+_LEAST_CPU_S = 0.015  # in a window; a thread that only wakes to sleep again uses less
 
 
 class WorkerActor:
+    """Runs the driver's calls on a `Worker`. Its heartbeat starts before torch is imported."""
+
     def __init__(self, host: str, server: FileServerAddress, rank: int, on_cpu: bool) -> None:
         keep_freed_memory()
         self._on_cpu = on_cpu
@@ -67,29 +45,29 @@ class WorkerActor:
         self._host = host
         self._file_client = FileClient(server)
         self._worker: Any = None
-        Heartbeat(self._file_client, rank, self._is_advancing)
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def gpu(self) -> str | None:
         return own_gpu()
 
     def load(self) -> None:
-        self._file_client.call(FileService.zeros, 0)
+        """Import the libraries, and make the worker."""
+        self._file_client.call(FileService.zeros, 0)  # fails if the driver is out of reach
         try:
             import_heavy(own_process=True)
         except ImportError as error:
             raise InputError(
                 f"the node {self._host} lacks a library: {error}; see `shardline doctor`"
             ) from None
-        from workers.worker import Worker
-
         if ray.get_runtime_context().get_assigned_resources().get("GPU"):
             require_gpu(self._host)
         else:
             hide_unusable_gpus()
-        self._worker = Worker(self._host, self._file_client, self._on_cpu)
+        self._worker = workers.Worker(self._host, self._file_client, self._on_cpu)
 
     def call(self, message: Message) -> Message:
+        """Run a packed `Call`. Any failure is raised as one of Shardline's errors."""
         try:
             return pack(unpack(message).on(self._worker))
         except (InputError, RunError):
@@ -100,18 +78,46 @@ class WorkerActor:
             trace = "".join(traceback.format_exception(error))
             raise WorkerCrashed(f"a worker failed with {error!r}\n{trace}") from None
 
+    def _beat(self) -> None:
+        """Tell the driver each second that this process lives, and whether it is getting anywhere.
+
+        Work shows as processor time of Python's threads; one that is blocked uses none.
+        """
+        history: deque[dict[int, float]] = deque([{}], _WINDOW + 1)
+        process = psutil.Process()
+        while True:
+            ours = {each.native_id for each in threading.enumerate()} - {threading.get_native_id()}
+            now = {t.id: t.user_time + t.system_time for t in process.threads() if t.id in ours}
+            history.append(now)
+            busy = any(spent - history[0].get(id_, 0) > _LEAST_CPU_S for id_, spent in now.items())
+            advancing = busy if self._worker is None else self._worker.is_advancing(busy)
+            with suppress(WorkerLost):  # the driver's watchdog notices the silence
+                self._file_client.call(FileService.heartbeat, self._rank, advancing)
+            time.sleep(_BEAT_S)
+
     def _on_sigterm(self, *_: object) -> None:
-        """Work goes on for a while, so that the driver can commit what is finished."""
         threading.Thread(target=self._leave, daemon=True).start()
 
     def _leave(self) -> None:
+        """Tell the driver, and exit after a while in which it can commit what is finished."""
         with suppress(WorkerLost):
             self._file_client.call(FileService.leave, self._rank)
             time.sleep(_LEAVING_S)
         os._exit(1)
 
-    def _is_advancing(self, computing: bool) -> bool:
-        return computing if self._worker is None else self._worker.is_advancing(computing)
+
+def import_heavy(own_process: bool = False) -> None:
+    """Import torch and transformers, with the garbage collector off, as it would slow them."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module("workers.worker")
+        importlib.import_module("transformers.modeling_layers")
+    finally:
+        if own_process:
+            gc.freeze()
+        if collecting:
+            gc.enable()
 
 
 def pack(value: Any) -> Message:

@@ -15,47 +15,21 @@ from workers.errors import InputError, RunError, first_line
 from workers.io.bucket import Bucket, try_writing
 from workers.io.credentials import Credentials
 from workers.io.file_server import PIECE_BYTES, FileClient, FileServerAddress, FileService
-from workers.runtime.machine import free_host_bytes, usable_cores
+from workers.runtime.machine import free_host_bytes, usable_cores, why_gpus_are_idle
 
-LIBRARIES = ("ray", "torch", "transformers", "accelerate", "compressed-tensors", "safetensors")
+_LIBRARIES = ("ray", "torch", "transformers", "accelerate", "compressed-tensors", "safetensors")
 _PROBE_BYTES = 8 * PIECE_BYTES
 
 
-def versions() -> dict[str, str | None]:
-    found: dict[str, str | None] = {"python": platform.python_version()}
-    for name in LIBRARIES:
-        try:
-            found[name] = version(name)
-        except PackageNotFoundError:
-            found[name] = None
-    digest = hashlib.sha256()
-    for path in sorted(Path(workers.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return found | {"shardline": digest.hexdigest()[:8]}
-
-
-def gpu_driver(status: Path = Path("/proc/driver/nvidia/version")) -> str | None:
-    found = re.search(r"\s(\d{3}\.[\d.]+)\s", status.read_text()) if status.exists() else None
-    return found and found[1]
-
-
-def bucket_obstacle(url: str) -> str | None:
-    """Why a run could not write there from this process."""
-    bucket = Bucket(str(url))
-    try:
-        bucket.objects(Path(".shardline"))
-        try_writing(bucket, Path(".shardline"))
-    except (InputError, RunError) as error:
-        return str(error)
-    return None
-
-
 class Checkup:
+    """The tests of one node. On a cluster, each node runs one as an actor."""
+
     def __init__(self, host: str = "127.0.0.1") -> None:
         self._host = host
         self._store: Any = None
 
     def examine(self, scratch: Path | None) -> dict[str, Any]:
+        """Return the node's versions, memory, disk and devices, and the `errors` among them."""
         folder = scratch or Path(tempfile.gettempdir())
         existing = next(each for each in (folder, *folder.parents) if each.exists())
         found: dict[str, Any] = {
@@ -65,7 +39,7 @@ class Checkup:
             "free_memory_bytes": free_host_bytes(),
             "scratch": str(folder),
             "free_disk_bytes": shutil.disk_usage(existing).free,
-            "gpu_driver": gpu_driver(),
+            "gpu_driver": _gpu_driver(),
             "devices": [],
             "pinning": None,
             "errors": [],
@@ -81,7 +55,7 @@ class Checkup:
         return found
 
     def from_driver(self, address: FileServerAddress) -> float:
-        """Bytes a second on the link that streams the source."""
+        """Measure the bytes a second on the link that streams the source."""
         link = FileClient(address)
         link.call(FileService.zeros, 0)
         started = time.perf_counter()
@@ -96,7 +70,7 @@ class Checkup:
         return bucket_obstacle(url)
 
     def try_nccl(self, rank: int, size: int, rendezvous: tuple[str, int]) -> str | None:
-        """Why this node's first GPU cannot exchange tensors with the other nodes', if it cannot."""
+        """Return why this node's first GPU cannot exchange tensors with the others', or None."""
         import torch
 
         from workers.comm.channel import Channel, join_store
@@ -111,7 +85,7 @@ class Checkup:
         return self._host, port
 
     def from_neighbour(self, rank: int, size: int, rendezvous: tuple[str, int]) -> float:
-        """Bytes a second from the node before this one, while each sends to the next."""
+        """Measure the bytes a second from the node before this one, as each sends to the next."""
         import torch
 
         from workers.comm.channel import Channel, join_store
@@ -124,11 +98,41 @@ class Checkup:
         return _PROBE_BYTES / (time.perf_counter() - started)
 
 
+def versions() -> dict[str, str | None]:
+    """Return the versions of Python and the libraries, and a hash of the workers' code."""
+    found: dict[str, str | None] = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            found[name] = None
+    digest = hashlib.sha256()
+    for path in sorted(Path(workers.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return found | {"shardline": digest.hexdigest()[:8]}
+
+
+def bucket_obstacle(url: str) -> str | None:
+    """Return why a run could not write to this bucket from this process, or None if it can."""
+    bucket = Bucket(str(url))
+    try:
+        bucket.objects(Path(".shardline"))
+        try_writing(bucket, Path(".shardline"))
+    except (InputError, RunError) as error:
+        return str(error)
+    return None
+
+
+def _gpu_driver() -> str | None:
+    status = Path("/proc/driver/nvidia/version")
+    found = re.search(r"\s(\d{3}\.[\d.]+)\s", status.read_text()) if status.exists() else None
+    return found and found[1]
+
+
 def _devices(errors: list[str]) -> dict[str, Any]:
     import torch
 
     import workers.worker  # noqa: F401
-    from workers.runtime.machine import why_gpus_are_idle
     from workers.runtime.pinning import Pinner, host_slab
 
     if not torch.cuda.is_available():

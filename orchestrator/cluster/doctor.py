@@ -13,7 +13,19 @@ _SLOW_SHARE = 0.25  # of the median link speed
 
 
 def doctor(**options: Any) -> dict[str, Any]:
-    """Each node's state, and the `problems` among them. With no address, this machine's."""
+    """Check whether a cluster, or this machine, is fit to run on.
+
+    Args:
+        **options: These keywords, which are as the flags of `shardline doctor`.
+            address: A Ray cluster, as `auto` or HOST:PORT. By default it is RAY_ADDRESS, and
+                without that only this machine is checked.
+            scratch_dir: The folder that each node must be able to spill to.
+            out: A bucket, as `s3://`, `gs://` or `az://`, that each node must be able to write.
+            wait: The seconds to wait for each answer of a node, by default 120.
+
+    Returns:
+        The state of each of the `nodes`, the `problems` that would stop a run, and `notices`.
+    """
     refuse_addresses(options, buckets=True)
     settings = flags_as_settings(options)
     url = bucket_url(out := settings.pop("out", None))
@@ -31,11 +43,37 @@ def doctor(**options: Any) -> dict[str, Any]:
             speed = {"from_driver_bytes_per_s": checkup.from_driver(server.address)}
         nodes = [checkup.examine(resources.scratch_dir) | speed]
         nodes[0] |= {"bucket": obstacle or "works"} if url else {}
-    problems = [*([obstacle] if obstacle else []), *problems_of(nodes, versions())]
+    problems = ([obstacle] if obstacle else []) + _problems(nodes)
     return {"nodes": nodes, "problems": problems, "notices": _notices(nodes)}
 
 
-def problems_of(nodes: list[dict[str, Any]], drivers: dict[str, str | None]) -> list[str]:
+def describe(result: dict[str, Any]) -> str:
+    """Render the result of `doctor` as the command prints it."""
+    lines = []
+    for node in result["nodes"]:
+        lines.append(_name(node))
+        if "versions" not in node:
+            continue
+        speeds = {whom: node.get(f"from_{whom}_bytes_per_s") for whom in ("driver", "neighbour")}
+        pinning = {True: "works", False: "fails", None: "not needed without a GPU"}
+        rows = {
+            "versions": ", ".join(f"{k} {v or 'missing'}" for k, v in node["versions"].items()),
+            "devices": f"{', '.join(node['devices']) or 'unknown'}; {node['cores']} cores",
+            "memory": f"{size(node['free_memory_bytes'])} free",
+            "pinning": pinning[node["pinning"]],
+            "disk": f"{size(node['free_disk_bytes'])} free in {node['scratch']}",
+            "link": "; ".join(f"{size(v)}/s from the {k}" for k, v in speeds.items() if v)
+            or "none",
+        }
+        rows |= {label: node[key] for label, key in _OPTIONAL_ROWS.items() if node.get(key)}
+        lines += [f"  {label:<10}{text}" for label, text in rows.items()]
+    lines += [f"warning: {notice}" for notice in result["notices"]]
+    lines += [f"problem: {problem}" for problem in result["problems"]]
+    return "\n".join(lines + ([] if result["problems"] else ["fit to run"]))
+
+
+def _problems(nodes: list[dict[str, Any]]) -> list[str]:
+    drivers = versions()
     found = []
     for node in nodes:
         problems = list(node["errors"])
@@ -53,7 +91,7 @@ def problems_of(nodes: list[dict[str, Any]], drivers: dict[str, str | None]) -> 
 
 
 def _release(name: str, version: str | None) -> str | None:
-    """A head node's torch may be a CPU build, and Python's last digit does not matter."""
+    """Return the part of a version that must match: not torch's build, nor Python's patch."""
     if version is None:
         return None
     return version.rpartition(".")[0] if name == "python" else version.partition("+")[0]
@@ -80,27 +118,3 @@ def _notices(nodes: list[dict[str, Any]]) -> list[str]:
 
 def _name(node: dict[str, Any]) -> str:
     return f"node {node['host']}" + (f" ({node['node']})" if "node" in node else "")
-
-
-def describe(result: dict[str, Any]) -> str:
-    lines = []
-    for node in result["nodes"]:
-        lines.append(_name(node))
-        if "versions" not in node:
-            continue
-        speeds = {whom: node.get(f"from_{whom}_bytes_per_s") for whom in ("driver", "neighbour")}
-        pinning = {True: "works", False: "fails", None: "not needed without a GPU"}
-        rows = {
-            "versions": ", ".join(f"{k} {v or 'missing'}" for k, v in node["versions"].items()),
-            "devices": f"{', '.join(node['devices']) or 'unknown'}; {node['cores']} cores",
-            "memory": f"{size(node['free_memory_bytes'])} free",
-            "pinning": pinning[node["pinning"]],
-            "disk": f"{size(node['free_disk_bytes'])} free in {node['scratch']}",
-            "link": "; ".join(f"{size(v)}/s from the {k}" for k, v in speeds.items() if v)
-            or "none",
-        }
-        rows |= {label: node[key] for label, key in _OPTIONAL_ROWS.items() if node.get(key)}
-        lines += [f"  {label:<10}{text}" for label, text in rows.items()]
-    lines += [f"warning: {notice}" for notice in result["notices"]]
-    lines += [f"problem: {problem}" for problem in result["problems"]]
-    return "\n".join(lines + ([] if result["problems"] else ["fit to run"]))

@@ -24,7 +24,7 @@ _HOLDING_S = 20
 
 
 class Watchdog:
-    """A worker hangs if its heartbeat stops. The pool hangs if no busy worker makes progress.
+    """Finds a worker whose heartbeat has stopped, or a pool in which no busy worker makes progress.
 
     Each poll counts for at most `_LONGEST_STEP_S`, so a paused driver does not report a hang.
     """
@@ -39,7 +39,7 @@ class Watchdog:
         self._stalled = 0.0
 
     def __len__(self) -> int:
-        """The workers that have been heard from."""
+        """Return the number of workers that have been heard from."""
         return len(self._silent)
 
     def beat(self, rank: int, advancing: bool) -> None:
@@ -57,12 +57,11 @@ class Watchdog:
         self._stalled = 0.0
 
     def verdict(self, busy: Collection[int]) -> tuple[int | None, str] | None:
-        """None if all is well. Else the rank that hangs, if it is known, and the symptom."""
+        """Return the rank that hangs, if it is known, and the symptom; or None if all is well."""
         now = self._clock()
         step = min(now - self._polled_at, _LONGEST_STEP_S)
         self._polled_at = now
-        advanced = self._advanced
-        self._advanced = set()
+        advanced, self._advanced = self._advanced, set()  # heartbeats come on other threads
         self._stalled = 0.0 if advanced.intersection(busy) else self._stalled + step
         for rank in list(self._silent):
             self._silent[rank] += step
@@ -78,22 +77,11 @@ class Watchdog:
         return None
 
 
-def is_device_fault(error: BaseException) -> bool:
-    return _DEVICE_FAULT.search(str(error)) is not None
-
-
-def own_gpu() -> str | None:
-    """In an actor: the one that Ray has given it."""
-    return next(map(str, ray.get_gpu_ids()), None)
-
-
-class _Holder:
-    def gpu(self) -> str | None:
-        return own_gpu()
-
-
 class Quarantine:
-    """Ray chooses each actor's GPU, so a bad one is kept from the workers by an idle actor."""
+    """Counts the failures of GPUs and nodes, and leaves out those that keep failing.
+
+    Ray chooses each actor's GPU, so a bad one is kept from the workers by an idle actor.
+    """
 
     def __init__(self) -> None:
         self._failures: Counter[tuple[str, str | None]] = Counter()  # by node, and by its GPU
@@ -101,7 +89,7 @@ class Quarantine:
         self._holders: dict[tuple[str, str], Any] = {}  # None until the GPU is held
 
     def usable(self, nodes: list[Node] | None = None) -> list[Node]:
-        """By default, of the cluster's nodes as they are now."""
+        """Return these nodes, by default the cluster's, without what has been left out."""
         held = Counter(node for node, _ in self._holders)
         return [
             replace(node, all_gpus=node.all_gpus - held[node.id])
@@ -110,7 +98,7 @@ class Quarantine:
         ]
 
     def has_room_without(self, node: Node, gpu: str | None, request: ResourceRequest) -> bool:
-        """Whether a worker could run anywhere but there. With no `gpu`, but on that node."""
+        """Whether a worker could run elsewhere than on this GPU or, with no `gpu`, this node."""
         others = [
             replace(each, gpus=each.gpus - (each.id == node.id))
             for each in map(Node.emptied, self.usable())
@@ -132,7 +120,7 @@ class Quarantine:
         return None
 
     def hold(self) -> None:
-        """Once the workers have ended: take each such node's GPUs, and keep only the bad ones."""
+        """Occupy the bad GPUs, once the workers have ended. It takes all, and frees the others."""
         wanted = {key for key, holder in self._holders.items() if holder is None}
         holder = ray.remote(num_cpus=0, num_gpus=1, max_restarts=0)(_Holder)
         for node in (each for each in list_nodes() if any(each.id == key[0] for key in wanted)):
@@ -157,3 +145,17 @@ class Quarantine:
     def close(self) -> None:
         for holder in filter(None, self._holders.values()):
             ray.kill(holder)
+
+
+def is_device_fault(error: BaseException) -> bool:
+    return _DEVICE_FAULT.search(str(error)) is not None
+
+
+def own_gpu() -> str | None:
+    """Return the GPU that Ray has given this actor."""
+    return next(map(str, ray.get_gpu_ids()), None)
+
+
+class _Holder:
+    def gpu(self) -> str | None:
+        return own_gpu()

@@ -1,9 +1,8 @@
 """Launching a job's workers: one in this process, which needs no Ray, or else Ray actors."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 
 from orchestrator.base.progress import Progress
 from orchestrator.base.settings import Resources
@@ -12,50 +11,29 @@ from workers.errors import InputError
 from workers.runtime.machine import (
     machine_has_gpus,
     total_host_bytes,
-    usable_cores,
     usable_gpus,
     why_gpus_are_idle,
 )
 
 _LEAST_WORKER_BYTES = 512 << 20  # a process that has imported torch, transformers and Ray
-_make_pool: ContextVar[Callable[[], InProcessPool] | None] = ContextVar("make_pool", default=None)
 
 
-@contextmanager
-def pools_from(make: Callable[[], InProcessPool]) -> Iterator[None]:
-    """Jobs that start meanwhile run on pools from `make`, as the rehearsal's do."""
-    token = _make_pool.set(make)
-    try:
-        yield
-    finally:
-        _make_pool.reset(token)
-
-
-@contextmanager
 def open_pool(
     resources: Resources, say: Callable[[str], None] | None = None
-) -> Iterator[WorkerPool]:
-    """Yield the pool at once, so that the caller can plan while workers import. Close it after."""
-    if (make := _make_pool.get()) is not None:
-        with closing(make()) as given:
-            yield given
-        return
+) -> AbstractContextManager[WorkerPool]:
+    """Return a context for the pool. It does not wait, so the caller plans while workers import."""
     # The driver's own GPUs, sound or not, mean nothing to a cluster that the job is sent to.
     if resources.address is None:
         resources = _for_this_machine(resources)
-    if resources.address is not None or resources.workers != 1:
-        from orchestrator.cluster.ray_session import ray_pool
+    if resources.address is None and resources.workers == 1:
+        return closing(InProcessPool(on_cpu=resources.device == "cpu"))
+    from orchestrator.cluster.ray_session import ray_pool
 
-        say = say or Progress(resources.quiet).say
-        with ray_pool(resources, max(resources.workers or 1, usable_cores()), say) as pool:
-            yield pool
-        return
-    with closing(InProcessPool(on_cpu=resources.device == "cpu")) as alone:
-        yield alone
+    return ray_pool(resources, say or Progress(resources.quiet).say)
 
 
 def _for_this_machine(resources: Resources) -> Resources:
-    """With the number of its workers, unless it needs the GPUs of the caller's own cluster."""
+    """Fill in the number of workers, or the caller's cluster's address if only that has GPUs."""
     ray = sys.modules.get("ray")
     has_joined = ray is not None and ray.is_initialized()
     most = max(1, total_host_bytes() // _LEAST_WORKER_BYTES)

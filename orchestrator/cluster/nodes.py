@@ -36,93 +36,27 @@ from orchestrator.cluster.ray_compat import (
 )
 from workers.errors import ClusterLost, InputError, RunError
 
+Key = TypeVar("Key")
 _LAUNCHERS_CONFIG = "~/ray_bootstrap_config.yaml"
 _ASKING_S = 20  # an autoscaler looks at what is wanted every five seconds
-WAIT_S = 20
-AUTOSCALING_WAIT_S = 1800
+_WAIT_S = 20
+_AUTOSCALING_WAIT_S = 1800
 _SETTLE_S = 15  # for Ray to take back what ended actors held
 _FREED_S = 3
 _POLL_S = 0.2
 _REMIND_S = 15
 _FETCH_S = 0.1  # for a result that is ready
-Key = TypeVar("Key")
-SILENT_POLLS = 30  # Ray itself ends the process after a minute, if it ends at all
-_UNWINDING_POLLS = 10
 _WATCH_EVERY_S = 1
+_SILENT_POLLS = 30  # Ray itself ends the process after a minute, if it ends at all
+_UNWINDING_POLLS = 10
 _LOST = (
     "Ray's head (its GCS) no longer answers, so the run stops. Finished blocks are kept: on a new "
     "cluster, the same command resumes"
 )
 
 
-def largest_size() -> Counter[str]:
-    """What the node types of its config add up to. Empty if this node has no such config."""
-    config = _config()
-    most = config.get("max_workers")
-    total: Counter[str] = Counter()
-    for resource in ("CPU", "GPU"):
-        amounts: list[int] = []  # of each node that may be added
-        for name, kind in (config.get("available_node_types") or {}).items():
-            amount = int((kind.get("resources") or {}).get(resource, 0))
-            total[resource] += amount if name == config.get("head_node_type") else 0
-            default = 0 if name == config.get("head_node_type") else most or 0
-            amounts += [amount] * min(kind.get("max_workers", default), 1 << 16)
-        total[resource] += sum(sorted(amounts, reverse=True)[:most])
-    return +total
-
-
-def is_hidden() -> bool:
-    """KubeRay's runs in another container, and reads its config from Kubernetes."""
-    return "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", "")
-
-
-def exists() -> bool:
-    return bool(largest_size()) or is_hidden()
-
-
-def adds_gpus_when_asked(say: Callable[[str], None]) -> bool:
-    """For one that is hidden: ask for a GPU, and see whether a node is started."""
-    say(f"asking the autoscaler for up to {_ASKING_S} s whether it has GPU nodes")
-    deadline = time.monotonic() + _ASKING_S
-    asked = request_workers(ResourceRequest(workers=1, threads=1, gpus=True))
-    try:
-        while time.monotonic() < deadline:
-            if asked.wait(1) or is_launching_nodes():
-                return True
-    finally:
-        remove_placement_group(asked)
-    return False
-
-
-def request_workers(request: ResourceRequest) -> Any:
-    """A placement group, which makes an autoscaler add nodes and ends with this job."""
-    bundle = {"CPU": request.threads or 1} | ({"GPU": 1} if request.gpus else {})
-    return placement_group([bundle] * (request.workers or 1), strategy="PACK")
-
-
-def _config() -> dict[str, Any]:
-    with suppress(OSError, yaml.YAMLError):
-        if (path := _config_path()) is not None:
-            config = yaml.safe_load(path.expanduser().read_bytes())
-            return config if isinstance(config, dict) else {}
-    return {}
-
-
-def _config_path() -> Path | None:
-    """The one that this cluster's monitor was given. A container may not see that process."""
-    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
-    for process in psutil.process_iter(["cmdline", "cwd"]):
-        words = process.info["cmdline"] or ()
-        flags = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
-        is_monitor = any(word.endswith("/monitor.py") for word in words)
-        if is_monitor and flags.get("--gcs-address", "").endswith(f":{port}"):
-            given = flags.get("--autoscaling-config")
-            return Path(process.info["cwd"] or "", os.path.expanduser(given)) if given else None
-    return Path(_LAUNCHERS_CONFIG)
-
-
 def list_nodes() -> list[Node]:
-    """Those that are alive, and not about to end."""
+    """Return the nodes that are alive, and not about to end."""
     free = free_resources()
     draining = draining_nodes()
     ours = ray.get_runtime_context().get_node_id()
@@ -167,22 +101,25 @@ def answers(calls: Mapping[Key, Any], timeout: float) -> dict[Key, Any]:
 
 
 def request_for(resources: Resources) -> ResourceRequest:
-    """GPUs, if the cluster has some or is known to be able to add them."""
+    """Return what a job asks for: with GPUs if the cluster has some or is known to add them."""
     gpus = resources.device == "cuda"
     if resources.device == "auto":
-        may_grow = resources.address is not None and largest_size()["GPU"]
+        may_grow = resources.address is not None and _autoscaler_limits()["GPU"]
         gpus = bool(ray.cluster_resources().get("GPU") or may_grow)
     return ResourceRequest(workers=resources.workers, threads=resources.threads, gpus=gpus)
 
 
 def wait_for_room(
     request: ResourceRequest,
-    deadline: float | None,
+    timeout: float | None,
     say: Callable[[str], None],
     usable: Callable[[], list[Node]] = list_nodes,
     takes_gpus: bool = False,
 ) -> Placement:
-    """If it `takes_gpus`, a request for CPUs becomes one for the GPUs of a node that joins."""
+    """Wait until the `usable` nodes can take the workers, for at most `timeout` seconds.
+
+    With `takes_gpus`, a request for CPUs becomes one for the GPUs of a node that joins.
+    """
     started = time.monotonic()
     reminded = -float("inf")
     with ExitStack() as stack:
@@ -200,7 +137,7 @@ def wait_for_room(
             if (placement := place_workers(nodes, request)) is not None:
                 return placement
             waited = time.monotonic() - started
-            limit = (AUTOSCALING_WAIT_S if growing else WAIT_S) if deadline is None else deadline
+            limit = (_AUTOSCALING_WAIT_S if growing else _WAIT_S) if timeout is None else timeout
             if waited > limit:
                 raise InputError(
                     f"{shortage(nodes, request)}. After {duration(waited)} there is no more; lower "
@@ -214,21 +151,17 @@ def wait_for_room(
             time.sleep(_POLL_S)
 
 
-def _once_freed(usable: Callable[[], list[Node]]) -> list[Node]:
-    """Ray shows a reservation as taken for a moment more, and the job would start that short."""
-    deadline = time.monotonic() + _FREED_S
-    while True:
-        time.sleep(_POLL_S)
-        nodes = usable()
-        if all(node == node.emptied() for node in nodes) or time.monotonic() > deadline:
-            return nodes
-
-
 def what_is_left(
     request: ResourceRequest, timeout: float, usable: Callable[[], list[Node]]
 ) -> tuple[list[Node], ResourceRequest]:
-    """The nodes that still answer, and as many of the workers as those can take."""
-    alive = {node.id for node in _answering(usable(), timeout)}
+    """Return the nodes that still answer, and a request for as many workers as those can take."""
+    # Ray takes a minute to give up on a frozen node, and would place actors on it meanwhile.
+    probe = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
+    known = usable()
+    others = [node for node in known if not node.is_drivers]
+    calls = {node: probe.options(scheduling_strategy=on_node(node)).remote() for node in others}
+    found = answers(calls, timeout)
+    alive = {node.id for node in known if not isinstance(found.get(node), Exception)}
     deadline = time.monotonic() + _SETTLE_S
     while True:
         nodes = [node for node in usable() if node.id in alive]
@@ -240,28 +173,11 @@ def what_is_left(
         time.sleep(_POLL_S)
 
 
-def _answering(nodes: list[Node], timeout: float) -> list[Node]:
-    """Ray takes a minute to give up on a frozen node, and would place actors on it meanwhile."""
-    probe = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
-    others = [node for node in nodes if not node.is_drivers]
-    calls = {node: probe.options(scheduling_strategy=on_node(node)).remote() for node in others}
-    found = answers(calls, timeout)
-    return [node for node in nodes if not isinstance(found.get(node), Exception)]
-
-
-def _can_grow(nodes: list[Node], request: ResourceRequest) -> bool:
-    """Whether an autoscaler may add nodes, and enough of them for the request."""
-    count = request.workers or 1
-    if request.gpus:
-        wanted = max(count, sum(node.all_gpus for node in nodes) + 1)
-    else:
-        wanted = max(count * (request.threads or 1), sum(node.all_cpus for node in nodes) + 1)
-    largest = largest_size()["GPU" if request.gpus else "CPU"]
-    return largest >= wanted or is_hidden()
-
-
 class Membership:
-    """Silence is counted in polls and not in time, so a driver that was paused blames no one."""
+    """Watches a cluster beside a run: the nodes that come and go, and whether its head answers.
+
+    Silence is counted in polls and not in time, so a driver that was paused blames no one.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -271,14 +187,14 @@ class Membership:
 
     @property
     def is_lost(self) -> bool:
-        return self._silent_polls >= SILENT_POLLS
+        return self._silent_polls >= _SILENT_POLLS
 
     def require_head(self) -> None:
         if self.is_lost:
             raise ClusterLost(_LOST)
 
     def refresh(self) -> None:
-        """Without a GCS this never returns."""
+        """Ask the head for the nodes. If it is lost, this never returns."""
         gone = [node["NodeID"] for node in ray.nodes() if has_left_in_order(node)]
         self.leaving = dict.fromkeys(gone, 0.0) | draining_nodes()
         self.nodes = list_nodes()
@@ -286,7 +202,7 @@ class Membership:
 
     @contextmanager
     def polling(self) -> Iterator[None]:
-        """For as long as this process is in the cluster."""
+        """Refresh on a thread. Enter this for as long as the process is in the cluster."""
         self._is_polling = True
         try:
             with every(_WATCH_EVERY_S, self._poll, patience=2 * _WATCH_EVERY_S):
@@ -296,7 +212,10 @@ class Membership:
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
-        """Around that: a call that hangs for want of a GCS can end only with the process."""
+        """End the process if the head stays silent, as nothing else ends a call that waits for it.
+
+        Enter this before connecting to Ray, and leave it after disconnecting.
+        """
         with every(_WATCH_EVERY_S, self._count_silence):
             yield
 
@@ -307,6 +226,93 @@ class Membership:
     def _count_silence(self) -> None:
         if self._is_polling or self.is_lost:
             self._silent_polls += 1
-        if self._silent_polls > SILENT_POLLS + _UNWINDING_POLLS:
+        if self._silent_polls > _SILENT_POLLS + _UNWINDING_POLLS:
             print(f"error: {_LOST}", file=sys.stderr, flush=True)
             os._exit(1)
+
+
+def has_autoscaler() -> bool:
+    return bool(_autoscaler_limits()) or has_hidden_autoscaler()
+
+
+def has_hidden_autoscaler() -> bool:
+    """Whether KubeRay runs an autoscaler, whose container and config the job cannot see."""
+    return "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", "")
+
+
+def adds_gpus_when_asked(say: Callable[[str], None]) -> bool:
+    """Ask a hidden autoscaler for a GPU, and return whether it starts a node."""
+    say(f"asking the autoscaler for up to {_ASKING_S} s whether it has GPU nodes")
+    deadline = time.monotonic() + _ASKING_S
+    asked = request_workers(ResourceRequest(workers=1, threads=1, gpus=True))
+    try:
+        while time.monotonic() < deadline:
+            if asked.wait(1) or is_launching_nodes():
+                return True
+    finally:
+        remove_placement_group(asked)
+    return False
+
+
+def request_workers(request: ResourceRequest) -> Any:
+    """Return a placement group, which makes an autoscaler add nodes and ends with this job."""
+    bundle = {"CPU": request.threads or 1} | ({"GPU": 1} if request.gpus else {})
+    return placement_group([bundle] * (request.workers or 1), strategy="PACK")
+
+
+def _can_grow(nodes: list[Node], request: ResourceRequest) -> bool:
+    """Whether an autoscaler may add nodes, and enough of them for the request."""
+    count = request.workers or 1
+    if request.gpus:
+        wanted = max(count, sum(node.all_gpus for node in nodes) + 1)
+    else:
+        wanted = max(count * (request.threads or 1), sum(node.all_cpus for node in nodes) + 1)
+    largest = _autoscaler_limits()["GPU" if request.gpus else "CPU"]
+    return largest >= wanted or has_hidden_autoscaler()
+
+
+def _autoscaler_limits() -> Counter[str]:
+    """Return the CPUs and GPUs of the largest cluster that the autoscaler's config allows.
+
+    Ray has no call that tells. The result is empty if this node has no such config.
+    """
+    config = None
+    with suppress(OSError, yaml.YAMLError):
+        if (path := _autoscaler_config_path()) is not None:
+            config = yaml.safe_load(path.expanduser().read_bytes())
+    if not isinstance(config, dict):
+        return Counter()
+    most, head = config.get("max_workers"), config.get("head_node_type")
+    total: Counter[str] = Counter()
+    for resource in ("CPU", "GPU"):
+        amounts: list[int] = []  # of each node that may be added
+        for name, kind in (config.get("available_node_types") or {}).items():
+            amount = int((kind.get("resources") or {}).get(resource, 0))
+            total[resource] += amount if name == head else 0
+            default = 0 if name == head else most or 0
+            amounts += [amount] * min(kind.get("max_workers", default), 1 << 16)
+        total[resource] += sum(sorted(amounts, reverse=True)[:most])
+    return +total
+
+
+def _autoscaler_config_path() -> Path | None:
+    """Return the config that Ray's monitor was given, or the launcher's if no monitor is seen."""
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline", "cwd"]):
+        words = process.info["cmdline"] or ()
+        flags = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
+        is_monitor = any(word.endswith("/monitor.py") for word in words)
+        if is_monitor and flags.get("--gcs-address", "").endswith(f":{port}"):
+            given = flags.get("--autoscaling-config")
+            return Path(process.info["cwd"] or "", os.path.expanduser(given)) if given else None
+    return Path(_LAUNCHERS_CONFIG)
+
+
+def _once_freed(usable: Callable[[], list[Node]]) -> list[Node]:
+    """Return the nodes once Ray shows a removed reservation as free, which takes a moment."""
+    deadline = time.monotonic() + _FREED_S
+    while True:
+        time.sleep(_POLL_S)
+        nodes = usable()
+        if all(node == node.emptied() for node in nodes) or time.monotonic() > deadline:
+            return nodes

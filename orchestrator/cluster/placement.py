@@ -39,7 +39,10 @@ class Placement:
 
 
 def place_workers(nodes: list[Node], request: ResourceRequest) -> Placement | None:
-    """Fill node after node. All get the same threads, as results depend on their number."""
+    """Fill node after node with workers, or return None if they do not fit.
+
+    All get the same number of threads, as results depend on it.
+    """
     count = count_of(nodes, request)
     most = max((node.cpus for node in nodes), default=0)
     for threads in [request.threads] if request.threads else range(max(most, 1), 0, -1):
@@ -55,6 +58,7 @@ def place_workers(nodes: list[Node], request: ResourceRequest) -> Placement | No
 
 
 def count_of(nodes: list[Node], request: ResourceRequest) -> int:
+    """Return the number of workers that a request means on these nodes."""
     return request.workers or max(1, capacity(nodes, request) if request.gpus else 1)
 
 
@@ -67,6 +71,7 @@ def room(node: Node, gpus: bool, threads: int) -> int:
 
 
 def shortage(nodes: list[Node], request: ResourceRequest) -> str:
+    """Describe what a request needs and what the nodes have free."""
     count = count_of(nodes, request)
     threads = request.threads or 1
     needs = f"{count * threads} CPUs"

@@ -195,10 +195,10 @@ class WorkerPool(Remote["Worker"]):
         NCCL communicators are made here, so that the budgets leave out that memory.
         """
         slots = self.slots()
-        store = self.call(0, workers.Worker.open_rendezvous) if self.size > 1 else None
-        ranks = range(self.size)
+        rendezvous = self.call(0, workers.Worker.open_rendezvous) if self.size > 1 else None
         has_gpus = self.gather(
-            self.submit(r, workers.Worker.connect, r, self.size, store) for r in ranks
+            self.submit(rank, workers.Worker.connect, rank, self.size, rendezvous)
+            for rank in range(self.size)
         )
         if all(has_gpus) and resources.nccl == "on" and not self._probe_nccl(groups_of):
             self.restart()
@@ -315,7 +315,7 @@ class WorkerPool(Remote["Worker"]):
             members = [(rank, ranks) for ranks in groups if len(ranks) > 1 for rank in ranks]
             try:
                 obstacles = self.gather(
-                    [self.submit(r, workers.Worker.use_nccl, g) for r, g in members]
+                    self.submit(r, workers.Worker.use_nccl, g) for r, g in members
                 )
             except (WorkerLost, WorkerCrashed) as error:
                 cause = f"the workers were restarted after its probe, in which {first_line(error)}"

@@ -1,7 +1,7 @@
 """Running `Checkup` on every node of a Ray cluster, for `shardline doctor`."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any
 
 import ray
@@ -21,11 +21,11 @@ _ANSWER_S = 120
 def examine_cluster(resources: Resources, url: str | None) -> list[dict[str, Any]]:
     """Return a report for each node. With a `url`, each also tries to write to that bucket."""
     files = JobFiles(bucket_schemes=set() if url is None else {scheme_of(url)})
-    with on_ray(resources.address, 0), ExitStack() as stack:
-        cluster = stack.enter_context(closing(_EveryNode(resources.wait or _ANSWER_S)))
-        server = stack.enter_context(
-            closing(FileServer(ray.util.get_node_ip_address(), files=files))
-        )
+    with (
+        on_ray(resources.address, 0),
+        closing(_EveryNode(resources.wait or _ANSWER_S)) as cluster,
+        closing(FileServer(ray.util.get_node_ip_address(), files=files)) as server,
+    ):
         reports = cluster.reports
         examine = Call(Checkup.examine, resources.scratch_dir)
         for node, found in cluster.run("it", dict.fromkeys(reports, examine)).items():

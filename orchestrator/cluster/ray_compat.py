@@ -13,7 +13,7 @@ from ray.core.generated import common_pb2
 
 
 def loopback_only() -> AbstractContextManager[Any]:
-    """Ray reads this from its environment on import, which has happened by now."""
+    """Keep Ray on 127.0.0.1. It reads that from its environment on import, which is over by now."""
     return mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
@@ -31,17 +31,17 @@ def bare_nodes() -> Iterator[None]:
 
 
 def no_upload_under_uv() -> AbstractContextManager[Any]:
-    """Under `uv run`, Ray would send the whole working folder to its workers."""
+    """Keep Ray from sending the whole working folder to its workers, as it would under `uv run`."""
     return mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
 
 
 def own_address(address: str) -> AbstractContextManager[Any]:
-    """Ray would find this node's address by a route to a public resolver."""
+    """Tell Ray this node's address, which it would find by a route to a public resolver."""
     return mock.patch.object(services, "node_ip_address_from_perspective", lambda _: address)
 
 
 def find_cluster() -> str:
-    """The HOST:PORT that `auto` stands for. Raises `ConnectionError` if there is none."""
+    """Return the HOST:PORT that `auto` stands for. Raises `ConnectionError` if there is none."""
     found = services.get_ray_address_from_environment("auto", None)
     if found != "auto":
         return found
@@ -50,12 +50,12 @@ def find_cluster() -> str:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By node."""
+    """Return each node's free resources."""
     return state.available_resources_per_node()
 
 
 def draining_nodes() -> dict[str, float | None]:
-    """The nodes that are about to end, each with the time of that if it is known."""
+    """Return the nodes that are about to end, each with the time of that if it is known."""
     return {node: at / 1000 or None for node, at in state.state.get_draining_nodes().items()}
 
 
@@ -67,7 +67,7 @@ def has_left_in_order(node: dict[str, Any]) -> bool:
 
 
 def is_launching_nodes() -> bool:
-    """By the autoscaler's own report, which only its second version gives."""
+    """Whether the autoscaler is starting nodes. Only its second version tells."""
     from ray.autoscaler.v2.sdk import get_cluster_status
 
     status = get_cluster_status(ray.get_runtime_context().gcs_address)

@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,13 +22,6 @@ from orchestrator.base.settings import Resources
 from orchestrator.cluster import nodes
 from orchestrator.cluster.actor import Message, WorkerActor, pack, unpack
 from orchestrator.cluster.health import Quarantine, Watchdog, is_device_fault
-from orchestrator.cluster.nodes import (
-    Membership,
-    adds_gpus_when_asked,
-    exists,
-    is_hidden,
-    request_workers,
-)
 from orchestrator.cluster.placement import Node, Placement, place_workers, room
 from orchestrator.cluster.pool import Blame, Label, Ticket, WorkerPool, WorkersChange, WorkerSlot
 from workers.errors import InputError, RunError, WorkerCrashed, WorkerLost, some
@@ -48,13 +40,14 @@ _PROBE_S = 30
 
 
 class RayPool(WorkerPool):
-    """With an `address`, each worker reserves its cores, and waits until they are free.
+    """A pool of Ray actors.
 
-    On the job's own cluster, or one that the caller started, workers share the cores.
+    With an `address`, each worker reserves its cores, and waits until they are free. On the job's
+    own cluster, or one that the caller started, workers share the cores.
     """
 
     def __init__(
-        self, resources: Resources, say: Callable[[str], None], membership: Membership
+        self, resources: Resources, say: Callable[[str], None], membership: nodes.Membership
     ) -> None:
         super().__init__()
         self._membership = membership
@@ -65,8 +58,10 @@ class RayPool(WorkerPool):
         if not self._reserves:  # nothing can join, and `start` refuses CPUs in place of GPUs
             has_gpus = bool(ray.cluster_resources().get("GPU"))
             self._request = replace(self._request, gpus=self._request.gpus and has_gpus)
-        elif resources.device == "auto" and not self._request.gpus and is_hidden():
-            self._request = replace(self._request, gpus=adds_gpus_when_asked(say))
+        elif (
+            resources.device == "auto" and not self._request.gpus and nodes.has_hidden_autoscaler()
+        ):
+            self._request = replace(self._request, gpus=nodes.adds_gpus_when_asked(say))
         self._timeout = resources.hang_timeout
         self.actors: list[Any] = []
         self._queues: list[deque[Any]] = []
@@ -84,8 +79,8 @@ class RayPool(WorkerPool):
 
     def slots(self) -> list[WorkerSlot]:
         if not self.actors:
-            wait = partial(nodes.wait_for_room, self._request, self._resources.wait, self._say)
-            self._launch(wait(takes_gpus=self._resources.device == "auto"))
+            wait, is_auto = self._resources.wait, self._resources.device == "auto"
+            self._launch(nodes.wait_for_room(self._request, wait, self._say, takes_gpus=is_auto))
         deadline = time.monotonic() + _START_S
         while self._loading.keys() & self._pending():
             self._arrivals(watched=len(self._watchdog) == self.size)
@@ -155,7 +150,7 @@ class RayPool(WorkerPool):
 
     def between_blocks(self, helps: Callable[[Sequence[str]], bool]) -> None:
         if leaving := self._leaving():
-            self._change = _notice(leaving)
+            self._change = _taken_away(leaving)
         if self._change is not None or not self._may_grow:
             return
         known = self._nodes_at_launch
@@ -165,7 +160,9 @@ class RayPool(WorkerPool):
         grown = [*self.nodes, *slots][:most]
         if len(grown) > self.size and helps(grown):
             self._request = replace(self._request, workers=most or len(grown))
-            self._change = WorkersChange(f"the node {_names(joined)} has joined, and takes work")
+            names = some(node.name for node in joined)
+            self._change = WorkersChange(f"the node {names} has joined, and takes work")
+        # Ask for the workers that were lost, as if on nodes like the first, if they would help.
         each = self.nodes.count(self.nodes[0])
         lost = [f"lost {at // each}" for at in range((self._request.workers or 0) - self.size)]
         self._ask_for(len(lost) if lost and helps([*self.nodes, *lost]) else 0)
@@ -195,10 +192,10 @@ class RayPool(WorkerPool):
             self._quarantine.close()
 
     def _place(self, found: list[Node], most: int | None = None) -> Placement | None:
+        """Place the workers, or after a loss `most` of them. Returns None if there is no room."""
         if self._reserves:
-            return place_workers(
-                found, replace(self._request, workers=most or self._request.workers)
-            )
+            request = replace(self._request, workers=most or self._request.workers)
+            return place_workers(found, request)
         count = self._request.workers or 1
         gpus = sum(node.all_gpus for node in found) if self._request.gpus else 0
         if 0 < gpus < count and most is None:
@@ -262,7 +259,7 @@ class RayPool(WorkerPool):
         self._queues = []
 
     def _pending(self) -> dict[Any, int]:
-        """Each busy worker's oldest call, with its rank."""
+        """Return each busy worker's oldest call, with its rank."""
         return {queue[0]: rank for rank, queue in enumerate(self._queues) if queue}
 
     def _arrivals(self, watched: bool = True) -> list[tuple[Any, Any]]:
@@ -271,7 +268,7 @@ class RayPool(WorkerPool):
         if self.can_restart and (leaving := self._leaving()):
             self._leave_at = self._leave_at or time.time() + _finishing_seconds(leaving.values())
             if time.time() >= self._leave_at:
-                self._change = _notice(leaving)
+                self._change = _taken_away(leaving)
         oldest = self._pending()
         ready, _ = ray.wait(list(oldest), timeout=_POLL_S)
         assert self._server is not None
@@ -287,7 +284,7 @@ class RayPool(WorkerPool):
                 rank, symptom = verdict
                 self._timeout = 2 * (self._timeout or 0)  # in case it was only a slow disk
                 who = "the workers hang" if rank is None else f"{self._name(rank)} hangs"
-                raise WorkerDied(f"{who}: {symptom}")
+                raise _WorkerDied(f"{who}: {symptom}")
             if self._change is not None:
                 raise self._change
         except (RunError, InputError) as error:
@@ -308,7 +305,7 @@ class RayPool(WorkerPool):
             error = RunError(f"{name} cannot get its code: {failure}")
         except ray.exceptions.RayError as failure:
             cause = " ".join(str(failure).strip().splitlines()[-1].split()[:60])
-            error = WorkerDied(f"{name} died: {cause}")
+            error = _WorkerDied(f"{name} died: {cause}")
         # A GPU that cannot be used at the start is a mistake, and later a fault.
         if is_device_fault(error) and not (isinstance(error, InputError) and self._launches == 1):
             self._suspect = rank if self._suspect is None else self._suspect
@@ -327,11 +324,11 @@ class RayPool(WorkerPool):
         if self.can_restart and isinstance(error, WorkerLost):
             self._membership.refresh()
             if leaving := self._leaving():
-                return _notice(leaving)
+                return _taken_away(leaving)
         return error
 
     def _leaving(self) -> dict[Node, float | None]:
-        """The nodes of the present workers that are about to end."""
+        """Return the workers' nodes that are about to end, with the time if it is known."""
         assert self._server is not None
         ours = {at: n for at, n in enumerate(self._placement.nodes) if at not in self.given_back}
         known = self._membership.leaving
@@ -340,7 +337,7 @@ class RayPool(WorkerPool):
         return dict.fromkeys(signalled) | {n: known[n.id] for n in ours.values() if n.id in known}
 
     def _usable(self) -> list[Node]:
-        """A SIGTERM may have been meant for one worker, so its node serves if no other can."""
+        """Return the nodes for a restart. One that had a SIGTERM serves only if no other can."""
         found = self._quarantine.usable()
         others = [node for node in found if node.id not in self._signalled]
         return others if any(map(self._room, others)) else found
@@ -351,7 +348,8 @@ class RayPool(WorkerPool):
     def _ask_for(self, count: int) -> None:
         """Ask the autoscaler for so many workers. Their room is held until they can take work."""
         if count and self._demand is None:
-            self._demand = exists() and request_workers(replace(self._request, workers=count))
+            missing = replace(self._request, workers=count)
+            self._demand = nodes.has_autoscaler() and nodes.request_workers(missing)
         elif not count:
             if self._demand:
                 remove_placement_group(self._demand)
@@ -361,21 +359,17 @@ class RayPool(WorkerPool):
         return f"worker {rank} on {self._placement.nodes[rank].host}"
 
 
-class WorkerDied(WorkerLost):
+class _WorkerDied(WorkerLost):
     """A worker died or hangs. A plain `WorkerLost` may be just a broken link to that worker."""
 
 
-def _notice(leaving: Collection[Node]) -> WorkersChange:
-    return WorkersChange(
-        f"the node {_names(leaving)} is being taken away; the run goes on without it"
-    )
-
-
-def _names(some_nodes: Collection[Node]) -> str:
-    return some(node.name for node in some_nodes)
+def _taken_away(leaving: Collection[Node]) -> WorkersChange:
+    names = some(node.name for node in leaving)
+    return WorkersChange(f"the node {names} is being taken away; the run goes on without it")
 
 
 def _finishing_seconds(ends: Collection[float | None]) -> float:
+    """Return how long a block may go on, when nodes end at these times."""
     now = time.time()
     return min(
         _FINISHING_S if at is None else min((at - now) / 2, _MOST_FINISHING_S) for at in ends

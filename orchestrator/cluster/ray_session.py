@@ -11,7 +11,15 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,7 +29,7 @@ import ray
 
 import workers
 from orchestrator.base.settings import Resources
-from orchestrator.cluster.actor import importing_in_background
+from orchestrator.cluster.actor import import_heavy
 from orchestrator.cluster.nodes import Membership
 from orchestrator.cluster.ray_compat import (
     bare_nodes,
@@ -32,7 +40,7 @@ from orchestrator.cluster.ray_compat import (
 )
 from orchestrator.cluster.ray_pool import RayPool
 from workers.errors import InputError, RunError
-from workers.runtime.machine import built_for_gpus, machine_has_gpus
+from workers.runtime.machine import built_for_gpus, machine_has_gpus, usable_cores
 
 _ENVIRONMENT = {
     # Keeps every listener on 127.0.0.1, and stops the probe of a public resolver.
@@ -52,25 +60,29 @@ _CONNECT_S = 10
 
 
 @contextmanager
-def on_loopback() -> Iterator[str]:
-    """Yields a folder for a cluster's files. The processes that name it end with the context."""
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT, PYTHONPATH=path))
-        if _lacks_a_place_for_a_token():
-            os.environ["RAY_AUTH_TOKEN"] = _TOKEN
-        stack.enter_context(loopback_only())
-        # Ray puts sockets below this folder, and a socket's path has at most 107 bytes.
-        parent = tempfile.gettempdir()
-        folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= 24 else "/tmp")
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.enter_context(sigterm_restored())
-        stack.callback(_stop, folder)
-        yield folder
+def ray_pool(resources: Resources, say: Callable[[str], None]) -> Iterator[RayPool]:
+    """Connect to Ray and launch the actors, while this process imports torch on a thread."""
+    membership = Membership()
+    cpus = max(resources.workers or 1, usable_cores())
+    with membership.guarding(), ExitStack() as stack:
+        with ThreadPoolExecutor(1, "imports") as background:
+            background.submit(import_heavy)  # what fails is raised by the import that needs it
+            stack.enter_context(on_ray(resources.address, cpus))
+            stack.enter_context(membership.polling())
+            pool = stack.enter_context(closing(RayPool(resources, say, membership)))
+        yield pool
+
+
+def on_ray(address: str | None, cpus: int) -> AbstractContextManager[None]:
+    """Use the cluster that this process has joined, else the one named, else one with `cpus`."""
+    if ray.is_initialized():
+        return nullcontext()
+    return embedded_ray(cpus) if address is None else _joined_ray(address)
 
 
 @contextmanager
 def embedded_ray(cpus: int) -> Iterator[None]:
+    """Start a cluster of the job's own, which contacts nothing and leaves nothing behind."""
     # Ray would hand out the GPUs that it counts, even to a torch that was installed for CPUs.
     gpus = None if not machine_has_gpus() or built_for_gpus() else 0
     with on_loopback() as folder:
@@ -94,7 +106,81 @@ def embedded_ray(cpus: int) -> Iterator[None]:
 
 
 @contextmanager
-def sigterm_restored() -> Iterator[None]:
+def on_loopback() -> Iterator[str]:
+    """Keep the Ray nodes that start meanwhile on loopback, and yield a folder for their files.
+
+    The processes that name that folder end with the context.
+    """
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT, PYTHONPATH=path))
+        if _lacks_a_place_for_a_token():
+            os.environ["RAY_AUTH_TOKEN"] = _TOKEN
+        stack.enter_context(loopback_only())
+        # Ray puts sockets below this folder, and a socket's path has at most 107 bytes.
+        parent = tempfile.gettempdir()
+        folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= 24 else "/tmp")
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.enter_context(_sigterm_restored())
+        stack.callback(_stop, folder)
+        yield folder
+
+
+@contextmanager
+def _joined_ray(address: str) -> Iterator[None]:
+    """Join a cluster that is already running."""
+    with ExitStack() as stack:
+        stack.enter_context(_sigterm_restored())
+        host, port, ours = _reach(address)
+        stack.callback(ray.shutdown)
+        with own_address(ours), no_upload_under_uv():
+            try:
+                ray.init(
+                    address=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+                    runtime_env=_own_code(),
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+            except Exception as error:  # a wrong token or version, or no node on this machine
+                raise InputError(
+                    f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}. "
+                    "The command must run on one of its nodes, as `ray job submit` does"
+                ) from None
+        yield
+
+
+def _reach(address: str) -> tuple[str, int, str]:
+    """Return the cluster's host and port, and the local address from which it is reached."""
+    if address == "auto":
+        try:
+            address = find_cluster()
+        except ConnectionError:
+            raise InputError("--address auto finds no Ray cluster on this machine") from None
+    if "://" in address:
+        raise InputError(
+            f"the address {address} is not a Ray cluster's own; give `auto` or HOST:PORT on one of "
+            "its nodes, send the job there with `ray job submit`, or run here with --address local"
+        )
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"the address {address!r} is neither `auto` nor HOST:PORT")
+    try:  # Ray itself would keep trying for minutes
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S) as link:
+            return link.getpeername()[0], int(port), link.getsockname()[0]
+    except OSError as error:
+        raise InputError(f"no Ray cluster answers at {address}: {error}") from None
+
+
+def _own_code() -> dict[str, Any] | None:
+    """Return a runtime environment with the driver's Shardline, unless the job came with code."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}").get("runtime_env") or {}
+    if job.get("py_modules"):
+        return None
+    return {"py_modules": [str(Path(__file__).parents[1]), *workers.__path__]}
+
+
+@contextmanager
+def _sigterm_restored() -> Iterator[None]:
     """Restore the SIGTERM handler, which Ray replaces and does not put back."""
     before = signal.getsignal(signal.SIGTERM)
     try:
@@ -105,7 +191,7 @@ def sigterm_restored() -> Iterator[None]:
 
 
 def _lacks_a_place_for_a_token() -> bool:
-    """Ray would write one into the home folder, which a container may have read-only."""
+    """Whether Ray would have to write a token into a read-only home folder, as in a container."""
     folder = Path("~/.ray").expanduser()
     given = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
     existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
@@ -134,76 +220,3 @@ def _is_running(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-@contextmanager
-def joined_ray(address: str) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(sigterm_restored())
-        host, port, ours = _reach(address)
-        stack.callback(ray.shutdown)
-        with own_address(ours), no_upload_under_uv():
-            try:
-                ray.init(
-                    address=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
-                    runtime_env=_own_code(),
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                )
-            except Exception as error:  # a wrong token or version, or no node on this machine
-                raise InputError(
-                    f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}. "
-                    "The command must run on one of its nodes, as `ray job submit` does"
-                ) from None
-        yield
-
-
-def _reach(address: str) -> tuple[str, int, str]:
-    """The cluster's host and port, and the local address from which this node reaches it."""
-    if address == "auto":
-        try:
-            address = find_cluster()
-        except ConnectionError:
-            raise InputError("--address auto finds no Ray cluster on this machine") from None
-    if "://" in address:
-        raise InputError(
-            f"the address {address} is not a Ray cluster's own; give `auto` or HOST:PORT on one of "
-            "its nodes, send the job there with `ray job submit`, or run here with --address local"
-        )
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise InputError(f"the address {address!r} is neither `auto` nor HOST:PORT")
-    try:  # Ray itself would keep trying for minutes
-        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S) as link:
-            return link.getpeername()[0], int(port), link.getsockname()[0]
-    except OSError as error:
-        raise InputError(f"no Ray cluster answers at {address}: {error}") from None
-
-
-def _own_code() -> dict[str, Any] | None:
-    """Workers run the driver's copy of Shardline, unless the job was submitted with code."""
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}").get("runtime_env") or {}
-    if job.get("py_modules"):
-        return None
-    return {"py_modules": [str(Path(__file__).parents[1]), *workers.__path__]}
-
-
-@contextmanager
-def on_ray(address: str | None, cpus: int) -> Iterator[None]:
-    """The cluster that this process has already joined, else the one named, else its own."""
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            stack.enter_context(embedded_ray(cpus) if address is None else joined_ray(address))
-        yield
-
-
-@contextmanager
-def ray_pool(resources: Resources, cpus: int, say: Callable[[str], None]) -> Iterator[RayPool]:
-    membership = Membership()
-    with membership.guarding(), ExitStack() as stack:
-        with importing_in_background():
-            stack.enter_context(on_ray(resources.address, cpus))
-            stack.enter_context(membership.polling())
-            pool = RayPool(resources, say, membership)
-            stack.callback(pool.close)
-        yield pool

@@ -14,7 +14,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,6 @@ import torch
 
 from orchestrator import cli
 from orchestrator.base.gpus import GPUS
-from orchestrator.cluster.launch import pools_from
 from orchestrator.recipe import load_recipe
 from scripts.rehearse.cluster import HollowNode, HollowWorker, Rehearsed
 from scripts.rehearse.peers import even_routing
@@ -123,7 +122,7 @@ def _standing_in(tally: Tally, no_fusion: bool) -> Iterator[None]:
     kernels.do_without()  # compressed-tensors launches kernels of its own, for packing FP4
     roomy = shutil.disk_usage(".")._replace(free=1 << 50)
     with (
-        pools_from(HollowNode),
+        mock.patch("orchestrator.api.open_pool", lambda *_: closing(HollowNode())),
         mock.patch.dict(os.environ, {kernels.SWITCH: "off"} if no_fusion else {}),
         mock.patch("workers.compress.kernels.fused.run", lambda *_, **__: tally.launched()),
         # A kernel that computes nothing would fail its comparison with the torch code.

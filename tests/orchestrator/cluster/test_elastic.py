@@ -18,8 +18,8 @@ import json, os, signal, sys, time
 from pathlib import Path
 import psutil, ray
 from orchestrator import quantize
-from orchestrator.cluster import membership
-from orchestrator.run import scaling
+from orchestrator.cluster import nodes
+from orchestrator.run import calibration
 from orchestrator.run.journal import Journal
 from scripts.testbed.loopback import two_nodes
 
@@ -80,7 +80,7 @@ with two_nodes() as bed:
     print(json.dumps(run(bed)))
 """
 GIVING_BACK = """
-scaling.RESTART_S = 0
+calibration.RESTART_S = 0
 free = []
 
 def watch():
@@ -97,7 +97,7 @@ with two_nodes(num_cpus=2, num_gpus=0) as bed:
     print(json.dumps(run(bed)))
 """
 LOST_HEAD = """
-membership.SILENT_POLLS = 3
+nodes._SILENT_POLLS = 3
 
 def freeze():
     (gcs,) = (each for each in bed.processes(bed.head) if "gcs_server" in each.name())
@@ -228,11 +228,11 @@ def autoscaling(tmp_path_factory):
 
 
 HIDDEN = """
-from orchestrator.cluster import autoscaler
+from orchestrator.cluster import nodes
 from orchestrator.cluster.ray_session import on_ray
 
 with on_ray("127.0.0.1:6379", 0):
-    print("adds GPUs:", autoscaler.adds_gpus_when_asked(print))
+    print("adds GPUs:", nodes.adds_gpus_when_asked(print))
 """
 
 

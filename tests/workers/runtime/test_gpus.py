@@ -15,13 +15,13 @@ TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040)."
 ON_RAY = """
 import sys
 from orchestrator import InputError, quantize
-from orchestrator.cluster import embedded
+from orchestrator.cluster import ray_session
 import ray
 
 start = ray.init
 ray.init = lambda num_gpus, **more: start(num_gpus=2 if num_gpus is None else num_gpus, **more)
-embedded.machine_has_gpus = lambda: True
-embedded.built_for_gpus = lambda: sys.argv[1] == "cuda"
+ray_session.machine_has_gpus = lambda: True
+ray_session.built_for_gpus = lambda: sys.argv[1] == "cuda"
 try:
     report = quantize(*sys.argv[2:], workers=2, group_size=32, threads=1, quiet=True)
     print(*(each["device"] for each in report["workers"]))
