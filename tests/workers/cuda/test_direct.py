@@ -167,9 +167,12 @@ def swap(channel, value):
 
 
 def test_without_the_common_order_an_exchange_deadlocks(on_each, monkeypatch):
-    monkeypatch.setattr("workers.comm.channel.in_common_order", list)
+    def work(channel):  # only now, as the probe would deadlock too, and the link be dropped
+        monkeypatch.setattr("workers.comm.channel.in_common_order", list)
+        swap(channel, large(1))
+
     with pytest.raises(WorkerLost, match="BrokenBarrier"):
-        on_each(Fabric(2, timeout=1), lambda channel: swap(channel, large(1)))
+        on_each(Fabric(2, timeout=1), work)
 
 
 @pytest.mark.parametrize("waits", [True, False])
