@@ -25,7 +25,7 @@ from orchestrator.run.preparation import PreparedJob
 from orchestrator.run.saved_state import has_snapshots, sweep_of
 from orchestrator.run.schedules import Sequential, segments_of
 from workers.errors import InputError, OutOfMemory, size
-from workers.passes.runner import SizingPass
+from workers.passes.scoring import SizingPass
 from workers.protocol import Task
 
 MOST_TOKENS = 16384  # more would be no faster, and a pipeline would take longer to fill

@@ -23,11 +23,12 @@ from workers.model.backward import Found
 from workers.model.input_rounding import activation_schemes
 from workers.model.local import ModelSpec
 from workers.model.replay import COUNTED
-from workers.passes.evaluation import EvaluationPass, FinitePass
+from workers.passes.evaluation import EvaluationPass
 from workers.passes.runner import ForwardPass, PerBlock, Route, Score
 from workers.passes.scoring import ScoringPass, Sensitivity, SensitivityPass, SensitivitySweep
 from workers.passes.snapshots import Pace
 from workers.passes.sweep import Sweep, SweepPass
+from workers.passes.without_data import FinitePass
 
 _SWEPT_SHARE = 4  # one row in so many
 _MOST_SWEPT_TOKENS = 1 << 16

@@ -15,10 +15,11 @@ from scripts.rehearse.peers import MirrorChannel, MirrorGroup
 from scripts.rehearse.tally import Tally
 from workers.formats.source_reader import Listing
 from workers.io.bucket import Bucket
-from workers.passes.evaluation import EvaluationPass, FinitePass
+from workers.passes.evaluation import EvaluationPass
 from workers.passes.loop import BlockLoop
 from workers.passes.sequential.role import SequentialPass
 from workers.passes.sweep import Sweep, SweepPass
+from workers.passes.without_data import FinitePass
 from workers.runtime.call import Call, Result
 from workers.runtime.device import Budget
 from workers.worker import Worker

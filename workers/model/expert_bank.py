@@ -1,17 +1,16 @@
 """Running experts in prefetched batches, so that memory does not grow with their number."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from workers.formats.encodings import Fill
 from workers.model.experts import ExpertMath, Routing, routing_of
-from workers.model.replay import Stop
 from workers.model.targets import ExpertLayout
 from workers.offload.checkpoints import read_onto
 from workers.offload.dispatch import Dispatch
@@ -21,7 +20,10 @@ from workers.runtime.timeline import Timeline
 
 
 class ExpertBatch(nn.Module):
-    """`up` and `down` are `[experts, out, in]`. The batch is also their `WeightSource`."""
+    """Consecutive experts that load as one unit. The batch is also their `WeightSource`.
+
+    `up` and `down` are `[experts, out, in]`.
+    """
 
     def __init__(self, layout: ExpertLayout, experts: range, dtype: torch.dtype) -> None:
         super().__init__()
@@ -34,7 +36,7 @@ class ExpertBatch(nn.Module):
         self.nbytes = self.up.nbytes + self.down.nbytes
 
     def exact(self, leaf: str) -> Tensor:
-        """The onloaded matrices, read again if the compute type has rounded the source's."""
+        """Return the onloaded matrices, read again if the compute type has rounded the source's."""
         name = "down" if leaf == "down_proj" else "up"
         stack = self.get_parameter(name)
         if stack.dtype in (torch.float32, self._layout.dtype):
@@ -64,7 +66,7 @@ class Lookahead:
         self._fill()
 
     def forget(self, module: nn.Module) -> None:
-        """It is being loaded in some other way, and must not be prefetched again afterwards."""
+        """Take a module out of the queue, as it is being loaded and must not load again."""
         self._queue.pop(module, None)
 
     def clear(self) -> None:
@@ -75,7 +77,7 @@ class Lookahead:
     @contextmanager
     def holding(self, module: nn.Module) -> Iterator[None]:
         """Have a module on the device. The room that it leaves goes to the next ones."""
-        self._queue.pop(module, None)
+        self.forget(module)
         with ExitStack() as stack:
             with self.timeline.phase("load"):
                 stack.enter_context(self.dispatch.holding(module))
@@ -87,22 +89,6 @@ class Lookahead:
         for module in islice(self._queue, self.depth):
             if not self.dispatch.prefetch(module):
                 break
-
-
-class Stream(Protocol):
-    """Where `ExpertBank.streaming` keeps the tokens, and then the experts' outputs."""
-
-    def collect(self, x: Tensor, routing: Routing) -> None:
-        """Keep one call's input rows and their routing."""
-
-    def run_collected(self) -> None:
-        """Run each expert on all of its collected tokens."""
-
-    def answer(self, x: Tensor, routing: Routing) -> Tensor | None:
-        """Return the module's output for a call, or None to have the bank compute it."""
-
-    def clear(self) -> None:
-        """Free all that is kept."""
 
 
 class ExpertBank:
@@ -123,14 +109,16 @@ class ExpertBank:
         self.owned = owned
         self.dtype = dtype
         self.math = ExpertMath(self.spec, module)
+        # Optional hooks. They see each call, see each down projection's input, and give a call's
+        # output if it is already known.
         self.on_call: Callable[[Tensor, Routing], None] | None = None
         self.on_inner: Callable[[int, Tensor, Routing], None] | None = None
+        self.answer: Callable[[Tensor, Routing], Tensor | None] | None = None
         self.batches = [
             ExpertBatch(layout, owned[start : start + batch_size], dtype)
             for start in range(0, len(owned), batch_size)
         ]
         self.nbytes = sum(batch.nbytes for batch in self.batches)
-        self._answer: Callable[[Tensor, Routing], Tensor | None] | None = None
         self._lookahead = lookahead
         self._resident: dict[ExpertBatch, ExitStack] = {}
 
@@ -149,38 +137,12 @@ class ExpertBank:
                 self._resident[batch].enter_context(self._lookahead.holding(batch))
             yield
 
-    @contextmanager
-    def streaming(self, stream: Stream, forwards: Iterable[Callable[[], Any]]) -> Iterator[None]:
-        """Load each expert once for all of `forwards`, however often they are repeated within this.
-
-        Each forward first runs as far as this module, which gives its tokens to `stream`. The
-        experts then run on all tokens at once, and `stream` answers the module's later calls.
-        Resident experts need no such pass.
-        """
-
-        def collect(x: Tensor, routing: Routing) -> None:
-            stream.collect(x, routing)
-            raise Stop
-
-        try:
-            if not self.is_resident:
-                self._answer = collect
-                for forward in forwards:
-                    with suppress(Stop):
-                        forward()
-                stream.run_collected()
-            self._answer = stream.answer
-            yield
-        finally:
-            self._answer = None
-            stream.clear()
-
     def onloaded_for(self, routed: Iterable[int]) -> Iterator[ExpertBatch]:
         """Yield at least the batches of these experts. All load, as all may be prefetched."""
         return self.onloaded()
 
     def onloaded(self, last: bool = False) -> Iterator[ExpertBatch]:
-        """Each batch in turn, while the next are on their way.
+        """Yield each batch in turn, while the next are on their way.
 
         On the `last` pass, each resident batch is offloaded as soon as it has been used.
         """
@@ -196,14 +158,14 @@ class ExpertBank:
                 self._resident.pop(batch).close()
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.run(lambda stack: stack, args, kwargs)
+        return self.run(lambda stack: stack, *args, **kwargs)
 
-    def run(self, change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: Any) -> Tensor:
-        """The forward, with each stack of matrices passed through `change`."""
+    def run(self, change: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        """Run the forward, with each stack of matrices passed through `change`."""
         x, routing = routing_of(self.spec, args, kwargs)
         if self.on_call is not None:
             self.on_call(x, routing)
-        total = None if self._answer is None else self._answer(x, routing)
+        total = None if self.answer is None else self.answer(x, routing)
         if total is None:
             total = routing.passed_on(x)
             for batch in self.onloaded_for(expert for expert, _ in routing.spans(self.owned)):

@@ -74,7 +74,8 @@ class LocalModel:
 
     `experts_of` maps a module's number of experts to those that this worker owns. Unless it is
     None, fused experts are taken out of their blocks and run in batches. With `as_served`, the
-    activations are rounded as the checkpoint's config says.
+    activations are rounded as the checkpoint's config says. If all rows are `right_padded`, the
+    attention mask is left out wherever the model does not need it.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class LocalModel:
         experts_of: Callable[[int], range] | None = range,
         prefetch_depth: int | None = None,
         as_served: bool = False,
+        right_padded: bool = False,
     ) -> None:
         self.spec = spec
         self.device = device
@@ -102,6 +104,7 @@ class LocalModel:
             round_activations(self.module, self.layout)
         self.names = spec.traits.blocks
         self.replay = Replay(self.module, self.names, device)
+        self.replay.omits_mask = right_padded and not spec.traits.needs_mask
         self.blocks = self.replay.blocks
         weights = WeightsMap(budget.host_weights, scratch, copier=copier)
         self.dispatch = Dispatch(weights, device, budget.device_weights, predict=False)

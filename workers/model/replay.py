@@ -9,7 +9,7 @@ by what they returned, and the forward is stopped when it calls the block that i
 
 import enum
 import inspect
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import masking_utils
 
 from workers.errors import RunError
+from workers.runtime.tensors import TensorInfo
 
 _SEARCH = "find_packed_sequence_indices"
 _is_unpacked = ContextVar("is_unpacked", default=False)
@@ -102,14 +103,6 @@ class Keep(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Placeholder:
-    """Stands for a tensor that is not kept. It comes back as NaN, so any use of it shows."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
 class Activations:
     """All that a micro-batch needs between blocks: one value to send, spill or save."""
 
@@ -173,7 +166,7 @@ class Stop(BaseException):
 
 
 @contextmanager
-def overridden(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def overridden(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Replace these modules' forwards, and with them their offload hooks, for a while."""
     before = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
@@ -259,10 +252,10 @@ class Replay:
         """The state after the block gave `output` for `call`."""
         earlier = activations.outputs
         if earlier and activations.keep < Keep.ALL_OUTPUTS:
-            earlier = (*earlier[:-1], _with_placeholders(earlier[-1]))
+            earlier = (*earlier[:-1], _without_values(earlier[-1]))
         entry = activations.entry
         if activations.keep < Keep.ENTRY_OUTPUTS:
-            entry = _with_placeholders(entry)
+            entry = _without_values(entry)
         added = {key: activations.shared.get(key, {}) | new for key, new in call.shared().items()}
         shared = activations.shared | added
         return replace(activations, outputs=(*earlier, output), entry=entry, shared=shared)
@@ -281,14 +274,14 @@ class Replay:
         """A function from a kept output to what the model is given in its place."""
 
         @cache
-        def blank(like: Placeholder) -> Tensor:
+        def blank(like: TensorInfo) -> Tensor:
             fill = torch.nan if like.dtype.is_floating_point else 0
             return torch.full(like.shape, fill, dtype=like.dtype, device=self._device)
 
         def again(value: Any) -> Any:  # a copy, since the model may change it in place
-            if isinstance(value, Placeholder):
+            if isinstance(value, TensorInfo):
                 return blank(value)
-            return tree_map_only(Placeholder, blank, cloned(value))
+            return tree_map_only(TensorInfo, blank, cloned(value))
 
         return again
 
@@ -355,5 +348,6 @@ def _without_users_hooks(blocks: list[nn.Module]) -> Iterator[None]:
             table.update(hooks | added)
 
 
-def _with_placeholders(value: Any) -> Any:
-    return tree_map_only(Tensor, lambda x: Placeholder(tuple(x.shape), x.dtype), value)
+def _without_values(value: Any) -> Any:
+    """Replace each tensor by its `TensorInfo`. It comes back as NaN, so any use of it shows."""
+    return tree_map_only(Tensor, TensorInfo.of, value)

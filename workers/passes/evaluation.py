@@ -1,33 +1,21 @@
 """Evaluation on one worker: two models run block by block, and their logits meet at the head."""
 
 from dataclasses import astuple, dataclass
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from workers.comm.group import Group
 from workers.context import WorkerContext
-from workers.formats.source_reader import Listing
 from workers.model.local import ModelSpec
 from workers.model.replay import Activations
-from workers.passes.runner import ForwardPass, Route, Runner
-from workers.runtime.tensors import is_finite_or_exempt
-
-
-class FinitePass:
-    def __init__(self, context: WorkerContext, _: Group, listing: Listing) -> None:
-        self._timeline = context.timeline
-        self._checkpoint = context.source_reader(listing).checkpoint()
-
-    def non_finite_keys(self, keys: list[str]) -> list[str]:
-        with self._timeline.phase("load"):
-            return [key for key in keys if not is_finite_or_exempt(key, self._checkpoint.read(key))]
+from workers.passes.runner import ForwardPass, Route
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Sums over predicted tokens."""
+    """The negative log-likelihoods, KL divergence and top-1 agreement, summed over tokens."""
 
     tokens: int = 0
     original_nll: float = 0.0
@@ -40,7 +28,7 @@ class Scores:
 
 
 class EvaluationPass(ForwardPass[None, Scores]):
-    """Compares two models on so many `batches`. Each runs as a server would run it."""
+    """Compares two models on `batches` micro-batches. Each runs as a server would run it."""
 
     def __init__(
         self,
@@ -50,22 +38,12 @@ class EvaluationPass(ForwardPass[None, Scores]):
         candidate: ModelSpec,
         batches: int,
     ) -> None:
-        route = Route.round_robin(len(original.traits.blocks), group.size)
-        self._runner = Runner(context, group, route)
-        self._numbers = range(batches)
-        self._phase = context.timeline.phase
         context.keep_on_device(context.budget.device_activations)
+        load = partial(context.load, share=2, as_served=True, right_padded=True)
+        route = Route.round_robin(len(original.traits.blocks), group.size)
+        super().__init__(context, group, route, original=load(original), candidate=load(candidate))
+        self._numbers = range(batches)
         self._logits_at_once = context.budget.logits_at_once(context.device)
-        specs = {"original": original, "candidate": candidate}
-        self._models = {
-            name: context.load(spec, share=2, as_served=True) for name, spec in specs.items()
-        }
-        for model in self._models.values():
-            model.replay.omits_mask = not model.spec.traits.needs_mask
-
-    def feed(self, number: int, inputs: dict[str, Any]) -> None:
-        for tag, model in self._models.items():
-            self._runner.feed(model, tag, number, inputs)
 
     def run_block(self, index: int, upcoming: int | None) -> None:
         with self._phase("evaluate"):
@@ -93,7 +71,7 @@ class EvaluationPass(ForwardPass[None, Scores]):
         return total
 
     def _targets(self, activations: Activations, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Which of these positions predict a text token that counts, and those tokens."""
+        """Return which of these positions predict a text token that counts, and those tokens."""
         targets = activations.inputs["input_ids"][:, positions + 1]
         mask = activations.masks.counted
         wanted = torch.ones_like(targets, dtype=torch.bool)

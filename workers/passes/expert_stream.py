@@ -4,8 +4,8 @@ Experts that do not fit the device would otherwise be loaded again for every mic
 results wait in the activation store, from which the block's own passes are then answered.
 """
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from workers.context import WorkerContext
 from workers.model.backward import GradientMeter, Gradients, differentiating, spliced, tapped
 from workers.model.expert_bank import ExpertBank, ExpertBatch
 from workers.model.experts import Routing
-from workers.model.replay import Activations
+from workers.model.replay import Activations, Stop
 from workers.steps.experts.tokens import ExpertExchange, Tokens, without_padding
 from workers.steps.finite import require_finite_weight
 
@@ -28,7 +28,7 @@ _GRADIENT = "gradient"
 
 
 class ExpertStream:
-    """Keeps the tokens and outputs for `ExpertBank.streaming`, by the number of the micro-batch.
+    """Keeps a module of experts' tokens and outputs, by the number of the micro-batch.
 
     Padding is sent to no expert. Only a module's first call in a forward is answered.
     """
@@ -43,26 +43,38 @@ class ExpertStream:
         self._number: int | None = None
         self._is_first_call = False
 
+    @contextmanager
+    def streaming(self, forwards: Iterable[Callable[[], Any]]) -> Iterator[None]:
+        """Load each expert once for all of `forwards`, however often they are repeated within this.
+
+        Each forward first runs as far as the module, and leaves its tokens here. The experts then
+        run on all tokens at once, and the module's later calls get the stored outputs. Resident
+        experts need no such pass.
+        """
+
+        def collect_and_stop(x: Tensor, routing: Routing) -> None:
+            self._collect(x, routing)
+            raise Stop
+
+        try:
+            if not self.bank.is_resident:
+                self.bank.answer = collect_and_stop
+                for forward in forwards:
+                    with suppress(Stop):
+                        forward()
+                self._run_collected()
+            self.bank.answer = self._answer
+            yield
+        finally:
+            self.bank.answer = None
+            while self._stored:
+                self._store.discard(self._stored.pop())
+
     def begin(self, number: int | None, activations: Activations) -> None:
-        """A forward of this micro-batch follows."""
+        """Note that a forward of this micro-batch follows."""
         self._number = number
         self._activations = activations
         self._is_first_call = True
-
-    def collect(self, x: Tensor, routing: Routing) -> None:
-        self._add(self._number, {"original": x}, self._without_padding(routing))
-
-    def run_collected(self) -> None:
-        exchange, calls = self._take_collected()
-        routed = (e for e in self.bank.owned if exchange.tokens.all_chunks("original", e))
-        for batch in self._onloaded(routed) if calls else ():
-            exchange.run("original", batch, batch.up, batch.down)
-        for call, outputs in zip(calls, exchange.outputs(["original"]), strict=True):
-            self._put(_OUTPUT, call, outputs["original"])
-
-    def answer(self, x: Tensor, routing: Routing) -> Tensor | None:
-        stored = self._first_output()
-        return None if stored is None else _with_identities(stored, x, routing)
 
     def has_output(self, number: int) -> bool:
         return self._key(_OUTPUT, number) in self._store
@@ -72,9 +84,21 @@ class ExpertStream:
         for kind in (_OUTPUT, _GRADIENT):
             self._store.discard(self._key(kind, number))
 
-    def clear(self) -> None:
-        while self._stored:
-            self._store.discard(self._stored.pop())
+    def _collect(self, x: Tensor, routing: Routing) -> None:
+        self._add(self._number, {"original": x}, self._without_padding(routing))
+
+    def _run_collected(self) -> None:
+        exchange, calls = self._take_collected()
+        routed = (e for e in self.bank.owned if exchange.tokens.all_chunks("original", e))
+        for batch in self._onloaded(routed) if calls else ():
+            exchange.run("original", batch, batch.up, batch.down)
+        for call, outputs in zip(calls, exchange.outputs(["original"]), strict=True):
+            self._put(_OUTPUT, call, outputs["original"])
+
+    def _answer(self, x: Tensor, routing: Routing) -> Tensor | None:
+        """Return the module's output for a call, or None to have the bank compute it."""
+        stored = self._first_output()
+        return None if stored is None else _with_identities(stored, x, routing)
 
     def _first_output(self) -> Tensor | None:
         is_first, self._is_first_call = self._is_first_call, False
@@ -116,15 +140,15 @@ class ContentStream(ExpertStream):
     Padding runs too, since the user sees its outputs.
     """
 
-    def collect(self, x: Tensor, routing: Routing) -> None:
-        call = _summary(x)
+    def _collect(self, x: Tensor, routing: Routing) -> None:
+        call = _fingerprint(x)
         self._add(call, {"original": x}, routing)
         self._put("arguments", call, [each.clone() for each in self._arguments(x, routing)])
 
-    def answer(self, x: Tensor, routing: Routing) -> Tensor | None:
+    def _answer(self, x: Tensor, routing: Routing) -> Tensor | None:
         if not self._stored or x.requires_grad or routing.weights.requires_grad:
             return None
-        call = _summary(x)
+        call = _fingerprint(x)
         asked = self._arguments(x, routing)
         known = self._get("arguments", call) or []
         if len(known) != len(asked) or not all(map(torch.equal, known, asked)):
@@ -132,7 +156,7 @@ class ContentStream(ExpertStream):
         return _with_identities(self._get(_OUTPUT, call), x, routing)
 
     def _arguments(self, x: Tensor, routing: Routing) -> list[Tensor]:
-        """All that the output depends on besides the stacks. A user may change biases meanwhile."""
+        """Return all that the output depends on besides the stacks, as a user may change a bias."""
         bank = self.bank
         others = [each for each in map(bank.math.bias, bank.spec.leaves) if each is not None]
         others += [each for child in bank.module.children() for each in child.parameters()]
@@ -152,7 +176,7 @@ class DifferentiableStream(ExpertStream):
         self._graph_starts: list[tuple[Tensor, Routing, Tensor]] | None = None
         self._meter: GradientMeter[Any] | None = None
 
-    def answer(self, x: Tensor, routing: Routing) -> Tensor:
+    def _answer(self, x: Tensor, routing: Routing) -> Tensor:
         routing = self._without_padding(routing)
         if (total := self._first_output()) is None:
             total = self._run(x, routing)
@@ -200,12 +224,10 @@ class DifferentiableStream(ExpertStream):
             for expert in batch.experts:
                 for chunk in tokens.chunks("original", expert):
                     x, y = self._graph(batch, expert, tokens.read("original", chunk), meter)
-                    for_x, for_weight = _backward(
-                        x, y, tokens.read(_GRADIENT, chunk), chunk.weights
-                    )
+                    for_x, for_w = _backward(x, y, tokens.read(_GRADIENT, chunk), chunk.weights)
                     whole = replace(chunk, weights=torch.ones_like(chunk.weights))
                     tokens.add_outputs("original", whole, for_x)
-                    by_pair.append(for_weight)
+                    by_pair.append(for_w)
         # Each expert has its tokens in the order in which they were collected.
         as_collected = torch.cat(by_pair)[experts.argsort(stable=True).argsort()]
         parts = as_collected.split([len(rows) for rows, _ in pairs])
@@ -220,7 +242,10 @@ class DifferentiableStream(ExpertStream):
         return for_x, for_weights[routing.rows, routing.experts].to(routing.weights.dtype)
 
     def _run(self, x: Tensor, routing: Routing) -> Tensor:
-        """Each expert has its own graph: in a shared one, each would write all of x's gradient."""
+        """Run the experts on one call's tokens.
+
+        Each expert has its own graph: in a shared one, each would write all of x's gradient.
+        """
         total = torch.zeros_like(x)
         batches = self._onloaded(expert for expert, _ in routing.spans(self.bank.owned))
         if not torch.is_grad_enabled():
@@ -267,7 +292,7 @@ class DifferentiableStream(ExpertStream):
             return start, math.outer(expert, inner, batch.down[at], partial(product, "down_proj"))
 
     def _onloaded(self, routed: Iterator[int]) -> Iterator[ExpertBatch]:
-        """A NaN would spread to every block's result, so it is reported where it lies."""
+        """Also refuse NaN in each batch, before it spreads to every block's result."""
         spec = self.bank.spec
         for batch in super()._onloaded(routed):
             if batch not in self._checked:
@@ -282,13 +307,13 @@ def _with_identities(output: Tensor, x: Tensor, routing: Routing) -> Tensor:
     return output.clone() if routing.passed is None else output + routing.passed_on(x)
 
 
-def _summary(x: Tensor) -> Hashable:
-    """A value that is the same for equal inputs, and seldom for others."""
+def _fingerprint(x: Tensor) -> Hashable:
+    """Return a value that is the same for equal inputs, and seldom for others."""
     return len(x), float(x.sum(dtype=torch.float32)).hex()
 
 
 def _backward(x: Tensor, y: Tensor, g: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of an expert's input and routing weights, given that of `y * weights`."""
+    """Return the gradients of an expert's input and routing weights, from that of `y * weights`."""
     for_weights = (g * y.detach()).sum(1, dtype=torch.float32)
     (for_x,) = torch.autograd.grad(y, x, (g * weights).to(y.dtype))
     return for_x, for_weights

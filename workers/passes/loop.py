@@ -192,7 +192,7 @@ class BlockLoop(ABC):
 
     @contextmanager
     def _finishing_reports(self) -> Iterator[None]:
-        """A finished block is still committed if the next one fails or is interrupted."""
+        """Wait for all reports on leaving, so that a finished block is kept if the next fails."""
         try:
             yield
         except KeyboardInterrupt:

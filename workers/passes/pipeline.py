@@ -16,22 +16,10 @@ from workers.steps.block import BlockState
 from workers.steps.experts.step import ExpertsStep
 from workers.steps.experts.tokens import Variant
 from workers.steps.projections import ProjectionsStep
-from workers.steps.step import Observer, Step
+from workers.steps.step import Observer
 from workers.steps.tuning import BlockTuning, TuningRows
 
 _TAG = "calibration"
-
-
-class _OriginalRows(TuningRows):
-    """The micro-batches for tuning. Both variants start from the original model's activations."""
-
-    def __init__(self, run: BlockRun) -> None:
-        self.numbers = [key.number for key in run.keys]
-        self._run = run
-
-    def call(self, variant: Variant, number: int) -> tuple[BlockCall, Masks]:
-        activations = self._run.runner.get(self._run.keys[number])
-        return self._run.call_for(activations), activations.masks
 
 
 class PipelinePass(BlockLoop):
@@ -41,8 +29,7 @@ class PipelinePass(BlockLoop):
         super().__init__(context, world.alone(), task, work)
         self._world = world
         self._numbers = range(work.batches)
-        self._model = context.load(task.model)
-        self._model.replay.omits_mask = not task.model.traits.needs_mask
+        self._model = context.load(task.model, right_padded=True)
         self._runner = Runner(context, world, Route.round_robin(len(work.plans), world.size))
 
     def ranges(self) -> Iterator[BlockRange]:
@@ -63,8 +50,10 @@ class PipelinePass(BlockLoop):
 
     def calibrate(self, block: BlockState, needs_outputs: bool) -> None:
         model = self._model
-        index = block.plan.index
-        steps = self._steps(block)
+        plan = block.plan
+        index = plan.index
+        experts = (ExpertsStep(block, bank) for bank in block.banks if bank.spec in plan.experts)
+        steps = [*self.preparing_steps(block), ProjectionsStep(block, plan.projections), *experts]
         rounding = block.matrices.coarse_rounding() if self.task.correction else None
         observer = Observer(block, steps, share=True, rounding=rounding)
 
@@ -88,7 +77,7 @@ class PipelinePass(BlockLoop):
         self._runner.discard(_TAG, index)
 
     def replay(self, block: BlockState, shards: list[Shard]) -> None:
-        """The next block is calibrated on the original model, so the shards are not read."""
+        """Run the original block, as the next is calibrated on its outputs. No shard is read."""
         with (
             self.phase("forward"),
             self._runner.block(self._model, block.plan.index, _TAG, self._numbers) as run,
@@ -102,7 +91,14 @@ class PipelinePass(BlockLoop):
         with self._model.block_input_builder() as call_for:
             return call_for(activations)
 
-    def _steps(self, block: BlockState) -> list[Step]:
-        plan = block.plan
-        experts = [ExpertsStep(block, bank) for bank in block.banks if bank.spec in plan.experts]
-        return [*self.preparing_steps(block), ProjectionsStep(block, plan.projections), *experts]
+
+class _OriginalRows(TuningRows):
+    """The micro-batches for tuning. Both variants start from the original model's activations."""
+
+    def __init__(self, run: BlockRun) -> None:
+        self.numbers = [key.number for key in run.keys]
+        self._run = run
+
+    def call(self, variant: Variant, number: int) -> tuple[BlockCall, Masks]:
+        activations = self._run.runner.get(self._run.keys[number])
+        return self._run.call_for(activations), activations.masks

@@ -21,7 +21,6 @@ from torch import Tensor
 
 from workers.comm.group import Group, Mailbox
 from workers.context import WorkerContext
-from workers.cuda.device import peak_bytes
 from workers.model.backward import (
     GradientMeter,
     Gradients,
@@ -33,11 +32,9 @@ from workers.model.backward import (
     tapped,
     tracked,
 )
-from workers.model.experts import zero_output
-from workers.model.local import LocalModel, ModelSpec
-from workers.model.replay import Activations, BlockCall, first_tensor, overridden
+from workers.model.local import LocalModel
+from workers.model.replay import Activations, BlockCall, first_tensor
 from workers.passes.expert_stream import DifferentiableStream, ExpertStream
-from workers.runtime.serializing import serialize
 
 PerBlock = TypeVar("PerBlock")
 Score = TypeVar("Score")
@@ -60,16 +57,16 @@ class Route:
 
     @staticmethod
     def round_robin(blocks: int, workers: int, has_backward: bool = False) -> "Route":
-        """Block `i` belongs to worker `i % workers`."""
+        """Return the route on which block `i` belongs to worker `i % workers`."""
         return Route([index % workers for index in range(blocks)], [blocks % workers], has_backward)
 
     def rank_of(self, block: int, number: int) -> int:
-        """The worker that takes micro-batch `number` through this block."""
+        """Return the worker that takes micro-batch `number` through this block."""
         is_head = block == len(self.owners)
         return self.heads[number % len(self.heads)] if is_head else self.owners[block]
 
     def next_block(self, order: Sequence[int], at: int) -> int | None:
-        """The block that the owner of `order[at]` runs next, and so prefetches."""
+        """Return the block that the owner of `order[at]` runs next, and so prefetches."""
         rank = self.owners[order[at]]
         return next((block for block in order[at + 1 :] if self.owners[block] == rank), None)
 
@@ -108,8 +105,9 @@ class Runner:
         self._context = context
         self._group = group
         self._mailbox = Mailbox(context, group.channel)
-        self._receivers = [to for by, to in route.links() if by == group.rank]
-        for sender in (by for by, to in route.links() if to == group.rank):
+        links = route.links()
+        self._receivers = [to for by, to in links if by == group.rank]
+        for sender in (by for by, to in links if to == group.rank):
             self._mailbox.listen(sender)
 
     def feed(self, model: LocalModel, tag: str, number: int, inputs: dict[str, Any]) -> None:
@@ -188,7 +186,7 @@ class Runner:
             block = BlockRun(self, model, index, keys, call_for, streams)
             for each in streams:
                 forwards = (partial(block.run, x, key.number) for key, x in self.arrivals(keys))
-                stack.enter_context(each.bank.streaming(each, forwards))
+                stack.enter_context(each.streaming(forwards))
             yield block
 
     def at_head(self, tag: str, numbers: Sequence[int]) -> Iterator[tuple[int, Activations]]:
@@ -339,13 +337,24 @@ class BlockRun:
 
 
 class ForwardPass(ABC, Generic[PerBlock, Score]):
-    """A role that takes micro-batches forward through every block, and scores them at the head."""
+    """A role that takes micro-batches forward through every block, and scores them at the head.
 
-    _runner: Runner
+    Args:
+        context: The worker's device, memory and files.
+        group: The workers whose ranks the route names.
+        route: Which of them runs each block.
+        models: The models that get every micro-batch, each by the tag of its flow.
+    """
 
-    @abstractmethod
+    def __init__(self, context: WorkerContext, group: Group, route: Route, **models: LocalModel):
+        self._runner = Runner(context, group, route)
+        self._models = models
+        self._phase = context.timeline.phase
+
     def feed(self, number: int, inputs: dict[str, Any]) -> None:
         """Called on the first block's owner, for each micro-batch."""
+        for tag, model in self._models.items():
+            self._runner.feed(model, tag, number, inputs)
 
     @abstractmethod
     def run_block(self, index: int, upcoming: int | None) -> PerBlock:
@@ -357,30 +366,3 @@ class ForwardPass(ABC, Generic[PerBlock, Score]):
 
     def finish(self) -> None:
         self._runner.close()
-
-
-class SizingPass:
-    def __init__(self, context: WorkerContext, _: Group, spec: ModelSpec) -> None:
-        self._device = context.device
-        self._model = context.load(spec)
-
-    def bytes_per_token(self, inputs: dict[str, Any], blocks: int) -> float:
-        """The most that a forward of one of the first blocks takes, its weights aside."""
-        model = self._model
-        peaks = []
-        pending = [serialize(model.spec.traits.activations_of(inputs)).deserialize(self._device)]
-
-        def forward(activations: Activations, call: BlockCall) -> None:
-            pending.append(model.replay.run_block(activations, call))
-
-        for index in range(blocks):
-            # Experts are most of a block to read, and their tokens have a budget of their own.
-            experts = {bank.module: zero_output for bank in model.banks[index]}
-            with (
-                model.onloaded(index, with_experts=False),
-                overridden({**experts}),
-                model.block_input_builder() as call_for,
-            ):
-                x = pending.pop()
-                peaks.append(peak_bytes(self._device, partial(forward, x, call_for(x))))
-        return max(peaks) / inputs["input_ids"].numel()

@@ -1,22 +1,22 @@
 """Snapshots: the activations between two blocks, saved so that a resumed run starts there.
 
-It is a first line with the format's version, a line of JSON, and the tensors' bytes in order. The
-JSON has each tensor's type and shape, and the value, in which all but scalars are `[tag, content]`.
-The safetensors library would copy the whole file once to write it and twice to read it.
+Each micro-batch has a file: a first line with the format's version, a line of JSON, and the
+tensors' bytes in order. The JSON has each tensor's type and shape, and the value, in which all but
+scalars are `[tag, content]`. The safetensors library would copy the whole file once to write it and
+twice to read it.
 
 A changed bit in a tensor is not seen here: the snapshots' index has each file's CRC.
 """
 
 import json
 import logging
-import math
 import pickle
 import sys
-import time
 from collections import OrderedDict, UserDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import torch
@@ -27,9 +27,10 @@ from workers.context import WorkerContext
 from workers.errors import SnapshotLost, first_line, is_out_of_memory
 from workers.formats.shards import StateFolder
 from workers.io.saved_state import Draft, Saved, Stored, read_range, snapshot_name
-from workers.model.replay import Activations, Keep, Placeholder
+from workers.model.replay import Activations, Keep
 from workers.passes.upgrade import pickled_snapshot_header
 from workers.runtime.slabs import buffer_of
+from workers.runtime.tensors import TensorInfo
 
 VERSION = 2  # the first was a pickle
 _MAGIC = b"shardline snapshot "
@@ -51,12 +52,67 @@ _CHEAP_SECONDS = 0.5
 log = logging.getLogger("shardline.worker")
 
 
+@dataclass(frozen=True)
+class Pace:
+    """The run's time so far, and the cost that a worker assumes until it has timed a snapshot."""
+
+    run_seconds: float
+    cost_seconds: float
+
+
+class Saver:
+    """Writes snapshots. One is due when its cost would stay within a share of the run's time."""
+
+    def __init__(self, context: WorkerContext, pace: Pace, folder: StateFolder = "activations"):
+        self._context = context
+        self._folder = folder
+        self._began = monotonic() - pace.run_seconds
+        self._cost = pace.cost_seconds
+        self._spent = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        share = TIME_SHARE / 3 if self._cost < _CHEAP_SECONDS else TIME_SHARE
+        return self._spent + self._cost <= share * (monotonic() - self._began)
+
+    def save(self, block: int, values: Iterable[tuple[int, Any]]) -> dict[int, Saved] | None:
+        """Write each value to a file. Returns None on failure, which only slows a resume."""
+        started = monotonic()
+        saved = {}
+        try:
+            with self._context.timeline.phase("snapshot"):
+                for number, value in values:
+                    saved[number] = self._write(snapshot_name(block, number), value)
+        except (OSError, Unsavable) as error:
+            cause = getattr(error, "strerror", None) or error
+            log.warning("activations are no longer saved for resuming: %s", cause)
+            self._spent = float("inf")
+            return None
+        self._cost = monotonic() - started
+        self._spent += self._cost
+        return saved
+
+    def _write(self, name: str, value: Any) -> Saved:
+        draft = Draft()
+        crc = draft.add(*encode(value)).crc
+        name = self._context.uploader.put(name, draft.pieces, self._folder)
+        self._context.moved["to_disk"] += draft.nbytes
+        return Saved(name, draft.nbytes, crc)
+
+
+def load(context: WorkerContext, folder: Path, saved: Saved) -> Any:
+    """Return the value in a snapshot's file."""
+    with context.timeline.phase("load"):
+        whole = Stored(0, saved.nbytes, saved.crc)
+        return decode(read_range(context.uploader.store, folder / saved.file, whole, SnapshotLost))
+
+
 class Unsavable(TypeError):
     """A model hands something from block to block that is neither a tensor nor plain data."""
 
 
 def encode(value: Any) -> list[bytes | memoryview]:
-    """The file's bytes. They are views of the value's contiguous tensors, which are on the host."""
+    """Return a file's bytes, as views of the value's tensors if those are contiguous."""
     numbered: dict[int, tuple[int, Tensor]] = {}
     try:
         tree = _to_json(value, numbered)
@@ -70,7 +126,7 @@ def encode(value: Any) -> list[bytes | memoryview]:
 
 
 def decode(data: bytearray) -> Any:
-    """The value in a file of this format or the first, on the host. It does not share `data`."""
+    """Return the value in a file of either format, on the host. It does not share `data`."""
     try:
         read_header = pickled_snapshot_header if data.startswith(pickle.PROTO) else _header
         header, end = read_header(data)
@@ -95,29 +151,25 @@ def _header(data: bytearray) -> tuple[dict[str, Any], int]:
 
 
 def _read_tensors(data: bytearray, offset: int, listed: list[Any]) -> list[Tensor]:
-    """The tensors that fill `data` from `offset` to its end.
+    """Return the tensors that fill `data` from `offset` to its end.
 
     They are copies, since a view as small as the token ids would keep the whole file in memory.
     """
-    infos = [(_dtype_named(name), shape) for name, shape in listed]
-    if not all(type(length) is int and length >= 0 for _, shape in infos for length in shape):
+    infos = [TensorInfo(shape, _dtype_named(name)) for name, shape in listed]
+    if not all(type(length) is int and length >= 0 for info in infos for length in info.shape):
         raise ValueError("a tensor's shape is not a list of lengths")
-    sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in infos]
-    if offset + sum(sizes) != len(data):
-        raise ValueError(f"it has {len(data):,} bytes, not {offset + sum(sizes):,}")
-    tensors = []
-    for (dtype, shape), nbytes in zip(infos, sizes, strict=True):
-        tensor = torch.empty(shape, dtype=dtype)
-        if nbytes:
-            stored = torch.frombuffer(data, dtype=torch.uint8, count=nbytes, offset=offset)
-            tensor.view(-1).view(torch.uint8).copy_(stored)
-        tensors.append(tensor)
-        offset += nbytes
+    if (end := offset + sum(info.nbytes for info in infos)) != len(data):
+        raise ValueError(f"it has {len(data):,} bytes, not {end:,}")
+    tensors = [torch.empty(info.shape, dtype=info.dtype) for info in infos]
+    for tensor in filter(Tensor.numel, tensors):
+        stored = torch.frombuffer(data, dtype=torch.uint8, count=tensor.nbytes, offset=offset)
+        tensor.view(-1).view(torch.uint8).copy_(stored)
+        offset += tensor.nbytes
     return tensors
 
 
 def _to_json(value: Any, tensors: dict[int, tuple[int, Tensor]]) -> Any:
-    """`tensors` collects them by identity, so one that appears twice is stored once."""
+    """Return a value as tagged JSON. `tensors` collects each of its tensors once, by identity."""
     kind = type(value)
     if kind in _SCALARS:
         return value
@@ -135,7 +187,7 @@ def _to_json(value: Any, tensors: dict[int, tuple[int, Tensor]]) -> Any:
         return ["dtype", _dtype_name(value)]
     if kind is Keep:
         return ["keep", value.value]
-    if kind is Placeholder:
+    if kind is TensorInfo:
         return ["hollow", [value.shape, _dtype_name(value.dtype)]]
     if kind is Activations:
         return ["carry", _to_json(vars(value), tensors)]
@@ -160,7 +212,7 @@ def _from_json(node: Any, tensors: list[Tensor]) -> Any:
         case ["keep", int(level)]:
             return Keep(level)
         case ["hollow", [list(shape), str(name)]]:
-            return Placeholder(tuple(shape), _dtype_named(name))
+            return TensorInfo(tuple(shape), _dtype_named(name))
         case ["carry", contents]:
             fields = _from_json(contents, tensors)
             if {name: type(each) for name, each in fields.items()} == _ACTIVATIONS_FIELDS:
@@ -171,7 +223,7 @@ def _from_json(node: Any, tensors: list[Tensor]) -> Any:
 
 
 def _model_output(module: str, name: str, items: Any, attributes: dict[str, Any]) -> Any:
-    """Its class is looked up and never imported, and none of its code runs on what a file holds.
+    """Rebuild a `ModelOutput` without importing its class or running any of its code.
 
     The model is built before a snapshot is read, so the classes that it returns are loaded.
     """
@@ -194,65 +246,3 @@ def _dtype_named(name: str) -> torch.dtype:
 
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-@dataclass(frozen=True)
-class Pace:
-    """What a worker goes by until it has timed a snapshot."""
-
-    run_seconds: float
-    cost_seconds: float
-
-
-class Saver:
-    """A snapshot is due when its cost would still be within a share of the run's time."""
-
-    def __init__(
-        self,
-        context: WorkerContext,
-        pace: Pace,
-        folder: StateFolder = "activations",
-        clock: Callable[[], float] = time.monotonic,
-    ):
-        self._folder = folder
-        self._context = context
-        self._clock = clock
-        self._began = clock() - pace.run_seconds
-        self._cost = pace.cost_seconds
-        self._spent = 0.0
-
-    @property
-    def is_due(self) -> bool:
-        share = TIME_SHARE / 3 if self._cost < _CHEAP_SECONDS else TIME_SHARE
-        return self._spent + self._cost <= share * (self._clock() - self._began)
-
-    def save(self, block: int, values: Iterable[tuple[int, Any]]) -> dict[int, Saved] | None:
-        """None if it could not be written, which costs a later resume only time."""
-        started = self._clock()
-        saved = {}
-        try:
-            with self._context.timeline.phase("snapshot"):
-                for number, value in values:
-                    saved[number] = self._write(snapshot_name(block, number), value)
-        except (OSError, Unsavable) as error:
-            cause = getattr(error, "strerror", None) or error
-            log.warning("activations are no longer saved for resuming: %s", cause)
-            self._spent = float("inf")
-            return None
-        self._cost = self._clock() - started
-        self._spent += self._cost
-        return saved
-
-    def _write(self, name: str, value: Any) -> Saved:
-        draft = Draft()
-        crc = draft.add(*encode(value)).crc
-        name = self._context.uploader.put(name, draft.pieces, self._folder)
-        self._context.moved["to_disk"] += draft.nbytes
-        return Saved(name, draft.nbytes, crc)
-
-
-def load(context: WorkerContext, folder: Path, saved: Saved) -> Any:
-    """Return the value in a snapshot's file."""
-    with context.timeline.phase("load"):
-        whole = Stored(0, saved.nbytes, saved.crc)
-        return decode(read_range(context.uploader.store, folder / saved.file, whole, SnapshotLost))

@@ -38,11 +38,6 @@ _PASSING = "passing"
 _log = logging.getLogger("shardline.worker")
 
 
-def heads_of(owners: list[int]) -> list[int]:
-    """The last blocks' owners share the head's work, by micro-batch."""
-    return list(dict.fromkeys(owners[::-1][:_MOST_HEADS]))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
     """What every worker needs to know of a sweep."""
@@ -62,14 +57,13 @@ class Sweep:
     def load_model(self, context: WorkerContext) -> LocalModel:
         """Load the model on a worker, which keeps what it fetches for the calibration to come."""
         context.keep_on_device(self.device_activations)
-        model = context.load(self.model)
-        model.replay.omits_mask = not self.model.traits.needs_mask
+        model = context.load(self.model, right_padded=True)
         context.source_reader(self.model.listing).keep_fetched(self.run)
         return model
 
 
 class SweepPass(ABC, Generic[Found]):
-    """A subclass says what to measure in each block's backward.
+    """One worker's side of a sweep. A subclass says what to measure in each block's backward.
 
     In each method, `upcoming` is this worker's next block, to prefetch.
     """
@@ -89,17 +83,15 @@ class SweepPass(ABC, Generic[Found]):
         self._runner.feed(self._model, _tag(kept), number, inputs)
 
     def forward(self, index: int, kept: bool, next_kept: bool, upcoming: int | None) -> None:
-        """`kept` and `next_kept` say whether the block's inputs and outputs await a backward."""
+        """Run a block. `kept` and `next_kept` say if its inputs and outputs await a backward."""
         with self._opened("forward", index, kept, upcoming) as block:
             block.forward(keep_inputs=kept, next_tag=_tag(next_kept))
 
     def backward_from_head(self) -> None:
         """Take this worker's share of the micro-batches through the head and back."""
-        sweep = self._sweep
+        tokens, seed = self._sweep.tokens, self._sweep.seed
         with self._context.timeline.phase("backward"):
-            self._runner.backward_from_head(
-                self._model, _KEPT, self._numbers, sweep.tokens, sweep.seed
-            )
+            self._runner.backward_from_head(self._model, _KEPT, self._numbers, tokens, seed)
 
     def backward(self, index: int, pass_on: bool, upcoming: int | None) -> Found | None:
         """Return what the block's meter finds. With `pass_on`, the block before has a backward."""
@@ -134,26 +126,18 @@ class SweepPass(ABC, Generic[Found]):
     ) -> Iterator[BlockRun]:
         model = self._model
         upcoming = None if upcoming == index else upcoming
+        tag = _tag(kept)
         with model.onloaded(index, upcoming), self._context.timeline.phase(phase):
             require_finite_block(model, index)
-            with self._runner.block(
-                model, index, _tag(kept), self._numbers, DifferentiableStream
-            ) as block:
-                yield block
-
-
-def _tag(kept: bool) -> str:
-    return _KEPT if kept else _PASSING
-
-
-def guided_projections(plan: BlockPlan) -> list[str]:
-    """Experts that are modules of their own are left out: their factors would take terabytes."""
-    names = (each.name for each in plan.projections if ".experts." not in each.name)
-    return [name for name in names if plan.solvers[name].is_gptq]
+            with self._runner.block(model, index, tag, self._numbers, DifferentiableStream) as run:
+                yield run
 
 
 class GuidanceSweep(SweepPass[Guidance]):
-    """A block that has no plan here is only passed through."""
+    """The sweep of guided rounding: it saves a weight for each token and factors for each output.
+
+    A block that has no plan here is only passed through.
+    """
 
     def __init__(
         self,
@@ -170,6 +154,20 @@ class GuidanceSweep(SweepPass[Guidance]):
 
     def _meter(self, index: int) -> GradientMeter[Guidance]:
         return self._new_meter(self._plans[index]) if index in self._plans else GradientMeter()
+
+
+def heads_of(owners: list[int]) -> list[int]:
+    """Return the ranks that share the head by micro-batch: the last blocks' owners."""
+    return list(dict.fromkeys(owners[::-1][:_MOST_HEADS]))
+
+
+def guided_projections(plan: BlockPlan) -> list[str]:
+    """Return the names of the projections that get guidance.
+
+    Experts that are modules of their own are left out: their factors would take terabytes.
+    """
+    names = (each.name for each in plan.projections if ".experts." not in each.name)
+    return [name for name in names if plan.solvers[name].is_gptq]
 
 
 class _GuidanceMeter(GradientMeter[Guidance]):
@@ -192,33 +190,32 @@ class _GuidanceMeter(GradientMeter[Guidance]):
         self._tiles: dict[str, list[Hessian]] = {}
 
     def begin(self, number: int, activations: Activations) -> None:
-        self.masks = activations.masks
+        _, self._counted, places = activations.masks
+        assert places is not None
+        self._places = places
 
     def product(self, name: str, x: Tensor, weight: Tensor) -> GradientHook:
         if name not in self._leaders:
             earlier = (by for seen, by in self._recent if same_tensor(seen, x))
             self._leaders[name] = next(earlier, name)
             self._recent.append((x.detach(), self._leaders[name]))
-        places = self.masks.places
-        assert places is not None
-        if self._leaders[name] == name and is_by_token(x, *places.shape):
-            self._add(self._sizes[name], x.detach().reshape(1, places.numel(), -1))
+        if self._leaders[name] == name and is_by_token(x, *self._places.shape):
+            self._add(self._sizes[name], x.detach().reshape(1, self._places.numel(), -1))
         return partial(self._see, name)
 
     def experts_output(self, name: str, output: Tensor) -> GradientHook | None:
-        """Massive activations inside an expert show in its output, which stands for its input.
+        """Weight tokens by the experts' output, in which massive activations inside them show.
 
         Experts that are not `routed` each have a row for every token.
         """
         if name not in self._experts:
             return None
-        assert self.masks.places is not None
-        shape = (-1, self.masks.places.numel(), output.shape[-1])
+        shape = (-1, self._places.numel(), output.shape[-1])
         self._add(self._sizes[name], output.detach().reshape(shape))
         return lambda g: self._add(self._squares[name], g.reshape(shape))
 
     def block_output(self) -> GradientHook | None:
-        """Tuning measures its error there."""
+        """Watch the block's output too if it is tuned, as tuning measures its error there."""
         return partial(self._see, self._plan.name) if self._tunes else None
 
     def finish(self) -> Guidance:
@@ -247,14 +244,12 @@ class _GuidanceMeter(GradientMeter[Guidance]):
 
     def _see(self, name: str, g: Tensor) -> None:
         self._recent = []
-        _, counted, places = self.masks
-        assert places is not None
         with self._context.timeline.phase("statistics"):
-            by_token = is_by_token(g, *places.shape)
+            by_token = is_by_token(g, *self._places.shape)
             if by_token:
                 total = self._squares[self._leaders.get(name, name)]
-                self._add(total, g.reshape(1, places.numel(), -1))
-            g = real_tokens(g, counted if by_token else None)
+                self._add(total, g.reshape(1, self._places.numel(), -1))
+            g = real_tokens(g, self._counted if by_token else None)
             norms = _norms(g)[:, None]
             g = weighted(g, norms.rsqrt().where(norms > 0, 0))
             bounds = tile_bounds(g.shape[1], self._tile_rows)
@@ -264,15 +259,17 @@ class _GuidanceMeter(GradientMeter[Guidance]):
                 tile.add(g[:, start:stop])
 
     def _add(self, total: Tensor, values: Tensor) -> None:
-        """Each token's sum of squares, of `values` as `[copies, tokens, width]`."""
+        """Add each token's sum of squares, of `values` as `[copies, tokens, width]`."""
         squares = _norms(values).square_().sum(0)
-        _, counted, places = self.masks
-        assert places is not None
-        places = places.flatten()
-        if counted is not None:
+        places = self._places.flatten()
+        if (counted := self._counted) is not None:
             places = places[counted.flatten()]
             squares = squares[counted.flatten()]
         total[places] += squares
+
+
+def _tag(kept: bool) -> str:
+    return _KEPT if kept else _PASSING
 
 
 def _norms(rows: Tensor) -> Tensor:

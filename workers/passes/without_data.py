@@ -1,4 +1,8 @@
-"""Rounding what calibration never reaches: the head and the multi-token-prediction layers."""
+"""The passes that need no calibration data, and read only weights.
+
+They round the head and the multi-token-prediction layers, which calibration never reaches, and look
+for NaN and infinity in a checkpoint.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,9 +16,11 @@ from workers.compress.inputs import Rounding
 from workers.compress.problem import Solution, SolverSettings
 from workers.compress.rounding import round_without_data
 from workers.context import WorkerContext
+from workers.formats.source_reader import Listing
 from workers.model.layout import Piece
 from workers.model.targets import BlockPlan, Projection
 from workers.protocol import BlockResult, Task
+from workers.runtime.tensors import is_finite_or_exempt
 from workers.steps.finite import require_finite_weight
 from workers.steps.matrices import SourceCodes, if_servable
 from workers.steps.writer import BlockWriter, Solved
@@ -41,7 +47,7 @@ class FusedMatrix:
         return {piece.stem: (len(range(rows)[piece.rows]), columns) for piece in self.pieces}
 
     def nbytes(self, bits: float | None) -> float:
-        """Once it is packed. `bits` stands for a grid that has yet to be chosen."""
+        """Return its packed size. `bits` stands for a grid that has yet to be chosen."""
         if bits is not None:
             return self.shape[0] * self.shape[1] * bits / 8
         grid = self.settings.grid
@@ -53,7 +59,7 @@ InputScales = Mapping[str, dict[str, Tensor]]  # by a matrix's first `like`, the
 
 
 class WithoutDataPass:
-    """Rounds those matrices to nearest, into shards that follow the last block's."""
+    """Rounds the head and the draft layers to nearest, into shards after the last block's."""
 
     def __init__(self, context: WorkerContext, _: Group, task: Task) -> None:
         self._context = context
@@ -114,3 +120,15 @@ class WithoutDataPass:
             return torch.cat([checkpoint.read(key).to(device) for key in matrix.keys])
         (weight,) = checkpoint.read(matrix.keys[0], range(at, at + 1)).to(device)
         return weight.T.contiguous() if matrix.transposed else weight
+
+
+class FinitePass:
+    """Looks through a checkpoint's tensors for NaN and infinity."""
+
+    def __init__(self, context: WorkerContext, _: Group, listing: Listing) -> None:
+        self._timeline = context.timeline
+        self._checkpoint = context.source_reader(listing).checkpoint()
+
+    def non_finite_keys(self, keys: list[str]) -> list[str]:
+        with self._timeline.phase("load"):
+            return [key for key in keys if not is_finite_or_exempt(key, self._checkpoint.read(key))]

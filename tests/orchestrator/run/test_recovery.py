@@ -57,7 +57,7 @@ def test_a_restart_goes_on_from_the_last_snapshot(run, tiny, fail_at, monkeypatc
     assert weights(out) == weights(whole) and not (out / ".shardline").exists()
 
 
-def test_snapshots_keep_within_their_share_of_the_time():
+def test_snapshots_keep_within_their_share_of_the_time(monkeypatch):
     from types import SimpleNamespace
 
     from workers.runtime.timeline import Timeline
@@ -71,7 +71,8 @@ def test_snapshots_keep_within_their_share_of_the_time():
     context = SimpleNamespace(
         timeline=Timeline(), uploader=SimpleNamespace(put=put), moved=Counter()
     )
-    saver = snapshots.Saver(context, snapshots.Pace(0, 0.1), clock=lambda: now[0])
+    monkeypatch.setattr(snapshots, "monotonic", lambda: now[0])
+    saver = snapshots.Saver(context, snapshots.Pace(0, 0.1))
     for block in range(100):
         now[0] += 10
         if saver.is_due:

@@ -5,7 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from scripts.testbed.pretend_gpu import build
-from workers.passes import runner
+from workers.passes import scoring
 
 WITHOUT = """
 import runpy, sys
@@ -72,7 +72,7 @@ def peak_on_a_cpu(_, call):
 
 
 def test_the_micro_batch_follows_the_measured_peak(run, tiny, monkeypatch):
-    monkeypatch.setattr(runner, "peak_bytes", peak_on_a_cpu)
+    monkeypatch.setattr(scoring, "peak_bytes", peak_on_a_cpu)
     monkeypatch.setattr("orchestrator.run.choices.is_measured", lambda _: True)
 
     def tokens(budget, **settings):

@@ -9,7 +9,7 @@ import pytest
 from orchestrator import RunError
 from orchestrator.run.journal import Journal
 from workers.formats import shards
-from workers.passes import snapshots as saver
+from workers.passes.snapshots import Saver
 from workers.steps.block import BlockState
 
 JOBS = pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_nothing_is_recorded_after_a_commit_that_failed(
 
     third_block(lambda: None)
     monkeypatch.setattr(Journal, "commit", fail_once)
-    monkeypatch.setattr(saver.Saver, "is_due", True)
+    monkeypatch.setattr(Saver, "is_due", True)
     (tmp_path / "spill").mkdir()
     with pytest.raises(RunError, match="No space left") as caught:
         run(tiny(), tmp_path / "out", scratch_dir=tmp_path / "spill", **job)

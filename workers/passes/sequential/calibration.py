@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from workers.compress.gptq import Drift
 from workers.compress.inputs import Rounding
@@ -25,8 +25,118 @@ from workers.steps.step import Observed, Observer, Step
 from workers.steps.tuning import BlockTuning
 
 
-class PairedInput:
-    """The statistics of projections that have one input and the same settings."""
+class BlockCalibration:
+    """Observes and solves one block's stages in order.
+
+    With the block's `committed` tensors, it only gives the compressed variant their values.
+    """
+
+    def __init__(self, pair: ActivationPair, rounds: int, committed: CommittedBlock | None = None):
+        self._block = pair.block
+        self._pair = pair
+        self._rounds = rounds  # of exchanging tokens with the experts
+        self._committed = committed
+
+    def run(self, preparing: list[Step]) -> None:
+        """Apply the `preparing` steps, solve each stage, and take the activations past it all."""
+        # Routed experts live on other workers, and nothing that these steps watch reads them.
+        self._unpaired(preparing, zero_output)
+        for stage in self._pair.stages:
+            if stage.kind == "experts":
+                self._tune()  # first, as that changes the experts' inputs
+                self._experts(stage)
+            elif stage.kind == "irregular":  # they cannot be paired, so they are not corrected
+                projections = [p for p in self._block.plan.projections if p.name in stage.names]
+                self._unpaired([ProjectionsStep(self._block, projections)], _stop)
+            else:
+                self._projections(stage)
+            self._pair.mark_solved(stage)
+        self._tune()
+        self._pair.finish()
+
+    def forward(self) -> None:
+        """Run an unchanged block. It stops only at its experts, which other workers hold."""
+        stages = self._pair.stages
+        last = max((at for at, stage in enumerate(stages) if stage.kind == "experts"), default=-1)
+        for stage in stages[: last + 1]:
+            if stage.kind == "experts":
+                self._experts(stage)
+            self._pair.mark_solved(stage)
+        self._pair.finish()
+
+    def _tune(self) -> None:
+        if self._block.untuned:
+            self._pair.forget_projections()
+            BlockTuning(self._block, PairedRows(self._pair)).apply()
+
+    def _unpaired(self, steps: Sequence[Step], experts: Callable[..., Any]) -> None:
+        """Run steps that observe the compressed model alone. `experts` replaces unsolved ones."""
+        observer = Observer(self._block, steps)
+        solved = {stage.names[0] for stage in self._pair.solved}
+        forwards = {b.module: experts for b in self._block.banks if b.spec.name not in solved}
+        if steps and self._committed is None:
+            for batch in self._pair.batches(["compressed"]):
+                call = batch.call("compressed")
+                with overridden(forwards), observer.watching(batch.masks):
+                    batch.run("compressed", call)
+        self._apply_or_restore(steps, observer.finish())
+
+    def _projections(self, stage: Stage) -> None:
+        block = self._block
+        groups = block.matrices.stackable(stage.names)
+        observed = Observed(block.device)
+        if self._committed is None:
+            pairs = [_PairedInput(block, stage, alike) for alike in groups]
+            self._observe_pairs(stage, pairs)
+            for alike, pair in zip(groups, pairs, strict=True):
+                observed.inputs |= {each.name: pair.statistics for each in alike}
+        self._apply_or_restore([ProjectionsStep(block, alike) for alike in groups], observed)
+
+    def _observe_pairs(self, stage: Stage, pairs: list["_PairedInput"]) -> None:
+        for batch in self._pair.at_stage(stage):
+            inputs = {s: first_tensor(tuple(call)) for s, call in batch.arguments(stage).items()}
+            original_x = inputs.get("original")
+            original_y = None
+            if stage.shortcut is not None and original_x is not None:
+                original_y = self._block.model.module.get_submodule(stage.names[0])(original_x)
+                batch.keep_output("original", stage, original_y)
+            if (x := inputs.get("compressed")) is not None:  # a block may skip a stage
+                if stage.shortcut is not None:
+                    batch.keep_input(stage, x)
+                for pair in pairs:
+                    pair.add(batch, x, original_x, original_y)
+
+    def _experts(self, stage: Stage) -> None:
+        block = self._block
+        pair = self._pair
+        (bank,) = (each for each in block.banks if each.spec.name in stage.names)
+        step = ExpertsStep(block, bank)
+        observes = self._committed is None and step.is_compressed
+        shapes = []
+        for batch in pair.batches(pair.variants):
+            tokens, shape = _paired_tokens(batch, stage, bank, pair.variants, observes)
+            step.send(tokens, observes)
+            shapes.append(shape)
+        for _ in range(self._rounds - len(shapes)):
+            step.send(None)
+        self._apply_or_restore([step], Observed(block.device))
+        for at, outputs in enumerate(step.exchange.outputs(pair.variants)):
+            for variant, output in outputs.items() if at < len(shapes) else ():
+                pair.keep_output(variant, stage, pair.numbers[at], output.view(shapes[at]))
+
+    def _apply_or_restore(self, steps: Sequence[Step], observed: Observed) -> None:
+        for step in steps:
+            if self._committed is None:
+                step.apply(observed)
+            else:
+                step.restore(self._committed)
+
+
+class _PairedInput:
+    """The statistics of projections that have one input and the same settings.
+
+    It pairs their input in the compressed model with the original model's, token by token.
+    """
 
     def __init__(self, block: BlockState, stage: Stage, alike: list[Projection]) -> None:
         self._block = block
@@ -50,7 +160,7 @@ class PairedInput:
     def add(
         self, batch: MicroBatch, x: Tensor, original_x: Tensor | None, original_y: Tensor | None
     ) -> None:
-        """`original_y` is the original model's output, where that has been computed anyway."""
+        """Add a micro-batch. `original_y` is the original's output, if it is known anyway."""
         mask = batch.masks.counted
         weights = self._block.guide.by_row(self._names[0], x, batch.masks)
         partner = None
@@ -69,7 +179,7 @@ class PairedInput:
             self.statistics.add(real_tokens(x, mask), weights, partner)
 
     def _wanted(self, x: Tensor, y: Tensor | None, gap: Tensor | None) -> Tensor:
-        """`W X̃ + R` in the smoothed model's terms.
+        """Return `W X̃ + R` in the smoothed model's terms.
 
         That is what the stage should add for the residual stream to be the original's after it.
         """
@@ -88,10 +198,10 @@ class PairedInput:
         return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
 
-def paired_tokens(
+def _paired_tokens(
     batch: MicroBatch, stage: Stage, bank: ExpertBank, variants: list[Variant], corrects: bool
 ) -> tuple[Tokens, torch.Size]:
-    """A module of experts' inputs and routing in each variant, and the shape of its output."""
+    """Return the experts' inputs and routing in each variant, and the shape of their output."""
     spec = bank.spec
     calls = batch.arguments(stage)
     if len(calls) < len(variants):
@@ -127,114 +237,10 @@ def paired_tokens(
 def _token_weights(
     guided: Tensor | None, residual: Tensor, before_cut: bool, x: Tensor, mask: Tensor | None
 ) -> Tensor:
-    """A column, for the rows of `x` that count, where the output joins the residual stream."""
+    """Return a column of weights for the counted rows of `x`, by the residual stream's size."""
     by_size = importance if guided is None else guided_limit
     found = real_tokens(by_size(residual, before_cut).view(*x.shape[:-1], 1), mask)
     return found if guided is None else found.minimum(guided.view_as(found))
-
-
-class BlockCalibration:
-    """With the block's `committed` tensors, it only gives the compressed variant their values."""
-
-    def __init__(
-        self, block: BlockState, pair: ActivationPair, rounds: int, committed: CommittedBlock | None
-    ) -> None:
-        self._block = block
-        self._pair = pair
-        self._rounds = rounds
-        self._committed = committed
-
-    def run(self, preparing: list[Step], stages: list[Stage]) -> None:
-        # Routed experts live on other workers, and nothing that these steps watch reads them.
-        self._unpaired(preparing, zero_output)
-        for stage in stages:
-            if stage.kind == "experts":
-                self._tune()  # first, as that changes the experts' inputs
-                self._experts(stage)
-            elif stage.kind == "irregular":  # they cannot be paired, so they are not corrected
-                projections = [p for p in self._block.plan.projections if p.name in stage.names]
-                self._unpaired([ProjectionsStep(self._block, projections)], _stop)
-            else:
-                self._projections(stage)
-            self._pair.mark_solved(stage)
-        self._tune()
-
-    def forward(self, stages: list[Stage]) -> None:
-        """For a block that is left as it is: run only its experts, which other workers hold."""
-        last = max((at for at, stage in enumerate(stages) if stage.kind == "experts"), default=-1)
-        for stage in stages[: last + 1]:
-            if stage.kind == "experts":
-                self._experts(stage)
-            self._pair.mark_solved(stage)
-
-    def _tune(self) -> None:
-        if self._block.untuned:
-            self._pair.forget_projections()
-            BlockTuning(self._block, PairedRows(self._pair)).apply()
-
-    def _unpaired(self, steps: Sequence[Step], experts: Callable[..., Any]) -> None:
-        """Steps that observe the compressed model alone. `experts` stands for those not yet run."""
-        observer = Observer(self._block, steps)
-        waiting = {bank.spec.name: bank.module for bank in self._block.banks}
-        for name in (stage.names[0] for stage in self._pair.solved):
-            waiting.pop(name, None)
-        forwards: dict[nn.Module, Callable[..., Any]] = dict.fromkeys(waiting.values(), experts)
-        if steps and self._committed is None:
-            for batch in self._pair.batches(["compressed"]):
-                call = batch.call("compressed")
-                with overridden(forwards), observer.watching(batch.masks):
-                    batch.run("compressed", call)
-        self._settle(steps, observer.finish())
-
-    def _projections(self, stage: Stage) -> None:
-        block = self._block
-        groups = block.matrices.stackable(stage.names)
-        observed = Observed(block.device)
-        if self._committed is None:
-            pairs = [PairedInput(block, stage, alike) for alike in groups]
-            self._observe_pairs(stage, pairs)
-            for alike, pair in zip(groups, pairs, strict=True):
-                observed.inputs |= {each.name: pair.statistics for each in alike}
-        self._settle([ProjectionsStep(block, alike) for alike in groups], observed)
-
-    def _observe_pairs(self, stage: Stage, pairs: list[PairedInput]) -> None:
-        for batch in self._pair.at_stage(stage):
-            inputs = {s: first_tensor(tuple(call)) for s, call in batch.arguments(stage).items()}
-            original_x = inputs.get("original")
-            original_y = None
-            if stage.shortcut is not None and original_x is not None:
-                original_y = self._block.model.module.get_submodule(stage.names[0])(original_x)
-                batch.keep_output("original", stage, original_y)
-            if (x := inputs.get("compressed")) is not None:  # a block may skip a stage
-                if stage.shortcut is not None:
-                    batch.keep_input(stage, x)
-                for pair in pairs:
-                    pair.add(batch, x, original_x, original_y)
-
-    def _experts(self, stage: Stage) -> None:
-        block = self._block
-        pair = self._pair
-        (bank,) = (each for each in block.banks if each.spec.name in stage.names)
-        step = ExpertsStep(block, bank)
-        observes = self._committed is None and step.is_compressed
-        shapes = []
-        for batch in pair.batches(pair.variants):
-            tokens, shape = paired_tokens(batch, stage, bank, pair.variants, observes)
-            step.send(tokens, observes)
-            shapes.append(shape)
-        for _ in range(self._rounds - len(shapes)):
-            step.send(None)
-        self._settle([step], Observed(block.device))
-        for at, outputs in enumerate(step.exchange.outputs(pair.variants)):
-            for variant, output in outputs.items() if at < len(shapes) else ():
-                pair.keep_output(variant, stage, pair.numbers[at], output.view(shapes[at]))
-
-    def _settle(self, steps: Sequence[Step], observed: Observed) -> None:
-        for step in steps:
-            if self._committed is None:
-                step.apply(observed)
-            else:
-                step.restore(self._committed)
 
 
 def _stop(*_: Any, **__: Any) -> None:

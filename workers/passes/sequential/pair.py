@@ -8,6 +8,7 @@ to disk.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 from typing import Any
@@ -22,57 +23,48 @@ from workers.steps.block import BlockState
 from workers.steps.experts.tokens import Variant
 from workers.steps.tuning import TuningRows
 
+CallFor = Callable[[Activations], BlockCall]
 _PRODUCTS = ("output", "input")  # of a stage; its input is kept only until it is solved
 
 
-def activations_key(variant: Variant, number: int) -> Hashable:
-    return "block input", variant, number
-
-
+@dataclass(eq=False)
 class ActivationPair:
-    def __init__(
-        self,
-        block: BlockState,
-        stages: list[Stage],
-        variants: list[Variant],
-        numbers: list[int],
-        call_for: Callable[[Activations], BlockCall],
-        goes_on: bool,
-    ) -> None:
-        """Unless the run `goes_on`, nothing needs the block's outputs."""
-        self.block = block
-        self.variants = variants
-        self.numbers = numbers
-        self.call_for = call_for
-        self.store = block.context.activations
+    """The original and the compressed model's activations of this worker's micro-batches."""
+
+    block: BlockState
+    stages: list[Stage]
+    variants: list[Variant]
+    numbers: list[int]  # of the micro-batches
+    call_for: CallFor  # builds the block's arguments
+    needs_outputs: bool
+
+    def __post_init__(self) -> None:
+        self.store = self.block.context.activations
         self.solved: list[Stage] = []  # those whose output can answer for a module
         self.ending: list[Variant] = []  # those that reach the block's end in the present pass
-        self._stages = stages
-        self._goes_on = goes_on
-        for number in numbers if block.plan.index == 0 else ():
+        for number in self.numbers if self.block.plan.index == 0 else ():
             self._embed(number)
-        if numbers:
+        if self.numbers:
             # It must not refer to `self`: the cycle would keep the block's weights on the GPU.
-            sample = partial(self.store.get, activations_key(variants[0], numbers[-1]))
-            block.sample_call = lambda: call_for(sample())
+            sample = partial(self.store.get, activations_key(self.variants[0], self.numbers[-1]))
+            call_for = self.call_for
+            self.block.sample_call = lambda: call_for(sample())
 
     def batches(self, variants: Sequence[Variant]) -> Iterator["MicroBatch"]:
-        """Each micro-batch in these variants, while the next is on its way to the device."""
+        """Yield each micro-batch in these variants, while the next is on its way to the device."""
         for at, number in enumerate(self.numbers):
             batch = MicroBatch(self, number, variants)
-            for following in self.numbers[at + 1 : at + 2]:
-                self.store.prefetch(
-                    k for variant in variants for k in self.keys(variant, following)
-                )
+            for variant, following in product(variants, self.numbers[at + 1 : at + 2]):
+                self.store.prefetch(self._keys(variant, following))
             yield batch
 
     def at_stage(self, stage: Stage) -> Iterator["MicroBatch"]:
-        """The same in all variants, for observing a stage of projections.
+        """Yield each micro-batch in all variants, for observing a stage of projections.
 
         After the last, the original model needs no more stages. So its variant goes on to the end
         of the block at once, and its products make room. Tuning still needs its inputs, though.
         """
-        if stage is self._stages[-1] and not self.block.task.tune_steps:
+        if stage is self.stages[-1] and not self.block.task.tune_steps:
             self.ending = [variant for variant in self.variants if variant == "original"]
         for batch in self.batches(self.variants):
             yield batch
@@ -86,24 +78,24 @@ class ActivationPair:
     def finish(self) -> None:
         """Take every micro-batch to the end of the block."""
         self.ending = [variant for variant in self.variants if variant not in self.ending]
-        for batch in self.batches(self.ending) if self._goes_on else ():
+        for batch in self.batches(self.ending) if self.needs_outputs else ():
             for variant in self.ending:
                 self._advance(batch, variant)
 
     def forget_projections(self) -> None:
-        """What they gave in the compressed variant is computed again, as they have changed."""
+        """Drop what the projections gave in the compressed variant, as tuning changes them."""
         for stage in (each for each in self.solved if each.kind != "experts"):
             for key in product(_PRODUCTS, ["compressed"], [stage], self.numbers):
                 self.store.discard(key)
 
-    def keys(self, variant: Variant, number: int) -> list[Hashable]:
-        """Of all that a pass may read of one variant."""
+    def _keys(self, variant: Variant, number: int) -> list[Hashable]:
+        """Return the keys of all that a pass may read of one variant."""
         products = [(kind, variant, each, number) for each in self.solved for kind in _PRODUCTS]
         return [activations_key(variant, number), *products]
 
     def keep_output(self, variant: Variant, stage: Stage, number: int, output: Tensor) -> None:
-        """It can be computed again only if its module would run in later passes."""
-        later = self._stages[self._stages.index(stage) + 1 :]
+        """Store a stage's output. It may be dropped if a later pass can compute it again."""
+        later = self.stages[self.stages.index(stage) + 1 :]
         skipped = tuple(f"{each.shortcut.module}." for each in later if each.shortcut)
         is_needed = stage.kind == "experts" or stage.names[0].startswith(skipped)
         priority = Priority.NORMAL if is_needed else Priority.RECOMPUTABLE
@@ -111,39 +103,18 @@ class ActivationPair:
         self.store.put(("output", *key), output, priority, replacing=("input", *key))
 
     def _embed(self, number: int) -> None:
-        """The first call runs the embedding and the towers, whose outputs both models share."""
+        """Run the embedding and the towers, whose outputs both variants share."""
         activations = self.store.get(activations_key(self.variants[0], number))
         self.call_for(activations)
         for variant in self.variants:
             self.store.put(activations_key(variant, number), activations)
 
     def _advance(self, batch: "MicroBatch", variant: Variant) -> None:
-        activations = batch.advanced(variant) if self._goes_on else None
-        for stage in self._stages:
-            for kind in _PRODUCTS:
-                self.store.discard((kind, variant, stage, batch.number))
+        activations = batch.advanced(variant) if self.needs_outputs else None
+        for stage, kind in product(self.stages, _PRODUCTS):
+            self.store.discard((kind, variant, stage, batch.number))
         if activations is not None:
             self.store.put(activations_key(variant, batch.number), activations)
-
-
-class PairedRows(TuningRows):
-    """With no original variant, the original block's target is on the compressed one's inputs."""
-
-    def __init__(self, pair: ActivationPair) -> None:
-        self.numbers = pair.numbers
-        self._pair = pair
-
-    def call(self, variant: Variant, number: int) -> tuple[BlockCall, Masks]:
-        activations = self._pair.store.get(activations_key(self._kept(variant), number))
-        return self._pair.call_for(activations), activations.masks
-
-    def experts_output(self, variant: Variant, name: str, number: int) -> Tensor | None:
-        for stage in (each for each in self._pair.solved if name in each.names):
-            return self._pair.store.get(("output", self._kept(variant), stage, number))
-        return None
-
-    def _kept(self, variant: Variant) -> Variant:
-        return variant if variant in self._pair.variants else "compressed"
 
 
 class MicroBatch:
@@ -160,9 +131,8 @@ class MicroBatch:
         self._outputs: dict[Variant, dict[Stage, Tensor]] = {variant: {} for variant in variants}
         self._hidden: dict[Variant, Tensor] = {}
         self._residual: tuple[Tensor, Tensor] | None = None
-        for variant in variants:
-            for stage in pair.solved:
-                self._recall(variant, stage)
+        for variant, stage in product(variants, pair.solved):
+            self._recall(variant, stage)
 
     @cached_property
     def masks(self) -> Masks:
@@ -172,7 +142,7 @@ class MicroBatch:
         return self._pair.call_for(self._activations[variant])
 
     def arguments(self, stage: Stage) -> dict[Variant, BlockCall]:
-        """What the stage is called with in each variant, where it is called at all."""
+        """Return what the stage is called with in each variant, where it is called at all."""
         found: dict[Variant, BlockCall] = {}
 
         def catch(variant: Variant, /, *args: Any, **kwargs: Any) -> None:
@@ -185,12 +155,12 @@ class MicroBatch:
                 hidden = first_tensor((call.args, call.kwargs))
                 self._hidden[variant] = hidden.to(torch.float32, copy=True)
             stops = dict.fromkeys(map(self._module, stage.names), partial(catch, variant))
-            with suppress(Stop), overridden({**stops}):
+            with suppress(Stop), overridden(stops):
                 self.run(variant, call)
         return found
 
     def run(self, variant: Variant, call: BlockCall) -> Any:
-        """The block's forward. Outputs that were not kept are noted as they are computed again."""
+        """Run the block. Outputs that were not kept are noted as they are computed again."""
         known = self._outputs[variant]
         answers: dict[nn.Module, Callable[..., Any]] = {}
         with ExitStack() as stack:
@@ -211,7 +181,7 @@ class MicroBatch:
         return self.block.model.replay.advance(self._activations[variant], call, output)
 
     def keep_input(self, stage: Stage, x: Tensor) -> None:
-        """The compressed variant's, whose output must wait until the stage is solved."""
+        """Store the compressed variant's input, whose output must wait until it is solved."""
         key = ("input", "compressed", stage, self.number)
         self._store.put(key, x, Priority.RECOMPUTABLE)
 
@@ -221,7 +191,7 @@ class MicroBatch:
             self._pair.keep_output(variant, stage, self.number, output)
 
     def residual(self, stage: Stage) -> tuple[Tensor, Tensor] | None:
-        """The original model's residual stream so far, and its gap to the compressed one's.
+        """Return the original model's residual stream so far, and its gap to the compressed one's.
 
         None unless the stage's output is added to the residual stream. Both are float32, so they
         are summed anew from the 16-bit outputs, and never stored. Do not change them.
@@ -257,3 +227,28 @@ class MicroBatch:
 
     def _module(self, name: str) -> nn.Module:
         return self.block.model.module.get_submodule(name)
+
+
+class PairedRows(TuningRows):
+    """The micro-batches for tuning. With no original variant, both start from the compressed."""
+
+    def __init__(self, pair: ActivationPair) -> None:
+        self.numbers = pair.numbers
+        self._pair = pair
+
+    def call(self, variant: Variant, number: int) -> tuple[BlockCall, Masks]:
+        activations = self._pair.store.get(activations_key(self._kept(variant), number))
+        return self._pair.call_for(activations), activations.masks
+
+    def experts_output(self, variant: Variant, name: str, number: int) -> Tensor | None:
+        for stage in (each for each in self._pair.solved if name in each.names):
+            return self._pair.store.get(("output", self._kept(variant), stage, number))
+        return None
+
+    def _kept(self, variant: Variant) -> Variant:
+        return variant if variant in self._pair.variants else "compressed"
+
+
+def activations_key(variant: Variant, number: int) -> Hashable:
+    """Return the store's key for a micro-batch at the present block's input."""
+    return "block input", variant, number

@@ -1,7 +1,7 @@
 """`sequential` on one worker: its group takes each block of a segment together."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,13 +14,13 @@ from workers.comm.group import Group, Mailbox
 from workers.context import WorkerContext
 from workers.formats.shards import Shard
 from workers.model.experts import stand_in
-from workers.model.replay import Activations, BlockCall, overridden
+from workers.model.replay import Activations, overridden
 from workers.model.targets import BlockPlan
 from workers.model.twin import probe_input
 from workers.offload.hooks import hook_of
 from workers.passes.loop import BlockLoop, BlockRange, Work
 from workers.passes.sequential.calibration import BlockCalibration
-from workers.passes.sequential.pair import ActivationPair, activations_key
+from workers.passes.sequential.pair import ActivationPair, CallFor, activations_key
 from workers.passes.sequential.stages import Stage, find_structure
 from workers.protocol import Task
 from workers.runtime.serializing import serialize
@@ -33,7 +33,6 @@ PREFETCH_DEPTH = 8
 # The first forward passes rows on in so many parts, so that the groups overlap. Each part loads
 # the weights again. It is fixed, as experts' products would round differently for another number.
 CHUNKS = 4
-CallFor = Callable[[Activations], BlockCall]
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,10 @@ class Assignment:
 
 
 class SequentialPass(BlockLoop):
-    """A group takes its segments in order and waits only for earlier ones, so none deadlocks."""
+    """One worker's side of `sequential`.
+
+    A group takes its segments in order and waits only for earlier ones, so none deadlocks.
+    """
 
     def __init__(
         self, context: WorkerContext, world: Group, task: Task, work: Work, assignment: Assignment
@@ -89,11 +91,14 @@ class SequentialPass(BlockLoop):
         self._numbers = assignment.numbers[world.rank]
         # All members exchange tokens with the experts as often as the one with most micro-batches.
         self._rounds = max(len(assignment.numbers[rank]) for rank in self._members)
-        self._probes = [PROBE] if self.group.rank == 0 else []  # only the first member has one
+        self._has_probe = self.group.rank == 0
+        self._held = [PROBE, *self._numbers] if self._has_probe else self._numbers
         self._model = context.load(
-            task.model, experts_of=self.group.share_of, prefetch_depth=PREFETCH_DEPTH
+            task.model,
+            experts_of=self.group.share_of,
+            prefetch_depth=PREFETCH_DEPTH,
+            right_padded=True,
         )
-        self._model.replay.omits_mask = not task.model.traits.needs_mask
 
     def ranges(self) -> Iterator[BlockRange]:
         segments = self._assignment.segments
@@ -133,38 +138,33 @@ class SequentialPass(BlockLoop):
                 self.context, self.group, self.task, self._model, plan, True, before_cut
             )
 
-    def calibrate(self, block: BlockState, needs_outputs: bool) -> None:
-        self._run_stages(block, needs_outputs, committed=None)
-
-    def replay(self, block: BlockState, shards: list[Shard]) -> None:
-        committed = CommittedBlock(self.task.folder, shards, self.context.uploader.store)
-        self._run_stages(block, True, committed)
-
-    def inputs_of(self, index: int) -> Iterator[tuple[int, Any]]:
-        for number in self._probes:
-            yield number, serialize(self._probe).deserialize()
-        for n in self._numbers:
-            yield n, {v: self._store.on_host(activations_key(v, n)) for v in self._variants}
-
-    def _run_stages(
-        self, block: BlockState, goes_on: bool, committed: CommittedBlock | None
+    def calibrate(
+        self, block: BlockState, needs_outputs: bool, committed: CommittedBlock | None = None
     ) -> None:
         with self._model.block_input_builder() as call_for:
             stages = self._find_stages(block, block.plan, call_for)
-            pair = ActivationPair(block, stages, self._variants, self._numbers, call_for, goes_on)
-            calibration = BlockCalibration(block, pair, self._rounds, committed)
-            calibration.run(self.preparing_steps(block), stages)
-            pair.finish()
+            variants, numbers = self._variants, self._numbers
+            pair = ActivationPair(block, stages, variants, numbers, call_for, needs_outputs)
+            BlockCalibration(pair, self._rounds, committed).run(self.preparing_steps(block))
+
+    def replay(self, block: BlockState, shards: list[Shard]) -> None:
+        committed = CommittedBlock(self.task.folder, shards, self.context.uploader.store)
+        self.calibrate(block, needs_outputs=True, committed=committed)
+
+    def inputs_of(self, index: int) -> Iterator[tuple[int, Any]]:
+        if self._has_probe:
+            yield PROBE, serialize(self._probe).deserialize()
+        for n in self._numbers:
+            yield n, {v: self._store.on_host(activations_key(v, n)) for v in self._variants}
 
     def _start_receiving(self) -> None:
         """Listen for the inputs that other groups' first forwards will send to this worker."""
-        own = [*self._probes, *self._numbers]
         senders = [
             self._assignment.holders(sending)
             for (segment, sending), (_, receiving) in pairwise(self._assignment.segments)
             if segment.forwards and sending != receiving == self._members
         ]
-        for rank, count in Counter(holders[n] for holders in senders for n in own).items():
+        for rank, count in Counter(holders[n] for holders in senders for n in self._held).items():
             self._mailbox.listen(rank, count)
 
     def _read_ahead(self) -> None:
@@ -181,17 +181,17 @@ class SequentialPass(BlockLoop):
 
     def _load(self, index: int) -> None:
         """Get this worker's inputs of a block from the tokens, or from a snapshot."""
-        if index == 0 and self._probes:
+        if index == 0 and self._has_probe:
             probe = self.task.model.traits.activations_of(probe_input(self._model.module))
             self._store.put(_input_key(0, PROBE), probe)
-        for number in [*self._probes, *self._numbers] if index else self._numbers:
+        for number in self._held if index else self._numbers:
             value = self.load_inputs(index, number)
             self._store.put(_input_key(index, number), value if index else {"original": value})
 
     def _begin(self, index: int) -> None:
         """Make a block's inputs the present activations, once they have arrived."""
-        if self._probes:
-            self._set_probe(self._input(index, PROBE))
+        if self._has_probe:
+            self._load_probe(index)
         for number in self._numbers:
             pair = self._input(index, number)
             for variant in self._variants:  # at a cut, both start as the original
@@ -205,12 +205,12 @@ class SequentialPass(BlockLoop):
         holders = self._assignment.holders(receivers)
         chunks = min(CHUNKS, self._rounds)
         stages: dict[int, list[Stage]] = {}  # by block; the first chunk finds them on the probe
-        if self._probes:
-            self._set_probe(self._input(blocks.start, PROBE))
+        if self._has_probe:
+            self._load_probe(blocks.start)
         for chunk in range(chunks):
             numbers = self._numbers[chunk::chunks]
             self._forward_chunk(blocks, numbers, len(range(chunk, self._rounds, chunks)), stages)
-            if chunk == 0 and self._probes:
+            if chunk == 0 and self._has_probe:
                 self._store.put(_input_key(end, PROBE), self._probe)
                 numbers = [PROBE, *numbers]
             if receivers != self._members:
@@ -219,9 +219,9 @@ class SequentialPass(BlockLoop):
                     key = _input_key(end, number)
                     self._mailbox.post(holders[number], key, self._store.on_host(key))
         if self.saver is not None:  # so that a resumed segment need not wait for this forward
-            own = [*self._probes, *self._numbers]
+            values = ((n, self._store.on_host(_input_key(end, n))) for n in self._held)
             with self.context.counting(end - 1):
-                self.save_inputs(end, ((n, self._store.on_host(_input_key(end, n))) for n in own))
+                self.save_inputs(end, values)
         if receivers != self._members:
             self._mailbox.finish_sending()
             self._discard_inputs(end)
@@ -233,20 +233,16 @@ class SequentialPass(BlockLoop):
         for number, key in keys.items():
             self._store.put(key, self._input(blocks.start, number)["original"])
         for index in blocks:
-            self._forward_block(index, list(range(index + 1, blocks.stop)), numbers, rounds, stages)
+            self._forward_block(index, blocks.stop, numbers, rounds, stages)
         for number, key in keys.items():
             self._store.put(_input_key(blocks.stop, number), {"original": self._store.get(key)})
             self._store.discard(key)
 
     def _forward_block(
-        self,
-        index: int,
-        later: list[int],
-        numbers: list[int],
-        rounds: int,
-        stages: dict[int, list[Stage]],
+        self, index: int, end: int, numbers: list[int], rounds: int, stages: dict[int, list[Stage]]
     ) -> None:
         plan = self.work.plans[index]
+        later = list(range(index + 1, end))
         with (
             self.context.counting(index),
             self.onloaded(BlockPlan(index, plan.name, (), (), (), ()), later) as block,
@@ -255,8 +251,7 @@ class SequentialPass(BlockLoop):
             if index not in stages:
                 stages[index] = self._find_stages(block, plan, call_for)
             pair = ActivationPair(block, stages[index], ["compressed"], numbers, call_for, True)
-            BlockCalibration(block, pair, rounds, None).forward(stages[index])
-            pair.finish()
+            BlockCalibration(pair, rounds).forward()
 
     def _input(self, index: int, number: int) -> Any:
         """Return a micro-batch at a cut or a snapshot, on the device, once it has arrived."""
@@ -264,14 +259,15 @@ class SequentialPass(BlockLoop):
         return self._store.get(_input_key(index, number))
 
     def _discard_inputs(self, index: int) -> None:
-        for number in [*self._probes, *self._numbers]:
+        for number in self._held:
             self._store.discard(_input_key(index, number))
 
-    def _set_probe(self, activations: Activations) -> None:
-        self._probe: Activations = serialize(activations).deserialize(self.context.device)
+    def _load_probe(self, index: int) -> None:
+        probe = serialize(self._input(index, PROBE))
+        self._probe: Activations = probe.deserialize(self.context.device)
 
     def _look_ahead(self, index: int, later: list[int]) -> None:
-        """Each worker loads the blocks that it owns, and its share of every block's experts."""
+        """Prefetch the next block that this worker owns, and its share of the next experts."""
         model = self._model
         owned = [each for each in later if each % self.group.size == self.group.rank]
         model.lookahead.expect(model.expert_batches(index), first=True)
@@ -281,7 +277,7 @@ class SequentialPass(BlockLoop):
             model.lookahead.expect(model.expert_batches(later[0]))
 
     def _share_block(self, index: int) -> None:
-        """Only its owner reads a block. The others get it from that one's device.
+        """Broadcast a block from its owner's device, so that only the owner reads it.
 
         This is not done beside the compute, as two of NCCL's transfers at once may deadlock.
         """
@@ -305,9 +301,9 @@ class SequentialPass(BlockLoop):
         dispatch.prefetcher.provide(hook_of(module), tensors)
 
     def _find_stages(self, block: BlockState, plan: BlockPlan, call_for: CallFor) -> list[Stage]:
-        """One worker looks and tells the others, so that all run the same collectives."""
+        """Find the stages on one worker and tell the others, so all run the same collectives."""
         stages: list[Stage] = []
-        if self.group.rank == 0:
+        if self._has_probe:
             with overridden({bank.module: partial(stand_in, bank.spec) for bank in block.banks}):
                 stages, call, output = find_structure(
                     block.module,
@@ -322,5 +318,5 @@ class SequentialPass(BlockLoop):
 
 
 def _input_key(index: int, number: int) -> tuple[str, int, int]:
-    """The key of a micro-batch at a block from which a range or a first forward starts."""
+    """Return the key of a micro-batch at a block from which a range or a first forward starts."""
     return "start", index, number

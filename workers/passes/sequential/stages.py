@@ -1,7 +1,4 @@
-"""A block's structure, found by watching it run on a few tokens.
-
-A stage is what can be solved at once: projections with one input, or a module of experts.
-"""
+"""A block's stages, and the modules that can be skipped, found by running it on a few tokens."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -30,7 +27,7 @@ class Shortcut:
     feeder: str | None = None  # such as the norm before it, if nothing else reads that one's output
 
     def answers(self, output: Tensor) -> dict[str, Callable[..., Any]]:
-        """The forwards that stand in for modules, by their names."""
+        """Return the forwards that stand in for modules, by their names."""
         skipped = {} if self.feeder is None else {self.feeder: _first_argument}
         return {self.module: partial(self.answer, output), **skipped}
 
@@ -45,6 +42,8 @@ class Shortcut:
 
 @dataclass(frozen=True)
 class Stage:
+    """What is solved at once: projections with one input, or a module of experts."""
+
     names: tuple[str, ...]
     # "irregular" projections are not called just once, on every token, as a plain product.
     kind: Literal["projections", "experts", "irregular"]
@@ -69,7 +68,7 @@ def find_structure(
     projections: list[str],
     experts: list[str],
 ) -> tuple[list[Stage], BlockCall, Any]:
-    """The stages in order, with the call that they were found on and the block's output for it."""
+    """Return the stages in order, the call that they were found on, and the block's output."""
     modules = dict(block.named_modules(prefix=prefix))
     call = make_call()
     hidden = first_tensor((call.args, call.kwargs)).clone()
@@ -84,71 +83,66 @@ def find_structure(
         x = trace.input_copy
         if not is_by_token(x, batch, length) or x.numel() != batch * length * module.in_features:
             return False
-        product = F.linear(x, module.weight, module.bias)
-        return isinstance(trace.output, Tensor) and _close(trace.output, product)
+        product = F.linear(x, module.weight, module.bias).float()
+        if not isinstance(trace.output, Tensor) or trace.output.shape != product.shape:
+            return False
+        return bool((trace.output.float() - product).norm() <= 0.01 * product.norm())
 
-    regular = {name for name in projections if is_regular(name)}
+    regular = set(filter(is_regular, projections))
+    irregular = [name for name in projections if name not in regular]
     groups: list[list[str]] = []
     for name in (name for name in traces if name in regular or name in experts):
-        joins = (
-            g
-            for g in groups
-            if name in regular and g[0] in regular and _same_input(traces[g[0]], traces[name])
-        )
-        if (group := next(joins, None)) is not None:
+        joinable = (group for group in groups if {name, group[0]} <= regular)
+        if group := next((g for g in joinable if _same_input(traces[g[0]], traces[name])), None):
             group.append(name)
         else:
             groups.append([name])
     branches = [n for n in traces if n in experts or isinstance(modules[n], nn.Linear)]
     factors = _residual_factors(hidden, traces, branches, output)
     stages = []
-    for at, group in enumerate(groups):
-        name = group[0]
-        alone = len(group) == 1
-        factor = factors.get(name) if alone else None
-        stage = Stage(tuple(group), "experts" if name in experts else "projections", factor=factor)
+    for at, (name, *others) in enumerate(groups):
         later = [each for following in groups[at + 1 :] for each in following]
-        later += [each for each in projections if each not in regular and name in experts]
-        if alone and (shortcut := _shortcut(name, prefix, traces, later)) is not None:
-            stage = replace(stage, shortcut=shortcut)
+        later += irregular if name in experts else []
+        stage = Stage((name, *others), "experts" if name in experts else "projections")
+        if not others:
+            shortcut = _shortcut(name, prefix, traces, later)
+            stage = replace(stage, shortcut=shortcut, factor=factors.get(name))
         stages.append(stage)
 
-    def holds(some: list[Stage], spoiled: str | None = None) -> bool:
+    def gives_the_same(skipped: list[Stage], spoiled: str | None = None) -> bool:
+        """Try these stages' shortcuts, with NaN as the output of the `spoiled` module."""
         answers: dict[nn.Module, Callable[..., Any]] = {
-            modules[each.shortcut.module]: partial(
-                each.shortcut.answer, traces[each.names[0]].output
-            )
-            for each in some
-            if each.shortcut is not None
+            modules[shortcut.module]: partial(shortcut.answer, traces[each.names[0]].output)
+            for each in skipped
+            if (shortcut := each.shortcut)
         }
         if spoiled is not None:
             answers[modules[spoiled]] = lambda *args, **kw: _first_argument(*args, **kw) * torch.nan
-        return _gives_the_same(modules[prefix], answers, make_call(), call, output)
+        again = make_call()
+        try:
+            with overridden(answers):
+                new_output = block(*again.args, **again.kwargs)
+        except (TypeError, AttributeError, ValueError, RuntimeError):  # it used what was left out
+            return False
+        return _equal_tensors((new_output, again.shared()), (output, call.shared()))
 
-    if not holds(stages):
+    if not gives_the_same(stages):
         stages = [replace(stage, shortcut=None) for stage in stages]
     for at, stage in enumerate(stages):
-        feeder = stage.shortcut and _feeder(stage.shortcut.module, modules, traces)
-        if stage.shortcut and feeder and holds([stage], spoiled=feeder):
-            stages[at] = replace(stage, shortcut=replace(stage.shortcut, feeder=feeder))
-    # An output that is needed again is kept in any case, even if no parent can be skipped.
-    stages = [
-        replace(s, shortcut=Shortcut(s.names[0]))
-        if not s.shortcut and (s.kind == "experts" or s.factor)
-        else s
-        for s in stages
-    ]
-    return (
-        _with_irregular(stages, [n for n in projections if n not in regular], traces),
-        call,
-        output,
-    )
+        if stage.shortcut is not None:
+            feeder = _feeder(stage.shortcut.module, modules, traces)
+            if feeder and gives_the_same([stage], spoiled=feeder):
+                stages[at] = replace(stage, shortcut=replace(stage.shortcut, feeder=feeder))
+        elif stage.kind == "experts" or stage.factor:
+            # An output that is needed again is kept in any case, even if no parent can be skipped.
+            stages[at] = replace(stage, shortcut=Shortcut(stage.names[0]))
+    return _with_irregular(stages, irregular, traces), call, output
 
 
 def _with_irregular(
     stages: list[Stage], names: list[str], traces: dict[str, _Trace]
 ) -> list[Stage]:
-    """Put these as early as a pass can reach them: first, or just after the experts before them."""
+    """Insert irregular projections where a pass first reaches them: first, or after experts."""
     order = {name: at for at, name in enumerate(traces)}
     ends = [at + 1 for at, stage in enumerate(stages) if stage.kind == "experts"]
     places: dict[int, list[str]] = {}
@@ -163,7 +157,7 @@ def _with_irregular(
 def _trace(
     modules: dict[str, nn.Module], prefix: str, call: BlockCall
 ) -> tuple[dict[str, _Trace], Any]:
-    """Each module's input and output, in the order in which the modules were called."""
+    """Record each module's input and output, in the order in which the modules were called."""
     traces: dict[str, _Trace] = {}
 
     def before(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
@@ -186,19 +180,23 @@ def _trace(
 
 
 def _same_input(a: _Trace, b: _Trace) -> bool:
-    if a.input is None or b.input is None:
-        return False
+    assert a.input is not None and b.input is not None  # both projections are regular
     return same_tensor(a.input, b.input) and a.input_version == b.input_version
 
 
-def _close(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool((a.float() - b.float()).norm() <= 0.01 * b.float().norm())
+def _equal_tensors(value: Any, expected: Any) -> bool:
+    ours, theirs = tree_leaves(value), tree_leaves(expected)
+    return len(ours) == len(theirs) and all(
+        isinstance(a, Tensor) and torch.equal(a, b)
+        for a, b in zip(ours, theirs, strict=True)
+        if isinstance(b, Tensor)
+    )
 
 
 def _shortcut(
     name: str, prefix: str, traces: dict[str, _Trace], later: list[str]
 ) -> Shortcut | None:
-    """The outermost module below the block that returns this stage's output as it is."""
+    """Find the outermost module below the block that returns this stage's output as it is."""
     output = traces[name].output
     found = None
     parent = name.rpartition(".")[0]
@@ -220,7 +218,7 @@ def _shortcut(
 
 
 def _feeder(name: str, modules: dict[str, nn.Module], traces: dict[str, _Trace]) -> str | None:
-    """The module that ran last before this one, if it gave its input and holds no projection."""
+    """Return the module that ran just before this one, if it gave its input and has no matrix."""
     before = list(traces)[: list(traces).index(name)]
     x = traces[name].input_copy
     if not before or x is None:
@@ -237,32 +235,10 @@ def _first_argument(*args: Any, **kwargs: Any) -> Tensor:
     return first_tensor((args, kwargs))
 
 
-def _gives_the_same(
-    block: nn.Module,
-    answers: dict[nn.Module, Callable[..., Any]],
-    call: BlockCall,
-    plain_call: BlockCall,
-    plain_output: Any,
-) -> bool:
-    """Whether the block gives the same, shared state included, with those modules skipped."""
-    try:
-        with overridden(answers):
-            output = block(*call.args, **call.kwargs)
-    except (TypeError, AttributeError, ValueError, RuntimeError):  # it used what was left out
-        return False
-    ours = tree_leaves((output, call.shared()))
-    plain = tree_leaves((plain_output, plain_call.shared()))
-    return len(ours) == len(plain) and all(
-        isinstance(a, Tensor) and torch.equal(a, b)
-        for a, b in zip(ours, plain, strict=True)
-        if isinstance(b, Tensor)
-    )
-
-
 def _residual_factors(
     hidden: Tensor, traces: dict[str, _Trace], branches: list[str], output: Any
 ) -> dict[str, float]:
-    """Which outputs are added to the residual stream, and times what.
+    """Find which outputs are added to the residual stream, and times what.
 
     A later tensor that is the block's input plus multiples of earlier outputs shows them. An
     output that is normalized or gated before it is added fits no such sum, and gets no factor.
