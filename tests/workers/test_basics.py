@@ -33,11 +33,12 @@ def test_what_is_no_size_is_refused(text):
         parse_size(text)
 
 
-def test_a_containers_limit_bounds_the_free_memory(tmp_path):
+def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
     files = {"max": "1000", "current": "700", "stat": "anon 500\ninactive_file 200\n"}
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(text)
-    assert free_host_bytes(tmp_path) == 500
+    assert free_host_bytes() == 500
 
 
 @pytest.mark.parametrize(
@@ -62,9 +63,10 @@ def test_a_slurm_jobs_limits_are_found_above_its_own_group(
     for name, text in (files | {"cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "cgroup")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    assert (machine.total_host_bytes(tmp_path), machine.usable_cores(tmp_path)) == (1000, 3)
+    assert (machine.total_host_bytes(), machine.usable_cores()) == (1000, 3)
 
 
 @pytest.mark.parametrize(("variable", "threads"), [("3", 3), ("3,1", 3), ("99", 8), ("", 8)])

@@ -36,17 +36,21 @@ class GradientMeter(Generic[Found]):
         """Called before each micro-batch's forward."""
 
     def product(self, name: str, x: Tensor, weight: Tensor) -> GradientHook | None:
+        """Called for a projection's input `x`. The hook gets the gradient at its output."""
         return None
 
     def expert_product(
         self, name: str, expert: int, leaf: str, x: Tensor, weight: Tensor
     ) -> GradientHook | None:
+        """The same, for the matrix `leaf` of one expert in the module `name`."""
         return None
 
     def experts_output(self, name: str, output: Tensor) -> GradientHook | None:
+        """Called for the output of a module of experts. The hook gets its gradient."""
         return None
 
     def block_output(self) -> GradientHook | None:
+        """Called after the backward. The hook gets the gradient at the block's hidden state."""
         return None
 
     def finish(self) -> Found | None:
@@ -54,37 +58,9 @@ class GradientMeter(Generic[Found]):
         return None
 
 
-class _Spliced(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, backward: Any, *inputs: Tensor) -> Tensor:
-        ctx.given = backward
-        return output.clone()  # the model may change it in place
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.given(*gradients)
-
-
-def spliced(output: Tensor, backward: Callable[[Tensor], Gradients], *inputs: Tensor) -> Tensor:
-    """Put `output` in the graph as a function of `inputs`, whose gradients `backward` gives."""
-    return _Spliced.apply(output.detach(), backward, *inputs)
-
-
-def tapped(value: Tensor, see: GradientHook | None, anchor: Tensor) -> Tensor:
-    """`value`, whose gradient goes to `see` whenever the gradient of `anchor` is asked for."""
-    if see is None:
-        return value
-
-    def backward(gradient: Tensor) -> Gradients:
-        see(gradient)
-        return gradient, None
-
-    return spliced(value, backward, value, anchor)
-
-
 @contextmanager
 def differentiating(module: nn.Module | None = None) -> Iterator[None]:
-    """The backward runs on this thread, whose streams, timeline and store it uses.
+    """Enable gradients, with the backward on this thread, whose streams and timeline it uses.
 
     State that the `module` keeps from its forward is cut from the graph afterwards.
     """
@@ -103,6 +79,7 @@ def differentiating(module: nn.Module | None = None) -> Iterator[None]:
 
 
 def gradients_of(outputs: Sequence[Tensor], given: Gradients, inputs: list[Tensor]) -> Gradients:
+    """Return the gradients of `inputs`, from those `given` for `outputs`."""
     pairs = zip(outputs, given, strict=True)
     used = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
     if not used:
@@ -113,13 +90,13 @@ def gradients_of(outputs: Sequence[Tensor], given: Gradients, inputs: list[Tenso
 
 
 def carried(activations: Activations) -> list[Tensor]:
-    """The tensors that earlier blocks have made, in a fixed order."""
+    """Return the tensors that earlier blocks have made, in a fixed order."""
     leaves = tree_leaves((activations.outputs, activations.shared))
     return [each for each in leaves if isinstance(each, Tensor) and each.is_floating_point()]
 
 
 def tracked(activations: Activations) -> tuple[Activations, list[Tensor]]:
-    """A copy in which a graph starts at each `carried` tensor, and those starts."""
+    """Return a copy in which a graph starts at each `carried` tensor, and those starts."""
     starts = []
 
     def start(tensor: Tensor) -> Tensor:
@@ -134,8 +111,25 @@ def tracked(activations: Activations) -> tuple[Activations, list[Tensor]]:
     return replace(activations, outputs=outputs, shared=shared), starts
 
 
+def tapped(value: Tensor, see: GradientHook | None, anchor: Tensor) -> Tensor:
+    """Return `value`, whose gradient goes to `see` whenever that of `anchor` is asked for."""
+    if see is None:
+        return value
+
+    def backward(gradient: Tensor) -> Gradients:
+        see(gradient)
+        return gradient, None
+
+    return spliced(value, backward, value, anchor)
+
+
+def spliced(output: Tensor, backward: Callable[[Tensor], Gradients], *inputs: Tensor) -> Tensor:
+    """Put `output` in the graph as a function of `inputs`, whose gradients `backward` gives."""
+    return _Spliced.apply(output.detach(), backward, *inputs)
+
+
 def loss_scale(dtype: torch.dtype) -> float:
-    """The factor on the loss, without which most gradients are too small for float16."""
+    """Return the factor on the loss, without which most gradients are too small for float16."""
     return _FLOAT16_SCALE if dtype == torch.float16 else 1.0
 
 
@@ -171,18 +165,8 @@ def head_gradients(head: Head, activations: Activations, draws: Tensor) -> Gradi
     return total
 
 
-def _cross_entropy_gradient(logits: Tensor, draws: Tensor) -> Tensor:
-    chances = logits.softmax(-1, dtype=torch.float32)
-    below = chances.cumsum(-1)
-    labels = torch.searchsorted(below, draws[..., None] * below[..., -1:], right=True)
-    labels.clamp_(max=chances.shape[-1] - 1)
-    chances.scatter_(-1, labels, chances.gather(-1, labels) - 1)
-    scale = loss_scale(logits.dtype)
-    return chances if scale == 1 else chances.mul_(scale)
-
-
 def backward_obstacle(twin: nn.Module, blocks: list[str]) -> str | None:
-    """Why no gradient can be taken through these blocks of the twin; None if one can."""
+    """Return why no gradient can be taken through these blocks of the twin, or None."""
     anchor = torch.zeros((), requires_grad=True)
     cut: list[str] = []
 
@@ -209,3 +193,24 @@ def backward_obstacle(twin: nn.Module, blocks: list[str]) -> str | None:
         except Exception as error:  # whatever the model's own code raises
             return first_line(error)
     return None if gradient.isfinite() else "its gradients are not finite"
+
+
+class _Spliced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, backward: Any, *inputs: Tensor) -> Tensor:
+        ctx.given = backward
+        return output.clone()  # the model may change it in place
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.given(*gradients)
+
+
+def _cross_entropy_gradient(logits: Tensor, draws: Tensor) -> Tensor:
+    chances = logits.softmax(-1, dtype=torch.float32)
+    below = chances.cumsum(-1)
+    labels = torch.searchsorted(below, draws[..., None] * below[..., -1:], right=True)
+    labels.clamp_(max=chances.shape[-1] - 1)
+    chances.scatter_(-1, labels, chances.gather(-1, labels) - 1)
+    scale = loss_scale(logits.dtype)
+    return chances if scale == 1 else chances.mul_(scale)

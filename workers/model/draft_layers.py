@@ -24,13 +24,13 @@ _SERVED_AS = {
 
 
 def split_layer(key: str) -> tuple[str, str]:
-    """`model.layers.3` and `mlp.up_proj`. The first is empty for a name outside all layers."""
+    """Split a key as `model.layers.3` and `mlp.up_proj`. The first is empty outside all layers."""
     found = _IN_LAYER.fullmatch(key)
     return (found[1], found[2]) if found else ("", key)
 
 
 def mtp_layers(keys: Iterable[str]) -> list[str]:
-    """They have a stack of their own, or follow the blocks and also take in the next embedding."""
+    """Find these layers. They have a stack of their own, or a norm for the next embedding."""
     names = map(split_layer, keys)
     return sorted(
         {layer for layer, rest in names if rest == "enorm.weight" or _OWN_STACK.fullmatch(layer)}
@@ -44,7 +44,7 @@ def mtp_keys(unused: Collection[str]) -> set[str]:
 
 
 def served_names(stems: Iterable[str], depth: int) -> list[str]:
-    """Entries for a config's `targets` or `ignore`, by which vLLM finds these matrices."""
+    """Return entries for a config's `targets` or `ignore`, by which vLLM finds these matrices."""
     names = []
     for stem in stems:
         for name in (
@@ -60,11 +60,11 @@ def served_names(stems: Iterable[str], depth: int) -> list[str]:
 
 
 def dense_mtp_names(ignored: Iterable[str], keys: Iterable[str], depth: int) -> list[str]:
-    """What a config's `ignore` needs beside the stored names of these layers' dense matrices."""
+    """Return what `ignore` needs beside the stored names of these layers' dense matrices."""
     layers = mtp_layers(keys)
     return served_names((name for name in ignored if split_layer(name)[0] in layers), depth)
 
 
 def cache_scale_name(name: str, family: str) -> str:
-    """vLLM's draft of GLM-4.5 takes a cache scale only under its parameter's own name."""
+    """Return a cache scale's name for vLLM, whose draft of GLM-4.5 has a name of its own for it."""
     return name.replace("self_attn.", "self_attn.attn.") if family == "glm4_moe" else name

@@ -35,7 +35,7 @@ class ExpertsSpec:
         return self.width * (2 if self.up == "gate_up_proj" else 1)
 
     def shape(self, leaf: str) -> tuple[int, int]:
-        """One expert's matrix, as [out, in]."""
+        """Return the shape of one expert's matrix, as [out, in]."""
         return (self.up_rows, self.hidden) if leaf == self.up else (self.hidden, self.width)
 
     @property
@@ -48,7 +48,7 @@ class ExpertsSpec:
         return (self.up_rows + self.width) * self.hidden
 
     def batch_size(self, budget: Budget, device: torch.device) -> int:
-        """How many experts are loaded and solved together."""
+        """Return how many experts are loaded and solved together."""
         return min(budget.experts_at_once(map(self.shape, self.leaves), device), self.count)
 
     @property
@@ -70,17 +70,17 @@ class Routing:
         return len(self.rows)
 
     def select(self, which: Tensor | slice) -> "Routing":
-        """The pairs in a slice, or those at which a mask is true."""
+        """Return the pairs in a slice, or those at which a mask is true."""
         if isinstance(which, Tensor):  # each use of the mask itself would wait for the device
             which = which.nonzero().squeeze(1)
         return Routing(self.rows[which], self.experts[which], self.weights[which], self.passed)
 
     def passed_on(self, x: Tensor) -> Tensor:
-        """What the identity experts give, to which the others' outputs are added."""
+        """Return what the identity experts give, to which the others' outputs are added."""
         return torch.zeros_like(x) if self.passed is None else (x * self.passed).to(x.dtype)
 
     def spans(self, experts: range) -> Iterator[tuple[int, slice]]:
-        """Each of these experts that is routed to, with the slice of its pairs."""
+        """Yield each of these experts that is routed to, with the slice of its pairs."""
         marks = torch.arange(experts.start, experts.stop + 1, device=self.experts.device)
         bounds = torch.searchsorted(self.experts, marks).tolist()
         for expert, start, stop in zip(experts, bounds, bounds[1:], strict=False):
@@ -89,6 +89,7 @@ class Routing:
 
 
 def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
+    """Find the modules of fused experts in a block, whose own name is `prefix`."""
     found = []
     for name, module in block.named_modules(prefix=prefix):
         own = dict(module._parameters.items())
@@ -114,15 +115,8 @@ def find_experts(block: nn.Module, prefix: str) -> list[ExpertsSpec]:
     return found
 
 
-def drop_unstored_identities(module: nn.Module, spec: ExpertsSpec, stored: int) -> None:
-    """transformers gives identity experts a first matrix that it never reads. LongCat has none."""
-    if spec.identities and stored == spec.count:
-        first = module.get_parameter(spec.up)
-        first.data = first.data[: spec.count]
-
-
 def routing_of(spec: ExpertsSpec, args: tuple[Any, ...], kwargs: Any) -> tuple[Tensor, Routing]:
-    """The input rows and their routing, from the arguments of an experts module.
+    """Return the input rows and their routing, from the arguments of an experts module.
 
     A token that picks an expert twice makes one pair, with both weights. An expert's rows are then
     distinct, and CUDA adds to distinct rows in a fixed order.
@@ -148,7 +142,7 @@ def routing_of(spec: ExpertsSpec, args: tuple[Any, ...], kwargs: Any) -> tuple[T
 
 
 class ExpertMath:
-    """One expert at a time, with its matrices passed in and all else taken from the module."""
+    """Computes one expert at a time, from matrices that are passed in and the module's biases."""
 
     def __init__(self, spec: ExpertsSpec, module: Any) -> None:
         self._spec = spec
@@ -161,7 +155,7 @@ class ExpertMath:
         return getattr(self._module, f"{leaf}_bias", None)
 
     def inner(self, expert: int, x: Tensor, up: Tensor, product: Product = linear) -> Tensor:
-        """The input of the expert's down projection."""
+        """Return the input of the expert's down projection."""
         projected = self._project(self._spec.up, expert, x, up, product)
         if self._spec.up == "up_proj":
             return self._module.act_fn(projected)
@@ -171,7 +165,7 @@ class ExpertMath:
         return self._module.act_fn(gate) * value
 
     def folds(self, expert: int, x: Tensor, up: Tensor, factors: Tensor) -> bool:
-        """Whether dividing the value rows of `up` by `factors` only divides the inner channels."""
+        """Check that dividing the value rows of `up` by `factors` only divides inner channels."""
         divided = up.clone()
         divided[self._spec.value_rows] /= factors[:, None]
         wanted = self.inner(expert, x, up).float()
@@ -185,7 +179,7 @@ class ExpertMath:
     def _project(
         self, leaf: str, expert: int, x: Tensor, weight: Tensor, product: Product
     ) -> Tensor:
-        """One product, within the roundings that `round_activations` has given the module."""
+        """Compute one product, with the roundings that `round_activations` gave the module."""
         bias = self.bias(leaf)
         arguments = (x, weight, None if bias is None else bias[expert])
         rounding = vars(self._module).get("activation_roundings", {}).get((leaf, expert))
@@ -215,7 +209,7 @@ class ExpertMath:
 
 
 def forward_by_expert(spec: ExpertsSpec, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    """An experts module's forward by `ExpertMath`. Its stacks may lie on another device."""
+    """Run an experts module by `ExpertMath`. Its stacks may lie on another device."""
     x, routing = routing_of(spec, args, kwargs)
     math = ExpertMath(spec, module)
     total = routing.passed_on(x)
@@ -229,12 +223,12 @@ def forward_by_expert(spec: ExpertsSpec, module: Any, /, *args: Any, **kwargs: A
 
 
 def zero_output(*args: Any, **kwargs: Any) -> Tensor:
-    """In place of an experts module's forward, where nothing depends on what it gives."""
+    """Return zeros in place of an experts module's output, where nothing depends on it."""
     return torch.zeros_like((*args, *kwargs.values())[0])
 
 
 def stand_in(spec: ExpertsSpec, *args: Any, **kwargs: Any) -> Tensor:
-    """A cheap function of an experts module's input and routing, for probing what surrounds it."""
+    """Return a cheap function of an experts module's input and routing, to probe what is around."""
     x, routing = routing_of(spec, args, kwargs)
     outputs = torch.sin(x[routing.rows].roll(1, 1) + routing.experts[:, None])
     mixed = outputs * routing.weights[:, None]
@@ -248,7 +242,7 @@ def stand_in(spec: ExpertsSpec, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def folds_inside(spec: ExpertsSpec, module: nn.Module) -> bool:
-    """Whether scaling value rows only scales the inner channels, even on inputs that may clip."""
+    """Check that scaling value rows only scales inner channels, even on inputs that may clip."""
     small = replace(spec, width=8)
     generator = torch.Generator().manual_seed(0)
     math = ExpertMath(small, module)

@@ -5,7 +5,7 @@ matrix, those of routed experts included, and the keys and values that go into t
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -30,17 +30,126 @@ See = Callable[[str, Tensor], Tensor]  # given "k" or "v" and `[batch, heads, to
 EXPANDED_BY_VLLM = ("minicpm3",)
 
 
+class ActivationScheme(NamedTuple):
+    """How a group of the config rounds the inputs and outputs of its matrices, if it does."""
+
+    input: QuantizationArgs | None
+    output: QuantizationArgs | None
+
+
+class FakeQuantizer:
+    """Rounds one activation of one module, and lets gradients pass as if it did not.
+
+    Static scales are read at the first call, so a worker reads only those of its own blocks.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, args: QuantizationArgs, stem: str, base: str):
+        """`stem` is the module's name in the checkpoint; `base` is input, output, k or v."""
+        self._args = args
+        self._base = base
+        names = [f"{base}_{part}" for part in ("scale", "zero_point", "global_scale")]
+        stored = checkpoint.stored
+        self._unread = {n: stored[f"{stem}.{n}"] for n in names if f"{stem}.{n}" in stored}
+        self._static: dict[str, Tensor] = {}
+        if not args.dynamic and names[0] not in self._unread:
+            raise InputError(f"{checkpoint.folder} lacks {stem}.{names[0]}, which its config needs")
+
+    def __deepcopy__(self, _: object) -> Self:
+        """Return this one. Copies of a block can share it, as its scales never change."""
+        return self
+
+    def read_scales(self) -> None:
+        self._static |= {name: stored.read() for name, stored in self._unread.items()}
+        self._unread = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self.read_scales()
+        self._static = {name: value.to(x.device) for name, value in self._static.items()}
+        scale = f"{self._base}_scale"
+        static = {n: v.to(x.dtype) if n == scale else v for n, v in self._static.items()}
+        state = SimpleNamespace(quantization_status=QuantizationStatus.FROZEN, **static)
+        values = x.detach()
+        if self._args.strategy == "token":  # the library takes two dimensions for the tokens
+            values = values.reshape(1, -1, x.shape[-1])
+        rounded = forward_quantize(state, values, self._base, self._args).to(x.dtype).view_as(x)
+        return rounded + (x - x.detach()) if x.requires_grad else rounded
+
+
+def round_activations(model: nn.Module, layout: Layout) -> list[FakeQuantizer]:
+    """Make a skeleton round all that its checkpoint's config declares, and return what does so.
+
+    Call it before the model is dispatched, as it replaces the forward of fused experts.
+    """
+    checkpoint = layout.checkpoint
+    schemes = activation_schemes(checkpoint)
+    index = TargetIndex(schemes)
+    made: list[FakeQuantizer] = []
+
+    def quantizer(args: QuantizationArgs, stem: str, base: str) -> FakeQuantizer:
+        made.append(FakeQuantizer(checkpoint, args, stem, base))
+        return made[-1]
+
+    def rounding_of(name: str, pieces: Sequence[Piece]) -> _MatrixRounding | None:
+        stem = pieces[0].stem  # the pieces of a matrix share their input
+        if f"{stem}.weight_scale" not in checkpoint.stored:
+            return None
+        scheme = index.find(name, stem)
+        if scheme is None and any(other != schemes[0][1] for _, other in schemes):
+            raise InputError(f"the config of {checkpoint.folder} does not say how {stem} is run")
+        inputs, outputs = scheme or schemes[0][1]
+        if inputs is None and outputs is None:
+            return None
+        by_piece = [(p.rows, quantizer(outputs, p.stem, "output")) for p in pieces if outputs]
+        return _MatrixRounding(inputs and quantizer(inputs, stem, "input"), by_piece)
+
+    if any(any(scheme) for _, scheme in schemes):
+        for name, linear in model.named_modules():
+            if isinstance(linear, nn.Linear) and (origin := layout.origins.get(f"{name}.weight")):
+                stems = stored_stems(layout, name) or [origin.keys[0].removesuffix(".weight")]
+                if rounding := rounding_of(name, equal_pieces(stems, linear.out_features)):
+                    rounding.hook_onto(linear)
+        for spec in find_experts(model, ""):
+            matrices = _expert_matrices(spec, layout)
+            found = {key: rounding_of(spec.name, pieces) for key, pieces in matrices.items()}
+            if roundings := {key: each for key, each in found.items() if each}:
+                experts = model.get_submodule(spec.name)
+                forward = partial(forward_by_expert, spec, experts)
+                vars(experts).update(activation_roundings=roundings, forward=forward)
+    if cache := (checkpoint.quantization or {}).get("kv_cache_scheme"):
+        for name, stem in attention_stems(model, "", layout).items():
+            if f"{stem}.k_scale" in checkpoint.stored:
+                sides = {side: quantizer(QuantizationArgs(**cache), stem, side) for side in "kv"}
+                through_cache(model.get_submodule(name), partial(_round_cached, sides))
+    return made
+
+
+def activation_schemes(checkpoint: Checkpoint) -> list[tuple[list[str], ActivationScheme]]:
+    """Return each group's targets and scheme, and refuse a rounding that cannot be imitated."""
+    settings = checkpoint.quantization or {}
+    has_cache_scales = any(key.endswith(".k_scale") for key in checkpoint.stored)
+    if settings.get("kv_cache_scheme") and not has_cache_scales:
+        raise _cannot_imitate(checkpoint, "its key-value cache without stored scales")
+    schemes = []
+    for group in (settings.get("config_groups") or {}).values():
+        sides = (group.get(f"{side}_activations") for side in ActivationScheme._fields)
+        scheme = ActivationScheme(*(QuantizationArgs(**args) if args else None for args in sides))
+        if any(scheme) and not group.get("weights"):
+            raise _cannot_imitate(checkpoint, "activations alone, such as attention's queries")
+        schemes.append((group.get("targets") or [], scheme))
+    return schemes
+
+
 def attention_stems(module: nn.Module, prefix: str, layout: Layout) -> dict[str, str]:
-    """The attention modules that loaders give cache scales, and their names in the checkpoint."""
+    """Map the attention modules that loaders give cache scales to their names in the checkpoint."""
     return {
-        name: _stem(name, each, layout)
+        name: _attention_stem(name, each, layout)
         for name, each in module.named_modules(prefix=prefix)
-        if is_cached_attention_module(each) and not _shares_cache(each)
+        if is_cached_attention_module(each) and not getattr(each, "is_kv_shared_layer", False)
     }
 
 
 def cache_sharers(model: nn.Module, layout: Layout) -> dict[str, list[str]]:
-    """By attention module, the stems of the later ones that read its cache and have none (Gemma).
+    """Map each attention module to the stems of later ones that read its cache (Gemma).
 
     Each reads that of the last layer of its own type, sliding or full, that has a cache.
     """
@@ -51,32 +160,23 @@ def cache_sharers(model: nn.Module, layout: Layout) -> dict[str, list[str]]:
             continue
         attention: Any = each
         kind = attention.config.layer_types[attention.layer_idx]
-        if not _shares_cache(each):
+        if not attention.is_kv_shared_layer:
             owners[kind] = name
         elif kind in owners:  # else the cache is another model's
-            sharers.setdefault(owners[kind], []).append(_stem(name, each, layout))
+            sharers.setdefault(owners[kind], []).append(_attention_stem(name, each, layout))
     return sharers
 
 
 def heads_differ_by_layer(model: Any) -> bool:
-    """As in Gemma 4. compressed-tensors takes their number and width from the config as a whole."""
+    """Return whether they do, as in Gemma 4. compressed-tensors takes one size for all layers."""
     config = model.config.get_text_config(decoder=True)
     varying = getattr(config, "per_layer_attributes", None) or ()
     return bool({"head_dim", "num_attention_heads", "num_key_value_heads"} & set(varying))
 
 
 def has_latent_cache(attention: nn.Module) -> bool:
-    """Whether its cache gets a latent as the keys, and the rotary key as the values."""
+    """Return whether its cache gets a latent as the keys, and the rotary key as the values."""
     return hasattr(attention, "kv_b_proj")
-
-
-def _shares_cache(attention: nn.Module) -> bool:
-    return getattr(attention, "is_kv_shared_layer", False)
-
-
-def _stem(name: str, attention: nn.Module, layout: Layout) -> str:
-    keys = (layout.key_of(f"{name}.{leaf}.weight") for leaf, _ in attention.named_children())
-    return next((key.rsplit(".", 2)[0] for key in keys if key), name)
 
 
 def see_expanded(attention: Any, see: See) -> RemovableHandle:
@@ -126,74 +226,6 @@ class _Cache:
         return seen if self.real is None else self.real.update(*seen, *args, **kwargs)
 
 
-class ActivationScheme(NamedTuple):
-    """How a group of the config rounds the inputs and outputs of its matrices, if it does."""
-
-    input: QuantizationArgs | None
-    output: QuantizationArgs | None
-
-
-def activation_schemes(checkpoint: Checkpoint) -> list[tuple[list[str], ActivationScheme]]:
-    """Return each group's targets and scheme, and refuse a rounding that cannot be imitated."""
-    settings = checkpoint.quantization or {}
-    has_cache_scales = any(key.endswith(".k_scale") for key in checkpoint.stored)
-    if settings.get("kv_cache_scheme") and not has_cache_scales:
-        raise _cannot_imitate(checkpoint, "its key-value cache without stored scales")
-    schemes = []
-    for group in (settings.get("config_groups") or {}).values():
-        sides = (group.get(f"{side}_activations") for side in ActivationScheme._fields)
-        scheme = ActivationScheme(*(QuantizationArgs(**args) if args else None for args in sides))
-        if any(scheme) and not group.get("weights"):
-            raise _cannot_imitate(checkpoint, "activations alone, such as attention's queries")
-        schemes.append((group.get("targets") or [], scheme))
-    return schemes
-
-
-def _cannot_imitate(checkpoint: Checkpoint, what: str) -> InputError:
-    return InputError(
-        f"{checkpoint.folder} quantizes {what}, which Shardline cannot imitate, so its loss would "
-        "be understated"
-    )
-
-
-class FakeQuantizer:
-    """Rounds one activation of one module, and lets gradients pass as if it did not.
-
-    Static scales are read at the first call, so a worker reads only those of its own blocks.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, args: QuantizationArgs, stem: str, base: str):
-        """`stem` is the module's name in the checkpoint; `base` is input, output, k or v."""
-        self._args = args
-        self._base = base
-        names = [f"{base}_{part}" for part in ("scale", "zero_point", "global_scale")]
-        stored = checkpoint.stored
-        self._unread = {n: stored[f"{stem}.{n}"] for n in names if f"{stem}.{n}" in stored}
-        self._static: dict[str, Tensor] = {}
-        if not args.dynamic and names[0] not in self._unread:
-            raise InputError(f"{checkpoint.folder} lacks {stem}.{names[0]}, which its config needs")
-
-    def __deepcopy__(self, _: object) -> Self:
-        """Copies of a block can share it, as its scales never change."""
-        return self
-
-    def read_scales(self) -> None:
-        self._static |= {name: stored.read() for name, stored in self._unread.items()}
-        self._unread = {}
-
-    def __call__(self, x: Tensor) -> Tensor:
-        self.read_scales()
-        self._static = {name: value.to(x.device) for name, value in self._static.items()}
-        scale = f"{self._base}_scale"
-        static = {n: v.to(x.dtype) if n == scale else v for n, v in self._static.items()}
-        state = SimpleNamespace(quantization_status=QuantizationStatus.FROZEN, **static)
-        values = x.detach()
-        if self._args.strategy == "token":  # the library takes two dimensions for the tokens
-            values = values.reshape(1, -1, x.shape[-1])
-        rounded = forward_quantize(state, values, self._base, self._args).to(x.dtype).view_as(x)
-        return rounded + (x - x.detach()) if x.requires_grad else rounded
-
-
 @dataclass
 class _MatrixRounding:
     """The roundings around one matrix. Each stored piece of it has its own for its outputs."""
@@ -224,64 +256,20 @@ class _MatrixRounding:
         return rounded
 
 
-def round_activations(model: nn.Module, layout: Layout) -> list[FakeQuantizer]:
-    """Make a skeleton round all that its checkpoint's config declares, and return what does so.
-
-    Call it before the model is dispatched, as it replaces the forward of fused experts.
-    """
-    checkpoint = layout.checkpoint
-    schemes = activation_schemes(checkpoint)
-    index = TargetIndex(schemes)
-    made: list[FakeQuantizer] = []
-
-    def quantizer(args: QuantizationArgs, stem: str, base: str) -> FakeQuantizer:
-        made.append(FakeQuantizer(checkpoint, args, stem, base))
-        return made[-1]
-
-    def rounding_of(name: str, pieces: Sequence[Piece]) -> _MatrixRounding | None:
-        stem = pieces[0].stem  # the pieces of a matrix share their input
-        if f"{stem}.weight_scale" not in checkpoint.stored:
-            return None
-        scheme = index.find(name, stem)
-        if scheme is None and any(other != schemes[0][1] for _, other in schemes):
-            raise InputError(f"the config of {checkpoint.folder} does not say how {stem} is run")
-        inputs, outputs = scheme or schemes[0][1]
-        if inputs is None and outputs is None:
-            return None
-        by_piece = [(p.rows, quantizer(outputs, p.stem, "output")) for p in pieces if outputs]
-        return _MatrixRounding(inputs and quantizer(inputs, stem, "input"), by_piece)
-
-    if any(any(scheme) for _, scheme in schemes):
-        for name, linear, pieces in _linear_layers(model, layout):
-            if rounding := rounding_of(name, pieces):
-                rounding.hook_onto(linear)
-        for spec in find_experts(model, ""):
-            matrices = _expert_matrices(spec, layout)
-            found = {key: rounding_of(spec.name, pieces) for key, pieces in matrices.items()}
-            if roundings := {key: each for key, each in found.items() if each}:
-                experts = model.get_submodule(spec.name)
-                forward = partial(forward_by_expert, spec, experts)
-                vars(experts).update(activation_roundings=roundings, forward=forward)
-    if cache := (checkpoint.quantization or {}).get("kv_cache_scheme"):
-        for name, stem in attention_stems(model, "", layout).items():
-            if f"{stem}.k_scale" in checkpoint.stored:
-                sides = {side: quantizer(QuantizationArgs(**cache), stem, side) for side in "kv"}
-                through_cache(model.get_submodule(name), partial(_round_cached, sides))
-    return made
+def _attention_stem(name: str, attention: nn.Module, layout: Layout) -> str:
+    keys = (layout.key_of(f"{name}.{leaf}.weight") for leaf, _ in attention.named_children())
+    return next((key.rsplit(".", 2)[0] for key in keys if key), name)
 
 
-def _linear_layers(
-    model: nn.Module, layout: Layout
-) -> Iterator[tuple[str, nn.Module, list[Piece]]]:
-    for name, module in model.named_modules():
-        origin = layout.origins.get(f"{name}.weight")
-        if isinstance(module, nn.Linear) and origin is not None:
-            stems = stored_stems(layout, name) or [origin.keys[0].removesuffix(".weight")]
-            yield name, module, equal_pieces(stems, module.out_features)
+def _cannot_imitate(checkpoint: Checkpoint, what: str) -> InputError:
+    return InputError(
+        f"{checkpoint.folder} quantizes {what}, which Shardline cannot imitate, so its loss would "
+        "be understated"
+    )
 
 
 def _expert_matrices(spec: ExpertsSpec, layout: Layout) -> dict[tuple[str, int], list[Piece]]:
-    """The stored pieces of each expert's two matrices."""
+    """Return the stored pieces of each expert's two matrices."""
     try:
         stored = ExpertLayout(spec, layout)
     except InputError:  # quantized experts are always stored in a form that it reads

@@ -1,7 +1,5 @@
 """Which tensors of the checkpoint make each tensor of the model, and the way back.
 
-transformers has no such reader for the families whose own checkpoints are stacked.
-
 transformers has no public call for loading part of a model. This is the one module that uses its
 conversion internals, other than to ask for a model's conversions.
 """
@@ -23,9 +21,11 @@ from workers.formats.checkpoint import Checkpoint
 from workers.formats.decode import DecodedTensor, encoded
 from workers.formats.encodings import Encoded, Fill
 from workers.formats.headers import StoredTensor
-from workers.model.experts import ExpertsSpec, drop_unstored_identities, find_experts
+from workers.model.experts import ExpertsSpec, find_experts
 
 Tensors = dict[str, StoredTensor | DecodedTensor]
+# Gives the model's name for a key, and the converter's pattern that it matched, if any.
+Rename = Callable[[str], tuple[str, str | None]]
 PIECES = {
     "gate_up_proj": ["gate_proj", "up_proj"],
     "up_proj": ["up_proj"],
@@ -33,52 +33,6 @@ PIECES = {
 }
 _FIRST_PIECE = re.compile(r"(.*\.experts)\.0\.down_proj\.weight")
 _BAND_BYTES = 64 << 20  # a larger tensor is read in bands of rows, to keep staging buffers small
-
-
-def restack(
-    tensors: Tensors, specs: Iterable[ExpertsSpec], model_name: Callable[[str], str]
-) -> dict[str, str]:
-    """Replace the pieces of these experts in `tensors`. Returns the new keys by model name."""
-    by_name = {spec.name: spec for spec in specs}
-    made = {}
-    for parent in [found[1] for key in tensors if (found := _FIRST_PIECE.fullmatch(key))]:
-        # The family's own name for the stack may lack the `experts` that an export adds.
-        keys = (f"{parent}.down_proj", f"{parent.removesuffix('.experts')}.down_proj.weight")
-        names = (model_name(key).rpartition(".")[0] for key in keys)
-        spec = next((by_name[name] for name in names if name in by_name), None)
-        if spec is None:
-            continue
-        for leaf in spec.leaves:
-            for kind, ending in (("weight", ""), ("bias", "_bias")):
-                if (stack := _take(tensors, spec, parent, leaf, kind)) is not None:
-                    tensors[f"{parent}.{leaf}{ending}"] = stack
-                    made[f"{spec.name}.{leaf}{ending}"] = f"{parent}.{leaf}{ending}"
-    return made
-
-
-def _take(
-    tensors: Tensors, spec: ExpertsSpec, parent: str, leaf: str, kind: str
-) -> DecodedTensor | None:
-    keys = [[f"{parent}.{at}.{name}.{kind}" for name in PIECES[leaf]] for at in range(spec.count)]
-    if not all(key in tensors for each in keys for key in each):
-        return None
-    experts = [[tensors.pop(key) for key in each] for each in keys]
-    first = experts[0][0]
-    shape = (first.shape[0] * len(experts[0]), *first.shape[1:])
-    shape = shape[::-1] if spec.transposed else shape
-    return DecodedTensor((spec.count, *shape), first.dtype, (), partial(_stack, experts, spec))
-
-
-def _stack(
-    experts: list[list[StoredTensor | DecodedTensor]], spec: ExpertsSpec, rows: range | None
-) -> Encoded:
-    def join(pieces: list[Tensor]) -> Tensor:
-        joined = torch.stack(pieces, int(spec.interleaved))
-        return joined.flatten(0, 1).t() if spec.transposed else joined.flatten(0, 1)
-
-    chosen = experts if rows is None else experts[rows.start : rows.stop]
-    matrices = [Encoded.joined([encoded(piece) for piece in each], join) for each in chosen]
-    return Encoded.joined(matrices, torch.stack)
 
 
 @dataclass
@@ -106,7 +60,7 @@ class Origin:
         return [self.by_pattern.get(pattern, []) for pattern in self.converter.source_patterns]
 
     def convert(self, values: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-        """Makes the model's tensors from the `values` of `keys`, as transformers does."""
+        """Make the model's tensors from the `values` of `keys`, as transformers does."""
         converter = deepcopy(self.converter)
         for pattern, keys in self.by_pattern.items():
             for key in keys:
@@ -125,15 +79,15 @@ class Layout:
         transforms = get_model_conversion_mapping(model)
         self._converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
         self.origins = match_origins(model, transforms, checkpoint.tensors, state)
-        for spec in find_experts(model, ""):
-            origin = self.origins.get(f"{spec.name}.{spec.up}")
-            if origin and (parts := origin.per_expert):
-                drop_unstored_identities(model.get_submodule(spec.name), spec, len(parts[0]))
+        specs = find_experts(model, "")
+        for spec in (each for each in specs if each.identities):
+            # transformers gives identity experts a first matrix that LongCat does not store.
+            origin = self.origins.get(name := f"{spec.name}.{spec.up}")
+            if origin and (parts := origin.per_expert) and len(parts[0]) == spec.count:
+                state[name].data = state[name].data[: spec.count]
         self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
-        absent = [s for s in find_experts(model, "") if f"{s.name}.down_proj" not in self.origins]
-        rename = _renamer(model, transforms, state)
-        stacked = restack(checkpoint.tensors, absent, lambda key: rename(key)[0])
-        self.origins |= {name: Origin(name, None, {key: [key]}) for name, key in stacked.items()}
+        absent = {s.name: s for s in specs if f"{s.name}.down_proj" not in self.origins}
+        self.origins |= _restack(checkpoint.tensors, absent, _renamer(model, transforms, state))
         self.ties = _ties(model, state)
         for names in self.ties:
             stored = next((self.origins[name] for name in names if name in self.origins), None)
@@ -141,19 +95,19 @@ class Layout:
                 self.origins |= {name: stored for name in names if name not in self.origins}
 
     def key_of(self, name: str) -> str | None:
-        """The checkpoint's name for a tensor that it stores as it is."""
+        """Return the checkpoint's name for a tensor that it stores as it is."""
         origin = self.origins.get(name)
         return origin.keys[0] if origin is not None and origin.converter is None else None
 
     def made_with(self, name: str) -> list[str]:
-        """This tensor of the model, and any others that its converter makes at the same time."""
+        """Name this tensor of the model, and any others that its converter makes with it."""
         origin = self.origins.get(name)
         if origin is None or origin.converter is None:
             return [name]
         return [each for each, its in self.origins.items() if its is origin]
 
     def expert_leaves(self, name: str) -> list[str] | None:
-        """What transformers calls each expert's parts of a fused tensor, if it reads them so."""
+        """Return transformers' names for each expert's parts of a stack, if it reads them so."""
         module, leaf = name.split(".")[-2:]
         for converter in self._converters:
             merges = type(converter.operations[0]).__name__ == "MergeModulelist"
@@ -167,8 +121,14 @@ class Layout:
             return self.checkpoint.read(origin.keys[0])
         return origin.convert({k: self.checkpoint.read(k) for k in origin.keys}, self._model)[name]
 
+    def load_buffers(self, float32: set[str]) -> None:
+        """Read the model's stored buffers into it, those that are named here as float32."""
+        for name, buffer in self._model.named_buffers(remove_duplicate=False):
+            if name in self.origins:
+                buffer.data = self.read(name).to(torch.float32 if name in float32 else buffer.dtype)
+
     def fills(self, key: str, out: Tensor) -> list[Fill]:
-        """Views of `out`, on any device, each with the stored bytes that make it."""
+        """Return views of `out`, on any device, each with the stored bytes that make it."""
         origin = self._origin(key)
         if (parts := origin.per_expert) is not None and self._are_even(parts, out):
             return [
@@ -195,7 +155,7 @@ class Layout:
         return [(out, self.checkpoint.encoded(name))]
 
     def revert(self, origin: Origin, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The checkpoint's tensors that would load as `values`, all of which have this origin."""
+        """Return the checkpoint's tensors that would load as `values`, which have this origin."""
         first = next(iter(values.values()))
         if origin.converter is None:
             return {origin.keys[0]: first}
@@ -224,7 +184,7 @@ class Layout:
         return self.origins[name]
 
     def _are_even(self, parts: list[list[str]], out: Tensor) -> bool:
-        """Whether each expert's matrices are equal shares of its rows in `out`."""
+        """Return whether each expert's matrices are equal shares of its rows in `out`."""
         shapes = {self.checkpoint.tensors[key].shape for keys in parts for key in keys}
         whole = {
             (len(keys), len(parts) * shape[0], *shape[1:]) for keys in parts for shape in shapes
@@ -240,7 +200,7 @@ class Layout:
 def match_origins(
     model: Any, transforms: list[Any], keys: Iterable[str], state: dict[str, Tensor]
 ) -> dict[str, Origin]:
-    """Finds the stored `keys` that transformers' `transforms` load into each tensor of `state`."""
+    """Find the stored `keys` that transformers' `transforms` load into each tensor of `state`."""
     rename = _renamer(model, transforms, state)
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
     by_pattern = {p: each for each in converters for p in each.source_patterns}
@@ -258,10 +218,44 @@ def match_origins(
     return origins
 
 
-def _renamer(
-    model: Any, transforms: list[Any], state: dict[str, Tensor]
-) -> Callable[[str], tuple[str, str | None]]:
-    """Gives the model's name for a key, and the converter's pattern that it matched, if any."""
+@dataclass(frozen=True)
+class Piece:
+    """One matrix of an export: these rows of a fused matrix."""
+
+    stem: str
+    rows: slice
+
+
+def equal_pieces(stems: list[str], rows: int) -> list[Piece]:
+    height = rows // len(stems)
+    return [Piece(stem, slice(at * height, (at + 1) * height)) for at, stem in enumerate(stems)]
+
+
+def stored_stems(layout: Layout, module: str) -> list[str]:
+    """Return the stem of a Linear layer's matrix, or of the equal ones that loading joins into it.
+
+    The list is empty if the checkpoint has it in any other form.
+    """
+    origin = layout.origins.get(f"{module}.weight")
+    if origin is None or not all(key.endswith(".weight") for key in origin.keys):
+        return []
+    keys = origin.keys[:1] if origin.converter is None else joined_keys(layout, f"{module}.weight")
+    return [key.removesuffix(".weight") for key in keys]
+
+
+def joined_keys(layout: Layout, name: str) -> list[str]:
+    """Return the tensors of one shape whose rows follow each other in this matrix or stack."""
+    origin = layout.origins[name]
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in origin.operations]
+    if steps != [("Concatenate", len(layout.shapes[name]) - 2)]:
+        return []
+    parts = [origin.by_pattern.get(pattern, []) for pattern in origin.converter.source_patterns]
+    shapes = {layout.checkpoint.tensors[key].shape for key in origin.keys}
+    is_even = len(shapes) == 1 and all(len(keys) == 1 for keys in parts)
+    return [keys[0] for keys in parts] if is_even else []
+
+
+def _renamer(model: Any, transforms: list[Any], state: dict[str, Tensor]) -> Rename:
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
 
@@ -283,7 +277,7 @@ def _check_shape(name: str, stored: Sequence[int], expected: Sequence[int]) -> N
 
 
 def _ties(model: Any, state: dict[str, Tensor]) -> list[list[str]]:
-    """Groups of names for one tensor, each led by the name that transformers stores."""
+    """Return groups of names for one tensor, each led by the name that transformers stores."""
     declared: dict[str, str] = getattr(model, "all_tied_weights_keys", None) or {}
     first_name: dict[int, str] = {}
     groups: dict[str, list[str]] = {}
@@ -294,38 +288,49 @@ def _ties(model: Any, state: dict[str, Tensor]) -> list[list[str]]:
     return list(groups.values())
 
 
-@dataclass(frozen=True)
-class Piece:
-    """One matrix of an export: these rows of a fused matrix."""
+def _restack(tensors: Tensors, specs: dict[str, ExpertsSpec], rename: Rename) -> dict[str, Origin]:
+    """Replace experts that an export stores one matrix at a time by the stacks that the model has.
 
-    stem: str
-    rows: slice
-
-
-def stored_stems(layout: Layout, module: str) -> list[str]:
-    """The stems of a Linear layer's matrix, or of the equal ones that loading joins into it.
-
-    Empty if the checkpoint has it in any other form.
+    transformers has no such reader for the families whose own checkpoints are stacked. Returns the
+    origins of the new stacks.
     """
-    origin = layout.origins.get(f"{module}.weight")
-    if origin is None or not all(key.endswith(".weight") for key in origin.keys):
-        return []
-    keys = origin.keys[:1] if origin.converter is None else joined_keys(layout, f"{module}.weight")
-    return [key.removesuffix(".weight") for key in keys]
+    made = {}
+    for parent in [found[1] for key in tensors if (found := _FIRST_PIECE.fullmatch(key))]:
+        # The family's own name for the stack may lack the `experts` that an export adds.
+        keys = (f"{parent}.down_proj", f"{parent.removesuffix('.experts')}.down_proj.weight")
+        names = (rename(key)[0].rpartition(".")[0] for key in keys)
+        spec = next((specs[name] for name in names if name in specs), None)
+        if spec is None:
+            continue
+        for leaf in spec.leaves:
+            for kind, ending in (("weight", ""), ("bias", "_bias")):
+                if (stack := _pop_stack(tensors, spec, parent, leaf, kind)) is not None:
+                    key, name = f"{parent}.{leaf}{ending}", f"{spec.name}.{leaf}{ending}"
+                    tensors[key] = stack
+                    made[name] = Origin(name, None, {key: [key]})
+    return made
 
 
-def joined_keys(layout: Layout, name: str) -> list[str]:
-    """The tensors of one shape whose rows follow each other in this matrix or stack, if any do."""
-    origin = layout.origins[name]
-    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in origin.operations]
-    if steps != [("Concatenate", len(layout.shapes[name]) - 2)]:
-        return []
-    parts = [origin.by_pattern.get(pattern, []) for pattern in origin.converter.source_patterns]
-    shapes = {layout.checkpoint.tensors[key].shape for key in origin.keys}
-    is_even = len(shapes) == 1 and all(len(keys) == 1 for keys in parts)
-    return [keys[0] for keys in parts] if is_even else []
+def _pop_stack(
+    tensors: Tensors, spec: ExpertsSpec, parent: str, leaf: str, kind: str
+) -> DecodedTensor | None:
+    keys = [[f"{parent}.{at}.{name}.{kind}" for name in PIECES[leaf]] for at in range(spec.count)]
+    if not all(key in tensors for each in keys for key in each):
+        return None
+    experts = [[tensors.pop(key) for key in each] for each in keys]
+    first = experts[0][0]
+    shape = (first.shape[0] * len(experts[0]), *first.shape[1:])
+    shape = shape[::-1] if spec.transposed else shape
+    return DecodedTensor((spec.count, *shape), first.dtype, (), partial(_stack, experts, spec))
 
 
-def equal_pieces(stems: list[str], rows: int) -> list[Piece]:
-    height = rows // len(stems)
-    return [Piece(stem, slice(at * height, (at + 1) * height)) for at, stem in enumerate(stems)]
+def _stack(
+    experts: list[list[StoredTensor | DecodedTensor]], spec: ExpertsSpec, rows: range | None
+) -> Encoded:
+    def join(pieces: list[Tensor]) -> Tensor:
+        joined = torch.stack(pieces, int(spec.interleaved))
+        return joined.flatten(0, 1).t() if spec.transposed else joined.flatten(0, 1)
+
+    chosen = experts if rows is None else experts[rows.start : rows.stop]
+    matrices = [Encoded.joined([encoded(piece) for piece in each], join) for each in chosen]
+    return Encoded.joined(matrices, torch.stack)

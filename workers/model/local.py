@@ -19,7 +19,7 @@ from workers.model.experts import find_experts
 from workers.model.input_rounding import round_activations
 from workers.model.layout import Layout
 from workers.model.replay import Activations, BlockCall, Replay, overridden
-from workers.model.skeleton import build_skeleton, float32_routing_biases, kept_in_float32
+from workers.model.skeleton import build_skeleton, kept_in_float32
 from workers.model.targets import ExpertLayout, Projection
 from workers.model.twin import ModelTraits
 from workers.offload.checkpoints import WeightSource, read_onto
@@ -36,6 +36,8 @@ from workers.runtime.timeline import Timeline
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """What a worker needs to build a `LocalModel`."""
+
     listing: Listing  # its files, which a worker may be unable to see
     dtype: torch.dtype
     trust_remote_code: bool
@@ -115,11 +117,8 @@ class LocalModel:
         ]
         exact = kept_in_float32(self.module, spec.dtype)
         if experts_of is not None:  # else the model must be just what transformers loads
-            exact |= float32_routing_biases(self.layout)
-        for name, buffer in self.module.named_buffers(remove_duplicate=False):
-            if name in self.layout.origins:
-                dtype = torch.float32 if name in exact else buffer.dtype
-                buffer.data = self.layout.read(name).to(dtype)
+            exact |= _float32_routing_biases(self.layout)
+        self.layout.load_buffers(exact)
         others = [name for name in block_names(self.module) if name not in self.names]
         towers = [block for block in map(self.module.get_submodule, others) if block._modules]
         self.dispatch.attach(self.module, "", [*self.blocks, *towers], self.layout)
@@ -128,7 +127,7 @@ class LocalModel:
         return [batch for bank in self.banks[index] for batch in bank.batches]
 
     def stored_parts(self, index: int, dense: bool) -> list[Part]:
-        """What is read to load this worker's experts of a block, and if `dense` the rest of it."""
+        """List what is read for this worker's experts of a block, and if `dense` for the rest."""
         sources: dict[nn.Module, WeightSource] = {self.blocks[index]: self.layout} if dense else {}
         sources |= {batch: batch for batch in self.expert_batches(index)}
         parts = []
@@ -149,10 +148,9 @@ class LocalModel:
     ) -> Iterator[nn.Module]:
         """Have one block on the device, with its experts if they fit, and prefetch `upcoming`."""
         banks = self.banks[index]
-        forwards: dict[nn.Module, Callable[..., Any]] = {b.module: b.forward for b in banks}
         with ExitStack() as stack:
             stack.enter_context(self.lookahead.holding(self.blocks[index]))
-            stack.enter_context(overridden(forwards))
+            stack.enter_context(overridden({bank.module: bank.forward for bank in banks}))
             dense = sum(parameter.nbytes for parameter in self.blocks[index].parameters())
             whole = dense + sum(bank.nbytes for bank in banks)
             if with_experts and whole <= self._budget.device_weights:
@@ -180,14 +178,14 @@ class LocalModel:
             yield Head(self.module, keeper.active()(self.replay.finish))
 
     def value(self, name: str) -> Tensor:
-        """A parameter's or buffer's current value, onloaded or not. Do not change it."""
+        """Return a parameter's or buffer's current value, onloaded or not. Do not change it."""
         parent, _, leaf = name.rpartition(".")
         module = self.module.get_submodule(parent)
         hook = hook_of(module)
         return hook.weights_map[leaf] if hook and leaf in hook.weights else getattr(module, leaf)
 
     def exact_weight(self, projection: Projection) -> Tensor:
-        """An onloaded weight, read again if the compute type has rounded the source's."""
+        """Return an onloaded weight, read again if the compute type has rounded the source's."""
         name = f"{projection.name}.weight"
         weight = self.module.get_parameter(name)
         if weight.dtype in (torch.float32, projection.dtype):
@@ -198,6 +196,7 @@ class LocalModel:
     def _take_experts(
         self, block: nn.Module, name: str, experts_of: Callable[[int], range] | None
     ) -> list[ExpertBank]:
+        """Move a block's fused experts out of it, into banks that load them in batches."""
         if experts_of is None:
             return []
         banks = []
@@ -213,3 +212,13 @@ class LocalModel:
                 self.dispatch.attach(batch, f"{spec.name}[{batch.experts.start}]", source=batch)
             banks.append(bank)
         return banks
+
+
+def _float32_routing_biases(layout: Layout) -> set[str]:
+    """Name those stored in float32, which vLLM keeps so even if transformers does not (MiniMax)."""
+    return {
+        name
+        for name, origin in layout.origins.items()
+        if name.endswith(".e_score_correction_bias")
+        and layout.checkpoint.tensors[origin.keys[0]].dtype == torch.float32
+    }

@@ -51,9 +51,22 @@ def load_offloaded(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
-    """A dispatched model whose disk tier is its checkpoint: a folder, or a name on the Hub.
+    """Load a transformers model with its weights left in the checkpoint until a block needs them.
 
-    `dtype` is the checkpoint's by default. `options` are those of `offloaded_dispatch`.
+    The checkpoint is the disk tier, so the model never has to fit in host memory.
+
+    Args:
+        model: A folder with the checkpoint, which may be quantized, or a name on the Hub.
+        execution_device: The device that each block is onloaded to, and runs on.
+        offload_device: Where weights stay between uses: "disk" or "cpu". If `host_memory` is
+            given, as many as fit in it stay in host memory either way.
+        dtype: The floating-point type of the weights. By default it is the checkpoint's.
+        revision: A branch, tag or commit, for a model on the Hub.
+        trust_remote_code: Run the Python code that comes with the model.
+        **options: The keywords of `offloaded_dispatch`, such as `device_memory` and `host_memory`.
+
+    Returns:
+        The dispatched model, in evaluation mode.
     """
     wanted = None if dtype in (None, "auto") else _float_type(dtype)
     checkpoint = Checkpoint(_folder(model, revision), wanted)
@@ -62,7 +75,7 @@ def load_offloaded(
     if module.can_generate() and (path := checkpoint.folder / "generation_config.json").exists():
         bounded_json(path)
         module.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
-    source = _Pretrained(Layout(module, checkpoint), wanted or checkpoint.dtype)
+    source = _PretrainedSource(Layout(module, checkpoint), wanted or checkpoint.dtype)
     for notice in loading_notices(module, source.layout):
         log.warning(notice)
     for quantizer in round_activations(module, source.layout):
@@ -70,24 +83,6 @@ def load_offloaded(
     return offloaded_dispatch(
         module, execution_device, offload_device, checkpoint=source, **options
     )
-
-
-def _float_type(dtype: Any) -> torch.dtype:
-    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if not isinstance(found, torch.dtype) or not found.is_floating_point:
-        raise InputError(f"dtype must be a floating-point type such as 'bfloat16', not {dtype!r}")
-    return found
-
-
-@refusing()
-def _folder(model: Path | str, revision: str | None) -> Path:
-    """Return a model's folder, after downloading from the Hub what loading it takes."""
-    if isinstance(found := folder_or_repo(model, revision), Path):
-        return found
-    settings = (name for name in found.files if name.endswith((".json", ".py")))
-    found.download(["generation_config.json", *settings])
-    found.download_weights()
-    return found.folder
 
 
 def whole_value(model: nn.Module, name: str, tensor: Tensor) -> Tensor:
@@ -106,7 +101,7 @@ def entries_in_layout(model: Any, layout: Layout) -> list[Entry] | None:
 
     Returns None if that checkpoint has no name or no form for some of them.
     """
-    source = _Pretrained(layout, model.dtype)
+    source = _PretrainedSource(layout, model.dtype)
     for name, parameter in model.named_parameters():
         if (origin := layout.origins.get(name)) is None or not source.is_stored(origin):
             return None
@@ -116,13 +111,13 @@ def entries_in_layout(model: Any, layout: Layout) -> list[Entry] | None:
 
 
 def save_generation_config(model: Any, folder: Path) -> None:
-    """transformers' own method refuses settings that it loads, such as a lone temperature."""
+    """Write the settings for generating. transformers' own method refuses some that it loads."""
     if model.can_generate():
         path = folder / "generation_config.json"
         model.generation_config.to_json_file(path, keys_to_pop=["compile_config"])
 
 
-class _Pretrained(CheckpointSource):
+class _PretrainedSource(CheckpointSource):
     """A checkpoint under the model's names, with quantized weights decoded where they are used."""
 
     def __init__(self, layout: Layout, dtype: torch.dtype) -> None:
@@ -140,17 +135,14 @@ class _Pretrained(CheckpointSource):
         for name, parameter in model.named_parameters():
             if layout.origins[name].converter is None:
                 layout.fills(name, parameter.data)  # it refuses a wrong shape, and reads nothing
-        exact = kept_in_float32(model, self._dtype)
-        for name, buffer in model.named_buffers(remove_duplicate=False):
-            if name in layout.origins:
-                buffer.data = layout.read(name).to(torch.float32 if name in exact else buffer.dtype)
+        layout.load_buffers(kept_in_float32(model, self._dtype))
         for spec in find_experts(model, ""):
             with suppress(InputError):  # such stacks are then read whole
                 names = (f"{spec.name}.{leaf}" for leaf in spec.leaves)
                 self._experts |= dict.fromkeys(names, ExpertLayout(spec, layout))
 
     def _tie(self, model: nn.Module) -> None:
-        """As transformers does, leave apart those that the checkpoint holds with other values."""
+        """Tie weights as transformers does: not those that are stored with different values."""
         for leader, *others in self.layout.ties:
             for name in others:
                 keys = [self.layout.key_of(each) for each in (leader, name)]
@@ -196,7 +188,7 @@ class _Pretrained(CheckpointSource):
         return None
 
     def entries(self, model: Any) -> Iterator[Entry]:
-        """The model's state under the checkpoint's names. Nothing is read yet."""
+        """Yield the model's state under the checkpoint's names. Nothing is read yet."""
         parameters = dict(model.named_parameters(remove_duplicate=False))
         state = {name: parameters.get(name, each) for name, each in model.state_dict().items()}
         for leader, *others in self.layout.ties:
@@ -207,10 +199,10 @@ class _Pretrained(CheckpointSource):
             state.pop(name, None)
         done: set[str] = set()
         for name, tensor in state.items():
-            origin = self.layout.origins.get(name)
-            group = self.layout.made_with(name)
             if name in done:
                 continue
+            origin = self.layout.origins.get(name)
+            group = self.layout.made_with(name)
             if origin is None or not self._is_own(name, origin):
                 yield _entry(name, model, name, tensor)
             elif origin.converter is None:
@@ -222,7 +214,7 @@ class _Pretrained(CheckpointSource):
                 yield _entry(name, model, name, tensor)
 
     def _is_own(self, name: str, origin: Origin) -> bool:
-        """Not so for a tie that was undone, or a stack that was made of an export's matrices."""
+        """Return False for a tie that was undone, or a stack made of an export's matrices."""
         for leader, *others in self.layout.ties:
             if name in others and origin is self.layout.origins.get(leader):
                 return False
@@ -251,13 +243,31 @@ class _Pretrained(CheckpointSource):
         return map(tensor.read, band_rows(tensor))
 
     def _reverted(self, key: str, model: Any, values: dict[str, Tensor]) -> Iterator[Tensor]:
-        """The keys that are made together are written in turn, so the last ones are kept."""
+        """Convert a tensor back for saving. Those made with it are kept, as they come next."""
         if key not in self._last_reverted:
             self._last_reverted = {}
             origin = self.layout.origins[next(iter(values))]
             real = {name: whole_value(model, name, each) for name, each in values.items()}
             self._last_reverted = self.layout.revert(origin, real)
         return bands_of(self._last_reverted[key])
+
+
+def _float_type(dtype: Any) -> torch.dtype:
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise InputError(f"dtype must be a floating-point type such as 'bfloat16', not {dtype!r}")
+    return found
+
+
+@refusing()
+def _folder(model: Path | str, revision: str | None) -> Path:
+    """Return a model's folder, after downloading from the Hub what loading it takes."""
+    if isinstance(found := folder_or_repo(model, revision), Path):
+        return found
+    settings = (name for name in found.files if name.endswith((".json", ".py")))
+    found.download(["generation_config.json", *settings])
+    found.download_weights()
+    return found.folder
 
 
 def _entry(key: str, model: Any, name: str, tensor: Tensor) -> Entry:

@@ -1,8 +1,5 @@
 """Getting a block's arguments from the model's own forward, with no tracing.
 
-Given no attention mask, transformers searches the positions for sequences that are packed into one
-row. On a GPU the host then waits for all queued work, in every replay.
-
 The forward runs from the top each time. Earlier blocks and the modules before them are replaced
 by what they returned, and the forward is stopped when it calls the block that is wanted.
 """
@@ -32,74 +29,20 @@ PLACES = "token_places"
 MARKS = frozenset({COUNTED, PLACES})
 
 
-@contextmanager
-def unpacked_rows() -> Iterator[None]:
-    """Skip the search on this thread, as transformers itself does when it is given a mask."""
-    _wrap_search()
-    token = _is_unpacked.set(True)
-    try:
-        yield
-    finally:
-        _is_unpacked.reset(token)
-
-
-@cache
-def _wrap_search() -> None:
-    """This changes transformers' module for good, but only for calls inside `unpacked_rows`."""
-    if (search := getattr(masking_utils, _SEARCH, None)) is None:
-        return  # a release that searches elsewhere gives the same results
-
-    @wraps(search)
-    def unless_unpacked(*args: Any, **kwargs: Any) -> Any:
-        return None if _is_unpacked.get() else search(*args, **kwargs)
-
-    setattr(masking_utils, _SEARCH, unless_unpacked)
-
-
-class Masks(NamedTuple):
-    """Each is `[batch, tokens]`, or None for all tokens."""
-
-    real: Tensor | None  # not padding: these are run, as later tokens read them
-    counted: Tensor | None  # those of them that statistics take
-    places: Tensor | None = None  # each token's index among all rows', for gradients
-
-
-def is_by_token(x: Tensor, batch: int, length: int) -> bool:
-    """Whether `x` is laid out as `[batch, length, ...]` or `[batch * length, width]`.
-
-    Dimensions of size 1 change no row's place, so they may be anywhere: latent attention gives
-    `[batch, 1, length, width]`.
-    """
-    leading = _without_units(x.shape[:-1])
-    tokens = _without_units((batch, length))
-    return leading[: len(tokens)] == tokens or leading == [batch * length]
-
-
-def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
-    """The rows of `x`, as `[rows, width]`, at the tokens where the mask is true."""
-    if mask is not None:
-        if not is_by_token(x, *mask.shape):
-            raise ValueError(f"{tuple(x.shape)} is not laid out by the tokens {tuple(mask.shape)}")
-        x = x.reshape(mask.numel(), -1, x.shape[-1])[mask.reshape(-1)]
-    return x.reshape(-1, x.shape[-1])
-
-
-def for_rows(values: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
-    """From a value for each token, a column with one for each of `real_tokens(x, mask)`."""
-    repeats = x.shape[:-1].numel() // values.numel()
-    return real_tokens(values[..., None, None].expand(-1, -1, repeats, 1), mask)
-
-
-def _without_units(sizes: Iterable[int]) -> list[int]:
-    return [size for size in sizes if size != 1]
-
-
 class Keep(enum.IntEnum):
     """Which earlier outputs a model's forward reads again. Most need only the last block's."""
 
     LAST_OUTPUT = 0
     ENTRY_OUTPUTS = 1  # also what the embedding and the towers gave
     ALL_OUTPUTS = 2  # also what every earlier block gave
+
+
+class Masks(NamedTuple):
+    """A micro-batch's masks and token places. Each is `[batch, tokens]`, or None for all tokens."""
+
+    real: Tensor | None  # not padding: these are run, as later tokens read them
+    counted: Tensor | None  # those of them that statistics take
+    places: Tensor | None = None  # each token's index among all rows', for gradients
 
 
 @dataclass(frozen=True)
@@ -150,7 +93,7 @@ class BlockCall:
         return self
 
     def shared(self) -> dict[int | str, dict[Any, Any]]:
-        """What blocks have put in the mapping arguments."""
+        """Return what blocks have put in the mapping arguments."""
         return {
             key: {
                 name: value
@@ -163,56 +106,6 @@ class BlockCall:
 
 class Stop(BaseException):
     """Ends a forward early. Models that catch `Exception` let it through."""
-
-
-@contextmanager
-def overridden(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Replace these modules' forwards, and with them their offload hooks, for a while."""
-    before = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for module, previous in before.items():
-            if previous is None:
-                del vars(module)["forward"]
-            else:
-                vars(module)["forward"] = previous
-
-
-def first_tensor(value: Any) -> Tensor:
-    return next(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
-
-
-def cloned(value: Any) -> Any:
-    return tree_map_only(Tensor, Tensor.clone, value)
-
-
-def without_cache(model: nn.Module) -> dict[str, bool]:
-    """The arguments that turn off the key-value cache, and router logits left on from training."""
-    parameters = inspect.signature(type(model).forward).parameters.values()
-    takes = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
-    off = {"use_cache": False} if takes else {}
-    config: Any = getattr(model, "config", None)
-    if takes and config and getattr(config.get_text_config(), "output_router_logits", False):
-        off["output_router_logits"] = False
-    return off
-
-
-def outside_modules(model: nn.Module, blocks: list[str], prefix: str = "") -> dict[str, nn.Module]:
-    """The largest modules with weights that are neither blocks nor around them."""
-    found: dict[str, nn.Module] = {}
-    for leaf, child in model.named_children():
-        name = prefix + leaf
-        if name in blocks or next(child.parameters(), None) is None:
-            continue
-        around = any(block.startswith(f"{name}.") for block in blocks)
-        if around or isinstance(child, nn.ModuleList | nn.ModuleDict):
-            found |= outside_modules(child, blocks, f"{name}.")
-        else:
-            found[name] = child
-    return found
 
 
 class Replay:
@@ -229,7 +122,7 @@ class Replay:
         self.omits_mask = False
 
     def call(self, activations: Activations) -> BlockCall:
-        """The arguments of the next block. The first call also fills `activations.entry`."""
+        """Return the next block's arguments. The first call also fills `activations.entry`."""
         index = len(activations.outputs)
         calls: list[BlockCall] = []
 
@@ -249,7 +142,7 @@ class Replay:
         return self.advance(activations, call, output)
 
     def advance(self, activations: Activations, call: BlockCall, output: Any) -> Activations:
-        """The state after the block gave `output` for `call`."""
+        """Return the state after the block gave `output` for `call`."""
         earlier = activations.outputs
         if earlier and activations.keep < Keep.ALL_OUTPUTS:
             earlier = (*earlier[:-1], _without_values(earlier[-1]))
@@ -261,17 +154,17 @@ class Replay:
         return replace(activations, outputs=(*earlier, output), entry=entry, shared=shared)
 
     def finish(self, activations: Activations, **more: Any) -> Any:
-        """The model's output, once every block has run."""
+        """Return the model's output, once every block has run."""
         return self._forward(activations, {}, more)
 
     def resume(
         self, activations: Activations, forwards: dict[nn.Module, Callable[..., Any]]
     ) -> Any:
-        """The model's output, with the blocks still to come really run unless in `forwards`."""
+        """Return the model's output, and really run the later blocks unless in `forwards`."""
         return self._forward(activations, dict(forwards), {}, runs_blocks=True)
 
     def reviver(self) -> Callable[[Any], Any]:
-        """A function from a kept output to what the model is given in its place."""
+        """Return a function from a kept output to what the model is given in its place."""
 
         @cache
         def blank(like: TensorInfo) -> Tensor:
@@ -320,14 +213,99 @@ class Replay:
         with (
             overridden(forwards),
             _without_users_hooks([] if runs_blocks else self.blocks),
-            unpacked_rows() if omits else nullcontext(),
+            _unpacked_rows() if omits else nullcontext(),
         ):
             return self._model(**{**self._fixed, **inputs, **more})
 
 
 @contextmanager
+def overridden(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Replace these modules' forwards, and with them their offload hooks, for a while."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, previous in before.items():
+            if previous is None:
+                del vars(module)["forward"]
+            else:
+                vars(module)["forward"] = previous
+
+
+def first_tensor(value: Any) -> Tensor:
+    return next(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
+
+
+def cloned(value: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, value)
+
+
+def without_cache(model: nn.Module) -> dict[str, bool]:
+    """Return the arguments that turn off the key-value cache, and router logits from training."""
+    parameters = inspect.signature(type(model).forward).parameters.values()
+    takes = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
+    off = {"use_cache": False} if takes else {}
+    config: Any = getattr(model, "config", None)
+    if takes and config and getattr(config.get_text_config(), "output_router_logits", False):
+        off["output_router_logits"] = False
+    return off
+
+
+def outside_modules(model: nn.Module, blocks: list[str], prefix: str = "") -> dict[str, nn.Module]:
+    """Return the largest modules with weights that are neither blocks nor around them."""
+    found: dict[str, nn.Module] = {}
+    for leaf, child in model.named_children():
+        name = prefix + leaf
+        if name in blocks or next(child.parameters(), None) is None:
+            continue
+        around = any(block.startswith(f"{name}.") for block in blocks)
+        if around or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            found |= outside_modules(child, blocks, f"{name}.")
+        else:
+            found[name] = child
+    return found
+
+
+def is_by_token(x: Tensor, batch: int, length: int) -> bool:
+    """Return whether `x` is laid out as `[batch, length, ...]` or `[batch * length, width]`.
+
+    Dimensions of size 1 change no row's place, so they may be anywhere: latent attention gives
+    `[batch, 1, length, width]`.
+    """
+    leading = _without_units(x.shape[:-1])
+    tokens = _without_units((batch, length))
+    return leading[: len(tokens)] == tokens or leading == [batch * length]
+
+
+def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the rows of `x`, as `[rows, width]`, at the tokens where the mask is true."""
+    if mask is not None:
+        if not is_by_token(x, *mask.shape):
+            raise ValueError(f"{tuple(x.shape)} is not laid out by the tokens {tuple(mask.shape)}")
+        x = x.reshape(mask.numel(), -1, x.shape[-1])[mask.reshape(-1)]
+    return x.reshape(-1, x.shape[-1])
+
+
+def for_rows(values: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    """Spread a value for each token to a column with one for each of `real_tokens(x, mask)`."""
+    repeats = x.shape[:-1].numel() // values.numel()
+    return real_tokens(values[..., None, None].expand(-1, -1, repeats, 1), mask)
+
+
+def _without_units(sizes: Iterable[int]) -> list[int]:
+    return [size for size in sizes if size != 1]
+
+
+def _without_values(value: Any) -> Any:
+    """Replace each tensor by its `TensorInfo`. It comes back as NaN, so any use of it shows."""
+    return tree_map_only(Tensor, TensorInfo.of, value)
+
+
+@contextmanager
 def _without_users_hooks(blocks: list[nn.Module]) -> Iterator[None]:
-    """No block really runs in a replay, so a hook on one would act twice.
+    """Suspend users' hooks on the blocks, which would act twice: no block runs in a replay.
 
     transformers' own hooks stay, as they collect the hidden states.
     """
@@ -348,6 +326,29 @@ def _without_users_hooks(blocks: list[nn.Module]) -> Iterator[None]:
             table.update(hooks | added)
 
 
-def _without_values(value: Any) -> Any:
-    """Replace each tensor by its `TensorInfo`. It comes back as NaN, so any use of it shows."""
-    return tree_map_only(Tensor, TensorInfo.of, value)
+@contextmanager
+def _unpacked_rows() -> Iterator[None]:
+    """Tell transformers that each row is one sequence, on this thread.
+
+    Given no attention mask, it searches the positions for sequences that are packed into one row.
+    On a GPU the host then waits for all queued work, in every replay.
+    """
+    _wrap_search()
+    token = _is_unpacked.set(True)
+    try:
+        yield
+    finally:
+        _is_unpacked.reset(token)
+
+
+@cache
+def _wrap_search() -> None:
+    """Patch transformers' search for good. It differs only for calls inside `_unpacked_rows`."""
+    if (search := getattr(masking_utils, _SEARCH, None)) is None:
+        return  # a release that searches elsewhere gives the same results
+
+    @wraps(search)
+    def unless_unpacked(*args: Any, **kwargs: Any) -> Any:
+        return None if _is_unpacked.get() else search(*args, **kwargs)
+
+    setattr(masking_utils, _SEARCH, unless_unpacked)

@@ -1,8 +1,4 @@
-"""A model's structure with its parameters on the meta device.
-
-Where `causal_conv1d`, `fla` or `mamba_ssm` is installed, a model's file calls it whatever the
-device. One process may run a twin on the CPU and a worker on a GPU, so each call has to choose.
-"""
+"""Building a checkpoint's model with its parameters on the meta device, and what that shows."""
 
 import inspect
 import re
@@ -28,95 +24,18 @@ from workers.formats.checkpoint import TRANSFORMERS_WEIGHTS, Checkpoint
 from workers.model.draft_layers import mtp_keys
 from workers.model.layout import Layout
 
-_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
-_STANDS_IN = "_shardline_stands_in"
+_STAND_IN_REASON = "_shardline_stands_in"
 # Older checkpoints store what models now compute.
 COMPUTED = r"(inv_freq|position_ids|mask|masked_bias|\.(attn|attention)\.bias)$"
 # The most that a config may ask for, by its keys. Config classes make lists of these lengths.
-_MOST = {
+_MOST_COUNTS = {
     re.compile(r"(.*_)?(num|n)_(.*_)?(layers?|blocks)|(.*_)?depths?|(en|de)coder_layers"): 1024,
     re.compile(r"(.*_)?(num|n)_(.*_)?(experts|heads?|groups?|codebooks)"): 65_536,
     re.compile(r"num_labels"): 100_000,
 }
 _MOST_TABLE_BYTES = 1 << 31  # of a buffer that the model computes, such as its positions
-
-
-def choose_kernels_by_device(model: nn.Module) -> None:
-    """This changes the model's Python modules for good, but only in calls that would fail."""
-    for name in {base.__module__ for each in model.modules() for base in type(each).__mro__}:
-        namespace = getattr(sys.modules.get(name), "__dict__", {})
-        for key, value in list(namespace.items()):
-            if (reference := _torch_function(value)) is not None:
-                namespace[key] = _by_device(value, reference)
-
-
-def _torch_function(value: Any) -> Callable[..., Any] | None:
-    """The torch code that `value` stands in for, if it is a binding to an installed kernel."""
-    if issubclass(type(value), nn.Module):  # the `kernels` package wraps a binding in a module
-        value = _enclosed(type(value).forward).get("func")
-    if type(value) is not FunctionType or value.__globals__ is not vars(hub_kernels):
-        return None
-    enclosed = _enclosed(value)
-    reference = enclosed.get("torch_function")
-    return None if enclosed.get("implementation") is reference else reference
-
-
-def _enclosed(function: Any) -> dict[str, Any]:
-    return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
-
-
-def _by_device(kernel: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
-    taken = inspect.signature(reference).parameters
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        first = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-        if not first.is_cpu:
-            return kernel(*args, **kwargs)
-        # Models pass on all their keywords, and leave it to the binding to drop the unknown ones.
-        return reference(*args, **{key: each for key, each in kwargs.items() if key in taken})
-
-    return call
-
-
-def most_tokens(model: Any) -> int | None:
-    config = model.config.get_text_config()
-    stated = (getattr(config, name, None) for name in _SETTINGS)
-    limits = [each for each in stated if isinstance(each, int) and each > 0][:1]
-    for name, table in model.named_modules():
-        is_table = name.endswith(".position_embeddings")
-        # RoBERTa and its kin count positions from just after the padding's.
-        if is_table and (padding := getattr(table, "padding_idx", None)) is not None:
-            # ProphetNet also embeds the position after each token's.
-            ahead = config.model_type == "prophetnet"
-            limits.append(len(table.weight) - padding - 1 - ahead)
-    return min(limits, default=None)
-
-
-def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The parameters and buffers that transformers loads as float32 when asked for `dtype`."""
-    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
-    return {
-        name
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns)
-    }
-
-
-def float32_keys(model: Any, layout: Layout, dtype: torch.dtype) -> set[str]:
-    """The same, by their names in the checkpoint."""
-    names = kept_in_float32(model, dtype) & layout.origins.keys()
-    return {key for name in names for key in layout.origins[name].keys}
-
-
-def float32_routing_biases(layout: Layout) -> set[str]:
-    """Those stored in float32. vLLM keeps them so even where transformers does not (MiniMax-M2)."""
-    return {
-        name
-        for name, origin in layout.origins.items()
-        if name.endswith(".e_score_correction_bias")
-        and layout.checkpoint.tensors[origin.keys[0]].dtype == torch.float32
-    }
 
 
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
@@ -134,18 +53,43 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code
         raise InputError(
             f"transformers cannot build the model in {checkpoint.folder}: {error!r}"
         ) from error
-    choose_kernels_by_device(model)
-    exact = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    _choose_kernels_by_device(model)
+    exact = kept_in_float32(model, dtype)
     for name, parameter in model.named_parameters():
-        if any(re.search(pattern, name) for pattern in exact):
+        if name in exact:
             parameter.data = parameter.data.float()
     return model.eval().requires_grad_(False)
 
 
-def stand_in_notice(model: Any) -> str | None:
-    """Says why, if a class of transformers was built in place of the model's own."""
-    reason = getattr(model, _STANDS_IN, None)
-    return reason and f"{reason}, so transformers' {type(model).__name__} is used"
+def most_tokens(model: Any) -> int | None:
+    """Return how many tokens the model takes in one row, or None if it states no limit."""
+    config = model.config.get_text_config()
+    stated = (getattr(config, name, None) for name in _LENGTH_SETTINGS)
+    limits = [each for each in stated if isinstance(each, int) and each > 0][:1]
+    for name, table in model.named_modules():
+        is_table = name.endswith(".position_embeddings")
+        # RoBERTa and its kin count positions from just after the padding's.
+        if is_table and (padding := getattr(table, "padding_idx", None)) is not None:
+            # ProphetNet also embeds the position after each token's.
+            ahead = config.model_type == "prophetnet"
+            limits.append(len(table.weight) - padding - 1 - ahead)
+    return min(limits, default=None)
+
+
+def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
+    """Name the parameters and buffers that transformers loads as float32 when asked for `dtype`."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    return {
+        name
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns)
+    }
+
+
+def float32_keys(model: Any, layout: Layout, dtype: torch.dtype) -> set[str]:
+    """Return the checkpoint's names for the tensors that are `kept_in_float32`."""
+    names = kept_in_float32(model, dtype) & layout.origins.keys()
+    return {key for name in names for key in layout.origins[name].keys}
 
 
 def loading_notices(model: Any, layout: Layout) -> list[str]:
@@ -160,6 +104,12 @@ def loading_notices(model: Any, layout: Layout) -> list[str]:
             f"the checkpoint's tensors ({size(nbytes)}{where}): {some(ignored)}"
         )
     return notices
+
+
+def stand_in_notice(model: Any) -> str | None:
+    """Say why a class of transformers was built in place of the model's own, if one was."""
+    reason = getattr(model, _STAND_IN_REASON, None)
+    return reason and f"{reason}, so transformers' {type(model).__name__} is used"
 
 
 def unused_tensors(layout: Layout) -> set[str]:
@@ -181,7 +131,7 @@ def _refuse_huge_counts(settings: dict[str, Any], prefix: str) -> None:
             if isinstance(inner, dict) and key not in ("label2id", "quantization_config"):
                 _refuse_huge_counts(inner, f"{prefix}{key}.")
         asked = max((each for each in values if isinstance(each, int)), default=0)
-        for pattern, most in _MOST.items():
+        for pattern, most in _MOST_COUNTS.items():
             if asked > most and pattern.fullmatch(key[-64:]):
                 raise InputError(f"{prefix}{key} to {asked:,}, and the limit is {most:,}")
 
@@ -212,8 +162,32 @@ def _bounded_by(checkpoint: Checkpoint) -> Iterator[None]:
         yield
 
 
+class _LargeTensors(TorchFunctionMode):
+    """Keeps a model's constructor from filling gigabytes of memory.
+
+    Some models fill their stacked experts before making them parameters, and tables of positions
+    are as long as the config says.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.zeros, torch.randn, torch.empty):
+            meta = func(*args, **kwargs | {"device": "meta"})
+            is_huge = func is torch.empty and meta.nbytes > _MOST_TABLE_BYTES
+            if is_huge or (meta.ndim == 3 and meta.numel() > 1 << 26):
+                return meta
+        elif func in (torch.arange, torch.ones):
+            nbytes = func(*args, **kwargs | {"device": "meta"}).nbytes
+            if nbytes > _MOST_TABLE_BYTES:
+                limit = f"the limit is {size(_MOST_TABLE_BYTES)}"
+                raise ValueError(f"config.json calls for a table of {size(nbytes)}, and {limit}")
+        return func(*args, **kwargs)
+
+
 def _build(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """By the model's own code if that is trusted and works, else by its type, else by its class."""
+    """Build by the model's own code if that is trusted and works, else by its type or its class."""
     settings = checkpoint.config
     kind = settings.get("model_type")
     named = _named_class(settings.get("architectures"))
@@ -237,9 +211,8 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) 
         reason = reason or f"transformers does not know the model type {kind!r}"
         values, _ = named.config_class.get_config_dict(checkpoint.folder)
         # transformers looks up its conversions of tensor names by the type.
-        config = named.config_class.from_dict(
-            values | {"model_type": named.config_class.model_type}
-        )
+        values["model_type"] = named.config_class.model_type
+        config = named.config_class.from_dict(values)
     elif has_code:
         raise InputError(
             f"{checkpoint.folder} needs its own Python code; read that code, then pass "
@@ -249,7 +222,7 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) 
         version = transformers.__version__
         raise InputError(f"transformers {version} does not know the model type {kind!r}")
     model = _from_built_in(_as_viewed(config, checkpoint), dtype)
-    setattr(model, _STANDS_IN, reason)
+    setattr(model, _STAND_IN_REASON, reason)
     return model
 
 
@@ -264,9 +237,11 @@ def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     if custom is None:
         model = _from_built_in(config, dtype)
         if code:
-            setattr(model, _STANDS_IN, "the model's own code has no class for its architecture")
+            setattr(
+                model, _STAND_IN_REASON, "the model's own code has no class for its architecture"
+            )
         return model
-    _unquantize(config)
+    _drop_storage_settings(config)
     return getattr(transformers, custom).from_config(config, dtype=dtype, trust_remote_code=True)
 
 
@@ -291,14 +266,14 @@ def _as_viewed(config: Any, checkpoint: Checkpoint) -> Any:
 
 
 def _from_built_in(config: Any, dtype: torch.dtype) -> Any:
-    _unquantize(config)
+    _drop_storage_settings(config)
     model_class = _named_class(config.architectures) or _usual_class(config)
     if model_class.config_class is type(config.get_text_config()):
         config = config.get_text_config()
     return model_class._from_config(config, dtype=dtype)
 
 
-def _unquantize(config: Any) -> None:
+def _drop_storage_settings(config: Any) -> None:
     for key in ("quantization_config", TRANSFORMERS_WEIGHTS):
         vars(config).pop(key, None)
 
@@ -321,26 +296,43 @@ def _usual_class(config: Any) -> Any:
     raise InputError(f"transformers has no language model class for {config.model_type!r}")
 
 
-class _LargeTensors(TorchFunctionMode):
-    """Keeps a model's constructor from filling gigabytes of memory.
+def _choose_kernels_by_device(model: nn.Module) -> None:
+    """Keep CPU tensors away from the GPU-only kernels that transformers binds at import.
 
-    Some models fill their stacked experts before making them parameters, and tables of positions
-    are as long as the config says.
+    Where `causal_conv1d`, `fla` or `mamba_ssm` is installed, a model's file calls it on any device.
+    One process may run a twin on the CPU and a worker on a GPU, so each call has to choose. This
+    changes the model's Python modules for good, but only in calls that would fail.
     """
+    for name in {base.__module__ for each in model.modules() for base in type(each).__mro__}:
+        namespace = getattr(sys.modules.get(name), "__dict__", {})
+        for key, value in list(namespace.items()):
+            if (reference := _torch_function(value)) is not None:
+                namespace[key] = _by_device(value, reference)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func in (torch.zeros, torch.randn, torch.empty):
-            shape = func(*args, **{**(kwargs or {}), "device": "meta"})
-            is_huge = func is torch.empty and shape.nbytes > _MOST_TABLE_BYTES
-            if is_huge or (shape.ndim == 3 and shape.numel() > 1 << 26):
-                return shape
-        elif func in (torch.arange, torch.ones):
-            shape = func(*args, **{**(kwargs or {}), "device": "meta"})
-            if shape.nbytes > _MOST_TABLE_BYTES:
-                raise ValueError(
-                    f"config.json calls for a table of {size(shape.nbytes)}, and the limit is "
-                    + size(_MOST_TABLE_BYTES)
-                )
-        return func(*args, **(kwargs or {}))
+
+def _torch_function(value: Any) -> Callable[..., Any] | None:
+    """Return the torch code that `value` stands in for, if it binds an installed kernel."""
+    if issubclass(type(value), nn.Module):  # the `kernels` package wraps a binding in a module
+        value = _closure_of(type(value).forward).get("func")
+    if type(value) is not FunctionType or value.__globals__ is not vars(hub_kernels):
+        return None
+    enclosed = _closure_of(value)
+    reference = enclosed.get("torch_function")
+    return None if enclosed.get("implementation") is reference else reference
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
+
+
+def _by_device(kernel: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
+    taken = inspect.signature(reference).parameters
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        if not first.is_cpu:
+            return kernel(*args, **kwargs)
+        # Models pass on all their keywords, and leave it to the binding to drop the unknown ones.
+        return reference(*args, **{key: each for key, each in kwargs.items() if key in taken})
+
+    return call

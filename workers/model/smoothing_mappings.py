@@ -1,4 +1,4 @@
-"""Finds smoothing mappings: norms and projections that can absorb their readers' channel scales.
+"""Finding smoothing mappings: norms and projections that can absorb their readers' channel scales.
 
 Each candidate's output is rescaled, and it is kept only if undoing that at its readers restores the
 block's output. So no family needs a table, and a norm that feeds the residual stream is left alone.
@@ -23,7 +23,7 @@ _CLOSE = 1e-4
 
 
 def find_mappings(twin: nn.Module, traits: ModelTraits) -> list[list[SmoothingMapping]]:
-    """Each block's mappings, on the twin that `observe` has made."""
+    """Find each block's mappings, on the twin that `observe` has made."""
     replay = Replay(twin, traits.blocks, torch.device("cpu"))
     activations = traits.activations_of(probe_input(twin))
     known = {}  # blocks of one kind have the same mappings
@@ -44,7 +44,7 @@ def find_mappings(twin: nn.Module, traits: ModelTraits) -> list[list[SmoothingMa
 
 
 def block_results(block: nn.Module, call: BlockCall) -> list[Tensor]:
-    """All that later blocks see of this one."""
+    """Run a block, and return all that later blocks see of it."""
     leaves = tree_leaves((block(*call.args, **call.kwargs), call.shared()))
     return [
         each.clone() for each in leaves if isinstance(each, Tensor) and each.is_floating_point()
@@ -61,7 +61,7 @@ def _within(block: str, mapping: SmoothingMapping) -> SmoothingMapping:
 
 
 @dataclass
-class _Trial:
+class _Rescaling:
     """What the readers saw when one source's output was multiplied by `factors`."""
 
     factors: Tensor
@@ -103,7 +103,7 @@ class _Search:
                     break
 
     def _row_ranges(self, rows: int, whole: bool) -> list[slice]:
-        """All rows, or those of a fused projection's values: its last part, or either half."""
+        """Return all rows, and those that may be a fused projection's values."""
         widths = {width for width in self._widths.values() if width < rows and not whole}
         lengths = {rows} | {(rows - width) // 2 for width in widths} | widths
         ranges = [slice(rows - length, rows) for length in sorted(lengths, reverse=True) if length]
@@ -121,7 +121,7 @@ class _Search:
 
     def _try(self, source: str, factors: Tensor, offset: float | None) -> SmoothingMapping | None:
         """Run the block, whose `source` has been scaled, with the factors undone at each reader."""
-        trial = _Trial(factors)
+        trial = _Rescaling(factors)
         left = {name: list(inputs) for name, inputs in self._inputs.items()}
         try:
             with self._before(partial(self._undo, trial, left)):
@@ -138,8 +138,10 @@ class _Search:
         self._inputs.setdefault(name, []).append(cloned(x))
         return x
 
-    def _undo(self, trial: _Trial, left: dict[str, list[Tensor]], name: str, x: Tensor) -> Tensor:
-        """A reader's input must be as it was, or that times one of the factors in each channel."""
+    def _undo(
+        self, trial: _Rescaling, left: dict[str, list[Tensor]], name: str, x: Tensor
+    ) -> Tensor:
+        """Restore a reader's input, which may differ only by one of the factors in each channel."""
         if not left.get(name) or (before := left[name].pop(0)).shape != x.shape:
             raise _Changed
         if _close(x, before):

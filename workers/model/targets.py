@@ -15,7 +15,10 @@ from workers.model.layout import PIECES, Layout, Piece, equal_pieces, joined_key
 
 
 class ExpertLayout:
-    """Reads any range of experts without the others, as `[experts, out, in]`."""
+    """How a module's experts are stored in the checkpoint, and what they are called in an export.
+
+    It reads any range of experts without the others, as `[experts, out, in]`.
+    """
 
     def __init__(self, spec: ExpertsSpec, layout: Layout) -> None:
         self.spec = spec
@@ -63,7 +66,7 @@ class ExpertLayout:
         fill_on_host(self.fills(leaf, experts, out))
 
     def fills(self, leaf: str, experts: range, out: Tensor) -> list[Fill]:
-        """Views of `out`, on any device, each with the stored bytes of one matrix."""
+        """Return views of `out`, on any device, each with the stored bytes of one matrix."""
         origin = self._origins[leaf]
         encoded = self._layout.checkpoint.encoded
         parts = origin.per_expert
@@ -100,7 +103,7 @@ class ExpertLayout:
         return self._layout.shapes[f"{self.spec.name}.{leaf}"][0]
 
     def _is_flipped(self, leaf: str) -> bool:
-        """Whether the checkpoint has the matrices as [in, out]. Refuses what it cannot tell."""
+        """Return whether the stored matrices are [in, out]. It refuses what it cannot tell."""
         spec = self.spec
         origin = self._origins[leaf]
         name = f"{spec.name}.{leaf}"
@@ -130,6 +133,8 @@ class ExpertLayout:
 
 @dataclass(frozen=True)
 class Projection:
+    """A Linear layer that is to be quantized or pruned."""
+
     name: str  # of the module in memory
     stem: str  # of its tensors in the checkpoint and the export
     shape: tuple[int, int]
@@ -165,6 +170,8 @@ class SmoothingMapping:
 
 @dataclass(frozen=True)
 class BlockPlan:
+    """What becomes of each of a block's tensors."""
+
     index: int
     name: str
     projections: tuple[Projection, ...]  # to quantize or prune

@@ -42,6 +42,8 @@ _REPLAY_ERRORS = (RunError, RuntimeError, ValueError, LookupError, TypeError, At
 
 @dataclass(frozen=True)
 class ModelTraits:
+    """What running the twin shows: a model's blocks, what they pass on, and if padding matters."""
+
     blocks: list[str]  # the text blocks, in the order in which they run
     keep: Keep
     inputs: frozenset[str]  # the arguments for which `keep` was seen to be enough
@@ -56,7 +58,7 @@ class ModelTraits:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """The operations are tiny, and threads would spin while starting workers hold the cores."""
+    """Use one thread, as more would spin on tiny operations while workers are starting."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -102,7 +104,7 @@ def observe(skeleton: Any, examples: list[dict[str, Any]] | None = None) -> Mode
 
 
 def forward_obstacle(skeleton: Any) -> str | None:
-    """What a forward raises in the type that this skeleton was built in; None if it runs."""
+    """Return what a forward raises in the type that the skeleton was built in, or None."""
     _randomize(skeleton)
     inputs = {name: each[:1] for name, each in probe_input(skeleton).items()}
     try:
@@ -114,31 +116,34 @@ def forward_obstacle(skeleton: Any) -> str | None:
 
 
 @contextmanager
-def running(twin: nn.Module) -> Iterator[None]:
+def running(twin: Any) -> Iterator[None]:
     """Make the twin cheap to run: `stand_in` replaces its experts, and large matmuls are cut."""
-    stand_ins: dict[nn.Module, Callable[..., Any]] = {
-        twin.get_submodule(spec.name): partial(stand_in, spec) for spec in find_experts(twin, "")
-    }
-    with torch.no_grad(), _one_thread(), _ShortProducts(), overridden(stand_ins), _padded(twin):
-        yield
-
-
-@contextmanager
-def _padded(twin: Any) -> Iterator[None]:
-    """A decoder's classifier refuses a batch if it has no pad token, but only after its blocks."""
+    experts = {twin.get_submodule(s.name): partial(stand_in, s) for s in find_experts(twin, "")}
     config = twin.config.get_text_config()
-    if not hasattr(twin, "score") or getattr(config, "pad_token_id", 0) is not None:
+    with torch.no_grad(), _one_thread(), _ShortProducts(), overridden(experts), ExitStack() as undo:
+        # A decoder's classifier refuses a batch if it has no pad token, but only after its blocks.
+        if hasattr(twin, "score") and getattr(config, "pad_token_id", 0) is None:
+            config.pad_token_id = 0
+            undo.callback(setattr, config, "pad_token_id", None)
         yield
-        return
-    config.pad_token_id = 0
-    try:
-        yield
-    finally:
-        config.pad_token_id = None
+
+
+def probe_input(model: Any) -> dict[str, Tensor]:
+    """Return two short rows of ordinary tokens, one of them padded."""
+    config = model.config
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or 64
+    settings = {**vars(config.get_text_config()), **vars(config)}
+    special = {v for k, v in settings.items() if "token" in k and isinstance(v, int)}
+    usable = torch.tensor([i for i in range(min(vocabulary, 256)) if i not in special])
+    generator = torch.Generator().manual_seed(0)
+    picks = torch.randint(len(usable), (_BATCH, _LENGTH), generator=generator)
+    mask = torch.ones(_BATCH, _LENGTH, dtype=torch.long)
+    mask[1, _SHORT:] = 0
+    return {"input_ids": usable[picks], "attention_mask": mask}
 
 
 def _randomize(model: nn.Module) -> None:
-    """Each weight becomes a view with unit strides, so it needs only the sum of its sizes."""
+    """Give the model random weights. A large one is a view that needs only the sum of its sizes."""
     generator = torch.Generator().manual_seed(0)
     for module in model.modules():
         for leaf, old in module._parameters.items():
@@ -164,20 +169,6 @@ class _ShortProducts(TorchFunctionMode):
             repeats = torch.arange(len(args[1])) % _RANK
             return F.linear(args[0], args[1][:_RANK])[..., repeats] * (1 + args[1][:, 0])
         return func(*args, **(kwargs or {}))
-
-
-def probe_input(model: Any) -> dict[str, Tensor]:
-    """Two short rows of ordinary tokens, one of them padded."""
-    config = model.config
-    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or 64
-    settings = {**vars(config.get_text_config()), **vars(config)}
-    special = {v for k, v in settings.items() if "token" in k and isinstance(v, int)}
-    usable = torch.tensor([i for i in range(min(vocabulary, 256)) if i not in special])
-    generator = torch.Generator().manual_seed(0)
-    picks = torch.randint(len(usable), (_BATCH, _LENGTH), generator=generator)
-    mask = torch.ones(_BATCH, _LENGTH, dtype=torch.long)
-    mask[1, _SHORT:] = 0
-    return {"input_ids": usable[picks], "attention_mask": mask}
 
 
 def _run(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
@@ -236,6 +227,7 @@ def _first_forward(
 def _least_to_keep(
     model: nn.Module, blocks: list[str], inputs: dict[str, Any], expected: Tensor
 ) -> Keep:
+    """Return the least that replay must keep between blocks to give the `expected` output."""
     replay = Replay(model, blocks, torch.device("cpu"))
     problem = "the outputs differ"
     for keep in Keep:

@@ -19,13 +19,15 @@ from workers.runtime.tensors import TensorInfo
 
 @dataclass(frozen=True)
 class Transfer:
-    """The tensors hold their values only after the event."""
+    """A copy that has been started. The tensors hold their values only after the event."""
 
     tensors: list[Tensor]
     event: Any
 
 
 class Copier:
+    """Copies tensors to and from a device on streams of their own, ordered by events."""
+
     def __init__(self, streams: CudaStreams, pinner: Pinner) -> None:
         self.streams = streams
         self.pinner = pinner
@@ -61,9 +63,7 @@ class Copier:
         """Start copying device tensors, once the compute that is queued has made them."""
         streams = self.streams
         sources = [each.detach().contiguous() for each in sources]
-        if into is None:
-            into = [self.buffer(TensorInfo.of(each)) for each in sources]
-        copies = list(into)
+        copies = [self.buffer(TensorInfo.of(s)) for s in sources] if into is None else list(into)
         streams.wait("out", streams.mark("compute"))
         for copy, source in zip(copies, sources, strict=True):
             streams.copy("out", copy, source)
@@ -72,8 +72,13 @@ class Copier:
         self.hold(event, (sources, copies))
         return Transfer(copies, event)
 
+    def buffer(self, info: TensorInfo) -> Tensor:
+        """Return pinned memory, which goes back to the pool with the last view of it."""
+        self._let_go()
+        return self.pool.buffer(info)
+
     def pinned(self, tensor: Tensor) -> Tensor:
-        """The tensor in pinned memory: a copy from pageable memory would block its caller."""
+        """Return the tensor in pinned memory, as a copy from pageable memory would block."""
         if self.streams.is_pinned(tensor):
             return tensor
         return self.buffer(TensorInfo.of(tensor)).copy_(tensor)
@@ -100,19 +105,17 @@ class Copier:
         with self._lock:
             self.moved[way] += sum(tensor.nbytes for tensor in tensors)
 
-    def buffer(self, info: TensorInfo) -> Tensor:
-        """Pinned memory, which goes back to the pool with the last view of it."""
-        self._let_go()
-        return self.pool.buffer(info)
-
 
 def copier_for(device: torch.device, pinned_cap: int | None = None) -> Copier | None:
-    """None where the device's memory is the host's, or it has no streams."""
+    """Return a copier for a GPU, or None where the device's memory is the host's."""
     return Copier(CudaStreams(device), Pinner(pinned_cap)) if device.type == "cuda" else None
 
 
 class IdleMeter:
-    """A GPU works on while its host waits, so there a wait is timed on the compute stream."""
+    """Measures the time for which a worker's device has nothing to compute.
+
+    A GPU works on while its host waits, so there a wait is timed on the compute stream.
+    """
 
     def __init__(self, streams: CudaStreams | None = None) -> None:
         self._streams = streams
@@ -130,7 +133,7 @@ class IdleMeter:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """A wait inside another, or on another thread, does not count."""
+        """Count this time as idle, unless it is inside another wait or on another thread."""
         thread = threading.get_ident()
         if thread != self._thread:
             yield

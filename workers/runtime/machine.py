@@ -1,4 +1,4 @@
-"""What this machine offers a process: memory, cores and GPUs. Asking imports no torch."""
+"""What this machine offers a process: memory, cores and GPUs. Importing this imports no torch."""
 
 import ctypes
 import glob
@@ -41,7 +41,7 @@ _M_ARENA_MAX = -8
 
 
 def parse_size(value: int | str) -> int:
-    """Bytes in `20GB` (powers of 1,000), `20 GiB` (powers of 1,024) or a plain number."""
+    """Return the bytes in `20GB` (powers of 1,000), `20 GiB` (powers of 1,024) or a number."""
     text = unicodedata.normalize("NFKC", str(value)).strip().strip("\ufeff\"'").strip().lower()
     text = _GROUPING.sub("", text)
     if _MANY_COMMAS.match(text):
@@ -58,10 +58,10 @@ def parse_size(value: int | str) -> int:
     return int(Decimal(number) * (1024 if binary or binary_word else 1000) ** power)
 
 
-def free_host_bytes(cgroup: Path = _CGROUP) -> int:
-    """Free memory, within a container's or a Slurm job's limit where that is less."""
+def free_host_bytes() -> int:
+    """Return free memory, within a container's or a Slurm job's limit where that is less."""
     free = psutil.virtual_memory().available
-    for folder, (limit_file, used_file) in product(_groups(cgroup, "memory"), _MEMORY_FILES):
+    for folder, (limit_file, used_file) in product(_control_groups("memory"), _MEMORY_FILES):
         try:
             limit = int((folder / limit_file).read_text())
             used = int((folder / used_file).read_text())
@@ -74,40 +74,28 @@ def free_host_bytes(cgroup: Path = _CGROUP) -> int:
     return max(free, 0)
 
 
-def total_host_bytes(cgroup: Path = _CGROUP) -> int:
-    """The machine's memory, or a container's or a Slurm job's limit where that is less."""
+def total_host_bytes() -> int:
+    """Return the machine's memory, or a container's or a Slurm job's limit where that is less."""
     total = psutil.virtual_memory().total
-    for folder, (limit_file, _) in product(_groups(cgroup, "memory"), _MEMORY_FILES):
+    for folder, (limit_file, _) in product(_control_groups("memory"), _MEMORY_FILES):
         with suppress(OSError, ValueError):  # no such controller, or the limit is "max"
             total = min(total, int((folder / limit_file).read_text()))
     return total
 
 
-def usable_cores(cgroup: Path = _CGROUP) -> int:
-    """The cores this process may run on, or as many as its share of their time comes to."""
+def usable_cores() -> int:
+    """Count the cores that this process may run on, or that its share of their time comes to."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    for folder, files in product(_groups(cgroup, "cpu"), _QUOTA_FILES):
+    for folder, files in product(_control_groups("cpu"), _QUOTA_FILES):
         with suppress(OSError, ValueError):  # no such controller, or the quota is "max"
             quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
             cores = min(cores, max(1, quota // period)) if quota > 0 else cores
     return cores
 
 
-def _groups(cgroup: Path, controller: str) -> list[Path]:
-    """This process's control group and all above it, in both versions. Each may set a limit."""
-    folders = [cgroup, cgroup / controller]
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            top = cgroup / controller if controllers else cgroup
-            own = Path(name.lstrip("/"))
-            folders += [top / each for each in (own, *own.parents)]
-    return list(dict.fromkeys(folders))
-
-
 def peak_rss_bytes() -> int:
-    """The most resident memory this process has had."""
+    """Return the most resident memory this process has had."""
     status = Path("/proc/self/status")
     if status.exists():  # getrusage would count the parent's peak from before exec
         for line in status.read_text().splitlines():
@@ -144,33 +132,20 @@ def built_for_gpus() -> bool:
 def usable_gpus() -> int:
     import torch
 
-    refuse_unusable_gpus()
+    _refuse_unusable_gpus()
     return torch.cuda.device_count()
 
 
-def refuse_unusable_gpus() -> None:
-    """torch counts GPUs even where it cannot use them, as when the driver is too old for it."""
-    import torch
-
-    count = torch.cuda.device_count()
-    if count and not torch.cuda.is_available():
-        gpus = "GPUs" if count > 1 else "GPU"
-        raise InputError(
-            f"torch finds {count} {gpus} here and cannot use any: {_obstacle()}. "
-            'To run on the CPU, set CUDA_VISIBLE_DEVICES=""'
-        )
-
-
 def local_device() -> "torch.device":
-    """Ray shows each actor only its own GPU."""
+    """Return the first GPU, or else the CPU. Ray shows each actor only its own GPU."""
     import torch
 
-    refuse_unusable_gpus()
+    _refuse_unusable_gpus()
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def require_gpu(host: str) -> None:
-    """For a worker that holds one of its cluster's GPUs, which a run on the CPU would waste."""
+    """Raise if a worker cannot use the cluster's GPU that it holds, which would then be wasted."""
     import torch
 
     if not torch.cuda.is_available():
@@ -181,7 +156,7 @@ def require_gpu(host: str) -> None:
 
 
 def hide_unusable_gpus() -> None:
-    """For a worker process that was given no GPU, so that a broken one does not stop it."""
+    """Hide broken GPUs from a worker process that was given none, so that they do not stop it."""
     import torch
 
     if torch.cuda.device_count() and not torch.cuda.is_available():
@@ -189,11 +164,36 @@ def hide_unusable_gpus() -> None:
 
 
 def why_gpus_are_idle() -> str | None:
-    """None where the machine has no GPU, or they were hidden on purpose, or torch can use them."""
+    """Say why torch cannot use this machine's GPUs. None if it can, or none is visible."""
     import torch
 
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return None if hidden or not machine_has_gpus() or torch.cuda.is_available() else _obstacle()
+
+
+def _control_groups(controller: str) -> list[Path]:
+    """List this process's cgroup and all above it, in both versions. Each may set a limit."""
+    folders = [_CGROUP, _CGROUP / controller]
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            top = _CGROUP / controller if controllers else _CGROUP
+            own = Path(name.lstrip("/"))
+            folders += [top / each for each in (own, *own.parents)]
+    return list(dict.fromkeys(folders))
+
+
+def _refuse_unusable_gpus() -> None:
+    """Raise if torch counts GPUs that it cannot use, as when the driver is too old for it."""
+    import torch
+
+    count = torch.cuda.device_count()
+    if count and not torch.cuda.is_available():
+        gpus = "GPUs" if count > 1 else "GPU"
+        raise InputError(
+            f"torch finds {count} {gpus} here and cannot use any: {_obstacle()}. "
+            'To run on the CPU, set CUDA_VISIBLE_DEVICES=""'
+        )
 
 
 def _obstacle() -> str:

@@ -66,7 +66,7 @@ class HostPool:
         return as_tensor(self._lease(aligned(info.nbytes)), info)
 
     def stage(self, infos: Sequence[TensorInfo]) -> list[Tensor]:
-        """Tensors that are used together, in one buffer. It comes back with the last of them."""
+        """Return tensors that are used together, in one buffer that comes back with the last."""
         sizes = [aligned(info.nbytes) for info in infos]
         lease = self._lease(aligned(sum(sizes)))
         return [
@@ -101,7 +101,7 @@ class HostPool:
         return lease
 
     def _cut(self, nbytes: int) -> _Span | None:
-        """Room from the smallest hole that has it. None if there is none and none can be pinned."""
+        """Take room from the smallest hole that has it. None if no more can be pinned."""
         at = bisect_left(self._holes, (nbytes,))
         hole = self._holes[at] if at < len(self._holes) else None
         if hole is None or (self.frugal and hole.nbytes > nbytes + nbytes // 8 + PAGE):
@@ -129,7 +129,7 @@ class HostPool:
         return hole
 
     def _shared_slab_bytes(self, nbytes: int) -> int:
-        """The size of a new slab, for which idle ones make way if the pool would grow too far."""
+        """Choose a new slab's size. Idle ones make way if the pool would grow too far."""
         assert self._pinner is not None
         limit = min(int(_SLACK * self._peak_live_bytes), self.nbytes + self._pinner.room)
         # What is left at a slab's end is lost, so it has room for a whole number of such buffers.
@@ -141,7 +141,7 @@ class HostPool:
         return slots * slot if aligned(slots * slot, PAGE) <= self._pinner.room else nbytes
 
     def _release_idle(self, down_to: int) -> int:
-        """The smallest go first. Returns the bytes given back."""
+        """Give back idle slabs, the smallest first, and return their bytes."""
         before = left = self.nbytes
         for hole in list(self._holes):
             if left > down_to and hole.nbytes == self._slabs[hole.slab].nbytes:

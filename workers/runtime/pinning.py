@@ -81,7 +81,7 @@ class Pinner:
         return False
 
     def count_live(self, part: np.ndarray) -> None:
-        """This part of a slab is in use for as long as the array lives."""
+        """Count this part of a slab as in use, for as long as the array lives."""
         self._count_live(part.nbytes)
         weakref.finalize(part, self._count_live, -part.nbytes).atexit = False
 
@@ -131,7 +131,7 @@ class Pinner:
 
 
 def host_slab(nbytes: int, pinner: Pinner | None) -> np.ndarray:
-    """Page-aligned bytes that go back to the system when the last view of them is gone."""
+    """Return page-aligned bytes that go back to the system with the last view of them."""
     pages = mmap.mmap(-1, aligned(nbytes, PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     slab = np.frombuffer(pages, np.uint8)
     if pinner is not None:

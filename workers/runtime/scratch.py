@@ -13,7 +13,7 @@ _PREFIX = "shardline-worker-"
 
 
 class Scratch:
-    """The folder is locked while its process lives, so an unlocked one is abandoned.
+    """A temporary folder. It is locked while its process lives, so an unlocked one is abandoned.
 
     Making one removes the abandoned ones in `parent`, which is by default the system's temporary
     folder. As a context, it gives the folder and then removes it.
@@ -44,7 +44,7 @@ class Scratch:
 
 
 def _lock_name() -> str:
-    """A shared folder's locks may not reach other machines, so each sweeps only its own."""
+    """Name the lock by the machine, as a shared folder's locks may not reach other machines."""
     return f"lock-{os.uname().nodename}"
 
 

@@ -14,6 +14,8 @@ from workers.runtime.tensors import TensorInfo
 
 @dataclass(frozen=True)
 class Serialized:
+    """A value's pickle, and its tensors apart from that."""
+
     structure: bytes
     tensors: list[Tensor]  # contiguous and on the CPU, unless it was only `taken_apart`
 
@@ -39,7 +41,7 @@ class Serialized:
         )
 
     def deserialize(self, device: torch.device | str | None = "cpu") -> Any:
-        """With no device, the tensors stay where they are."""
+        """Rebuild the value on a device. With None, its tensors stay where they are."""
         unpickler = _Unpickler(io.BytesIO(self.structure))
         unpickler.tensors = [tensor.to(device) for tensor in self.tensors]
         return unpickler.load()
@@ -68,12 +70,12 @@ class _Pickler(TensorsApart, pickle.Pickler):
 
 
 def serialize(value: Any, pickler_class: Any = _Pickler) -> Serialized:
-    """A tensor that appears twice is kept once. On a CPU, tensors are not copied."""
+    """Split a value into a pickle and host tensors. A tensor that appears twice is kept once."""
     return taken_apart(value, pickler_class).on_host()
 
 
 def taken_apart(value: Any, pickler_class: Any = _Pickler) -> Serialized:
-    """Like `serialize`, but the tensors are the value's own, on whatever device they are."""
+    """Split a value as `serialize` does, but leave its tensors on their devices, uncopied."""
     structure = io.BytesIO()
     pickler = pickler_class(structure, protocol=pickle.HIGHEST_PROTOCOL)
     pickler.seen = {}

@@ -16,11 +16,11 @@ from workers.runtime.pinning import PAGE, Pinner, aligned, host_slab
 from workers.runtime.scratch import Scratch
 from workers.runtime.tensors import TensorInfo
 
-SLAB_BYTES = 256 << 20
+_SLAB_BYTES = 256 << 20
 
 
 def as_tensor(raw: np.ndarray, info: TensorInfo) -> Tensor:
-    """A tensor over `raw` that keeps it alive.
+    """Return a tensor over `raw` that keeps it alive.
 
     Its storage is its own, so safetensors and transformers do not take neighbours as tied.
     """
@@ -34,14 +34,14 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def buffer_of(tensor: Tensor) -> memoryview:
-    """A host tensor's bytes, for files and hashes. They are its own memory if it is contiguous."""
+    """Return a host tensor's bytes, for files and hashes. A contiguous one is not copied."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def compact(tensor: Tensor) -> Tensor:
-    """The tensor, contiguous and in storage of its own size: a view keeps all its base alive."""
+    """Return the tensor contiguous and in storage of its own size, as a view keeps its base."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
@@ -101,7 +101,7 @@ class Arena:
         else:
             if not self.slabs or self._end + nbytes > self.slabs[-1].raw.nbytes:
                 wanted = self.expected_bytes or self._wanted(nbytes)
-                self.slabs.append(self._new_slab(max(nbytes, min(wanted, SLAB_BYTES))))
+                self.slabs.append(self._new_slab(max(nbytes, min(wanted, _SLAB_BYTES))))
                 self._end = 0
             slab = self.slabs[-1]
             offset = self._end
@@ -117,9 +117,9 @@ class Arena:
         return Region(slab, offset, as_tensor(raw, info))
 
     def _wanted(self, nbytes: int) -> int:
-        """The next slab's size. Pinned memory is scarce, so it fits a whole number of tensors."""
-        ends = takewhile(lambda end: end <= SLAB_BYTES, accumulate(map(aligned, self.upcoming)))
-        guess = min(max(self.used_bytes // 4, 1 << 20), SLAB_BYTES)
+        """Choose the next slab's size to fit a whole number of tensors: pinned memory is scarce."""
+        ends = takewhile(lambda end: end <= _SLAB_BYTES, accumulate(map(aligned, self.upcoming)))
+        guess = min(max(self.used_bytes // 4, 1 << 20), _SLAB_BYTES)
         return max(ends, default=0) if self.upcoming else guess // nbytes * nbytes
 
     def _new_slab(self, nbytes: int) -> Slab:
@@ -132,7 +132,7 @@ class HostArena(Arena):
 
 
 class DiskArena(Arena):
-    """Its files are in a new folder under `parent`, which goes when the arena does."""
+    """Packs tensors into files, in a new folder under `parent` that goes when the arena does."""
 
     def __init__(self, parent: Path | None) -> None:
         super().__init__()

@@ -41,6 +41,8 @@ class RowIndex:
 
 
 class RowTable:
+    """Rows in named columns, whose pages are values in the activation store."""
+
     def __init__(self, store: ActivationStore, page_bytes: int) -> None:
         self.page_rows: list[int] = []
         self._store = store
@@ -79,7 +81,7 @@ class RowTable:
             self._store.put(self._key(column, page), zeros, Priority.HOT)
 
     def gather(self, column: str, index: RowIndex, spans: list[Span]) -> Tensor:
-        """The rows at these entries of the index, on the device."""
+        """Return the rows at these entries of the index, on the device."""
         slots = [self._store.slot(self._key(column, span.page)) for span in spans]
         below = [pair for pair in zip(slots, spans, strict=True) if not self._is_near(pair[0])]
         brought = self._bring(below, index) if below else None
@@ -116,7 +118,7 @@ class RowTable:
         self._finish_additions(leaving=1)
 
     def take(self, column: str, span: Span) -> Tensor:
-        """A run of rows, on the device. Runs are taken in order, and free their page."""
+        """Return a run of rows on the device. Runs are taken in order, and free their page."""
         self._finish_additions()
         if column not in self._open or self._open[column][0] != span.page:
             self._open[column] = (span.page, self._store.take(self._key(column, span.page)))
@@ -131,7 +133,7 @@ class RowTable:
         return self._name, column, page
 
     def _is_near(self, slot: TensorSlot) -> bool:
-        """Whether the device can index the page itself."""
+        """Return whether the device can index the page itself."""
         return slot.tier == "device" or self._tiers.copier is None
 
     def _select(self, slot: TensorSlot, rows: Tensor, out: Tensor) -> None:
@@ -155,7 +157,7 @@ class RowTable:
             return copier.use(copier.to_device([buffer]), "activations")[0]
 
     def _finish_additions(self, leaving: int = 0) -> None:
-        """The host adds one batch of values while the device computes the next."""
+        """Add on the host what has arrived there, `leaving` the last batches on their way."""
         while len(self._additions) > leaving:
             pages, rows, transfer = self._additions.popleft()
             assert self._tiers.copier is not None

@@ -55,7 +55,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def is_finite_or_exempt(name: str, tensor: Tensor) -> bool:
-    """Whether a checkpoint's tensor, of any type, is finite where it has to be."""
+    """Return whether a checkpoint's tensor, of any type, is finite where it has to be."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     if not tensor.is_floating_point() or not tensor.numel():

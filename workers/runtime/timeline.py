@@ -11,7 +11,7 @@ MAX_SPANS = 600
 _FINEST = 0.001  # seconds; spans of one phase that lie closer than this are one
 # The phases in which a worker gives its device nothing to compute.
 WAITS = frozenset({"load", "wait", "send", "write", "snapshot"})
-Span = tuple[str, float, float]
+PhaseSpan = tuple[str, float, float]
 
 
 class Timeline:
@@ -22,7 +22,7 @@ class Timeline:
         self.on_wait: Callable[[], AbstractContextManager[None]] = nullcontext
         self._open: list[str] = []
         self._since = 0.0
-        self._spans: list[Span] = []  # in seconds since `_origin`
+        self._spans: list[PhaseSpan] = []  # in seconds since `_origin`
         self._window = _FINEST
         self._origin = time.perf_counter()
         self._epoch = time.time()
@@ -42,7 +42,7 @@ class Timeline:
                 self._open.pop()
 
     def spans(self) -> list[list[Any]]:
-        """`[phase, start, end]` in wall-clock seconds, in order, and at most `MAX_SPANS` of them.
+        """Return at most `MAX_SPANS` of `[phase, start, end]`, in order, in wall-clock seconds.
 
         In a long run, each phase's short spans within a window of time are joined. That keeps
         every phase's share of the window, and loses only the order inside it.
@@ -64,7 +64,7 @@ class Timeline:
             self._spans, self._window = coarsened(self._spans, MAX_SPANS * 3 // 4, self._window)
 
 
-def coarsened(spans: list[Span], most: int, window: float = _FINEST) -> tuple[list[Span], float]:
+def coarsened(spans: list[PhaseSpan], most: int, window: float) -> tuple[list[PhaseSpan], float]:
     """Merge spans (timed from 0) down to `most`. Returns them, and the window that it took."""
     while len(spans) > most:
         spans = _gathered(spans, window)
@@ -74,7 +74,7 @@ def coarsened(spans: list[Span], most: int, window: float = _FINEST) -> tuple[li
     return spans, window
 
 
-def _extend(spans: list[Span], span: Span) -> None:
+def _extend(spans: list[PhaseSpan], span: PhaseSpan) -> None:
     name, start, end = span
     if spans and spans[-1][0] == name and start - spans[-1][2] < _FINEST:
         # The gap is not counted, or thousands of them would add up.
@@ -83,12 +83,12 @@ def _extend(spans: list[Span], span: Span) -> None:
         spans.append(span)
 
 
-def _gathered(spans: list[Span], window: float) -> list[Span]:
-    """The spans that start in one window, as one for each phase, laid end to end."""
-    groups: dict[int, list[Span]] = defaultdict(list)
+def _gathered(spans: list[PhaseSpan], window: float) -> list[PhaseSpan]:
+    """Join the spans that start in one window into one for each phase, laid end to end."""
+    groups: dict[int, list[PhaseSpan]] = defaultdict(list)
     for span in spans:
         groups[int(span[1] / window)].append(span)
-    gathered: list[Span] = []
+    gathered: list[PhaseSpan] = []
     for group in groups.values():
         last = group[-1]  # it may reach far past the window, so its phase stays at the end
         seconds: dict[str, float] = defaultdict(float)

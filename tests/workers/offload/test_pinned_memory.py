@@ -236,8 +236,9 @@ def test_the_workers_of_a_node_share_half_of_its_memory(small_node):
     assert pinner.pinned_bytes == 2 * MIB and pinner.pageable_bytes == slabs[2].nbytes
 
 
-def test_a_container_has_only_its_limit(tmp_path):
-    machine = total_host_bytes(tmp_path)
+def test_a_container_has_only_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.runtime.machine._CGROUP", tmp_path)
+    machine = total_host_bytes()
     for limit, expected in (("max", machine), (2 * machine, machine), (1000, 1000)):
         (tmp_path / "memory.max").write_text(f"{limit}\n")
-        assert total_host_bytes(tmp_path) == expected
+        assert total_host_bytes() == expected

@@ -8,7 +8,7 @@ import torch
 from orchestrator import InputError
 from orchestrator.base.settings import Resources
 from orchestrator.cluster import launch
-from workers.runtime import machine as gpus
+from workers.runtime import machine
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040)."
 # Ray is told of two GPUs, and the workers' torch has none, as it is a CPU build or sees no device.
@@ -31,8 +31,8 @@ except InputError as error:
 
 
 @pytest.fixture
-def machine(monkeypatch):
-    """`machine(build)` has two GPUs, and a torch for CPUs or for a newer driver than theirs."""
+def broken_gpus(monkeypatch):
+    """`broken_gpus(build)` has two GPUs, and a torch for CPUs or for a newer driver than theirs."""
 
     def too_old():
         raise RuntimeError(TOO_OLD)
@@ -42,7 +42,7 @@ def machine(monkeypatch):
             return 2 if build == "cuda" and os.environ.get("CUDA_VISIBLE_DEVICES") != "" else 0
 
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-        for module in (gpus, launch):
+        for module in (machine, launch):
             monkeypatch.setattr(module, "machine_has_gpus", lambda: True)
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: build == "cuda")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -53,16 +53,16 @@ def machine(monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [None, 1])
-def test_too_old_a_driver_stops_the_job(machine, run, tiny, workers):
+def test_too_old_a_driver_stops_the_job(broken_gpus, run, tiny, workers):
     source = tiny(layers=1)
-    machine("cuda")
+    broken_gpus("cuda")
     with pytest.raises(InputError, match=r"2 GPUs.*too old.*Update the driver.*CUDA_VISIBLE_DEV"):
         run(source, workers=workers)
 
 
 @pytest.mark.parametrize(("build", "hidden"), [("cuda", True), ("cpu", True), ("cpu", False)])
-def test_the_cpu_is_taken_if_asked_for_or_with_a_notice(machine, run, tiny, build, hidden):
-    machine(build)
+def test_the_cpu_is_taken_if_asked_for_or_with_a_notice(broken_gpus, run, tiny, build, hidden):
+    broken_gpus(build)
     if hidden:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _, report = run(tiny(layers=1))
@@ -70,19 +70,19 @@ def test_the_cpu_is_taken_if_asked_for_or_with_a_notice(machine, run, tiny, buil
     assert ("built without CUDA" in str(report["notices"])) == (not hidden)
 
 
-def test_an_actor_stops_only_if_it_was_given_the_gpu(machine):
-    machine("cuda")
+def test_an_actor_stops_only_if_it_was_given_the_gpu(broken_gpus):
+    broken_gpus("cuda")
     with pytest.raises(InputError, match=r"on node-7 was given a GPU.*too old.*--num-gpus=0"):
-        gpus.require_gpu("node-7")
-    gpus.hide_unusable_gpus()
-    assert gpus.local_device().type == "cpu"
+        machine.require_gpu("node-7")
+    machine.hide_unusable_gpus()
+    assert machine.local_device().type == "cpu"
 
 
-def test_the_drivers_gpus_do_not_stop_a_job_for_a_cluster(machine, monkeypatch):
+def test_the_drivers_gpus_do_not_stop_a_job_for_a_cluster(broken_gpus, monkeypatch):
     def connect(*_):
         raise ConnectionError
 
-    machine("cuda")
+    broken_gpus("cuda")
     monkeypatch.setattr("orchestrator.cluster.ray_session.ray_pool", connect)
     with pytest.raises(ConnectionError), launch.open_pool(Resources(address="127.0.0.1:1")):
         pass
