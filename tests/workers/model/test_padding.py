@@ -135,7 +135,7 @@ def test_latent_attention_is_corrected_and_its_padding_counts_for_nothing(
         corrected.append(weight.shape[1] if drift.total.any() else None)
         return gradient(drift, weight, *args)
 
-    def batches(filler, samples, tokens, pad, placed):
+    def batches(filler, samples, tokens, pad, placed=False):
         made = micro_batches(samples, tokens, pad, placed)
         if not pad:  # asked only to look for an earlier run's snapshots
             return made
