@@ -19,7 +19,7 @@ from workers.errors import InputError
 from workers.model.replay import overridden
 from workers.model.skeleton import build_skeleton
 from workers.model.twin import probe_input, running
-from workers.owner.decoding import CHANGES, CacheChange, CacheTensors, TheCache
+from workers.owner.decoding import CACHE_CHANGES, CacheTensors, Decoder, TheCache
 from workers.owner.role import Owner
 from workers.runtime.call import Call
 
@@ -31,41 +31,45 @@ _UNSUPPORTED = (
 _UNSUPPORTED_CACHES = ("offloaded", "quantized", "paged")
 
 
-def build_front(owners: Owners) -> Any:
-    """The model without weights, for what transformers does around a forward."""
+def build_driver_model(owners: Owners) -> Any:
+    """Build the model without weights, on which transformers runs its generation loop."""
     info = owners.model_info
     if not info.model.can_generate():
         raise InputError(f"{type(info.model).__name__} has no language-model head to generate with")
     with torch.random.fork_rng(devices=[]):  # the caller has seeded it for sampling
-        front = build_skeleton(info.checkpoint, owners.dtype, info.trust_remote_code)
-    for name, module in front.named_modules():
+        model = build_skeleton(info.checkpoint, owners.dtype, info.trust_remote_code)
+    for name, module in model.named_modules():
         if name and module._parameters:
             module.register_forward_pre_hook(partial(_refuse_module, name))
     # transformers takes a model's device and type from its first parameter.
     anchor = nn.Parameter(torch.zeros(0, dtype=owners.dtype), requires_grad=False)
-    vars(front)["_parameters"] = {"on_the_driver": anchor, **front._parameters}
-    for method in (each for each in _TOWERS if hasattr(front.base_model, each)):
-        remote = wraps(getattr(front.base_model, method))(partial(_encode, owners, method))
-        setattr(front.base_model, method, remote)
-    front.generation_config = _generation_config(info)
-    return front
+    vars(model)["_parameters"] = {"on_the_driver": anchor, **model._parameters}
+    for method in (each for each in _TOWERS if hasattr(model.base_model, each)):
+        remote = wraps(getattr(model.base_model, method))(partial(_encode, owners, method))
+        setattr(model.base_model, method, remote)
+    model.generation_config = _generation_config(info)
+    return model
 
 
-def generate(owners: Owners, front: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    _refuse_options(front, args, options)
+def generate(owners: Owners, model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Run `generate` on the driver's `model`, with each forward sent to the owners."""
+    _refuse_options(model, args, options)
     args, options = tree_map_only(Tensor, Tensor.cpu, (args, options))
     with owners.tagged() as tag:
         owners.ask_all(Call(Owner.start_decoding, tag))
-        steps = _Steps(owners, tag)
-        with overridden({front: wraps(front.forward)(partial(steps.forward))}):
-            result = front.generate(*args, **options)
+        generation = _Generation(owners, tag)
+        with overridden({model: wraps(model.forward)(partial(generation.forward))}):
+            result = model.generate(*args, **options)
     if getattr(result, "past_key_values", None) is not None:
         return dataclasses.replace(result, past_key_values=None)
     return result
 
 
-class _Steps:
-    """The driver's caches have no values. What is done to them is done on the owners too."""
+class _Generation:
+    """The forwards of one call of `generate`.
+
+    The driver's caches have no values. What transformers does to them is repeated on the owners.
+    """
 
     def __init__(self, owners: Owners, tag: str) -> None:
         self._owners = owners
@@ -94,20 +98,15 @@ class _Steps:
             return decoded.output
         cache = self._tensors.fill(decoded.cache, given)
         self._numbers[cache] = number
-        for method in CHANGES:
+        for method in CACHE_CHANGES:
             setattr(cache, method, partial(self._change, cache, method))
         return tree_map_only(TheCache, lambda _: cache, decoded.output)
 
     def _change(self, cache: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
         before = self._tensors.outline(cache)
         getattr(type(cache), method)(cache, *args, **kwargs)
-        change = CacheChange(
-            cache_number=self._numbers[cache],
-            before=before,
-            method=method,
-            arguments=(args, kwargs),
-            keys=self._tensors.name_absent(cache),
-        )
+        keys = self._tensors.name_absent(cache)
+        change = Call(Decoder.change, self._numbers[cache], before, method, (args, kwargs), keys)
         self._owners.ask_all(Call(Owner.change_cache, self._tag, change))
 
     def _refuse_other_state(self, output: Any) -> None:
@@ -122,7 +121,7 @@ class _Steps:
 
 
 def _output_with_cache(twin: Any) -> Any:
-    """None if the twin cannot tell, so that the real output has to."""
+    """Return the twin's output with a cache, or None if it fails and the real one has to tell."""
     with suppress(Exception), running(twin), torch.random.fork_rng(devices=[]):
         return twin(input_ids=probe_input(twin)["input_ids"], use_cache=True)
 
@@ -132,16 +131,16 @@ def _encode(owners: Owners, method: str, /, **inputs: Any) -> Any:
 
 
 def _generation_config(info: ModelInfo) -> Any:
-    """As `from_pretrained` finds it."""
+    """Read the defaults of `generate`, as `from_pretrained` does."""
     if (info.folder / "generation_config.json").exists():
         return GenerationConfig.from_pretrained(info.folder)
     return GenerationConfig.from_pretrained(info.folder, "config.json", _from_model_config=True)
 
 
-def _refuse_options(front: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _refuse_options(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
     passed = (each for each in (*args, *options.values()) if isinstance(each, GenerationConfig))
     settings: dict[str, Any] = {}
-    for layer in (vars(front.generation_config), *map(vars, passed), options):
+    for layer in (vars(model.generation_config), *map(vars, passed), options):
         settings |= {name: value for name, value in layer.items() if value is not None}
     if asked := [name for name in _UNSUPPORTED if settings.get(name, False) is not False]:
         raise InputError(f"a sharded model cannot generate with {' or '.join(asked)}")

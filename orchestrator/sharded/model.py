@@ -19,8 +19,8 @@ from orchestrator.base.settings import (
     refuse_addresses,
 )
 from orchestrator.cluster.launch import open_pool
-from orchestrator.sharded.forward import CalibrationOptions, Splitter, calibrate, forward
-from orchestrator.sharded.generation import build_front, generate
+from orchestrator.sharded.forward import CalibrationOptions, ShardedForward, calibrate
+from orchestrator.sharded.generation import build_driver_model, generate
 from orchestrator.sharded.owners import Owners
 from orchestrator.sharded.saving import save
 from orchestrator.source.loaded import open_model
@@ -35,13 +35,20 @@ log = logging.getLogger("shardline")
 
 
 class ShardedModel:
-    """Block `i` belongs to worker `i % workers`, which keeps what a function changes in it."""
+    """A transformers model whose blocks are spread over workers, to run your own functions on.
+
+    Block `i` belongs to worker `i % workers`, which keeps what a function changes in it.
+
+    Attributes:
+        config: The model's config.
+        block_names: The name of each block in the model.
+    """
 
     def __init__(self, owners: Owners, resources: ExitStack) -> None:
         """Use `from_pretrained`."""
         self._owners = owners
         self._close = weakref.finalize(self, resources.close)
-        self._splitter = Splitter(owners.model_info.model)
+        self._forward = ShardedForward(owners)
         self.config = owners.model_info.model.config
         self.block_names = list(owners.blocks)
 
@@ -49,9 +56,14 @@ class ShardedModel:
     def from_pretrained(
         cls, model: Any, *, tokenizer: Any = None, processor: Any = None, **options: Any
     ) -> Self:
-        """`model` is a folder, a name on the Hub, or a loaded model, which is left as it is.
+        """Start the workers, and give each its blocks. Close the result, or use it in a `with`.
 
-        Keywords are as the flags for workers, budgets and `dtype`, by default the source's.
+        Args:
+            model: A folder, a name on the Hub, or a loaded model, which is left as it is.
+            tokenizer: A loaded model's tokenizer, by default that of the place it came from.
+            processor: Likewise, a loaded model's processor.
+            **options: As the flags of `quantize` for workers, clusters and budgets, such as
+                `workers`, `address` and `device_memory`. `dtype` is by default the source's.
         """
         refuse_addresses(options | {"model": model})
         resources = Resources.parse(flags_as_settings(options))
@@ -81,54 +93,71 @@ class ShardedModel:
     def forward(
         self, input_ids: Tensor | None = None, *, batch_tokens: int | None = None, **inputs: Any
     ) -> Any:
-        """The model's own output, on the CPU and without gradients.
+        """Return the model's own output, on the CPU and without gradients.
 
-        Rows go round the owners in micro-batches, of about `batch_tokens` if that is given.
+        Args:
+            input_ids: The tokens, as `[rows, tokens]`.
+            batch_tokens: The size of the micro-batches in which rows go from owner to owner. By
+                default each worker has two or more.
+            **inputs: The model's other arguments, except those for a cache or attentions.
         """
         inputs = {k: v for k, v in {"input_ids": input_ids, **inputs}.items() if v is not None}
         tokens = Sampling.parse({"batch_tokens": batch_tokens}).batch_tokens
-        return forward(self._owners, self._splitter, inputs, tokens)
+        return self._forward.run(inputs, tokens)
 
     __call__ = forward
 
     def generate(self, *args: Any, **options: Any) -> Any:
-        """transformers' `generate`. Tokens are chosen here, and each owner keeps its own cache."""
-        return generate(self._owners, self._front, args, options)
+        """Generate tokens. They are chosen in this process, and each owner keeps its own cache.
+
+        Args:
+            *args: As for transformers' `generate`, usually the input ids.
+            **options: Its keywords, such as `max_new_tokens`, except `past_key_values`.
+        """
+        return generate(self._owners, self._driver_model, args, options)
 
     @property
     def generation_config(self) -> Any:
         """The defaults of `generate`, which may be changed."""
-        return self._front.generation_config
+        return self._driver_model.generation_config
 
     @generation_config.setter
     def generation_config(self, config: Any) -> None:
-        self._front.generation_config = config
+        self._driver_model.generation_config = config
 
     @cached_property
-    def _front(self) -> Any:
-        return build_front(self._owners)
+    def _driver_model(self) -> Any:
+        return build_driver_model(self._owners)
 
     def map_blocks(self, fn: Callable[[nn.Module, int], Any]) -> list[Any]:
-        """Call `fn(block, index)` on each block's owner, and return the results.
+        """Call a function on each block, on its owner, and return the results in order.
 
-        If it raises, that block is as before and later rounds are not started: a `BlockError`.
+        Args:
+            fn: Called as `fn(block, index)`, with the block on the device. Its changes are kept.
+
+        Raises:
+            BlockError: If `fn` raises. That block is then as before, and no more are started.
         """
         results: dict[int, Any] = {}
+        blocks, workers = range(len(self._owners.blocks)), self._owners.pool.size
         with self._owners.changing(fn):
-            for indices in self._owners.rounds():
+            for indices in (blocks[start : start + workers] for start in blocks[::workers]):
                 results |= self._owners.ask({at: Call(Owner.edit, at, fn) for at in indices})
         return list(results.values())
 
     def calibrate(
         self, data: Any, fn: Callable[[nn.Module, int, Sequence[Batch]], Any], **options: Any
     ) -> list[Any]:
-        """Call `fn(block, index, batches)` on each block, and return the results.
+        """Call a function on each block with its inputs, and return the results in order.
 
-        Each batch unpacks as `args, kwargs` for the block: what the blocks before it give as `fn`
-        left them. With `schedule="pipeline"` it is what they gave before, so all owners work at
-        once. With `pad`, rows of unlike length share a batch, whose `mask` marks the real tokens.
-        With `gradients`, its `gradient` is the loss's at the block's output. Other keywords are as
-        the flags that choose rows.
+        Args:
+            data: The rows, in any form that `quantize` takes.
+            fn: Called as `fn(block, index, batches)`. Each batch unpacks as `args, kwargs`.
+            **options: The flags that choose rows, such as `samples` and `seq_len`, and these.
+                schedule: With "sequential", the default, inputs come from the earlier blocks as
+                    `fn` left them. With "pipeline" they come from before, so owners overlap.
+                pad: Let rows of unlike length share a batch, whose `mask` marks the real tokens.
+                gradients: Give each batch the loss's `gradient` at the block's output.
         """
         parsed = CalibrationOptions.parse(flags_as_settings(options))
         return calibrate(self._owners, data, fn, parsed)
@@ -139,8 +168,13 @@ class ShardedModel:
         return self._owners
 
     def state_dict(self, max_memory: int | str | None = None) -> dict[str, Tensor]:
-        """All of `weights_map` in this process, with each tied weight under all of its names."""
-        weights = self._owners.weights(fresh=True)
+        """Return all of `weights_map` at once, with each tied weight under all of its names.
+
+        Args:
+            max_memory: Refuse if it would take more, as bytes or like "20GiB". By default the
+                limit is the free memory.
+        """
+        weights = self._owners.locate_weights()
         room = free_host_bytes() if max_memory is None else parse_size(max_memory)
         if weights.nbytes > room:
             raise InputError(
@@ -170,9 +204,13 @@ class ShardedModel:
     ) -> None:
         """Stream a checkpoint to a folder, which takes its name once it has been read back.
 
-        Layers with a `quantization_scheme` and scales are compressed, in `quantization_format` or
-        the one that suits each. Tensors in `state_dict` are saved in place of the model's own.
-        `include_files` has globs for files of the source that no loader reads, to be copied too.
+        Args:
+            save_directory: The folder.
+            save_compressed: Whether to pack the layers that have a `quantization_scheme`.
+            quantization_format: Their compressed-tensors format, by default the one for each.
+            state_dict: Tensors to save in place of the model's own.
+            overwrite: Whether to replace an export that is in the folder.
+            include_files: Globs for files of the source that no loader reads, to be copied too.
         """
         if not save_compressed and quantization_format not in (None, "dense"):
             raise InputError(f"save_compressed=False cannot write {quantization_format}")

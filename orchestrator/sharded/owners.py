@@ -26,7 +26,13 @@ log = logging.getLogger("shardline")
 
 
 class BlockError(RunError):
-    """Where Python allows, it is also an instance of the original exception's class."""
+    """A block, or a user's function on it, has raised an exception.
+
+    Where Python allows, it is also an instance of the original exception's class.
+
+    Attributes:
+        block: The block's index, or None if the failure came after the last block.
+    """
 
     block: int | None
 
@@ -34,21 +40,11 @@ class BlockError(RunError):
         return self.args[0]
 
 
-def block_error(failure: Failure, block: int | None, where: str) -> BlockError:
-    kind = failure.kind
-    try:
-        both = type(BlockError.__name__, (BlockError, kind), {"__module__": "orchestrator"})
-        error: Exception = kind.__new__(both)
-    except TypeError:  # the two classes cannot be combined
-        error = BlockError()
-    assert isinstance(error, BlockError)
-    error.args = (f"{kind.__name__} {where}: {failure.message}\n\n{failure.trace}",)
-    error.block = block
-    return error
-
-
 class Owners(Mapping[str, Tensor]):
-    """As a mapping, it is the model's current weights under the checkpoint's names."""
+    """The workers that own a model's blocks, as the driver calls them.
+
+    As a mapping, it is the model's current weights under the checkpoint's names.
+    """
 
     def __init__(
         self,
@@ -107,7 +103,7 @@ class Owners(Mapping[str, Tensor]):
         return self.ask(dict.fromkeys(self.ranks, call))
 
     def ask_in_turn(self, calls: Sequence[Call[Owner, Result]], at_once: int) -> list[Result]:
-        """A call for each block, begun when the one `at_once` before it has succeeded.
+        """Make a call for each block, each begun when the one `at_once` before it has succeeded.
 
         So a failure or an interrupt leaves no more than that many to finish.
         """
@@ -132,7 +128,7 @@ class Owners(Mapping[str, Tensor]):
 
     @contextmanager
     def tagged(self) -> Iterator[str]:
-        """A name for one of the user's calls. What the owners keep for it goes at the end."""
+        """Yield a name for one of the user's calls. What the owners keep for it goes at the end."""
         tag = f"call {next(self._serial)}"
         failed = True
         try:
@@ -153,7 +149,7 @@ class Owners(Mapping[str, Tensor]):
 
     @contextmanager
     def changing(self, fn: object) -> Iterator[None]:
-        """Around the calls that take a user's function to the blocks."""
+        """Wrap the calls that take a user's function to the blocks, which it may change."""
         try:
             with self.pool.shipping(fn):
                 yield
@@ -161,20 +157,18 @@ class Owners(Mapping[str, Tensor]):
             self._weights = None
         self._log_notices()
 
-    def rounds(self) -> Iterator[range]:
-        """Block indices in batches of one block per worker."""
-        indices = range(len(self.blocks))
-        return (indices[start : start + self.pool.size] for start in indices[:: self.pool.size])
-
-    def weights(self, fresh: bool = False) -> GlobalWeightsMap:
+    def weights(self) -> GlobalWeightsMap:
+        """Return where each tensor is, as that was found after the last change."""
         with self.alive():
-            if self._weights is None or fresh:
-                parts = self._role.call_all(Owner.manifests)
-                self.manifests = {index: each for part in parts for index, each in part.items()}
-                self._weights = self.new_map()
+            if self._weights is None:
+                self._weights = self.locate_weights()
         return self._weights
 
-    def new_map(self) -> GlobalWeightsMap:
+    def locate_weights(self) -> GlobalWeightsMap:
+        """Ask the owners what they have changed, and return a new map of where each tensor is."""
+        with self.alive():
+            parts = self._role.call_all(Owner.manifests)
+        self.manifests = {index: each for part in parts for index, each in part.items()}
         weights = GlobalWeightsMap(self.model_info.checkpoint, self._dtype, self._float32)
         for index, manifest in self.manifests.items():
             weights.drop(manifest.deleted)
@@ -191,7 +185,7 @@ class Owners(Mapping[str, Tensor]):
     ) -> dict[int, Result]:
         failures = {at: each for at, each in answers.items() if isinstance(each, Failure)}
         if failures:
-            self.weights(fresh=True)  # if a neighbour's death is the cause, say so
+            self.locate_weights()  # if a neighbour's death is the cause, say so
             index = min(failures, key=lambda at: failures[at].kind is Aborted)
             raise self._error(calls[index], index, failures[index])
         return {at: each for at, each in answers.items() if not isinstance(each, Failure)}
@@ -202,12 +196,21 @@ class Owners(Mapping[str, Tensor]):
                 log.warning(notice)
 
     def _error(self, call: Call[Owner, Any], index: int, failure: Failure) -> Exception:
-        if call.name == Owner.write.__name__ and failure.kind in (InputError, RunError):
-            return failure.kind(failure.message)
+        """Return the exception to raise on the driver for an owner's failure."""
+        kind = failure.kind
+        if call.name == Owner.write.__name__ and kind in (InputError, RunError):
+            return kind(failure.message)
+        try:
+            both = type(BlockError.__name__, (BlockError, kind), {"__module__": "orchestrator"})
+            error: Any = kind.__new__(both)
+        except TypeError:  # the two classes cannot be combined
+            error = BlockError()
         index = index if failure.block is None else failure.block
-        if index >= len(self.blocks):
-            return block_error(failure, None, "after the last block")
-        return block_error(failure, index, f"in block {index} ({self.blocks[index]})")
+        is_head = index >= len(self.blocks)
+        where = "after the last block" if is_head else f"in block {index} ({self.blocks[index]})"
+        error.args = (f"{kind.__name__} {where}: {failure.message}\n\n{failure.trace}",)
+        error.block = None if is_head else index
+        return error
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self.weights()[name]

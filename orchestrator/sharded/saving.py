@@ -24,7 +24,7 @@ from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError
 from workers.formats.shards import ShardWriter
 from workers.owner.role import Owner
-from workers.owner.writing import as_stored
+from workers.owner.writing import Manifest, as_stored
 from workers.runtime.call import Call
 
 log = logging.getLogger("shardline")
@@ -38,14 +38,14 @@ def save(
     overwrite: bool,
     include: Collection[str],
 ) -> None:
+    """Write the checkpoint, verify it, and give the folder its name."""
     model_info = owners.model_info
     destination = FolderOutput(out, overwrite, [], owners.scratch_dir)
     destination.set_source(model_info.source)
     if destination.read_journal() is not None:
         raise InputError(f"{destination.partial} holds an unfinished run; choose another folder")
     owners.listing.require_unchanged()
-    owners.weights(fresh=True)
-    weights = owners.new_map()
+    weights = owners.locate_weights()
     weights.drop(model_info.tied_copies())
     given = _under_stored_names(model_info, weights, state)
     weights.places |= {k: OnWorker(tuple(v.shape), v.dtype, v.cpu) for k, v in given.items()}
@@ -84,28 +84,24 @@ def _write_blocks(
     destination: FolderOutput,
     format_name: str | None,
 ) -> dict[str, QuantizationScheme]:
+    """Have the owners write their blocks. Returns the scheme of each module that has one."""
+    calls = []
+    for index, name in enumerate(owners.blocks):
+        keys = [*owners.model_info.keys_of(name), *owners.manifests.get(index, Manifest()).held]
+        modules = {key.rpartition(".")[0] for key in keys}
+        own = {key: each for key, each in given.items() if key.rpartition(".")[0] in modules}
+        dtypes = {key: weights.info(key).dtype for key in (*keys, *own) if key in weights}
+        weights.drop(dtypes)
+        calls.append(Call(Owner.write, index, dtypes, own, format_name))
     schemes: dict[str, QuantizationScheme] = {}
-    for indices in owners.rounds():
-        calls = {}
-        for index in indices:
-            manifest = owners.manifests.get(index)
-            keys = [
-                *owners.model_info.keys_of(owners.blocks[index]),
-                *(manifest.held if manifest else ()),
-            ]
-            modules = {key.rpartition(".")[0] for key in keys}
-            own = {key: each for key, each in given.items() if key.rpartition(".")[0] in modules}
-            dtypes = {key: weights.info(key).dtype for key in (*keys, *own) if key in weights}
-            weights.drop(dtypes)
-            calls[index] = Call(Owner.write, index, dtypes, own, format_name)
-        for shards, found in owners.ask(calls).values():
-            take_shards(destination, weights, shards)
-            schemes |= found
+    for shards, found in owners.ask_in_turn(calls, at_once=owners.pool.size):
+        take_shards(destination, weights, shards)
+        schemes |= found
     return schemes
 
 
 def _groups(schemes: dict[str, QuantizationScheme]) -> list[QuantizationScheme]:
-    """One scheme targets every Linear layer that is not ignored; several must name theirs."""
+    """Return the config's groups. One scheme targets every Linear; several name their layers."""
     names: dict[str, list[str]] = {}
     for name, scheme in schemes.items():
         names.setdefault(scheme.model_dump_json(), []).append(name)
@@ -118,7 +114,7 @@ def _groups(schemes: dict[str, QuantizationScheme]) -> list[QuantizationScheme]:
 def _under_stored_names(
     model_info: ModelInfo, weights: GlobalWeightsMap, state: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """A state dict may use the checkpoint's names or the model's, and may repeat a tied weight."""
+    """Return a state dict as the checkpoint would store it, with each tied weight once."""
     layout = model_info.layout
     given: dict[str, Tensor] = {}
     leaders = {name: names[0] for names in layout.ties for name in names}

@@ -1,9 +1,5 @@
 """An owner's part in generating: its share of the cache, and what stays on its device.
 
-A model asks its cache about any layer, such as how long the first is, so every process needs the
-whole object. What travels is its outline: lengths, flags and counters, with each of the blocks'
-tensors reduced to a key and a shape. Where such a tensor is not held, it is on the meta device.
-
 For each step every owner runs the model's own forward once, from the top, so masks and positions
 are the model's. Its own blocks really run, on their part of the cache. The others' answer with what
 their owners have sent.
@@ -38,13 +34,22 @@ from workers.owner.model import (
     stack_infos,
 )
 from workers.passes.runner import Key, Runner
+from workers.runtime.serializing import Serialized, taken_apart
 
 # The methods by which generating changes a cache's tensors between forwards.
-CHANGES = ("reorder_cache", "crop", "batch_repeat_interleave", "batch_select_indices", "reset")
+CACHE_CHANGES = (
+    "reorder_cache",
+    "crop",
+    "batch_repeat_interleave",
+    "batch_select_indices",
+    "reset",
+)
 _DEVICE = "device"
 
 
-class Held(NamedTuple):
+class _Held(NamedTuple):
+    """Stands in an outline for a tensor that some owner holds."""
+
     key: Hashable
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -52,12 +57,30 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True)
 class Outline:
+    """A cache as it travels: its lengths, flags and counters, and each tensor's key and shape.
+
+    A model asks its cache about any layer, such as how long the first is, so every process needs
+    the whole object. Where one of the blocks' tensors is not held, it is on the meta device.
+    """
+
     structure: bytes
-    tensors: list[Tensor | Held]
+    tensors: list[Tensor | _Held]
+
+
+class TheCache:
+    """Stands for the cache in an output, since only its outline may travel."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """The model's output for one step, and its cache afterwards."""
+
+    output: Any
+    cache: Outline | None
 
 
 class CacheTensors:
-    """One process's view of the caches of a generation. Only the caches keep tensors alive."""
+    """Turns caches into outlines and back, in one process. Only the caches keep tensors alive."""
 
     def __init__(self, name: Hashable, device: torch.device) -> None:
         self._new_keys = zip(itertools.repeat(name), itertools.count())
@@ -66,11 +89,11 @@ class CacheTensors:
         self._held: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
     def outline(self, cache: Any) -> Outline:
-        structure, tensors = _taken_apart(cache)
-        return Outline(structure, list(map(self._in_outline, tensors)))
+        parts = _taken_apart(cache)
+        return Outline(parts.structure, list(map(self._in_outline, parts.tensors)))
 
     def fill(self, outline: Outline, cache: Any = None) -> Any:
-        """The cache that has this outline. If one of its class is given, that becomes it."""
+        """Return the cache that has this outline, by changing `cache` if it is of that class."""
         unpickler = _Unpickler(io.BytesIO(outline.structure))
         unpickler.values = dict(enumerate(map(self._in_cache, outline.tensors)))
         unpickler.values[_DEVICE] = self._device
@@ -81,11 +104,11 @@ class CacheTensors:
         return cache
 
     def travelling(self, cache: Any) -> list[Tensor]:
-        """The tensors that no owner holds, and that an outline therefore has whole."""
-        return [each for each in _taken_apart(cache)[1] if each not in self._keys]
+        """Return the tensors that no owner holds, and that an outline therefore has whole."""
+        return [each for each in _taken_apart(cache).tensors if each not in self._keys]
 
     def hold_new(self, cache: Any, travelled: Sequence[Tensor]) -> None:
-        """What blocks have just made stays here. Counters travel, as others may read them."""
+        """Keep here what blocks have just made. Counters travel, as others may read them."""
         old = set(map(id, travelled))
         for tensor in self.travelling(cache):
             is_state = tensor.ndim > 1 or tensor.is_floating_point()
@@ -93,14 +116,14 @@ class CacheTensors:
                 self._name(tensor, next(self._new_keys))
 
     def name_absent(self, cache: Any) -> list[Hashable]:
-        """After a change that all make alike: a new key for each tensor that is not here."""
-        tensors = _taken_apart(cache)[1]
+        """Give a new key to each tensor that is not here, after a change that all make alike."""
+        tensors = _taken_apart(cache).tensors
         keys: list[Hashable] = [next(self._new_keys) if each.is_meta else None for each in tensors]
         self.name_all(cache, keys)
         return keys
 
     def name_all(self, cache: Any, keys: list[Hashable]) -> None:
-        for tensor, key in zip(_taken_apart(cache)[1], keys, strict=True):
+        for tensor, key in zip(_taken_apart(cache).tensors, keys, strict=True):
             if key is not None:
                 self._name(tensor, key)
 
@@ -109,16 +132,16 @@ class CacheTensors:
         if not tensor.is_meta:
             self._held[key] = tensor
 
-    def _in_outline(self, tensor: Tensor) -> Tensor | Held:
+    def _in_outline(self, tensor: Tensor) -> Tensor | _Held:
         if (key := self._keys.get(tensor)) is not None:
-            return Held(key, tuple(tensor.shape), tensor.dtype)
+            return _Held(key, tuple(tensor.shape), tensor.dtype)
         if tensor.is_meta:
             raise InputError(
                 "a layer's cache was read away from the worker that holds it; pass use_cache=False"
             )
         return tensor.clone()
 
-    def _in_cache(self, entry: Tensor | Held) -> Tensor:
+    def _in_cache(self, entry: Tensor | _Held) -> Tensor:
         if isinstance(entry, Tensor):
             return entry.to(self._device)
         if (tensor := self._held.get(entry.key)) is None:
@@ -127,38 +150,11 @@ class CacheTensors:
         return tensor
 
 
-def _taken_apart(cache: Any) -> tuple[bytes, list[Tensor]]:
-    """The tensors come in an order that is the same in every process."""
-    structure = io.BytesIO()
-    pickler = _Pickler(structure, pickle.HIGHEST_PROTOCOL)
-    pickler.seen = {}
-    state = {name: value for name, value in vars(cache).items() if name not in CHANGES}
-    pickler.dump((type(cache), state))
-    return structure.getvalue(), [tensor for _, tensor in pickler.seen.values()]
-
-
-class _Pickler(pickle.Pickler):
-    """Leaves out tensors, meta ones too, and devices, which differ from process to process."""
-
-    seen: dict[int, tuple[int, Tensor]]
-
-    def persistent_id(self, value: Any) -> int | str | None:
-        if isinstance(value, Tensor):
-            return self.seen.setdefault(id(value), (len(self.seen), value))[0]
-        return _DEVICE if isinstance(value, torch.device) else None
-
-
-class _Unpickler(pickle.Unpickler):
-    values: dict[int | str, Any]
-
-    def persistent_load(self, name: int | str) -> Any:
-        return self.values[name]
-
-
 class Residency:
-    """A token needs all of a block but only a few of its experts, so those give way first.
+    """Chooses what stays on an owner's device while it generates.
 
-    Experts that would otherwise load with their block get a stand-in that streams them.
+    A token needs all of a block but only a few of its experts, so those give way first. Experts
+    that would otherwise load with their block get a stand-in that streams them.
     """
 
     def __init__(self, model: OwnedModel, edits: Edits, budget: int) -> None:
@@ -169,7 +165,7 @@ class Residency:
 
     @contextmanager
     def held(self) -> Iterator[list[int]]:
-        """Gives the blocks that are left out, and so have to load for every token."""
+        """Hold what fits, and yield the other blocks, which have to load for every token."""
         model = self._model
         blocks = [model.blocks[index] for index in model.owned]
         wanted = list(dict.fromkeys([*self._ends(), *blocks]))
@@ -199,7 +195,7 @@ class Residency:
             yield [index for index in model.owned if model.blocks[index] not in held]
 
     def _ends(self) -> list[nn.Module]:
-        """The large modules outside the blocks that this owner runs for every token."""
+        """Return the large modules outside the blocks that this owner runs for every token."""
         model = self._model
         ends = [model.module.get_output_embeddings()] if model.has_head else []
         if model.owned.start == 0:
@@ -208,7 +204,7 @@ class Residency:
         return [each for each in ends if each is not None and each not in inside]
 
     def _streamable(self, index: int) -> list[StreamedExperts]:
-        """None where a user's code may read the stacks, or they are no longer as in the source."""
+        """Return stand-ins for a block's experts, unless a user's code reads or reshaped them."""
         if index in self._edits.with_users_code:
             return []
         found = []
@@ -255,29 +251,8 @@ class Residency:
         return self._model.value(name).to(self._model.device, copy=True)
 
 
-class TheCache:
-    """Stands for the cache in an output, since only its outline may travel."""
-
-
-@dataclass(frozen=True)
-class Decoded:
-    output: Any
-    cache: Outline | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class CacheChange:
-    """A call of one of the cache's methods, such as to reorder it for beams."""
-
-    cache_number: int
-    before: Outline
-    method: str
-    arguments: tuple[Any, Any]
-    keys: list[Hashable]  # for the tensors that it has afterwards
-
-
 class Decoder:
-    """One generation. It may have several caches, as guidance by a negative prompt does."""
+    """One generation on one owner. It may have several caches, as with a negative prompt."""
 
     def __init__(self, model: OwnedModel, residency: Residency, runner: Runner, tag: str) -> None:
         self.model = model
@@ -293,21 +268,24 @@ class Decoder:
         self._resident.close()
 
     def step(self, number: int, cache_number: int) -> Decoded | None:
-        """On the head's owner, the result of the forward."""
+        """Run one forward. The head's owner returns its result."""
         step = _Step(self, number)
         self._caches.pop(cache_number, None)  # or it would keep alive what the blocks replace
         decoded = step.run()
         self._caches[cache_number] = step.cache
         return decoded
 
-    def change(self, change: CacheChange) -> None:
-        cache = self._caches[change.cache_number] = self.tensors.fill(change.before)
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to(self.model.device), change.arguments)
-        getattr(cache, change.method)(*args, **kwargs)
-        self.tensors.name_all(cache, change.keys)
+    def change(
+        self, cache_number: int, before: Outline, method: str, arguments: Any, keys: list[Hashable]
+    ) -> None:
+        """Call a method of a cache, as to reorder beams. `keys` names its tensors afterwards."""
+        cache = self._caches[cache_number] = self.tensors.fill(before)
+        args, kwargs = tree_map_only(Tensor, lambda x: x.to(self.model.device), arguments)
+        getattr(cache, method)(*args, **kwargs)
+        self.tensors.name_all(cache, keys)
 
     def upcoming(self, index: int) -> int | None:
-        """The next block that has to be loaded, in this step or the next."""
+        """Return the next block that has to be loaded, in this step or the next."""
         later = [each for each in self._offloaded if each > index] or self._offloaded
         return next((each for each in later if each != index), None)
 
@@ -371,7 +349,7 @@ class _Step:
             model.working_on = len(model.blocks)
 
     def _answer(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
-        """In place of another owner's block."""
+        """Return another owner's block's output, in place of running that block."""
         if index >= len(self._activations.outputs):
             self._receive(index + (self._model.owned.start - index) % self._owners)
         activations = self._activations
@@ -399,12 +377,36 @@ class _Step:
         self._decoder.runner.store.discard(key)
 
     def _see(self, values: Iterable[Any]) -> None:
-        """A model may make its cache itself, or wrap the one that it was given."""
+        """Note the cache among these values, as a model may make its own or wrap the given one."""
         found = _cache_among(values)
         self.cache = self.cache if found is None else found
 
     def _outline(self) -> Outline | None:
         return None if self.cache is None else self._tensors.outline(self.cache)
+
+
+def _taken_apart(cache: Any) -> Serialized:
+    """Return a cache's pickle and its tensors, whose order is the same in every process."""
+    state = {name: value for name, value in vars(cache).items() if name not in CACHE_CHANGES}
+    return taken_apart((type(cache), state), _Pickler)
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves out tensors, meta ones too, and devices, which differ from process to process."""
+
+    seen: dict[int, tuple[int, Tensor]]
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        if isinstance(value, Tensor):
+            return self.seen.setdefault(id(value), (len(self.seen), value))[0]
+        return _DEVICE if isinstance(value, torch.device) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    values: dict[int | str, Any]
+
+    def persistent_load(self, name: int | str) -> Any:
+        return self.values[name]
 
 
 def _cache_among(values: Iterable[Any]) -> Any:

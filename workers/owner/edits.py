@@ -21,7 +21,62 @@ from workers.runtime.tensors import TensorInfo
 log = logging.getLogger("shardline.worker")
 
 
-class Transaction(AbstractContextManager["Transaction"]):
+class Edits:
+    """Applies a user's functions to an owner's blocks, and records what they have changed."""
+
+    def __init__(self, model: OwnedModel) -> None:
+        self._model = model
+        self.touched: dict[int, set[str]] = defaultdict(set)
+        self.manifests: dict[int, Manifest] = defaultdict(Manifest)
+        self.with_users_code: set[int] = set()  # blocks with hooks, forwards or modules of theirs
+
+    @contextmanager
+    def opened(self, index: int) -> Iterator[None]:
+        """Have a block plain and on the device, while the owner's next is prefetched."""
+        model = self._model
+        model.working_on = index
+        hooks = model.dispatch.hooks_under(model.blocks[index])
+        model.lookahead.forget(model.blocks[index])
+        with without_hooks(model.dispatch, hooks, model.device):
+            model.prefetch(model.after(index))
+            yield
+
+    def apply(self, index: int, fn: Callable[..., Any], *more: Any) -> Any:
+        """Call `fn` on an `opened` block. If anything fails, the block is as before."""
+        model = self._model
+        block = model.blocks[index]
+        prefix = f"{model.names[index]}."
+        with _Transaction(block, prefix) as before:
+            with ExitStack() as stack:
+                lent = (_LentStacks(model, index, experts) for experts in model.streamed(index))
+                loans = list(map(stack.enter_context, lent))
+                result = _for_the_driver(fn(block, index, *more), block)
+            state = block.state_dict(prefix=prefix)
+            touched = self.touched[index] | before.differences(state)
+            for loan in loans:
+                state |= loan.state
+                touched |= loan.touched
+            manifest = manifest_of(model.layout, state, touched)
+            for loan in loans:
+                loan.commit()
+            self.manifests[index] = manifest
+            self.touched[index] = touched
+            if before.adds_code():
+                self.with_users_code.add(index)
+        return result
+
+    def read(self, index: int, key: str) -> Tensor:
+        """Return a copy of a block's tensor as it is now, by the checkpoint's name."""
+        manifest = self.manifests[index]
+        model = self._model
+        if key not in manifest.held:
+            return model.checkpoint.read(key)
+        values = {name: model.value(name) for name in manifest.names[key]}
+        stored = as_stored(model.layout, {**values})[key]
+        return stored.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+class _Transaction(AbstractContextManager["_Transaction"]):
     """Copies a plain module's attributes, hooks, children and values; an error restores them."""
 
     def __init__(self, module: nn.Module, prefix: str) -> None:
@@ -45,7 +100,7 @@ class Transaction(AbstractContextManager["Transaction"]):
         }
 
     def differences(self, state: dict[str, Tensor]) -> set[str]:
-        """The names that were added, deleted or given another value."""
+        """Return the names that were added, deleted or given another value."""
         kept = state.keys() & self._state.keys()
         changed = {name for name in kept if not _same(state[name], self._state[name])}
         return changed | (state.keys() ^ self._state.keys())
@@ -67,47 +122,11 @@ class Transaction(AbstractContextManager["Transaction"]):
             tensor.data = data.copy_(value)
 
 
-def _code_of(module: nn.Module) -> list[object]:
-    return [
-        (type(each), vars(each).get("forward"), *each._forward_pre_hooks, *each._forward_hooks)
-        for each in module.modules()
-    ]
+class _LentStacks(AbstractContextManager["_LentStacks"]):
+    """Lets a user's function find streamed experts' stacks among their module's parameters.
 
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return TensorInfo.of(a) == TensorInfo.of(b) and torch.equal(as_bytes(a.cpu()), as_bytes(b))
-
-
-class _OnDemand(UserDict[str, Any]):
-    """A module's parameters. The first use of one of `leaves` calls `load`, which fills them."""
-
-    def __init__(self, present: dict[str, Any], leaves: Collection[str], load: Callable[[], None]):
-        self.data = dict.fromkeys(leaves) | present
-        self._leaves = leaves
-        self._load = load
-
-    def __getitem__(self, name: str) -> Any:
-        self._touch(name)
-        return self.data[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._touch(name)
-        self.data[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        self._touch(name)
-        del self.data[name]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
-        return copy.deepcopy(dict(self), memo)
-
-    def _touch(self, name: str) -> None:
-        if name in self._leaves:
-            self._load()
-
-
-class ExpertLoan(AbstractContextManager["ExpertLoan"]):
-    """Inside, the module seems to have its stacks. Afterwards, nothing is kept until `commit`."""
+    They load when it first touches one. What it changes is kept only by `commit`.
+    """
 
     def __init__(self, model: OwnedModel, index: int, experts: StreamedExperts) -> None:
         self._model = model
@@ -181,7 +200,7 @@ class ExpertLoan(AbstractContextManager["ExpertLoan"]):
         self._own.update(parameters)
 
     def _code_around(self) -> list[object]:
-        """What runs at the experts' place in the model, and at their parent's."""
+        """Return what runs at the experts' place in the model, and at their parent's."""
         name = self._stacks.spec.name
         block = self._model.blocks[self._index]
         modules = dict(block.named_modules(prefix=self._model.names[self._index]))
@@ -189,62 +208,49 @@ class ExpertLoan(AbstractContextManager["ExpertLoan"]):
         return [(each, type(each), vars(each).get("forward")) for each in found if each is not None]
 
 
-class Edits:
-    def __init__(self, model: OwnedModel) -> None:
-        self._model = model
-        self.touched: dict[int, set[str]] = defaultdict(set)
-        self.manifests: dict[int, Manifest] = defaultdict(Manifest)
-        self.with_users_code: set[int] = set()  # blocks with hooks, forwards or modules of theirs
+class _OnDemand(UserDict[str, Any]):
+    """A module's parameters. The first use of one of `leaves` calls `load`, which fills them."""
 
-    @contextmanager
-    def opened(self, index: int) -> Iterator[None]:
-        """Have a block plain and on the device, while the owner's next is prefetched."""
-        model = self._model
-        model.working_on = index
-        hooks = model.dispatch.hooks_under(model.blocks[index])
-        model.lookahead.forget(model.blocks[index])
-        with without_hooks(model.dispatch, hooks, model.device):
-            model.prefetch(model.after(index))
-            yield
+    def __init__(self, present: dict[str, Any], leaves: Collection[str], load: Callable[[], None]):
+        self.data = dict.fromkeys(leaves) | present
+        self._leaves = leaves
+        self._load = load
 
-    def apply(self, index: int, fn: Callable[..., Any], *more: Any) -> Any:
-        """Call `fn` on an `opened` block. If anything fails, the block is as before."""
-        model = self._model
-        block = model.blocks[index]
-        prefix = f"{model.names[index]}."
-        with Transaction(block, prefix) as before:
-            with ExitStack() as stack:
-                lent = (ExpertLoan(model, index, experts) for experts in model.streamed(index))
-                loans = list(map(stack.enter_context, lent))
-                result = _for_the_driver(fn(block, index, *more), block)
-            state = block.state_dict(prefix=prefix)
-            touched = self.touched[index] | before.differences(state)
-            for loan in loans:
-                state |= loan.state
-                touched |= loan.touched
-            manifest = manifest_of(model.layout, state, touched)
-            for loan in loans:
-                loan.commit()
-            self.manifests[index] = manifest
-            self.touched[index] = touched
-            if before.adds_code():
-                self.with_users_code.add(index)
-        return result
+    def __getitem__(self, name: str) -> Any:
+        self._touch(name)
+        return self.data[name]
 
-    def read(self, index: int, key: str) -> Tensor:
-        """A copy of a block's tensor as it is now, by the checkpoint's name."""
-        manifest = self.manifests[index]
-        model = self._model
-        if key not in manifest.held:
-            return model.checkpoint.read(key)
-        values = {name: model.value(name) for name in manifest.names[key]}
-        stored = as_stored(model.layout, {**values})[key]
-        return stored.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._touch(name)
+        self.data[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        self._touch(name)
+        del self.data[name]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
+
+    def _touch(self, name: str) -> None:
+        if name in self._leaves:
+            self._load()
 
 
 def _for_the_driver(result: Any, block: nn.Module) -> Any:
+    """Return a function's result with its tensors copied to the host."""
     if not isinstance(result, nn.Module):
         return tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), result)
     if result not in set(block.modules()):
         raise InputError("a returned module is not used; change the block in place")
     return None  # as `block.half()` and its like return it
+
+
+def _code_of(module: nn.Module) -> list[object]:
+    return [
+        (type(each), vars(each).get("forward"), *each._forward_pre_hooks, *each._forward_hooks)
+        for each in module.modules()
+    ]
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return TensorInfo.of(a) == TensorInfo.of(b) and torch.equal(as_bytes(a.cpu()), as_bytes(b))

@@ -30,14 +30,11 @@ PREFETCHED = 4  # blocks or experts at most
 log = logging.getLogger("shardline.worker")
 
 
-def stack_infos(spec: ExpertsSpec, module: nn.Module) -> dict[str, TensorInfo]:
-    """The shape and type of those that the module has."""
-    own = dict(module.named_parameters(recurse=False))
-    return {leaf: TensorInfo.of(own[leaf]) for leaf in spec.leaves if leaf in own}
-
-
 class ExpertStacks(ExpertLayout):
-    """A changed stack is kept whole in `weights`, and experts are then read from there."""
+    """The stacked matrices of a module of experts, read from the source an expert at a time.
+
+    A changed stack is kept whole in `weights`, and experts are then read from there.
+    """
 
     def __init__(
         self,
@@ -54,7 +51,7 @@ class ExpertStacks(ExpertLayout):
         return f"{self.spec.name}.{leaf}"
 
     def kept(self) -> dict[str, Tensor]:
-        """The changed stacks, by their names in the model. Do not change them."""
+        """Return the changed stacks, by their names in the model. Do not change them."""
         changed = (leaf for leaf in self.spec.leaves if self._key(leaf) in self._weights)
         return {self.name(leaf): self._weights[self._key(leaf)] for leaf in changed}
 
@@ -75,11 +72,11 @@ class ExpertStacks(ExpertLayout):
         ]
 
     def as_matrices(self, stack: Tensor) -> Tensor:
-        """A view of one of the module's stacks as `[experts, out, in]`."""
+        """View one of the module's stacks as `[experts, out, in]`."""
         return stack.mT if self.spec.transposed else stack
 
     def read(self, leaf: str, folder: Path | None) -> Tensor:
-        """A copy of a whole stack on the host: in memory, or mapped from a file in `folder`."""
+        """Read a whole stack onto the host: into memory, or mapped from a file in `folder`."""
         info = self.infos[leaf]
         if folder is None:
             stack = torch.empty(info.shape, dtype=info.dtype)
@@ -91,7 +88,7 @@ class ExpertStacks(ExpertLayout):
         return stack
 
     def differs(self, leaf: str, stack: Tensor) -> bool:
-        """It reads an expert at a time, and no further than the first difference."""
+        """Whether a stack has changed. It reads experts only as far as the first difference."""
         before = torch.empty(1, *stack.shape[1:], dtype=stack.dtype)
         for expert in range(len(stack)):
             self.read_into(leaf, range(expert, expert + 1), self.as_matrices(before))
@@ -104,9 +101,9 @@ class ExpertStacks(ExpertLayout):
 
 
 class StreamedExperts(ExpertBank):
-    """Becomes an experts module's forward for good, so that it works in a block made plain too.
+    """Runs a module's experts by loading each one that is routed to, as generating needs few.
 
-    Each expert loads by itself and only if it is routed to, as a step of generating needs few.
+    It replaces the module's forward for good, so that it works in a block without hooks too.
     """
 
     def __init__(
@@ -140,7 +137,10 @@ class StreamedExperts(ExpertBank):
 
 
 class OwnedModel(LocalModel):
-    """A block loads whole if the budget for weights holds it, and else its experts are streamed."""
+    """A model whose blocks are just what transformers would load, as a user's code gets them.
+
+    A block loads whole if the budget for weights holds it, and else its experts are streamed.
+    """
 
     def __init__(
         self,
@@ -169,12 +169,12 @@ class OwnedModel(LocalModel):
         return cast(list[StreamedExperts], list(self.banks[index]))
 
     def after(self, index: int, step: int = 1) -> int | None:
-        """This owner's next block, or with a `step` of -1 the one before."""
+        """Return this owner's next block, or with a `step` of -1 the one before."""
         other = index + step * self.owned.step
         return other if other in self.owned else None
 
     def prefetch(self, index: int | None) -> None:
-        """Without streamed experts: which of those are wanted is known only as the block runs."""
+        """Queue a block without its streamed experts, as only its forward shows which it needs."""
         if index is not None:
             self.lookahead.expect([self.blocks[index]])
 
@@ -195,7 +195,7 @@ class OwnedModel(LocalModel):
         return experts
 
     def place_for_stacks(self, index: int) -> tuple[torch.device, Path | None]:
-        """Where a block's experts can lie whole: on which device, and if on disk in what folder."""
+        """Return the device with room for a block's whole stacks, and a folder if that is disk."""
         stacks = sum(bank.nbytes for bank in self.banks[index])
         if self._whole_bytes[index] <= self._budget.device:
             return self.device, None
@@ -206,7 +206,7 @@ class OwnedModel(LocalModel):
         return super().value(name) if stacks is None else stacks.kept()[name]
 
     def _parameter(self, name: str) -> Tensor:
-        """transformers' converters ask for a stack's shape, and a streamed one is no parameter."""
+        """Answer `get_parameter` for streamed stacks too, whose shapes transformers asks for."""
         if self._stacks_with(name) is None:
             return nn.Module.get_parameter(self.module, name)
         return torch.empty(self.layout.shapes[name], device="meta")
@@ -233,6 +233,12 @@ class OwnedModel(LocalModel):
                 continue
             banks.append(self.stream(module, stacks))
         return banks
+
+
+def stack_infos(spec: ExpertsSpec, module: nn.Module) -> dict[str, TensorInfo]:
+    """Return the shape and type of each stack that the module has as a parameter."""
+    own = dict(module.named_parameters(recurse=False))
+    return {leaf: TensorInfo.of(own[leaf]) for leaf in spec.leaves if leaf in own}
 
 
 def nbytes_of(modules: Iterable[nn.Module]) -> int:

@@ -1,4 +1,4 @@
-"""What the driver calls on the owner of some blocks."""
+"""The role behind `ShardedModel`: what the driver calls on the owner of some blocks."""
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ from workers.model.backward import GradientHook, GradientMeter, loss_scale
 from workers.model.local import ModelSpec
 from workers.model.replay import Activations, BlockCall, Keep, first_tensor
 from workers.offload.contexts import align_module_device
-from workers.owner.decoding import CacheChange, Decoded, Decoder, Residency
+from workers.owner.decoding import Decoded, Decoder, Residency
 from workers.owner.edits import Edits
 from workers.owner.model import OwnedModel
 from workers.owner.writing import Manifest, write_block
@@ -36,30 +36,14 @@ class Aborted(Exception):
     """Another owner has failed, so what this one waits for will not come."""
 
 
-class _AbortableRunner(Runner):
-    """A user's code may fail on one owner, and the others must then stop waiting for it.
+@dataclass(frozen=True)
+class Failure:
+    """An exception returned as a value, so the worker lives on and it need not be picklable."""
 
-    Each of the user's calls has a tag of its own, so that none meets what an earlier one left.
-    """
-
-    def wait_for(self, key: Key) -> None:
-        while not self._mailbox.wait_for(key, _POLL_S):
-            if (key.tag, Aborted) in self.store and key not in self.store:
-                raise Aborted("another block has failed")
-
-    @contextmanager
-    def awaited(self, tag: str) -> Iterator[None]:
-        """Around work that others wait for. If it fails, they raise `Aborted` in turn."""
-        try:
-            yield
-        except Exception:
-            self.abort(tag)
-            raise
-        self.finish_sending()
-
-    def abort(self, tag: str) -> None:
-        for rank in self._receivers:
-            self._mailbox.post(rank, (tag, Aborted), True)
+    kind: type[Exception]
+    message: str
+    trace: str
+    block: int | None  # the one that the owner was working on
 
 
 class Batch(BlockCall):
@@ -78,72 +62,9 @@ class Batch(BlockCall):
         self.gradient = gradient
 
 
-class _Batches(Sequence[Batch]):
-    """A block's micro-batches, made one at a time from activations that may lie on disk."""
-
-    def __init__(self, block: BlockRun, with_gradients: bool) -> None:
-        self._block = block
-        self._with_gradients = with_gradients
-
-    def __len__(self) -> int:
-        return len(self._block.keys)
-
-    def __getitem__(self, at: Any) -> Any:
-        chosen = self._block.keys[at]
-        return list(map(self._make, chosen)) if isinstance(at, slice) else self._make(chosen)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self._make, self._block.keys)
-
-    def _make(self, key: Key) -> Batch:
-        activations = self._get(key)
-        call = self._block.call_for(activations)
-        if not self._with_gradients:
-            return Batch(call, activations, None)
-        scaled = self._get(key._replace(kind="hidden gradient"))
-        scaled = torch.zeros_like(first_tensor(tuple(call))) if scaled is None else scaled
-        return Batch(call, activations, scaled.float() / loss_scale(self._block.model.spec.dtype))
-
-    def _get(self, key: Key) -> Any:
-        return self._block.runner.get(key, upcoming=key._replace(number=key.number + 1))
-
-
-class _GradientKeeper(GradientMeter[None]):
-    """Stores the gradient at a block's output, for the user's function."""
-
-    def __init__(self, runner: Runner, tag: str, index: int) -> None:
-        self._runner = runner
-        self._key = Key(tag, index, 0, "hidden gradient")
-
-    def begin(self, number: int, activations: Activations) -> None:
-        self._key = self._key._replace(number=number)
-        self._runner.send(self._key, None)  # it stands for zeros, should no gradient arrive
-
-    def block_output(self) -> GradientHook:
-        return partial(self._runner.send, self._key)
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An exception returned as a value, so the worker lives on and it need not be picklable."""
-
-    kind: type[Exception]
-    message: str
-    trace: str
-    block: int | None  # the one that the owner was working on
-
-
-@dataclass(frozen=True, kw_only=True)
-class CalibrateJob:
-    """What the owners need to know of one call of `ShardedModel.calibrate`."""
-
-    tag: str
-    batches: int
-    is_pipeline: bool  # whether a block's outputs are taken before the function changes it
-    has_gradients: bool
-
-
 class Owner:
+    """Runs forwards, generates, and applies a user's functions, for every `size`-th block."""
+
     runs_callers_code = True  # so the caller's settings for torch stay as they are
 
     def __init__(self, context: WorkerContext, group: Group, spec: ModelSpec) -> None:
@@ -156,6 +77,7 @@ class Owner:
         self._decoders: dict[str, Decoder] = {}
 
     def attempt(self, call: Call["Owner", Result]) -> Result | Failure:
+        """Make a call on this owner, and return its exception if it raises one."""
         self._model.working_on = None
         try:
             return call.on(self)
@@ -240,15 +162,15 @@ class Owner:
     def decode(
         self, tag: str, number: int, cache_number: int, inputs: dict[str, Any] | None
     ) -> Decoded | None:
-        """The first block's owner is given the inputs, and the head's gives the result."""
+        """Run one step. The first block's owner has the inputs, and the head's gives the result."""
         self._context.keep_on_device(self._context.budget.device_activations)
         with self._runner.awaited(tag), without_cudnn_attention():
             if inputs is not None:
                 self._runner.send(Key(tag, 0, number), (self._activations_of(inputs), None))
             return self._decoders[tag].step(number, cache_number)
 
-    def change_cache(self, tag: str, change: CacheChange) -> None:
-        self._decoders[tag].change(change)
+    def change_cache(self, tag: str, change: Call[Decoder, None]) -> None:
+        change.on(self._decoders[tag])
 
     def encode(self, method: str, inputs: dict[str, Any]) -> Any:
         """Run a tower, as generating does once before its first step."""
@@ -264,21 +186,29 @@ class Owner:
         with self._edits.opened(index):
             return self._edits.apply(index, fn)
 
-    def calibrate(self, index: int, fn: Callable[..., Any], job: CalibrateJob) -> Any:
-        """Call `fn` on a block and its micro-batches, and pass those on before or after."""
+    def calibrate(
+        self,
+        index: int,
+        fn: Callable[..., Any],
+        tag: str,
+        batches: int,
+        is_pipeline: bool,
+        has_gradients: bool,
+    ) -> Any:
+        """Call `fn` on a block and its inputs. Outputs go on after that, or first in a pipeline."""
         goes_on = index + 1 < len(self._model.blocks)
         with ExitStack() as stack:
-            with self._runner.awaited(job.tag):
+            with self._runner.awaited(tag):
                 self._refuse_while_decoding()
                 stack.enter_context(self._edits.opened(index))
-                block = stack.enter_context(self._block(job.tag, index, job.batches))
-                if goes_on and job.is_pipeline:
+                block = stack.enter_context(self._block(tag, index, batches))
+                if goes_on and is_pipeline:
                     block.forward(keep_inputs=True)
-            result = self._edits.apply(index, fn, _Batches(block, job.has_gradients))
-        if goes_on and not job.is_pipeline:
-            with self._runner.awaited(job.tag):
-                self._run_block(job.tag, index, job.batches)
-        self._runner.discard(job.tag, index)
+            result = self._edits.apply(index, fn, _Batches(block, has_gradients))
+        if goes_on and not is_pipeline:
+            with self._runner.awaited(tag):
+                self._run_block(tag, index, batches)
+        self._runner.discard(tag, index)
         return result
 
     def manifests(self) -> dict[int, Manifest]:
@@ -292,7 +222,7 @@ class Owner:
         index: int,
         dtypes: dict[str, torch.dtype],
         given: dict[str, Tensor],
-        layout: str | None,
+        format_name: str | None,
     ) -> tuple[list[Shard], dict[str, QuantizationScheme]]:
         """Write the tensors named in `dtypes`. Those in `given` replace the block's own.
 
@@ -303,7 +233,7 @@ class Owner:
             return given[key] if key in given else self.read(index, key)
 
         writer = self._context.uploader.writer(f"model-{index + 1:05d}")
-        schemes = write_block(self._model, index, dtypes, layout, read, writer.add)
+        schemes = write_block(self._model, index, dtypes, format_name, read, writer.add)
         return writer.finish(), schemes
 
     def _activations_of(self, inputs: dict[str, Any]) -> Activations:
@@ -315,3 +245,74 @@ class Owner:
     def _refuse_while_decoding(self) -> None:
         if self._decoders:
             raise InputError("this call cannot be made while the model is generating")
+
+
+class _AbortableRunner(Runner):
+    """A runner whose waits end when another owner fails, as a user's code may on any one.
+
+    Each of the user's calls has a tag of its own, so that none meets what an earlier one left.
+    """
+
+    def wait_for(self, key: Key) -> None:
+        while not self._mailbox.wait_for(key, _POLL_S):
+            if (key.tag, Aborted) in self.store and key not in self.store:
+                raise Aborted("another block has failed")
+
+    @contextmanager
+    def awaited(self, tag: str) -> Iterator[None]:
+        """Wrap work that other owners wait for. If it fails, they raise `Aborted` in turn."""
+        try:
+            yield
+        except Exception:
+            self.abort(tag)
+            raise
+        self.finish_sending()
+
+    def abort(self, tag: str) -> None:
+        for rank in self._receivers:
+            self._mailbox.post(rank, (tag, Aborted), True)
+
+
+class _Batches(Sequence[Batch]):
+    """A block's micro-batches, made one at a time from activations that may lie on disk."""
+
+    def __init__(self, block: BlockRun, with_gradients: bool) -> None:
+        self._block = block
+        self._with_gradients = with_gradients
+
+    def __len__(self) -> int:
+        return len(self._block.keys)
+
+    def __getitem__(self, at: Any) -> Any:
+        chosen = self._block.keys[at]
+        return list(map(self._make, chosen)) if isinstance(at, slice) else self._make(chosen)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._make, self._block.keys)
+
+    def _make(self, key: Key) -> Batch:
+        activations = self._get(key)
+        call = self._block.call_for(activations)
+        if not self._with_gradients:
+            return Batch(call, activations, None)
+        scaled = self._get(key._replace(kind="hidden gradient"))
+        scaled = torch.zeros_like(first_tensor(tuple(call))) if scaled is None else scaled
+        return Batch(call, activations, scaled.float() / loss_scale(self._block.model.spec.dtype))
+
+    def _get(self, key: Key) -> Any:
+        return self._block.runner.get(key, upcoming=key._replace(number=key.number + 1))
+
+
+class _GradientKeeper(GradientMeter[None]):
+    """Stores the gradient at a block's output, for the user's function."""
+
+    def __init__(self, runner: Runner, tag: str, index: int) -> None:
+        self._runner = runner
+        self._key = Key(tag, index, 0, "hidden gradient")
+
+    def begin(self, number: int, activations: Activations) -> None:
+        self._key = self._key._replace(number=number)
+        self._runner.send(self._key, None)  # it stands for zeros, should no gradient arrive
+
+    def block_output(self) -> GradientHook:
+        return partial(self._runner.send, self._key)

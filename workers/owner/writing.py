@@ -1,4 +1,4 @@
-"""Writing a block's changed tensors, with the layers that have a scheme compressed."""
+"""A changed block in the checkpoint's form: its tensors' names, and its layers compressed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Manifest:
 
 
 def manifest_of(layout: Layout, state: dict[str, Tensor], touched: set[str]) -> Manifest:
-    """Refuses a change that no checkpoint of this model could hold."""
+    """Describe the `touched` tensors of a block. Refuses what no checkpoint could hold."""
     _refuse_broken_ties(layout, state, touched)
     held: dict[str, TensorInfo] = {}
     names: dict[str, list[str]] = {}
@@ -44,14 +44,14 @@ def manifest_of(layout: Layout, state: dict[str, Tensor], touched: set[str]) -> 
 
 
 def as_stored(layout: Layout, values: dict[str, Tensor | None]) -> dict[str, Tensor]:
-    """The checkpoint's form of one tensor of the model, or of all that share an origin."""
+    """Return the checkpoint's form of one tensor of the model, or of all that share an origin."""
     first = next(iter(values))
     origin = layout.origins.get(first)
     present = {name: value for name, value in values.items() if value is not None}
     if valueless := [name for name, value in present.items() if value.is_meta]:
         raise InputError(f"{some(valueless)} is on the meta device, so it has no value to keep")
     if origin is None or origin.converter is None:
-        return {stored_name(layout, first): present[first]}
+        return {_stored_name(layout, first): present[first]}
     if any(n not in present or present[n].shape != layout.shapes[n] for n in values):
         raise InputError(
             f"{some(values)} is made from {some(origin.keys, 2)} as it loads, so it must keep "
@@ -60,8 +60,39 @@ def as_stored(layout: Layout, values: dict[str, Tensor | None]) -> dict[str, Ten
     return layout.revert(origin, present)
 
 
-def stored_name(layout: Layout, name: str) -> str:
-    """A new tensor is named after its nearest relative, as modules may be renamed on loading."""
+def write_block(
+    model: LocalModel,
+    index: int,
+    dtypes: dict[str, torch.dtype],
+    format_name: str | None,
+    read: Callable[[str], Tensor],
+    add: Callable[[str, Tensor], object],
+) -> dict[str, QuantizationScheme]:
+    """`add` each tensor named in `dtypes`. Returns the schemes that modules were stored with."""
+    left = dict(dtypes)
+    schemes = {}
+
+    def take(key: str) -> Tensor:
+        return read(key).to(left.pop(key))
+
+    for name, module in model.blocks[index].named_modules(prefix=model.names[index]):
+        if (scheme := _scheme_to_store(name, module, format_name)) is None:
+            continue
+        stem = _stored_name(model.layout, f"{name}.weight").removesuffix(".weight")
+        keys = [key for key in left if key.rpartition(".")[0] == stem]
+        if f"{stem}.weight" not in keys:
+            raise InputError(f"{name} is not stored as a matrix of its own, to be compressed")
+        state = {key.rpartition(".")[2]: take(key) for key in keys}
+        for suffix, tensor in _compress(stem, state, scheme).items():
+            add(f"{stem}.{suffix}", tensor)
+        schemes[name] = scheme
+    for key in list(left):
+        add(key, take(key))
+    return schemes
+
+
+def _stored_name(layout: Layout, name: str) -> str:
+    """Return a tensor's name on disk. A new one's follows its nearest relative's."""
     if (key := layout.key_of(name)) is not None:
         return key
     parent = name
@@ -82,8 +113,10 @@ def _refuse_broken_ties(layout: Layout, state: dict[str, Tensor], touched: set[s
             )
 
 
-def scheme_to_store(name: str, module: nn.Module, layout: str | None) -> QuantizationScheme | None:
-    """The module's scheme with its format set: `layout`, or else the one that suits it."""
+def _scheme_to_store(
+    name: str, module: nn.Module, format_name: str | None
+) -> QuantizationScheme | None:
+    """Return the module's scheme with its format set, by default to the one that suits it."""
     scheme = getattr(module, "quantization_scheme", None)
     if scheme is None:
         return None
@@ -91,7 +124,7 @@ def scheme_to_store(name: str, module: nn.Module, layout: str | None) -> Quantiz
         raise InputError(
             f"{name} has a quantization scheme, but only Linear layers can be saved with one"
         )
-    chosen = layout or scheme.format or infer_module_format(nn.Linear, scheme)
+    chosen = format_name or scheme.format or infer_module_format(nn.Linear, scheme)
     chosen = getattr(chosen, "value", chosen)
     known = BaseCompressor.registered_names()
     if chosen not in known:
@@ -101,8 +134,8 @@ def scheme_to_store(name: str, module: nn.Module, layout: str | None) -> Quantiz
     return scheme.model_copy(update={"format": chosen, "targets": ["Linear"]})
 
 
-def compress(stem: str, state: dict[str, Tensor], scheme: QuantizationScheme) -> dict[str, Tensor]:
-    """One module's tensors, by suffix, in the scheme's format."""
+def _compress(stem: str, state: dict[str, Tensor], scheme: QuantizationScheme) -> dict[str, Tensor]:
+    """Return one module's tensors, by suffix, in the scheme's format."""
     if scheme.weights is not None:
         scale = state.get("weight_scale")
         if scale is None or not is_finite(scale.float()) or not scale.float().all():
@@ -118,34 +151,3 @@ def compress(stem: str, state: dict[str, Tensor], scheme: QuantizationScheme) ->
         return state
     stored = BaseCompressor.get_value_from_registry(scheme.format).compress(state, scheme)
     return {suffix: tensor for suffix, tensor in stored.items() if suffix not in unused}
-
-
-def write_block(
-    model: LocalModel,
-    index: int,
-    dtypes: dict[str, torch.dtype],
-    layout: str | None,
-    read: Callable[[str], Tensor],
-    add: Callable[[str, Tensor], object],
-) -> dict[str, QuantizationScheme]:
-    """`add` each tensor named in `dtypes`. Returns the schemes that modules were stored with."""
-    left = dict(dtypes)
-    schemes = {}
-
-    def take(key: str) -> Tensor:
-        return read(key).to(left.pop(key))
-
-    for name, module in model.blocks[index].named_modules(prefix=model.names[index]):
-        if (scheme := scheme_to_store(name, module, layout)) is None:
-            continue
-        stem = stored_name(model.layout, f"{name}.weight").removesuffix(".weight")
-        keys = [key for key in left if key.rpartition(".")[0] == stem]
-        if f"{stem}.weight" not in keys:
-            raise InputError(f"{name} is not stored as a matrix of its own, to be compressed")
-        state = {key.rpartition(".")[2]: take(key) for key in keys}
-        for suffix, tensor in compress(stem, state, scheme).items():
-            add(f"{stem}.{suffix}", tensor)
-        schemes[name] = scheme
-    for key in list(left):
-        add(key, take(key))
-    return schemes
