@@ -73,10 +73,7 @@ class Checkup:
         """Return why this node's first GPU cannot exchange tensors with the others', or None."""
         import torch
 
-        from workers.comm.channel import Channel, join_store
-
-        channel = Channel(rank, size, self._store or join_store(*rendezvous), self._host, "nccl")
-        return channel.use_nccl(torch.device("cuda", 0))
+        return self._channel(rank, size, rendezvous, "nccl").use_nccl(torch.device("cuda", 0))
 
     def open_rendezvous(self) -> tuple[str, int]:
         from workers.comm.channel import open_store
@@ -88,14 +85,17 @@ class Checkup:
         """Measure the bytes a second from the node before this one, as each sends to the next."""
         import torch
 
-        from workers.comm.channel import Channel, join_store
-
-        channel = Channel(rank, size, self._store or join_store(*rendezvous), self._host, "checkup")
+        channel = self._channel(rank, size, rendezvous, "checkup")
         for nbytes in (1, _PROBE_BYTES):  # the first round only lines the nodes up
             payload = torch.zeros(nbytes, dtype=torch.uint8)
             started = time.perf_counter()
             channel.exchange({(rank + 1) % size: payload}, [(rank - 1) % size])
         return _PROBE_BYTES / (time.perf_counter() - started)
+
+    def _channel(self, rank: int, size: int, rendezvous: tuple[str, int], name: str) -> Any:
+        from workers.comm.channel import Channel, join_store
+
+        return Channel(rank, size, self._store or join_store(*rendezvous), self._host, name)
 
 
 def versions() -> dict[str, str | None]:

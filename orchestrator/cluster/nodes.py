@@ -19,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orchestrator.base.progress import duration
 from orchestrator.base.repeating import every
 from orchestrator.base.settings import Resources
+from orchestrator.cluster import ray_compat
 from orchestrator.cluster.placement import (
     Node,
     Placement,
@@ -27,12 +28,6 @@ from orchestrator.cluster.placement import (
     count_of,
     place_workers,
     shortage,
-)
-from orchestrator.cluster.ray_compat import (
-    draining_nodes,
-    free_resources,
-    has_left_in_order,
-    is_launching_nodes,
 )
 from workers.errors import ClusterLost, InputError, RunError
 
@@ -57,8 +52,8 @@ _LOST = (
 
 def list_nodes() -> list[Node]:
     """Return the nodes that are alive, and not about to end."""
-    free = free_resources()
-    draining = draining_nodes()
+    free = ray_compat.free_resources()
+    draining = ray_compat.draining_nodes()
     ours = ray.get_runtime_context().get_node_id()
     return [
         Node(
@@ -82,14 +77,7 @@ def on_node(node: Node) -> Any:
 
 
 def answers(calls: Mapping[Key, Any], timeout: float) -> dict[Key, Any]:
-    """Wait for calls that run on several nodes at once, of which any may fail or hang.
-
-    Args:
-        calls: Ray's reference for each call.
-        timeout: The seconds to wait for all of them together.
-
-    Returns each call's result, or the exception that stands for it.
-    """
+    """Return each call's result or exception, after waiting at most `timeout` for them all."""
     ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout)
     found = {}
     for key, call in calls.items():
@@ -195,8 +183,8 @@ class Membership:
 
     def refresh(self) -> None:
         """Ask the head for the nodes. If it is lost, this never returns."""
-        gone = [node["NodeID"] for node in ray.nodes() if has_left_in_order(node)]
-        self.leaving = dict.fromkeys(gone, 0.0) | draining_nodes()
+        gone = [node["NodeID"] for node in ray.nodes() if ray_compat.has_left_in_order(node)]
+        self.leaving = dict.fromkeys(gone, 0.0) | ray_compat.draining_nodes()
         self.nodes = list_nodes()
         self._silent_polls = 0
 
@@ -247,7 +235,7 @@ def adds_gpus_when_asked(say: Callable[[str], None]) -> bool:
     asked = request_workers(ResourceRequest(workers=1, threads=1, gpus=True))
     try:
         while time.monotonic() < deadline:
-            if asked.wait(1) or is_launching_nodes():
+            if asked.wait(1) or ray_compat.is_launching_nodes():
                 return True
     finally:
         remove_placement_group(asked)

@@ -29,15 +29,9 @@ import ray
 
 import workers
 from orchestrator.base.settings import Resources
+from orchestrator.cluster import ray_compat
 from orchestrator.cluster.actor import import_heavy
 from orchestrator.cluster.nodes import Membership
-from orchestrator.cluster.ray_compat import (
-    bare_nodes,
-    find_cluster,
-    loopback_only,
-    no_upload_under_uv,
-    own_address,
-)
 from orchestrator.cluster.ray_pool import RayPool
 from workers.errors import InputError, RunError
 from workers.runtime.machine import built_for_gpus, machine_has_gpus, usable_cores
@@ -86,7 +80,7 @@ def embedded_ray(cpus: int) -> Iterator[None]:
     # Ray would hand out the GPUs that it counts, even to a torch that was installed for CPUs.
     gpus = None if not machine_has_gpus() or built_for_gpus() else 0
     with on_loopback() as folder:
-        with bare_nodes(), no_upload_under_uv():
+        with ray_compat.bare_nodes(), ray_compat.no_upload_under_uv():
             try:
                 ray.init(
                     address="local",
@@ -116,7 +110,7 @@ def on_loopback() -> Iterator[str]:
         stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT, PYTHONPATH=path))
         if _lacks_a_place_for_a_token():
             os.environ["RAY_AUTH_TOKEN"] = _TOKEN
-        stack.enter_context(loopback_only())
+        stack.enter_context(ray_compat.loopback_only())
         # Ray puts sockets below this folder, and a socket's path has at most 107 bytes.
         parent = tempfile.gettempdir()
         folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= 24 else "/tmp")
@@ -133,7 +127,7 @@ def _joined_ray(address: str) -> Iterator[None]:
         stack.enter_context(_sigterm_restored())
         host, port, ours = _reach(address)
         stack.callback(ray.shutdown)
-        with own_address(ours), no_upload_under_uv():
+        with ray_compat.own_address(ours), ray_compat.no_upload_under_uv():
             try:
                 ray.init(
                     address=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
@@ -153,7 +147,7 @@ def _reach(address: str) -> tuple[str, int, str]:
     """Return the cluster's host and port, and the local address from which it is reached."""
     if address == "auto":
         try:
-            address = find_cluster()
+            address = ray_compat.find_cluster()
         except ConnectionError:
             raise InputError("--address auto finds no Ray cluster on this machine") from None
     if "://" in address:

@@ -10,7 +10,8 @@ from unittest import mock
 import psutil
 from ray.cluster_utils import Cluster
 
-from orchestrator.cluster.ray_session import bare_nodes, on_loopback
+from orchestrator.cluster.ray_compat import bare_nodes
+from orchestrator.cluster.ray_session import on_loopback
 from scripts.testbed.warm import fork_of, warm_path
 
 _NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
