@@ -30,7 +30,6 @@ from workers.runtime.device import Budget, NodeFacts, fastest_dtype, full_precis
 from workers.runtime.machine import local_device, usable_cores, why_gpus_are_idle
 from workers.runtime.scratch import Scratch
 from workers.runtime.timeline import Timeline
-from workers.steps.writer import copy_tensors
 
 _LONGEST_CUDA_PHASE_S = 600
 log = logging.getLogger("shardline.worker")
@@ -172,7 +171,11 @@ class Worker:
     ) -> list[Shard]:
         """Write these tensors of a checkpoint, each in the type given for it."""
         with self.timeline.phase("write"):
-            return copy_tensors(self.context, source, dtypes, stem)
+            checkpoint = self.context.source_reader(source).checkpoint()
+            writer = self.context.uploader.writer(stem)
+            for key, dtype in dtypes.items():
+                writer.add(key, checkpoint.read(key).to(dtype))
+            return writer.finish()
 
     def sees(self, stamps: dict[Path, Stamp | None]) -> set[Path]:
         """Return those of the driver's files that this node has as the very same files.

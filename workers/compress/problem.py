@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workers.compress.grid import Grid, Quantized
-from workers.compress.inputs import InputGrid, Needs
+from workers.compress.inputs import InputGrid, Needs, Ranges, Rounding
 from workers.compress.pruning import Pruning, existing_mask, mask_of
 from workers.compress.scales import shared_scales
 
@@ -69,6 +69,10 @@ class SolverSettings:
         if self.search == "mse" or squares is None:
             return torch.ones_like(like[..., 0, :], dtype=torch.float32)
         return squares + self.damping * squares.mean(-1, keepdim=True) + 1e-30
+
+    def input_rounding(self, ranges: Ranges | None, dtype: torch.dtype) -> Rounding | None:
+        """Return the rounding of the matrix's input, if any, with static scales from `ranges`."""
+        return self.inputs.observed(ranges, dtype) if self.inputs else None
 
 
 @dataclass(frozen=True)

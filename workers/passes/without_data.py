@@ -22,7 +22,7 @@ from workers.model.targets import BlockPlan, Projection
 from workers.protocol import BlockResult, Task
 from workers.runtime.tensors import is_finite_or_exempt
 from workers.steps.finite import require_finite_weight
-from workers.steps.matrices import SourceCodes, if_servable
+from workers.steps.source_codes import SourceCodes, if_servable
 from workers.steps.writer import BlockWriter, Solved
 
 _HEAD_ROWS = 8192  # that are on the device at once

@@ -30,10 +30,80 @@ from workers.protocol import BlockResult, Task
 from workers.steps.finite import require_finite_block
 from workers.steps.matrices import Matrices
 from workers.steps.solving import GroupSolver, Guide
+from workers.steps.source_codes import SourceCodes
 from workers.steps.writer import BlockWriter, Solved, pool_small_shards
 
 
+@dataclass(eq=False, repr=False)
+class BlockState:
+    """What the steps of one block share on one worker.
+
+    The block's weights are on the device, and stay as they are: steps record `changes`. If they go
+    `in_order`, each observes the block with the changes of those before it. Otherwise all observe
+    the original, and only tuning runs the result.
+    """
+
+    context: WorkerContext
+    group: Group
+    task: Task
+    model: LocalModel
+    plan: BlockPlan
+    in_order: bool
+    before_cut: bool = False  # a later segment will not see this block's error
+
+    def __post_init__(self) -> None:
+        self.device = self.context.device
+        self.phase = self.context.timeline.phase
+        self.module = self.model.blocks[self.plan.index]
+        self.banks = self.model.banks[self.plan.index]
+        self.matrices = Matrices(self.model, self.plan, self.task.solver)
+        self.smoother = self.matrices.smoother
+        self.source_codes = SourceCodes(self.model.layout, self.task.storage)
+        self.changes = Changes(self.model.module)
+        self.guide = Guide(self.context, self.task, self.plan.index)
+        # A new one for each block, so that who solves what does not depend on where a run began.
+        self.solver = GroupSolver(self.group, self.task, self.guide)
+        self.owner = self.plan.index % self.group.size  # it writes the results that all ranks have
+        self.is_owner = self.owner == self.group.rank
+        part = "" if self.is_owner else f"-worker{self.group.rank}"
+        self.writer = BlockWriter(self.task, self.plan, self.context, part)
+        self.tensors: dict[str, Tensor] = {}  # changed or new ones that no solver writes, by key
+        self.untuned: list[Solved] = []  # they are written once they have been tuned
+        # The block's arguments for one micro-batch. Rank 0 has one if there is any data.
+        self.sample_call: Callable[[], BlockCall] | None = None
+        with self.phase("load"):
+            require_finite_block(self.model, self.plan.index)
+
+    @property
+    def runs_changed(self) -> bool:
+        """Whether anything runs the block with its `changes`."""
+        return self.in_order or self.task.tune_steps > 0
+
+    def use(self, solved: Solved) -> None:
+        """Make the block's later forwards use this rounded projection."""
+        if self.runs_changed:
+            weight = solved.solution.quantized.dense()
+            self.changes.set_rounded(solved.name, weight, solved.rounding)
+
+    def write(self, solved: Solved) -> None:
+        if self.is_owner:
+            self.writer.add(solved)
+
+    def finish(self) -> Future[BlockResult]:
+        """Write the block's other tensors, and return the future of this worker's result."""
+        if self.is_owner:
+            read = self.model.checkpoint.read
+            for key in dict.fromkeys([*self.plan.copied, *self.tensors]):
+                self.writer.copy(key, self.tensors[key] if key in self.tensors else read(key))
+        if self.plan.experts and self.group.size > 1:
+            with self.phase("write"):
+                pool_small_shards(self.group, self.writer.shards, self.owner)
+        return self.writer.finish()
+
+
 class Changes:
+    """A block's compressed weights and input roundings so far, swapped in for a forward."""
+
     def __init__(self, model: nn.Module) -> None:
         self.contexts: list[Callable[[], AbstractContextManager[None]]] = []  # around each forward
         self._model = model
@@ -46,7 +116,7 @@ class Changes:
         self._values[parameter] = value.to(parameter)
 
     def set_rounded(self, name: str, weight: Tensor, inputs: Rounding | None) -> None:
-        """A projection's rounded weight, and the rounding of its input."""
+        """Record a projection's rounded weight, and the rounding of its input."""
         self.set_parameter(f"{name}.weight", weight)
         if inputs is not None:
             self._roundings[self._model.get_submodule(name)] = inputs
@@ -55,7 +125,7 @@ class Changes:
     def applied(
         self, trained: Iterable[nn.Parameter] = (), with_noise: bool = False
     ) -> Iterator[None]:
-        """Within this the block runs as the compressed model's, and `trained` take gradients.
+        """Run the block as the compressed model's in this context, with gradients for `trained`.
 
         Inputs whose rounding `is_noise` are rounded only `with_noise`.
         """
@@ -83,6 +153,8 @@ class Changes:
 
 
 class CommittedBlock:
+    """A committed block's tensors, read back from its shards for a resumed run to replay."""
+
     def __init__(self, folder: Path, shards: list[Shard], store: ReadOnlyStore) -> None:
         headers = (read_header(folder / shard.file, store) for shard in shards)
         stored = {name: tensor for header in headers for name, tensor in header.items()}
@@ -92,6 +164,7 @@ class CommittedBlock:
         return self._tensors[key].read()
 
     def weight(self, stem: str, settings: SolverSettings) -> Tensor:
+        """Read a matrix, and dequantize it."""
         stored = self._parts(f"{stem}.", WEIGHT_PARTS)
         if masked := self._parts(f"{stem}.", BITMASK_PARTS):
             stored["weight"] = from_bitmask(masked)
@@ -100,6 +173,7 @@ class CommittedBlock:
         return settings.grid.unpack(stored).dense()
 
     def rounding(self, stem: str, settings: SolverSettings) -> Rounding | None:
+        """Read the rounding of a matrix's input, if it has one."""
         static = self._parts(f"{stem}.input_", STATIC_PARTS)
         if settings.inputs is not None and settings.inputs.grid.symmetric:
             static.pop("zero_point", None)
@@ -108,7 +182,7 @@ class CommittedBlock:
     def experts(
         self, layout: ExpertLayout, batch: ExpertBatch, settings: SolverSettings
     ) -> tuple[Tensor, Tensor, dict[tuple[str, int], Rounding]]:
-        """A batch's matrices, and the rounding of the input of each matrix and expert."""
+        """Read a batch's matrices, and the rounding of the input of each matrix and expert."""
         roundings = {}
         up = torch.empty_like(batch.up)
         down = torch.empty_like(batch.down)
@@ -122,66 +196,3 @@ class CommittedBlock:
 
     def _parts(self, prefix: str, suffixes: tuple[str, ...]) -> dict[str, Tensor]:
         return {s: each.read() for s, each in parts_of(self._tensors, prefix, suffixes).items()}
-
-
-@dataclass(eq=False, repr=False)
-class BlockState:
-    """The block's weights are on the device, and stay as they are: steps record `changes`.
-
-    If its steps go `in_order`, each observes the block with the changes of those before it.
-    Otherwise all observe the original, and only tuning runs the result.
-    """
-
-    context: WorkerContext
-    group: Group
-    task: Task
-    model: LocalModel
-    plan: BlockPlan
-    in_order: bool
-    before_cut: bool = False  # a later segment will not see this block's error
-
-    def __post_init__(self) -> None:
-        self.device = self.context.device
-        self.phase = self.context.timeline.phase
-        self.module = self.model.blocks[self.plan.index]
-        self.banks = self.model.banks[self.plan.index]
-        self.matrices = Matrices(self.model, self.plan, self.task.solver)
-        self.smoother = self.matrices.smoother
-        self.changes = Changes(self.model.module)
-        self.guide = Guide(self.context, self.task, self.plan.index)
-        # A new one for each block, so that who solves what does not depend on where a run began.
-        self.solver = GroupSolver(self.group, self.task, self.guide)
-        # One rank writes the results that every rank has.
-        self.is_owner = self.plan.index % self.group.size == self.group.rank
-        part = "" if self.is_owner else f"-worker{self.group.rank}"
-        self.writer = BlockWriter(self.task, self.plan, self.context, part)
-        self.tensors: dict[str, Tensor] = {}  # changed or new ones that no solver writes, by key
-        self.untuned: list[Solved] = []  # they are written once they have been tuned
-        # The block's arguments for one micro-batch. Rank 0 has one if there is any data.
-        self.sample_call: Callable[[], BlockCall] | None = None
-        with self.phase("load"):
-            require_finite_block(self.model, self.plan.index)
-
-    @property
-    def runs_changed(self) -> bool:
-        """Whether anything runs the block with its `changes`."""
-        return self.in_order or self.task.tune_steps > 0
-
-    def use(self, solved: Solved) -> None:
-        """Make the block's later forwards use this rounded projection."""
-        if self.runs_changed:
-            weight = solved.solution.quantized.dense()
-            self.changes.set_rounded(solved.name, weight, solved.rounding)
-
-    def write(self, solved: Solved) -> None:
-        if self.is_owner:
-            self.writer.add(solved)
-
-    def finish(self) -> Future[BlockResult]:
-        """This worker's result, once its shards are on disk."""
-        if self.is_owner:
-            self.writer.copy_rest(self.model.checkpoint, self.tensors)
-        if self.plan.experts and self.group.size > 1:
-            with self.phase("write"):
-                pool_small_shards(self.group, self.writer.shards, self.plan.index % self.group.size)
-        return self.writer.finish()

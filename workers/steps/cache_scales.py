@@ -32,7 +32,6 @@ from workers.runtime.tensors import TensorInfo
 from workers.steps.block import BlockState, CommittedBlock
 from workers.steps.step import Observed, Step, StepPlan
 
-_SIDES = ("k", "v")
 # What each scale spans, by what vLLM caches. transformers hands a latent to its cache as "k" and
 # the rotary key as "v", and its scales must hold those too.
 _SPANS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -46,6 +45,8 @@ _log = logging.getLogger("shardline.worker")
 
 @dataclass(frozen=True)
 class CacheScalesPlan(StepPlan):
+    """The cache's scheme, and the attention modules that get scales."""
+
     setting = "kv_cache"
 
     scheme: QuantizationArgs
@@ -108,28 +109,8 @@ def plan_cache_scales(
     return CacheScalesPlan(scheme, inputs, layout.checkpoint.dtype, heads, stems, forms, sharers)
 
 
-def _cached_heads(twin: nn.Module, names: list[str]) -> set[int]:
-    seen = set()
-
-    def see(_: str, states: Tensor) -> Tensor:
-        seen.add(states.shape[1])
-        return states
-
-    with running(twin), ExitStack() as stack:
-        for name in names:
-            stack.enter_context(through_cache(twin.get_submodule(name), see))
-        try:
-            twin(**probe_input(twin), **without_cache(twin))
-        except (AttributeError, TypeError, IndexError, RuntimeError) as error:
-            raise InputError(
-                f"{type(twin).__name__} uses its key-value cache for more than storing keys and "
-                f"values, so it cannot be quantized: {error!r}"
-            ) from None
-    return seen
-
-
 class CacheScalesStep(Step):
-    """The scales are needed as soon as attention runs, so it comes before any solving."""
+    """Observes a block's keys and values, and chooses their scales before anything is solved."""
 
     sees_whole_forward = True
 
@@ -137,7 +118,11 @@ class CacheScalesStep(Step):
         super().__init__(block)
         self._plan = plan
         self._stems = plan.stems[block.plan.index]
-        self._scaled = [(name, side) for name in self._stems for side in _SIDES]
+        self._keys = {  # of the scales in the export, by module and side
+            (name, side): f"{stem}.{side}_scale"
+            for name, stem in self._stems.items()
+            for side in "kv"
+        }
         self._ranges: dict[tuple[str, str], Ranges] = {}  # by module, and what was seen of it
 
     @contextmanager
@@ -159,34 +144,33 @@ class CacheScalesStep(Step):
         group = self.block.group
         parts = group.all_gather(self._ranges)
         scales = {}
-        for name, side in self._scaled if group.rank == 0 else ():
+        for name, side in self._keys if group.rank == 0 else ():
             spanning = []
             for seen in _SPANS[self._plan.forms.get(name, "plain")][side]:
                 found = [part[name, seen] for part in parts if (name, seen) in part]
                 spanning.append(self._scale(name, side, reduce(add, found) if found else None))
-            scales[self._key(name, side)] = reduce(torch.maximum, spanning)
+            scales[self._keys[name, side]] = reduce(torch.maximum, spanning)
         self._use(group.from_first(scales))
 
     def restore(self, committed: CommittedBlock) -> None:
-        keys = (self._key(name, side) for name, side in self._scaled)
-        self._use({key: committed.tensor(key) for key in keys})
+        self._use({key: committed.tensor(key) for key in self._keys.values()})
 
     def _use(self, scales: dict[str, Tensor]) -> None:
         def rounded(name: str, side: str, states: Tensor) -> Tensor:
-            return Rounding(self._plan.inputs, {"scale": scales[self._key(name, side)]})(states)
+            return Rounding(self._plan.inputs, {"scale": scales[self._keys[name, side]]})(states)
 
         self.block.tensors |= scales
         # vLLM decodes a shared cache by each reader's own scales, so they must be these very ones.
-        for name, side in self._scaled:
+        for (name, side), key in self._keys.items():
             for stem in self._plan.sharers.get(name, ()):
-                self.block.tensors[f"{stem}.{side}_scale"] = scales[self._key(name, side)].clone()
+                self.block.tensors[f"{stem}.{side}_scale"] = scales[key].clone()
         self.block.changes.contexts.append(partial(self._hooked, rounded))
 
     def _scale(self, name: str, side: str, ranges: Ranges | None) -> Tensor:
         plan = self._plan
         if ranges is None or not ranges.tokens:
             _log.warning(
-                f"{self._key(name, side)} is 1, as no calibration token reached that cache"
+                f"{self._keys[name, side]} is 1, as no calibration token reached that cache"
             )
         elif not ranges.largest.isfinite().all():
             raise RunError(f"the keys or values of {name} overflowed or are NaN")
@@ -211,5 +195,23 @@ class CacheScalesStep(Step):
         self._ranges[key].add(rows)
         return states
 
-    def _key(self, name: str, side: str) -> str:
-        return f"{self._stems[name]}.{side}_scale"
+
+def _cached_heads(twin: nn.Module, names: list[str]) -> set[int]:
+    """Run the twin, and return the numbers of heads that these modules put in their caches."""
+    seen = set()
+
+    def see(_: str, states: Tensor) -> Tensor:
+        seen.add(states.shape[1])
+        return states
+
+    with running(twin), ExitStack() as stack:
+        for name in names:
+            stack.enter_context(through_cache(twin.get_submodule(name), see))
+        try:
+            twin(**probe_input(twin), **without_cache(twin))
+        except (AttributeError, TypeError, IndexError, RuntimeError) as error:
+            raise InputError(
+                f"{type(twin).__name__} uses its key-value cache for more than storing keys and "
+                f"values, so it cannot be quantized: {error!r}"
+            ) from None
+    return seen

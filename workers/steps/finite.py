@@ -1,4 +1,4 @@
-"""Stopping a run at the first NaN or infinity, with its place."""
+"""Stopping a run at the first NaN or infinity, with a message that says where it is."""
 
 import torch
 from torch import Tensor

@@ -1,17 +1,13 @@
-"""A block's matrices as the solver takes them, and those that the source already has rounded.
-
-Rounding it again would pick other scales, and add a second error to that of the source's makers.
-"""
+"""A block's matrices as the solver takes them: smoothed, and stacked where they share an input."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from workers.compress.grid import Grid, Quantized
 from workers.compress.inputs import Needs, Ranges, Rounding
 from workers.compress.problem import (
     MasksAndScales,
@@ -21,12 +17,10 @@ from workers.compress.problem import (
 )
 from workers.compress.scales import shared_scales
 from workers.compress.smoothing import SmoothingSettings
-from workers.formats.decode import DecodedTensor
-from workers.model.layout import Layout, Piece, joined_keys
 from workers.model.local import LocalModel
-from workers.model.targets import BlockPlan, ExpertLayout, Projection
-from workers.protocol import Storage
-from workers.steps.smoother import Smoother
+from workers.model.targets import BlockPlan, Projection, SmoothingMapping
+
+SmoothingFactors = dict[int, Tensor]  # for the readers' columns, by a mapping's place in the plan
 
 
 @dataclass(frozen=True)
@@ -44,13 +38,15 @@ class ProjectionStack:
         return self.projections[0].dtype
 
     def split(self, solution: Solution) -> Iterator[tuple[Projection, Solution, Tensor]]:
-        """Each projection, with its part of the solution and the weight that it was solved from."""
+        """Yield each projection, its part of the solution, and the weight that it came from."""
         slices = _slices(each.shape for each in self.projections)
         for projection, rows in zip(self.projections, slices, strict=True):
             yield projection, solution.rows(rows), self.weight[rows]
 
 
 class Matrices:
+    """Gives the settings of a block's matrices, and stacks their weights for the solver."""
+
     def __init__(self, model: LocalModel, plan: BlockPlan, usual: SolverSettings) -> None:
         self._plan = plan
         self._usual = usual
@@ -62,24 +58,24 @@ class Matrices:
         return self._plan.solvers.get(name, self._usual)
 
     def coarse_rounding(self) -> Rounding | None:
-        """The input rounding of all projections, if it is under 8 bits and needs no calibration."""
+        """Return all projections' input rounding, if it is under 8 bits and needs no data."""
         found = {self.settings(name).inputs for name in self._projections}
         inputs = found.pop() if len(found) == 1 and not self._plan.mappings else None
-        coarse = inputs is not None and inputs.dynamic and inputs.grid.bits < 8
-        return Rounding(inputs) if inputs and coarse and not inputs.is_observed else None
+        is_coarse = inputs and inputs.grid.bits < 8 and not inputs.is_observed
+        return Rounding(inputs) if inputs and is_coarse else None
 
     def expert_smoothing(self, experts: str) -> SmoothingSettings | None:
-        """How each of a module's experts is smoothed between its own matrices, if it is."""
+        """Return how each expert of a module is smoothed between its matrices, if it is."""
         return self._plan.smoothing if experts in self._plan.smoothed_experts else None
 
     def expert_needs(self, experts: str) -> Needs:
-        """The statistics that experts need: always Hessians, whose diagonals serve Wanda too."""
+        """Return the statistics that experts need: always Hessians, which serve Wanda too."""
         inputs = self.settings(experts).inputs
         own = Needs(hessian=True, ranges=self.expert_smoothing(experts) is not None)
         return own if inputs is None else own | inputs.needs
 
     def stackable(self, names: Iterable[str]) -> list[list[Projection]]:
-        """The projections among `names`, in lists that can each be stacked."""
+        """Sort the projections among `names` into lists that can each be stacked."""
         stacks = defaultdict(list)
         for each in (self._projections[name] for name in names if name in self._projections):
             factors = id(self.smoother.columns.get(each.name))
@@ -87,7 +83,7 @@ class Matrices:
         return list(stacks.values())
 
     def weight(self, names: list[str]) -> Tensor:
-        """These projections' smoothed weights, stacked. It may be no copy, so do not change it."""
+        """Stack these projections' smoothed weights. It may be no copy, so do not change it."""
         weights = [self.smoother.weight(name) for name in names]
         return torch.cat(weights) if len(weights) > 1 else weights[0]
 
@@ -106,13 +102,13 @@ class Matrices:
             shared = torch.cat(scales, 1)
         pieces = _slices(shape for p in projections for shape in p.matrices.values())
         fixed = masks_and_shared_scales(weight, settings, dtype, pieces, squares, shared)
-        rounding = settings.inputs.observed(ranges, dtype) if settings.inputs else None
+        rounding = settings.input_rounding(ranges, dtype)
         return ProjectionStack(projections, settings, weight, fixed, rounding)
 
     def _layer_scale(
         self, one: Projection, settings: SolverSettings, squares: Tensor | None
     ) -> Tensor:
-        """The one scale that vLLM keeps for a fused layer, even if its parts are solved apart."""
+        """Return the one scale that vLLM keeps for a fused layer, whose parts may be apart."""
         if one.layer not in self._layer_scales:
             assert settings.grid is not None
             members = [p.name for p in self._plan.projections if p.layer == one.layer]
@@ -123,121 +119,82 @@ class Matrices:
         return self._layer_scales[one.layer]
 
 
+class Smoother:
+    """Applies a block's smoothing factors to copies of its weights.
+
+    A mapping divides the output of one module, its source, and multiplies the columns of its
+    readers. The block itself is never changed. Statistics and weights are rescaled where they are
+    used, so the original model's activations stay exact, and a committed block needs nothing but
+    its shards.
+    """
+
+    def __init__(self, model: LocalModel, plan: BlockPlan) -> None:
+        self._model = model
+        self._plan = plan
+        self._projections = {projection.name: projection for projection in plan.projections}
+        self.use({})
+
+    def use(self, factors: SmoothingFactors) -> None:
+        self._factors = factors
+        self.columns: dict[str, Tensor] = {}  # each reader's weight is multiplied by these
+        self.rows: dict[str, Tensor] = {}  # each source's output is divided by these
+        for at, each in factors.items():
+            mapping = self._plan.mappings[at]
+            self.columns |= dict.fromkeys(mapping.readers, each)
+            self.rows[mapping.source] = self.by_row(mapping, each)
+
+    def weight(self, name: str) -> Tensor:
+        """Return a projection's smoothed weight, from the source's exact values."""
+        return self._folded(f"{name}.weight", self._model.exact_weight(self._projections[name]))
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Return every parameter that the factors change, in the compute type."""
+        get = self._model.module.get_parameter
+        changed = {n: t.to(get(n)) for n, t in self._copied().items()}
+        for name in self._projections.keys() & {*self.rows, *self.columns}:
+            changed[f"{name}.weight"] = self.weight(name).to(get(f"{name}.weight"))
+        return changed
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the changed tensors that no solver writes, by their names in the checkpoint."""
+        return {str(self._model.layout.key_of(n)): t for n, t in self._copied().items()}
+
+    def copied_names(self, mappings: Sequence[SmoothingMapping]) -> list[str]:
+        """List the parameters that these mappings change, but for the weights that are solved."""
+        names = [f"{mapping.source}.{leaf}" for mapping in mappings for leaf in ("weight", "bias")]
+        names += [f"{reader}.weight" for mapping in mappings for reader in mapping.readers]
+        solved = {f"{name}.weight" for name in self._projections}
+        return [
+            n for n in dict.fromkeys(names) if n in self._model.layout.origins and n not in solved
+        ]
+
+    def by_row(self, mapping: SmoothingMapping, factors: Tensor) -> Tensor:
+        """Turn the factors of the readers' columns into those of the source's rows."""
+        rows = factors.new_ones(self._model.layout.shapes[f"{mapping.source}.weight"][0])
+        rows[torch.tensor(mapping.rows, device=rows.device)] = factors
+        return rows
+
+    def read(self, name: str) -> Tensor:
+        return self._model.layout.read(name).to(self._model.device)
+
+    def _copied(self) -> dict[str, Tensor]:
+        names = self.copied_names([self._plan.mappings[at] for at in self._factors])
+        stored = {name: self.read(name) for name in names}
+        return {name: self._folded(name, each).to(each.dtype) for name, each in stored.items()}
+
+    def _folded(self, name: str, value: Tensor) -> Tensor:
+        module, _, leaf = name.rpartition(".")
+        if leaf == "weight" and module in self.columns:
+            value = value * self.columns[module]
+        if (rows := self.rows.get(module)) is None:
+            return value
+        if value.ndim == 2:
+            return value / rows[:, None]
+        offsets = (mapping.offset for mapping in self._plan.mappings if mapping.source == module)
+        offset = (next(offsets) or 0.0) if leaf == "weight" else 0.0
+        return (value.float() + offset) / rows - offset
+
+
 def _slices(shapes: Iterable[tuple[int, int]]) -> list[slice]:
     bounds = accumulate((rows for rows, _ in shapes), initial=0)
     return [slice(*pair) for pair in pairwise(bounds)]
-
-
-class SourceCodes:
-    """Reads a source's codes, if they decode to the very weight that the solver would be given.
-
-    So whatever step has changed a matrix, its codes are not kept.
-    """
-
-    def __init__(self, layout: Layout, storage: Storage) -> None:
-        self._layout = layout
-        self._tensors = layout.checkpoint.decoded
-        self._storage = storage
-
-    def has(self, key: str, settings: SolverSettings, flipped: bool = False) -> bool:
-        """Whether the headers show this tensor on the grid. All workers get the same answer."""
-        tensor = self._tensors.get(key)
-        if tensor is None or tensor.codes is None or settings.grid is None or settings.pruning:
-            return False
-        # The other forms of storage have weights and scales in the model's type.
-        fits = self._storage == "packed" or _scale_dtype(tensor) == tensor.dtype
-        return fits and tensor.codes.is_on(settings.grid, flipped)
-
-    def matrix(
-        self, key: str, settings: SolverSettings, weight: Tensor, expert: int | None = None
-    ) -> Quantized | None:
-        """Read one tensor's codes. `expert` picks a matrix of a stack, which may be transposed."""
-        for flipped in (False,) if expert is None else (False, True):
-            if not self.has(key, settings, flipped):
-                continue
-            tensor = self._tensors[key]
-            assert tensor.codes is not None
-            found = tensor.codes.read(weight.device, expert, flipped)
-            found = _without_zero_scales(replace(found, scale=found.scale.to(_scale_dtype(tensor))))
-            if torch.equal(found.dense().to(tensor.dtype).to(weight.dtype), weight):
-                return found
-        return None
-
-    def pieces(
-        self, pieces: Sequence[Piece], settings: SolverSettings, weight: Tensor
-    ) -> Quantized | None:
-        """A matrix that the source stores as these."""
-        parts = [self.matrix(f"{p.stem}.weight", settings, weight[p.rows]) for p in pieces]
-        return _joined(parts, pieces[0].rows.step is not None)
-
-    def expert(
-        self, layout: ExpertLayout, leaf: str, expert: int, settings: SolverSettings, weight: Tensor
-    ) -> Quantized | None:
-        """Read the codes of one expert's fused matrix, however the source stores it."""
-        pieces = layout.pieces(leaf, expert)
-        if f"{pieces[0].stem}.weight" in self._tensors:
-            found = self.pieces(pieces, settings, weight)
-        elif stacks := joined_keys(self._layout, f"{layout.spec.name}.{leaf}"):
-            apart = zip(stacks, weight.chunk(len(stacks)), strict=True)
-            found = _joined([self.matrix(key, settings, own, expert) for key, own in apart], False)
-        else:
-            key = self._layout.origins[f"{layout.spec.name}.{leaf}"].keys[0]
-            is_stack = key in self._tensors and len(self._tensors[key].shape) == 3
-            found = self.matrix(key, settings, weight, expert) if is_stack else None
-        return if_servable(found, pieces, settings.grid)
-
-
-def if_servable(
-    layer: Quantized | None, pieces: Sequence[Piece], grid: Grid | None
-) -> Quantized | None:
-    """The codes of a whole fused layer, if vLLM can load them as these pieces."""
-    fits = layer and grid and is_servable([layer.rows(piece.rows) for piece in pieces], grid)
-    return layer if fits else None
-
-
-def is_servable(parts: list[Quantized], grid: Grid) -> bool:
-    """Whether a fused layer's matrices each start their own tiles, and share what vLLM has once."""
-    if grid.tile_rows is None:
-        return _is_constant([part.scale for part in parts])
-    if grid.has_global_scale:
-        return _is_constant([part.global_scale for part in parts if part.global_scale is not None])
-    height = grid.tile_rows
-    return height == 1 or all(
-        torch.equal(scale, scale[::height].repeat_interleave(height, 0)[: len(scale)])
-        for scale in (part.scale for part in parts)
-    )
-
-
-def _is_constant(scales: list[Tensor]) -> bool:
-    joined = torch.cat(scales)
-    return bool((joined == joined[0]).all())
-
-
-def _joined(parts: list[Quantized | None], interleaved: bool) -> Quantized | None:
-    found = [part for part in parts if part is not None]
-    if len(found) < len(parts):
-        return None
-    return Quantized.interleave_rows(found) if interleaved else Quantized.stack_rows(found)
-
-
-def _scale_dtype(tensor: DecodedTensor) -> torch.dtype:
-    """A type that holds the scales exactly: their own, unless they are single bytes."""
-    assert tensor.codes is not None
-    stored = tensor.codes.scale_dtype
-    if stored == torch.uint8 and tensor.dtype == torch.float16:
-        return torch.float32
-    return tensor.dtype if stored.itemsize == 1 else stored
-
-
-def _without_zero_scales(matrix: Quantized) -> Quantized:
-    """Readers divide by scales, so a group with a scale of 0 gets 1, and codes that mean 0."""
-    dead = matrix.scale == 0
-    if not dead.any():
-        return matrix
-    codes = matrix.codes.float().unflatten(1, (dead.shape[1], -1)).masked_fill(dead[..., None], 0)
-    return replace(
-        matrix,
-        codes=codes.flatten(1).to(matrix.codes.dtype),
-        scale=matrix.scale.masked_fill(dead, 1),
-        zero=None if matrix.zero is None else matrix.zero.masked_fill(dead, 0),
-    )

@@ -11,7 +11,7 @@ from workers.compress.problem import Solution
 from workers.model.targets import Projection
 from workers.steps.block import BlockState, CommittedBlock
 from workers.steps.finite import require_finite_activations
-from workers.steps.matrices import SourceCodes, is_servable
+from workers.steps.source_codes import is_servable
 from workers.steps.statistics import Statistics
 from workers.steps.step import Observed, Step
 from workers.steps.writer import Solved
@@ -23,7 +23,6 @@ class ProjectionsStep(Step):
     def __init__(self, block: BlockState, projections: Sequence[Projection]) -> None:
         super().__init__(block)
         self.projections = projections
-        self._codes = SourceCodes(block.model.layout, block.task.storage)
 
     @property
     def inputs(self) -> dict[str, Needs]:
@@ -46,16 +45,13 @@ class ProjectionsStep(Step):
             self.block.changes.set_rounded(each.name, weight, rounding)
 
     def _needs(self, projection: Projection) -> Needs:
-        """A matrix that is sure to keep its codes needs no Hessian."""
+        """Return the statistics to collect. A matrix that will keep its codes needs no Hessian."""
         settings = self.block.matrices.settings(projection.name)
-        folded = {
-            name
-            for mapping in self.block.plan.mappings
-            for name in (mapping.source, *mapping.readers)
-        }
-        is_sure = self._tied_to(projection) == [projection] and projection.name not in folded
+        mappings = self.block.plan.mappings
+        is_smoothed = any(projection.name in (each.source, *each.readers) for each in mappings)
+        is_sure = self._tied_to(projection) == [projection] and not is_smoothed
         is_sure &= not projection.joined  # its matrices may differ in a scale that they must share
-        if is_sure and self._codes.has(f"{projection.stem}.weight", settings):
+        if is_sure and self.block.source_codes.has(f"{projection.stem}.weight", settings):
             return settings.inputs.needs if settings.inputs else Needs()
         return settings.needs
 
@@ -80,16 +76,14 @@ class ProjectionsStep(Step):
         """Record the source's codes, if they serve. Only the block's owner reads them."""
         block = self.block
         settings = block.matrices.settings(projection.name)
-        if not self._codes.has(f"{projection.stem}.weight", settings):
+        if not block.source_codes.has(f"{projection.stem}.weight", settings):
             return False
         with block.phase("load"):
             mine = self._source_codes(projection) if block.is_owner else None
-            owner = block.plan.index % block.group.size
-            (kept,) = block.group.all_gather(mine, [owner])
+            (kept,) = block.group.all_gather(mine, [block.owner])
         if kept is None:
             return False
-        inputs = settings.inputs
-        rounding = inputs.observed(statistics.ranges, projection.dtype) if inputs else None
+        rounding = settings.input_rounding(statistics.ranges, projection.dtype)
         weight = block.model.module.get_parameter(f"{projection.name}.weight")
         result = (settings, Solution.from_source(kept), rounding, statistics.tokens, weight)
         self._record(Solved(projection.name, projection.pieces, *result))
@@ -101,14 +95,14 @@ class ProjectionsStep(Step):
         found = {}
         for each in self._tied_to(projection):
             weight = self.block.smoother.weight(each.name)
-            if (codes := self._codes.pieces(each.pieces, settings, weight)) is None:
+            if (codes := self.block.source_codes.pieces(each.pieces, settings, weight)) is None:
                 return None
             found[each] = codes
         parts = [codes.rows(piece.rows) for each, codes in found.items() for piece in each.pieces]
         return found[projection] if is_servable(parts, settings.grid) else None
 
     def _tied_to(self, projection: Projection) -> list[Projection]:
-        """The projections that share a scale with this one, which is among them."""
+        """List the projections that share a scale with this one, which is among them."""
         grid = self.block.matrices.settings(projection.name).grid
         if grid is None or not grid.spans_layer:
             return [projection]

@@ -27,7 +27,7 @@ MIN_ROWS = 192
 
 
 class Guide:
-    """Reads a block's token weights and output factors. An unguided run has none."""
+    """Reads what the sweep saved for a block: token weights and output factors, if any."""
 
     def __init__(self, context: WorkerContext, task: Task, index: int) -> None:
         self._context = context
@@ -36,11 +36,11 @@ class Guide:
         self._weights: dict[Stored, Tensor] = {}
 
     def weighting_of(self, name: str) -> Stored | None:
-        """Where a module's token weights are stored, which is equal if two modules share them."""
+        """Return where a module's token weights are stored, which two modules may share."""
         return self._guidance.token_weights.get(name) if self._guidance else None
 
     def by_token(self, name: str, masks: Masks) -> Tensor | None:
-        """`[batch, tokens]`: what each token's input to a module is multiplied by."""
+        """Return what each token's input to a module is multiplied by, as `[batch, tokens]`."""
         if (stored := self.weighting_of(name)) is None or masks.places is None:
             return None
         if stored not in self._weights:
@@ -48,19 +48,19 @@ class Guide:
         return self._weights[stored][masks.places]
 
     def by_row(self, name: str, x: Tensor, masks: Masks) -> Tensor | None:
-        """The same as a column, for the rows of `x` that count."""
+        """Return the token weights as a column, for the rows of `x` that count."""
         weights = self.by_token(name, masks)
         if weights is None or not is_by_token(x, *weights.shape):
             return None
         return for_rows(weights, x, masks.counted)
 
     def for_experts(self, name: str, x: Tensor, masks: Masks) -> Tensor | None:
-        """The same for all rows of `x`. Experts that are not `routed` each get all tokens."""
+        """Return a weight for every row of `x`. Experts that are not `routed` get all tokens."""
         weights = self.by_token(name, masks)
         return None if weights is None else weights.flatten().repeat(len(x) // weights.numel())
 
     def tiles_of(self, names: Iterable[str]) -> list[StoredTile] | None:
-        """The output tiles of modules' stacked rows: empty if one lacks them, None if unguided."""
+        """List the tiles of modules' stacked rows: empty if one lacks them, None if unguided."""
         if self._guidance is None:
             return None
         found = [self._guidance.tiles.get(name, []) for name in names]
@@ -80,57 +80,11 @@ class Guide:
             return torch.frombuffer(data, dtype=torch.float32).to(context.device)
 
 
-def is_factored_by_panels(rows: int, columns: int, workers: int) -> bool:
-    """Whether a group can share the factorization: all of it solves, and there are a few panels."""
-    return 1 < workers <= rows // MIN_ROWS and columns > 2 * PANEL
-
-
-def solve_matrices(
-    task: Task,
-    name: str,
-    weights_Bmn: Tensor,
-    statistics: list[Statistics],
-    settings: SolverSettings,
-    dtype: torch.dtype,
-    fixed: MasksAndScales,
-    rows: slice = slice(None),
-    cholesky: Cholesky | None = None,
-    tiles: list[OutputTile] | None = None,
-) -> list[Solution]:
-    """Matrices of one shape, each on its own statistics. They are these `rows` of the whole."""
-    if settings.needs.hessian and all(each.has_hessian for each in statistics):
-        hessians_Bnn = _stacked([each.matrix() for each in statistics])
-        require_finite_activations(hessians_Bnn, name, task.model.dtype)
-        correction = None
-        if task.correction:
-            correction = _correction(weights_Bmn, statistics, hessians_Bnn, rows)
-            if correction.gradient_Bmn is not None:
-                require_finite_activations(correction.gradient_Bmn.mT, name, task.model.dtype)
-        solutions = solve(
-            weights_Bmn, hessians_Bnn, settings, dtype, correction, fixed, cholesky, tiles
-        )
-    else:
-        solutions = [
-            solve_plainly(weight, settings, dtype, fixed.part(slice(at, at + 1)))
-            for at, weight in enumerate(weights_Bmn)
-        ]
-    return [replace(each, from_dense=fixed.keep_Bmn is None) for each in solutions]
-
-
-def _correction(
-    weights_Bmn: Tensor, statistics: list[Statistics], hessians_Bnn: Tensor, rows: slice
-) -> Correction:
-    gradients = [
-        gradient.T
-        for each, weight, hessian in zip(statistics, weights_Bmn, hessians_Bnn, strict=True)
-        if (gradient := each.gradient(weight, hessian, rows)) is not None
-    ]
-    tokens = [each.tokens + each.borrowed_tokens for each in statistics]
-    return Correction(tokens, _stacked(gradients).mT if gradients else None)
-
-
 class GroupSolver:
-    """Every rank calls `solve` with the same shapes, so all agree on who solves which rows."""
+    """Splits each matrix's rows among a group of workers, and gathers what they have solved.
+
+    Every rank calls `solve` with the same shapes, so all agree on who solves which rows.
+    """
 
     def __init__(self, group: Group, task: Task, guide: Guide) -> None:
         self._group = group
@@ -139,7 +93,7 @@ class GroupSolver:
         self._load = [0] * group.size
 
     def solve(self, stack: ProjectionStack, statistics: Statistics) -> Solution:
-        """The whole solution, on every rank. The statistics' ranges have been gathered."""
+        """Return the whole solution on every rank. The statistics' ranges have been gathered."""
         group = self._group
         names = [each.name for each in stack.projections]
         tiles = self._guide.tiles_of(names) if stack.settings.is_gptq else None
@@ -184,14 +138,14 @@ class GroupSolver:
         )
 
     def _cholesky(self, rows: int, columns: int) -> Cholesky | None:
-        """Shared on one node only: a network is slower to send the factor than a GPU to make it."""
+        """Share the factorization on one node only: a GPU is faster than a network would be."""
         group = self._group
         if is_factored_by_panels(rows, columns, group.size) and group.has_fast_interconnect:
             return Cholesky(group.rank, group.size, group.broadcast)
         return None
 
     def _deal_rows(self, rows: int, columns: int, edges: list[int]) -> dict[int, slice]:
-        """Rows by rank, given to the workers that have solved least so far.
+        """Deal out the rows, by rank, to the workers that have solved least so far.
 
         If there are tiles, they begin and end at `edges`, and none is split.
         """
@@ -206,6 +160,47 @@ class GroupSolver:
         return {rank: slice(*pair) for rank, pair in zip(ranks, pairwise(bounds), strict=True)}
 
 
+def solve_matrices(
+    task: Task,
+    name: str,
+    weights_Bmn: Tensor,
+    statistics: list[Statistics],
+    settings: SolverSettings,
+    dtype: torch.dtype,
+    fixed: MasksAndScales,
+    rows: slice = slice(None),
+    cholesky: Cholesky | None = None,
+    tiles: list[OutputTile] | None = None,
+) -> list[Solution]:
+    """Solve these `rows` of matrices of one shape, each on its own statistics."""
+    if settings.needs.hessian and all(each.has_hessian for each in statistics):
+        hessians_Bnn = _stacked([each.matrix() for each in statistics])
+        require_finite_activations(hessians_Bnn, name, task.model.dtype)
+        correction = None
+        if task.correction:
+            gradient_Bmn = None
+            if any(each.drift for each in statistics):
+                per_matrix = zip(statistics, weights_Bmn, hessians_Bnn, strict=True)
+                gradient_Bmn = _stacked([s.gradient(w, h, rows).T for s, w, h in per_matrix]).mT
+                require_finite_activations(gradient_Bmn.mT, name, task.model.dtype)
+            tokens = [each.tokens + each.borrowed_tokens for each in statistics]
+            correction = Correction(tokens, gradient_Bmn)
+        solutions = solve(
+            weights_Bmn, hessians_Bnn, settings, dtype, correction, fixed, cholesky, tiles
+        )
+    else:
+        solutions = [
+            solve_plainly(weight, settings, dtype, fixed.part(slice(at, at + 1)))
+            for at, weight in enumerate(weights_Bmn)
+        ]
+    return [replace(each, from_dense=fixed.keep_Bmn is None) for each in solutions]
+
+
+def is_factored_by_panels(rows: int, columns: int, workers: int) -> bool:
+    """Whether a group can share the factorization: all of it solves, and there are a few panels."""
+    return 1 < workers <= rows // MIN_ROWS and columns > 2 * PANEL
+
+
 def _stacked(tensors: list[Tensor]) -> Tensor:
-    """One Hessian may be gigabytes, so it is not copied."""
+    """Stack tensors, but do not copy a single one, as a Hessian may be gigabytes."""
     return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)

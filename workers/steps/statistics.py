@@ -14,46 +14,12 @@ from workers.compress.products import add_product, weighted
 _MASSIVE = 10  # times the usual size of a token in its row
 
 
-def importance(residual: Tensor, before_cut: bool) -> Tensor:
-    """How much an error in what is added to the residual stream counts at each token.
-
-    The stream is normalized before it is read, so the error counts against its size. A token with
-    massive activations is an attention sink, whose error shifts every token of its row alike. Later
-    blocks cancel that shift, but not from behind a cut, so there it counts for the whole row.
-    """
-    weights = _inverse_size(residual)
-    if not before_cut:
-        return weights
-    usual = _usual(weights)
-    return torch.where(weights * _MASSIVE < usual, _for_whole_row(weights, usual), weights)
-
-
-def guided_limit(residual: Tensor, before_cut: bool) -> Tensor:
-    """The most that a guided weight may be: a massive token's `importance` over the usual one.
-
-    Such a token's drift is massive too. A projection that cancelled it would add the same to every
-    token that is like it once normalized, whatever that one's size.
-    """
-    weights = _inverse_size(residual)
-    usual = _usual(weights)
-    limit = _for_whole_row(weights, usual) if before_cut else weights
-    return torch.where(weights * _MASSIVE < usual, limit / usual, torch.inf)
-
-
-def _inverse_size(residual: Tensor) -> Tensor:
-    squares = residual.norm(dim=-1, keepdim=True).square_()
-    return squares.div_(residual.shape[-1]).add_(1e-6).rsqrt_()
-
-
-def _usual(weights: Tensor) -> Tensor:
-    return weights.log().mean(-2, keepdim=True).exp_()
-
-
-def _for_whole_row(weights: Tensor, usual: Tensor) -> Tensor:
-    return torch.minimum(weights * weights.shape[-2] ** 0.5, usual)
-
-
 class Statistics:
+    """The Hessian, ranges and drift of one input, as far as they are needed.
+
+    With a `rounding`, the Hessian is of the rounded input, and the ranges are not.
+    """
+
     def __init__(
         self,
         columns: int,
@@ -62,7 +28,6 @@ class Statistics:
         drift: Drift | None = None,
         rounding: Rounding | None = None,
     ) -> None:
-        """With a `rounding`, the Hessian is of the rounded input, and the ranges are not."""
         self.columns = columns
         self.hessian = Hessian(columns, device) if needs.hessian else None
         self.ranges = Ranges.empty(columns, device, needs.histogram) if needs.ranges else None
@@ -138,7 +103,7 @@ class Statistics:
             group.reduce(self.drift.total, list(solvers))
 
     def divided(self, by: Tensor | None) -> "Statistics":
-        """The statistics of `x / by`, as a view that shares this one's sums."""
+        """Return the statistics of `x / by`, as a view that shares this one's sums."""
         divided = copy.copy(self)
         divided._divisor = by
         divided.ranges = self.ranges and self.ranges.divided(by)
@@ -159,7 +124,7 @@ class Statistics:
         return self.hessian is not None and (self.tokens > 0 or self._borrowed is not None)
 
     def matrix(self) -> Tensor:
-        """The Hessian, as a new tensor."""
+        """Return the Hessian as a new tensor."""
         assert self.hessian is not None
         matrix = self.hessian.matrix()
         if self._divisor is not None:
@@ -177,9 +142,47 @@ class Statistics:
             diagonal.addcmul_(self._borrowed[0].diagonal(), self._borrowed[1])
         return diagonal
 
-    def gradient(self, weight: Tensor, matrix: Tensor, rows: slice) -> Tensor | None:
-        """The correction's `G` for these rows of the weight, or None if no drift was collected."""
-        if self.drift is None:
-            return None
+    def gradient(self, weight: Tensor, matrix: Tensor, rows: slice) -> Tensor:
+        """Return the drift correction's `G` for these rows of the weight."""
+        assert self.drift is not None
         gradient = self.drift.gradient(weight, matrix, rows)
         return gradient if self._residual is None else gradient.add_(self._residual[rows])
+
+
+def importance(residual: Tensor, before_cut: bool) -> Tensor:
+    """Return how much an error in what is added to the residual stream counts at each token.
+
+    The stream is normalized before it is read, so the error counts against its size. A token with
+    massive activations is an attention sink, whose error shifts every token of its row alike. Later
+    blocks cancel that shift, but not from behind a cut, so there it counts for the whole row.
+    """
+    weights = _inverse_size(residual)
+    if not before_cut:
+        return weights
+    usual = _usual(weights)
+    return torch.where(weights * _MASSIVE < usual, _for_whole_row(weights, usual), weights)
+
+
+def guided_limit(residual: Tensor, before_cut: bool) -> Tensor:
+    """Return the most that a guided weight may be: a massive token's `importance` over the usual.
+
+    Such a token's drift is massive too. A projection that cancelled it would add the same to every
+    token that is like it once normalized, whatever that one's size.
+    """
+    weights = _inverse_size(residual)
+    usual = _usual(weights)
+    limit = _for_whole_row(weights, usual) if before_cut else weights
+    return torch.where(weights * _MASSIVE < usual, limit / usual, torch.inf)
+
+
+def _inverse_size(residual: Tensor) -> Tensor:
+    squares = residual.norm(dim=-1, keepdim=True).square_()
+    return squares.div_(residual.shape[-1]).add_(1e-6).rsqrt_()
+
+
+def _usual(weights: Tensor) -> Tensor:
+    return weights.log().mean(-2, keepdim=True).exp_()
+
+
+def _for_whole_row(weights: Tensor, usual: Tensor) -> Tensor:
+    return torch.minimum(weights * weights.shape[-2] ** 0.5, usual)

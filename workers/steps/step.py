@@ -22,12 +22,14 @@ from workers.steps.statistics import Statistics
 
 @dataclass
 class Observed:
+    """The statistics that a schedule has gathered for its steps."""
+
     device: torch.device
     needs: Needs = field(default_factory=Needs)
     inputs: dict[str, Statistics] = field(default_factory=dict)
 
     def of(self, name: str, columns: int) -> Statistics:
-        """This worker's statistics of a module's input. Modules with one input share them."""
+        """Return this worker's statistics of a module's input, which modules may share."""
         if name not in self.inputs:  # no token came here, but collectives still need the sums
             self.inputs[name] = Statistics(columns, self.device, self.needs)
         return self.inputs[name]
@@ -51,29 +53,45 @@ class Step(ABC):
         return {}
 
     def watching(self, masks: Masks) -> AbstractContextManager[None]:
-        """Hooks of its own around one forward."""
+        """Return a context that puts the step's own hooks around one forward.
+
+        Args:
+            masks: Which of the micro-batch's tokens are real, and which count in statistics.
+        """
         return nullcontext()
 
     @abstractmethod
     def apply(self, observed: Observed) -> None:
-        """Decide, write the results, and record them in the block's `changes`."""
+        """Decide, write the results, and record them in the block's `changes`.
+
+        Args:
+            observed: This worker's statistics of the `inputs`, not yet reduced over the group.
+        """
 
     @abstractmethod
     def restore(self, committed: CommittedBlock) -> None:
-        """Record the same changes from a committed block's shards, with nothing observed."""
+        """Record the same changes as `apply` did, with nothing observed.
+
+        Args:
+            committed: The tensors that an earlier run wrote for this block.
+        """
 
 
 class StepPlan(ABC):
     """What a step will do to a whole model. The driver makes it, and each worker gets a copy.
 
-    Such steps come before a block's smoothing and rounding. `planning.steps` lists them.
+    Such steps come before a block's smoothing and rounding. `plan_steps` lists them.
     """
 
     setting: ClassVar[str]  # of the recipe, for messages
 
     @abstractmethod
     def steps_for(self, block: BlockState) -> list[Step]:
-        """Make this block's steps, of which there may be none."""
+        """Make a block's steps, of which there may be none.
+
+        Args:
+            block: The block on this worker, which each step gets as its `block`.
+        """
 
     @property
     def config(self) -> dict[str, Any]:
@@ -86,24 +104,20 @@ class StepPlan(ABC):
         return {}
 
     def depends_on(self, module: str) -> bool:
-        """Whether its results would be wrong if smoothing then rescaled this module's output."""
+        """Whether the step's results would be wrong if smoothing then rescaled a module's output.
+
+        Args:
+            module: The module's name in the model.
+        """
         return False
 
 
-def same_tensor(a: Tensor, b: Tensor) -> bool:
-    """Whether two live tensors are the same rows, even if viewed in different shapes."""
-    if a is b:
-        return True
-    alike = (a.data_ptr(), a.numel(), a.shape[-1]) == (b.data_ptr(), b.numel(), b.shape[-1])
-    return alike and a.is_contiguous() and b.is_contiguous()
-
-
 class Observer:
-    """Collects the statistics of the inputs that some steps ask for.
+    """Collects the statistics that some steps ask for, with hooks on a block's forwards.
 
-    With `share`, modules that are given the same tensor share the statistics of the first.
-
-    Ranks with different data might disagree on which do, so it is only for a group of one.
+    With `share`, modules that are given the same tensor share the statistics of the first, their
+    leader. Ranks with different data might disagree on which do, so it is only for a group of one.
+    With a `rounding`, Hessians are of the rounded inputs, and drifts hold its error.
     """
 
     def __init__(
@@ -113,7 +127,6 @@ class Observer:
         share: bool = False,
         rounding: Rounding | None = None,
     ) -> None:
-        """With a `rounding`, Hessians are of the rounded inputs, and drifts hold its error."""
         wanted = [pair for step in steps for pair in step.inputs.items()]
         self._block = block
         self._steps = steps
@@ -123,9 +136,9 @@ class Observer:
         self._modules = {name: block.model.module.get_submodule(name) for name, _ in wanted}
         self._statistics: dict[str, Statistics] = {}
         self._leaders: dict[str, dict[str, None]] = defaultdict(dict)
-        self._recent: list[tuple[Tensor, int, str]] = []
+        self._recent: list[tuple[Tensor, int, str]] = []  # leaders' inputs, with their versions
         self._calls: list[str] = []
-        self._whole_pass: list[str] | None = None
+        self._whole_pass: list[str] | None = None  # the calls of a forward that reached all
 
     @contextmanager
     def watching(self, masks: Masks, needs_output: bool = False) -> Iterator[None]:
@@ -186,3 +199,11 @@ class Observer:
                 columns, rows.device, self._needs, drift, self._rounding
             )
         self._statistics[name].add(rows, weights, partner=rows)
+
+
+def same_tensor(a: Tensor, b: Tensor) -> bool:
+    """Whether two live tensors are the same rows, even if viewed in different shapes."""
+    if a is b:
+        return True
+    alike = (a.data_ptr(), a.numel(), a.shape[-1]) == (b.data_ptr(), b.numel(), b.shape[-1])
+    return alike and a.is_contiguous() and b.is_contiguous()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,10 +25,10 @@ class TuningRows(ABC):
 
     @abstractmethod
     def call(self, variant: Variant, number: int) -> tuple[BlockCall, Masks]:
-        """The block's arguments."""
+        """Return the block's arguments and the masks, for one variant of one micro-batch."""
 
     def experts_output(self, variant: Variant, name: str, number: int) -> Tensor | None:
-        """What a module of experts gave, if it has been run."""
+        """Return what the module of experts `name` gave for it, if that has been run."""
         return None
 
 
@@ -35,7 +36,6 @@ class BlockTuning:
     """Trains a block's rounded projections toward the original block's output.
 
     Each step takes a micro-batch on every worker of the group, which all sum their gradients.
-
     Routed experts are not run. They give what they gave before, or else zeros in both variants.
     """
 
@@ -58,7 +58,7 @@ class BlockTuning:
             found, ratio = tune(matrices, block.task.tune_steps, self._gradients, self._loss)
             del matrices
             # The owner's result is the one that is written, and devices may differ in a last bit.
-            (found,) = block.group.all_gather(found, [block.plan.index % block.group.size])
+            (found,) = block.group.all_gather(found, [block.owner])
         self._store.clear(lambda key: isinstance(key, tuple) and key[0] == _TARGET)
         for before, quantized in zip(solved, found, strict=True):
             after = before.tuned(quantized, ratio)
@@ -105,23 +105,20 @@ class BlockTuning:
         return self._store.get((_TARGET, number))
 
     def _output(self, variant: Variant, number: int) -> tuple[Tensor, Masks]:
-        def answer_of(name: str) -> Callable[..., Tensor]:
-            def answer(*args: Any, **kwargs: Any) -> Tensor:
-                x = first_tensor((args, kwargs))
-                known = self._rows.experts_output(variant, name, number)
-                return torch.zeros_like(x) if known is None else known.clone().view(x.shape)
-
-            return answer
+        def answer(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
+            x = first_tensor((args, kwargs))
+            known = self._rows.experts_output(variant, name, number)
+            return torch.zeros_like(x) if known is None else known.clone().view(x.shape)
 
         answers: dict[nn.Module, Callable[..., Any]] = {
-            bank.module: answer_of(bank.spec.name) for bank in self._block.banks
+            bank.module: partial(answer, bank.spec.name) for bank in self._block.banks
         }
         call, masks = self._rows.call(variant, number)
         with overridden(answers):
             return first_tensor(self._block.module(*call.args, **call.kwargs)), masks
 
     def _error(self, output: Tensor, target: Tensor, masks: Masks) -> tuple[Tensor, Tensor]:
-        """The weighted squared error, and half its gradient at the output."""
+        """Return the weighted squared error, and half its gradient at the output."""
         block = self._block
         target = target.float()
         gap = output - target
@@ -139,7 +136,7 @@ class BlockTuning:
         return (gap * slope).sum(), slope * weights
 
     def _output_factors(self) -> list[Tensor]:
-        """In a guided run, the matrices that weigh an error by its effect on the logits."""
+        """Load the matrices that weigh an error by its effect on the logits, in a guided run."""
         guide = self._block.guide
         factors = [guide.load(t).shrunk() for t in guide.tiles_of([self._block.plan.name]) or ()]
         mean = sum(float(each.trace()) for each in factors) / max(sum(map(len, factors)), 1)
@@ -147,5 +144,5 @@ class BlockTuning:
 
 
 def _spread(values: Tensor, like: Tensor) -> Tensor:
-    """A value for each token, shaped to multiply a tensor that is laid out by them."""
+    """Shape a value for each token so that it multiplies a tensor that is laid out by tokens."""
     return for_rows(values, like, None).view(*like.shape[:-1], 1)

@@ -17,10 +17,8 @@ from workers.compress.pruning import existing_mask, is_two_of_four, zero_share
 from workers.compress.tuning import Trainable
 from workers.context import WorkerContext
 from workers.errors import InputError
-from workers.formats.checkpoint import Checkpoint
 from workers.formats.encodings import can_interleave, interleaved_key, to_bitmask
-from workers.formats.shards import SHARD_BYTES, Shard, ShardWriter
-from workers.formats.source_reader import Listing
+from workers.formats.shards import SHARD_BYTES, ShardWriter
 from workers.model.layout import Piece
 from workers.model.targets import BlockPlan, ExpertLayout
 from workers.protocol import (
@@ -59,35 +57,6 @@ class Solved:
 
     def tuned(self, quantized: Quantized, loss_ratio: float) -> "Solved":
         return replace(self, solution=replace(self.solution, quantized=quantized, tuned=loss_ratio))
-
-
-def writers_of(nbytes: list[int], first: int) -> list[int]:
-    """Who saves each member's results: from `first` on, neighbours join while they fit a shard.
-
-    Large results stay where they are, so that all members write and hash at once.
-    """
-    writers = list(range(len(nbytes)))
-    writer = first
-    room = 0
-    for rank in writers[first:] + writers[:first]:
-        if rank == first or nbytes[rank] > room:
-            writer = rank
-            room = SHARD_BYTES
-        writers[rank] = writer
-        room -= nbytes[rank]
-    return writers
-
-
-def pool_small_shards(group: Group, shards: ShardWriter, first: int) -> None:
-    """The tensors are on the host by now, and travel from there."""
-    channel = group.side_channel()
-    writers = writers_of(group.all_gather(shards.nbytes), first)
-    if (writer := writers[group.rank]) != group.rank:
-        channel.send(shards.take_waiting(), writer)
-    for rank in group.ranks:
-        if writers[rank] == group.rank != rank:
-            for name, tensor in channel.receive(rank).deserialize().items():
-                shards.add(name, tensor)
 
 
 class BlockWriter:
@@ -136,11 +105,6 @@ class BlockWriter:
                     self._add(key, tensor)
         for piece in solved.pieces:
             self._record(solved, piece, solved.solution.rows(piece.rows))
-
-    def copy_rest(self, checkpoint: Checkpoint, changed: dict[str, Tensor]) -> None:
-        """Write the block's other tensors: the `changed` or new ones, and else the source's."""
-        for key in dict.fromkeys([*self._plan.copied, *changed]):
-            self.copy(key, changed[key] if key in changed else checkpoint.read(key))
 
     def copy(self, key: str, tensor: Tensor) -> None:
         with self._timeline.phase("write"):
@@ -211,8 +175,40 @@ class BlockWriter:
         self._context.moved["to_disk"] += tensor.nbytes
 
 
+def pool_small_shards(group: Group, shards: ShardWriter, first: int) -> None:
+    """Send small results to a neighbour, so that a block has no tiny shard for each worker.
+
+    The tensors are on the host by now, and travel from there.
+    """
+    channel = group.side_channel()
+    writers = writers_of(group.all_gather(shards.nbytes), first)
+    if (writer := writers[group.rank]) != group.rank:
+        channel.send(shards.take_waiting(), writer)
+    for rank in group.ranks:
+        if writers[rank] == group.rank != rank:
+            for name, tensor in channel.receive(rank).deserialize().items():
+                shards.add(name, tensor)
+
+
+def writers_of(nbytes: list[int], first: int) -> list[int]:
+    """Choose who saves each rank's results: from `first` on, neighbours join if they fit a shard.
+
+    Large results stay where they are, so that all members write and hash at once.
+    """
+    writers = list(range(len(nbytes)))
+    writer = first
+    room = 0
+    for rank in writers[first:] + writers[:first]:
+        if rank == first or nbytes[rank] > room:
+            writer = rank
+            room = SHARD_BYTES
+        writers[rank] = writer
+        room -= nbytes[rank]
+    return writers
+
+
 def _stored(quantized: Quantized, solved: Solved, storage: Storage) -> dict[str, Tensor]:
-    """The tensors that an export has for some rows of a matrix, by suffix."""
+    """Return the tensors that an export has for some rows of a matrix, by suffix."""
     if (grid := solved.settings.grid) is None or storage == "plain":
         return {"weight": quantized.dense().to(quantized.scale.dtype)}
     if storage == "packed":
@@ -226,13 +222,3 @@ def _stored(quantized: Quantized, solved: Solved, storage: Storage) -> dict[str,
             zero = torch.zeros(1, dtype=rounding.inputs.grid.code_dtype)
             stored.setdefault("input_zero_point", zero)
     return stored
-
-
-def copy_tensors(
-    context: WorkerContext, source: Listing, dtypes: dict[str, torch.dtype], stem: str
-) -> list[Shard]:
-    checkpoint = context.source_reader(source).checkpoint()
-    writer = context.uploader.writer(stem)
-    for key, dtype in dtypes.items():
-        writer.add(key, checkpoint.read(key).to(dtype))
-    return writer.finish()

@@ -1,15 +1,14 @@
-"""Solving and tuning one batch of experts after another."""
+"""Solving and tuning a layer's experts, one batch after another."""
 
 import logging
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from workers.comm.group import Group
 from workers.compress.gptq import Drift
-from workers.compress.inputs import Needs, Rounding
+from workers.compress.inputs import Needs
 from workers.compress.problem import MasksAndScales, Solution, masks_and_shared_scales
 from workers.compress.products import TOKENS_AT_ONCE
 from workers.compress.smoothing import SmoothingSettings, smoothing_factors
@@ -17,29 +16,28 @@ from workers.compress.solver import OutputTile
 from workers.compress.tuning import tune
 from workers.model.backward import differentiating
 from workers.model.expert_bank import ExpertBank, ExpertBatch
-from workers.model.experts import ExpertMath
 from workers.steps.block import BlockState
-from workers.steps.experts.tokens import DRIFT, ExpertExchange, TokenChunk, Variant
+from workers.steps.experts.tokens import DRIFT, ExpertExchange, Roundings, TokenChunk, Variant
 from workers.steps.finite import require_finite_activations, require_finite_weight
-from workers.steps.matrices import SourceCodes
 from workers.steps.solving import solve_matrices
 from workers.steps.statistics import Statistics
 from workers.steps.writer import Solved
 
 SAMPLE_TOKENS = 1024  # of the layer's input, to run through experts that get few tokens
-MOST_CHUNKS = 4  # of an expert's tokens are used
-LEAST_TOKENS = 64
-_PARTS = 8  # the last is held out, and a step takes one of the others
-_LEAST_STEP_TOKENS = 256
 # Every expert's statistics get this many of the layer's tokens for each column, which only
 # matters to an expert that has few of its own.
-BORROWED_PER_COLUMN = 0.25
-_THIN_PER_COLUMN = 1
+_BORROWED_PER_COLUMN = 0.25
+_THIN_PER_COLUMN = 1  # with fewer tokens than this, an expert's down projection borrows too
+# These are for tuning.
+_MOST_CHUNKS = 4  # of an expert's tokens are used
+_LEAST_TOKENS = 64
+_PARTS = 8  # the last is held out, and a step takes one of the others
+_LEAST_STEP_TOKENS = 256
 _log = logging.getLogger("shardline.worker")
 
 
 class LayerStatistics:
-    """The statistics of all of the layer's inputs, and an even sample of them."""
+    """The statistics and a sample of a whole layer's inputs, for experts that get few tokens."""
 
     def __init__(self, width: int, device: torch.device, dtype: torch.dtype, needs: Needs) -> None:
         self.statistics = Statistics(width, device, needs)
@@ -62,51 +60,6 @@ class LayerStatistics:
         self.sample = torch.cat(group.all_gather(self.sample[::step]))
 
 
-def step_tokens(tokens: int) -> int:
-    """About how many a step takes of an expert that has so many."""
-    return max(min(tokens, MOST_CHUNKS * TOKENS_AT_ONCE) // _PARTS, min(tokens, _LEAST_STEP_TOKENS))
-
-
-class Examples(NamedTuple):
-    x: Tensor
-    target: Tensor
-    weights: Tensor  # [tokens, 1]: what each token's error is multiplied by
-
-    def part(self, rows: slice) -> "Examples":
-        return Examples(*(each[rows] for each in self))
-
-
-def tune_expert(
-    math: ExpertMath, expert: int, examples: Examples, pair: list[Solved], steps: int
-) -> list[Solved]:
-    """Train an expert's up and down matrices for so many `steps`.
-
-    Tokens are in the order of their rows, so the last ones, which are held out, are of other rows.
-    """
-    tokens = len(examples.x)
-    training = tokens - tokens // _PARTS
-    count = max(1, min(_PARTS - 1, training // _LEAST_STEP_TOKENS))
-    held_out = examples.part(slice(training, None))
-    for_up, for_down = (each.rounding for each in pair)
-
-    def error(some: Examples, up: Tensor, down: Tensor) -> Tensor:
-        inner = math.inner(expert, for_up(some.x) if for_up else some.x, up)
-        output = math.outer(expert, for_down(inner) if for_down else inner, down)
-        return ((output.float() - some.target) * some.weights).square().sum()
-
-    def gradients(step: int, weights: list[Tensor]) -> list[Tensor]:
-        some = examples.part(slice(step % count, training, count))
-        with differentiating():
-            leaves = [each.to(some.x.dtype).detach().requires_grad_() for each in weights]
-            return list(torch.autograd.grad(error(some, *leaves), leaves))
-
-    def loss(weights: list[Tensor]) -> float:
-        return float(error(held_out, *(each.to(held_out.x.dtype) for each in weights)))
-
-    found, ratio = tune([each.trainable() for each in pair], steps, gradients, loss)
-    return [each.tuned(quantized, ratio) for each, quantized in zip(pair, found, strict=True)]
-
-
 class ExpertSolver:
     """Solves a layer's experts by batches. Each token counts by the router's weight for it.
 
@@ -124,7 +77,6 @@ class ExpertSolver:
         inners: dict[int, list[Tensor]] | None,
     ) -> None:
         name = bank.spec.name
-        self.roundings: dict[tuple[str, int], Rounding] = {}  # of inputs, by matrix and expert
         self._block = block
         self._bank = bank
         self._spec = bank.spec
@@ -132,7 +84,6 @@ class ExpertSolver:
         self._tokens = exchange.tokens
         self._inners = inners
         self._settings = block.matrices.settings(name)
-        self._codes = SourceCodes(block.model.layout, block.task.storage)
         self._needs = block.matrices.expert_needs(name)
         self._smoothing = block.matrices.expert_smoothing(name)
         self._variant: Variant = "compressed" if block.in_order else "original"
@@ -147,8 +98,8 @@ class ExpertSolver:
         self._ranges = layer.ranges
         self._mean = layer.matrix() / layer.tokens if layer.tokens else None
 
-    def solve(self, batch: ExpertBatch) -> tuple[Tensor, Tensor]:
-        """Solve and write a batch. Returns its matrices, rounded if the block is `in_order`."""
+    def solve(self, batch: ExpertBatch) -> tuple[Tensor, Tensor, Roundings]:
+        """Solve and write a batch. The matrices that it returns are rounded only if `in_order`."""
         spec = self._spec
         require_finite_weight(batch.up, f"{spec.name}.{spec.up}")
         require_finite_weight(batch.down, f"{spec.name}.down_proj")
@@ -163,14 +114,14 @@ class ExpertSolver:
         inputs = self._settings.inputs
         # Kept matrices need no statistics, unless their inputs have a static scale.
         observes = not all(kept_up + kept_down) or (inputs is not None and inputs.is_observed)
-        ups = [self._observe_up(e) if observes else self._count(e) for e in batch.experts]
+        ups = [self._observe_up(e) if observes else self._count_tokens(e) for e in batch.experts]
         first = self._solve(batch, spec.up, exact_up, ups, kept_up)
         del ups, kept_up
         up = self._dense(first) if self._block.in_order else unrounded
         downs = [
             self._observe_down(expert, up[at], unrounded[at] if self._corrects else None, True)
             if observes
-            else self._count(expert)
+            else self._count_tokens(expert)
             for at, expert in enumerate(batch.experts)
         ]
         second = self._solve(batch, "down_proj", exact_down, downs, kept_down)
@@ -179,19 +130,23 @@ class ExpertSolver:
             for at, expert in enumerate(batch.experts):
                 first[at], second[at] = self._tuned(expert, [first[at], second[at]])
             up = self._dense(first) if self._block.in_order else up
+        roundings = {}
         for solved in first + second:
             self._block.writer.add_expert(self._bank.layout, solved)
-        return up, self._dense(second) if self._block.in_order else batch.down
+            if solved.rounding is not None and solved.expert is not None:
+                roundings[solved.name, solved.expert] = solved.rounding
+        return up, self._dense(second) if self._block.in_order else batch.down, roundings
 
     def _kept(self, batch: ExpertBatch, leaf: str, weights: Tensor) -> list[Solution | None]:
+        """Return a solution for each expert whose codes in the source can be kept."""
         with self._block.phase("load"):
             found = [
-                self._codes.expert(self._bank.layout, leaf, expert, self._settings, weight)
-                for expert, weight in zip(batch.experts, weights, strict=True)
+                self._block.source_codes.expert(self._bank.layout, leaf, at, self._settings, weight)
+                for at, weight in zip(batch.experts, weights, strict=True)
             ]
         return [None if each is None else Solution.from_source(each) for each in found]
 
-    def _count(self, expert: int) -> Statistics:
+    def _count_tokens(self, expert: int) -> Statistics:
         statistics = self._statistics(self._spec.up, Needs(), False)
         chunks = self._tokens.chunks(self._variant, expert)
         statistics.tokens = sum(len(chunk.weights) for chunk in chunks)
@@ -212,7 +167,7 @@ class ExpertSolver:
                 original = self._original(chunk, again=True) if self._corrects else None
                 weights.append(_weights(chunk))
                 statistics.add(x, weights[-1], original)
-        statistics.borrow(self._mean, BORROWED_PER_COLUMN * self._spec.hidden, weights)
+        statistics.borrow(self._mean, _BORROWED_PER_COLUMN * self._spec.hidden, weights)
         statistics.ranges = self._ranges  # a layer's experts share one input scale
         return statistics
 
@@ -238,7 +193,7 @@ class ExpertSolver:
     def _inner_chunks(
         self, expert: int, up: Tensor, final: bool
     ) -> Iterator[tuple[TokenChunk, Tensor]]:
-        """The down projection's inputs. `final` is false if smoothing will still change `up`."""
+        """Yield the down projection's inputs. `final` is false if smoothing will change `up`."""
         chunks = self._tokens.chunks(self._variant, expert)
         if chunks and self._inners is not None and expert in self._inners:
             kept = torch.cat(self._inners.pop(expert))
@@ -267,12 +222,12 @@ class ExpertSolver:
             mean = sampled.matrix() / sampled.tokens
             if statistics.ranges is not None and sampled.ranges is not None:
                 statistics.ranges = sampled.ranges + statistics.ranges
-        statistics.borrow(mean, BORROWED_PER_COLUMN * width, weights)
+        statistics.borrow(mean, _BORROWED_PER_COLUMN * width, weights)
 
     def _smoothed(
         self, settings: SmoothingSettings, batch: ExpertBatch, up: Tensor, down: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each expert's matrices, smoothed between its up and down projections."""
+        """Return each expert's matrices, smoothed between its up and down projections."""
         computed = up.to(batch.up.dtype)
         up = up.to(torch.float32, copy=True)
         down = down.to(torch.float32, copy=True)
@@ -311,36 +266,10 @@ class ExpertSolver:
             solutions = [own or new for own, new in zip(kept, solved, strict=True)]
         results = []
         for at, expert in enumerate(batch.experts):
-            rounding = None
-            if settings.inputs is not None:
-                rounding = settings.inputs.observed(statistics[at].ranges, layout.dtype)
-                self.roundings[leaf, expert] = rounding
+            rounding = settings.input_rounding(statistics[at].ranges, layout.dtype)
             result = (settings, solutions[at], rounding, statistics[at].tokens, weights[at], expert)
             results.append(Solved(leaf, layout.pieces(leaf, expert), *result))
         return results
-
-    def _tuned(self, expert: int, pair: list[Solved]) -> list[Solved]:
-        """Tune an expert's two matrices together, if it has enough tokens."""
-        chunks = self._tokens.chunks(self._variant, expert)[:MOST_CHUNKS]
-        tokens = sum(len(chunk.weights) for chunk in chunks)
-        if tokens < LEAST_TOKENS or not all(each.is_tunable for each in pair):
-            return pair
-        with self._block.phase("tune"):
-            up, down = (e.weight.to(self._bank.dtype) for e in pair if e.weight is not None)
-            parts = [self._examples(expert, chunk, up, down) for chunk in chunks]
-            examples = Examples(*map(torch.cat, zip(*parts, strict=True)))
-            del parts
-            return tune_expert(self._bank.math, expert, examples, pair, self._block.task.tune_steps)
-
-    def _examples(self, expert: int, chunk: TokenChunk, up: Tensor, down: Tensor) -> Examples:
-        """The target is the one that the solver corrects toward."""
-        math = self._bank.math
-        x = _divided(self._tokens.read(self._variant, chunk, self._block.in_order), self._divisor)
-        original = self._original(chunk) if self._corrects else x
-        target = math.outer(expert, math.inner(expert, original, up), down).float()
-        if self._corrects and DRIFT in self._tokens.columns:
-            target += self._tokens.read(DRIFT, chunk) * chunk.weights
-        return Examples(x, target, _weights(chunk))
 
     def _rounded(self, leaf: str, weights: Tensor, statistics: list[Statistics]) -> list[Solution]:
         task = self._block.task
@@ -362,8 +291,64 @@ class ExpertSolver:
                 task, name, weights, statistics, settings, layout.dtype, fixed, tiles=tiles
             )
 
+    def _tuned(self, expert: int, pair: list[Solved]) -> list[Solved]:
+        """Tune an expert's two matrices together, if it has enough tokens.
+
+        Tokens are in the order of their rows, so the last ones, held out, are of other rows.
+        """
+        chunks = self._tokens.chunks(self._variant, expert)[:_MOST_CHUNKS]
+        tokens = sum(len(chunk.weights) for chunk in chunks)
+        if tokens < _LEAST_TOKENS or not all(each.is_tunable for each in pair):
+            return pair
+        math = self._bank.math
+        training = tokens - tokens // _PARTS
+        count = max(1, min(_PARTS - 1, training // _LEAST_STEP_TOKENS))
+        for_up, for_down = (each.rounding for each in pair)
+
+        def error(rows: slice, up: Tensor, down: Tensor) -> Tensor:
+            inner = math.inner(expert, for_up(x[rows]) if for_up else x[rows], up)
+            output = math.outer(expert, for_down(inner) if for_down else inner, down)
+            return ((output.float() - target[rows]) * weights[rows]).square().sum()
+
+        def gradients(step: int, matrices: list[Tensor]) -> Sequence[Tensor]:
+            rows = slice(step % count, training, count)
+            with differentiating():
+                leaves = [each.to(x.dtype).detach().requires_grad_() for each in matrices]
+                return torch.autograd.grad(error(rows, *leaves), leaves)
+
+        def loss(matrices: list[Tensor]) -> float:
+            return float(error(slice(training, None), *(each.to(x.dtype) for each in matrices)))
+
+        with self._block.phase("tune"):
+            up, down = (e.weight.to(self._bank.dtype) for e in pair if e.weight is not None)
+            parts = [self._examples(expert, chunk, up, down) for chunk in chunks]
+            x, target, weights = map(torch.cat, zip(*parts, strict=True))
+            del parts
+            steps = self._block.task.tune_steps
+            found, ratio = tune([each.trainable() for each in pair], steps, gradients, loss)
+        return [each.tuned(quantized, ratio) for each, quantized in zip(pair, found, strict=True)]
+
+    def _examples(
+        self, expert: int, chunk: TokenChunk, up: Tensor, down: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return inputs, the outputs that the solver corrects toward, and the errors' weights."""
+        math = self._bank.math
+        x = _divided(self._tokens.read(self._variant, chunk, self._block.in_order), self._divisor)
+        original = self._original(chunk) if self._corrects else x
+        target = math.outer(expert, math.inner(expert, original, up), down).float()
+        if self._corrects and DRIFT in self._tokens.columns:
+            target += self._tokens.read(DRIFT, chunk) * chunk.weights
+        return x, target, _weights(chunk)
+
     def _dense(self, solved: list[Solved]) -> Tensor:
         return torch.stack([e.solution.quantized.dense().to(self._bank.dtype) for e in solved])
+
+
+def step_tokens(tokens: int) -> int:
+    """Return about how many tokens a tuning step takes of an expert that has so many."""
+    return max(
+        min(tokens, _MOST_CHUNKS * TOKENS_AT_ONCE) // _PARTS, min(tokens, _LEAST_STEP_TOKENS)
+    )
 
 
 def _weights(chunk: TokenChunk) -> Tensor:

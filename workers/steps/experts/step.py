@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,24 +26,6 @@ from workers.steps.experts.tokens import (
 )
 from workers.steps.step import Observed, Step
 from workers.steps.writer import Solved
-
-Compress = Callable[[ExpertBatch], tuple[Tensor, Tensor, Roundings]]
-
-
-def round_unread(block: BlockState, layout: ExpertLayout) -> None:
-    """transformers stacks them with the other experts' as it loads, so they need the same form."""
-    spec = layout.spec
-    settings = block.matrices.settings(spec.name)
-    pruning = settings.pruning and replace(settings.pruning, method="magnitude")
-    settings = replace(settings, method="rtn", search="none", unbias=False, pruning=pruning)
-    rounding = settings.inputs.observed(None, layout.dtype) if settings.inputs else None
-    for expert in layout.unread:
-        stack = torch.empty(1, *spec.shape(spec.up), dtype=layout.dtype)
-        layout.read_into(spec.up, range(expert, expert + 1), stack)
-        weight = stack[0].to(block.device)
-        pieces = layout.pieces(spec.up, expert)
-        solution = round_without_data(weight, settings, layout.dtype, [p.rows for p in pieces])
-        block.writer.add(Solved(spec.up, pieces, settings, solution, rounding))
 
 
 class ExpertsStep(Step):
@@ -72,9 +55,8 @@ class ExpertsStep(Step):
 
         def see_input(x: Tensor, routing: Routing) -> None:
             weights = self.block.guide.for_experts(self.bank.spec.name, x, masks)
-            self.send(
-                Tokens({"original": x}, {"original": without_padding(routing, mask)}, weights)
-            )
+            counted = without_padding(routing, mask)
+            self.send(Tokens({"original": x}, {"original": counted}, weights))
 
         def see_inner(expert: int, inner: Tensor, routing: Routing) -> None:
             self._keep_inner(expert, inner if mask is None else inner[is_real(routing, mask)])
@@ -102,18 +84,18 @@ class ExpertsStep(Step):
             return
         self._layer.gather(self.block.group)
         solver = ExpertSolver(self.block, self.bank, self.exchange, self._layer, self._inners)
-        self._pass_through(lambda batch: (*solver.solve(batch), solver.roundings))
+        self._pass_through(solver.solve)
         if self.block.is_owner:
-            round_unread(self.block, self.bank.layout)
+            _round_unread(self.block, self.bank.layout)
 
     def restore(self, committed: CommittedBlock) -> None:
-        def read(batch: ExpertBatch) -> tuple[Tensor, Tensor, Roundings]:
-            settings = self.block.matrices.settings(self.bank.spec.name)
-            return committed.experts(self.bank.layout, batch, settings)
-
+        settings = self.block.matrices.settings(self.bank.spec.name)
+        read = partial(committed.experts, self.bank.layout, settings=settings)
         self._pass_through(read if self.is_compressed else _unchanged)
 
-    def _pass_through(self, compress: Compress) -> None:
+    def _pass_through(
+        self, compress: Callable[[ExpertBatch], tuple[Tensor, Tensor, Roundings]]
+    ) -> None:
         """Load each batch of experts for the last time, compress it and, if `in_order`, run it."""
         in_order = self.block.in_order
         tokens = self.exchange.tokens
@@ -143,3 +125,22 @@ class ExpertsStep(Step):
 
 def _unchanged(batch: ExpertBatch) -> tuple[Tensor, Tensor, Roundings]:
     return batch.up, batch.down, {}
+
+
+def _round_unread(block: BlockState, layout: ExpertLayout) -> None:
+    """Round the matrices that a checkpoint holds for identity experts, which nothing reads.
+
+    transformers stacks them with the other experts' as it loads, so they need the same form.
+    """
+    spec = layout.spec
+    settings = block.matrices.settings(spec.name)
+    pruning = settings.pruning and replace(settings.pruning, method="magnitude")
+    settings = replace(settings, method="rtn", search="none", unbias=False, pruning=pruning)
+    rounding = settings.input_rounding(None, layout.dtype)
+    for expert in layout.unread:
+        stack = torch.empty(1, *spec.shape(spec.up), dtype=layout.dtype)
+        layout.read_into(spec.up, range(expert, expert + 1), stack)
+        weight = stack[0].to(block.device)
+        pieces = layout.pieces(spec.up, expert)
+        solution = round_without_data(weight, settings, layout.dtype, [p.rows for p in pieces])
+        block.writer.add(Solved(spec.up, pieces, settings, solution, rounding))

@@ -42,7 +42,7 @@ class Tokens:
         return len(next(iter(self.columns.values())))
 
     def by_owner(self, bounds: Tensor) -> list[tuple[Tensor, "Tokens"]]:
-        """For each owner of experts, the numbers of the rows that it needs, and just those rows.
+        """Return, for each owner of experts, the numbers of the rows that it needs, and those rows.
 
         Owner `i` has the experts from `bounds[i]` up to `bounds[i + 1]`. The host waits for the
         device twice, however many owners there are.
@@ -119,17 +119,18 @@ class RoutedTokens:
         return self._chunks.get(variant, {}).get((expert, counted), [])
 
     def all_chunks(self, variant: Variant, expert: int) -> list[TokenChunk]:
-        """An expert's chunks, with the tokens that do not count but still need its output."""
+        """List an expert's chunks, with the tokens that do not count but need its output."""
         return self.chunks(variant, expert) + self.chunks(variant, expert, counted=False)
 
     def read(self, column: str, chunk: TokenChunk, again: bool = False) -> Tensor:
-        """A chunk's rows, which stay on the device while there is room if they are read `again`."""
+        """Gather a chunk's rows. They stay on the device, given room, if they are read `again`."""
         gather = partial(self._table.gather, column, chunk.index, chunk.spans)
         return self.cached(column, chunk, gather, again)
 
     def cached(
         self, name: str, chunk: TokenChunk, compute: Callable[[], Tensor], again: bool
     ) -> Tensor:
+        """Take a chunk's value from the cache or compute it, and cache it if it is read `again`."""
         value = self._cache.pop((name, chunk), None)
         if value is None:
             value = compute()
@@ -155,7 +156,7 @@ class RoutedTokens:
         self._table.add(_outputs(variant), chunk.index, chunk.spans, values)
 
     def take_outputs(self, span: Span) -> dict[Variant, Tensor]:
-        """The outputs for the rows of one `add`. Spans must be taken in the order of adding."""
+        """Return the outputs for the rows of one `add`. Spans must be taken in order."""
         return {variant: self._table.take(_outputs(variant), span) for variant in self._chunks}
 
     def discard_inputs(self) -> None:
@@ -164,7 +165,7 @@ class RoutedTokens:
         self._chunks = {variant: {} for variant in self._chunks}
 
     def _cut(self, variant: Variant) -> dict[tuple[int, bool], list[TokenChunk]]:
-        """Each expert's tokens that count and its others, in the order in which they came."""
+        """Cut each expert's tokens into chunks as they came, with those that count apart."""
         pages = len(self._table.page_rows)
         routings = [tokens.routings[variant] for _, tokens in self._arrived]
         page, in_page, in_table = self._origins(list(map(len, routings)))
@@ -198,7 +199,7 @@ class RoutedTokens:
         return chunks
 
     def _origins(self, pairs: list[int]) -> Tensor:
-        """`[3, pairs]`, given each arrival's number of pairs.
+        """Return `[3, pairs]`, given the number of token-expert pairs in each arrival.
 
         For each pair it has the page of its arrival, and that arrival's first row within the page
         and among all pages.
@@ -212,7 +213,7 @@ class RoutedTokens:
         return table[:3].repeat_interleave(table[3], 1, output_size=sum(pairs))
 
     def _joined(self, parts: list[Tensor | None]) -> Tensor | None:
-        """A value for each row of all pages, which is 1 in arrivals that have none."""
+        """Join a value for each row of all pages, which is 1 in arrivals that have none."""
         if (like := next((each for each in parts if each is not None), None)) is None:
             return None
         return torch.cat(
@@ -223,24 +224,11 @@ class RoutedTokens:
         )
 
 
-def without_padding(routing: Routing, mask: Tensor | None) -> Routing:
-    return routing if mask is None else routing.select(is_real(routing, mask))
-
-
-def is_real(routing: Routing, mask: Tensor) -> Tensor:
-    return mask.reshape(-1)[routing.rows % mask.numel()]
-
-
-def _outputs(variant: Variant) -> str:
-    return f"{variant} outputs"
-
-
 class ExpertExchange:
-    """Sends tokens to the workers that own their experts, and the outputs back.
+    """Expert parallelism: sends tokens to the workers that own their experts, and outputs back.
 
-    In each round a worker sends one micro-batch's tokens, which bounds what is in flight.
-
-    Every worker takes part in every round, with or without samples or experts of its own.
+    In each round a worker sends one micro-batch's tokens, which bounds what is in flight. Every
+    worker takes part in every round, with or without samples or experts of its own.
     """
 
     def __init__(
@@ -257,7 +245,7 @@ class ExpertExchange:
         self._sent: list[tuple[int, list[Tensor]]] = []
 
     def send(self, tokens: Tokens | None) -> None:
-        """One round: an all-to-all of this rank's tokens, if it has any."""
+        """Do one round: an all-to-all of this rank's tokens, if it has any."""
         group = self._group
         outgoing: list[Tokens | None] = [None] * group.size
         rows_by_rank = []
@@ -301,7 +289,7 @@ class ExpertExchange:
     def inner(
         self, variant: Variant, expert: int, chunk: TokenChunk, up: Tensor, again: bool = False
     ) -> Tensor:
-        """The input of an expert's down projection. With `again`, it is kept for the next call."""
+        """Compute the input of an expert's down projection, and keep it if it is needed `again`."""
 
         def compute() -> Tensor:
             return self._bank.math.inner(expert, self.tokens.read(variant, chunk), up)
@@ -309,7 +297,7 @@ class ExpertExchange:
         return self.tokens.cached("inner", chunk, compute, again)
 
     def outputs(self, variants: list[Variant]) -> Iterator[dict[Variant, Tensor]]:
-        """The reverse all-to-all of each round: the outputs for the rows that were sent in it."""
+        """Do each round's reverse all-to-all, and yield the outputs for the rows sent in it."""
         self.tokens.discard_inputs()
         for at, (count, rows_by_rank) in enumerate(self._sent):
             received = self._received[at]
@@ -337,3 +325,15 @@ class ExpertExchange:
 
     def _key(self, variant: Variant, at: int) -> tuple[str, str, Variant, int]:
         return "passed on", self._bank.spec.name, variant, at
+
+
+def without_padding(routing: Routing, mask: Tensor | None) -> Routing:
+    return routing if mask is None else routing.select(is_real(routing, mask))
+
+
+def is_real(routing: Routing, mask: Tensor) -> Tensor:
+    return mask.reshape(-1)[routing.rows % mask.numel()]
+
+
+def _outputs(variant: Variant) -> str:
+    return f"{variant} outputs"
