@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 
 from compressed_tensors.quantization import QuantizationScheme
@@ -22,7 +23,7 @@ from orchestrator.serving.export_config import config_entries
 from orchestrator.sharded.owners import Owners
 from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError
-from workers.formats.shards import ShardWriter
+from workers.formats.shards import ShardWriter, save_shard
 from workers.owner.role import Owner
 from workers.owner.writing import Manifest, as_stored
 from workers.runtime.call import Call
@@ -63,7 +64,7 @@ def save(
         inbox = destination.open_inbox()
         owners.pool.open_output(folder, inbox)
         schemes = _write_blocks(owners, weights, given, destination, format_name)
-        writer = ShardWriter(inbox, "model-given")
+        writer = ShardWriter(partial(save_shard, inbox), "model-given")
         for key, value in given.items():
             if isinstance(weights.places.get(key), OnWorker):
                 writer.add(key, value.clone())

@@ -76,13 +76,13 @@ class _EmptyShards(ShardWriter):
         """A tensor that is copied from the source was never read, and might hold NaN."""
         super().add(name, torch.zeros_like(tensor) if tensor.is_cpu else tensor)
 
-    def _write(self, stem: str, tensors: dict[str, Tensor]) -> Shard:
-        tensors.clear()
-        path = self.folder / f"{stem}.safetensors"
-        path.touch()
-        return Shard(path.name, 0, "")
-
 
 class HollowUploader(ShardUploader):
     def writer(self, stem: str) -> ShardWriter:
-        return _EmptyShards(self._inbox, stem, None, self._copier, self._thread)
+        return _EmptyShards(self._save, stem, self._copier, self._thread)
+
+    def _save(self, stem: str, tensors: dict[str, Tensor]) -> Shard:
+        tensors.clear()
+        path = self._inbox / f"{stem}.safetensors"
+        path.touch()
+        return Shard(path.name, 0, "")

@@ -22,46 +22,23 @@ from workers.formats.headers import StoredTensor, read_folder, read_json, refuse
 Tensors = dict[str, StoredTensor | DecodedTensor]
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _COMPARED_BYTES = 64 << 20
-# What an export's config may have for transformers alone; `planning.export_config` says why.
+# What an export's config may have for transformers alone; `serving.export_config` says why.
 TRANSFORMERS_WEIGHTS = "transformers_weights"
 TRANSFORMERS_GROUP = "group_for_transformers"
 OF_ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.([^.]+\.[^.]+)")
 
 
-class CheckpointView(ABC):
-    """Changes a model as it is read, with no pass of its own. It is pickled to each worker."""
-
-    drops_because: ClassVar[str] = ""  # the report's reason for the tensors that it leaves out
-
-    @property
-    @abstractmethod
-    def identity(self) -> Any:
-        """JSON that tells this view from another that the same recipe could have made."""
-
-    @abstractmethod
-    def tensors(self, source: Tensors) -> Tensors:
-        """Return the dense tensors as they are seen through this view. It reads none of them."""
-
-    def config(self, source: dict[str, Any]) -> dict[str, Any]:
-        """Return the model's config as it is seen through this view, and leave `source` alone."""
-        return source
-
-    def name_of(self, key: str) -> str | None:
-        """Return a tensor's name in this view, or None if it is left out."""
-        return key
-
-
 class Checkpoint:
     """Tensors under the source's own names, with quantized ones decoded as they are read."""
 
-    views: Sequence[CheckpointView] = ()
+    views: Sequence["CheckpointView"] = ()
 
     def __init__(
         self,
         folder: Path,
         decoded: torch.dtype | None = None,
         stored: dict[str, StoredTensor] | None = None,
-        views: Sequence[CheckpointView] = (),
+        views: Sequence["CheckpointView"] = (),
     ) -> None:
         """Open a checkpoint by its config and headers.
 
@@ -95,6 +72,7 @@ class Checkpoint:
         return encoded(self.tensors[name], rows)
 
     def equal(self, first: str, second: str) -> bool:
+        """Whether two tensors have the same values. They are read a part at a time."""
         a = self.tensors[first]
         b = self.tensors[second]
         if a.shape != b.shape or not a.shape:
@@ -102,7 +80,7 @@ class Checkpoint:
         return all(torch.equal(a.read(rows), b.read(rows)) for rows in a.bands(_COMPARED_BYTES))
 
     def _refuse_modelopt(self) -> None:
-        """Its older versions describe the format only in a file of their own."""
+        """Refuse ModelOpt's format, which its older versions name only in a file of their own."""
         settings = self.quantization or {}
         method = str(settings.get("quant_method") or "")
         is_described = "quant_algo" in settings or (self.folder / "hf_quant_config.json").exists()
@@ -114,7 +92,7 @@ class Checkpoint:
             )
 
     def _dense_dtype(self) -> torch.dtype:
-        """The float type that most of the unquantized weights have."""
+        """Return the float type that most of the unquantized weights have."""
         counts: Counter[torch.dtype] = Counter()
         for name, tensor in self.stored.items():
             if tensor.dtype in _FLOATS and "scale" not in name.rpartition(".")[2]:
@@ -136,6 +114,41 @@ def take_quantization_config(config: dict[str, Any]) -> dict[str, Any] | None:
     return next((settings for settings in found if settings), None)
 
 
+class CheckpointView(ABC):
+    """Changes a model as it is read, with no pass of its own. It is pickled to each worker."""
+
+    drops_because: ClassVar[str] = ""  # the report's reason for the tensors that it leaves out
+
+    @property
+    @abstractmethod
+    def identity(self) -> Any:
+        """JSON that tells this view from another that the same recipe could have made."""
+
+    @abstractmethod
+    def tensors(self, source: Tensors) -> Tensors:
+        """Return the dense tensors as they are seen through this view, without reading any.
+
+        Args:
+            source: The tensors by name, after the views before this one. Leave it unchanged.
+        """
+
+    def config(self, source: dict[str, Any]) -> dict[str, Any]:
+        """Return the model's config as it is seen through this view.
+
+        Args:
+            source: The contents of config.json, after the views before. Leave it unchanged.
+        """
+        return source
+
+    def name_of(self, key: str) -> str | None:
+        """Return a tensor's name in this view, or None if it is left out.
+
+        Args:
+            key: Its name before this view.
+        """
+        return key
+
+
 @dataclass(frozen=True)
 class ExpertKeys:
     """Where a checkpoint has one layer's experts and their router."""
@@ -146,6 +159,8 @@ class ExpertKeys:
 
 @dataclass(frozen=True, kw_only=True)
 class KeptExperts(CheckpointView):
+    """A checkpoint seen with only some of its experts. What is dropped is never read."""
+
     drops_because = "of a pruned expert, or of multi-token prediction beside those"
     count: int  # in each layer of the source
     keys: dict[str, ExpertKeys]  # by module of experts
@@ -192,7 +207,7 @@ class KeptExperts(CheckpointView):
 
 @dataclass(frozen=True)
 class _KeptCodes:
-    """Those of a quantized stack, which an export may keep."""
+    """The codes of a quantized stack's kept experts, which an export may store as they are."""
 
     source: Codes
     order: list[int]
@@ -210,15 +225,16 @@ class _KeptCodes:
 
 
 def _selected(tensor: StoredTensor | DecodedTensor, axis: int, order: list[int]) -> DecodedTensor:
+    """See a tensor with only the entries `order` of one dimension."""
     shape = (*tensor.shape[:axis], len(order), *tensor.shape[axis + 1 :])
-    encode = partial(_encode, tensor, axis, order)
+    encode = partial(_encode_selected, tensor, axis, order)
     if isinstance(tensor, StoredTensor):
         return DecodedTensor(shape, tensor.dtype, (tensor,), encode)
     codes = _KeptCodes(tensor.codes, order) if tensor.codes and len(shape) == 3 else None
     return DecodedTensor(shape, tensor.dtype, tensor.parts, encode, codes)
 
 
-def _encode(
+def _encode_selected(
     tensor: StoredTensor | DecodedTensor, axis: int, order: list[int], rows: range | None
 ) -> Encoded:
     wanted = slice(None) if rows is None else slice(rows.start, rows.stop)

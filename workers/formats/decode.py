@@ -18,6 +18,7 @@ from workers.formats.encodings import (
     EXPONENTS,
     FP4_PAIRS,
     FP8,
+    ComputedTensor,
     Encoded,
     Part,
     Scaled,
@@ -47,57 +48,11 @@ class Codes(Protocol):
     @property
     def scale_dtype(self) -> torch.dtype: ...
 
-    def is_on(self, grid: Grid, flipped: bool = False) -> bool: ...
-
-    def read(self, device: torch.device, expert: int | None, flipped: bool) -> Quantized: ...
-
-
-@dataclass(frozen=True)
-class _Packed:
-    """A matrix as compressed-tensors stores it, in the format `layout`."""
-
-    parts: dict[str, StoredTensor]  # by suffix, without the shape, which stays on the host
-    shape: tuple[int, ...]
-    scheme: QuantizationScheme
-    layout: str
-
-    @property
-    def scale_dtype(self) -> torch.dtype:
-        return self.parts["weight_scale"].dtype
-
     def is_on(self, grid: Grid, flipped: bool = False) -> bool:
-        own = grid_of(self.scheme)
-        return not flipped and replace(grid, packed=own.packed) == own
+        """Whether the codes are on this grid. `flipped` asks about the matrix's transpose."""
 
     def read(self, device: torch.device, expert: int | None, flipped: bool) -> Quantized:
-        stored = (part.read().to(device) for part in self.parts.values())
-        return grid_of(self.scheme).unpack(self._state(*stored))
-
-    def encode(self, rows: range | None) -> Encoded:
-        return Encoded(tuple(map(Part, self.parts.values())), self._dense).rows(rows)
-
-    def _state(self, *stored: Tensor) -> dict[str, Tensor]:
-        return dict(zip(self.parts, stored, strict=True), weight_shape=torch.tensor(self.shape))
-
-    def _dense(self, *stored: Tensor) -> Tensor:
-        """Use the library's decoder wherever it is exact, so that `verify` judges our packing."""
-        state = self._state(*stored)
-        if state["weight_scale"].dtype in (torch.float16, torch.bfloat16):
-            state["weight_scale"] = state["weight_scale"].float()
-        zero = state.get("weight_zero_point")
-        if zero is not None and zero.dtype == torch.int32 and len(zero) == 1:
-            # The library fails on one row of words, and cuts off what is past the matrix's rows.
-            state["weight_zero_point"] = zero.repeat(2, 1)
-        groups = state.pop("weight_g_idx", None)
-        if groups is not None and groups.min() >= 0 and self.layout == "pack-quantized":
-            # Older checkpoints name each column's group, which the library no longer reads.
-            matrix = grid_of(self.scheme).unpack(state)
-            zero = None if matrix.zero is None else matrix.zero[:, groups.long()]
-            return Quantized(matrix.codes, matrix.scale[:, groups.long()], zero).dense()
-        if self.layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"):
-            return grid_of(self.scheme).unpack(state).dense()  # the library gives only bfloat16
-        compressor = BaseCompressor.get_value_from_registry(self.layout)
-        return compressor.decompress(state, self.scheme)["weight"]
+        """Read the codes and scales of the matrix, or of one expert of a stack."""
 
 
 @dataclass(frozen=True)
@@ -113,30 +68,14 @@ class DecodedTensor(TensorInfo):
 
 
 def encoded(tensor: StoredTensor | DecodedTensor, rows: range | None = None) -> Encoded:
-    """What `tensor.read(rows)` would read and do, for a caller that chooses the device."""
+    """Describe what `tensor.read(rows)` would do, for a caller that chooses the device."""
     if isinstance(tensor, StoredTensor):
         return Encoded((Part(tensor, rows),))
     return tensor.encode(rows).then(lambda values: values.to(tensor.dtype))
 
 
-@dataclass(frozen=True)
-class _Bitmasked(StoredTensor):
-    """A weight in a sparse format, seen as it would be stored without one.
-
-    It is expanded on the host, which must count the mask's bits to check them against the values.
-    """
-
-    parts: tuple[StoredTensor, ...] = ()
-
-    def _whole(self) -> Tensor:
-        try:
-            return from_bitmask({p.name.rpartition(".")[2]: p.read() for p in self.parts})
-        except (ValueError, RuntimeError) as error:
-            raise InputError(f"{self.name} cannot be decoded: {error}") from None
-
-
 class TargetIndex(Generic[T]):
-    """What a config's groups say of a module: by its name, else a pattern, else its class."""
+    """Finds a module's group in a config: by its name, else a pattern, else its class."""
 
     def __init__(self, groups: list[tuple[list[str], T]]) -> None:
         self._by_target = {target: value for targets, value in groups for target in targets}
@@ -155,6 +94,7 @@ def parts_of(tensors: Mapping[str, T], prefix: str, suffixes: Iterable[str]) -> 
 
 
 def stale_scales(stored: dict[str, StoredTensor], settings: dict[str, Any] | None) -> list[str]:
+    """List a quantized source's scales of activations, which an export leaves out."""
     return [name for name in stored if settings and name.endswith(_STALE)]
 
 
@@ -197,6 +137,7 @@ def _looks_quantized(name: str, tensor: StoredTensor) -> bool:
 def without_bitmasks(
     stored: dict[str, StoredTensor], sparsity: dict[str, Any]
 ) -> dict[str, StoredTensor]:
+    """Return the tensors with each sparse weight seen as it would be stored without a bitmask."""
     layout = sparsity.get("format", "dense")
     if layout == "dense":
         return stored
@@ -210,10 +151,17 @@ def without_bitmasks(
         values = parts["compressed"]
         name = f"{stem.removesuffix('.weight')}.weight"
         shape = tuple(parts["shape"].read().flatten().tolist())
-        left[name] = _Bitmasked(
-            shape, values.dtype, name, values.file, None, parts=tuple(parts.values())
-        )
+        expand = partial(_expand, name, parts)
+        left[name] = ComputedTensor(shape, values.dtype, name, values.file, None, compute=expand)
     return left
+
+
+def _expand(name: str, parts: dict[str, StoredTensor]) -> Tensor:
+    """Decode a bitmask on the host, which must count its bits to check them against the values."""
+    try:
+        return from_bitmask({suffix: part.read() for suffix, part in parts.items()})
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be decoded: {error}") from None
 
 
 def _scaled_weights(
@@ -280,7 +228,7 @@ def _compressed_weights(
 
 
 def _without_calibration_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Older writers stored how they calibrated, in words that the library now rejects."""
+    """Drop how older writers calibrated, which they stored in words that the library rejects."""
     groups = {}
     for name, group in settings["config_groups"].items():
         weights = group.get("weights") or {}
@@ -326,3 +274,51 @@ def compressed_weight(
     has_codes = layout != "dense" and "weight_g_idx" not in parts and len(shape) == 2
     codes = packed if has_codes else None
     return DecodedTensor(shape, dtype, tuple(parts.values()), packed.encode, codes)
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """A matrix as compressed-tensors stores it, in the format `layout`."""
+
+    parts: dict[str, StoredTensor]  # by suffix, without the shape, which stays on the host
+    shape: tuple[int, ...]
+    scheme: QuantizationScheme
+    layout: str
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return self.parts["weight_scale"].dtype
+
+    def is_on(self, grid: Grid, flipped: bool = False) -> bool:
+        own = grid_of(self.scheme)
+        return not flipped and replace(grid, packed=own.packed) == own
+
+    def read(self, device: torch.device, expert: int | None, flipped: bool) -> Quantized:
+        stored = (part.read().to(device) for part in self.parts.values())
+        return grid_of(self.scheme).unpack(self._state(*stored))
+
+    def encode(self, rows: range | None) -> Encoded:
+        return Encoded(tuple(map(Part, self.parts.values())), self._dense).rows(rows)
+
+    def _state(self, *stored: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.parts, stored, strict=True), weight_shape=torch.tensor(self.shape))
+
+    def _dense(self, *stored: Tensor) -> Tensor:
+        """Use the library's decoder wherever it is exact, so that `verify` judges our packing."""
+        state = self._state(*stored)
+        if state["weight_scale"].dtype in (torch.float16, torch.bfloat16):
+            state["weight_scale"] = state["weight_scale"].float()
+        zero = state.get("weight_zero_point")
+        if zero is not None and zero.dtype == torch.int32 and len(zero) == 1:
+            # The library fails on one row of words, and cuts off what is past the matrix's rows.
+            state["weight_zero_point"] = zero.repeat(2, 1)
+        groups = state.pop("weight_g_idx", None)
+        if groups is not None and groups.min() >= 0 and self.layout == "pack-quantized":
+            # Older checkpoints name each column's group, which the library no longer reads.
+            matrix = grid_of(self.scheme).unpack(state)
+            zero = None if matrix.zero is None else matrix.zero[:, groups.long()]
+            return Quantized(matrix.codes, matrix.scale[:, groups.long()], zero).dense()
+        if self.layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"):
+            return grid_of(self.scheme).unpack(state).dense()  # the library gives only bfloat16
+        compressor = BaseCompressor.get_value_from_registry(self.layout)
+        return compressor.decompress(state, self.scheme)["weight"]

@@ -1,14 +1,8 @@
-"""The stored forms of a tensor: FP8 and FP4 tiles, sparse bitmasks, and gpt-oss's experts.
-
-Both keep a bit for each weight, lowest bit first, and the marked weights in row order.
-
-An expert's gate and up are one matrix with their rows interleaved, `experts.N.w13_weight_packed`,
-`w13_weight_scale` and `w13_bias`. Its down matrix is `w2_*`, and no shape is stored.
-"""
+"""The stored forms of a tensor: FP8 and FP4 tiles, sparse bitmasks, and gpt-oss's experts."""
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import islice
 from typing import Literal
@@ -28,10 +22,10 @@ _BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # FP
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 FP4_PAIRS = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)  # a scale is `2 ** (byte - 127)`
-MX_TILE = (1, 32)
+_MX_TILE = (1, 32)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_PARTS = ("weight_packed", "weight_scale", "bias")
-_KEY = re.compile(rf"(.*\.experts\.\d+)\.(?:w13|w2)_(?:{'|'.join(_PARTS)})")
+_INTERLEAVED_PARTS = ("weight_packed", "weight_scale", "bias")
+_INTERLEAVED_KEY = re.compile(rf"(.*\.experts\.\d+)\.(?:w13|w2)_(?:{'|'.join(_INTERLEAVED_PARTS)})")
 
 
 @dataclass(frozen=True)
@@ -90,6 +84,7 @@ class Encoded:
         out.copy_(self.value(*stored).reshape(out.shape))
 
     def then(self, change: Callable[[Tensor], Tensor]) -> "Encoded":
+        """Return the same parts, with `change` applied after decoding."""
         return Encoded(self.parts, lambda *stored: change(self.value(*stored)))
 
     def rows(self, rows: range | None) -> "Encoded":
@@ -98,6 +93,8 @@ class Encoded:
 
     @staticmethod
     def joined(members: Sequence["Encoded"], join: Callable[[list[Tensor]], Tensor]) -> "Encoded":
+        """Return the parts of all members, with `join` applied to their decoded values."""
+
         def decode(*stored: Tensor) -> Tensor:
             values = iter(stored)
             return join([each.value(*islice(values, len(each.parts))) for each in members])
@@ -114,8 +111,22 @@ def fill_on_host(fills: Sequence[Fill]) -> None:
         encoded.read_into(view)
 
 
+@dataclass(frozen=True)
+class ComputedTensor(StoredTensor):
+    """Stands in for a stored tensor that no file holds in that form. The host computes it whole."""
+
+    compute: Callable[[], Tensor] = field(kw_only=True, compare=False)
+
+    def _whole(self) -> Tensor:
+        return self.compute()
+
+
+# The sparse formats of compressed-tensors up to 0.14, whose compressors it has since dropped. Both
+# keep a bit for each weight, lowest bit first, and the marked weights in row order.
+
+
 def to_bitmask(weight: Tensor, layout: SparseFormat) -> dict[str, Tensor]:
-    """The tensors that stand for `weight`, by suffix. The 2:4 format needs a 2:4 matrix."""
+    """Return the tensors that store `weight`, by suffix. The 2:4 format needs a 2:4 matrix."""
     marked = weight.float() != 0
     shape = torch.tensor(weight.shape)
     if layout == "sparse-24-bitmask":  # exactly two of each four, even if they are zeros
@@ -134,7 +145,7 @@ def to_bitmask(weight: Tensor, layout: SparseFormat) -> dict[str, Tensor]:
 
 
 def from_bitmask(stored: dict[str, Tensor]) -> Tensor:
-    """The inverse of `to_bitmask`. Raises `ValueError` if the parts do not belong together."""
+    """Undo `to_bitmask`. Raises `ValueError` if the parts do not belong together."""
     values = stored["compressed"]
     bitmask = stored["bitmask"]
     rows, columns = stored["shape"].flatten().tolist()
@@ -153,7 +164,10 @@ def _places(like: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Scaled:
-    """A matrix, or a stack of them. Two FP4 values, or an exponent, are seen as one uint8."""
+    """An FP8 or FP4 matrix, or a stack of them, with a scale for each tile. This covers OCP MX.
+
+    Two FP4 values, or an exponent, are seen as one uint8.
+    """
 
     weight: StoredTensor
     scale: StoredTensor
@@ -162,7 +176,7 @@ class Scaled:
 
     @staticmethod
     def of(weight: StoredTensor, scale: StoredTensor, block: list[int] | None) -> "Scaled":
-        """The scales' shape tells whether they are for a block, a row, a column or the tensor."""
+        """Tell from the scales' shape whether they are for a block, a row, a column or all."""
         if scale.dtype in EXPONENTS:
             scale = replace(scale, dtype=torch.uint8)
         elif not scale.dtype.is_floating_point:
@@ -173,11 +187,11 @@ class Scaled:
         if weight.dtype in FP4_PAIRS:
             weight = replace(weight, dtype=torch.uint8)
             columns *= 2
-            tiles = [MX_TILE]
+            tiles = [_MX_TILE]
         else:
             tiles = [(block[0], block[1])] if block else []
             tiles += [(rows, columns), (1, columns), (rows, 1)]
-            tiles += [MX_TILE] if scale.dtype == torch.uint8 else []
+            tiles += [_MX_TILE] if scale.dtype == torch.uint8 else []
         per_matrix = scale.numel // (stack[0] if stack and scale.numel > 1 else 1)
         is_shaped = len(scale.shape) == len(weight.shape)
         for tile in tiles:
@@ -192,6 +206,7 @@ class Scaled:
 
     @property
     def counts(self) -> tuple[int, int]:
+        """The number of tiles down and across."""
         return (-(-self.shape[-2] // self.tile[0]), -(-self.shape[-1] // self.tile[1]))
 
     @property
@@ -204,7 +219,6 @@ class Scaled:
         return Encoded(self._parts(None), partial(self._dense, None)).rows(rows)
 
     def is_on(self, grid: Grid, flipped: bool = False) -> bool:
-        """Whether the codes are on this grid. `flipped` asks about the matrix's transpose."""
         step = -1 if flipped else 1
         rows, columns = self.shape[-2:][::step]
         tall, wide = self.tile[::step]
@@ -233,7 +247,7 @@ class Scaled:
         return Part(self.weight, experts), Part(self.scale, experts if by_expert else None)
 
     def _scales(self, stored: Tensor, experts: range | None) -> Tensor:
-        """As `[matrices, tiles down, tiles across]`."""
+        """Return the scales as `[matrices, tiles down, tiles across]`."""
         scales = _powers(stored) if stored.dtype == torch.uint8 else stored
         scales = scales.reshape(-1, *self.counts)
         if experts is not None and len(scales) > len(experts):
@@ -253,13 +267,13 @@ def _values(codes: Tensor) -> Tensor:
 
 @cache
 def _fp4_pairs(device: torch.device) -> Tensor:
-    """The two values of each byte, of which the low half comes first."""
+    """Make a table of the two values of each byte, of which the low half comes first."""
     values = [*_E2M1, *(-value for value in _E2M1)]
     return torch.tensor([(low, high) for high in values for low in values]).to(device)
 
 
 def _powers(exponents: Tensor) -> Tensor:
-    """An E8M0 byte is a float32's exponent field. Unlike exp2, this is exact on every device.
+    """Decode E8M0 bytes as float32 exponent fields. Unlike exp2, this is exact on every device.
 
     0 stands for the subnormal 2^-127. 255, the format's NaN, gives infinity, which stops a run.
     """
@@ -283,53 +297,45 @@ def _times_tiles(values: Tensor, factor: Tensor, tile: tuple[int, int]) -> Tenso
     return values
 
 
+# gpt-oss's quantized experts, in the one form that vLLM loads. An expert's gate and up are one
+# matrix with their rows interleaved, `experts.N.w13_weight_packed`, `w13_weight_scale` and
+# `w13_bias`. Its down matrix is `w2_*`, and no shape is stored.
+
+
 def can_interleave(grid: Grid | None, rounds_inputs: bool) -> bool:
-    """vLLM has no names for this family's zero points or input scales, and no bias for floats."""
+    """Whether vLLM loads gpt-oss's experts in this scheme.
+
+    It has no names for this family's zero points or input scales, and no bias for floats.
+    """
     is_plain = grid is not None and grid.format == "pack-quantized" and grid.symmetric
     return is_plain and not rounds_inputs
 
 
 def interleaved_key(stem: str, suffix: str) -> str | None:
-    """Where a tensor of the matrix `stem`, such as `experts.0.gate_proj`, is stored, if at all."""
+    """Return the key, if any, for a tensor of a matrix such as `experts.0.gate_proj`."""
     expert, _, leaf = stem.rpartition(".")
-    return (
-        f"{expert}.{'w2' if leaf == 'down_proj' else 'w13'}_{suffix}" if suffix in _PARTS else None
-    )
+    matrix = "w2" if leaf == "down_proj" else "w13"
+    return f"{expert}.{matrix}_{suffix}" if suffix in _INTERLEAVED_PARTS else None
 
 
-@dataclass(frozen=True)
-class _AlternateRows(StoredTensor):
-    joined: StoredTensor | None = None
-    first: int = 0
-
-    def _whole(self) -> Tensor:
-        assert self.joined is not None
-        return self.joined.read()[self.first :: 2]
-
-
-@dataclass(frozen=True)
-class _Shape(StoredTensor):
-    value: tuple[int, ...] = ()
-
-    def _whole(self) -> Tensor:
-        return torch.tensor(self.value)
+def is_interleaved(key: str) -> bool:
+    return _INTERLEAVED_KEY.fullmatch(key) is not None
 
 
 def as_separate(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The tensors, with such experts seen as `gate_proj`, `up_proj` and `down_proj`."""
-    experts = dict.fromkeys(found[1] for found in map(_KEY.fullmatch, stored) if found)
+    """Return the tensors with interleaved experts seen as `gate_proj`, `up_proj`, `down_proj`."""
+    experts = dict.fromkeys(found[1] for found in map(_INTERLEAVED_KEY.fullmatch, stored) if found)
     seen = dict(stored)
     for expert in experts:
-        for suffix in _PARTS:
+        for suffix in _INTERLEAVED_PARTS:
             joined = _take(seen, f"{expert}.w13_{suffix}")
             if not joined.shape or joined.shape[0] % 2:
                 raise InputError(f"{joined.name} has shape {joined.shape}, not pairs of rows")
             half = (joined.shape[0] // 2, *joined.shape[1:])
             for first, leaf in enumerate(("gate_proj", "up_proj")):
                 key = f"{expert}.{leaf}.{suffix}"
-                seen[key] = _AlternateRows(
-                    half, joined.dtype, key, joined.file, None, joined=joined, first=first
-                )
+                rows = partial(_alternate_rows, joined, first)
+                seen[key] = ComputedTensor(half, joined.dtype, key, joined.file, None, compute=rows)
             key = f"{expert}.down_proj.{suffix}"
             seen[key] = replace(_take(seen, f"{expert}.w2_{suffix}"), name=key)
         # Each matrix has as many columns as the other has rows.
@@ -337,15 +343,18 @@ def as_separate(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         shape = (*gate.shape[:1], *seen[f"{expert}.down_proj.weight_packed"].shape[:1])
         for leaf, value in (("gate_proj", shape), ("up_proj", shape), ("down_proj", shape[::-1])):
             key = f"{expert}.{leaf}.weight_shape"
-            seen[key] = _Shape((len(value),), torch.int64, key, gate.file, None, value=value)
+            make = partial(torch.tensor, value)
+            seen[key] = ComputedTensor(
+                (len(value),), torch.int64, key, gate.file, None, compute=make
+            )
     return seen
+
+
+def _alternate_rows(joined: StoredTensor, first: int) -> Tensor:
+    return joined.read()[first::2]
 
 
 def _take(stored: dict[str, StoredTensor], key: str) -> StoredTensor:
     if key not in stored:
         raise InputError(f"{key} is missing")
     return stored.pop(key)
-
-
-def is_interleaved(key: str) -> bool:
-    return _KEY.fullmatch(key) is not None

@@ -1,10 +1,4 @@
-"""A checkpoint's tensors as its headers describe them, and refusing shards that are damaged.
-
-Some downloaders make the whole file first, and leave zeros where they stopped. safetensors reads
-such a file, and its matrices would pass for sparse ones. A sound shard costs one small read here.
-Zeros at the end are accepted where a model could have them: in biases, in padded rows, in a sparse
-matrix, and in a layer or two that were initialized to zero.
-"""
+"""A checkpoint's tensors as its headers describe them, and refusing shards that are damaged."""
 
 import json
 import pickle
@@ -24,11 +18,11 @@ import torch
 from torch import Tensor
 
 from workers.errors import InputError, RunError, size, some
-from workers.io.store import DISK, ReadOnlyStore
+from workers.io.store import DISK, ReadOnlyStore, Stamp
 from workers.runtime.tensors import TensorInfo
 
 INDEX = "model.safetensors.index.json"
-REQUESTS = 16  # files asked for at once, where they are not on this node
+_REQUESTS = 16  # files asked for at once, where they are not on this node
 # The most bytes and values in a JSON text. The first is safetensors' own limit for a header.
 _JSON_LIMITS = (100_000_000, 10_000_000)
 _CONFIG_LIMITS = (32 << 20, 1_000_000)  # transformers copies a config many times
@@ -57,6 +51,7 @@ _DTYPES = {
     "C64": torch.complex64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+# For finding zeros at the end of a shard:
 _FIRST_READ = 4 << 10
 _LARGEST_READ = 16 << 20
 _CONTEXT = 64 << 10  # bytes before the zeros, which show how sparse the tensor is
@@ -72,6 +67,8 @@ _VOCABULARY = re.compile(r"embed|head\b|\bwte\b|^output\.|decoder\.weight")
 
 @dataclass(frozen=True)
 class StoredTensor(TensorInfo):
+    """Where a tensor lies in a checkpoint's file."""
+
     name: str
     file: Path
     offset: int | None  # None in a pickled file
@@ -80,16 +77,16 @@ class StoredTensor(TensorInfo):
     def offset_of(self, rows: range | None) -> int | None:
         if self.offset is None or rows is None:
             return self.offset
-        return self.offset + rows.start * (self.nbytes // self.shape[0])
+        return self.offset + rows.start * self.row_bytes
 
     def read(self, rows: range | None = None) -> Tensor:
-        """The tensor, or a run of its first dimension."""
+        """Read the tensor, or a run of its first dimension."""
         tensor = torch.empty(self.info_of(rows).shape, dtype=self.dtype)
         self.read_into(tensor, rows)
         return tensor
 
     def read_into(self, out: Tensor, rows: range | None = None) -> None:
-        """The same, into a contiguous host tensor of this type and as many elements.
+        """Read into a contiguous host tensor of this type and as many elements.
 
         Files are read rather than mapped, so that a process holds only what it asked for.
         """
@@ -103,52 +100,13 @@ class StoredTensor(TensorInfo):
             raise RunError(f"{self.file} ends inside {self.name}: it changed during the run")
 
     def _whole(self) -> Tensor:
-        """The value of a tensor that has no offset."""
-        return _unpickle(self.store.local_copy(self.file))[self.name]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON object from a checkpoint folder."""
-    text = bounded_json(path)
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{path} does not hold a JSON object")
-    return value
-
-
-def bounded_json(path: Path) -> bytes:
-    """Read a JSON file without parsing it, and refuse one that is too large or too deep."""
-    most_bytes, most_values = _CONFIG_LIMITS if path.name == "config.json" else _JSON_LIMITS
-    try:
-        if (nbytes := path.stat().st_size) > most_bytes:
-            raise InputError(f"{path} has {size(nbytes)}, and the limit is {size(most_bytes)}")
-        with path.open("rb") as file:
-            text = file.read(most_bytes)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    _refuse_costly_json(text, str(path), most_values)
-    return text
-
-
-def _refuse_costly_json(text: bytes, name: str, most_values: int) -> None:
-    """Count values and levels from the punctuation, since parsing is what would cost too much."""
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
-    opens = (marks == ord("[")) | (marks == ord("{"))
-    if opens.sum() + (marks == ord(",")).sum() > most_values:
-        raise InputError(f"{name} holds more than the limit of {most_values:,} JSON values")
-    closes = (marks == ord("]")) | (marks == ord("}"))
-    levels = (opens.view(np.int8) - closes.view(np.int8))[opens | closes].cumsum(dtype=np.int32)
-    if levels.max(initial=0) > _MAX_NESTING:
-        raise InputError(f"{name} is nested deeper than the limit of {_MAX_NESTING} levels")
+        """Return the value of a tensor that has no offset."""
+        path = self.store.local_copy(self.file)
+        return _unpickle(path, Stamp.of(path))[self.name]
 
 
 def read_folder(folder: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTensor]:
-    """Every tensor of a checkpoint, from the files that transformers would choose."""
+    """List every tensor of a checkpoint, from the files that transformers would choose."""
     for single in ("model.safetensors", "pytorch_model.bin"):
         if store.stat(folder / single) is not None:
             return read_header(folder / single, store)
@@ -156,16 +114,6 @@ def read_folder(folder: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTe
             return _read_shards(index, store)
     refuse_native_format(folder)
     raise InputError(f"{folder} holds no weights: no model.safetensors, pytorch_model.bin or index")
-
-
-def refuse_native_format(folder: Path) -> None:
-    """For a folder that lacks transformers' config or weights."""
-    if (folder / "params.json").exists():
-        raise InputError(
-            f"{folder} is in Mistral's or Meta's own format (params.json and consolidated "
-            "weights), not transformers'. Use the makers' transformers version of the model, or "
-            "convert it with that family's convert_*_weights_to_hf.py from transformers' repository"
-        )
 
 
 def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTensor]:
@@ -176,7 +124,7 @@ def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTens
     if path.suffix != ".safetensors":
         return {
             name: StoredTensor(tuple(tensor.shape), tensor.dtype, name, path, None)
-            for name, tensor in _unpickle(path).items()
+            for name, tensor in _unpickle(path, Stamp.of(path)).items()
         }
     start = store.read(path, 0, min(8, length))
     if start == b"version ":
@@ -223,6 +171,67 @@ def read_header(path: Path, store: ReadOnlyStore = DISK) -> dict[str, StoredTens
     return tensors
 
 
+def read_headers(paths: list[Path], store: ReadOnlyStore) -> list[dict[str, StoredTensor]]:
+    with ThreadPoolExecutor(1 if store is DISK else _REQUESTS) as pool:
+        return list(pool.map(lambda path: read_header(path, store), paths))
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    """Read from an index which shard holds each tensor."""
+    listed = read_json(index).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
+        raise InputError(f"{index} has no weight_map from tensor names to files")
+    return listed
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object from a checkpoint folder."""
+    text = bounded_json(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return value
+
+
+def bounded_json(path: Path) -> bytes:
+    """Read a JSON file without parsing it, and refuse one that is too large or too deep."""
+    most_bytes, most_values = _CONFIG_LIMITS if path.name == "config.json" else _JSON_LIMITS
+    try:
+        if (nbytes := path.stat().st_size) > most_bytes:
+            raise InputError(f"{path} has {size(nbytes)}, and the limit is {size(most_bytes)}")
+        with path.open("rb") as file:
+            text = file.read(most_bytes)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    _refuse_costly_json(text, str(path), most_values)
+    return text
+
+
+def refuse_native_format(folder: Path) -> None:
+    """Name Mistral's or Meta's format, if that is why a folder lacks transformers' files."""
+    if (folder / "params.json").exists():
+        raise InputError(
+            f"{folder} is in Mistral's or Meta's own format (params.json and consolidated "
+            "weights), not transformers'. Use the makers' transformers version of the model, or "
+            "convert it with that family's convert_*_weights_to_hf.py from transformers' repository"
+        )
+
+
+def _read_shards(index: Path, store: ReadOnlyStore) -> dict[str, StoredTensor]:
+    listed = read_weight_map(index)
+    tensors: dict[str, StoredTensor] = {}
+    names = sorted(set(listed.values()))
+    headers = read_headers([index.parent / name for name in names], store)
+    for file, found in zip(names, headers, strict=True):
+        tensors |= {name: each for name, each in found.items() if listed.get(name, file) == file}
+    if absent := [name for name in listed if name not in tensors]:
+        raise InputError(f"{index} lists tensors that their shards do not hold: {some(absent)}")
+    return tensors
+
+
 def _stored(
     name: str, entry: dict[str, Any], path: Path, data_start: int, store: ReadOnlyStore
 ) -> StoredTensor:
@@ -241,38 +250,23 @@ def _stored(
     return tensor
 
 
-def read_headers(paths: list[Path], store: ReadOnlyStore) -> list[dict[str, StoredTensor]]:
-    with ThreadPoolExecutor(1 if store is DISK else REQUESTS) as pool:
-        return list(pool.map(lambda path: read_header(path, store), paths))
-
-
-def read_weight_map(index: Path) -> dict[str, str]:
-    """Read from an index which shard holds each tensor."""
-    listed = read_json(index).get("weight_map")
-    if not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
-        raise InputError(f"{index} has no weight_map from tensor names to files")
-    return listed
-
-
-def _read_shards(index: Path, store: ReadOnlyStore) -> dict[str, StoredTensor]:
-    listed = read_weight_map(index)
-    tensors: dict[str, StoredTensor] = {}
-    names = sorted(set(listed.values()))
-    headers = read_headers([index.parent / name for name in names], store)
-    for file, found in zip(names, headers, strict=True):
-        tensors |= {name: each for name, each in found.items() if listed.get(name, file) == file}
-    if absent := [name for name in listed if name not in tensors]:
-        raise InputError(f"{index} lists tensors that their shards do not hold: {some(absent)}")
-    return tensors
-
-
-def _unpickle(path: Path) -> dict[str, Tensor]:
-    status = path.stat()
-    return _unpickle_version(path, status.st_ctime_ns, status.st_size)
+def _refuse_costly_json(text: bytes, name: str, most_values: int) -> None:
+    """Count values and levels from the punctuation, since parsing is what would cost too much."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+    opens = (marks == ord("[")) | (marks == ord("{"))
+    if opens.sum() + (marks == ord(",")).sum() > most_values:
+        raise InputError(f"{name} holds more than the limit of {most_values:,} JSON values")
+    closes = (marks == ord("]")) | (marks == ord("}"))
+    levels = (opens.view(np.int8) - closes.view(np.int8))[opens | closes].cumsum(dtype=np.int32)
+    if levels.max(initial=0) > _MAX_NESTING:
+        raise InputError(f"{name} is nested deeper than the limit of {_MAX_NESTING} levels")
 
 
 @lru_cache(maxsize=2)
-def _unpickle_version(path: Path, changed: int, length: int) -> dict[str, Tensor]:
+def _unpickle(path: Path, _: Stamp) -> dict[str, Tensor]:
+    """Load a pickled shard. The file's stamp is only the cache's key."""
     try:
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
@@ -287,12 +281,18 @@ def _unpickle_version(path: Path, changed: int, length: int) -> dict[str, Tensor
 
 
 def refuse_zero_tails(stored: Collection[StoredTensor]) -> None:
-    """Raise `InputError` if a shard of these tensors ends in zeros that no model would have."""
+    """Raise `InputError` if a shard of these tensors ends in zeros that no model would have.
+
+    Some downloaders make the whole file first, and leave zeros where they stopped. safetensors
+    reads such a file, and its matrices would pass for sparse ones. A sound shard costs one small
+    read here. Zeros at the end are accepted where a model could have them: in biases, in padded
+    rows, in a sparse matrix, and in a layer or two that were initialized to zero.
+    """
     shards: dict[Path, list[StoredTensor]] = defaultdict(list)
     for tensor in stored:
         if tensor.offset is not None and tensor.nbytes:
             shards[tensor.file].append(tensor)
-    with ThreadPoolExecutor(REQUESTS) as pool:
+    with ThreadPoolExecutor(_REQUESTS) as pool:
         found = list(pool.map(partial(_lost_tensor, stored), shards.values()))
     for tensor in filter(None, found):
         raise InputError(

@@ -1,4 +1,7 @@
-"""A model on the Hugging Face Hub: finding its revision, downloading files, and reading ranges."""
+"""A model on the Hugging Face Hub: finding its revision, downloading files, and reading ranges.
+
+huggingface_hub is imported late, as it reads environment variables that the command sets first.
+"""
 
 import logging
 import re
@@ -29,6 +32,29 @@ from workers.io.remote_folder import (
 log = logging.getLogger("shardline")
 
 _resolving: dict[str, threading.Lock] = {}  # by file; a repository is pickled, and a lock cannot be
+
+
+def folder_or_repo(model: str | Path, revision: str | None) -> "Path | HubRepo":
+    """Find a model in a local folder, or else on the Hub. Only its config.json is downloaded.
+
+    Args:
+        model: A folder, or a name on the Hub.
+        revision: A branch, tag or commit on the Hub; by default the latest.
+
+    Raises:
+        InputError: It is neither, or the Hub will not give it.
+    """
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise InputError(f"--revision is for a model on the Hub, and {path} is a folder")
+        return path.absolute()
+    if path.exists():
+        raise InputError(f"{path} is a file; give the folder that holds config.json")
+    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise InputError(f"no such model folder: {path}")
+    with _as_refusal(model, revision):
+        return _find(model, revision)
 
 
 class _AskAgain(OSError):
@@ -65,13 +91,18 @@ class HubRepo(RemoteFolder):
         return not self.files and not self.is_offline
 
     def download(self, files: Iterable[str]) -> None:
-        """Those that the revision lacks are passed over."""
+        """Download these files, and pass over those that the revision lacks."""
         wanted = sorted({file for file in files if self.is_unlisted or file in self.files})
         for file in wanted:
             if file.startswith("/") or ".." in PurePosixPath(file).parts:
                 raise InputError(f"{self.name} names a file outside its own folder: {file}")
+
+        def download(file: str) -> None:
+            with self._explained(file, may_be_absent=self.is_unlisted):
+                _download(self.name, file, self.revision)
+
         with ThreadPoolExecutor(STREAMS) as pool:
-            list(pool.map(self._download, wanted))
+            list(pool.map(download, wanted))
 
     def download_weights(self, skipped: Collection[str] = ()) -> None:
         """Download the weights that transformers would choose, except the `skipped` files."""
@@ -120,7 +151,7 @@ class HubRepo(RemoteFolder):
             in_pieces(lambda *piece: with_retries(partial(self._read, file, *piece)), offset, out)
 
     def _size(self, path: Path) -> int | None:
-        """Without a listing, the Hub is asked only about a file that may be a shard."""
+        """Return a file's size. Without a listing, the Hub is asked only about likely shards."""
         if self.is_unlisted:
             index = self.folder / "model.safetensors.index.json"
             is_sharded = path.stem == "model" and index.exists()
@@ -131,13 +162,13 @@ class HubRepo(RemoteFolder):
         return self.size(self.name_of(path))
 
     def _resolve(self, file: str) -> tuple[_Resolved, bool]:
-        """Where the file is, and whether this call had to ask. Threads share one request.
+        """Return where the file is, and whether this call had to ask. Threads share one request.
 
         It names no range, as the Hub would sign the address for that range alone.
         """
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        with _lock_of(file):
+        with _resolving.setdefault(file, threading.Lock()):
             if known := self._resolved.get(file):
                 return known, False
             found = get_hf_file_metadata(
@@ -151,7 +182,7 @@ class HubRepo(RemoteFolder):
             return self._resolved[file], True
 
     def _forget(self, file: str, expired: _Resolved) -> None:
-        with _lock_of(file):
+        with _resolving.setdefault(file, threading.Lock()):
             if self._resolved.get(file) is expired:  # else another thread has noticed first
                 del self._resolved[file]
 
@@ -175,12 +206,9 @@ class HubRepo(RemoteFolder):
             _fill(out, answer.iter_bytes(), skip)
         return len(out)
 
-    def _download(self, file: str) -> None:
-        with self._explained(file, may_be_absent=self.is_unlisted):
-            _download(self.name, file, self.revision)
-
     @contextmanager
     def _explained(self, file: str, may_be_absent: bool = False) -> Iterator[None]:
+        """Turn any failure to fetch the file into a `RunError` that shows no secret."""
         try:
             yield
         except Exception as error:  # the client's HTTP library has errors of its own
@@ -188,29 +216,6 @@ class HubRepo(RemoteFolder):
                 return
             cause = without_secrets(error, self.token)
             raise RunError(f"cannot fetch {file} of {self.name} from the Hub: {cause}") from None
-
-
-def folder_or_repo(model: str | Path, revision: str | None) -> Path | HubRepo:
-    """Find a model in a local folder, or else on the Hub. Only its config.json is downloaded.
-
-    Args:
-        model: A folder, or a name on the Hub.
-        revision: A branch, tag or commit on the Hub; by default the latest.
-
-    Raises:
-        InputError: It is neither, or the Hub will not give it.
-    """
-    path = Path(model).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise InputError(f"--revision is for a model on the Hub, and {path} is a folder")
-        return path.absolute()
-    if path.exists():
-        raise InputError(f"{path} is a file; give the folder that holds config.json")
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
-        raise InputError(f"no such model folder: {path}")
-    with _as_refusal(model, revision):
-        return _find(model, revision)
 
 
 def cached_revision(name: str) -> str | None:
@@ -221,6 +226,13 @@ def cached_revision(name: str) -> str | None:
     weights = (path for end in ("safetensors", "bin") for path in snapshots.glob(f"*/*.{end}"))
     commits = {path.parent.name for path in weights}
     return commits.pop() if len(commits) == 1 else None
+
+
+def with_retries(request: Callable[[], Answer]) -> Answer:
+    """Make a request of the Hub, and again while it is busy, unreachable or cut short."""
+    from huggingface_hub import constants
+
+    return retrying(request, constants.ENDPOINT, _as_retryable)
 
 
 def _find(name: str, revision: str | None) -> HubRepo:
@@ -243,7 +255,7 @@ def _find(name: str, revision: str | None) -> HubRepo:
         commit = str(with_retries(partial(info, name)).sha)
         files = _list_files(name, commit)
     except Exception as error:  # whatever the HTTP library raises
-        is_refused = isinstance(error, errors.HfHubHTTPError) and as_retryable(error) is None
+        is_refused = isinstance(error, errors.HfHubHTTPError) and _as_retryable(error) is None
         if is_refused and _serves_config(name, revision):
             return at(_download(name, "config.json", revision).parent, {})
         # transformers caches only the files that it needs, and those are enough.
@@ -284,9 +296,8 @@ def _serves_config(name: str, revision: str | None) -> bool:
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     try:
-        with_retries(
-            partial(get_hf_file_metadata, hf_hub_url(name, "config.json", revision=revision))
-        )
+        url = hf_hub_url(name, "config.json", revision=revision)
+        with_retries(partial(get_hf_file_metadata, url))
     except errors.RevisionNotFoundError:
         raise
     except errors.HfHubHTTPError as error:
@@ -321,18 +332,7 @@ def _as_refusal(name: str, revision: str | None) -> Iterator[None]:
         ) from None
 
 
-def _lock_of(file: str) -> threading.Lock:
-    return _resolving.setdefault(file, threading.Lock())
-
-
-def with_retries(request: Callable[[], Answer]) -> Answer:
-    """Make a request of the Hub, and again while it is busy, unreachable or cut short."""
-    from huggingface_hub import constants
-
-    return retrying(request, constants.ENDPOINT, as_retryable)
-
-
-def as_retryable(error: BaseException) -> Retryable | None:
+def _as_retryable(error: BaseException) -> Retryable | None:
     from huggingface_hub import errors, utils
 
     for each in (error, error.__cause__):
@@ -346,13 +346,12 @@ def as_retryable(error: BaseException) -> Retryable | None:
         kinds = {kind.__name__ for kind in type(each).__mro__}  # the HTTP library has changed names
         if "TransportError" in kinds:
             return Retryable(is_unreachable=bool(kinds & {"ConnectError", "ConnectTimeout"}))
-    return (
-        Retryable() if isinstance(error, _AskAgain) or "Consistency check" in str(error) else None
-    )
+    is_cut_short = isinstance(error, _AskAgain) or "Consistency check" in str(error)
+    return Retryable() if is_cut_short else None
 
 
 def _is_not_found(error: BaseException) -> bool:
-    """A mirror's 404 may lack the Hub's error code, and the client then blames the connection."""
+    """Whether a 404 caused it. The client blames the connection for a mirror's bare 404."""
     from huggingface_hub import errors
 
     return any(
@@ -362,6 +361,7 @@ def _is_not_found(error: BaseException) -> bool:
 
 
 def _fill(out: memoryview, body: Iterator[bytes], skip: int) -> None:
+    """Copy an answer's body into `out`, after its first `skip` bytes."""
     deadline = time.monotonic() + PIECE_S * (1 + skip / len(out))
     is_whole_file = skip > 0
     done = 0

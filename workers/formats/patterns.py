@@ -18,6 +18,8 @@ _SLOW = 0.0005  # seconds; an ordinary match takes microseconds
 
 
 class NamePattern:
+    """A compiled pattern, which raises `InputError` once it is too large or too slow."""
+
     def __init__(self, pattern: str) -> None:
         self._shown = f"re:{pattern[:100]}"
         self._seconds_left = MAX_SECONDS

@@ -1,4 +1,4 @@
-"""Writing shards, and getting them into the output folder or bucket and back."""
+"""Writing shards, and getting them into the output folder or bucket."""
 
 import hashlib
 import os
@@ -21,6 +21,7 @@ from workers.io.file_server import PIECE_BYTES, DriverStore, FileClient, FileSer
 from workers.io.store import DISK, Pieces, Store, checksum, publish
 from workers.runtime.call import Result
 from workers.runtime.copies import Copier
+from workers.runtime.slabs import compact
 from workers.runtime.tensors import is_finite_or_exempt
 
 SHARD_BYTES = 512 << 20
@@ -42,9 +43,8 @@ class ShardWriter:
     With a `thread`, a full shard is saved, synced and hashed there while the next one fills.
     """
 
-    folder: Path
+    save: Callable[[str, dict[str, Tensor]], Shard]  # as `save_shard` does, given its folder
     stem: str
-    on_written: Callable[[Shard], None] | None = None
     copier: Copier | None = None
     thread: Executor | None = None
 
@@ -64,7 +64,7 @@ class ShardWriter:
             (tensor,) = transfer.tensors
             self._landed = transfer.event
         else:
-            tensor = _on_its_own(tensor)
+            tensor = compact(tensor.detach().cpu())  # safetensors refuses shared storage
         self._waiting[name] = tensor
         self._waiting_bytes += tensor.nbytes
         self.nbytes += tensor.nbytes
@@ -79,6 +79,7 @@ class ShardWriter:
         return waiting
 
     def close(self) -> Future[list[Shard]]:
+        """Start writing what is left, and return a future of all this writer's shards."""
         self._flush()
         return self._written
 
@@ -88,7 +89,7 @@ class ShardWriter:
     def _flush(self) -> None:
         if not self._waiting:
             return
-        write = partial(self._save, self._written.result(), self._waiting, self._landed)
+        write = partial(self._write, self._written.result(), self._waiting, self._landed)
         self._waiting = {}
         self._waiting_bytes = 0
         if self.thread is None:
@@ -97,54 +98,31 @@ class ShardWriter:
         else:
             self._written = self.thread.submit(write)
 
-    def _save(self, earlier: list[Shard], tensors: dict[str, Tensor], landed: Any) -> list[Shard]:
+    def _write(self, earlier: list[Shard], tensors: dict[str, Tensor], landed: Any) -> list[Shard]:
         if self.copier is not None:
             self.copier.settle(landed)
         # Every tensor of every export passes here, on the host and beside the next block's work.
         if bad := [name for name, each in tensors.items() if not is_finite_or_exempt(name, each)]:
             raise RunError(f"{some(bad)} holds NaN or infinity, so it cannot be exported")
         part = f"-{len(earlier)}" if earlier else ""
-        shard = self._write(f"{self.stem}{part}", tensors)
-        if self.on_written is not None:
-            self.on_written(shard)
-        return [*earlier, shard]
-
-    def _write(self, stem: str, tensors: dict[str, Tensor]) -> Shard:
-        """It empties `tensors` as soon as it can."""
-        path = self.folder / f"{stem}.safetensors"
-        draft = path.with_name(f"{path.name}.tmp")
-        try:
-            save_file(tensors, draft, metadata=_METADATA)
-            # safetensors makes its files private; a server may run as another user.
-            with suppress(OSError):  # some mounts fix all files' modes
-                draft.chmod(self.folder.stat().st_mode & 0o666)
-            publish(draft, path)
-        except (OSError, SafetensorError) as error:
-            draft.unlink(missing_ok=True)
-            raise RunError(f"cannot write {path}: {error}") from error
-        tensors.clear()
-        return Shard(path.name, path.stat().st_size, checksum(path))
+        return [*earlier, self.save(f"{self.stem}{part}", tensors)]
 
 
-@dataclass(eq=False, kw_only=True)
-class BucketShardWriter(ShardWriter):
-    """A shard goes from memory to its last place, under a name that no other ever has."""
-
-    bucket: Bucket
-
-    def _write(self, stem: str, tensors: dict[str, Tensor]) -> Shard:
-        data = save(tensors, metadata=_METADATA)
-        tensors.clear()
-        name = f"{stem}-{unique_mark()}.safetensors"
-        self.bucket.put_unique(self.folder / name, [data])
-        return Shard(name, len(data), hashlib.sha256(data).hexdigest())
-
-
-def _on_its_own(tensor: Tensor) -> Tensor:
-    """A view would keep all of its base alive, and safetensors refuses shared storage."""
-    tensor = tensor.detach().cpu().contiguous()
-    shared = tensor._base is not None or tensor.untyped_storage().nbytes() != tensor.nbytes
-    return tensor.clone() if shared else tensor
+def save_shard(folder: Path, stem: str, tensors: dict[str, Tensor]) -> Shard:
+    """Write, sync and rename a shard, so that a file with its name is whole. Empties `tensors`."""
+    path = folder / f"{stem}.safetensors"
+    draft = path.with_name(f"{path.name}.tmp")
+    try:
+        save_file(tensors, draft, metadata=_METADATA)
+        # safetensors makes its files private; a server may run as another user.
+        with suppress(OSError):  # some mounts fix all files' modes
+            draft.chmod(folder.stat().st_mode & 0o666)
+        publish(draft, path)
+    except (OSError, SafetensorError) as error:
+        draft.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path}: {error}") from error
+    tensors.clear()
+    return Shard(path.name, path.stat().st_size, checksum(path))
 
 
 class ShardUploader:
@@ -165,16 +143,14 @@ class ShardUploader:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="shards")
 
     def writer(self, stem: str) -> ShardWriter:
-        folder = self._inbox if self.is_direct else self._scratch
-        upload = None if self._client is None else partial(self._upload, self._client)
-        return ShardWriter(folder, stem, upload, self._copier, self._thread)
+        return ShardWriter(self._save, stem, self._copier, self._thread)
 
     def after_writing(self, call: Callable[[], Result]) -> Future[Result]:
         """Make this call once the shards that are on their way have been written."""
         return self._thread.submit(call)
 
     def close(self) -> None:
-        """Nothing is written once this has returned."""
+        """Drop the writes that have not begun, and wait for the one that has."""
         self._thread.shutdown(cancel_futures=True)
 
     def put(self, name: str, pieces: Pieces, folder: StateFolder) -> str:
@@ -182,36 +158,43 @@ class ShardUploader:
         self.store.put(self._inbox / name, pieces)
         return name
 
-    def _upload(self, client: FileClient, shard: Shard) -> None:
+    def _save(self, stem: str, tensors: dict[str, Tensor]) -> Shard:
+        if self._client is None:
+            return save_shard(self._inbox, stem, tensors)
+        shard = save_shard(self._scratch, stem, tensors)
         path = self._inbox / shard.file
         try:
             with (self._scratch / shard.file).open("rb") as file:
                 self.store.put(path, iter(partial(file.read, PIECE_BYTES), b""), durable=True)
-            arrived = client.call(FileService.checksum, path)
+            arrived = self._client.call(FileService.checksum, path)
         except OSError as error:
             raise RunError(f"cannot write {shard.file} on the driver's node: {error}") from None
         if arrived != shard.sha256:
             raise WorkerLost(f"{shard.file} arrived damaged")
         (self._scratch / shard.file).unlink()
+        return shard
 
 
 class BucketUploader(ShardUploader):
-    """A bucket has no rename, so each file is put where it will stay, under a name of its own."""
+    """Writes from memory into a bucket. That has no rename, so each file gets a unique name."""
 
     def __init__(self, bucket: Bucket, state: Path, scratch: Path, copier: Copier | None) -> None:
         super().__init__(state, scratch, None, copier)
         self.store = self._bucket = bucket
-
-    def writer(self, stem: str) -> ShardWriter:
-        bucket = self._bucket
-        return BucketShardWriter(bucket.root, stem, None, self._copier, self._thread, bucket=bucket)
 
     def put(self, name: str, pieces: Pieces, folder: StateFolder) -> str:
         unique = f"{name}.{unique_mark()}"
         self._bucket.put_unique(self._inbox / folder / unique, pieces)
         return unique
 
+    def _save(self, stem: str, tensors: dict[str, Tensor]) -> Shard:
+        data = save(tensors, metadata=_METADATA)
+        tensors.clear()
+        name = f"{stem}-{unique_mark()}.safetensors"
+        self._bucket.put_unique(self._bucket.root / name, [data])
+        return Shard(name, len(data), hashlib.sha256(data).hexdigest())
+
 
 def is_named(file: str, name: str) -> bool:
-    """Whether `put` could have given a file with this name that one."""
+    """Whether `file` is what an uploader's `put` could have returned for `name`."""
     return re.fullmatch(rf"{re.escape(name)}(\.[0-9a-f]{{12}})?", file) is not None

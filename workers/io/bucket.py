@@ -35,109 +35,20 @@ from workers.io.remote_folder import (
 from workers.io.store import DISK, Pieces, Stamp, Store
 from workers.runtime.scratch import Scratch
 
+UNIQUE_SHARD = re.compile(r"model-[\w-]+-[0-9a-f]{12}\.safetensors")
+_LARGEST_PUT = 4 << 30  # more must go in parts, which can have no condition
 _SLOWEST_UPLOAD = 2 << 20  # bytes a second
 _PART_RETRIES = 4  # before the whole upload is begun again
 _STATUS = re.compile(r"status(?: code)?:? (\d{3})")
 _CODE = re.compile(r"<Code>(\w+)</Code>")
 _NO_IDENTITY = ("computeMetadata", "identity/oauth2", "latest/api/token")
 _WRONG_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
-UNIQUE_SHARD = re.compile(r"model-[\w-]+-[0-9a-f]{12}\.safetensors")
-_LARGEST_PUT = 4 << 30  # more must go in parts, which can have no condition
-
 _WRONG_KEYS |= {"AuthenticationFailed", "InvalidClientTokenId"}
 
 
-def client_for(bucket: str, upload_bytes: int = 0, in_parts: bool = False) -> Any:
-    """No answer comes until an upload has been sent, so a large one may be silent for longer.
-
-    Callers try their requests again themselves, as obstore would not for a conditional put. But
-    only obstore can send one part of a multipart upload again.
-    """
-    silence = stall_seconds() + (1 << upload_bytes.bit_length()) // _SLOWEST_UPLOAD
-    max_retries = _PART_RETRIES if in_parts else 0
-    return _client(bucket, silence, max_retries, frozenset(credentials.settings().items()))
-
-
-@lru_cache(maxsize=64)
-def _client(bucket: str, silence: float, max_retries: int, _: frozenset[tuple[str, str]]) -> Any:
-    from obstore.store import from_url
-
-    options: dict[str, Any] = {
-        "retry_config": {"max_retries": max_retries},
-        "client_options": {
-            "allow_http": True,  # only an endpoint that the user has set can be such
-            "read_timeout": timedelta(seconds=silence),
-            "timeout": timedelta(seconds=silence + PIECE_S),
-        },
-    }
-    scheme = credentials.scheme_of(bucket)
-    if scheme == "s3":
-        place = credentials.aws_place()
-        names = {"AWS_REGION": "region", "AWS_ENDPOINT_URL_S3": "endpoint"}
-        options["config"] = {names[name]: value for name, value in place.items()}
-    options["credential_provider"] = credentials.provider(scheme)
-    return from_url(bucket, **options)
-
-
-def status_of(error: Exception) -> int | None:
-    if found := _STATUS.search(str(error)):
-        return int(found[1])
-    by_kind = {
-        "FileNotFoundError": 404,
-        "NotFoundError": 404,
-        "AlreadyExistsError": 412,
-        "PreconditionError": 412,
-        "PermissionDeniedError": 403,
-        "UnauthenticatedError": 401,
-    }
-    return by_kind.get(type(error).__name__)
-
-
-def is_missing_bucket(error: Exception) -> bool:
-    return any(code in str(error) for code in ("NoSuchBucket", "ContainerNotFound"))
-
-
-def as_retryable(error: Exception) -> Retryable | None:
-    text = str(error)
-    if (status := status_of(error)) is not None:
-        # S3 answers 409 while two conditional puts race, and 400 to an upload that stalled.
-        passing = "ConditionalRequestConflict" in text or "RequestTimeout<" in text
-        passing |= "NoSuchUpload" in text  # it was completed, and the answer was lost
-        return Retryable() if status in BUSY or passing else None
-    if isinstance(error, ConnectionError):
-        return Retryable()
-    if type(error).__name__ != "GenericError" or not re.search(
-        "HTTP error|HttpError|Reqwest", text
-    ):
-        return None
-    return Retryable(is_unreachable="kind: Connect" in text)
-
-
-def cause_of(error: Exception, writes: bool) -> str:
-    """An answer's body may repeat the key, so only its code is quoted."""
-    text = str(error)
-    status = status_of(error)
-    code = found[1] if (found := _CODE.search(text)) else None
-    answer = " ".join(str(each) for each in (status, code) if each)
-    if any(sign in text for sign in _NO_IDENTITY):
-        return "no credentials were found, neither in the environment nor for this machine"
-    if is_missing_bucket(error) or status == 404:
-        return "there is no such bucket"
-    if status == 401 or code in _WRONG_KEYS:
-        return f"the credentials are wrong or have expired ({answer})"
-    if status == 403:
-        return f"the credentials may not {'write' if writes else 'read'} there ({answer})"
-    if status == 301 or code == "AuthorizationHeaderMalformed" or "without LOCATION" in text:
-        return "the bucket is in another region; set AWS_REGION"
-    return f"the server answers {answer}" if status else without_secrets(error)
-
-
-def unique_mark() -> str:
-    """With it in a name, no other put ever has that name."""
-    return secrets.token_hex(6)
-
-
 class BucketObject(NamedTuple):
+    """One version of an object, as a listing describes it."""
+
     size: int
     modified: float  # by the server's clock
     etag: str | None
@@ -153,10 +64,6 @@ class BucketObject(NamedTuple):
         return Stamp(self.size, int(self.modified), zlib.crc32((self.etag or "").encode()))
 
 
-class _Conflict(Exception):
-    """The object is not the version that a request named."""
-
-
 @dataclass(frozen=True)
 class Bucket(Store):
     """The folder `url`, whose files have paths below `root`."""
@@ -167,12 +74,9 @@ class Bucket(Store):
     def holds(self, path: Path) -> bool:
         return path.is_relative_to(self.root)
 
-    def require(self, path: Path) -> BucketObject:
-        return BucketObject.of(self._ask(path, lambda client, key: client.head(key)))
-
     def find(self, path: Path) -> BucketObject | None:
         try:
-            return self.require(path)
+            return BucketObject.of(self._ask(path, lambda client, key: client.head(key)))
         except FileNotFoundError:
             return None
 
@@ -181,7 +85,7 @@ class Bucket(Store):
         return found and found.stamp
 
     def objects(self, folder: Path | None = None) -> dict[str, BucketObject]:
-        """All that is below a folder, by its name there."""
+        """List all that is below a folder, by its name there."""
         folder = folder or self.root
         start = f"{self._key(folder)}/".lstrip("/")
         try:
@@ -200,14 +104,14 @@ class Bucket(Store):
         return sorted(folder / name for name in self.objects(folder) if "/" not in name)
 
     def read_into(self, path: Path, offset: int, out: memoryview, etag: str | None = None) -> int:
-        """With an `etag`, an object that is no longer that version is an error."""
+        """Read a range. With an `etag`, an object that is no longer that version is an error."""
         try:
             return in_pieces(partial(self._read, path, etag), offset, out)
         except _Conflict:
             raise SourceChanged(f"{self.url_of(path)} changed during the run") from None
 
     def read_all(self, path: Path) -> bytes:
-        """In one request, so it is all of one version."""
+        """Read an object in one request, so that it is all of one version."""
         return self._ask(path, lambda client, key: bytes(client.get(key).bytes()))
 
     def put(
@@ -249,10 +153,8 @@ class Bucket(Store):
             self.put(path, [data])
 
     def delete(self, path: Path) -> None:
-        try:
+        with suppress(FileNotFoundError):
             self._ask(path, lambda client, key: client.delete(key), 0)
-        except FileNotFoundError:
-            return
 
     def url_of(self, path: Path) -> str:
         return f"{self._bucket}/{self._key(path)}".rstrip("/")
@@ -265,7 +167,7 @@ class Bucket(Store):
         return "/".join([*self.url.split("/")[3:], *path.relative_to(self.root).parts])
 
     def _put_in_parts(self, path: Path, data: bytes) -> None:
-        """A multipart upload on several connections, which replaces whatever is there."""
+        """Upload in parts on several connections. This replaces whatever is there."""
 
         def put(client: Any, key: str) -> None:
             client.put(
@@ -280,7 +182,7 @@ class Bucket(Store):
             try:
                 answer = client.get(key, options=options)
             except Exception as error:
-                if status_of(error) == 416:  # past the end
+                if _status_of(error) == 416:  # past the end
                     return 0
                 raise
             start, stop = answer.range
@@ -298,22 +200,25 @@ class Bucket(Store):
         writes: int | None = None,
         in_parts: bool = False,
     ) -> Answer:
-        """A request that changes something `writes` so many bytes at a time."""
+        """Call `request` with a client and the object's key, with retries, and explain a failure.
+
+        A request that changes something gives the bytes that it `writes` at a time.
+        """
         url = self.url_of(path)
         verb = "read" if writes is None else "write"
         try:
-            client = client_for(self._bucket, writes or 0, in_parts)
+            client = _client_for(self._bucket, writes or 0, in_parts)
             ask = partial(request, client, self._key(path))
-            return retrying(ask, self._bucket, as_retryable)
+            return retrying(ask, self._bucket, _as_retryable)
         except ImportError as error:
             raise RunError(f"cannot {verb} {url}: {error}") from None
         except Exception as error:  # obstore's have no common class
-            status = status_of(error)
-            if status == 404 and not is_missing_bucket(error):
+            status = _status_of(error)
+            if status == 404 and not _is_missing_bucket(error):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
             if status in (409, 412):
                 raise _Conflict from None
-            cause = cause_of(error, writes is not None)
+            cause = _cause_of(error, writes is not None)
             raise RunError(f"cannot {verb} {url}: {cause}") from None
 
 
@@ -395,3 +300,95 @@ def try_writing(bucket: Bucket, folder: Path) -> float:
     if first is None:
         raise InputError(f"the server of {bucket.url} does not show what has just been written")
     return first.modified
+
+
+def unique_mark() -> str:
+    """Make a random mark. With it in a name, no other put ever has that name."""
+    return secrets.token_hex(6)
+
+
+class _Conflict(Exception):
+    """The object is not the version that a request named."""
+
+
+def _client_for(bucket: str, upload_bytes: int = 0, in_parts: bool = False) -> Any:
+    """Return obstore's client, with a time limit that allows for an upload of this size.
+
+    Callers try their requests again themselves, as obstore would not for a conditional put. But
+    only obstore can send one part of a multipart upload again.
+    """
+    silence = stall_seconds() + (1 << upload_bytes.bit_length()) // _SLOWEST_UPLOAD
+    max_retries = _PART_RETRIES if in_parts else 0
+    return _client(bucket, silence, max_retries, frozenset(credentials.settings().items()))
+
+
+@lru_cache(maxsize=64)
+def _client(bucket: str, silence: float, max_retries: int, _: frozenset[tuple[str, str]]) -> Any:
+    from obstore.store import from_url
+
+    options: dict[str, Any] = {
+        "retry_config": {"max_retries": max_retries},
+        "client_options": {
+            "allow_http": True,  # only an endpoint that the user has set can be such
+            "read_timeout": timedelta(seconds=silence),
+            "timeout": timedelta(seconds=silence + PIECE_S),
+        },
+    }
+    scheme = credentials.scheme_of(bucket)
+    if scheme == "s3":
+        place = credentials.aws_place()
+        names = {"AWS_REGION": "region", "AWS_ENDPOINT_URL_S3": "endpoint"}
+        options["config"] = {names[name]: value for name, value in place.items()}
+    options["credential_provider"] = credentials.provider(scheme)
+    return from_url(bucket, **options)
+
+
+def _status_of(error: Exception) -> int | None:
+    if found := _STATUS.search(str(error)):
+        return int(found[1])
+    by_kind = {
+        "FileNotFoundError": 404,
+        "NotFoundError": 404,
+        "AlreadyExistsError": 412,
+        "PreconditionError": 412,
+        "PermissionDeniedError": 403,
+        "UnauthenticatedError": 401,
+    }
+    return by_kind.get(type(error).__name__)
+
+
+def _is_missing_bucket(error: Exception) -> bool:
+    return any(code in str(error) for code in ("NoSuchBucket", "ContainerNotFound"))
+
+
+def _as_retryable(error: Exception) -> Retryable | None:
+    text = str(error)
+    if (status := _status_of(error)) is not None:
+        # S3 answers 409 while two conditional puts race, and 400 to an upload that stalled.
+        passing = "ConditionalRequestConflict" in text or "RequestTimeout<" in text
+        passing |= "NoSuchUpload" in text  # it was completed, and the answer was lost
+        return Retryable() if status in BUSY or passing else None
+    if isinstance(error, ConnectionError):
+        return Retryable()
+    if type(error).__name__ == "GenericError" and re.search("HTTP error|HttpError|Reqwest", text):
+        return Retryable(is_unreachable="kind: Connect" in text)
+    return None
+
+
+def _cause_of(error: Exception, writes: bool) -> str:
+    """Say why a request failed. An answer's body may repeat the key, so only its code is quoted."""
+    text = str(error)
+    status = _status_of(error)
+    code = found[1] if (found := _CODE.search(text)) else None
+    answer = " ".join(str(each) for each in (status, code) if each)
+    if any(sign in text for sign in _NO_IDENTITY):
+        return "no credentials were found, neither in the environment nor for this machine"
+    if _is_missing_bucket(error) or status == 404:
+        return "there is no such bucket"
+    if status == 401 or code in _WRONG_KEYS:
+        return f"the credentials are wrong or have expired ({answer})"
+    if status == 403:
+        return f"the credentials may not {'write' if writes else 'read'} there ({answer})"
+    if status == 301 or code == "AuthorizationHeaderMalformed" or "without LOCATION" in text:
+        return "the bucket is in another region; set AWS_REGION"
+    return f"the server answers {answer}" if status else without_secrets(error)

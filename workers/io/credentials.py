@@ -14,70 +14,28 @@ from typing import Any
 from workers.errors import RunError
 from workers.io.remote_folder import STALL_VARIABLE, without_secrets
 
-APPLICATION_CREDENTIALS = "GOOGLE_APPLICATION_CREDENTIALS"
+Keys = dict[str, Any]  # that expire, in obstore's form: AWS keys, or a Google token
+_GOOGLE_FILE_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
 _GCLOUD_LOGIN = "~/.config/gcloud/application_default_credentials.json"
 _READ_BY_OBSTORE = ("service_account", "authorized_user")
 _COME_FIRST = ("SERVICE_ACCOUNT", "SERVICE_ACCOUNT_PATH", "SERVICE_ACCOUNT_KEY", "BEARER_TOKEN")
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _LEAST_LEFT = timedelta(minutes=6)  # obstore asks again once a token has five minutes left
-_refreshing = threading.Lock()
-Keys = dict[str, Any]  # that expire, in obstore's form: AWS keys, or a Google token
 _SETTINGS = ("AWS_", "GOOGLE_", "AZURE_", "GCE_METADATA_", STALL_VARIABLE)
 # These name a file or a service of the driver's own node.
 _NODES_OWN = re.compile(r"AWS_(CONTAINER_.*|ROLE_.*|.*PROFILE|CA_BUNDLE)|.*_FILE")
 _KEY_FILES = ("APPLICATION_CREDENTIALS", "SERVICE_ACCOUNT", "SERVICE_ACCOUNT_PATH")
 _LENT_FOR = timedelta(minutes=10)  # botocore renews its own before they have so little left
 _lenders: dict[str, Callable[[], Keys]] = {}  # in a worker, by scheme
-
-
-def default_file() -> Path:
-    """Where the application default credentials are, if this node has any."""
-    return Path(os.environ.get(APPLICATION_CREDENTIALS) or os.path.expanduser(_GCLOUD_LOGIN))
-
-
-def are_needed() -> bool:
-    """Whether the credentials in use are such as `external_account` or impersonated ones."""
-    is_public = os.environ.get("GOOGLE_SKIP_SIGNATURE", "").lower() in ("1", "true")
-    if is_public or any(os.environ.get(f"GOOGLE_{name}") for name in _COME_FIRST):
-        return False
-    try:
-        return json.loads(default_file().read_bytes())["type"] not in _READ_BY_OBSTORE
-    except (OSError, ValueError, LookupError, TypeError):  # obstore reports a file that is unfit
-        return False
-
-
-def token() -> dict[str, Any]:
-    """A token in obstore's form. It is renewed when it is about to expire."""
-    from google.auth.exceptions import GoogleAuthError
-    from google.auth.transport.requests import Request
-
-    try:
-        with _refreshing:
-            found = _credentials(default_file())
-            if found.token is None or _expiry(found) - datetime.now(UTC) < _LEAST_LEFT:
-                found.refresh(Request())
-            return {"token": found.token, "expires_at": _expiry(found)}
-    except (GoogleAuthError, OSError, ValueError) as error:
-        cause = without_secrets(error)
-        raise RunError(f"the Google Cloud credentials cannot be used: {cause}") from None
-
-
-@lru_cache(maxsize=1)
-def _credentials(_: Path) -> Any:
-    import google.auth
-    from google.auth.credentials import with_scopes_if_required
-
-    # Given the scopes at once, it would also look up the project, which takes another permission.
-    return with_scopes_if_required(google.auth.default()[0], _SCOPES)
-
-
-def _expiry(credentials: Any) -> datetime:
-    return credentials.expiry.replace(tzinfo=UTC)
+_refreshing = threading.Lock()
 
 
 @dataclass(frozen=True, repr=False)
 class Credentials:
-    """They travel in a call to each worker: Ray would show a runtime environment to all."""
+    """What a worker needs to reach the job's buckets.
+
+    They travel in a call to each worker, as Ray would show a runtime environment to all.
+    """
 
     environment: dict[str, str]
     files: dict[str, bytes] = field(default_factory=dict)  # by the variable that names each
@@ -85,20 +43,20 @@ class Credentials:
 
     @staticmethod
     def here(schemes: Collection[str]) -> "Credentials":
-        """For buckets of these schemes, such as "s3"."""
+        """Collect this node's credentials for buckets of these schemes, such as "s3"."""
         environment = {k: v for k, v in settings().items() if not _NODES_OWN.fullmatch(k)}
-        places = {APPLICATION_CREDENTIALS: str(default_file())}
+        places = {_GOOGLE_FILE_VARIABLE: str(_google_file())}
         for name in (f"GOOGLE_{each}" for each in _KEY_FILES):
             if name in environment:
                 places[name] = environment.pop(name)
-        if are_needed():  # the file names a file or a service of this node
-            del places[APPLICATION_CREDENTIALS]
+        if _needs_google_auth():  # the file names a file or a service of this node
+            del places[_GOOGLE_FILE_VARIABLE]
         files = {name: Path(at).read_bytes() for name, at in places.items() if os.path.isfile(at)}
         environment |= aws_place() if "s3" in schemes else {}
         return Credentials(environment, files, frozenset(filter(_own_provider, schemes)))
 
     def install(self, lender: Callable[[str], Keys]) -> None:
-        """In a worker's own process. Keys that expire are asked of the `lender`, by scheme."""
+        """Use these in a worker's process. Keys that expire are asked of `lender`, by scheme."""
         os.environ.update(self.environment)
         for name, contents in self.files.items():
             descriptor = os.memfd_create("credentials")  # so that no disk ever holds them
@@ -109,6 +67,7 @@ class Credentials:
 
 
 def settings() -> dict[str, str]:
+    """Return the environment variables that configure object stores."""
     return {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
 
 
@@ -117,7 +76,7 @@ def scheme_of(url: str) -> str:
 
 
 def provider(scheme: str) -> Callable[[], Keys] | None:
-    """What gives this process its keys. None if obstore finds them itself, or needs none."""
+    """Return what gives this process its keys, or None if obstore finds them or needs none."""
     if scheme in _lenders:
         return _lenders[scheme]
     if (own := _own_provider(scheme)) is not None:
@@ -134,11 +93,11 @@ def keys_to_lend(scheme: str) -> Keys:
 def _own_provider(scheme: str) -> Callable[[], Keys] | None:
     if scheme == "s3" and not _is_static(settings()):
         return _aws_keys
-    return token if scheme == "gs" and are_needed() else None
+    return google_token if scheme == "gs" and _needs_google_auth() else None
 
 
 def _aws_keys() -> Keys:
-    """From a profile, a single sign-on, or the role of this pod or machine."""
+    """Get keys from a profile, a single sign-on, or the role of this pod or machine."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     try:
@@ -160,7 +119,7 @@ def _aws_keys() -> Keys:
 
 
 def aws_place() -> dict[str, str]:
-    """The region and the endpoint, from the environment or else the profile."""
+    """Return the region and the endpoint, from the environment or else the profile."""
     given = settings()
     profile = {} if "s3" in _lenders or _is_static(given) else _aws_profile()
     region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION") or profile.get("region")
@@ -195,3 +154,48 @@ def _aws_session_for(_: frozenset[tuple[str, str]]) -> Any:
     if metadata := os.environ.get("AWS_METADATA_ENDPOINT"):  # obstore's name for it
         session.set_config_variable("ec2_metadata_service_endpoint", metadata)
     return session
+
+
+def google_token() -> Keys:
+    """Get a token from google-auth, in obstore's form. It is renewed when about to expire."""
+    from google.auth.exceptions import GoogleAuthError
+    from google.auth.transport.requests import Request
+
+    try:
+        with _refreshing:
+            found = _google_credentials(_google_file())
+            if found.token is None or _expiry(found) - datetime.now(UTC) < _LEAST_LEFT:
+                found.refresh(Request())
+            return {"token": found.token, "expires_at": _expiry(found)}
+    except (GoogleAuthError, OSError, ValueError) as error:
+        cause = without_secrets(error)
+        raise RunError(f"the Google Cloud credentials cannot be used: {cause}") from None
+
+
+def _google_file() -> Path:
+    """Return where the application default credentials are, if this node has any."""
+    return Path(os.environ.get(_GOOGLE_FILE_VARIABLE) or os.path.expanduser(_GCLOUD_LOGIN))
+
+
+def _needs_google_auth() -> bool:
+    """Whether obstore cannot read the credentials, such as `external_account` ones."""
+    is_public = os.environ.get("GOOGLE_SKIP_SIGNATURE", "").lower() in ("1", "true")
+    if is_public or any(os.environ.get(f"GOOGLE_{name}") for name in _COME_FIRST):
+        return False
+    try:
+        return json.loads(_google_file().read_bytes())["type"] not in _READ_BY_OBSTORE
+    except (OSError, ValueError, LookupError, TypeError):  # obstore reports a file that is unfit
+        return False
+
+
+@lru_cache(maxsize=1)
+def _google_credentials(_: Path) -> Any:
+    import google.auth
+    from google.auth.credentials import with_scopes_if_required
+
+    # Given the scopes at once, it would also look up the project, which takes another permission.
+    return with_scopes_if_required(google.auth.default()[0], _SCOPES)
+
+
+def _expiry(credentials: Any) -> datetime:
+    return credentials.expiry.replace(tzinfo=UTC)

@@ -12,9 +12,9 @@ import socket
 import threading
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -43,6 +43,8 @@ _TRIES = 3  # for a piece whose CRC is wrong
 
 @dataclass
 class JobFiles:
+    """What the file server gives out and takes in. It refuses everything else."""
+
     sources: set[Path] = field(default_factory=set)  # by these very names, as they may be links
     remote: dict[Path, RemoteFolder] = field(default_factory=dict)  # and not here
     results: Path | None = None  # all that is in this folder may be read
@@ -51,21 +53,17 @@ class JobFiles:
     checksums: dict[tuple[Path, Stamp], str] = field(default_factory=dict)  # of sources, so far
 
     def readable(self, path: Path) -> Path:
-        is_result = _is_inside(path, self.results) or _is_inside(path, self.inbox)
-        return _allowed(path, path in self.sources or is_result)
+        """Return the path, or raise if a worker may not read it."""
+        is_served = path in self.sources or _is_inside(path, self.results)
+        return path if is_served else self.writable(path)
 
     def writable(self, path: Path) -> Path:
-        return _allowed(path, _is_inside(path, self.inbox))
-
-
-def _is_inside(path: Path, folder: Path | None) -> bool:
-    return folder is not None and path.resolve().is_relative_to(folder.resolve())
-
-
-def _allowed(path: Path, is_allowed: bool) -> Path:
-    if not is_allowed:
-        raise RunError(f"the driver does not serve {path}, which is not one of this job's files")
-    return path
+        """Return the path, or raise if a worker may not write it."""
+        if not _is_inside(path, self.inbox):
+            raise RunError(
+                f"the driver does not serve {path}, which is not one of this job's files"
+            )
+        return path
 
 
 @dataclass(frozen=True)
@@ -94,11 +92,11 @@ class FileService:
         self.reports.append(message)
 
     def leave(self, rank: int) -> None:
-        """This worker has been told to end."""
+        """Note that this worker has been told to end."""
         self.leaving.add(rank)
 
     def zeros(self, length: int) -> bytes:
-        """To test the link."""
+        """Return so many zeros, up to one piece, to test the link."""
         return bytes(min(length, PIECE_BYTES))
 
     def bucket_keys(self, scheme: str) -> Keys:
@@ -113,7 +111,7 @@ class FileService:
         return checksum(self._files.readable(path))
 
     def source_checksum(self, path: Path, stamp: Stamp) -> str:
-        """Every worker asks for the same files, so each is read once."""
+        """Hash a source file. Every worker asks for the same files, so each is read once."""
         require_unchanged(self._files.readable(path), stamp)
         with self._hashing:
             if (path, stamp) not in self._files.checksums:
@@ -123,7 +121,10 @@ class FileService:
         return self._files.checksums[path, stamp]
 
     def copy_checksum(self, copy: tuple[str, Path, Stamp]) -> str | None:
-        """Of a file on a worker's node. The first to ask gets None, and calls `copy_hashed`."""
+        """Return the hash of a file on a worker's node, once one of its workers has found it.
+
+        The first to ask gets None, hashes the file, and calls `copy_hashed`.
+        """
         promise = self._copies.setdefault(copy, ours := Future[str]())
         return None if promise is ours else promise.result()
 
@@ -131,7 +132,7 @@ class FileService:
         self._copies[copy].set_result(sha256)
 
     def read(self, path: Path, offset: int, length: int, stamp: Stamp | None) -> tuple[bytes, int]:
-        """One piece, and its CRC."""
+        """Return one piece of a file, and its CRC."""
         self._files.readable(path)
         if (repo := self._files.remote.get(path)) is not None:
             piece = memoryview(bytearray(min(length, PIECE_BYTES)))
@@ -146,7 +147,7 @@ class FileService:
         return data, zlib.crc32(data)
 
     def append(self, draft: Path, data: bytes, crc: int) -> bool:
-        """False if the piece arrived damaged."""
+        """Add a piece to a draft. Returns False if it arrived damaged."""
         if zlib.crc32(data) != crc:
             return False
         with self._files.writable(draft).open("ab") as file:
@@ -164,26 +165,10 @@ class FileService:
         return DISK.list(self._files.readable(folder))
 
 
-class _Request(pickle.Unpickler):
-    """A plain pickle could call anything, and so get round the service's limits."""
-
-    def find_class(self, module: str, name: str) -> type:
-        for allowed in (Call, Stamp, PosixPath):
-            if (allowed.__module__, allowed.__name__) == (module, name):
-                return allowed
-        raise pickle.UnpicklingError(f"a request may not hold a {module}.{name}")
-
-    def call(self) -> Call[FileService, object]:
-        call = self.load()
-        if not isinstance(call, Call) or call.name.startswith("_"):
-            raise pickle.UnpicklingError("it is not a request")
-        return call
-
-
 class FileServer:
-    """Nothing is read from a peer until it has shown that it has the key.
+    """Runs a `FileService` for workers. It reads nothing from a peer that lacks the key.
 
-    Even then it serves only `files`, by default none.
+    Even with the key it serves only `files`, by default none.
     """
 
     def __init__(
@@ -225,7 +210,7 @@ class FileServer:
             deliver_challenge(link, self.address.key)
             answer_challenge(link, self.address.key)
             while True:
-                call = _Request(io.BytesIO(link.recv_bytes())).call()
+                call = _RequestUnpickler(io.BytesIO(link.recv_bytes())).call()
                 if call.name != FileService.heartbeat.__name__:
                     self._working.add(peer)
                 try:
@@ -239,7 +224,7 @@ class FileServer:
 
 
 class FileClient:
-    """A worker's end. Each thread has a connection of its own."""
+    """A worker's link to the file server. Each thread has a connection of its own."""
 
     def __init__(self, address: FileServerAddress) -> None:
         self._address = address
@@ -255,15 +240,7 @@ class FileClient:
         *args: Args.args,
         **kwargs: Args.kwargs,
     ) -> Result:
-        with self._connected() as link:
-            link.send(Call(method, *args, **kwargs))
-            answer = link.recv()
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    @contextmanager
-    def _connected(self) -> Iterator[Connection]:
+        """Run a method of the driver's `FileService`, and return or raise what it does."""
         address = self._address
         try:
             if not hasattr(self._local, "link"):
@@ -272,23 +249,23 @@ class FileClient:
                 answer_challenge(link, address.key)
                 deliver_challenge(link, address.key)
                 self._local.link = link
-            yield self._local.link
+            self._local.link.send(Call(method, *args, **kwargs))
+            answer = self._local.link.recv()
         except (OSError, EOFError, AuthenticationError) as error:
             vars(self._local).pop("link", None)
             raise WorkerLost(
                 f"no link to the driver at {address.host}:{address.port}: {error!r}"
             ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
 
-def _connection(raw: socket.socket) -> Connection:
-    raw.setblocking(True)
-    raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return Connection(os.dup(raw.fileno()))
-
-
+@dataclass(eq=False)
 class DriverStore(Store):
-    def __init__(self, client: FileClient) -> None:
-        self.client = client
+    """The files of the driver's node, for a worker that does not share its disk."""
+
+    client: FileClient
 
     def stat(self, path: Path) -> Stamp | None:
         return self.client.call(FileService.stat, path)
@@ -296,7 +273,7 @@ class DriverStore(Store):
     def read_into(
         self, path: Path, offset: int, out: memoryview, stamp: Stamp | None = None
     ) -> int:
-        """With `stamp`, a file that is no longer that version is an error."""
+        """Read a range. With `stamp`, a file that is no longer that version is an error."""
         done = 0
         while done < len(out) and (data := self._read(path, offset + done, len(out) - done, stamp)):
             out[done : done + len(data)] = data
@@ -334,3 +311,29 @@ class DriverStore(Store):
         crc = zlib.crc32(data)
         if not any(self.client.call(FileService.append, draft, data, crc) for _ in range(_TRIES)):
             raise WorkerLost(f"pieces of {path.name} keep arriving damaged")
+
+
+class _RequestUnpickler(pickle.Unpickler):
+    """Loads only plain data. A pickle could call anything, and get round the service's limits."""
+
+    def find_class(self, module: str, name: str) -> type:
+        for allowed in (Call, Stamp, PosixPath):
+            if (allowed.__module__, allowed.__name__) == (module, name):
+                return allowed
+        raise pickle.UnpicklingError(f"a request may not hold a {module}.{name}")
+
+    def call(self) -> Call[FileService, object]:
+        call = self.load()
+        if not isinstance(call, Call) or call.name.startswith("_"):
+            raise pickle.UnpicklingError("it is not a request")
+        return call
+
+
+def _connection(raw: socket.socket) -> Connection:
+    raw.setblocking(True)
+    raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Connection(os.dup(raw.fileno()))
+
+
+def _is_inside(path: Path, folder: Path | None) -> bool:
+    return folder is not None and path.resolve().is_relative_to(folder.resolve())

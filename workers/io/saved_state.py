@@ -32,6 +32,8 @@ class Saved:
 
 @dataclass(frozen=True)
 class StoredTile:
+    """One tile of a module's output-side factor."""
+
     rows: int
     tokens: int
     triangle: Stored  # as a `Hessian` packs it
@@ -39,7 +41,7 @@ class StoredTile:
 
 @dataclass(frozen=True)
 class Guidance:
-    """Where a block's file has what, by module. Each range is a float32 vector."""
+    """A block's file of guidance, with each module's ranges. Each is a float32 vector."""
 
     file: str
     nbytes: int

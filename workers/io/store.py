@@ -1,7 +1,7 @@
 """Stores, where files are read and written: the interface, the local disk, and durable renames.
 
-The others are the driver's node (`driver_store`), a `bucket`, and a model on a server
-(`remote_folder`). The interface has no rename and no append, as a bucket has none.
+The other stores are `DriverStore`, `Bucket` and `RemoteFolder`. The interface has no rename and no
+append, as a bucket has none.
 """
 
 import errno
@@ -24,7 +24,6 @@ READ_TOGETHER = 8  # files that one process hashes at the same time
 # How file systems without fsync answer. Others, such as EIO, mean that data was lost.
 _NO_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EBADF)
 Pieces = Iterable[bytes | memoryview]
-_WARMED_BYTES = 8 << 20
 
 
 class Stamp(NamedTuple):
@@ -43,56 +42,24 @@ class Stamp(NamedTuple):
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def stamp_of(path: Path) -> Stamp | None:
-    """None unless this process can read such a file."""
-    return Stamp.of(path) if os.path.isfile(path) and os.access(path, os.R_OK) else None
-
-
-def require_unchanged(path: Path, stamp: Stamp | None) -> None:
-    """To be asked after a read, so that it covers the bytes that were read."""
-    if stamp is not None and stamp_of(path) != stamp:
-        raise SourceChanged(f"{path} changed during the run")
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def checksums(paths: list[Path], checksum_of: Callable[[Path], str] = checksum) -> list[str]:
-    """Return the SHA-256 of each file. Several are read at the same time."""
-    with ThreadPoolExecutor(READ_TOGETHER) as threads:
-        return list(threads.map(checksum_of, paths))
-
-
-def publish(draft: Path, path: Path) -> None:
-    """Give a finished file or folder its name, durably."""
-    sync(draft)
-    draft.replace(path)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _NO_SYNC:
-            raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        os.close(descriptor)
-
-
 class ReadOnlyStore(ABC):
+    """Files that can be read by range. A subclass gives `stat` and `read_into`."""
+
     _STREAMED_BYTES = 64 << 20  # at a time, which a remote store asks for in several parts
 
     @abstractmethod
     def stat(self, path: Path) -> Stamp | None:
-        """The file's size and version, or None if there is no such file."""
+        """Return the file's size and version, or None if there is no such file."""
 
     @abstractmethod
     def read_into(self, path: Path, offset: int, out: memoryview) -> int:
-        """Read a range, and return its length, which is less only at the file's end."""
+        """Read a range, and return its length, which is less only at the file's end.
+
+        Args:
+            path: The file.
+            offset: The range's first byte.
+            out: The buffer to fill, which is as long as the range.
+        """
 
     def read(self, path: Path, offset: int, length: int) -> bytes:
         data = memoryview(bytearray(length))
@@ -102,7 +69,7 @@ class ReadOnlyStore(ABC):
         return b"".join(map(bytes, self.pieces(path)))
 
     def pieces(self, path: Path) -> Iterator[memoryview]:
-        """All of a file, in a buffer that each piece reuses."""
+        """Yield all of a file, in a buffer that each piece reuses."""
         if (stamp := self.stat(path)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         buffer = memoryview(bytearray(min(stamp.size, self._STREAMED_BYTES)))
@@ -116,23 +83,32 @@ class ReadOnlyStore(ABC):
         return digest.hexdigest()
 
     def local_copy(self, path: Path) -> Path:
-        """For a format that cannot be read in ranges."""
+        """Return the file's path on this node, for a format that cannot be read in ranges."""
         return path
 
 
 class Store(ReadOnlyStore):
+    """Files that can also be written, listed and deleted."""
+
     @abstractmethod
     def put(
         self, path: Path, pieces: Pieces, replaces: Stamp | None = None, durable: bool = False
     ) -> None:
-        """Create a file, or replace the version `replaces`. It appears whole or not at all.
+        """Write a file, which appears whole or not at all.
 
-        Raises `FileExistsError` if what is there differs. A `durable` file survives a power cut.
+        Args:
+            path: The file.
+            pieces: Its bytes, in order.
+            replaces: The version that must be there now, or None if there must be no such file.
+            durable: Whether it has to survive a power cut.
+
+        Raises:
+            FileExistsError: What is there is not `replaces`.
         """
 
     @abstractmethod
     def list(self, folder: Path) -> list[Path]:
-        """The files in a folder, sorted."""
+        """List the files in a folder, sorted."""
 
     @abstractmethod
     def delete(self, path: Path) -> None:
@@ -140,7 +116,7 @@ class Store(ReadOnlyStore):
 
 
 class DiskStore(Store):
-    """A run locks its folder, so a put has to be atomic only among the threads of a process."""
+    """This node's disk. A run locks its folder, so a put is atomic only among threads."""
 
     _STREAMED_BYTES = 8 << 20
     _committing = threading.Lock()
@@ -172,19 +148,18 @@ class DiskStore(Store):
 
     def warm(self, path: Path, offset: int, length: int) -> None:
         """Bring a range into the page cache."""
-        piece = memoryview(bytearray(min(length, _WARMED_BYTES)))
-        for start in range(offset, offset + length, _WARMED_BYTES):
+        piece = memoryview(bytearray(min(length, self._STREAMED_BYTES)))
+        for start in range(offset, offset + length, self._STREAMED_BYTES):
             self.read_into(path, start, piece[: offset + length - start])
 
     def commit(self, draft: Path, path: Path, replaces: Stamp | None, durable: bool) -> None:
-        """The last step of `put`."""
+        """Give a written draft its name, which is the last step of `put`."""
         with self._committing:
             if self.stat(path) != replaces:
                 raise FileExistsError(f"{path} was written by someone else")
             if replaces is not None:
-                with suppress(
-                    OSError
-                ):  # the kernel's own dates are too coarse to tell two puts apart
+                # The kernel's own dates are too coarse to tell two puts apart.
+                with suppress(OSError):
                     os.utime(draft, ns=(time.time_ns(),) * 2)
             if durable:
                 publish(draft, path)
@@ -203,3 +178,43 @@ DISK = DiskStore()
 
 def draft_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """Return a file's stamp, or None if this process cannot read such a file."""
+    return Stamp.of(path) if os.path.isfile(path) and os.access(path, os.R_OK) else None
+
+
+def require_unchanged(path: Path, stamp: Stamp | None) -> None:
+    """Raise if the file's stamp has moved. Call it after a read, to cover what was read."""
+    if stamp is not None and stamp_of(path) != stamp:
+        raise SourceChanged(f"{path} changed during the run")
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(paths: list[Path], checksum_of: Callable[[Path], str] = checksum) -> list[str]:
+    """Return the SHA-256 of each file. Several are read at the same time."""
+    with ThreadPoolExecutor(READ_TOGETHER) as threads:
+        return list(threads.map(checksum_of, paths))
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Give a finished file or folder its name, durably."""
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_SYNC:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        os.close(descriptor)

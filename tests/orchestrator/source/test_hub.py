@@ -30,7 +30,6 @@ from workers.errors import RunError
 from workers.formats.hub import HubRepo
 from workers.formats.source_reader import SourceReader
 from workers.io import remote_folder
-from workers.io import remote_folder as retries
 from workers.io.file_server import FileClient, FileServer
 from workers.io.remote_folder import without_secrets
 
@@ -391,7 +390,7 @@ def test_a_tenth_of_the_answers_are_spoiled(hub, run, monkeypatch, request, by_r
     expected = run(hub.folder)[1]["shards"]
     if by_range:
         request.getfixturevalue("no_room")
-    monkeypatch.setenv(retries.STALL_VARIABLE, "0.5")
+    monkeypatch.setenv(remote_folder.STALL_VARIABLE, "0.5")
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
     hub.gateway.share = 0.1 if by_range else 0.25  # whole files take too few requests
     report = run(NAME)[1]
@@ -419,7 +418,7 @@ def test_the_hub_is_left_alone_for_as_long_as_it_asks(hub, monkeypatch, headers)
         handler.end_headers()
 
     monkeypatch.setattr(Hub, "do_HEAD", busy_once)
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(remote_folder, "time", SimpleNamespace(sleep=pauses.append))
     repo.fetch_into("config.json", 0, start := memoryview(bytearray(1)))
     assert bytes(start) == b"{" and len(pauses) == 1 and 7 < pauses[0] < 8
 

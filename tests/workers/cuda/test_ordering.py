@@ -3,6 +3,7 @@
 import ast
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from workers import offload
 from workers.errors import RunError
 from workers.formats.encodings import Encoded, Part
 from workers.formats.headers import read_header
-from workers.formats.shards import ShardWriter
+from workers.formats.shards import ShardWriter, save_shard
 from workers.offload import offloaded_dispatch
 from workers.offload.checkpoints import read_onto
 from workers.offload.weights_map import Prefetcher, WeightsMap
@@ -152,7 +153,7 @@ def rows_are_gathered_and_added_to(copier, folder):
 
 
 def filled_writer(copier, folder):
-    writer = ShardWriter(folder, "model", copier=copier)
+    writer = ShardWriter(partial(save_shard, folder), "model", copier=copier)
     for name in "01":
         writer.add(name, made(copier.streams, int(name)))
     return writer

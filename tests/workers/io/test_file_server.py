@@ -18,15 +18,13 @@ from workers.formats import shards, source_reader
 from workers.formats.checkpoint import Checkpoint
 from workers.formats.source_reader import Listing, SourceReader
 from workers.io import file_server
-from workers.io import file_server as driver_store
-from workers.io.file_server import FileClient, FileServer, FileService, JobFiles
+from workers.io.file_server import DriverStore, FileClient, FileServer, FileService, JobFiles
 from workers.io.store import DISK, checksum, require_unchanged, stamp_of
 
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    for module in (file_server, driver_store):
-        monkeypatch.setattr(module, "PIECE_BYTES", 4096)
+    monkeypatch.setattr(file_server, "PIECE_BYTES", 4096)
     files = JobFiles(
         {tmp_path / "model/model.safetensors"}, results=tmp_path / "out", inbox=tmp_path / "inbox"
     )
@@ -97,7 +95,7 @@ def test_only_the_jobs_own_files_are_served(server, tmp_path):
         path.write_bytes(b"kept")
     (tmp_path / "inbox/link").symlink_to(mine)
     client = FileClient(server.address)
-    store = driver_store.DriverStore(client)
+    store = DriverStore(client)
     assert store.read(source, 0, 9) == store.read(shard, 0, 9) == b"kept"
     others = [mine, tmp_path / "out/../model/.env", tmp_path / "inbox/link"]
     reads = [

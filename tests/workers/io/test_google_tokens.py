@@ -145,9 +145,9 @@ def test_one_token_serves_every_request(google, log_in, store, kind, exchanges):
 def test_a_token_is_renewed_before_it_expires(google, log_in):
     log_in("federated")
     google.seconds = 200
-    assert credentials.token()["token"] == "token-0"
+    assert credentials.google_token()["token"] == "token-0"
     google.seconds = 3600
-    assert [credentials.token()["token"] for _ in range(2)] == ["token-1"] * 2
+    assert [credentials.google_token()["token"] for _ in range(2)] == ["token-1"] * 2
 
 
 def test_credentials_that_are_turned_down_give_the_reason(google, log_in, store, tmp_path):

@@ -11,7 +11,6 @@ import torch
 
 from workers.errors import RunError
 from workers.formats.shards import BucketUploader
-from workers.io import bucket as bucket_module
 from workers.io import remote_folder
 from workers.io.bucket import Bucket
 from workers.io.remote_folder import PIECE_BYTES
@@ -96,7 +95,7 @@ def test_a_large_put_under_a_known_name_keeps_its_condition(
     s3, bucket, data, monkeypatch, in_parts
 ):
     if in_parts:
-        monkeypatch.setattr(bucket_module, "_LARGEST_PUT", PIECE_BYTES)
+        monkeypatch.setattr("workers.io.bucket._LARGEST_PUT", PIECE_BYTES)
     store = Bucket(bucket.url)
     store.put(PATH, [data])
     with pytest.raises(FileExistsError):

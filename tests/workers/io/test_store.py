@@ -2,11 +2,12 @@
 
 import hashlib
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
 
-from workers.formats.shards import ShardWriter
+from workers.formats.shards import ShardWriter, save_shard
 from workers.io import remote_folder
 from workers.io.bucket import Bucket
 from workers.io.file_server import DriverStore, FileClient, FileServer, JobFiles
@@ -73,6 +74,6 @@ def test_a_shard_is_written_where_chmod_is_refused(tmp_path, monkeypatch):
         raise PermissionError("Operation not permitted")
 
     monkeypatch.setattr(type(tmp_path), "chmod", refuse)
-    writer = ShardWriter(tmp_path, "model")
+    writer = ShardWriter(partial(save_shard, tmp_path), "model")
     writer.add("w", torch.ones(2))
     assert [tmp_path / shard.file for shard in writer.finish()] == DISK.list(tmp_path)
