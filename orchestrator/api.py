@@ -215,10 +215,10 @@ def push(folder: str | Path, repo: str, **options: Any) -> dict[str, Any]:
 
     export = find_export(folder)
     finished_export(export)
-    repository = Repository(request.repo)
+    repository = Repository(request.repo, request.overwrite)
     read_back(export)
     progress = Progress(request.quiet)
-    return push_export(export, repository, request.overwrite, progress, request.include_files)
+    return push_export(export, repository, progress, request.include_files)
 
 
 def verify(folder: str | Path, checksums: "Checksums | None" = None) -> dict[str, Any]:
@@ -233,7 +233,7 @@ def _check_repository(job: Job, side_files: "SideFiles") -> None:
     if job.push_to_hub is not None:
         from orchestrator.publishing import Repository, check_before_work
 
-        check_before_work(Repository(job.push_to_hub), side_files, job.overwrite)
+        check_before_work(Repository(job.push_to_hub, job.overwrite), side_files)
 
 
 def _push_if_asked(job: Job, progress: Progress) -> None:
@@ -243,7 +243,7 @@ def _push_if_asked(job: Job, progress: Progress) -> None:
         from orchestrator.publishing import Repository, push_export
 
         try:
-            push_export(find_export(job.out), Repository(job.push_to_hub), job.overwrite, progress)
+            push_export(find_export(job.out), Repository(job.push_to_hub, job.overwrite), progress)
         except InputError as error:  # the work is done, so this is no refusal
             raise RunError(f"{error}. The export is whole in {job.out}") from None
 

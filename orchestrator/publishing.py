@@ -1,6 +1,8 @@
-"""Pushing an export's public copy to the Hub. A rerun sends only what is missing.
+"""Pushing an export's public copy to the Hugging Face Hub.
 
-An earlier release may have made the export, so its files are chosen and checked again here.
+That copy is what loaders read, with no log, credential, path or node's name. An earlier release may
+have made the export, so its files are chosen and checked again here. The last commit makes the
+model loadable, and a rerun sends only what is missing.
 """
 
 import json
@@ -67,10 +69,13 @@ class RemoteFile(NamedTuple):
 
 
 class Repository:
-    def __init__(self, name: str) -> None:
-        """Create it, as a private one, if it does not exist. Refuse one that cannot be written."""
+    """A model's repository on the Hub. Only with `overwrite` may a push replace others' work."""
+
+    def __init__(self, name: str, overwrite: bool) -> None:
+        """Create a private repository if there is none, and refuse one that cannot be written."""
         self._api = api = HfApi()
         self.name = name
+        self.overwrite = overwrite
         if get_token() is None:
             raise InputError(f"pushing to {name} needs a token: set HF_TOKEN, or `hf auth login`")
         try:
@@ -111,7 +116,7 @@ class Repository:
         return file.sha256 or sha256(self.read(name)).hexdigest()
 
     def upload(self, files: dict[str, Path | bytes]) -> list[CommitOperationAdd]:
-        """Send the large ones' bytes, unless the Hub has them. Nothing shows before a commit."""
+        """Send the large files' bytes, unless the Hub has them. Nothing shows before a commit."""
         additions = [CommitOperationAdd(name, content) for name, content in files.items()]
         self._ask(lambda: self._api.preupload_lfs_files(self.name, additions))
         return additions
@@ -123,7 +128,22 @@ class Repository:
         changes += [CommitOperationDelete(name, False) for name in deleted]
         self._ask(lambda: self._api.create_commit(self.name, changes, commit_message=message))
 
+    def refuse_replacing(self, names: Iterable[str]) -> None:
+        if not self.overwrite and (others := sorted(names)):
+            raise InputError(
+                f"{self.name} holds another model's files ({some(others)}); choose another "
+                "repository, or pass --overwrite"
+            )
+
+    def refuse_edited(self, names: Iterable[str]) -> None:
+        if not self.overwrite and (edited := sorted(names)):
+            raise InputError(
+                f"the push would replace what was written or edited on the Hub: {some(edited)} of "
+                f"{self.name}. Copy an edited card into the export, or pass --overwrite"
+            )
+
     def _ask(self, request: Callable[[], Answer]) -> Answer:
+        """Make a request with retries, and turn any failure into a `RunError` with no token."""
         try:
             return with_retries(request)
         except Exception as error:  # the client and its HTTP library have errors of their own
@@ -132,15 +152,6 @@ class Repository:
             assert isinstance(cause, Exception)
             words = getattr(cause, "server_message", None) or without_secrets(cause, get_token())
             raise RunError(f"cannot push to {self.name}: {words}") from None
-
-
-@dataclass(frozen=True)
-class PublicCopy:
-    shards: list[str]
-    copied: list[str]  # the other files that go as they are
-    rewritten: dict[str, bytes]
-    files: dict[str, RemoteFile]  # all three kinds, as the Hub should have them afterwards
-    notices: list[str]  # on what was left out or removed
 
 
 def finished_export(export: ModelSource) -> dict[str, Any]:
@@ -152,15 +163,59 @@ def finished_export(export: ModelSource) -> dict[str, Any]:
     return report
 
 
-def public_copy(export: ModelSource, repo: str, include: Collection[str] = ()) -> PublicCopy:
+def check_before_work(repository: Repository, side: SideFiles) -> None:
+    """Refuse now what the push at the end of a job would refuse."""
+    _refuse_local_paths(side)
+    remote = repository.files()
+    repository.refuse_replacing(filter(_is_loaded, remote))
+    shared = remote.keys() & {*side.copied, CARD, RECIPE} - {".gitattributes"}
+    ours = {name: RemoteFile.of(side.texts[name]) for name in shared & side.texts.keys() - {CARD}}
+    same = {n for n, file in ours.items() if repository.checksum(n, remote[n]) == file.sha256}
+    repository.refuse_edited(shared - same)
+
+
+def push_export(
+    export: ModelSource, repository: Repository, progress: Progress, include: Collection[str] = ()
+) -> dict[str, Any]:
+    """Upload the public copy of a verified export. `include` has globs for further files."""
+    copy = _public_copy(export, repository.name, include)
+    progress.notice(*(f"in the push, {notice}" for notice in copy.notices))
+    try:
+        sent = _push(export, copy, repository, progress)
+    except RunError as error:
+        again = ["shardline", "push", export.place, repository.name]
+        again += ["--overwrite"] if repository.overwrite else []
+        again += [word for glob in include for word in ("--include-files", glob)]
+        raise RunError(
+            f"{error}. The export is whole, and this resumes: {shlex.join(again)}"
+        ) from None
+    progress.say(f"pushed to {repository.url}")
+    return {"repo": repository.name, "url": repository.url, "files": sorted(copy.files), **sent}
+
+
+@dataclass(frozen=True)
+class _PublicCopy:
+    shards: list[str]
+    copied: list[str]  # the other files that go as they are
+    rewritten: dict[str, bytes]
+    files: dict[str, RemoteFile]  # all three kinds, as the Hub should have them afterwards
+    notices: list[str]  # on what was left out or removed
+
+
+def _public_copy(export: ModelSource, repo: str, include: Collection[str]) -> _PublicCopy:
     """Decide what is pushed to `repo`. `include` has globs for further files of the folder."""
     report = finished_export(export)
     shards = {e["file"]: RemoteFile(e["nbytes"], e["sha256"]) for e in report["shards"]}
     recorded = {entry["file"]: entry.get("sha256") for entry in report.get("files", ())}
-    side = _side_files(export, report, include)
-    refuse_local_parts(side)
     store = export.store()
-    public = public_report(report)
+    # A bucket also has the shards of a run that is replacing the export, or of a late worker.
+    weights = {*shards, *filter(UNIQUE_SHARD.fullmatch, export.files)}
+    asked = [name for name in report.get("included", ()) if store.stat(export.folder / name)]
+    side = sort_side_files(export, weights, [*asked, *include])
+    side.copied.pop(".gitattributes", None)  # the Hub keeps one of its own
+    side.metadata = {}  # no card is made from it here, so it needs no notice
+    _refuse_local_paths(side)
+    public = _public_report(report)
     rewritten = dict(side.texts)
     if store.stat(export.folder / INDEX) is not None:
         rewritten[INDEX] = store.read_all(export.folder / INDEX)
@@ -187,10 +242,10 @@ def public_copy(export: ModelSource, repo: str, include: Collection[str] = ()) -
     for name in rewritten.keys() & {INDEX, RECIPE, REPORT, PAGE}:
         require_no_secret(export, name, rewritten[name])
     files = shards | sums | {name: RemoteFile.of(text) for name, text in rewritten.items()}
-    return PublicCopy(list(shards), copied, rewritten, files, notices)
+    return _PublicCopy(list(shards), copied, rewritten, files, notices)
 
 
-def refuse_local_parts(side: SideFiles) -> None:
+def _refuse_local_paths(side: SideFiles) -> None:
     """Refuse to publish a config with a local path, which an export keeps if the model needs it."""
     for name in (name for name in side.texts if is_kind(name, SETTINGS)):
         try:
@@ -204,19 +259,8 @@ def refuse_local_parts(side: SideFiles) -> None:
             )
 
 
-def _side_files(export: ModelSource, report: dict[str, Any], include: Collection[str]) -> SideFiles:
-    # A bucket also has the shards of a run that is replacing the export, or of a late worker.
-    shards = {each["file"] for each in report["shards"]}
-    shards |= set(filter(UNIQUE_SHARD.fullmatch, export.files))
-    asked = [n for n in report.get("included", ()) if export.store().stat(export.folder / n)]
-    side = sort_side_files(export, shards, [*asked, *include])
-    # The Hub keeps a `.gitattributes` of its own.
-    side.copied.pop(".gitattributes", None)
-    side.metadata = {}
-    return side
-
-
-def public_report(report: dict[str, Any]) -> dict[str, Any]:
+def _public_report(report: dict[str, Any]) -> dict[str, Any]:
+    """Return the report without its private keys, its nodes' names and its warnings' text."""
     public = {key: value for key, value in report.items() if key in _PUBLIC_KEYS}
     if "recipe" in report:
         public["recipe"] = {k: v for k, v in report["recipe"].items() if k != "earlier"}
@@ -233,57 +277,20 @@ def public_report(report: dict[str, Any]) -> dict[str, Any]:
     return public
 
 
-def check_before_work(repository: Repository, side: SideFiles, overwrite: bool) -> None:
-    """Refuse now what the push at the end of a job would refuse."""
-    refuse_local_parts(side)
-    remote = repository.files()
-    _refuse_replacing(repository, list(filter(_is_loaded, remote)), overwrite)
-    shared = remote.keys() & {*side.copied, CARD, RECIPE} - {".gitattributes"}
-    ours = {name: RemoteFile.of(side.texts[name]) for name in shared & side.texts.keys() - {CARD}}
-    same = {n for n, file in ours.items() if repository.checksum(n, remote[n]) == file.sha256}
-    _refuse_edited(repository, shared - same, overwrite)
-
-
-def push_export(
-    export: ModelSource,
-    repository: Repository,
-    overwrite: bool,
-    progress: Progress,
-    include: Collection[str] = (),
-) -> dict[str, Any]:
-    """Upload the public copy of a verified export. `include` has globs for further files."""
-    copy = public_copy(export, repository.name, include)
-    progress.notice(*(f"in the push, {notice}" for notice in copy.notices))
-    try:
-        sent = _push(export, copy, repository, overwrite, progress)
-    except RunError as error:
-        again = ["shardline", "push", export.place, repository.name]
-        again += ["--overwrite"] if overwrite else []
-        again += [word for glob in include for word in ("--include-files", glob)]
-        raise RunError(
-            f"{error}. The export is whole, and this resumes: {shlex.join(again)}"
-        ) from None
-    progress.say(f"pushed to {repository.url}")
-    return {"repo": repository.name, "url": repository.url, "files": sorted(copy.files), **sent}
-
-
 def _push(
-    export: ModelSource,
-    copy: PublicCopy,
-    repository: Repository,
-    overwrite: bool,
-    progress: Progress,
+    export: ModelSource, copy: _PublicCopy, repository: Repository, progress: Progress
 ) -> dict[str, int]:
+    """Send the missing shards in batches, then publish with one commit, and check the result."""
     remote = repository.files()
     stale = [n for n in remote if n not in copy.files and (_is_loaded(n) or n == LOG)]
     changed = [n for n in copy.shards if n in remote and not remote[n].may_be(copy.files[n])]
-    _refuse_replacing(repository, stale + changed, overwrite)
-    _refuse_edited(repository, _edited_files(copy, repository), overwrite)
+    repository.refuse_replacing(stale + changed)
+    repository.refuse_edited(_edited_files(copy, repository))
     shards = [name for name in copy.shards if remote.get(name) != copy.files[name]]
     # Until the last commit, what the repository held before stays whole.
     last: list[CommitOperationAdd] = []
     left = sum(copy.files[name].size for name in shards)
-    for names in _batches(shards, copy):
+    for names in _commit_batches(shards, copy):
         progress.say(f"pushing {len(names)} shards, with {size(left)} to go")
         additions = _upload(export, names, repository)
         last += [each for each in additions if each.path_in_repo in remote]
@@ -292,7 +299,7 @@ def _push(
         left -= sum(copy.files[name].size for name in names)
     last += _upload(export, copy.copied, repository) + repository.upload({**copy.rewritten})
     # Shards take hours to send, and someone may have begun on the card meanwhile.
-    _refuse_edited(repository, _edited_files(copy, repository), overwrite)
+    repository.refuse_edited(_edited_files(copy, repository))
     repository.commit("Publish the export", last, stale)
     remote = repository.files()
     if wrong := [
@@ -302,7 +309,7 @@ def _push(
     return {"sent_shards": len(shards), "skipped_shards": len(copy.shards) - len(shards)}
 
 
-def _edited_files(copy: PublicCopy, repository: Repository) -> Iterator[str]:
+def _edited_files(copy: _PublicCopy, repository: Repository) -> Iterator[str]:
     """Yield the files that this push would change, and that are not as a push left them."""
     remote = repository.files()
     report = parse_report(repository.read(REPORT)) if REPORT in remote else {}
@@ -313,7 +320,8 @@ def _edited_files(copy: PublicCopy, repository: Repository) -> Iterator[str]:
             yield name
 
 
-def _batches(shards: list[str], copy: PublicCopy) -> Iterator[list[str]]:
+def _commit_batches(shards: list[str], copy: _PublicCopy) -> Iterator[list[str]]:
+    """Group shards by the limits on one commit's files and bytes."""
     batch: list[str] = []
     for name in shards:
         batch.append(name)
@@ -327,7 +335,7 @@ def _batches(shards: list[str], copy: PublicCopy) -> Iterator[list[str]]:
 def _upload(
     export: ModelSource, names: list[str], repository: Repository
 ) -> list[CommitOperationAdd]:
-    """A bucket's files pass through this node's disk, a batch at a time."""
+    """Upload some of the export's files. Those in a bucket pass through this node's disk."""
     origin = export.repo
     if not isinstance(origin, BucketFolder):
         return repository.upload({name: export.folder / name for name in names})
@@ -343,20 +351,3 @@ def _upload(
 
 def _is_loaded(name: str) -> bool:
     return is_kind(name, LOADED) or ("/" not in name and name.endswith(".safetensors"))
-
-
-def _refuse_replacing(repository: Repository, names: list[str], overwrite: bool) -> None:
-    if names and not overwrite:
-        raise InputError(
-            f"{repository.name} holds another model's files ({some(sorted(names))}); choose "
-            "another repository, or pass --overwrite"
-        )
-
-
-def _refuse_edited(repository: Repository, names: Iterable[str], overwrite: bool) -> None:
-    if not overwrite and (edited := sorted(names)):
-        raise InputError(
-            f"the push would replace what was written or edited on the Hub: {some(edited)} of "
-            f"{repository.name}. Copy an edited card into the export, or pass "
-            "--overwrite"
-        )

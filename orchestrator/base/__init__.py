@@ -1,1 +1,1 @@
-"""What every part of the driver uses: settings, progress, the log and redaction."""
+"""What every part of the driver uses: settings, progress, the log, and hiding secrets."""

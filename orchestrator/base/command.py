@@ -23,7 +23,7 @@ def typed_as(words: Sequence[str]) -> Iterator[None]:
 
 
 def present_command(function: str, arguments: Mapping[str, Any]) -> str:
-    """The command line, or else the call in Python. Rows and other objects show only their type."""
+    """Return the command line, or else the call in Python, with objects shown by their type."""
     if (words := _typed.get()) is not None:
         return redact(shlex.join(words))
     shown = (f"{name}={_shown(value)}" for name, value in arguments.items() if value is not None)
@@ -31,7 +31,7 @@ def present_command(function: str, arguments: Mapping[str, Any]) -> str:
 
 
 def corrected_command(words: Sequence[str], flags: Mapping[str, object]) -> str:
-    """The command with these flags set to other values. A switch that is False is taken out."""
+    """Return the command with these flags set to other values. A False switch is taken out."""
     end = words.index("--") if "--" in words else len(words)
     kept = []
     rest = iter(words[:end])

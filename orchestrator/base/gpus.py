@@ -7,7 +7,7 @@ GIB = 1 << 30
 
 
 class Rates(NamedTuple):
-    """Per second, as sustained."""
+    """What a device sustains in a second, for the forecast of a run's time."""
 
     products: float  # operations in the compute type
     solver: float  # operations in float32
@@ -18,6 +18,8 @@ class Rates(NamedTuple):
 
 
 class Gpu(NamedTuple):
+    """A GPU's memory and speeds."""
+
     capability: int  # CUDA's compute capability: 90 is 9.0
     memory: int
     tensor_tflops: float  # dense bfloat16, from the maker's data sheet, as are the next
@@ -26,7 +28,7 @@ class Gpu(NamedTuple):
 
     @property
     def rates(self) -> Rates:
-        """Half of the sheet's figures. These have not been measured."""
+        """Half of the data sheet's figures, which is an assumption and not a measurement."""
         products, solver = self.tensor_tflops * 5e11, self.float32_tflops * 5e11
         return Rates(products, solver, searched=1e10, columns=1e6, local_bytes=2e10, launches=1e5)
 
@@ -44,6 +46,6 @@ GPUS = {
 
 
 def gpu_like(device: str) -> str:
-    """The known GPU that a device's name means. An unknown one is taken for an A100."""
+    """Return the known GPU that a device's name means. An unknown one is taken for an A100."""
     name = max((name for name in GPUS if name in device.lower()), key=len, default="a100")
     return "a100-40" if name == "a100" and "40" in device else name

@@ -20,55 +20,9 @@ from orchestrator.base.secrets import escape_controls, redact
 from workers.errors import InputError, RunError
 
 
-class LogFile:
-    """Unbuffered, so a killed process loses nothing. Held open, so its folder may be renamed."""
-
-    def __init__(self) -> None:
-        self.path: Path | None = None  # lines are kept until there is one
-        self._descriptor: int | None = None
-        self._unwritten = b""
-
-    def append(self, lines: Iterable[str]) -> str | None:
-        """Returns the cause if the write fails. The lines are then retried with the next ones."""
-        now = datetime.now().astimezone().isoformat(timespec="seconds")
-        self._unwritten += "".join(f"{now} {s}\n" for s in lines).encode(errors="backslashreplace")
-        if self.path is None:
-            return None
-        try:
-            if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
-                self.close()  # someone has cleared the folder
-            if self._descriptor is None:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            while self._unwritten:
-                self._unwritten = self._unwritten[os.write(self._descriptor, self._unwritten) :]
-        except OSError as error:
-            return error.strerror or str(error)
-        return None
-
-    def close(self) -> None:
-        if self._descriptor is not None:
-            with suppress(OSError):  # a network file system reports a full disk only now
-                os.close(self._descriptor)
-            self._descriptor = None
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours} h {minutes:02d} min"
-    return f"{minutes} min {seconds:02d} s" if minutes else f"{seconds} s"
-
-
-def describe_loss(figures: dict[str, Any]) -> str:
-    return (
-        "KL {kl:.5f}; perplexity {perplexity:.3f}, from {original_perplexity:.3f}; the top token "
-        "agrees on {top_token_agreement:.1%} of {tokens} tokens".format(**figures)
-    )
-
-
 class Progress:
+    """Prints a run's progress and warnings, and keeps them for the log and the report."""
+
     def __init__(self, quiet: bool) -> None:
         # rich would believe FORCE_COLOR, which job runners set for output that goes to a file.
         terminal = None if sys.stderr is not None and sys.stderr.isatty() else False
@@ -77,11 +31,12 @@ class Progress:
         )
         self._quiet = quiet
         self.notices: list[str] = []
-        self._log = LogFile()
+        self._log = _LogFile()
         self._log_failed = False
         self._lock = threading.RLock()
 
     def say(self, message: str) -> None:
+        """Print a line of progress, and log it."""
         message = redact(message)
         self.show(message)
         self._record(message)
@@ -128,7 +83,14 @@ class Progress:
     def blocks(
         self, verb: str, total: int, done: int = 0, at_once: int = 1
     ) -> Iterator[Callable[..., None]]:
-        """Yields what to call for each finished block. `at_once` blocks finish together."""
+        """Show a bar or a line for each block, and yield what to call when one is finished.
+
+        Args:
+            verb: What is done to a block, such as "quantized".
+            total: The number of blocks.
+            done: How many were finished earlier.
+            at_once: How many finish together, for the estimate of the time left.
+        """
         started = time.perf_counter()
         count = 0
         columns = (TextColumn(verb), BarColumn(), TextColumn("{task.description}"))
@@ -151,6 +113,59 @@ class Progress:
                 (self._record if drawn else self.say)(f"{verb} {status}{detail}")
 
             yield advance
+
+
+def duration(seconds: float) -> str:
+    """Format seconds as `2 h 05 min`, `3 min 20 s` or `12 s`."""
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes:02d} min"
+    return f"{minutes} min {seconds:02d} s" if minutes else f"{seconds} s"
+
+
+def describe_loss(figures: dict[str, Any]) -> str:
+    """Format an evaluation's figures as one line."""
+    return (
+        "KL {kl:.5f}; perplexity {perplexity:.3f}, from {original_perplexity:.3f}; the top token "
+        "agrees on {top_token_agreement:.1%} of {tokens} tokens".format(**figures)
+    )
+
+
+class _LogFile:
+    """A log of timestamped lines.
+
+    It is unbuffered, so a killed process loses nothing, and held open, so its folder may move.
+    """
+
+    def __init__(self) -> None:
+        self.path: Path | None = None  # lines are kept until there is one
+        self._descriptor: int | None = None
+        self._unwritten = b""
+
+    def append(self, lines: Iterable[str]) -> str | None:
+        """Write lines, or return the cause if that fails. They are then retried with the next."""
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        self._unwritten += "".join(f"{now} {s}\n" for s in lines).encode(errors="backslashreplace")
+        if self.path is None:
+            return None
+        try:
+            if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
+                self.close()  # someone has cleared the folder
+            if self._descriptor is None:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            while self._unwritten:
+                self._unwritten = self._unwritten[os.write(self._descriptor, self._unwritten) :]
+        except OSError as error:
+            return error.strerror or str(error)
+        return None
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):  # a network file system reports a full disk only now
+                os.close(self._descriptor)
+            self._descriptor = None
 
 
 def _describe_failure(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""A call that is made again and again, beside the driver's work."""
+"""Calling a function periodically on a background thread."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,7 +1,8 @@
 """Keeping credentials and local paths out of what is printed, logged, exported or pushed.
 
-`redaction` hides generously, as a log loses nothing by it. Here a false alarm would alter or refuse
-a real model, so placeholders, special tokens and the words of a vocabulary must all pass.
+`redact` is for messages, and hides generously, as a log loses nothing by it. The functions for a
+model's files are stricter: a false alarm would alter or refuse a real model, so placeholders,
+special tokens and the words of a vocabulary must all pass.
 """
 
 import os
@@ -16,7 +17,7 @@ _SECRET_VARIABLE = re.compile(
 )
 _NAMES_A_PLACE = ("_PATH", "_FILE", "_DIR", "_MODE")
 _SHORTEST_SECRET = 8  # anything shorter is a switch, such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1
-_SECRETS = re.compile(
+_SECRETS_IN_MESSAGES = re.compile(
     r"\bhf_(?:oauth_[\w.-]+|[A-Za-z0-9]{20,})"
     r"|(?<=://)[^\s/@]+(?=@)"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
@@ -25,7 +26,7 @@ _SECRETS = re.compile(
 _UNSAFE = {"Cc", "Cs", "Zl", "Zp"}
 _REORDERING = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 # Each pattern starts with a literal, which lets `re` skip through a large vocabulary quickly.
-_SHAPES = [
+_TOKEN_FORMATS = [
     re.compile(pattern)
     for pattern in (
         rb"hf_(?:oauth_[\w.-]{20,}|[A-Za-z0-9]{30,})",
@@ -74,7 +75,7 @@ _LOCAL_PATH = re.compile(
 _HUB_NAME = re.compile(r"(\w[\w.-]*(/[\w.-]+)?)?")
 # The model's own words, among which `/people/person` is a label and `password` a token.
 _MODELS_WORDS = re.compile(
-    r"id2label|label2id|.*special_tokens|added_tokens.*|prompts|stop_strings"
+    r"id2label|label2id|.*special_tokens|added_tokens.*|prompts|stop_strings|chat_template"
 )
 _HOME = re.compile(
     rb"(?<![\w.~-])(?:/home/|/Users/|[A-Z]:\\+Users\\+)(?!user|your|ubuntu\b)\w[^\s\"'`)\]]*(?<!\\)"
@@ -86,13 +87,13 @@ def redact(text: str) -> str:
     """Hide Hub tokens, credentials in addresses, and secrets that the environment holds."""
     for name, value in os.environ.items():
         secret = value.strip()
-        if len(secret) >= _SHORTEST_SECRET and secret in text and is_secret_variable(name):
+        if len(secret) >= _SHORTEST_SECRET and secret in text and _is_secret_variable(name):
             text = text.replace(secret, HIDDEN)
-    return _SECRETS.sub(HIDDEN, text)
+    return _SECRETS_IN_MESSAGES.sub(HIDDEN, text)
 
 
 def escape_controls(text: str, keep: str = "") -> str:
-    """Control characters spelled out, so that they cannot steer a terminal or forge a line."""
+    """Spell out control characters, so that they cannot steer a terminal or forge a line."""
     if text.isprintable():
         return text
     return "".join(
@@ -101,11 +102,6 @@ def escape_controls(text: str, keep: str = "") -> str:
         else each
         for each in text
     )
-
-
-def is_secret_variable(name: str) -> bool:
-    """Whether the name of an environment variable says that it holds a credential."""
-    return bool(_SECRET_VARIABLE.search(name.upper())) and not name.upper().endswith(_NAMES_A_PLACE)
 
 
 def first_secret(pieces: Iterable[bytes | memoryview]) -> int | None:
@@ -118,11 +114,6 @@ def first_secret(pieces: Iterable[bytes | memoryview]) -> int | None:
         tail = data[-_OVERLAP:]
         line += data.count(b"\n", 0, len(data) - len(tail))
     return None
-
-
-def hide_secrets(data: bytes) -> bytes:
-    """Replace each credential with `[hidden]`."""
-    return _hide(data, _secret_spans(data))
 
 
 def clean_document(data: bytes) -> bytes:
@@ -147,26 +138,25 @@ def clean_settings(settings: Any, needed: Collection[str] = ()) -> tuple[Any, li
     removed: list[str] = []
 
     def clean(value: Any, key: str) -> Any:
-        if _MODELS_WORDS.fullmatch(key) or key == "chat_template":
+        if _MODELS_WORDS.fullmatch(key):
             return value
         if isinstance(value, list):
             return [clean(each, key) for each in value]
         if isinstance(value, dict):
             private = [name for name, each in value.items() if _is_private(name, each, needed)]
-            removed.extend(
-                hide_secrets(_encoded(name)).decode(errors="replace") for name in private
-            )
+            removed.extend(map(_without_secrets, private))
             return {name: clean(each, name) for name, each in value.items() if name not in private}
-        if isinstance(value, str) and (hidden := hide_secrets(_encoded(value))) != _encoded(value):
+        if isinstance(value, str) and any(_secret_spans(_encoded(value))):
             removed.append(key)
-            return hidden.decode(errors="replace")
+            return _without_secrets(value)
         return value
 
     return clean(settings, ""), list(dict.fromkeys(removed))
 
 
 def _is_private(key: str, value: Any, needed: Collection[str]) -> bool:
-    if _MODELS_WORDS.fullmatch(key) or key == "chat_template":
+    """Whether a config's entry holds a credential or a local path, and so must be removed."""
+    if _MODELS_WORDS.fullmatch(key):
         return False
     name = key.lower().replace("-", "_")
     if first_secret([_encoded(key)]):
@@ -195,7 +185,8 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _secret_spans(data: bytes) -> Iterator[tuple[int, int]]:
-    for pattern in _SHAPES:
+    """Yield the byte ranges of the credentials in a file's content. They may overlap."""
+    for pattern in _TOKEN_FORMATS:
         for found in pattern.finditer(data):
             if not re.search(rb"(?i)x{8}|[_-]your", found[0][:24]):
                 yield found.span()
@@ -210,7 +201,7 @@ def _secret_spans(data: bytes) -> Iterator[tuple[int, int]]:
         yield from (each.span(4) for each in pattern.finditer(lower) if _assigns_secret(data, each))
     for name, value in os.environ.items():
         # A plain word, such as a test database's password, would be found in any vocabulary.
-        if is_secret_variable(name) and re.fullmatch(r"(?=.*[\d-])[\w+/=.-]{16,}", value.strip()):
+        if _is_secret_variable(name) and re.fullmatch(r"(?=.*[\d-])[\w+/=.-]{16,}", value.strip()):
             secret = re.escape(_encoded(value.strip()))
             yield from (each.span() for each in re.finditer(secret, data))
 
@@ -247,5 +238,15 @@ def _hide(data: bytes, spans: Iterable[tuple[int, int]]) -> bytes:
     return b"".join([*parts, data[done:]])
 
 
+def _without_secrets(text: str) -> str:
+    data = _encoded(text)
+    return _hide(data, _secret_spans(data)).decode(errors="replace")
+
+
 def _encoded(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
+
+
+def _is_secret_variable(name: str) -> bool:
+    """Whether the name of an environment variable says that it holds a credential."""
+    return bool(_SECRET_VARIABLE.search(name.upper())) and not name.upper().endswith(_NAMES_A_PLACE)

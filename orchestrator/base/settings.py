@@ -6,6 +6,7 @@ They are checked before anything heavy is imported.
 import difflib
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -34,16 +35,11 @@ _PLACES = {
     "out": "the output",
     "scratch_dir": "--scratch-dir",
 }
-MAX_THREADS = 1024
-MAX_WORKERS = 4096
-MAX_NODES = 512
-MAX_ROWS = 1 << 20
-MAX_TOKENS = 1 << 24  # in one row or one micro-batch
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "auto": None}
 
 
 class BucketUrl(str):
-    """`SCHEME://BUCKET[/FOLDER]`, with no slash at its end."""
+    """A place in a bucket, as `SCHEME://BUCKET[/FOLDER]` with no slash at its end."""
 
     def holds(self, other: str) -> bool:
         return f"{other}/".startswith(f"{self}/")
@@ -65,7 +61,10 @@ def bucket_url(place: object) -> BucketUrl | None:
 
 
 def refuse_addresses(arguments: dict[str, object], buckets: bool = False) -> None:
-    """Check those of a call's arguments that are folders, before anything makes paths of them."""
+    """Refuse a URL among the arguments that name folders. With `buckets`, most may be buckets.
+
+    It must run before anything makes a `Path` of them, which would drop one of the two slashes.
+    """
     for key, name in _PLACES.items():
         may_be_bucket = buckets and key != "scratch_dir"
         given = arguments.get(key)
@@ -102,7 +101,7 @@ def _dtype_name(value: Any) -> str | None:
 
 
 def _address(value: Any) -> str | None:
-    """None means that the job starts its own cluster, which Ray calls `local`."""
+    """Return a cluster's address, or None if the job starts its own (Ray's `local`)."""
     address = str(value or "").strip()
     return None if address in ("", "local") else address
 
@@ -111,14 +110,14 @@ def _folder(value: Any) -> Path:
     return Path(str(value)).expanduser().absolute()
 
 
-def _device_name(value: Any) -> str:
-    return str(value).strip().lower()
+def lower_word(value: Any) -> str | None:
+    """Normalize a setting that is one of a few words, so that ` CUDA` is `cuda`."""
+    return None if value is None else str(value).strip().lower()
 
 
-def _on_or_off(value: Any) -> str:
-    """Python callers may pass a boolean."""
-    name = str(value).strip().lower()
-    return {"true": "on", "false": "off"}.get(name, name)
+def _on_or_off(value: Any) -> str | None:
+    """Normalize `on` or `off`, for which Python callers may pass a boolean."""
+    return {"true": "on", "false": "off"}.get(str(lower_word(value)), lower_word(value))
 
 
 def _gpu_name(value: Any) -> str:
@@ -137,24 +136,24 @@ def _repo_name(value: Any) -> str:
 
 
 def globs(value: Any) -> Any:
-    """One glob may be given without a list around it."""
+    """Return globs as a tuple. One may be given without a list around it."""
     listed = [value] if isinstance(value, str | Path) else value
     return tuple(map(str, listed)) if isinstance(listed, list | tuple | set) else listed
 
 
 RepoName = Annotated[str, BeforeValidator(_repo_name)]
-Threads = Annotated[int, Field(gt=0, le=MAX_THREADS)]
-Workers = Annotated[int, Field(gt=0, le=MAX_WORKERS)]
-Nodes = Annotated[int, Field(gt=0, le=MAX_NODES)]
-Rows = Annotated[int, Field(gt=0, le=MAX_ROWS)]
-Tokens = Annotated[int, Field(gt=0, le=MAX_TOKENS)]
+Threads = Annotated[int, Field(gt=0, le=1024)]
+Workers = Annotated[int, Field(gt=0, le=4096)]
+Nodes = Annotated[int, Field(gt=0, le=512)]
+Rows = Annotated[int, Field(gt=0, le=1 << 20)]
+Tokens = Annotated[int, Field(gt=0, le=1 << 24)]  # in one row or one micro-batch
 Count = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Address = Annotated[str | None, BeforeValidator(_address)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 Folder = Annotated[Path, BeforeValidator(_folder)]
 Place = Annotated[Path | BucketUrl, PlainValidator(lambda at: bucket_url(at) or _folder(at))]
-Device = Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_device_name)]
+Device = Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(lower_word)]
 OnOrOff = Annotated[Literal["on", "off"], BeforeValidator(_on_or_off)]
 GpuName = Annotated[str, BeforeValidator(_gpu_name)]
 Schedule = Literal["sequential", "pipeline"]
@@ -175,11 +174,19 @@ DType = Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValida
 
 
 class Settings(BaseModel):
+    """The base of all settings: immutable, and with no unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
 
     @classmethod
     def parse(cls, values: dict[str, Any], where: str = "", known: tuple[str, ...] = ()) -> Self:
-        """Validate, turning every problem into one plain sentence."""
+        """Validate `values`, and raise an `InputError` with a plain sentence for each problem.
+
+        Args:
+            values: The settings by name.
+            where: A prefix for the message, such as the name of their file.
+            known: Further names to suggest for a misspelled one.
+        """
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -242,7 +249,7 @@ class WatchedResources(Resources):
 
 
 class Evaluation(WatchedResources, Sampling):
-    """The first rows of the data, so that two checkpoints are judged on the same text."""
+    """The settings of `eval`. It takes the first rows, so that all are judged on one text."""
 
     samples: Annotated[Rows, Flag("The first rows to use.", "N")] = 16
     shuffle: Annotated[bool, Flag("Always so here.", switch="--no-shuffle")] = False
@@ -287,10 +294,14 @@ class JobOptions(WatchedResources, Sampling):
 
 
 class Job(JobOptions):
+    """The settings of `quantize`, other than its recipe."""
+
     out: Annotated[Place, Flag("A folder, or s3://, gs:// or az://.", "DIR")]
 
 
 class PushRequest(Settings):
+    """The settings of `push`."""
+
     repo: RepoName
     include_files: IncludeFiles = ()
     overwrite: Annotated[bool, Flag("Replace REPO's model, and what was edited there.")] = False
@@ -298,7 +309,7 @@ class PushRequest(Settings):
 
 
 class PlanRequest(JobOptions):
-    """A job to be planned, on the present cluster or on one that is described."""
+    """The settings of `plan`: a job, on the present cluster or on one that is described."""
 
     out: Annotated[Place | None, Flag("Check that the export fits there.", "DIR")] = None
     gpu: Annotated[GpuName | None, Flag("Describe a cluster of these, such as h100.", "GPU")] = None
@@ -317,3 +328,14 @@ def flags_as_settings(options: dict[str, Any]) -> dict[str, Any]:
         elif value is not None:
             settings[name] = value
     return settings
+
+
+def with_plain_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Normalize keys, so that `Group-Size` is `group_size`, and drop those with no value."""
+    plain: dict[str, Any] = {}
+    for key, value in values.items():
+        name = re.sub(r"[-\s]+", "_", str(key).strip().lower())
+        if name in plain:
+            raise InputError(f"{name} is set twice")
+        plain[name] = value
+    return {name: value for name, value in plain.items() if value is not None}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.recipe.files import with_plain_keys
+from orchestrator.base.settings import with_plain_keys
 from workers.errors import InputError
 
 _STAGE = re.compile(r".*_stage(_\d+)?", re.IGNORECASE)
@@ -15,7 +15,7 @@ _MODIFIERS = (
     *("ConstantPruningModifier", "AutoRoundModifier", "REAPPruningModifier"),
 )
 # They choose how llm-compressor divides its work, or only label a modifier.
-EXECUTION_SETTINGS = """block_size batched_quantization offload_hessians offload_device
+_EXECUTION_SETTINGS = """block_size batched_quantization offload_hessians offload_device
     sequential_targets sequential_update enable_torch_compile device_ids""".split()  # noqa: SIM905
 _LABELS = ("group", "index", "requires_calibration_data")
 _WEIGHT_OBSERVERS = {
@@ -30,16 +30,31 @@ _INPUT_OBSERVERS = {
 
 
 def is_staged(written: dict[str, Any]) -> bool:
+    """Whether a recipe is in llm-compressor's form, which has stages at its top."""
     return any(_STAGE.fullmatch(str(key)) for key in written)
 
 
 def from_stages(written: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """The equivalent settings, and warnings about where the behaviour differs."""
+    """Return the equivalent settings, and warnings about where the behaviour differs."""
     translation = _Translation()
     for modifier in _modifiers(written):
         translation.add(modifier)
         modifier.finish()
     return translation.settings(), tuple(translation.notes)
+
+
+def stages_of(source: Any) -> dict[str, Any]:
+    """Write llm-compressor's modifier objects as a recipe, without importing that library.
+
+    Each becomes a stage of its own, so that two of one class both stay.
+    """
+    stages = {
+        f"object_stage_{at}": {"object_modifiers": {type(each).__name__: _settings_of(each)}}
+        for at, each in enumerate(_flattened(source))
+    }
+    if not stages:
+        raise InputError("the recipe has no modifiers")
+    return stages
 
 
 class _Fields:
@@ -56,11 +71,13 @@ class _Fields:
         return self.left.pop(key, default)
 
     def allow(self, key: str, *values: Any, why: str = "") -> None:
+        """Take a setting, and refuse it unless it is unset or has one of `values`."""
         value = self.take(key)
         if value is not None and (value.lower() if isinstance(value, str) else value) not in values:
             self.refuse(f"{key}: {value!r:.60}", why)
 
     def choose(self, key: str, value: Any, options: dict[str, str]) -> str | None:
+        """Translate a setting's value by `options`, and refuse one that they lack."""
         if value is not None and str(value).lower() not in options:
             self.refuse(f"{key}: {value!r:.60}", f"there are {', '.join(options)}")
         return None if value is None else options[str(value).lower()]
@@ -89,6 +106,8 @@ def _modifiers(written: dict[str, Any]) -> Iterator[_Fields]:
 
 
 class _Translation:
+    """Collects Shardline's settings from llm-compressor's modifiers, in their order."""
+
     def __init__(self) -> None:
         self.notes: list[str] = []
         self._values: dict[str, Any] = {}
@@ -100,7 +119,7 @@ class _Translation:
             modifier.take(key)
         for key in ("start", "end", "update"):
             modifier.allow(key, 0, -1, why="there are no training steps")
-        if unused := [key for key in EXECUTION_SETTINGS if modifier.take(key) is not None]:
+        if unused := [key for key in _EXECUTION_SETTINGS if modifier.take(key) is not None]:
             self.notes.append(
                 f"{modifier.name}: {', '.join(unused)} chose how llm-compressor divides its work, "
                 "which Shardline plans itself"
@@ -128,6 +147,7 @@ class _Translation:
             self._pruning(modifier)
 
     def settings(self) -> dict[str, Any]:
+        """Return the settings. The group for all `Linear` layers becomes the recipe's default."""
         values = {"scheme": "none", **self._values}
         groups = self._groups
         if self._ignored and all(each == self._ignored[0] for each in self._ignored):
@@ -264,6 +284,7 @@ class _Translation:
             raise InputError(f"{modifier.name} has no scheme, config_groups or kv_cache_scheme")
 
     def _schemes(self, modifier: _Fields) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Yield the targets and the settings of each of a modifier's schemes or config groups."""
         targets = modifier.take("targets", "Linear")
         scheme = modifier.take("scheme")
         groups = _Fields("config_groups", modifier.take("config_groups")).written
@@ -346,23 +367,12 @@ def _mapping(modifier: _Fields, written: Any) -> dict[str, Any]:
 
 
 def _module(target: Any) -> str:
-    """Magnitude pruning names weights, where the others name modules."""
+    """Turn a target that names a weight, as magnitude pruning's do, into its module's name."""
     return re.sub(r"\\?\.weight\$?$", "$" if str(target).startswith("re:") else "", str(target))
 
 
 def _list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def stages_of(source: Any) -> dict[str, Any]:
-    """Write each modifier as a stage of its own, so that two of one class both stay."""
-    stages = {
-        f"object_stage_{at}": {"object_modifiers": {type(each).__name__: _settings(each)}}
-        for at, each in enumerate(_flattened(source))
-    }
-    if not stages:
-        raise InputError("the recipe has no modifiers")
-    return stages
 
 
 def _flattened(source: Any) -> Iterator[Any]:
@@ -378,12 +388,12 @@ def _flattened(source: Any) -> Iterator[Any]:
         )
 
 
-def _settings(modifier: Any) -> dict[str, Any]:
+def _settings_of(modifier: Any) -> dict[str, Any]:
     given = modifier.model_fields_set
     settings = {
         name: value
         for name, value in modifier.model_dump().items()
         if not name.endswith("_")  # its state in a session
-        if name in given or (value is not None and name not in EXECUTION_SETTINGS)
+        if name in given or (value is not None and name not in _EXECUTION_SETTINGS)
     }
     return json.loads(json.dumps(settings, default=str))  # enums and torch's types become text

@@ -16,8 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.base.settings import Flag, Settings
-from orchestrator.recipe.files import with_plain_keys
+from orchestrator.base.settings import Flag, Settings, lower_word, with_plain_keys
 from workers.errors import InputError
 
 DENSE = "NONE"
@@ -74,15 +73,11 @@ def _share(value: Any) -> float | None:
     raise ValueError(f"{value!r} is not a share such as 0.25 or 25%")
 
 
-def _word(value: Any) -> str | None:
-    return None if value is None else str(value).strip().lower()
-
-
 def _word_or_off(value: Any) -> str | None:
-    return None if _word(value) in ("none", "false") else _word(value)
+    return None if lower_word(value) in ("none", "false") else lower_word(value)
 
 
-def _or_off(value: Any) -> Any:
+def _false_as_unset(value: Any) -> Any:
     """Turn a false value into None, so that it makes the same job as one that was never set."""
     return value or None
 
@@ -97,8 +92,8 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-def _each(kind: type[Settings]) -> BeforeValidator:
-    """Entries are parsed one by one, so that a message can say which is wrong, and how."""
+def _list_of(kind: type[Settings]) -> BeforeValidator:
+    """Parse a list's entries one by one, so that a message can say which is wrong, and how."""
 
     def parse(values: Any) -> Any:
         if not isinstance(values, list | tuple):
@@ -113,10 +108,10 @@ def _each(kind: type[Settings]) -> BeforeValidator:
 
 Scheme = Annotated[str, BeforeValidator(_scheme)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed), AfterValidator(_valid_patterns)]
-Word = BeforeValidator(_word)
-WordOrOff = BeforeValidator(_word_or_off)
-Method = Annotated[Literal["gptq", "rtn", "awq"], Word]
-Observer = Annotated[Literal["minmax", "percentile", "mse"] | None, Word]
+_Word = BeforeValidator(lower_word)
+_WordOrOff = BeforeValidator(_word_or_off)
+Method = Annotated[Literal["gptq", "rtn", "awq"], _Word]
+Observer = Annotated[Literal["minmax", "percentile", "mse"] | None, _Word]
 Damping = Annotated[float, Field(gt=0, le=1)]
 # A weight's or an input's quantization, in the words of compressed-tensors.
 Arguments = Annotated[dict[str, Any], AfterValidator(with_plain_keys)]
@@ -131,9 +126,9 @@ class Precision(Settings):
     ] = None
     weights: Arguments | None = None
     input_activations: Arguments | None = None
-    format: Annotated[str | None, Word] = None
+    format: Annotated[str | None, _Word] = None
     observer: Annotated[Observer, Flag("Of static scales.", "minmax|percentile|mse")] = None
-    scale_search: Annotated[Literal["none", "mse", "weighted"] | None, Word] = None
+    scale_search: Annotated[Literal["none", "mse", "weighted"] | None, _Word] = None
     reorder: bool | None = None
     ignore: Annotated[Patterns, Flag("Keep these layers dense.", "PATTERN", repeats=True)] = ()
 
@@ -144,7 +139,7 @@ class Precision(Settings):
     @property
     def takes_group_size(self) -> bool:
         if self.weights is not None:
-            return _word(self.weights.get("type", "int")) == "int"
+            return lower_word(self.weights.get("type", "int")) == "int"
         return self.scheme not in (*_FIXED, DENSE)
 
     @property
@@ -163,12 +158,13 @@ class Precision(Settings):
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """A setting that is not used leaves no trace, so it cannot change a job's fingerprint."""
+        """Leave unset settings out of a dump, so that new ones change no job's fingerprint."""
         kept = ("group_size", "ignore") if isinstance(self, Recipe) else ()
         unused = [n for n in type(self).model_fields if getattr(self, n) is None and n not in kept]
         return {name: value for name, value in dump(self).items() if name not in unused}
 
     def _refuse_group_size(self) -> None:
+        """Refuse a group size other than the one that the format fixes."""
         fixed = {"N": 16, "M": 32}.get(self.scheme[0], -1 if self.scheme == "FP8_DYNAMIC" else None)
         if self.quantizes and self.group_size not in (None, fixed):
             why = {None: "one scale per tensor", -1: "one scale per row"}.get(fixed)
@@ -177,6 +173,7 @@ class Precision(Settings):
 
     @property
     def label(self) -> str:
+        """The scheme's name for messages, such as `W4A16`."""
         if self.weights is None:
             return self.scheme if self.quantizes else "no quantization"
         inputs = (self.input_activations or {}).get("num_bits", 8 if self.input_activations else 16)
@@ -214,6 +211,11 @@ class MappingPatterns(Settings):
 
 
 class Recipe(Precision):
+    """What is done to a model's weights: expert pruning, smoothing, sparsity and quantization.
+
+    Each field is a key of a recipe's file and a keyword of `quantize`; see docs/recipes.md.
+    """
+
     IGNORE_LISTS: ClassVar = ("ignore", "pruning_ignore", "smoothing_ignore")
 
     version: Literal[1] = 1
@@ -224,17 +226,17 @@ class Recipe(Precision):
     max_fallbacks: Annotated[float, Field(ge=0, lt=1)] = 0.05
     guided: Annotated[
         bool | None,
-        AfterValidator(_or_off),
+        AfterValidator(_false_as_unset),
         Flag("Round by the model's gradients.", switch="--guided/--no-guided"),
     ] = None
     guided_tile: Annotated[int | None, Field(ge=16)] = None  # rows
     tune: Annotated[
         Annotated[int, Field(ge=0, le=100_000), BeforeValidator(_steps)] | None,
-        AfterValidator(_or_off),
+        AfterValidator(_false_as_unset),
         Flag("Train each block's rounding; for 2 and 3 bits.", "STEPS"),
     ] = None
 
-    groups: Annotated[tuple[Group, ...] | None, _each(Group)] = None
+    groups: Annotated[tuple[Group, ...] | None, _list_of(Group)] = None
     target_bits: Annotated[
         float | None,
         Field(ge=2, le=16),
@@ -247,7 +249,7 @@ class Recipe(Precision):
     ] = None
     kv_cache: Annotated[
         Literal["fp8", "fp8_head"] | None,
-        WordOrOff,
+        _WordOrOff,
         Flag("fp8_head has a scale per head.", "fp8|fp8_head"),
     ] = None
     kv_observer: Observer = None
@@ -257,18 +259,20 @@ class Recipe(Precision):
 
     smoothing: Annotated[
         Literal["smoothquant", "awq"] | None,
-        WordOrOff,
+        _WordOrOff,
         Flag("Before any method.", "smoothquant|awq"),
     ] = None
     smoothing_strength: Annotated[float | None, Field(ge=0, le=1)] = None
     smoothing_steps: Annotated[int | None, Field(ge=2, le=1000)] = None
     duo_scaling: bool | Literal["both"] | None = None
-    smoothing_mappings: Annotated[tuple[MappingPatterns, ...] | None, _each(MappingPatterns)] = None
+    smoothing_mappings: Annotated[tuple[MappingPatterns, ...] | None, _list_of(MappingPatterns)] = (
+        None
+    )
     smoothing_ignore: Patterns | None = None
 
     pruning: Annotated[
         Literal["sparsegpt", "wanda", "magnitude"] | None,
-        Word,
+        _Word,
         Flag("sparsegpt by default, wanda or magnitude.", "NAME"),
     ] = None
     sparsity: Annotated[
@@ -280,7 +284,7 @@ class Recipe(Precision):
     pruning_damping: Damping | None = None
     sparse_format: Annotated[
         Literal["sparse-bitmask", "sparse-24-bitmask"] | None,
-        WordOrOff,
+        _WordOrOff,
         Flag("sparse-bitmask or sparse-24-bitmask.", "NAME"),
     ] = None
 
@@ -291,7 +295,7 @@ class Recipe(Precision):
     ] = None
     expert_score: Annotated[
         Literal["energy", "reap"] | None,
-        Word,
+        _Word,
         Flag("To rank them: energy by default, or reap.", "NAME"),
     ] = None
 
@@ -300,7 +304,7 @@ class Recipe(Precision):
     _optional_ignores: frozenset[str] = PrivateAttr(frozenset())
 
     def __eq__(self, other: object) -> bool:
-        """Whichever tool's format they were read from."""
+        """Compare settings and notes, whichever tool's format they were read from."""
         return isinstance(other, Recipe) and (vars(self), self.notes) == (vars(other), other.notes)
 
     @property
@@ -310,7 +314,7 @@ class Recipe(Precision):
 
     @property
     def optional_ignores(self) -> frozenset[str]:
-        """Those from llm-compressor's recipe, which may match nothing."""
+        """The ignore patterns from llm-compressor's recipe, which may match nothing."""
         return self._optional_ignores
 
     @property
@@ -321,6 +325,7 @@ class Recipe(Precision):
     def noting(
         self, notes: tuple[str, ...], optional_ignores: frozenset[str] = frozenset()
     ) -> Self:
+        """Return a copy with these notes in place of its own, and more optional ignore patterns."""
         noted = self.model_copy()
         noted._notes = tuple(dict.fromkeys(notes))
         noted._optional_ignores = self._optional_ignores | optional_ignores
@@ -387,6 +392,7 @@ class Recipe(Precision):
 
     @property
     def summary(self) -> str:
+        """The recipe's steps in a few words, for messages and the model card."""
         steps = [self.prune_experts and f"{100 * self.prune_experts:.3g}% of experts pruned"]
         steps += [self.smoothing, self.sparsity and f"{self.pruning_method} {self.sparsity}"]
         quantized = [each for each in self.precisions if each.quantizes]

@@ -1,8 +1,7 @@
-"""What a run did, module by module, and what of that deserves a warning."""
+"""A run's results in figures and words: the report's entries, warnings and the closing lines."""
 
 import platform
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.metadata import distributions
 from pathlib import Path
@@ -18,11 +17,29 @@ from workers.errors import RunError, size, some
 from workers.protocol import NO_FACTORS, NO_SIGNAL, NO_TOKENS, ModuleRecord
 from workers.runtime.device import library_versions
 
-STARVED_SHARE = 0.25  # tokens per column below which an expert mostly uses its block's statistics
+_STARVED_SHARE = 0.25  # tokens per column below which an expert mostly uses its block's statistics
+
+
+def model_figures(plan: Plan, modules: list[ModuleRecord]) -> dict[str, Any]:
+    """Return the report's entries on what the model has become."""
+    bits = plan.average_bits
+    return {
+        "recipe": plan.recipe.model_dump(mode="json"),
+        "loads_in_transformers": plan.transformers_problem is None,
+        "serve_tp": serving_sizes(plan),
+        "serving": serving_setup(plan),
+        "source_bytes": plan.source_bytes,
+        "bits_per_weight": bits and round(bits, 4),
+        "sparsity": count_zeros(modules, "sparsity"),
+        "source_sparsity": count_zeros(modules, "source_sparsity"),
+        "smoothed": [mapping.source for block in plan.blocks for mapping in block.mappings],
+        "tokens_per_expert": _tokens_per_expert(modules),
+        "modules": [asdict(module) for module in modules],
+    }
 
 
 def count_zeros(modules: list[ModuleRecord], field: str) -> dict[str, Any] | None:
-    """Sparsity figures over the modules whose record has `field`."""
+    """Return the sparsity over the modules whose record has `field`, or None if none has it."""
     modules = [module for module in modules if getattr(module, field) is not None]
     if not modules:
         return None
@@ -45,6 +62,7 @@ def versions() -> dict[str, str]:
 
 
 def require_few_fallbacks(modules: list[ModuleRecord], total: int, allowed: float) -> None:
+    """Fail the run if GPTQ fell back to plain rounding on too many of `total` matrices."""
     failed = [module.name for module in modules if module.fallback == NO_FACTORS]
     if len(failed) > allowed * total:
         raise RunError(
@@ -60,33 +78,8 @@ def require_few_fallbacks(modules: list[ModuleRecord], total: int, allowed: floa
         )
 
 
-def model_figures(plan: Plan, modules: list[ModuleRecord]) -> dict[str, Any]:
-    """The report's entries on what the model has become."""
-    bits = plan.average_bits
-    return {
-        "recipe": plan.recipe.model_dump(mode="json"),
-        "loads_in_transformers": plan.transformers_problem is None,
-        "serve_tp": serving_sizes(plan),
-        "serving": serving_setup(plan),
-        "source_bytes": plan.source_bytes,
-        "bits_per_weight": bits and round(bits, 4),
-        "sparsity": count_zeros(modules, "sparsity"),
-        "source_sparsity": count_zeros(modules, "source_sparsity"),
-        "smoothed": [mapping.source for block in plan.blocks for mapping in block.mappings],
-        "tokens_per_expert": tokens_per_expert(modules),
-        "modules": [asdict(module) for module in modules],
-    }
-
-
-def tokens_per_expert(modules: Iterable[ModuleRecord]) -> dict[str, list[int]]:
-    layers: dict[str, dict[int, int]] = defaultdict(dict)
-    for module in modules:
-        if module.expert is not None:
-            layers[module.name.rsplit(".", 2)[0]][module.expert] = module.tokens
-    return {name: [tokens[at] for at in sorted(tokens)] for name, tokens in layers.items()}
-
-
 def warnings_about(modules: list[ModuleRecord], damping: float) -> list[str]:
+    """Return warnings about fallbacks, raised damping, starved experts and a sparse source."""
     found = []
     for reason in (NO_TOKENS, NO_SIGNAL, NO_FACTORS):
         if names := [module.name for module in modules if module.fallback == reason]:
@@ -97,7 +90,7 @@ def warnings_about(modules: list[ModuleRecord], damping: float) -> list[str]:
         module.name.rpartition(".")[0]: module.tokens
         for module in modules
         if module.expert is not None and module.method == "gptq"
-        if module.tokens < STARVED_SHARE * module.shape[1]
+        if module.tokens < _STARVED_SHARE * module.shape[1]
     }
     if starved:
         worst = [f"{name} ({starved[name]})" for name in sorted(starved, key=starved.__getitem__)]
@@ -119,7 +112,7 @@ def warnings_about(modules: list[ModuleRecord], damping: float) -> list[str]:
 
 
 def closing_summary(report: dict[str, Any], out: str | Path) -> str:
-    """What a finished run made, and what to do with it."""
+    """Return the lines that end a run: what it made, and how to serve that."""
     before = report["source_bytes"]
     after = report["output_bytes"]
     rows = []
@@ -159,3 +152,11 @@ def describe_tuning(modules: list[ModuleRecord]) -> str:
         f", whose held-out loss fell by {1 - sum(kept) / len(kept):.1%} on average" if kept else ""
     )
     return f"tuning: kept for {len(kept)} of {len(ratios)} matrices{gain}"
+
+
+def _tokens_per_expert(modules: list[ModuleRecord]) -> dict[str, list[int]]:
+    layers: dict[str, dict[int, int]] = defaultdict(dict)
+    for module in modules:
+        if module.expert is not None:
+            layers[module.name.rsplit(".", 2)[0]][module.expert] = module.tokens
+    return {name: [tokens[at] for at in sorted(tokens)] for name, tokens in layers.items()}

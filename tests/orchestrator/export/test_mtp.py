@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from orchestrator import plan_job, verify
 from orchestrator.export.ownership import REPORT
-from orchestrator.report.charts import error_heatmap
+from orchestrator.report.page import error_heatmap
 from orchestrator.run import exporting
 from scripts import readback
 from scripts.tiny import save_tiny

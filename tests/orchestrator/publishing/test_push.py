@@ -13,8 +13,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 from safetensors.torch import save_file
 
-from orchestrator import InputError, RunError, push, verify
-from orchestrator import publishing as pushing
+from orchestrator import InputError, RunError, publishing, push, verify
 from scripts.readback import load, logits
 from tests.support.hub import READER, WRITER, Repo, mock_hub
 from workers.io import remote_folder
@@ -44,7 +43,7 @@ def downloaded(hub, folder):
 
 
 def test_a_push_that_is_cut_off_ends_whole(hub, tiny, run, rows_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(pushing, "COMMIT_FILES", 1)
+    monkeypatch.setattr(publishing, "COMMIT_FILES", 1)
     hub.most_uploads = 2
     out = tmp_path / "my export"
     with pytest.raises(RunError, match=f"this resumes: shardline push '{out}' {NAME}"):
