@@ -24,19 +24,15 @@ __all__ = [
     "verify",
 ]
 
+# The other names are in `orchestrator.api`.
 _HOMES = {
     "BlockError": "orchestrator.sharded.owners",
     "ShardedModel": "orchestrator.sharded.model",
     "doctor": "orchestrator.cluster.doctor",
-    "evaluate": "orchestrator.api",
-    "plan_job": "orchestrator.api",
-    "push": "orchestrator.api",
-    "quantize": "orchestrator.api",
-    "verify": "orchestrator.api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_HOMES.get(name, "orchestrator.api")), name)

@@ -8,7 +8,7 @@ import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from orchestrator.base.command import present_command
 from orchestrator.base.progress import Progress
@@ -35,48 +35,9 @@ from orchestrator.source.loaded import LoadedSource, is_loaded, open_model
 from workers.errors import InputError, RunError, refusing
 from workers.io.bucket import Bucket
 from workers.runtime.scratch import Scratch
+from workers.runtime.timeline import Timeline
 
-if TYPE_CHECKING:
-    from orchestrator.source.side_files import SideFiles
-    from workers.io.store import Checksums
-
-Options = TypeVar("Options", bound=JobOptions)
-
-
-def output_for(job: Job, inputs: list[Any], progress: Progress) -> Output:
-    """Refuse one that holds the job's data, or any of the other `inputs`."""
-    if isinstance(job.out, BucketUrl):
-        named = [each for each in inputs if isinstance(each, str | Path)]
-        named += [source.data for each in _data(job) for source in sources_of(each)]
-        return BucketOutput(job.out, job.overwrite, filter(None, map(bucket_url, named)), progress)
-    paths = _local_inputs(job, inputs)
-    return FolderOutput(job.out, job.overwrite, paths, job.scratch_dir, progress.notice)
-
-
-def remove_leftovers(job: Job, source: Path, inputs: list[Any]) -> None:
-    """Finish cleaning up for a run that was killed just after its export took its name."""
-    if isinstance(job.out, Path):
-        finish_replacing(Path(os.path.realpath(job.out)), source, _local_inputs(job, inputs))
-
-
-def _data(job: Job) -> list[Any]:
-    return [each for each in (job.data, job.eval_data) if each is not None]
-
-
-def _local_inputs(job: Job, inputs: list[Any]) -> list[Path]:
-    paths = [Path(os.path.expanduser(each)) for each in inputs if isinstance(each, str | Path)]
-    paths += [path for each in _data(job) for path in local_paths(each)]
-    return [path for path in paths if os.path.exists(path)]  # a recipe may be text
-
-
-def finished_report(out: Path | BucketUrl) -> dict[str, Any]:
-    """Return the report of the export at `out`, or an empty one if none is fully published."""
-    if isinstance(out, Path):
-        return read_report(out)
-    with refusing():
-        bucket = Bucket(str(out))
-        has_run = any(name.startswith(JOURNAL) for name in bucket.objects())
-        return {} if has_run else read_report(bucket.root, bucket)
+_Options = TypeVar("_Options", bound=JobOptions)
 
 
 def quantize(
@@ -89,11 +50,29 @@ def quantize(
     processor: Any = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Quantize a model into `out`, a folder or a bucket's, and return the report.
+    """Quantize a model, and write it in the compressed-tensors format.
 
-    `model` is a folder, a name on the Hub, or a loaded model with its tokenizer or processor.
-    Raises `InputError` if the job is refused, and `RunError` if it fails; calling again resumes.
-    The same job over its finished export checks that, and returns the stored report.
+    Calling again resumes an unfinished run. The same job over its finished export checks that
+    export, and returns the stored report.
+
+    Args:
+        model: A folder, one in a bucket, a name on the Hub, or a loaded transformers model.
+        out: The export's folder, or its address in a bucket (`s3://`, `gs://` or `az://`).
+        data: The calibration data: a file, folder or glob, a Hub dataset's name, rows in memory,
+            or a `Mix` of those. Plain rounding needs none.
+        recipe: A YAML file or its text, a ready recipe's name, a dict or a `Recipe`.
+        tokenizer: That of a loaded model. By default it is read from where the model came from.
+        processor: The same for a loaded model that takes images.
+        **options: The flags of `shardline quantize`, with underscores, as in `scheme="W4A16"` or
+            `workers=8`. Those that are a recipe's settings override `recipe`.
+
+    Returns:
+        The report, as in the export's `shardline-report.json`. Its `status` is `partial` if
+        `max_blocks` stopped the run.
+
+    Raises:
+        InputError: If the job is refused.
+        RunError: If the run fails.
     """
     started = time.perf_counter()
     given = {"model": model, "out": out, "data": data, "recipe": recipe}
@@ -105,40 +84,45 @@ def quantize(
     judging = Evaluation(samples=job.eval_samples)
     eval_rows = None if job.eval_data is None else select_rows(job.eval_data, judging)
     progress = Progress(job.quiet)
-    if not job.overwrite and "job" in (finished := finished_report(job.out)):
+    if not job.overwrite and "job" in (finished := _finished_report(job.out)):
         from orchestrator.run.preparation import plan_run
         from orchestrator.run.retry import confirm, recorded_day
 
         with open_model(model, job, tokenizer, processor) as source:
             planned = plan_run(job, chosen, source, rows, eval_rows, recorded_day(finished))
             report = confirm(planned, finished, progress)
-            remove_leftovers(job, source.folder, [model, recipe])
+            if isinstance(job.out, Path):  # its run may have been killed before it cleaned up
+                inputs = _local_inputs(job, model, recipe)
+                finish_replacing(Path(os.path.realpath(job.out)), source.folder, inputs)
         _push_if_asked(job, progress)
         return report
-    destination = output_for(job, [model, recipe], progress)
+    output = _output_for(job, model, recipe, progress)
     with open_model(model, job, tokenizer, processor) as source:
         if isinstance(source, LoadedSource) and source.origin is not None:
-            destination.set_source(source.origin)  # so that the output cannot replace it
-        destination.set_source(source)
-        with destination.claimed():
+            output.set_source(source.origin)  # so that the output cannot replace it
+        output.set_source(source)
+        with output.claimed():
             with open_pool(job, progress.say) as pool:
                 from orchestrator.report.summary import closing_summary
                 from orchestrator.run.journal import noted_day
-                from orchestrator.run.preparation import plan_run
-                from orchestrator.run.run import run_job
-                from workers.runtime.timeline import Timeline
+                from orchestrator.run.preparation import plan_run, prepare
+                from orchestrator.run.run import RunLoop
 
                 timeline = Timeline()
                 timeline.seconds["start"] = time.perf_counter() - started
                 with timeline.phase("plan"):
-                    day = noted_day(destination)
-                    planned = plan_run(job, chosen, source, rows, eval_rows, day, command)
-                    _check_repository(job, planned.plan.model_info.side_files)
-                report = run_job(planned, destination, progress, pool, timeline, started)
+                    planned = plan_run(job, chosen, source, rows, eval_rows, noted_day(output))
+                    if job.push_to_hub is not None:
+                        from orchestrator.publishing import Repository, check_before_work
+
+                        side_files = planned.plan.model_info.side_files
+                        check_before_work(Repository(job.push_to_hub, job.overwrite), side_files)
+                    run = prepare(planned, output, progress, pool, timeline, started)
+                report = RunLoop(run, command).execute()
             if report["status"] != "complete":
                 return report
             # The workers have ended, so no GPU waits for this and none has a file open here.
-            destination.publish()
+            output.publish()
     report["notices"] = list(progress.notices)
     progress.say(closing_summary(report, job.out))
     _push_if_asked(job, progress)
@@ -154,7 +138,23 @@ def plan_job(
     processor: Any = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """What `quantize` would need. `problems` says what cannot fit."""
+    """Estimate the memory, disk and time that `quantize` would need, without running it.
+
+    Args:
+        model: As for `quantize`. Only the headers of its weights are read.
+        data: As for `quantize`. Without it, every row is taken to have `seq_len` tokens.
+        recipe: As for `quantize`.
+        tokenizer: That of a loaded model.
+        processor: That of a loaded model that takes images.
+        **options: Those of `quantize`, with `out` among them. `gpu`, `nodes`, `link`, `disk` and
+            `download` describe a cluster to plan for, in place of the present one.
+
+    Returns:
+        The figures that `shardline plan --json` prints. `problems` lists what cannot fit.
+
+    Raises:
+        InputError: If `quantize` would refuse the model, the data or the recipe.
+    """
     job, chosen = _parse_options(PlanRequest, model, recipe, {**options, "data": data})
     rows = None if data is None else select_rows(data, job)
     from orchestrator.run.dry_run import dry_run
@@ -173,7 +173,24 @@ def evaluate(
     processor: Any = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Perplexity, KL and top-token agreement of a checkpoint. Either model may be a loaded one."""
+    """Measure how much a compressed checkpoint loses against its original.
+
+    Args:
+        original: A folder, one in a bucket, a name on the Hub, or a loaded transformers model.
+        checkpoint: The compressed version of it, in any of those forms.
+        data: The text to measure on, in any form that `quantize` takes. Its first rows are used.
+        tokenizer: That of a loaded `original`.
+        processor: That of a loaded `original` that takes images.
+        **options: The flags of `shardline eval`, with underscores, as in `samples=64`.
+
+    Returns:
+        The mean `kl` for a token, `perplexity`, `original_perplexity` and `top_token_agreement`,
+        with the numbers of `rows` and `tokens` behind them.
+
+    Raises:
+        InputError: If the two models cannot be compared, or an argument is refused.
+        RunError: If a worker fails, or a model's logits are not finite.
+    """
     refuse_addresses(options | {"model": original, "checkpoint": checkpoint}, buckets=True)
     settings = Evaluation.parse(flags_as_settings(options))
     rows = select_rows(data, settings)
@@ -206,38 +223,84 @@ def evaluate(
 
 
 def push(folder: str | Path, repo: str, **options: Any) -> dict[str, Any]:
-    """Verify an export, and upload it to the Hub. Calling again sends only what is missing."""
+    """Verify an export, and upload it to the Hugging Face Hub. Calling again sends the rest.
+
+    Args:
+        folder: The export's folder, or its address in a bucket.
+        repo: `OWNER/NAME` on the Hub. A new repository is private.
+        **options: `overwrite` replaces the repository's model, `include_files` has globs for
+            further files to send, and `quiet` prints no progress.
+
+    Returns:
+        The `repo`, its `url` and `files`, and the numbers of `sent_shards` and `skipped_shards`.
+
+    Raises:
+        InputError: If the folder is no finished export, or the repository is refused.
+        RunError: If the export is damaged, or the upload fails.
+    """
     refuse_addresses({"checkpoint": folder}, buckets=True)
     request = PushRequest.parse(flags_as_settings(options | {"repo": repo}))
-    from orchestrator.export.verify import find_export
-    from orchestrator.export.verify import verify as read_back
+    from orchestrator.export.verify import find_export, verify_export
     from orchestrator.publishing import Repository, finished_export, push_export
 
     export = find_export(folder)
     finished_export(export)
     repository = Repository(request.repo, request.overwrite)
-    read_back(export)
+    verify_export(export)
     progress = Progress(request.quiet)
     return push_export(export, repository, progress, request.include_files)
 
 
-def verify(folder: str | Path, checksums: "Checksums | None" = None) -> dict[str, Any]:
-    """Read an export back. Raises `RunError` if it is damaged."""
+def verify(folder: str | Path) -> dict[str, Any]:
+    """Read an export back: its files against their checksums, and its tensors against its config.
+
+    Args:
+        folder: The export's folder, or its address in a bucket. None of its code is run.
+
+    Returns:
+        The numbers of `tensors`, `quantized` matrices, `shards` and shards' `checksums`. Its
+        `notices` say what could not be checked, and which reader would misread the export.
+
+    Raises:
+        InputError: If the folder is not an export.
+        RunError: If the export is damaged.
+    """
     refuse_addresses({"checkpoint": folder}, buckets=True)
-    from orchestrator.export.verify import verify as read_back
+    from orchestrator.export.verify import find_export, verify_export
 
-    return read_back(folder, checksums)
+    return verify_export(find_export(folder))
 
 
-def _check_repository(job: Job, side_files: "SideFiles") -> None:
-    if job.push_to_hub is not None:
-        from orchestrator.publishing import Repository, check_before_work
+def _output_for(job: Job, model: Any, recipe: Any, progress: Progress) -> Output:
+    """Return the job's output, or refuse one that holds its model, recipe or data."""
+    if isinstance(job.out, Path):
+        inputs = _local_inputs(job, model, recipe)
+        return FolderOutput(job.out, job.overwrite, inputs, job.scratch_dir, progress.notice)
+    data = [each for each in (job.data, job.eval_data) if each is not None]
+    named = [model, recipe, *(source.data for each in data for source in sources_of(each))]
+    return BucketOutput(job.out, job.overwrite, filter(None, map(bucket_url, named)), progress)
 
-        check_before_work(Repository(job.push_to_hub, job.overwrite), side_files)
+
+def _local_inputs(job: Job, *named: Any) -> list[Path]:
+    """Return the job's data on this machine, and those of the `named` inputs that are here."""
+    paths = [Path(os.path.expanduser(each)) for each in named if isinstance(each, str | Path)]
+    for data in (job.data, job.eval_data):
+        paths += [] if data is None else local_paths(data)
+    return [path for path in paths if os.path.exists(path)]  # a recipe may be text
+
+
+def _finished_report(out: Path | BucketUrl) -> dict[str, Any]:
+    """Return the report of the export at `out`, or an empty one if none is fully published."""
+    if isinstance(out, Path):
+        return read_report(out)
+    with refusing():
+        bucket = Bucket(str(out))
+        has_run = any(name.startswith(JOURNAL) for name in bucket.objects())
+        return {} if has_run else read_report(bucket.root, bucket)
 
 
 def _push_if_asked(job: Job, progress: Progress) -> None:
-    """The export has just been verified."""
+    """Upload the export, which has just been verified, if the job has `--push-to-hub`."""
     if job.push_to_hub is not None:
         from orchestrator.export.verify import find_export
         from orchestrator.publishing import Repository, push_export
@@ -249,9 +312,9 @@ def _push_if_asked(job: Job, progress: Progress) -> None:
 
 
 def _parse_options(
-    kind: type[Options], model: Any, recipe: Any, options: dict[str, Any]
-) -> tuple[Options, Recipe]:
-    """Keywords are either the job's settings or laid over its recipe."""
+    kind: type[_Options], model: Any, recipe: Any, options: dict[str, Any]
+) -> tuple[_Options, Recipe]:
+    """Sort the keywords into the job's settings and those that are laid over its recipe."""
     refuse_addresses(options | {"model": model}, buckets=True)
     settings = flags_as_settings(options)
     overrides = {name: settings.pop(name) for name in Recipe.model_fields if name in settings}

@@ -15,6 +15,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
+import orchestrator
 from orchestrator.base.command import corrected_command, typed_as
 from orchestrator.base.settings import Evaluation, Flag, Job, PlanRequest, PushRequest, Settings
 from orchestrator.base.version import VERSION
@@ -64,7 +65,7 @@ def _command(name: str, *models: type[Settings]) -> Callable[[Callable[..., None
 
 
 def _flags(model: type[Settings]) -> Iterator[inspect.Parameter]:
-    """Values stay text, and a flag that is left out is None: the model converts and fills in."""
+    """Yield a parameter for each flag. Values stay text or None, which `model` later converts."""
     for name, field in model.model_fields.items():
         flag = next((each for each in field.metadata if isinstance(each, Flag)), None)
         if flag is None:
@@ -100,17 +101,13 @@ def _before_any_command(
 @_command("quantize", Recipe, Job)
 def quantize(model: Model, recipe: RecipeFile = None, **flags: Any) -> None:
     """Quantize MODEL into the compressed-tensors format. The same command again resumes."""
-    from orchestrator.api import quantize as run
-
-    run(model, recipe=recipe, **_keywords(flags))
+    orchestrator.quantize(model, recipe=recipe, **_keywords(flags))
 
 
 @_command("plan", Recipe, PlanRequest)
 def plan(model: Model, recipe: RecipeFile = None, as_json: Json = False, **flags: Any) -> None:
     """What quantizing MODEL would need, from its headers alone."""
-    from orchestrator.api import plan_job
-
-    result = plan_job(model, recipe=recipe, **_keywords(flags))
+    result = orchestrator.plan_job(model, recipe=recipe, **_keywords(flags))
     from orchestrator.run.dry_run import describe
 
     _show(result, as_json, describe(result))
@@ -127,19 +124,16 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Perplexity, KL and top-token agreement of CHECKPOINT against ORIGINAL."""
-    from orchestrator.api import evaluate as run
     from orchestrator.base.progress import describe_loss
 
-    figures = run(original, checkpoint, **_keywords(flags | {"data": data}))
+    figures = orchestrator.evaluate(original, checkpoint, **_keywords(flags | {"data": data}))
     _show(figures, as_json, describe_loss(figures))
 
 
 @_command("verify")
 def verify(folder: Annotated[str, Argument(metavar="DIR")], as_json: Json = False) -> None:
     """Read an export back: its files' checksums, and its tensors against its config."""
-    from orchestrator.api import verify as run
-
-    result = run(folder)
+    result = orchestrator.verify(folder)
     checked = "checksums match" if result["checksums"] else "no report, so no checksums"
     text = "{tensors} tensors in {shards} shards, {quantized} matrices quantized".format(**result)
     warnings = "".join(f"\nwarning: {notice}" for notice in result["notices"])
@@ -154,9 +148,7 @@ def push(
     **flags: Any,
 ) -> None:
     """Upload an export to the Hugging Face Hub. The same command again resumes."""
-    from orchestrator.api import push as run
-
-    result = run(folder, repo, **_keywords(flags))
+    result = orchestrator.push(folder, repo, **_keywords(flags))
     _show(result, as_json, result["url"])
 
 
@@ -178,7 +170,7 @@ def doctor(
 
 
 def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were given, as the Python API takes them. Repeated `--data` is one mix."""
+    """Return the given flags as the Python API takes them. Repeated `--data` is one mix."""
     from orchestrator.data.rows import Mix
 
     given = {name: value for name, value in flags.items() if value is not None}
@@ -192,6 +184,7 @@ def _show(result: dict[str, Any], as_json: bool, text: str) -> None:
 
 
 def main() -> None:
+    """Run the command, and exit with 2 if it is refused, or 1 if it fails or is interrupted."""
     from workers.runtime.machine import keep_freed_memory
 
     keep_freed_memory()
@@ -221,7 +214,7 @@ def main() -> None:
 
 
 def _hide_leak_report() -> None:
-    """As the interpreter ends, Triton would report its frozen objects as leaked."""
+    """Silence standard error at exit, where Triton would report its frozen objects as leaked."""
     if "triton" in sys.modules:
         sys.stderr.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,7 +1,4 @@
-"""A run's directory in a bucket, and the lease that keeps a second run out of it.
-
-No two machines' clocks are compared. A lease is dead once the server has seen no write to it for
-its term.
+"""A run's directory in a bucket, which holds a loadable export at every moment.
 
 Shards and the run's state go there at once. The config, the side files and the report wait in a
 folder on the driver's node until they are published. Whatever they then replace is known to be an
@@ -20,6 +17,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -50,93 +48,6 @@ _CONFIG = "config.json"
 _KEPT = f"{STATE}-kept-"
 _LOG_S = 15  # between uploads of the log
 _REQUESTS = 16
-
-
-class Lease:
-    def __init__(self, bucket: Bucket, path: Path, say: Callable[[str], None]) -> None:
-        self._bucket = bucket
-        self._path = path
-        self._say = say
-        self._mark = unique_mark()
-        self._renewals = 0
-        self._renewed_at = 0.0
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        self._take()
-        try:
-            with every(TERM_S / _RENEWALS, self._keep):
-                yield
-        finally:
-            with suppress(RunError):  # it then expires
-                self._renew()
-                self._bucket.delete(self._path)
-
-    def require(self) -> None:
-        """Call before each change to the bucket. A driver that was frozen finds out here."""
-        if time.time() - self._renewed_at > TERM_S / 2:
-            self._renew()
-
-    def _take(self) -> None:
-        now = try_writing(self._bucket, self._path.parent)
-        found = self._bucket.find(self._path)
-        if found is not None:
-            found = self._outwait(found, now)
-        try:
-            self._write(found and found.stamp)
-        except FileExistsError:
-            raise InputError(f"another run is writing to {self._bucket.url}") from None
-
-    def _outwait(self, found: BucketObject, now: float) -> BucketObject | None:
-        """The dead lease, or None if its holder has given it up."""
-        record = self._read()
-        holder = record.get("holder", "an unknown machine")
-        term = record.get("seconds")
-        left = (term if isinstance(term, int | float) else TERM_S) - max(now - found.modified, 0)
-        if left > 0:
-            self._say(f"waiting up to {duration(left)} to see whether the run on {holder} lives")
-        deadline = time.monotonic() + left + 1  # the server's dates are in whole seconds
-        while time.monotonic() < deadline:
-            time.sleep(_POLL_S)
-            if (latest := self._bucket.find(self._path)) is None:
-                return None
-            if latest != found:
-                raise InputError(f"another run is writing to {self._bucket.url}, on {holder}")
-        return found
-
-    def _keep(self) -> None:
-        with suppress(RunError):  # `require` raises it again
-            self._renew()
-
-    def _renew(self) -> None:
-        with self._lock:
-            stamp = self._bucket.stat(self._path)
-            with suppress(FileExistsError):
-                if stamp is not None and self._read().get("mark") == self._mark:
-                    return self._write(stamp)
-            self._renewed_at = 0.0
-            raise RunError(
-                f"another run has taken over {self._bucket.url}, as this one was silent for "
-                f"more than {duration(TERM_S)}"
-            )
-
-    def _read(self) -> dict[str, object]:
-        with suppress(FileNotFoundError, ValueError, TypeError):
-            return dict(json.loads(self._bucket.read_all(self._path)))
-        return {}
-
-    def _write(self, replaces: Stamp | None) -> None:
-        self._renewals += 1
-        record = {
-            "holder": f"{socket.gethostname()} (process {os.getpid()})",
-            "mark": self._mark,
-            "renewals": self._renewals,
-            "seconds": TERM_S,
-        }
-        started = time.time()  # the monotonic clock stands still while a machine sleeps
-        self._bucket.put(self._path, [json.dumps(record).encode()], replaces)
-        self._renewed_at = started
 
 
 class BucketOutput(Output):
@@ -197,7 +108,7 @@ class BucketOutput(Output):
         self._settle(path)
 
     def read_journal(self) -> bytes | None:
-        """The journal begins at the last of its objects that has a header."""
+        """Join the journal's objects, from the last one that has a header."""
         parts = _at_once(self.bucket.read_all, self._journal_parts())
         starts = [at for at, part in enumerate(parts) if "format" in _object(part.split(b"\n")[0])]
         return b"".join(parts[starts[-1] :]) if starts else None
@@ -284,7 +195,7 @@ class BucketOutput(Output):
         self._settled.add(path.relative_to(self.partial).as_posix())
 
     def _set_aside(self, names: list[str]) -> None:
-        """Copy them into a hidden folder."""
+        """Copy these objects into a hidden folder, and say so."""
         if not names:
             return
         taken = {name.partition("/")[0] for name in self._settled}
@@ -309,6 +220,100 @@ class BucketOutput(Output):
             if (text := self.log.read_bytes()) != self._uploaded_log:
                 super().save(self.state / LOG, text)
                 self._uploaded_log = text
+
+
+@dataclass
+class Lease:
+    """Keeps a second run out of a bucket's folder, by an object that its holder keeps writing.
+
+    No two machines' clocks are compared. A lease is dead once the server has seen no write to it
+    for its term.
+    """
+
+    bucket: Bucket
+    path: Path
+    say: Callable[[str], None]
+    _mark: str = field(default_factory=unique_mark)
+    _renewals: int = 0
+    _renewed_at: float = 0.0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Take the lease, and renew it on a thread until the context ends."""
+        self._take()
+        try:
+            with every(TERM_S / _RENEWALS, self._keep):
+                yield
+        finally:
+            with suppress(RunError):  # it then expires
+                self._renew()
+                self.bucket.delete(self.path)
+
+    def require(self) -> None:
+        """Raise `RunError` if another run has taken over, as when this driver was frozen."""
+        if time.time() - self._renewed_at > TERM_S / 2:
+            self._renew()
+
+    def _take(self) -> None:
+        now = try_writing(self.bucket, self.path.parent)
+        found = self.bucket.find(self.path)
+        if found is not None:
+            found = self._outwait(found, now)
+        try:
+            self._write(found and found.stamp)
+        except FileExistsError:
+            raise InputError(f"another run is writing to {self.bucket.url}") from None
+
+    def _outwait(self, found: BucketObject, now: float) -> BucketObject | None:
+        """Wait until this lease is dead, and return it, or None if its holder gives it up."""
+        record = self._read()
+        holder = record.get("holder", "an unknown machine")
+        term = record.get("seconds")
+        left = (term if isinstance(term, int | float) else TERM_S) - max(now - found.modified, 0)
+        if left > 0:
+            self.say(f"waiting up to {duration(left)} to see whether the run on {holder} lives")
+        deadline = time.monotonic() + left + 1  # the server's dates are in whole seconds
+        while time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+            if (latest := self.bucket.find(self.path)) is None:
+                return None
+            if latest != found:
+                raise InputError(f"another run is writing to {self.bucket.url}, on {holder}")
+        return found
+
+    def _keep(self) -> None:
+        with suppress(RunError):  # `require` raises it again
+            self._renew()
+
+    def _renew(self) -> None:
+        with self._lock:
+            stamp = self.bucket.stat(self.path)
+            with suppress(FileExistsError):
+                if stamp is not None and self._read().get("mark") == self._mark:
+                    return self._write(stamp)
+            self._renewed_at = 0.0
+            raise RunError(
+                f"another run has taken over {self.bucket.url}, as this one was silent for "
+                f"more than {duration(TERM_S)}"
+            )
+
+    def _read(self) -> dict[str, object]:
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            return dict(json.loads(self.bucket.read_all(self.path)))
+        return {}
+
+    def _write(self, replaces: Stamp | None) -> None:
+        self._renewals += 1
+        record = {
+            "holder": f"{socket.gethostname()} (process {os.getpid()})",
+            "mark": self._mark,
+            "renewals": self._renewals,
+            "seconds": TERM_S,
+        }
+        started = time.time()  # the monotonic clock stands still while a machine sleeps
+        self.bucket.put(self.path, [json.dumps(record).encode()], replaces)
+        self._renewed_at = started
 
 
 def _at_once(request: Callable[[Any], Any], arguments: Iterable[Any]) -> list[Any]:

@@ -11,15 +11,14 @@ from torch import Tensor
 
 from orchestrator.base.secrets import clean_settings
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.export.contents import count_types, file_entry
-from orchestrator.export.model_check import unmatched_tensors
+from orchestrator.export.model_check import count_types, unmatched_tensors
 from orchestrator.export.output import Output
 from orchestrator.source.model_info import ModelInfo
 from workers.formats.checkpoint import Checkpoint
 from workers.formats.decode import DecodedTensor, stale_scales
 from workers.formats.headers import INDEX, StoredTensor, read_headers
 from workers.formats.shards import SHARD_BYTES, Shard
-from workers.io.store import ReadOnlyStore, sync
+from workers.io.store import ReadOnlyStore, checksum, sync
 from workers.runtime.tensors import TensorInfo
 from workers.worker import Worker
 
@@ -28,6 +27,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class OnWorker(TensorInfo):
+    """A tensor that a worker holds, and `read` fetches."""
+
     read: Callable[[], Tensor]
 
 
@@ -35,7 +36,7 @@ Place = StoredTensor | DecodedTensor | OnWorker
 
 
 class GlobalWeightsMap(Mapping[str, Tensor]):
-    """Names, as the checkpoint has them, to places: the source, a worker or a committed shard.
+    """Where each tensor of a model is now: in the source, on a worker or in a committed shard.
 
     A tensor is read only when it is asked for. With `dtype`, the source's weights come as that,
     except those that it keeps in a type of their own, and the `float32` ones.
@@ -58,7 +59,7 @@ class GlobalWeightsMap(Mapping[str, Tensor]):
             self.places.pop(name, None)
 
     def commit(self, folder: Path, shards: list[Shard], store: ReadOnlyStore) -> None:
-        """Whatever these files hold now lives there."""
+        """Note that the tensors in these shards are now read from there."""
         for header in read_headers([folder / shard.file for shard in shards], store):
             self.places |= header
         self.shards += shards
@@ -67,6 +68,7 @@ class GlobalWeightsMap(Mapping[str, Tensor]):
         return self.places[name] is self.checkpoint.tensors.get(name)
 
     def info(self, name: str) -> TensorInfo:
+        """Return a tensor's shape and the type that it is read as, without reading it."""
         place = self.places[name]
         cast = self.in_source(name) and place.dtype == self.checkpoint.dtype
         wanted = torch.float32 if name in self._float32 else self.dtype
@@ -94,7 +96,7 @@ class GlobalWeightsMap(Mapping[str, Tensor]):
 
 def finish_export(
     pool: WorkerPool,
-    destination: Output,
+    output: Output,
     model_info: ModelInfo,
     weights: GlobalWeightsMap,
     quantization: dict[str, Any],
@@ -105,7 +107,7 @@ def finish_export(
 
     Args:
         pool: The workers, which copy each tensor that is still only in the source.
-        destination: Where the export is being written.
+        output: Where the export is being written.
         model_info: The source.
         weights: Where each of the export's tensors is now.
         quantization: What the config has beside the source's settings, from `config_entries`.
@@ -115,13 +117,13 @@ def finish_export(
     Returns:
         The report's entries on what the export holds, by which `verify` checks it.
     """
-    folder = destination.partial
+    folder = output.partial
     side_files = model_info.side_files
     texts = texts or {}
-    _copy_remaining(pool, destination, model_info, weights)
+    _copy_remaining(pool, output, model_info, weights)
     _write_index(weights, folder)
     write_json(folder / "config.json", _config(model_info, weights, quantization, unties_head))
-    destination.record(side_files.removed)  # the others are known as the source's copies
+    output.record(side_files.removed)  # the others are known as the source's copies
     side_files.write(folder)
     for name, text in texts.items():
         write_text(folder / name, text)
@@ -142,11 +144,11 @@ def finish_export(
     }
 
 
-def take_shards(destination: Output, weights: GlobalWeightsMap, shards: list[Shard]) -> None:
+def take_shards(output: Output, weights: GlobalWeightsMap, shards: list[Shard]) -> None:
     """Move workers' finished shards into the export, and note that their tensors are there."""
     for shard in shards:
-        destination.adopt(shard.file)
-    weights.commit(destination.partial, shards, destination.store)
+        output.adopt(shard.file)
+    weights.commit(output.partial, shards, output.store)
 
 
 def batches_of(items: list[T], nbytes: Callable[[T], int], limit: int) -> list[list[T]]:
@@ -162,8 +164,23 @@ def batches_of(items: list[T], nbytes: Callable[[T], int], limit: int) -> list[l
     return batches
 
 
+def file_entry(folder: Path, name: str) -> dict[str, Any]:
+    """Return the report's entry for a file of the export."""
+    path = folder / name
+    return {"file": name, "bytes": path.stat().st_size, "sha256": checksum(path)}
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
+    sync(path)
+
+
 def _copy_remaining(
-    pool: WorkerPool, destination: Output, model_info: ModelInfo, weights: GlobalWeightsMap
+    pool: WorkerPool, output: Output, model_info: ModelInfo, weights: GlobalWeightsMap
 ) -> None:
     """Have the workers copy each tensor that is still only in the source."""
     names = sorted(filter(weights.in_source, weights))
@@ -175,7 +192,7 @@ def _copy_remaining(
         for at, group in enumerate(groups)
     ]
     for shards in pool.gather(tickets):
-        take_shards(destination, weights, shards)
+        take_shards(output, weights, shards)
 
 
 def _write_index(weights: GlobalWeightsMap, folder: Path) -> None:
@@ -228,12 +245,3 @@ def _account_for_source(model_info: ModelInfo, weights: GlobalWeightsMap) -> dic
         "replaced": len(checkpoint.stored.keys() - gone) - written,
         "dropped": {reason: each for reason, each in dropped.items() if each},
     }
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, allow_nan=True) + "\n")
-
-
-def write_text(path: Path, text: str) -> None:
-    path.write_text(text, encoding="utf-8")
-    sync(path)

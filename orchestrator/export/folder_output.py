@@ -16,118 +16,13 @@ from filelock import FileLock, Timeout
 
 from orchestrator.export import ownership
 from orchestrator.export.output import Output, not_empty
-from orchestrator.export.ownership import LOG, REPORT, STATE, contents, mount_points
+from orchestrator.export.ownership import LOG, REPORT, STATE, contents, is_state, mount_points
 from orchestrator.source.finding import ModelSource
 from workers.errors import InputError, RunError, is_disk_full, some
 from workers.io.store import DISK, publish, sync
 
 _MOST_LINKS = 40  # the kernel follows no more
 log = logging.getLogger("shardline")
-
-
-def refuse_inputs_in(folders: list[Path], inputs: Iterable[Path]) -> None:
-    """An input is in a folder if the way to any of its files leads through it, by link or mount."""
-    held = {key: folder for folder in folders for key in _identities(folder)}
-    if not held:
-        return
-    for path in (file for each in inputs for file in _files_of(each.absolute(), folders)):
-        for step in _steps_to(path):
-            if folder := held.get(step) or held.get(_identity(step)):
-                raise InputError(
-                    f"the output folder {folder} holds the input {path}; choose another folder"
-                )
-
-
-def refuse_mounts(out: Path, partial: Path) -> None:
-    mounts = mount_points()
-    for folder in (out, partial):
-        if folder in mounts or Path.cwd().is_relative_to(folder):
-            raise InputError(
-                f"{folder} is a mount point or holds the working folder, so a finished export "
-                "cannot take its place; give a folder inside it"
-            )
-    for mount in mounts:
-        if mount.is_relative_to(partial):
-            raise InputError(f"{mount} is mounted in the run's own folder; unmount it")
-
-
-def try_renames(out: Path, scratch: Path) -> None:
-    """Do in `scratch`, a folder on the same disk, what the end of a run does."""
-    full = scratch / "full"
-    other = scratch / "other"
-    for folder in (scratch / "draft", other):
-        folder.mkdir()
-        (folder / "draft").touch()
-    if error := _rename(other / "draft", other / "file") or _rename(scratch / "draft", full):
-        raise InputError(
-            f"the file system of {out} cannot rename ({error.strerror}), so an export could not "
-            "take its name there; give the bucket's own address, or write to a local disk"
-        )
-    # No folder may replace a full one, and any other obstacle is reported before that one. So
-    # where that rule is seen to hold, `out` can be tried without being moved.
-    if out.exists() and _rename(other, full) and (error := _rename(out, full)):
-        harmless = [errno.ENOTEMPTY, errno.EEXIST]
-        if not contents(out):  # an image's empty folder cannot move, but it can be replaced
-            harmless.append(errno.EXDEV)
-        if error.errno not in harmless:
-            raise InputError(f"{out} cannot be replaced ({error.strerror}); choose another folder")
-
-
-def _rename(path: Path, target: Path) -> OSError | None:
-    try:
-        path.replace(target)
-    except OSError as error:
-        return error
-    return None
-
-
-def _identities(folder: Path) -> Iterator[object]:
-    """Its path, and the inodes of what is in it, by which a mount elsewhere is known."""
-    if not folder.exists():
-        return
-    yield folder
-    inside = {each for name in contents(folder) for each in (Path(name), *Path(name).parents)}
-    yield from filter(None, (_identity(folder / name) for name in inside))
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    """None for a file with several names, as losing one of those does not harm the others."""
-    try:
-        status = path.lstat()
-    except OSError:
-        return None
-    return (status.st_dev, status.st_ino) if path.is_dir() or status.st_nlink == 1 else None
-
-
-def _files_of(path: Path, outputs: list[Path]) -> Iterator[Path]:
-    """The input and all that is in it, but for the outputs, which may lie in an input's folder."""
-    yield path
-    seen = {os.path.realpath(each) for each in (path, *outputs)}
-    for parent, folders, files in os.walk(path, followlinks=True):
-        here = Path(parent)
-        yield from (here / name for name in files)
-        for name in list(folders):
-            real = os.path.realpath(here / name)
-            if real in seen or here.resolve().is_relative_to(real):
-                folders.remove(name)
-            else:
-                seen.add(real)
-                yield here / name
-
-
-def _steps_to(path: Path) -> Iterator[Path]:
-    """Each folder, link and file that opening this absolute path goes through."""
-    at = Path("/")
-    ahead = list(path.parts)
-    links = 0
-    while ahead and links <= _MOST_LINKS:
-        step = Path(os.path.normpath(at / ahead.pop(0)))
-        yield step
-        if os.path.islink(step):
-            links += 1
-            ahead[:0] = step.readlink().parts
-        else:
-            at = step
 
 
 class FolderOutput(Output):
@@ -160,17 +55,16 @@ class FolderOutput(Output):
         self._is_whole = False
         self._claim = ExitStack()
         try:
-            refuse_inputs_in([self.out, self.partial], self._inputs)
-            refuse_mounts(self.out, self.partial)
-            self._refuse_scratch(scratch_dir)
+            _refuse_inputs_in([self.out, self.partial], self._inputs)
+            _refuse_places(self.out, self.partial, scratch_dir)
             self._refuse_if_taken()
             self._refuse_if_in_the_way()
         except OSError as error:
             raise InputError(f"cannot use {self.out}: {error}") from None
 
     def set_source(self, source: ModelSource) -> None:
-        """The model's folder is an input, and an export's side files are copies of its files."""
-        refuse_inputs_in([self.out, self.partial], [source.folder])
+        """Also remember the model's folder, as an export's side files are copies of its files."""
+        _refuse_inputs_in([self.out, self.partial], [source.folder])
         self._source = source.folder
 
     @contextmanager
@@ -270,13 +164,13 @@ class FolderOutput(Output):
         self._claim.close()
         ownership.finish_replacing(self.out, self._source, self._inputs)
         if self._replaced is not None:
-            self._announce_kept(ownership.contents(self._replaced).keys())
+            self._announce_kept(contents(self._replaced).keys())
 
     def _announce_replacement(self) -> None:
         """Say what is at the output that is no export's, and where it will be kept."""
         if self._overwrite and self.out.is_dir():
             own = ownership.export_files(self.out, self._source, reads_shards=False)
-            self._announce_kept(ownership.contents(self.out).keys() - own)
+            self._announce_kept(contents(self.out).keys() - own)
 
     def _announce_kept(self, names: Iterable[str]) -> None:
         if unannounced := sorted(set(names) - self._announced):
@@ -299,20 +193,20 @@ class FolderOutput(Output):
                 return False
             return ownership.is_copy(path, source / name, may_be_cut=True)
 
-        found = ownership.contents(self.partial)
-        return {
-            name for name in found if ownership.is_state(name) or (found[name] and is_own(name))
-        }
+        found = contents(self.partial)
+        return {name for name in found if is_state(name) or (found[name] and is_own(name))}
 
     def _others_files(self) -> set[str]:
+        """Return the files in the run's folder that no run is known to have written."""
         # Workers add and remove state meanwhile, so two listings of it may differ.
-        found = {name for name in ownership.contents(self.partial) if not ownership.is_state(name)}
+        found = {name for name in contents(self.partial) if not is_state(name)}
         return found - self._own_files() - {LOG}
 
     def _delete(self, names: Iterable[str]) -> None:
         ownership.delete(self.partial, names)
 
     def _set_aside(self, names: list[str]) -> None:
+        """Move these files into a new folder beside the output, and say so."""
         if not names:
             return
         folder = self._unused_name("kept")
@@ -330,7 +224,7 @@ class FolderOutput(Output):
         return next(name for name in names if not os.path.lexists(name))
 
     def _abandon(self) -> None:
-        """Others' files stay, and with them the mark by which the next run knows the folder."""
+        """Remove the run's folder. Others' files stay, with the mark by which a run knows it."""
         others = self._others_files()
         super().clear(keep=set())
         self._delete([LOG])
@@ -344,7 +238,7 @@ class FolderOutput(Output):
         self.drop_state(self._temporary)
         try:
             self.scratch.mkdir(parents=True)
-            try_renames(self.out, self.scratch)
+            _try_renames(self.out, self.scratch)
         except OSError as error:
             raise self._cannot_create(error) from None
 
@@ -359,14 +253,6 @@ class FolderOutput(Output):
             path = error.filename2 or error.filename or self.partial  # a copy names both files
             cause = f"cannot write {path}: {error.strerror}"
         return RunError(f"{cause}. Free some space on that disk; the same command then resumes")
-
-    def _refuse_scratch(self, scratch_dir: Path | None) -> None:
-        for folder in (self.out, self.partial):
-            if scratch_dir and Path(os.path.realpath(scratch_dir)).is_relative_to(folder):
-                raise InputError(
-                    f"--scratch-dir {scratch_dir} is in {folder}, which is only for the export; "
-                    "give a folder outside it, or none"
-                )
 
     def _refuse_if_taken(self) -> None:
         if os.path.lexists(self.out) and not self.out.is_dir():
@@ -384,6 +270,117 @@ class FolderOutput(Output):
         existing = next(each for each in self.partial.parents if each.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(f"cannot create {self.out}: {existing} is not a writable folder")
+
+
+def _refuse_inputs_in(folders: list[Path], inputs: Iterable[Path]) -> None:
+    """Refuse an input if the way to any of its files leads through a folder, by link or mount."""
+    held = {key: folder for folder in folders for key in _identities(folder)}
+    if not held:
+        return
+    for path in (file for each in inputs for file in _files_of(each.absolute(), folders)):
+        for step in _steps_to(path):
+            if folder := held.get(step) or held.get(_identity(step)):
+                raise InputError(
+                    f"the output folder {folder} holds the input {path}; choose another folder"
+                )
+
+
+def _refuse_places(out: Path, partial: Path, scratch_dir: Path | None) -> None:
+    """Refuse folders that could not be renamed, or that would hold the workers' scratch."""
+    mounts = mount_points()
+    for folder in (out, partial):
+        if folder in mounts or Path.cwd().is_relative_to(folder):
+            raise InputError(
+                f"{folder} is a mount point or holds the working folder, so a finished export "
+                "cannot take its place; give a folder inside it"
+            )
+        if scratch_dir and Path(os.path.realpath(scratch_dir)).is_relative_to(folder):
+            raise InputError(
+                f"--scratch-dir {scratch_dir} is in {folder}, which is only for the export; "
+                "give a folder outside it, or none"
+            )
+    for mount in mounts:
+        if mount.is_relative_to(partial):
+            raise InputError(f"{mount} is mounted in the run's own folder; unmount it")
+
+
+def _try_renames(out: Path, scratch: Path) -> None:
+    """Try the renames that end a run in `scratch`, a folder on the same disk, and refuse early."""
+    full = scratch / "full"
+    other = scratch / "other"
+    for folder in (scratch / "draft", other):
+        folder.mkdir()
+        (folder / "draft").touch()
+    if error := _rename(other / "draft", other / "file") or _rename(scratch / "draft", full):
+        raise InputError(
+            f"the file system of {out} cannot rename ({error.strerror}), so an export could not "
+            "take its name there; give the bucket's own address, or write to a local disk"
+        )
+    # No folder may replace a full one, and any other obstacle is reported before that one. So
+    # where that rule is seen to hold, `out` can be tried without being moved.
+    if out.exists() and _rename(other, full) and (error := _rename(out, full)):
+        harmless = [errno.ENOTEMPTY, errno.EEXIST]
+        if not contents(out):  # an image's empty folder cannot move, but it can be replaced
+            harmless.append(errno.EXDEV)
+        if error.errno not in harmless:
+            raise InputError(f"{out} cannot be replaced ({error.strerror}); choose another folder")
+
+
+def _rename(path: Path, target: Path) -> OSError | None:
+    try:
+        path.replace(target)
+    except OSError as error:
+        return error
+    return None
+
+
+def _identities(folder: Path) -> Iterator[object]:
+    """Yield its path, and the inodes of what is in it, by which a mount elsewhere is known."""
+    if not folder.exists():
+        return
+    yield folder
+    inside = {each for name in contents(folder) for each in (Path(name), *Path(name).parents)}
+    yield from filter(None, (_identity(folder / name) for name in inside))
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """Return its device and inode, or None for a hard link, whose loss harms no other name."""
+    try:
+        status = path.lstat()
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if path.is_dir() or status.st_nlink == 1 else None
+
+
+def _files_of(path: Path, outputs: list[Path]) -> Iterator[Path]:
+    """Yield the input and all that is in it, but for the outputs, which may lie there."""
+    yield path
+    seen = {os.path.realpath(each) for each in (path, *outputs)}
+    for parent, folders, files in os.walk(path, followlinks=True):
+        here = Path(parent)
+        yield from (here / name for name in files)
+        for name in list(folders):
+            real = os.path.realpath(here / name)
+            if real in seen or here.resolve().is_relative_to(real):
+                folders.remove(name)
+            else:
+                seen.add(real)
+                yield here / name
+
+
+def _steps_to(path: Path) -> Iterator[Path]:
+    """Yield each folder, link and file that opening this absolute path goes through."""
+    at = Path("/")
+    ahead = list(path.parts)
+    links = 0
+    while ahead and links <= _MOST_LINKS:
+        step = Path(os.path.normpath(at / ahead.pop(0)))
+        yield step
+        if os.path.islink(step):
+            links += 1
+            ahead[:0] = step.readlink().parts
+        else:
+            at = step
 
 
 def _is_empty(folder: Path) -> bool:

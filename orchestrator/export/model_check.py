@@ -1,4 +1,4 @@
-"""Checking an export's tensors against the model that its config describes.
+"""An export's tensors against the model that its config describes, which is built with no weights.
 
 Each check gives its findings, and `verify` decides which of them the source already had.
 """
@@ -42,7 +42,7 @@ class Shapes(Checkpoint):
 
 
 def misfits(model: Any, layout: Layout, tensors: Mapping[str, TensorInfo]) -> Iterator[str]:
-    """Weights that are missing, or of the wrong shape or kind. No source that runs has any."""
+    """Find weights that are missing, or of the wrong shape or kind. No working source has any."""
     for name, _ in model.named_parameters(remove_duplicate=False):
         if name not in layout.origins:
             yield f"the config calls for {name}, which is missing"
@@ -87,17 +87,14 @@ def _loaded_shape(layout: Layout, name: str) -> tuple[int, ...] | None:
     return (count, sum(piece[0] for piece in pieces), *pieces[0][1:])
 
 
-def surplus(layout: Layout) -> list[str]:
-    return sorted(unused_tensors(layout))
-
-
 def absent_buffers(model: Any, layout: Layout) -> list[str]:
+    """List the model's buffers that the checkpoint lacks."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     return [name for name in layout.shapes if name not in layout.origins and name not in parameters]
 
 
 def stored_twice(layout: Layout) -> dict[str, str]:
-    """Keys that the config ties to another key, and that key."""
+    """Map each stored key that the config ties to another to that other key."""
     found: dict[str, str] = {}
     for names in layout.ties:
         leader, *others = dict.fromkeys(map(layout.key_of, names))
@@ -107,18 +104,23 @@ def stored_twice(layout: Layout) -> dict[str, str]:
 
 def unmatched_tensors(model: Any, layout: Layout) -> list[str]:
     """List where a checkpoint and its config disagree in a way that loaders put up with."""
-    return [*surplus(layout), *absent_buffers(model, layout), *stored_twice(layout)]
+    return [*unused_tensors(layout), *absent_buffers(model, layout), *stored_twice(layout)]
+
+
+def count_types(tensors: Mapping[str, TensorInfo]) -> dict[str, int]:
+    """Count the tensors of each type, for the report."""
+    return dict(Counter(str(each.dtype).removeprefix("torch.") for each in tensors.values()))
 
 
 def unexpected(model: Any, layout: Layout) -> list[str]:
-    """The surplus that the model's own class does not expect."""
+    """List the unused tensors that the model's own class does not expect."""
     patterns = [COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
     expected = re.compile("|".join(f"({each})" for each in patterns))
-    return [key for key in surplus(layout) if not expected.search(key)]
+    return [key for key in sorted(unused_tensors(layout)) if not expected.search(key)]
 
 
 def in_text_blocks(keys: Collection[str], layout: Layout) -> list[str]:
-    """Pick the surplus `keys` that lie in one of the model's blocks, or make one more.
+    """Pick the unused `keys` that lie in one of the model's blocks, or make one more.
 
     A layer for multi-token prediction is told from a block by the further tensors that it has.
     """
@@ -145,7 +147,7 @@ def block_of(name: str) -> str | None:
 
 
 def odd_types(stored: Mapping[str, TensorInfo]) -> Iterator[str]:
-    """Floats whose type is not that of the same tensor in the other blocks."""
+    """Find floats whose type is not that of the same tensor in the other blocks."""
     floats = {
         name: each.dtype
         for name, each in stored.items()
@@ -195,7 +197,7 @@ def cache_warnings(model: Any, layout: Layout, scales: Mapping[str, Any]) -> Ite
 def misfits_by_config(
     config: dict[str, Any], tensors: Mapping[str, TensorInfo], quantized: Collection[str]
 ) -> Iterator[str]:
-    """The little that the usual keys of a config say of a model whose code must not be run."""
+    """Check the depth and the embedding by the config alone, where its code must not be run."""
     text = config.get("text_config") or config
     stacks: dict[str, set[int]] = defaultdict(set)
     sizes: Counter[str] = Counter()
@@ -216,6 +218,7 @@ def misfits_by_config(
 
 
 def outside_mtp(names: Iterable[str], tensors: Iterable[str]) -> set[str]:
+    """Return the `names` that lie in none of the multi-token-prediction layers of `tensors`."""
     layers = mtp_layers(tensors)
     return {name for name in names if split_layer(name)[0] not in layers}
 

@@ -94,7 +94,7 @@ class Output(ABC):
 
     def spare_bytes(self, nbytes: int, keeps_shards: bool = False) -> float:
         """Return the room that an export of `nbytes` would leave, with or beside the shards."""
-        if self.bucket is not None:
+        if self.bucket is not None:  # buckets need no free-space check
             return math.inf
         written = 0 if keeps_shards else _bytes_of(self.partial.glob("model-*.safetensors"))
         return shutil.disk_usage(self.partial).free - (nbytes - written)

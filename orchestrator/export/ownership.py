@@ -35,14 +35,14 @@ _PIECE_BYTES = 8 << 20
 
 
 def mount_points() -> set[Path]:
-    """From the mount table, as a bind mount may have the same device as its parent."""
+    """Read the mount table, as a bind mount may have the same device as its parent."""
     return {Path(each.mountpoint) for each in psutil.disk_partitions(all=True)}
 
 
 def contents(folder: Path) -> dict[str, bool]:
-    """The names of all that ends a branch of the folder, and whether Shardline might have made it.
+    """List a folder's files, links and empty folders, with whether Shardline might have made each.
 
-    Links and mounts are not entered.
+    Links and mounts are not entered. A file that vanishes meanwhile may or may not be listed.
     """
     mounts = mount_points()
 
@@ -58,6 +58,7 @@ def contents(folder: Path) -> dict[str, bool]:
 
 
 def is_state(name: str) -> bool:
+    """Say whether this is a name that a run gives to its journal, snapshots or scratch."""
     return _STATE_FILES.fullmatch(name) is not None
 
 
@@ -77,6 +78,7 @@ def remove_empty_parents(folder: Path, name: str) -> None:
 
 
 def is_copy(path: Path, original: Path, may_be_cut: bool = False) -> bool:
+    """Say whether a file has the bytes of `original`, or if it `may_be_cut` the first of them."""
     if not path.is_file() or stamp_of(original) is None:
         return False
     with path.open("rb") as ours, original.open("rb") as theirs:
@@ -187,7 +189,7 @@ def finish_replacing(out: Path, source: Path | None, inputs: Iterable[Path]) -> 
 
 
 def _replaced_exports(folder: Path) -> dict[str, str | None]:
-    """The checksum of each one's report, by its folder's name."""
+    """Return what `note_replaced` recorded: each report's checksum, by its folder's name."""
     note = folder / _REPLACED
     with suppress(OSError, ValueError, TypeError):  # without the note, they are only kept
         return dict(json.loads(note.read_bytes()))

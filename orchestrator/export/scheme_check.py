@@ -30,6 +30,8 @@ _PARTS = {*WEIGHT_PARTS, "weight_g_idx", *_ACTIVATION_PARTS}
 
 @dataclass(frozen=True)
 class _Wanted:
+    """What a loader expects of one stored tensor."""
+
     shape: tuple[int, ...] | None  # None: any
     dtypes: tuple[torch.dtype, ...]
     is_optional: bool = False
@@ -95,12 +97,13 @@ class Quantization:
             _require(stem, parts, _wanted(stem, shape, scheme), _label(scheme))
 
     def check_dense(self, names: list[str]) -> None:
-        """A loader looks for scales in each layer that is targeted and not ignored."""
+        """Check that the config targets none of these dense layers, or a loader wants scales."""
         schemes = {name: self._targets.find(name) for name in names if not self._ignore.find(name)}
         if wrong := [name for name, scheme in schemes.items() if scheme and scheme.weights]:
             raise InputError(f"dense weights are missing from the config's ignore: {some(wrong)}")
 
     def check_cache(self, heads: int | None) -> None:
+        """Check the key-value cache's scales. `heads` is None if their number is unknown."""
         if self.cache is None or self.cache.dynamic:
             return
         if not self.cache_scales:
@@ -227,6 +230,7 @@ def _for_activations(side: str, args: Any, is_dense: bool) -> dict[str, _Wanted]
 
 
 def _require(stem: str, parts: Parts, wanted: dict[str, _Wanted], label: str) -> None:
+    """Check that a module has just the `wanted` tensors. `label` names its scheme in messages."""
     for suffix, each in wanted.items():
         if (part := parts.get(suffix)) is None:
             if not each.is_optional:

@@ -1,36 +1,39 @@
 """`verify`: reading an export back, using nothing but the folder and never its code."""
 
 import copy
+import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import transformers
 from compressed_tensors.utils import get_num_kv_heads
+from pydantic import AfterValidator, BaseModel
 from torch import nn
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from orchestrator.base.secrets import escape_controls
 from orchestrator.base.settings import bucket_url
 from orchestrator.export import model_check
-from orchestrator.export.contents import (
-    ConfigChanged,
-    ReportedContents,
-    check_files,
-    count_types,
-    files_in,
-)
-from orchestrator.export.model_check import mtp_misfits, outside_mtp
-from orchestrator.export.ownership import REPORT
+from orchestrator.export.model_check import count_types, outside_mtp
+from orchestrator.export.ownership import LOG, PAGE, REPORT
 from orchestrator.export.scheme_check import Quantization
 from orchestrator.serving.export_config import MISREAD, TRANSFORMERS_MISREADS, refusal
 from orchestrator.serving.transformers_load import transformers_problem
 from orchestrator.serving.vllm import ExportTraits, vllm_problem
 from orchestrator.source.finding import ModelSource, find_model
-from orchestrator.source.loader_files import ADAPTER, LOADED, is_kind
+from orchestrator.source.loader_files import (
+    ADAPTER,
+    CARD,
+    HIDDEN_FILES,
+    LOADED,
+    SOURCE_CARDS,
+    is_kind,
+)
 from workers.errors import InputError, RunError, some
 from workers.formats.checkpoint import TRANSFORMERS_WEIGHTS, Checkpoint, take_quantization_config
 from workers.formats.encodings import is_interleaved
@@ -43,23 +46,191 @@ from workers.formats.headers import (
     refuse_zero_tails,
 )
 from workers.io.bucket import UNIQUE_SHARD
-from workers.io.store import Checksums, ReadOnlyStore
-from workers.io.store import checksums as file_checksums
+from workers.io.store import Checksums, ReadOnlyStore, checksums
 from workers.model.experts import find_experts
 from workers.model.layout import Layout, stored_stems
-from workers.model.skeleton import build_skeleton
+from workers.model.skeleton import build_skeleton, unused_tensors
 from workers.runtime.tensors import is_finite_or_exempt
 
+# People edit the card, and the Hub's client keeps hidden files of its own.
+_EXEMPT = (CARD, SOURCE_CARDS, REPORT, PAGE, LOG, *HIDDEN_FILES)
 
-class TensorCheck:
+
+def verify_export(export: ModelSource, hashing: Checksums | None = None) -> dict[str, Any]:
+    """Check an export's files, and its tensors against its config. Raises `RunError` on damage.
+
+    The result's `notices` say what could not be checked, and which reader would misread it.
+    `hashing` takes the files' checksums in place of this process.
+    """
+    if not export.folder.is_dir():
+        raise InputError(f"no such folder: {export.place}")
+    if not any((export.folder / name).exists() for name in (REPORT, INDEX, "config.json")):
+        raise InputError(f"{export.place} is not an export: it has no config.json")
+    try:
+        return _verify(export, hashing or partial(checksums, checksum_of=export.store().checksum))
+    except (InputError, OSError) as error:  # the export is the thing under test, not an input
+        cause = str(error).replace(str(export.folder), export.place)
+        raise RunError(f"the export is damaged: {cause}") from None
+
+
+def find_export(place: str | Path) -> ModelSource:
+    """Return the export in a folder or a bucket's. A name is never looked for on the Hub."""
+    return find_model(place) if bucket_url(place) else ModelSource(Path(place).expanduser())
+
+
+def _inside(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f"{name} is outside the export")
+    return name
+
+
+class _Entry(BaseModel):
+    file: Annotated[str, AfterValidator(_inside)]
+    sha256: str
+
+
+class _Module(BaseModel):
+    name: str
+
+
+class _Report(BaseModel):
+    """What `verify` reads of a report. None stands for what the first release did not record."""
+
+    shards: list[_Entry] = []
+    files: list[_Entry] | None = None
+    tensor_types: dict[str, int] | None = None
+    unmatched_tensors: list[str] | None = None
+    modules: list[_Module] = []
+    versions: dict[str, str] = {}
+    trust_remote_code: bool | None = None
+    model_type: str | None = None
+    saved_by: str | None = None
+
+
+class _ConfigChanged(InputError):
+    """Only the config differs from what was written, so the tensors can show what is wrong."""
+
+
+def _verify(export: ModelSource, hashing: Checksums) -> dict[str, Any]:
+    folder = export.folder
+    store = export.store()
+    for path in folder.glob("*.json"):
+        if path.name == REPORT or is_kind(path.name, LOADED):
+            bounded_json(path)
+    try:
+        record = _Report.model_validate(read_json(folder / REPORT))
+    except ValueError:  # no loader needs the report, so it may be gone or unreadable
+        record = _Report()
+    stored = read_folder(folder, store)
+    if not record.shards:  # else their checksums say more
+        refuse_zero_tails(stored.values())
+    shards = {tensor.file.name for tensor in stored.values()}
+    files = {*_files_in(folder), *export.files}
+    # A bucket also has the shards of a run that is replacing the export, or of a late worker.
+    unused = set(filter(UNIQUE_SHARD.fullmatch, files - shards))
+    _check_index(folder, stored, shards, sorted(files - unused), store)
+    try:
+        notices = _check_files(folder, files, record, shards, hashing)
+    except _ConfigChanged as changed:
+        try:
+            causes = list(_TensorCheck(folder, record, stored).findings())
+        except InputError as error:
+            causes = [str(error)]
+        raise InputError(_some_findings([str(changed), *causes])) from None
+    check = _TensorCheck(folder, record, stored)
+    if (findings := list(check.findings())) and record.saved_by != "ShardedModel":
+        raise InputError(_some_findings(findings))
+    if findings:  # its user may add, remove or reshape any tensor
+        notices.append(f"as it was edited, it differs from its config: {_some_findings(findings)}")
+    return {
+        "tensors": len(stored),
+        "quantized": len(check.quantization.matrices),
+        "shards": len(shards),
+        "checksums": len(record.shards),
+        "notices": notices + check.notices,
+    }
+
+
+def _some_findings(findings: list[str]) -> str:
+    more = f"; and {len(findings) - 3} more" if len(findings) > 3 else ""
+    return "; ".join(findings[:3]) + more
+
+
+def _check_index(
+    folder: Path,
+    stored: dict[str, StoredTensor],
+    shards: set[str],
+    files: list[str],
+    store: ReadOnlyStore,
+) -> None:
+    """Check that a loader would read just the index's shards, and that they hold nothing else."""
+    if (folder / INDEX).exists():
+        listed = read_json(folder / INDEX).get("weight_map") or {}
+        if unlisted := [name for name in stored if name not in listed]:
+            raise InputError(f"the index lacks {some(unlisted)}")
+        if hidden := shards - set(listed.values()):
+            raise InputError(f"loaders would read {some(hidden)} in place of the index's shards")
+    names = [name for name in files if "/" not in name]
+    if adapter := [name for name in names if is_kind(name, ADAPTER)]:
+        raise InputError(f"with {some(adapter)} in it, loaders take it for an adapter")
+    if stray := [name for name in names if name.endswith(".safetensors") and name not in shards]:
+        raise InputError(f"the index does not list {some(stray)}")
+    starts: dict[Path, int] = {}
+    sizes: Counter[Path] = Counter()
+    for tensor in stored.values():
+        if tensor.offset is not None:
+            starts[tensor.file] = min(starts.get(tensor.file, tensor.offset), tensor.offset)
+            sizes[tensor.file] += tensor.nbytes
+    lengths = {path: stamp.size for path in starts if (stamp := store.stat(path))}
+    if padded := [p.name for p, start in starts.items() if start + sizes[p] != lengths.get(p)]:
+        raise InputError(f"{some(padded)} holds more than the tensors that the index gives it")
+
+
+def _check_files(
+    folder: Path, files: set[str], record: _Report, shards: set[str], hashing: Checksums
+) -> list[str]:
+    """Check the `files` against the report, and return notices of what could not be checked."""
+    recorded = {entry.file: entry.sha256 for entry in record.shards}
+    if recorded and recorded.keys() != shards:
+        differing = sorted(recorded.keys() ^ shards)
+        raise InputError(f"the report and the index disagree on {some(differing)}")
+    recorded |= {e.file: e.sha256 for e in record.files or () if not is_kind(e.file, _EXEMPT)}
+    if missing := [name for name in recorded if name not in files]:
+        raise InputError(f"{some(missing)} is missing")
+    others = sorted(n for n in files if n not in recorded and not is_kind(n, _EXEMPT))
+    loaded = [name for name in others if is_kind(name, LOADED)]
+    if record.files is not None and loaded:
+        raise InputError(f"{some(loaded)} was added, and loaders would read it")
+    for path in (folder / name for name in loaded if name.endswith(".json")):
+        try:
+            json.loads(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from None
+    found = zip(recorded, hashing([folder / name for name in recorded]), strict=True)
+    if changed := [name for name, digest in found if digest != recorded[name]]:
+        kind = _ConfigChanged if changed == ["config.json"] else InputError
+        raise kind(f"the checksum of {some(changed)} is not the one that was written")
+    if not recorded:
+        return [f"with no readable {REPORT}, no file could be checked against a checksum"]
+    if record.files is None:
+        return [f"this report has checksums only for the shards, so none for {some(others, 8)}"]
+    return [f"not part of the export, and not checked: {some(others)}"] if others else []
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths = filter(Path.is_file, (Path(parent, name) for name in files))
+        yield from (path.relative_to(folder).as_posix() for path in paths)
+
+
+class _TensorCheck:
     """Checks an export's tensors against its config.
 
     What no export may have raises `InputError`. What an edited model may have is a finding.
     """
 
-    def __init__(
-        self, folder: Path, record: ReportedContents, stored: dict[str, StoredTensor]
-    ) -> None:
+    def __init__(self, folder: Path, record: _Report, stored: dict[str, StoredTensor]) -> None:
         self._folder = folder
         self._record = record
         self._stored = stored
@@ -69,6 +240,7 @@ class TensorCheck:
         self.notices: list[str] = []
 
     def findings(self) -> Iterator[str]:
+        """Yield each disagreement between the tensors and the config."""
         quantization = self.quantization
         record = self._record
         scales = (".weight_scale", ".weight_packed")
@@ -79,14 +251,17 @@ class TensorCheck:
             yield from self._without_model()
         else:
             yield from self._with_model()
-        yield from mtp_misfits(quantization.tensors, quantization.matrices)
+        yield from model_check.mtp_misfits(quantization.tensors, quantization.matrices)
         yield from quantization.check_values()
         if record.tensor_types not in (None, types := count_types(self._stored)):
             yield f"its tensors' types are {types}, but those written were {record.tensor_types}"
         if record.files is None:  # else each was checked as it was written
-            self._check_finite()
+            for name, each in quantization.tensors.items():
+                if isinstance(each, StoredTensor) and not is_finite_or_exempt(name, each.read()):
+                    raise InputError(f"{name} holds NaN or infinity")
 
     def _why_no_model(self) -> str | None:
+        """Return why the config's model cannot be built here, or None if it can."""
         config = self._config
         is_known = str(config.get("model_type")) in CONFIG_MAPPING
         if any("Model" in name or "Config" in name for name in config.get("auto_map") or ()):
@@ -147,11 +322,11 @@ class TensorCheck:
             yield from model_check.caches_without_scales(model, layout, scaled)
             self.notices += model_check.cache_warnings(model, layout, quantization.cache_scales)
         self.notices += self._transformers_warnings(model, layout)
-        if problem := vllm_problem(self._as_export(model, layout, names)):
+        if problem := vllm_problem(self._traits(model, layout, names)):
             self.notices.append(f"vLLM {MISREAD}: {problem}")
 
     def _transformers_warnings(self, model: Any, layout: Layout) -> Iterator[str]:
-        """An export of an earlier release does not make transformers raise, so it is judged."""
+        """Yield why transformers would misread it. Only newer exports say so in their config."""
         said = str(self._as_written.get(TRANSFORMERS_WEIGHTS))
         settings = self._as_written.get("quantization_config") or {}
         if said.startswith(TRANSFORMERS_MISREADS):
@@ -160,7 +335,7 @@ class TensorCheck:
             yield refusal(problem)
 
     def _dense_matrices(self, tables: Iterable[str | None]) -> list[str]:
-        """The stems by which vLLM looks up whether a layer is quantized."""
+        """Return the dense layers' stems, by which vLLM looks up whether they are quantized."""
         stems = []
         skipped = set(tables)
         for key, tensor in self.quantization.tensors.items():
@@ -172,12 +347,14 @@ class TensorCheck:
         return stems
 
     def _unmatched(self, model: Any, layout: Layout, compressed: set[str]) -> Iterator[str]:
-        """The report lists those that the source had. With no such list, the likely ones pass."""
+        """Yield the tensors that are unused, absent or wrongly tied, unless the source's were.
+
+        The report lists the source's. With no such list, the likely ones pass.
+        """
         record = self._record
-        surplus = set(model_check.surplus(layout))
+        surplus = set(unused_tensors(layout))
         unused = model_check.unexpected(model, layout)
         absent = model_check.absent_buffers(model, layout)
-        twice = model_check.stored_twice(layout)
         if (known := record.unmatched_tensors) is not None:
             allowed = set(known)
             for name in known:
@@ -201,7 +378,7 @@ class TensorCheck:
         for name in absent:
             if name not in allowed:
                 yield f"the config calls for {name}, which is missing"
-        for key, leader in twice.items():
+        for key, leader in model_check.stored_twice(layout).items():
             if key in compressed or not Checkpoint(self._folder, stored=self._stored).equal(
                 key, leader
             ):
@@ -211,7 +388,8 @@ class TensorCheck:
                 else:
                     yield tie
 
-    def _as_export(self, model: Any, layout: Layout, names: dict[str, str]) -> ExportTraits:
+    def _traits(self, model: Any, layout: Layout, names: dict[str, str]) -> ExportTraits:
+        """Describe the export for vLLM's rules. `names` has transformers' name for each stem."""
         quantization = self.quantization
         schemes = quantization.schemes
         projections: dict[str, dict[str, Any]] = {}
@@ -240,102 +418,3 @@ class TensorCheck:
             experts=experts,
             is_packed=any(scheme.format != "dense" for scheme in quantization.groups),
         )
-
-    def _check_finite(self) -> None:
-        for name, tensor in self.quantization.tensors.items():
-            if isinstance(tensor, StoredTensor) and not is_finite_or_exempt(name, tensor.read()):
-                raise InputError(f"{name} holds NaN or infinity")
-
-
-def verify(export: str | Path | ModelSource, checksums: Checksums | None = None) -> dict[str, Any]:
-    """Check an export's files, and its tensors against its config. Raises `RunError` on damage.
-
-    The result's `notices` say what could not be checked, and which reader would misread it.
-    """
-    if not isinstance(export, ModelSource):
-        export = find_export(export)
-    if not export.folder.is_dir():
-        raise InputError(f"no such folder: {export.place}")
-    if not any((export.folder / name).exists() for name in (REPORT, INDEX, "config.json")):
-        raise InputError(f"{export.place} is not an export: it has no config.json")
-    try:
-        return _verify(export, checksums)
-    except (InputError, OSError) as error:  # the export is the thing under test, not an input
-        cause = str(error).replace(str(export.folder), export.place)
-        raise RunError(f"the export is damaged: {cause}") from None
-
-
-def find_export(place: str | Path) -> ModelSource:
-    return find_model(place) if bucket_url(place) else ModelSource(Path(place).expanduser())
-
-
-def _verify(export: ModelSource, checksums: Checksums | None) -> dict[str, Any]:
-    folder = export.folder
-    store = export.store()
-    for path in folder.glob("*.json"):
-        if path.name == REPORT or is_kind(path.name, LOADED):
-            bounded_json(path)
-    checksums = checksums or partial(file_checksums, checksum_of=store.checksum)
-    record = ReportedContents.of(folder)
-    stored = read_folder(folder, store)
-    if not record.shards:  # else their checksums say more
-        refuse_zero_tails(stored.values())
-    shards = {tensor.file.name for tensor in stored.values()}
-    files = {*files_in(folder), *export.files}
-    # A bucket also has the shards of a run that is replacing the export, or of a late worker.
-    unused = set(filter(UNIQUE_SHARD.fullmatch, files - shards))
-    _check_index(folder, stored, shards, sorted(files - unused), store)
-    try:
-        notices = check_files(folder, files, record, shards, checksums)
-    except ConfigChanged as changed:
-        try:
-            causes = list(TensorCheck(folder, record, stored).findings())
-        except InputError as error:
-            causes = [str(error)]
-        raise InputError(_some_findings([str(changed), *causes])) from None
-    check = TensorCheck(folder, record, stored)
-    if (findings := list(check.findings())) and record.saved_by != "ShardedModel":
-        raise InputError(_some_findings(findings))
-    if findings:  # its user may add, remove or reshape any tensor
-        notices.append(f"as it was edited, it differs from its config: {_some_findings(findings)}")
-    return {
-        "tensors": len(stored),
-        "quantized": len(check.quantization.matrices),
-        "shards": len(shards),
-        "checksums": len(record.shards),
-        "notices": notices + check.notices,
-    }
-
-
-def _some_findings(findings: list[str]) -> str:
-    more = f"; and {len(findings) - 3} more" if len(findings) > 3 else ""
-    return "; ".join(findings[:3]) + more
-
-
-def _check_index(
-    folder: Path,
-    stored: dict[str, StoredTensor],
-    shards: set[str],
-    files: list[str],
-    store: ReadOnlyStore,
-) -> None:
-    if (folder / INDEX).exists():
-        listed = read_json(folder / INDEX).get("weight_map") or {}
-        if unlisted := [name for name in stored if name not in listed]:
-            raise InputError(f"the index lacks {some(unlisted)}")
-        if hidden := shards - set(listed.values()):
-            raise InputError(f"loaders would read {some(hidden)} in place of the index's shards")
-    names = [name for name in files if "/" not in name]
-    if adapter := [name for name in names if is_kind(name, ADAPTER)]:
-        raise InputError(f"with {some(adapter)} in it, loaders take it for an adapter")
-    if stray := [name for name in names if name.endswith(".safetensors") and name not in shards]:
-        raise InputError(f"the index does not list {some(stray)}")
-    starts: dict[Path, int] = {}
-    sizes: Counter[Path] = Counter()
-    for tensor in stored.values():
-        if tensor.offset is not None:
-            starts[tensor.file] = min(starts.get(tensor.file, tensor.offset), tensor.offset)
-            sizes[tensor.file] += tensor.nbytes
-    lengths = {path: stamp.size for path in starts if (stamp := store.stat(path))}
-    if padded := [p.name for p, start in starts.items() if start + sizes[p] != lengths.get(p)]:
-        raise InputError(f"{some(padded)} holds more than the tensors that the index gives it")

@@ -1,1 +1,1 @@
-"""One run of a job: its attempts, its journal and snapshots, and its sizes."""
+"""One run of a job: its schedule, its journal and snapshots, its restarts and its export."""

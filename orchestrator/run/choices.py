@@ -1,49 +1,70 @@
-"""What a run chooses once: its compute type, segments, micro-batch, bit widths and experts."""
+"""What a run chooses once: its compute type, segments, micro-batch, experts and bit widths.
 
-from collections.abc import Callable, Sequence
+The journal keeps each choice, so that a resumed run makes its blocks in the same way.
+"""
+
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from orchestrator.cluster.pool import WorkerPool
-from orchestrator.data.samples import Inputs, micro_batches
+from orchestrator.data.samples import Inputs, Samples, micro_batches
 from orchestrator.forecast.costs import CostModel
 from orchestrator.forecast.hardware import of_pool
 from orchestrator.forecast.memory import Requirements, worker_memory
 from orchestrator.forecast.workload import shapes_of
-from orchestrator.plan.bit_choice import describe_choice
+from orchestrator.plan.bit_choice import BitChoice, describe_choice
 from orchestrator.plan.plan import Plan
 from orchestrator.planner import make_plan
-from orchestrator.run.passes import (
-    choose_experts,
-    probe_bits,
-    sweep_bits,
-    swept_batches,
-    unreached_notices,
-)
-from orchestrator.run.preparation import PreparedJob
+from orchestrator.run.passes import Snapshot, run_forward, run_sweep
+from orchestrator.run.preparation import RunContext
 from orchestrator.run.saved_state import has_snapshots, sweep_of
 from orchestrator.run.schedules import Sequential, segments_of
-from workers.errors import InputError, OutOfMemory, size
-from workers.passes.scoring import SizingPass
+from workers.errors import InputError, OutOfMemory, RunError, size
+from workers.model.replay import COUNTED
+from workers.passes.runner import Route
+from workers.passes.scoring import (
+    ScoringPass,
+    Sensitivity,
+    SensitivityPass,
+    SensitivitySweep,
+    SizingPass,
+)
 from workers.protocol import Task
 
-MOST_TOKENS = 16384  # more would be no faster, and a pipeline would take longer to fill
-_FIRST_BLOCKS = 8
+_MOST_TOKENS = 16384  # more would be no faster, and a pipeline would take longer to fill
+_FIRST_BLOCKS = 8  # among which each kind of block is looked for
 _LEAST_TUNING_BATCHES = 8  # as some are held out whole
 # Beside a forward, the device holds the inputs of statistics and more micro-batches in transit.
 _HEADROOM = 2
 _WORTH_MOVING = 0.05  # of the device budget
+_SWEPT_SHARE = 4  # the sweep of `target_bits` takes one row in so many
+_MOST_SWEPT_TOKENS = 1 << 16
+_PROBED_ROWS = 4
+_PROBED_LENGTH = 128
 
 
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def choose_dtype(run: RunContext) -> torch.dtype:
+    """Return the compute type that was given, or that the run began with, or else the best."""
+    if run.job.dtype is not None:
+        return getattr(torch, run.job.dtype)
+    fastest = run.pool.fastest_dtype(run.plan.model_info.checkpoint.dtype)
+    best = working_dtype(fastest, run.pool.device, run.plan, run.progress.notice)
+    kept = run.journal.conditions.get("dtype") or dtype_name(best)
+    if kept != dtype_name(best):
+        run.progress.notice(
+            f"the run goes on in {kept}, as it began; a new run on these workers would compute in "
+            f"{dtype_name(best)}"
+        )
+    return getattr(torch, kept)
 
 
 def working_dtype(
     fastest: torch.dtype, device: str, plan: Plan, notice: Callable[[str], None]
 ) -> torch.dtype:
-    """The `fastest` type, or on a CPU float32 for a model whose own code fails in bfloat16.
+    """Return the `fastest` type, or on a CPU float32 for a model whose code fails in bfloat16.
 
     A job without data runs no forward, so a CPU keeps its weights as they are stored.
     """
@@ -57,94 +78,74 @@ def working_dtype(
     return fastest
 
 
-def compute_dtype(prepared: PreparedJob, pool: WorkerPool) -> torch.dtype:
-    """The type that was given, or that the run began with, or else the best for these workers."""
-    if prepared.job.dtype is not None:
-        return getattr(torch, prepared.job.dtype)
-    notice = prepared.progress.notice
-    fastest = pool.fastest_dtype(prepared.plan.model_info.checkpoint.dtype)
-    best = working_dtype(fastest, pool.device, prepared.plan, notice)
-    kept = prepared.journal.conditions.get("dtype")
-    if kept is None or kept == name_of(best):
-        return best
-    notice(
-        f"the run goes on in {kept}, as it began; a new run on these workers would compute in "
-        f"{name_of(best)}"
-    )
-    return getattr(torch, kept)
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
-def cut_into_segments(prepared: PreparedJob, nodes: Sequence[str]) -> None:
-    """`nodes` are the workers' nodes, by rank."""
-    if not isinstance(prepared.schedule, Sequential) or prepared.samples is None:
+def choose_segments(run: RunContext) -> None:
+    """Cut `sequential` into segments. A resumed run keeps its cuts on any number of nodes."""
+    if not isinstance(run.schedule, Sequential) or run.samples is None:
         return
-    journal = prepared.journal
-    asked = prepared.job.segments
-    if "cuts" in journal.notes:
-        prepared.schedule = Sequential(tuple(journal.notes["cuts"]))
-    elif not journal.blocks:  # else the run began before there were segments, and stays one
-        rows = shapes_of(micro_batches(prepared.samples, 1, pad=False))
-        workload = prepared.schedule.workload(prepared.plan, torch.bfloat16, rows)
-        prepared.schedule = Sequential().segmented(workload, len(set(nodes)), asked)
-        journal.note(cuts=list(prepared.schedule.cuts))
-    cuts = prepared.schedule.cuts
+    asked = run.job.segments
+    nodes = run.pool.nodes
+    if "cuts" in run.journal.notes:
+        run.schedule = Sequential(tuple(run.journal.notes["cuts"]))
+    elif not run.journal.blocks:  # else the run began before there were segments, and stays one
+        rows = shapes_of(micro_batches(run.samples, 1, pad=False))
+        workload = run.schedule.workload(run.plan, torch.bfloat16, rows)
+        run.schedule = run.schedule.segmented(workload, len(set(nodes)), asked)
+        run.journal.note(cuts=list(run.schedule.cuts))
+    cuts = run.schedule.cuts
     if asked not in (None, len(cuts)):
-        prepared.progress.notice(
+        run.progress.notice(
             f"--segments {asked} is not used: the unfinished run keeps its {len(cuts)}"
         )
     if len(cuts) > 1:
-        spans = (f"{each[0]}-{each[-1]}" for each in segments_of(cuts, len(prepared.plan.blocks)))
-        groups = len(prepared.schedule.groups(nodes))
-        prepared.progress.say(f"segments: blocks {', '.join(spans)}, by {groups} group(s)")
-
-
-def is_measured(device: str) -> bool:
-    """On a CPU it is the caches, not the memory, that bound a useful micro-batch."""
-    return device != "cpu"
+        spans = (f"{each[0]}-{each[-1]}" for each in segments_of(cuts, len(run.plan.blocks)))
+        groups = len(run.schedule.groups(nodes))
+        run.progress.say(f"segments: blocks {', '.join(spans)}, by {groups} group(s)")
 
 
 class Sizing:
-    """It lasts for a whole run, as each attempt that runs out of memory lowers the sizes."""
+    """Chooses the micro-batch size and the room for activations, and lowers them after an OOM."""
 
-    def __init__(self, prepared: PreparedJob, pool: WorkerPool) -> None:
-        self._prepared = prepared
-        self._pool = pool
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
         self.batch_tokens = 0  # chosen once the device is known
         self._token_bytes = 0.0  # that a forward takes there
         self._on_device = 0.0  # bytes of activations that are expected to stay there
-        self._most_on_device = float("inf")
+        self._most_on_device = math.inf
 
     def fit(self, task: Task) -> Task:
-        """The task with its room for activations. Refuses a job that cannot fit."""
+        """Return the task with its room for activations, or refuse a job that cannot fit."""
         self._task = task
-        if not self.batch_tokens:
-            self._choose_batch_tokens()
+        self.batch_tokens = self.batch_tokens or self._first_batch_tokens()
         costs = self._costs(self.batch_tokens)
         # The two variants run one at a time.
-        forward = int(_HEADROOM * self._token_bytes * costs.workload.batch_tokens)
-        memory = worker_memory(costs, forward)
+        memory = worker_memory(costs, self._forward_bytes(costs.workload.batch_tokens))
         room = min(memory.device_room, self._most_on_device)
         self._on_device = min(room, memory.activations.device)
         return replace(task, device_activations=int(room))
 
     def batches(self, tokens: int | None = None) -> list[Inputs]:
-        prepared = self._prepared
-        if prepared.samples is None or not prepared.plan.recipe.calibrator:
+        """Return the calibration data in micro-batches of the chosen size, or of `tokens`."""
+        run = self._run
+        if run.samples is None or not run.plan.recipe.calibrator:
             return []
         tokens = tokens or self.batch_tokens
+        placed = bool(run.plan.recipe.guided)
+        unpadded = micro_batches(run.samples, tokens, False, placed)
         # A run that began without padding keeps its micro-batches, and so its snapshots.
-        placed = bool(prepared.plan.recipe.guided)
-        unpadded = micro_batches(prepared.samples, tokens, False, placed)
-        if not prepared.plan.pads or has_snapshots(prepared.destination, self._task, unpadded):
+        if not run.plan.pads or has_snapshots(run.output, self._task, unpadded):
             return unpadded
-        return micro_batches(prepared.samples, tokens, True, placed)
+        return micro_batches(run.samples, tokens, True, placed)
 
     def shrink(self, error: OutOfMemory) -> str:
-        """Make the next attempt need less memory, and say how.
+        """Make the next attempt need less memory, and return how.
 
         Activations leave the device first, as that changes no result and loses no snapshot.
         """
-        if self._on_device and self._on_device > _WORTH_MOVING * self._pool.budgets[0].device:
+        if self._on_device and self._on_device > _WORTH_MOVING * self._run.pool.budgets[0].device:
             self._most_on_device = self._on_device / 2
             return f"only {size(self._most_on_device)} of activations stay on the device"
         several = [rows * length for rows, length in shapes_of(self.batches()) if rows > 1]
@@ -156,114 +157,189 @@ class Sizing:
         self.batch_tokens = max(several) // 2
         return f"micro-batches are cut to {self.batch_tokens} tokens"
 
-    def _choose_batch_tokens(self) -> None:
-        earlier = self._prepared.journal.conditions
-        chosen = self._prepared.job.batch_tokens or earlier.get("batch_tokens")
-        tokens = chosen or self._prepared.plan.batch_tokens(self._pool.device)
+    def _first_batch_tokens(self) -> int:
+        run = self._run
+        chosen = run.job.batch_tokens or run.journal.conditions.get("batch_tokens")
+        tokens = chosen or run.plan.batch_tokens(run.pool.device)
         requirements = Requirements(self._costs(tokens))
         if problems := requirements.problems():
             raise InputError("; and ".join(problems))
-        self._prepared.progress.notice(*requirements.cautions())
-        self._token_bytes = self._measure()
+        run.progress.notice(*requirements.cautions())
+        self._token_bytes = self._measure_token_bytes()
         if self._token_bytes and not chosen:
             tokens = self._fitting_tokens()
-        if not chosen and (samples := self._prepared.samples):
-            tokens = self._prepared.schedule.batch_tokens(tokens, samples.tokens, self._pool.nodes)
-        if self._prepared.plan.recipe.tune and (samples := self._prepared.samples):
-            tokens = min(tokens, max(1, samples.tokens // _LEAST_TUNING_BATCHES))
-        self.batch_tokens = tokens
+        if run.samples and not chosen:
+            tokens = run.schedule.batch_tokens(tokens, run.samples.tokens, run.pool.nodes)
+        if run.samples and run.plan.recipe.tune:
+            tokens = min(tokens, max(1, run.samples.tokens // _LEAST_TUNING_BATCHES))
+        return tokens
 
     def _fitting_tokens(self) -> int:
-        """A power of two, so that a little more or less free memory does not change it.
+        """Return the largest power of two that fits, which a little less memory does not change.
 
         Forwards and solves take turns, so a forward has the solver's memory for free. Beyond
         that, it may take one pass's share of the room for activations.
         """
-
-        def spare(tokens: int) -> int:
-            forward = int(_HEADROOM * self._token_bytes * tokens)
-            return worker_memory(costs, forward).device_spare
-
         costs = self._costs(1)
-        kept = spare(0) * (1 - 1 / self._passes(costs.workload.variants))
-        tokens = MOST_TOKENS
-        while tokens > 1 and spare(tokens) <= kept:
+        recipe = self._run.plan.recipe
+        has_backward = recipe.guided or recipe.tune or recipe.target_bits  # which keeps its graph
+        passes = 2 if has_backward else costs.workload.variants
+        kept = worker_memory(costs, 0).device_spare * (1 - 1 / passes)
+        tokens = _MOST_TOKENS
+        while tokens > 1 and worker_memory(costs, self._forward_bytes(tokens)).device_spare <= kept:
             tokens //= 2
         return tokens
 
-    def _passes(self, variants: int) -> int:
-        """How many forwards' worth of memory a micro-batch takes. A backward keeps its graph."""
-        recipe = self._prepared.plan.recipe
-        return 2 if recipe.guided or recipe.tune or recipe.target_bits else variants
+    def _forward_bytes(self, tokens: int) -> int:
+        return int(_HEADROOM * self._token_bytes * tokens)
 
-    def _measure(self) -> float:
-        """The device's bytes for each token of a forward; 0 where that does not matter."""
-        if not is_measured(self._pool.device) or not (rows := self.batches(1)):
+    def _measure_token_bytes(self) -> float:
+        """Return the GPU memory for each token of a forward, or 0 where that does not matter."""
+        pool = self._run.pool
+        if not is_measured(pool.device) or not (rows := self.batches(1)):
             return 0.0
         longest = max(rows, key=lambda row: row["input_ids"].numel())
         kinds = [(b.dense, len(b.experts)) for b in self._costs(1).workload.blocks[:_FIRST_BLOCKS]]
-        role = self._pool.assign(SizingPass, rank=0)(self._task.model)
+        role = pool.assign(SizingPass, rank=0)(self._task.model)
         return role.call(0, SizingPass.bytes_per_token, longest, 1 + max(map(kinds.index, kinds)))
 
     def _costs(self, tokens: int) -> CostModel:
+        run = self._run
         shapes = shapes_of(self.batches(tokens))
-        schedule = self._prepared.schedule
-        workload = schedule.workload(self._prepared.plan, self._task.model.dtype, shapes)
-        return schedule.costs(workload, of_pool(self._pool))
+        workload = run.schedule.workload(run.plan, self._task.model.dtype, shapes)
+        return run.schedule.costs(workload, of_pool(run.pool))
 
 
-class Choices:
-    def __init__(self, prepared: PreparedJob, pool: WorkerPool) -> None:
-        self._prepared = prepared
-        self._pool = pool
-        self._journal = prepared.journal
-        self._progress = prepared.progress
-        self._kept: dict[str, list[int]] | None = None
+def is_measured(device: str) -> bool:
+    """Say whether memory bounds a useful micro-batch. On a CPU it is the caches that do."""
+    return device != "cpu"
 
-    def experts(self, task: Task, batch_tokens: int) -> Task:
-        """From here on, the source is the model with only the chosen experts."""
-        if self._kept is not None:
-            return task
-        prepared = self._prepared
-        plan = prepared.plan
-        assert prepared.samples is not None and plan.pruning is not None
-        dtype = task.model.dtype
-        if "pruned_experts" not in self._journal.notes:
-            batches = micro_batches(prepared.samples, batch_tokens, plan.pads)
-            whole = replace(task, model=plan.source.spec(dtype))
-            sweep = sweep_of(prepared, self._pool, whole, batches)
-            score = plan.recipe.expert_score
-            chosen = choose_experts(self._pool, plan.pruning, score, sweep, batches, self._progress)
-            self._journal.note(pruned_experts=chosen)
-        chosen = self._journal.notes["pruned_experts"]
-        self._kept = {layer: each["kept"] for layer, each in chosen.items()}
-        self._plan_again(None)
-        self._progress.say(f"each layer keeps {plan.pruning.kept} of {plan.pruning.count} experts")
-        self._progress.notice(*unreached_notices(chosen))
-        return replace(task, model=prepared.plan.model_info.spec(dtype))
 
-    def bits(self, task: Task, batch_tokens: int) -> None:
-        prepared = self._prepared
-        before = prepared.plan
-        if "precisions" not in self._journal.notes:
-            assert prepared.samples is not None
-            batches = swept_batches(before, prepared.samples, batch_tokens)
-            sweep = sweep_of(prepared, self._pool, task, batches)
-            if before.model_info.backward_obstacle is None:
-                chosen = sweep_bits(self._pool, before, sweep, batches, self._progress)
-            else:
-                chosen = probe_bits(
-                    self._pool, before, sweep.model, prepared.samples, self._progress
-                )
-            self._journal.note(precisions=chosen)
-        bits = {name: each["bits"] for name, each in self._journal.notes["precisions"].items()}
-        self._plan_again(bits)
-        self._progress.say(describe_choice(prepared.plan, bits))
-
-    def _plan_again(self, bits: dict[str, int] | None) -> None:
-        before = self._prepared.plan
-        job = self._prepared.job
-        self._prepared.plan = plan = make_plan(
-            before.source, before.recipe, job.compress, job.serve_tp, bits, job.serve_on, self._kept
+def choose_experts(run: RunContext, task: Task, batch_tokens: int) -> Task:
+    """Choose the experts that `prune_experts` keeps, and return the task with only those."""
+    pruning = run.plan.pruning
+    assert pruning is not None
+    if "pruned_experts" not in run.journal.notes:
+        run.journal.note(pruned_experts=_score_experts(run, task, batch_tokens))
+    chosen = run.journal.notes["pruned_experts"]
+    run.kept_experts = {layer: each["kept"] for layer, each in chosen.items()}
+    _plan_again(run, None)
+    run.progress.say(f"each layer keeps {pruning.kept} of {pruning.count} experts")
+    if unreached := sum(
+        not tokens and at not in each["kept"]
+        for each in chosen.values()
+        for at, tokens in enumerate(each["tokens"])
+    ):
+        run.progress.notice(
+            f"{unreached} experts are dropped because no calibration token reached them; they may "
+            "serve text of another kind, so calibrate on all the kinds that the model will meet"
         )
-        self._progress.notice(*(each for each in plan.notices if each not in before.notices))
+    return replace(task, model=run.plan.model_info.spec(task.model.dtype))
+
+
+def _score_experts(run: RunContext, task: Task, batch_tokens: int) -> dict[str, dict[str, Any]]:
+    """Return for each layer the experts `kept`, and the `scores` and `tokens` of all experts."""
+    plan = run.plan
+    assert run.samples is not None and plan.pruning is not None
+    batches = micro_batches(run.samples, batch_tokens, plan.pads)
+    sweep = sweep_of(run, replace(task, model=plan.source.spec(task.model.dtype)), batches)
+    role = run.pool.assign(ScoringPass)(sweep)
+    with run.progress.blocks("scored", len(sweep.owners)) as advance:
+        by_block, _ = run_forward(role, Route(sweep.owners, heads=[]), batches, advance)
+    found = {layer: own for block in by_block for layer, own in block.items()}
+    choice = {}
+    for layer in plan.pruning.layers:
+        own = found[layer]
+        scores = own.squared_norms
+        if plan.recipe.expert_score == "reap":
+            scores = [total / max(n, 1) for total, n in zip(own.norms, own.tokens, strict=True)]
+        if not all(map(math.isfinite, scores)):
+            raise RunError(f"the outputs of {layer} overflowed; try --dtype bfloat16 or float32")
+        kept = plan.pruning.choose(scores)
+        choice[layer] = {"kept": kept, "scores": scores, "tokens": own.tokens}
+    return choice
+
+
+def choose_bits(run: RunContext, task: Task, batch_tokens: int) -> None:
+    """Choose each layer's bit width for `target_bits`, by what rounding it alone would cost."""
+    if "precisions" not in run.journal.notes:
+        assert run.samples is not None
+        if run.plan.model_info.backward_obstacle is None:
+            run.journal.note(precisions=_sweep_bits(run, task, run.samples, batch_tokens))
+        else:
+            run.journal.note(precisions=_probe_bits(run, task, run.samples))
+    bits = {name: each["bits"] for name, each in run.journal.notes["precisions"].items()}
+    _plan_again(run, bits)
+    run.progress.say(describe_choice(run.plan, bits))
+
+
+def swept_rows(rows: int, tokens: int) -> int:
+    """Return how many rows the sweep of `target_bits` takes, of so many rows and tokens."""
+    return max(1, min(rows // _SWEPT_SHARE, _MOST_SWEPT_TOKENS * rows // tokens))
+
+
+def _sweep_bits(
+    run: RunContext, task: Task, samples: Samples, batch_tokens: int
+) -> dict[str, dict[str, Any]]:
+    """Return each layer's `bits` and `kl`, as estimated from the gradients of one sweep."""
+    # Rows are taken from all over the samples, which may be in the order of their sources.
+    count = swept_rows(len(samples.inputs), samples.tokens)
+    picks = [at * len(samples.inputs) // count for at in range(count)]
+    masks = samples.masks and [samples.masks[at] for at in picks]
+    picked = replace(samples, inputs=[samples.inputs[at] for at in picks], masks=masks)
+    batches = micro_batches(picked, batch_tokens, run.plan.pads, placed=True)
+    sweep = sweep_of(run, task, batches)
+    choice = BitChoice(run.plan)
+    role = run.pool.assign(SensitivitySweep)(sweep, choice.layers)
+    lowest = min(layer.block for layer in choice.layers)
+    found: dict[int, Sensitivity] = {}
+    with run.progress.blocks("measured", len(run.plan.blocks) - lowest) as advance:
+        for result in run_sweep(role, sweep, batches, lowest):
+            assert not isinstance(result, Snapshot)
+            found |= result[1] or {}
+            advance()
+    tokens = sum(map(_counted_tokens, batches))
+    kls = [found[at].kl / tokens for at in range(len(found))]
+    return choice.choose({at: each.errors for at, each in found.items()}, kls)
+
+
+def _counted_tokens(batch: Inputs) -> int:
+    mask = batch.get(COUNTED, batch.get("attention_mask"))
+    return batch["input_ids"].numel() if mask is None else int(mask.sum())
+
+
+def probed_tokens(plan: Plan) -> int:
+    """Return the probe's work as tokens through the whole model. Copies start at their layers."""
+    forwards = 1 + sum(1 - layer.block / len(plan.blocks) for layer in BitChoice(plan).layers)
+    return int(_PROBED_ROWS * _PROBED_LENGTH * forwards)
+
+
+def _probe_bits(run: RunContext, task: Task, samples: Samples) -> dict[str, dict[str, Any]]:
+    """Return each layer's `bits` and `kl` with no backward, by rounding each layer in turn."""
+    choice = BitChoice(run.plan)
+    role = run.pool.assign(SensitivityPass)(task.model, choice.layers)
+    route = Route.round_robin(len(run.plan.blocks), run.pool.size)
+    with run.progress.blocks("measured", len(run.plan.blocks), at_once=run.pool.size) as advance:
+        found, (kls,) = run_forward(role, route, [_probed_batch(samples)], advance)
+    return choice.choose({at: errors for block in found for at, errors in block.items()}, kls)
+
+
+def _probed_batch(samples: Samples) -> Inputs:
+    """Return one micro-batch of the longest rows' starts. A row with an image cannot be cut."""
+    rows = [inputs["input_ids"][0] for inputs in samples.inputs if set(inputs) == {"input_ids"}]
+    if not rows:
+        return samples.inputs[0]
+    rows = sorted((row[:_PROBED_LENGTH] for row in rows), key=len, reverse=True)
+    count = _PROBED_ROWS * _PROBED_LENGTH // len(rows[0])
+    rows = [row for row in rows if len(row) >= len(rows[0]) // 2][:count]
+    ids = torch.stack([row[: len(rows[-1])] for row in rows])
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def _plan_again(run: RunContext, bits: dict[str, int] | None) -> None:
+    old = run.plan
+    job = run.job
+    run.plan = make_plan(
+        old.source, old.recipe, job.compress, job.serve_tp, bits, job.serve_on, run.kept_experts
+    )
+    run.progress.notice(*(each for each in run.plan.notices if each not in old.notices))

@@ -28,8 +28,7 @@ from orchestrator.planner import make_plan
 from orchestrator.recipe import Recipe
 from orchestrator.recipe.loading import with_history
 from orchestrator.report.card import serving_command, serving_hardware
-from orchestrator.run.choices import name_of, working_dtype
-from orchestrator.run.passes import probed_tokens, swept_rows
+from orchestrator.run.choices import dtype_name, probed_tokens, swept_rows, working_dtype
 from orchestrator.run.schedules import Schedule, schedule_for
 from orchestrator.serving.parallelism import serving_setup, serving_sizes
 from orchestrator.source.finding import ModelSource
@@ -41,6 +40,7 @@ from workers.runtime.device import fastest_dtype
 def dry_run(
     source: ModelSource, job: PlanRequest, recipe: Recipe, rows: Selection | None
 ) -> dict[str, Any]:
+    """Return what a job would need, with the `problems` for which it would be refused."""
     notices = []
     if (gpu := implied_gpu(job)) is not None:
         job = job.model_copy(update={"gpu": gpu})
@@ -63,14 +63,8 @@ def dry_run(
     dtype = _dtype(job, hardware, plan, notices.append)
     shapes = cache(partial(_shapes, job, plan, samples))
     unsegmented = schedule_for(job, plan)
-    workload = replace(
-        unsegmented.workload(plan, dtype, shapes(1)),
-        **_measuring(plan, shapes(1)),
-        **_scoring(plan, shapes(1)),
-        eval_tokens=0
-        if job.eval_data is None
-        else job.eval_samples * model_info.longest(job.seq_len),
-    )
+    workload = unsegmented.workload(plan, dtype, shapes(1))
+    workload = replace(workload, **_extra_passes(job, plan, shapes(1)))
 
     @cache
     def schedule_on(nodes: int) -> Schedule:
@@ -99,7 +93,7 @@ def dry_run(
         "blocks": len(plan.blocks),
         "matrices": len(plan.matrices),
         "schedule": schedule.name,
-        "dtype": name_of(dtype),
+        "dtype": dtype_name(dtype),
         "tokens": costs.workload.tokens,
         "batch_tokens": batch_tokens(hardware),
         "device": hardware.device,
@@ -127,50 +121,8 @@ def dry_run(
     }
 
 
-def _dtype(
-    job: PlanRequest, hardware: Hardware, plan: Plan, notice: Callable[[str], None]
-) -> torch.dtype:
-    """The compute type that a new run would have."""
-    source = plan.model_info.checkpoint.dtype
-    if job.dtype is not None:
-        return getattr(torch, job.dtype)
-    if not hardware.is_cpu:
-        return torch.float16 if source == torch.float16 else torch.bfloat16
-    if job.nodes is not None or job.address is not None:
-        return torch.float32  # other machines' CPUs are unknown, and this type needs the most
-    return working_dtype(fastest_dtype(torch.device("cpu"), source), "cpu", plan, notice)
-
-
-def _measuring(plan: Plan, rows: list[tuple[int, int]]) -> dict[str, Any]:
-    """What `target_bits` adds to a workload of these micro-batches of one row."""
-    if not plan.open_target:
-        return {}
-    if plan.model_info.backward_obstacle:
-        return {"probed_tokens": probed_tokens(plan)}
-    tokens = sum(length for _, length in rows)
-    return {"swept_tokens": swept_rows(len(rows), tokens) * tokens // len(rows)}
-
-
-def _scoring(plan: Plan, rows: list[tuple[int, int]]) -> dict[str, Any]:
-    """The same for `prune_experts`. The blocks are nearly all of a mixture's bytes."""
-    if plan.pruning is None:
-        return {}
-    return {"scored_tokens": sum(length for _, length in rows), "scored_bytes": plan.source_bytes}
-
-
-def _shapes(
-    job: PlanRequest, plan: Plan, samples: Samples | None, tokens: int
-) -> list[tuple[int, int]]:
-    """Of micro-batches of so many tokens. With no data given, all rows are taken to be full."""
-    if samples is not None:
-        return shapes_of(micro_batches(samples, tokens, plan.pads))
-    length = plan.model_info.longest(job.seq_len)
-    each = max(1, tokens // length)
-    starts = range(0, job.samples if plan.recipe.needs_data else 0, each)
-    return [(min(each, job.samples - at), length) for at in starts]
-
-
 def describe(plan: dict[str, Any]) -> str:
+    """Return the result of `dry_run` as the table that `shardline plan` prints."""
     shown = {name: size(value) for name, value in plan.items() if name.endswith("_bytes")}
     owned = " to ".join(map(str, sorted(set(plan["blocks_per_worker"]))))
     rows = {
@@ -209,3 +161,44 @@ def describe(plan: dict[str, Any]) -> str:
     words["serve"] = f"{command}, on {serving_hardware(plan)}" if command else "see the warning"
     lines = [f"{name:<15}{text.format(**plan | shown | words)}" for name, text in rows.items()]
     return "\n".join(lines + [f"warning: {notice}" for notice in plan["notices"]])
+
+
+def _dtype(
+    job: PlanRequest, hardware: Hardware, plan: Plan, notice: Callable[[str], None]
+) -> torch.dtype:
+    """Return the compute type that a new run would have."""
+    source = plan.model_info.checkpoint.dtype
+    if job.dtype is not None:
+        return getattr(torch, job.dtype)
+    if not hardware.is_cpu:
+        return torch.float16 if source == torch.float16 else torch.bfloat16
+    if job.nodes is not None or job.address is not None:
+        return torch.float32  # other machines' CPUs are unknown, and this type needs the most
+    return working_dtype(fastest_dtype(torch.device("cpu"), source), "cpu", plan, notice)
+
+
+def _extra_passes(job: PlanRequest, plan: Plan, rows: list[tuple[int, int]]) -> dict[str, Any]:
+    """Return what measuring and evaluating add to a workload of these micro-batches of one row."""
+    tokens = sum(length for _, length in rows)
+    extra = {}
+    if plan.open_target and plan.model_info.backward_obstacle:
+        extra["probed_tokens"] = probed_tokens(plan)
+    elif plan.open_target:
+        extra["swept_tokens"] = swept_rows(len(rows), tokens) * tokens // len(rows)
+    if plan.pruning is not None:  # the blocks are nearly all of a mixture's bytes
+        extra |= {"scored_tokens": tokens, "scored_bytes": plan.source_bytes}
+    if job.eval_data is not None:
+        extra["eval_tokens"] = job.eval_samples * plan.model_info.longest(job.seq_len)
+    return extra
+
+
+def _shapes(
+    job: PlanRequest, plan: Plan, samples: Samples | None, tokens: int
+) -> list[tuple[int, int]]:
+    """Return the shapes of micro-batches of so many tokens. With no data, all rows are full."""
+    if samples is not None:
+        return shapes_of(micro_batches(samples, tokens, plan.pads))
+    length = plan.model_info.longest(job.seq_len)
+    each = max(1, tokens // length)
+    starts = range(0, job.samples if plan.recipe.needs_data else 0, each)
+    return [(min(each, job.samples - at), length) for at in starts]

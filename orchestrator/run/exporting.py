@@ -1,9 +1,12 @@
-"""The end of a run: its committed blocks become an export, which is checked and reported."""
+"""The end of a run: its committed blocks become an export, which is checked and reported.
 
-import itertools
+`RunLoop` calls these stages in the order in which they stand.
+"""
+
 import re
 from collections.abc import Collection, Mapping
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +14,26 @@ from torch import Tensor
 
 from orchestrator.base.progress import describe_loss
 from orchestrator.base.settings import Job
-from orchestrator.cluster.pool import WorkerPool
 from orchestrator.data.sources import sources_of
-from orchestrator.export.contents import file_entry
 from orchestrator.export.finishing import (
     GlobalWeightsMap,
     batches_of,
+    file_entry,
     finish_export,
     write_json,
     write_text,
 )
-from orchestrator.export.output import Output
 from orchestrator.export.ownership import PAGE, REPORT
 from orchestrator.export.scheme_check import CACHE_SCALES
-from orchestrator.export.verify import verify
+from orchestrator.export.verify import verify_export
 from orchestrator.plan.plan import Plan
 from orchestrator.recipe.loading import RECIPE
 from orchestrator.report.card import render_card, serving_command
 from orchestrator.report.page import render_page
 from orchestrator.report.summary import count_zeros
 from orchestrator.run.passes import require_finite
-from orchestrator.run.preparation import PreparedJob
+from orchestrator.run.preparation import RunContext
+from orchestrator.run.upgrade import outdated_blocks, rewritten_shards
 from orchestrator.serving.export_config import MISREAD, TRANSFORMERS_MISREADS, config_entries
 from orchestrator.source.finding import ModelSource
 from orchestrator.source.loaded import LoadedSource
@@ -43,108 +45,155 @@ from workers.formats.decode import parts_of
 from workers.formats.encodings import interleaved_key, is_interleaved
 from workers.formats.headers import StoredTensor, read_headers, read_json
 from workers.model.draft_layers import cache_scale_name, mtp_layers, split_layer
-from workers.passes.without_data import FusedMatrix, InputScales, WithoutDataPass
+from workers.passes.without_data import FusedMatrix, WithoutDataPass
 from workers.protocol import BlockResult, Task
-from workers.runtime.timeline import Timeline
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Of dense weights. It does not depend on the workers, so that the export's files do not either.
 SHARE_BYTES = 1 << 30
 
 
-def is_past_gate(job: Job, report: dict[str, Any]) -> bool:
-    return job.max_kl is not None and report["evaluation"]["kl"] > job.max_kl
+def check_copied_tensors(run: RunContext) -> None:
+    """Look for NaN outside the blocks at the start, since those tensors are written last."""
+    if run.journal.blocks:
+        return  # it was done before the first of them
+    model_info = run.plan.model_info
+    in_blocks = {key for block in run.plan.blocks for key in (*block.copied, *block.replaced)}
+    require_finite(run.pool, model_info, model_info.checkpoint.tensors.keys() - in_blocks)
 
 
-def require_within_gate(job: Job, report: dict[str, Any], consequence: str) -> None:
-    if is_past_gate(job, report):
-        kl = report["evaluation"]["kl"]
+def upgrade_blocks(run: RunContext, resumed: set[int]) -> None:
+    """Rewrite the `resumed` blocks that an earlier release stored in a form that vLLM cannot load.
+
+    Each is committed again under new names, so its old shards serve until then.
+    """
+    blocks = {index: run.journal.blocks[index] for index in sorted(resumed)}
+    if not (outdated := outdated_blocks(run.plan, run.output, blocks)):
+        return
+    run.require_sound_shards(outdated)  # the new checksums would hide any damage
+    for index, shards in rewritten_shards(run.pool, run.output, outdated):
+        for shard in shards:
+            run.output.adopt(shard.file)
+        run.journal.commit(replace(blocks[index], shards=shards))
+        run.output.discard(shard.file for shard in blocks[index].shards)
+    run.progress.notice(
+        f"{len(outdated)} earlier blocks keep their values, now stored in the form that vLLM loads"
+    )
+
+
+def round_head_and_mtp(run: RunContext, task: Task) -> dict[int, BlockResult]:
+    """Round the head and the MTP layers, if the recipe targets them, each as one more block."""
+    plan = run.plan
+    results = []
+    if plan.head is not None:
+        role = run.pool.assign(WithoutDataPass, rank=0)(task)
+        results.append(role.call(0, WithoutDataPass.round_head, plan.head, plan.targets[-1].solver))
+    if plan.mtp:
+        results.append(_round_mtp(run, task))
+    for shard in (shard for result in results for shard in result.shards):
+        run.output.adopt(shard.file)
+    return {result.index: result for result in results}
+
+
+def assemble(run: RunContext, blocks: dict[int, BlockResult]) -> dict[str, Any]:
+    """Complete the export around these blocks. Returns the report's entries on its files."""
+    plan = run.plan
+    source = plan.model_info
+    drafted = {stem for matrix in plan.mtp for stem in matrix.shapes}
+    stems = {*plan.matrices, *drafted}
+    weights = GlobalWeightsMap(source.checkpoint)
+    weights.drop(chain(source.tied_copies(), plan.mtp_keys, *(b.replaced for b in plan.blocks)))
+    weights.drop([f"{plan.head.stem}.weight"] if plan.head else [])
+    shards = [shard for index in sorted(blocks) for shard in blocks[index].shards]
+    weights.commit(run.output.partial, shards, run.output.store)
+    if lost := [stem for stem in sorted(stems) if not _is_written(stem, weights)]:
+        raise RunError(f"no worker wrote {some(lost)}")
+    config = config_entries(
+        source,
+        weights.infos(),
+        plan.schemes,
+        {target.name for target in plan.quantized},
+        {key: value for step in plan.steps for key, value in step.config.items()},
+        _sparsity_config(plan, blocks, weights),
+    )
+    texts = {RECIPE: plan.recipe.to_yaml()}
+    entries = finish_export(run.pool, run.output, source, weights, config, plan.unties_head, texts)
+    # The config's model lacks what steps added, and MTP layers, whose stacks are now matrices.
+    unmatched = {
+        name
+        for name in weights.keys() - source.checkpoint.tensors.keys()
+        if name.rpartition(".")[0] not in stems and not name.endswith(CACHE_SCALES)
+        if not is_interleaved(name)
+    }
+    unmatched |= set(entries["unmatched_tensors"]) - plan.mtp_keys
+    unmatched |= {f"{stem}.weight" for stem in drafted}
+    return entries | {"unmatched_tensors": sorted(unmatched)}
+
+
+def check_export(run: RunContext, entries: dict[str, Any]) -> ModelSource:
+    """Check the export against the report's `entries` on its files, and return it as a model."""
+    write_json(run.output.partial / REPORT, entries)
+    export = run.output.as_model(each["file"] for each in entries["shards"])
+    notices = verify_export(export, run.pool.checksums)["notices"]
+    # The plan has named the readers' faults, at the start.
+    run.progress.notice(*(notice for notice in notices if MISREAD not in notice))
+    if run.plan.transformers_problem is None:
+        run.progress.notice(*(each for each in notices if each.startswith(TRANSFORMERS_MISREADS)))
+    return export
+
+
+def evaluate(run: RunContext, export: ModelSource, batch_tokens: int) -> dict[str, Any]:
+    """Return the report's entry on the export's loss, if the job has `--eval-data`."""
+    if run.comparison is None:
+        return {}
+    with run.timeline.phase("evaluate"):
+        candidate = run.comparison.admit(export)
+        run.pool.serve(candidate.listing())
+        dtype = run.pool.evaluation_dtype(run.job, run.plan.model_info.checkpoint.dtype)
+        loss = run.comparison.run(run.pool, candidate, dtype, batch_tokens, run.progress)
+    run.progress.say(describe_loss(loss))
+    return {"evaluation": loss}
+
+
+def write_report(run: RunContext, report: dict[str, Any]) -> None:
+    """Write the report and the card, and then raise `RunError` if KL is past `--max-kl`."""
+    folder = run.output.partial
+    if problem := max_kl_problem(run.job, report):
+        report["status"] = "rejected"
+    report["loads_in_transformers"] = TRANSFORMERS_WEIGHTS not in read_json(folder / "config.json")
+    _write_card(run, report)
+    write_json(folder / REPORT, report)
+    write_text(folder / PAGE, render_page(report))
+    if problem:
         raise RunError(
-            f"the export's KL of {kl:.5g} is past --max-kl {job.max_kl:g}. {consequence}"
+            f"{problem}. The work is kept in {run.output.place}; the same command with a higher "
+            "limit finishes from there"
         )
 
 
-def write_card(prepared: PreparedJob, report: dict[str, Any]) -> None:
-    """Adds `card` to the report, and the card to its `files`."""
-    folder = prepared.destination.partial
-    files = {entry["file"]: entry for entry in report["files"]}
-    kept = _unused_name(files) if CARD in files else None
-    prepared.destination.record(filter(None, [CARD, kept]))
-    if kept is not None:
-        (folder / CARD).replace(folder / kept)
-        files[kept] = files[CARD] | {"file": kept}
-    inherited = prepared.plan.model_info.side_files.metadata or {}
-    report["card"] = _facts(prepared, report, inherited) | {"source_card": kept}
-    write_text(folder / CARD, render_card(report))
-    files[CARD] = file_entry(folder, CARD)
-    report["files"] = [files[name] for name in sorted(files)]
+def max_kl_problem(job: Job, report: dict[str, Any]) -> str | None:
+    """Return why `--max-kl` rejects the export, or None if it may take its name."""
+    if job.max_kl is not None and (kl := report["evaluation"]["kl"]) > job.max_kl:
+        return f"the export's KL of {kl:.5g} is past --max-kl {job.max_kl:g}"
+    return None
 
 
-def _facts(
-    prepared: PreparedJob, report: dict[str, Any], inherited: dict[str, Any]
-) -> dict[str, Any]:
-    job = prepared.job
-    data = _names(job.data) if prepared.samples is not None else []
-    # The Hub rejects a card whose base model or dataset is not in the form of one of its names.
-    metadata = {
-        "base_model": prepared.name if _HUB_NAME.fullmatch(prepared.name) else None,
-        "base_model_relation": "quantized",
-        **inherited,
-        "datasets": [found[0] for name in data if (found := _HUB_NAME.match(name))],
-        "library_name": _library(report),
-        "tags": ["compressed-tensors", "shardline"],
-    }
-    return {
-        "metadata": {key: value for key, value in metadata.items() if value},
-        "summary": prepared.plan.recipe.summary,
-        "was_loaded": isinstance(prepared.source, LoadedSource),
-        "data": data,
-        "eval_data": _names(job.eval_data),
-    }
-
-
-def _library(report: dict[str, Any]) -> str:
-    """The Hub shows how to load a model with this library, and assumes transformers for none."""
-    if report["loads_in_transformers"]:
-        return "transformers"
-    return "vllm" if serving_command(report, ".") else "shardline"
-
-
-def _names(data: Any) -> list[str]:
-    sources = [] if data is None else sources_of(data)
-    names = (each.name for each in sources if isinstance(each.data, str | Path))
-    return [name.removeprefix("hf://").removeprefix("datasets/") for name in names]
-
-
-def _unused_name(taken: dict[str, Any]) -> str:
-    """The source may itself be an export."""
-    later = (f"README.source-{number}.md" for number in itertools.count(2))
-    return next(name for name in itertools.chain(["README.source.md"], later) if name not in taken)
-
-
-def round_mtp(
-    pool: WorkerPool,
-    plan: Plan,
-    task: Task,
-    destination: Output,
-    blocks: Mapping[int, BlockResult],
-) -> dict[int, BlockResult]:
-    """Round them with scales from the committed `blocks`. Returns them as one more block."""
-    if not plan.mtp:
-        return {}
+def _round_mtp(run: RunContext, task: Task) -> BlockResult:
+    """Round the multi-token-prediction layers, which see no data, with the blocks' scales."""
+    plan = run.plan
+    blocks = run.journal.blocks.values()
     written: dict[str, StoredTensor] = {}
-    inputs: InputScales = {}
     static = {m.like for m in plan.mtp if m.settings.inputs and m.settings.inputs.is_observed}
     if static or plan.recipe.kv_cache:
-        paths = [destination.partial / s.file for block in blocks.values() for s in block.shards]
-        for header in read_headers(paths, destination.store):
+        paths = [run.output.partial / shard.file for block in blocks for shard in block.shards]
+        for header in read_headers(paths, run.output.store):
             written |= header
-        reached = {each.name for block in blocks.values() for each in block.modules if each.tokens}
-        inputs = {like[0]: _widest_inputs(like, reached, written) for like in static}
+    reached = {each.name for block in blocks for each in block.modules if each.tokens}
+    inputs = {like[0]: _widest_inputs(like, reached, written) for like in static}
     cache = _cache_scales(plan, written)
     matrices = sorted(plan.mtp, key=lambda each: _place(plan, each))
     shares = batches_of(matrices, lambda m: m.shape[0] * m.shape[1] * m.dtype.itemsize, SHARE_BYTES)
-    role = pool.assign(WithoutDataPass)(task)
+    role = run.pool.assign(WithoutDataPass)(task)
     method = WithoutDataPass.round_mtp
     # Neighbours go to one worker, which may have to download each file that it reads from.
     tickets = [
@@ -155,11 +204,11 @@ def round_mtp(
     for result in role.gather(tickets):
         whole.shards += result.shards
         whole.modules += result.modules
-    return {whole.index: whole}
+    return whole
 
 
 def _place(plan: Plan, matrix: FusedMatrix) -> tuple[str, int]:
-    """The matrix's file, and its place there."""
+    """Return the matrix's file, and its place there."""
     tensor = plan.model_info.checkpoint.tensors[matrix.keys[0]]
     stored = tensor if isinstance(tensor, StoredTensor) else tensor.parts[0]
     return stored.file.name, stored.offset or 0
@@ -189,126 +238,6 @@ def _cache_scales(plan: Plan, written: Mapping[str, StoredTensor]) -> dict[str, 
     return {f"{layer}.{rest}": each.read() for layer in layers for rest, each in last.items()}
 
 
-def check_copied_tensors(prepared: PreparedJob, pool: WorkerPool) -> None:
-    """Look for NaN outside the blocks at the start, since those tensors are written last."""
-    if prepared.journal.blocks:
-        return  # it was done before the first of them
-    plan = prepared.plan
-    in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
-    require_finite(pool, plan.model_info, plan.model_info.checkpoint.tensors.keys() - in_blocks)
-
-
-class Exporter:
-    """The stages after the last block, which a run calls in the order in which they stand."""
-
-    _export: ModelSource  # set once it has been verified
-
-    def __init__(
-        self, prepared: PreparedJob, pool: WorkerPool, timeline: Timeline, task: Task
-    ) -> None:
-        self._prepared = prepared
-        self._pool = pool
-        self._timeline = timeline
-        self._task = task
-        self._destination = prepared.destination
-        self._folder = prepared.destination.partial
-        self._progress = prepared.progress
-
-    def round_head_and_mtp(self) -> dict[int, BlockResult]:
-        """Round the head and the MTP layers, if the recipe targets them, each as one more block."""
-        plan = self._prepared.plan
-        results = {}
-        with self._timeline.phase("export"):
-            if plan.head is not None:
-                role = self._pool.assign(WithoutDataPass, rank=0)(self._task)
-                head = role.call(0, WithoutDataPass.round_head, plan.head, plan.targets[-1].solver)
-                results[head.index] = head
-            blocks = self._prepared.journal.blocks
-            results |= round_mtp(self._pool, plan, self._task, self._destination, blocks)
-            for result in results.values():
-                for shard in result.shards:
-                    self._destination.adopt(shard.file)
-        return results
-
-    def assemble(self, blocks: dict[int, BlockResult]) -> dict[str, Any]:
-        """Complete the export around these blocks. Returns the report's entries on its files."""
-        plan = self._prepared.plan
-        source = plan.model_info
-        drafted = {stem for matrix in plan.mtp for stem in matrix.shapes}
-        stems = {*plan.matrices, *drafted}
-        weights = GlobalWeightsMap(source.checkpoint)
-        weights.drop(chain(source.tied_copies(), plan.mtp_keys, *(b.replaced for b in plan.blocks)))
-        weights.drop([f"{plan.head.stem}.weight"] if plan.head else [])
-        with self._timeline.phase("export"):
-            shards = [shard for index in sorted(blocks) for shard in blocks[index].shards]
-            weights.commit(self._folder, shards, self._destination.store)
-            if lost := [stem for stem in sorted(stems) if not _is_written(stem, weights)]:
-                raise RunError(f"no worker wrote {some(lost)}")
-            config = config_entries(
-                source,
-                weights.infos(),
-                plan.schemes,
-                {target.name for target in plan.quantized},
-                {key: value for step in plan.steps for key, value in step.config.items()},
-                _sparsity_config(plan, blocks, weights),
-            )
-            recipe = {RECIPE: plan.recipe.to_yaml()}
-            contents = finish_export(
-                self._pool, self._destination, source, weights, config, plan.unties_head, recipe
-            )
-        # The config's model lacks what steps added, and MTP layers, whose stacks are now matrices.
-        unmatched = {
-            name
-            for name in weights.keys() - source.checkpoint.tensors.keys()
-            if name.rpartition(".")[0] not in stems and not name.endswith(CACHE_SCALES)
-            if not is_interleaved(name)
-        }
-        unmatched |= set(contents["unmatched_tensors"]) - plan.mtp_keys
-        unmatched |= {f"{stem}.weight" for stem in drafted}
-        return contents | {"unmatched_tensors": sorted(unmatched)}
-
-    def verify(self, files: dict[str, Any]) -> None:
-        with self._timeline.phase("verify"):
-            write_json(self._folder / REPORT, files)
-            self._export = self._destination.as_model(each["file"] for each in files["shards"])
-            notices = verify(self._export, self._pool.checksums)["notices"]
-        # The plan has named the readers' faults, at the start.
-        self._progress.notice(*(notice for notice in notices if MISREAD not in notice))
-        refusals = [notice for notice in notices if notice.startswith(TRANSFORMERS_MISREADS)]
-        if self._prepared.plan.transformers_problem is None:
-            self._progress.notice(*refusals)
-
-    def evaluate(self, batch_tokens: int) -> dict[str, Any]:
-        """Returns the report's entry on the loss, if the job has `--eval-data`."""
-        if (comparison := self._prepared.comparison) is None:
-            return {}
-        with self._timeline.phase("evaluate"):
-            export = comparison.admit(self._export)
-            self._pool.serve(export.listing())
-            source = self._prepared.plan.model_info.checkpoint.dtype
-            dtype = self._pool.evaluation_dtype(self._prepared.job, source)
-            loss = comparison.run(self._pool, export, dtype, batch_tokens, self._progress)
-        self._progress.say(describe_loss(loss))
-        return {"evaluation": loss}
-
-    def write_report(self, report: dict[str, Any]) -> None:
-        """Write the report and the card, and then raise `RunError` if KL is past `--max-kl`."""
-        job = self._prepared.job
-        if is_past_gate(job, report):
-            report["status"] = "rejected"
-        config = read_json(self._folder / "config.json")
-        report["loads_in_transformers"] = TRANSFORMERS_WEIGHTS not in config
-        write_card(self._prepared, report)
-        write_json(self._folder / REPORT, report)
-        write_text(self._folder / PAGE, render_page(report))
-        require_within_gate(
-            job,
-            report,
-            f"The work is kept in {self._destination.place}; the same command with a higher limit "
-            "finishes from there",
-        )
-
-
 def _is_written(stem: str, weights: GlobalWeightsMap) -> bool:
     keys = [f"{stem}.{form}" for form in ("weight", "weight_packed", "bitmask")]
     return any(key in weights for key in (*keys, interleaved_key(stem, "weight_packed")))
@@ -330,3 +259,49 @@ def _sparsity_config(
         "global_sparsity": figures["zeros"],
         "sparsity_structure": figures["structure"],
     }
+
+
+def _write_card(run: RunContext, report: dict[str, Any]) -> None:
+    """Put the model card in the place of the source's, and add it to the report."""
+    folder = run.output.partial
+    files = {entry["file"]: entry for entry in report["files"]}
+    run.output.record([CARD])
+    kept = None
+    if CARD in files:  # the source may itself be an export, with its own source's card
+        names = chain(["README.source.md"], (f"README.source-{n}.md" for n in count(2)))
+        kept = next(name for name in names if name not in files)
+        run.output.record([kept])
+        (folder / CARD).replace(folder / kept)
+        files[kept] = files[CARD] | {"file": kept}
+    name = run.source.name
+    data = _data_names(run.job.data) if run.samples is not None else []
+    # The Hub shows how to load a model with its library, and assumes transformers for none.
+    library = "transformers"
+    if not report["loads_in_transformers"]:
+        library = "vllm" if serving_command(report, ".") else "shardline"
+    # It rejects a card whose base model or dataset is not in the form of one of its names.
+    metadata = {
+        "base_model": name if _HUB_NAME.fullmatch(name) else None,
+        "base_model_relation": "quantized",
+        **(run.plan.model_info.side_files.metadata or {}),
+        "datasets": [found[0] for each in data if (found := _HUB_NAME.match(each))],
+        "library_name": library,
+        "tags": ["compressed-tensors", "shardline"],
+    }
+    report["card"] = {
+        "metadata": {key: value for key, value in metadata.items() if value},
+        "summary": run.plan.recipe.summary,
+        "was_loaded": isinstance(run.source, LoadedSource),
+        "data": data,
+        "eval_data": _data_names(run.job.eval_data),
+        "source_card": kept,
+    }
+    write_text(folder / CARD, render_card(report))
+    files[CARD] = file_entry(folder, CARD)
+    report["files"] = [files[name] for name in sorted(files)]
+
+
+def _data_names(data: Any) -> list[str]:
+    sources = [] if data is None else sources_of(data)
+    names = (each.name for each in sources if isinstance(each.data, str | Path))
+    return [name.removeprefix("hf://").removeprefix("datasets/") for name in names]

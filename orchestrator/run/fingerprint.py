@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from pydantic import BaseModel
 from torch import nn
 
 from orchestrator.data.rows import Selection
@@ -14,6 +13,7 @@ from orchestrator.data.samples import Samples
 from orchestrator.plan.plan import Plan
 from orchestrator.recipe import Recipe
 from orchestrator.run.source_files import SourceFiles, SourceRecord
+from orchestrator.run.upgrade import source_difference, upgraded_fingerprint
 from orchestrator.serving.vllm import with_dense_layers
 from workers.errors import some
 from workers.io.store import Checksums
@@ -29,6 +29,71 @@ class Fix:
     summary: str  # for the notice, as in "chats no longer get a second start token"
     applies: Callable[["Fingerprint"], bool]
     alters: tuple[str, ...] = ()  # the fingerprint's entries that it may change, such as "data"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """All that decides what a job's blocks become."""
+
+    source: SourceFiles
+    plan: Plan
+    recipe: Recipe
+    schedule: str
+    rows: Selection | None  # None if the job uses no data
+    samples: Samples | None
+    seed: int  # by which the sweep draws its labels
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The fingerprint as JSON, which the journal and the report keep."""
+        model_info = self.plan.model_info
+        has_code = bool(model_info.checkpoint.config.get("auto_map"))
+        return {
+            "model": self.source.quick,
+            "data": self.samples and self.samples.digest(),
+            "schedule": self.schedule,
+            "storage": self.plan.storage,
+            **({"seed": self.seed} if self.recipe.guided else {}),
+            **({"trust_remote_code": model_info.trust_remote_code} if has_code else {}),
+            **self.recipe.model_dump(mode="json", exclude={"max_fallbacks", "earlier"}),
+        }
+
+    @cached_property
+    def fixes(self) -> list[Fix]:
+        """The fixes that apply to this job."""
+        return [fix for fix in FIXES if fix.applies(self)]
+
+    def fixes_since(self, recorded: list[str], before: dict[str, Any]) -> list[Fix]:
+        """Return the fixes that an earlier run lacked, unless what they alter is the same."""
+        return [
+            fix
+            for fix in self.fixes
+            if fix.name not in recorded
+            and (not fix.alters or any(before.get(n) != self.record[n] for n in fix.alters))
+        ]
+
+    def mismatch(
+        self, before: dict[str, Any], fixes: list[str], source: SourceRecord, checksums: Checksums
+    ) -> str | None:
+        """Return how an earlier run with this record, fixes and source differs, if it does.
+
+        `checksums` hashes the source's touched files, which is needed only if all else is the same.
+        """
+        if unknown := set(fixes) - {fix.name for fix in FIXES}:
+            return f"from a later version of Shardline, with the fix {some(sorted(unknown))}"
+        now = self.record
+        before = upgraded_fingerprint(before, now, self.recipe)
+        excused = {entry for fix in self.fixes_since(fixes, before) for entry in fix.alters}
+        differing = [
+            name if name == "data" else f"{name} ({before.get(name)}, now {now.get(name)})"
+            for name in now | before
+            if before.get(name) != now.get(name) and name not in {*excused, "model"}
+        ]
+        hashing = None if differing else checksums
+        model = source_difference(self.source, source, before.get("model"), hashing)
+        if model and "model" not in excused:
+            differing.insert(0, model)
+        return f"with a different {' and '.join(differing)}" if differing else None
 
 
 # Add one where a change alters the tokens or the stored layout, and old blocks are not converted.
@@ -77,87 +142,3 @@ def _has_special_caches(plan: Plan) -> bool:
     model = plan.model_info.model
     is_shared = bool(cache_sharers(model, plan.model_info.layout))
     return is_shared or any(map(has_latent_cache, model.modules()))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fingerprint:
-    """All that decides what a job's blocks become."""
-
-    source: SourceFiles
-    plan: Plan
-    recipe: Recipe
-    schedule: str
-    rows: Selection | None  # None if the job uses no data
-    samples: Samples | None
-    seed: int = 0  # by which the sweep draws its labels
-
-    @cached_property
-    def record(self) -> dict[str, Any]:
-        """As the journal keeps it."""
-        model_info = self.plan.model_info
-        has_code = bool(model_info.checkpoint.config.get("auto_map"))
-        return {
-            "model": self.source.quick,
-            "data": self.samples and self.samples.digest(),
-            "schedule": self.schedule,
-            "storage": self.plan.storage,
-            **({"seed": self.seed} if self.recipe.guided else {}),
-            **({"trust_remote_code": model_info.trust_remote_code} if has_code else {}),
-            **self.recipe.model_dump(mode="json", exclude={"max_fallbacks", "earlier"}),
-        }
-
-    @cached_property
-    def fixes(self) -> list[Fix]:
-        return [fix for fix in FIXES if fix.applies(self)]
-
-    def fixes_since(self, recorded: list[str], before: dict[str, Any]) -> list[Fix]:
-        """Those that a run with the `recorded` ones lacked, unless what they alter is the same."""
-        return [
-            fix
-            for fix in self.fixes
-            if fix.name not in recorded
-            and (not fix.alters or any(before.get(n) != self.record[n] for n in fix.alters))
-        ]
-
-    def mismatch(
-        self, before: dict[str, Any], fixes: list[str], source: SourceRecord, checksums: Checksums
-    ) -> str | None:
-        """How a run with this record, these fixes and this source differs, if it does.
-
-        `checksums` hashes the source's touched files, which is needed only if all else is the same.
-        """
-        if unknown := set(fixes) - {fix.name for fix in FIXES}:
-            return f"from a later version of Shardline, with the fix {some(sorted(unknown))}"
-        now = _without_new_defaults(self.recipe, self.record, before)
-        excused = {entry for fix in self.fixes_since(fixes, before) for entry in fix.alters}
-        excused |= {"trust_remote_code"} - before.keys()  # released runs did not record it
-        differing = [
-            name if name == "data" else f"{name} ({before.get(name)}, now {now.get(name)})"
-            for name in now | before
-            if before.get(name) != now.get(name) and name not in {*excused, "model"}
-        ]
-        model = self.source.difference(
-            source, before.get("model"), None if differing else checksums
-        )
-        if model and "model" not in excused:
-            differing.insert(0, model)
-        return f"with a different {' and '.join(differing)}" if differing else None
-
-
-def _without_new_defaults(settings: Any, now: Any, before: Any) -> Any:
-    """`now`, the dump of `settings`, less each setting that is at its default and not in `before`.
-
-    A new setting's default must therefore do what was done before the setting existed.
-    """
-    if isinstance(settings, tuple | list) and isinstance(before, list) and len(before) == len(now):
-        return list(map(_without_new_defaults, settings, now, before))
-    if not isinstance(settings, BaseModel) or not isinstance(before, dict):
-        return now
-    kept = dict(now)
-    for name, field in type(settings).model_fields.items():
-        value = getattr(settings, name)
-        if name in now and name in before:
-            kept[name] = _without_new_defaults(value, now[name], before[name])
-        elif name in now and value == field.get_default(call_default_factory=True):
-            del kept[name]
-    return kept

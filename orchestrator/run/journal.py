@@ -19,8 +19,9 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from orchestrator.base.settings import DType, Job
 from orchestrator.export.output import Output
-from orchestrator.run.fingerprint import Fingerprint, Fix
+from orchestrator.run.fingerprint import Fingerprint
 from orchestrator.run.source_files import SourceRecord
+from orchestrator.run.upgrade import without_unchecked_blocks
 from workers.errors import InputError
 from workers.formats.shards import Shard
 from workers.io.store import Checksums
@@ -42,12 +43,6 @@ class _Block(BaseModel):
     modules: list[ModuleRecord]
 
 
-class _Unchecked(BaseModel):
-    """The second release went on before it had checked the source and the earlier shards."""
-
-    trusted: list[int]  # the blocks from before that
-
-
 class _PrunedLayer(BaseModel):
     kept: list[StrictInt]
     tokens: list[int]
@@ -58,7 +53,6 @@ class _Conditions(BaseModel):
 
 
 class _Notes(SourceRecord):
-    unchecked: _Unchecked | None = None
     conditions: _Conditions = _Conditions()
     precisions: dict[str, dict[str, Any]] = Field(default={})
     pruned_experts: dict[str, _PrunedLayer] = Field(default={})
@@ -71,11 +65,11 @@ class _Line(BaseModel):
 
 
 class _CannotResume(Exception):
-    """Its text follows the words "an unfinished run"."""
+    """The journal is damaged or another job's. The text follows the words "an unfinished run"."""
 
 
 class Journal:
-    """Reading one changes nothing on disk. That waits for `open`, after the last refusal."""
+    """A run's committed blocks and notes. Nothing is written before `open`, after all refusals."""
 
     def __init__(
         self, output: Output, job: Job, fingerprint: Fingerprint, checksums: Checksums
@@ -92,9 +86,8 @@ class Journal:
         self.blocks: dict[int, BlockResult] = {}
         self.notices: list[str] = []  # about blocks that are done again
         self.doubts_activations = False
-        self.outdated_by: list[Fix] = []  # if any, the earlier run's blocks are all done again
         self.discards: str | None = None  # what the run is that `overwrite` passes over
-        self.earlier_files: set[str] = set()  # all the shards that the file named
+        self._earlier_files: set[str] = set()  # all the shards that the file named
         self._output = output
         self._header: Line = {
             "format": FORMAT,
@@ -117,6 +110,7 @@ class Journal:
 
     @property
     def files(self) -> set[str]:
+        """The names of the committed shards."""
         return {shard.file for result in self.blocks.values() for shard in result.shards}
 
     @property
@@ -130,6 +124,7 @@ class Journal:
 
     def open(self) -> None:
         """Make the file say what this object does. There is none until a block is committed."""
+        self._output.record(self._earlier_files)  # the journal may be the only list of them
         if self.blocks:
             self._rewrite()  # nothing may be appended to a torn line
         else:
@@ -137,6 +132,7 @@ class Journal:
             self._is_written = False
 
     def commit(self, result: BlockResult) -> None:
+        """Record a block whose shards are in the output, durably."""
         if not self._is_written:
             self._rewrite()
         line = asdict(result)
@@ -145,7 +141,7 @@ class Journal:
         self.blocks[result.index] = result
 
     def note(self, **notes: Any) -> None:
-        """Keep these with the run."""
+        """Keep these notes with the run, in place of earlier ones of the same names."""
         changes = {name: each for name, each in notes.items() if self.notes.get(name) != each}
         self.notes |= changes
         if changes and self._is_written:
@@ -163,22 +159,22 @@ class Journal:
     ) -> None:
         for line in lines.values():
             with suppress(ValidationError):
-                self.earlier_files |= {shard.file for shard in _Block.model_validate(line).shards}
+                self._earlier_files |= {shard.file for shard in _Block.model_validate(line).shards}
         header = _header(lines)
-        notes: dict[str, Any] = {}
+        results = {}
         for number, line in lines.items():
             _checked(_Line, line, number)
-            notes |= line.get("notes", {})
-        results = [
-            _result(line, number)
-            for number, line in lines.items()
-            if number > 1 and line.keys() & _Block.model_fields.keys()
-        ]
+            if number > 1 and line.keys() & _Block.model_fields.keys():
+                results[number] = _result(line, number)
+        lines, doubt = without_unchecked_blocks(lines)
+        # The notes move into the header.
+        notes = {k: v for line in lines.values() for k, v in line.pop("notes", {}).items()}
         known = _Notes.model_validate(notes)
         if problem := fingerprint.mismatch(header.fingerprint, header.fixes, known, checksums):
             raise _CannotResume(problem)
-        self.outdated_by = fingerprint.fixes_since(header.fixes, header.fingerprint)
-        if self.outdated_by:
+        if fixes := fingerprint.fixes_since(header.fixes, header.fingerprint):
+            redone = "the unfinished run's blocks are done again, as they predate the fix"
+            self.notices += [f"{redone} {fix.name}: {fix.summary}" for fix in fixes]
             return
         if job.dtype and known.conditions.dtype not in (None, job.dtype):
             raise _CannotResume(
@@ -192,25 +188,17 @@ class Journal:
             raise _CannotResume("whose journal is damaged (it lacks the choice of experts)")
         self.notes = notes
         self._header = lines.pop(1) | self._header
-        # The notes move into the header.
-        kept = ({k: v for k, v in line.items() if k != "notes"} for line in lines.values())
-        self._lines = [line for line in kept if line]
-        self.blocks = {result.index: result for result in results}
-        if known.unchecked is not None:
-            del self.notes["unchecked"]
+        self._lines = list(filter(None, lines.values()))
+        self.blocks = {each.index: each for number, each in results.items() if number in lines}
+        if doubt is not None:
             self.doubts_activations = True
-            if unchecked := sorted(self.blocks.keys() - known.unchecked.trusted):
-                self.drop(unchecked)
-                self.notices.append(
-                    f"blocks {unchecked} are done again, as they may have been made from a changed "
-                    "source or a damaged shard"
-                )
+            self.notices.append(doubt)
         if damaged := sorted(at for at, each in self.blocks.items() if not self._is_whole(each)):
             self.drop(damaged)
             self.notices.append(f"damaged shards: blocks {damaged} are done again")
 
     def _is_whole(self, block: BlockResult) -> bool:
-        """Whether each shard has its size. Its bytes are checked when they are next read."""
+        """Say whether each shard has its size. Its bytes are checked when they are next read."""
         output = self._output
         return all(output.size_of(output.partial / s.file) == s.nbytes for s in block.shards)
 
@@ -224,7 +212,7 @@ class Journal:
 
 
 def noted_day(output: Output) -> date | None:
-    """When the run began. The rows are rendered as on that day, or they would be other data."""
+    """Return the day on which the run began. Rows rendered on another could be other data."""
     for line in _parse_lines(output.read_journal() or b"").values():
         with suppress(ValidationError):  # `Journal` reports what cannot be read
             if day := _Line.model_validate(line).notes.day:
@@ -233,7 +221,7 @@ def noted_day(output: Output) -> date | None:
 
 
 def _parse_lines(journal: bytes) -> dict[int, Any]:
-    """By their numbers, from 1, without the torn ones."""
+    """Return the lines by their numbers, from 1, without the torn ones."""
     lines = {}
     for number, text in enumerate(journal.splitlines(), 1):
         with suppress(ValueError):

@@ -1,8 +1,8 @@
-"""The driver's side of the passes that measure a model: evaluation, sweeps and experts' scores."""
+"""The driver's side of the runner: forwards, sweeps, and the comparison of two models."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,30 +12,27 @@ from orchestrator.base.progress import Progress
 from orchestrator.cluster.pool import Remote, Ticket, WorkerPool
 from orchestrator.data.samples import Inputs, Samples, default_batch_tokens, micro_batches
 from orchestrator.forecast.workload import spans_of
-from orchestrator.plan.bit_choice import BitChoice
-from orchestrator.plan.expert_pruning import ExpertPruning
-from orchestrator.plan.plan import Plan
-from orchestrator.run.schedules import Snapshot, SnapshotFiles
 from orchestrator.source.finding import ModelSource
 from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError, RunError, some
+from workers.io.saved_state import Saved
 from workers.model.backward import Found
 from workers.model.input_rounding import activation_schemes
-from workers.model.local import ModelSpec
-from workers.model.replay import COUNTED
 from workers.passes.evaluation import EvaluationPass
 from workers.passes.runner import ForwardPass, PerBlock, Route, Score
-from workers.passes.scoring import ScoringPass, Sensitivity, SensitivityPass, SensitivitySweep
 from workers.passes.snapshots import Pace
 from workers.passes.sweep import Sweep, SweepPass
 from workers.passes.without_data import FinitePass
 
-_SWEPT_SHARE = 4  # one row in so many
-_MOST_SWEPT_TOKENS = 1 << 16
-# What the probe measures on.
-_ROWS = 4
-_LENGTH = 128
 _LARGEST_NLL = 700  # whose exponential is still a float
+SnapshotFiles = dict[int, Saved]  # by the number of the micro-batch
+
+
+class Snapshot(NamedTuple):
+    """A block's inputs, as each worker saved them. A part is None if it was not written."""
+
+    block: int
+    parts: list[SnapshotFiles | None]
 
 
 def run_forward(
@@ -65,7 +62,7 @@ def run_forward(
 
 
 def require_finite(pool: WorkerPool, model_info: ModelInfo, keys: Iterable[str]) -> None:
-    """Each file goes to one worker, which may have to fetch it."""
+    """Raise `RunError` if a tensor holds NaN or infinity. Only one worker reads each file."""
     checkpoint = model_info.checkpoint
     by_file: dict[object, list[str]] = {}
     for key in sorted(keys):
@@ -81,7 +78,7 @@ def require_finite(pool: WorkerPool, model_info: ModelInfo, keys: Iterable[str])
 
 
 class SavedGradients(NamedTuple):
-    """Those at a block's input. A sweep that has them needs no later block, and not the head."""
+    """The gradients at a block's input. A sweep that has them needs no later block or head."""
 
     block: int
     folder: Path
@@ -89,6 +86,8 @@ class SavedGradients(NamedTuple):
 
 
 class _Visit(NamedTuple):
+    """One forward or backward of a block, in a sweep."""
+
     block: int
     is_backward: bool
     kept: bool = True  # whether the block's input is, and then its output
@@ -103,7 +102,10 @@ def run_sweep(
     saved: SavedGradients | None = None,
     pace: Pace | None = None,
 ) -> Iterator[tuple[int, Found | None] | Snapshot]:
-    """Yield what is found in each block down to `lowest`, and with a `pace` some snapshots."""
+    """Run a forward, the head, and then each span of blocks backward, from last to first.
+
+    Yields what is found in each block down to `lowest`, and with a `pace` some snapshots.
+    """
     route = sweep.route
     owners = route.owners
     top = len(owners) if saved is None else saved.block
@@ -141,126 +143,23 @@ def run_sweep(
     role.call_all(SweepPass.finish)
 
 
-def choose_experts(
-    pool: WorkerPool,
-    pruning: ExpertPruning,
-    score: str | None,
-    sweep: Sweep,
-    batches: list[Inputs],
-    progress: Progress,
-) -> dict[str, dict[str, Any]]:
-    """For each layer: the experts `kept`, and the `scores` and `tokens` of all the source's."""
-    role = pool.assign(ScoringPass)(sweep)
-    with progress.blocks("scored", len(sweep.owners)) as advance:
-        by_block, _ = run_forward(role, Route(sweep.owners, heads=[]), batches, advance)
-    found = {layer: own for block in by_block for layer, own in block.items()}
-    choice = {}
-    for layer in pruning.layers:
-        own = found[layer]
-        scores = own.squared_norms
-        if score == "reap":
-            scores = [total / max(n, 1) for total, n in zip(own.norms, own.tokens, strict=True)]
-        if not all(map(math.isfinite, scores)):
-            raise RunError(f"the outputs of {layer} overflowed; try --dtype bfloat16 or float32")
-        choice[layer] = {"kept": pruning.choose(scores), "scores": scores, "tokens": own.tokens}
-    return choice
-
-
-def unreached_notices(choice: dict[str, dict[str, Any]]) -> list[str]:
-    unreached = sum(
-        not tokens and at not in own["kept"]
-        for own in choice.values()
-        for at, tokens in enumerate(own["tokens"])
-    )
-    if not unreached:
-        return []
-    return [
-        f"{unreached} experts are dropped because no calibration token reached them; they may "
-        "serve text of another kind, so calibrate on all the kinds that the model will meet"
-    ]
-
-
-def swept_rows(rows: int, tokens: int) -> int:
-    """How many of so many rows and tokens the sweep takes."""
-    return max(1, min(rows // _SWEPT_SHARE, _MOST_SWEPT_TOKENS * rows // tokens))
-
-
-def swept_batches(plan: Plan, samples: Samples, batch_tokens: int) -> list[Inputs]:
-    """Rows from all over the samples, which may be in the order of their sources."""
-    rows = len(samples.inputs)
-    count = swept_rows(rows, samples.tokens)
-    picks = [at * rows // count for at in range(count)]
-    masks = samples.masks and [samples.masks[at] for at in picks]
-    some = replace(samples, inputs=[samples.inputs[at] for at in picks], masks=masks)
-    return micro_batches(some, batch_tokens, plan.pads, placed=True)
-
-
-def sweep_bits(
-    pool: WorkerPool, plan: Plan, sweep: Sweep, batches: list[Inputs], progress: Progress
-) -> dict[str, dict[str, Any]]:
-    """For each layer: its `bits`, and the `kl` that rounding it alone would cost."""
-    choice = BitChoice(plan)
-    role = pool.assign(SensitivitySweep)(sweep, choice.layers)
-    lowest = min(layer.block for layer in choice.layers)
-    found: dict[int, Sensitivity] = {}
-    with progress.blocks("measured", len(plan.blocks) - lowest) as advance:
-        for result in run_sweep(role, sweep, batches, lowest):
-            assert not isinstance(result, Snapshot)
-            found |= result[1] or {}
-            advance()
-    tokens = sum(map(_counted_tokens, batches))
-    kls = [found[at].kl / tokens for at in range(len(found))]
-    return choice.choose({at: each.errors for at, each in found.items()}, kls)
-
-
-def probe_bits(
-    pool: WorkerPool, plan: Plan, spec: ModelSpec, samples: Samples, progress: Progress
-) -> dict[str, dict[str, Any]]:
-    """The same with no backward: the `kl` is measured with each layer rounded in turn."""
-    choice = BitChoice(plan)
-    role = pool.assign(SensitivityPass)(spec, choice.layers)
-    route = Route.round_robin(len(plan.blocks), pool.size)
-    with progress.blocks("measured", len(plan.blocks), at_once=pool.size) as advance:
-        found, (kls,) = run_forward(role, route, [_few_tokens(samples)], advance)
-    return choice.choose({at: errors for block in found for at, errors in block.items()}, kls)
-
-
-def probed_tokens(plan: Plan) -> int:
-    """As tokens through the whole model: each layer's copy goes on from its own block."""
-    blocks = len(plan.blocks)
-    forwards = 1 + sum(1 - layer.block / blocks for layer in BitChoice(plan).layers)
-    return int(_ROWS * _LENGTH * forwards)
-
-
-def _counted_tokens(batch: Inputs) -> int:
-    mask = batch.get(COUNTED, batch.get("attention_mask"))
-    return batch["input_ids"].numel() if mask is None else int(mask.sum())
-
-
-def _few_tokens(samples: Samples) -> Inputs:
-    """One micro-batch of the longest rows' starts. A row with an image cannot be cut."""
-    rows = [inputs["input_ids"][0] for inputs in samples.inputs if set(inputs) == {"input_ids"}]
-    if not rows:
-        return samples.inputs[0]
-    rows = sorted((row[:_LENGTH] for row in rows), key=len, reverse=True)
-    rows = [row for row in rows if len(row) >= len(rows[0]) // 2][: _ROWS * _LENGTH // len(rows[0])]
-    ids = torch.stack([row[: len(rows[-1])] for row in rows])
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-
-
+@dataclass(frozen=True)
 class Comparison:
-    def __init__(self, original: ModelInfo, samples: Samples) -> None:
-        self._original = original
-        self._samples = samples
-        if samples.tokens == len(samples.inputs):
+    """Runs a checkpoint beside its original, block by block, on the same rows."""
+
+    original: ModelInfo
+    samples: Samples
+
+    def __post_init__(self) -> None:
+        if self.samples.tokens == len(self.samples.inputs):
             raise InputError("evaluation needs a row of at least two tokens")
-        if not original.model.can_generate():
-            raise InputError(f"{original.folder} has no language-model head to evaluate")
-        activation_schemes(original.checkpoint)
+        if not self.original.model.can_generate():
+            raise InputError(f"{self.original.folder} has no language-model head to evaluate")
+        activation_schemes(self.original.checkpoint)
 
     def admit(self, source: ModelSource) -> ModelInfo:
-        """Refuse a checkpoint that is not a version of the original."""
-        original = self._original
+        """Read a checkpoint's headers, and refuse it if it is not a version of the original."""
+        original = self.original
         candidate = ModelInfo(source, original.trust_remote_code).check()
         activation_schemes(candidate.checkpoint)
         for what, of in (
@@ -282,11 +181,11 @@ class Comparison:
         batch_tokens: int | None,
         progress: Progress,
     ) -> dict[str, Any]:
-        models = (self._original, candidate)
+        """Return the `candidate`'s KL, perplexity and top-token agreement."""
+        models = (self.original, candidate)
         pads = all(model_info.traits.ignores_padding for model_info in models)
-        batches = micro_batches(
-            self._samples, batch_tokens or default_batch_tokens(pool.device), pads
-        )
+        batch_tokens = batch_tokens or default_batch_tokens(pool.device)
+        batches = micro_batches(self.samples, batch_tokens, pads)
         specs = [replace(model_info.spec(dtype), decoded=dtype) for model_info in models]
         role = pool.assign(EvaluationPass)(specs[0], specs[1], len(batches))
         count = len(candidate.traits.blocks)
@@ -295,7 +194,7 @@ class Comparison:
         if not scores.tokens:
             raise InputError("the rows hold no text token to predict")
         if math.isnan(scores.kl + scores.nll + scores.original_nll):
-            faulty = self._original if math.isnan(scores.original_nll) else candidate
+            faulty = self.original if math.isnan(scores.original_nll) else candidate
             require_finite(pool, faulty, faulty.checkpoint.tensors)
             advice = "; try --dtype bfloat16 or float32" if dtype == torch.float16 else ""
             raise RunError(f"the logits of {faulty.folder} overflowed or are NaN{advice}")
@@ -304,6 +203,6 @@ class Comparison:
             "perplexity": math.exp(min(scores.nll / scores.tokens, _LARGEST_NLL)),
             "original_perplexity": math.exp(min(scores.original_nll / scores.tokens, _LARGEST_NLL)),
             "top_token_agreement": scores.agreed / scores.tokens,
-            "rows": len(self._samples.inputs),
+            "rows": len(self.samples.inputs),
             "tokens": scores.tokens,
         }

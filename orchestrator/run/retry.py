@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from orchestrator.base.progress import Progress
-from orchestrator.export.verify import verify
-from orchestrator.run.exporting import require_within_gate
+from orchestrator.export.verify import find_export, verify_export
+from orchestrator.run.exporting import max_kl_problem
 from orchestrator.run.preparation import PlannedJob
 from orchestrator.run.source_files import SourceRecord
 from workers.errors import InputError, RunError
@@ -22,7 +22,7 @@ class _JobRecord(SourceRecord):
 
 
 def job_record(planned: PlannedJob) -> dict[str, Any]:
-    """The report's `job`, by which a retry knows its export."""
+    """Return the report's `job`, by which a retry knows its export."""
     fingerprint = planned.fingerprint
     return {
         "fingerprint": fingerprint.record,
@@ -34,6 +34,7 @@ def job_record(planned: PlannedJob) -> dict[str, Any]:
 
 
 def recorded_day(report: dict[str, Any]) -> date | None:
+    """Return the day on which the export's rows were rendered."""
     try:
         return _JobRecord.model_validate(report["job"]).day
     except ValidationError:  # `confirm` reports it
@@ -49,17 +50,19 @@ def confirm(planned: PlannedJob, report: dict[str, Any], progress: Progress) -> 
             "or pass --overwrite"
         )
     try:
-        verify(out)
+        verify_export(find_export(out))
     except RunError as error:
         raise RunError(
             f"{out} is this job's, but {error}; pass --overwrite to make it again"
         ) from None
-    require_within_gate(planned.job, report, f"An earlier run finished it, and it stays in {out}")
+    if problem := max_kl_problem(planned.job, report):
+        raise RunError(f"{problem}. An earlier run finished it, and it stays in {out}")
     progress.say(f"{out} already holds this job's export, and it is sound")
     return report
 
 
 def _mismatch(planned: PlannedJob, report: dict[str, Any]) -> str | None:
+    """Return how the report's job differs from this one, or None if it is the same."""
     try:
         record = _JobRecord.model_validate(report["job"])
     except ValidationError:
@@ -85,12 +88,12 @@ def _mismatch(planned: PlannedJob, report: dict[str, Any]) -> str | None:
 
 
 def _options(planned: PlannedJob) -> dict[str, Any]:
-    """What is given beside the fingerprint, and a finished export would not honour."""
+    """Return what is given beside the fingerprint, and a finished export would not honour."""
     return {
         "--dtype": planned.job.dtype,
         "--segments": planned.job.segments,
         "--serve-on": planned.job.serve_on,
         "--serve-tp": planned.job.serve_tp,
         "--include-files": sorted(planned.job.include_files) or None,
-        "--eval-data": planned.judged and planned.judged.digest(),
+        "--eval-data": planned.comparison and planned.comparison.samples.digest(),
     }

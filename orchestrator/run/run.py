@@ -1,34 +1,18 @@
-"""One run of a job: start the workers, calibrate and export, and restart after a failure."""
+"""The driver's main loop: start the workers, calibrate and export, and restart after a failure."""
 
 import json
-import time
 from bisect import bisect
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-from orchestrator.base.progress import Progress, duration
+from orchestrator.base.progress import duration
 from orchestrator.base.secrets import redact
-from orchestrator.cluster.pool import WorkerPool, WorkersChange
-from orchestrator.export.output import Output
+from orchestrator.cluster.pool import WorkersChange
 from orchestrator.report import summary
-from orchestrator.run.calibration import Calibration
-from orchestrator.run.choices import Choices, Sizing, compute_dtype, cut_into_segments, name_of
-from orchestrator.run.exporting import Exporter, check_copied_tensors
-from orchestrator.run.preparation import (
-    PlannedJob,
-    PreparedJob,
-    ShardsDamaged,
-    accept_touched_source,
-    prepare,
-    require_sound_shards,
-    require_untouched_source,
-)
+from orchestrator.run import choices, exporting
+from orchestrator.run.calibration import calibrate
+from orchestrator.run.preparation import RunContext, ShardsDamaged
 from orchestrator.run.retry import job_record
-from orchestrator.run.saved_state import Guiding
-from orchestrator.run.upgrade import upgrade_blocks
+from orchestrator.run.saved_state import sweep_for_guidance
 from workers.errors import (
     ClusterLost,
     GuidanceLost,
@@ -42,296 +26,258 @@ from workers.errors import (
     is_disk_full,
     some,
 )
-from workers.io import store
 from workers.protocol import BlockResult, ModuleRecord, Task
 from workers.runtime.device import library_versions
 from workers.runtime.machine import peak_rss_bytes
-from workers.runtime.timeline import Timeline
 
 _REPEATS = 3  # a worker may be lost this often with no block finished in between
 _EXPLAINED = (WorkerLost, WorkersChange, ClusterLost, OutOfMemory, SourceChanged, ShardsDamaged)
 
 
-class Restarts:
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self.causes: list[str] = []
-        self._streak: list[str] = []
-        self._mark: int | None = None
+class RunLoop:
+    """Attempts a run with one set of workers after another, until it is complete or paused."""
 
-    def allow(self, error: RunError, blocks_done: int, is_one_device: bool = False) -> None:
+    _task: Task  # set once the workers have started
+
+    def __init__(self, run: RunContext, command: str) -> None:
+        self._run = run
+        self._command = command  # for the report
+        self._sizing = choices.Sizing(run)
+        self._resumed = set(run.journal.blocks)
+        self._wanted = run.unfinished[: run.job.max_blocks]
+        self._outside_blocks: dict[int, BlockResult] = {}  # the head and the MTP layers
+        self._restarts: list[str] = []  # their causes
+        self._streak: list[str] = []  # the causes since the last block was finished
+        self._streak_blocks = 0  # how many were finished then
+        self._worker_changes: list[str] = []  # for which nothing had failed
+        self._calibrated_by: list[dict[str, Any]] = []  # the workers, if some were given back
+
+    def execute(self) -> dict[str, Any]:
+        """Run the job, and return its report. A complete export has yet to be published."""
+        run = self._run
+        files = run.fingerprint.source
+        run.pool.can_restart = True
+        run.pool.files.checksums = files.checksums
+        with run.progress.log_to(run.output.log), files.hashing_in_background():
+            while (report := self._attempt_or_recover()) is None:
+                with run.timeline.phase("start"):
+                    run.pool.restart()
+        return report
+
+    def _attempt(self) -> dict[str, Any] | None:
+        """Take the run as far as these workers can. Returns None if it needs new ones."""
+        run = self._run
+        phase = run.timeline.phase
+        sizing = self._sizing
+        guidance = None
+        with phase("start"):
+            run.accept_touched_source()
+            self._start_workers()
+            exporting.check_copied_tensors(run)
+        if run.plan.pruning is not None and run.kept_experts is None:
+            with phase("score"):
+                self._task = choices.choose_experts(run, self._task, sizing.batch_tokens)
+        if run.plan.open_target is not None:
+            with phase("measure"):
+                choices.choose_bits(run, self._task, sizing.batch_tokens)
+        if run.plan.recipe.guided and run.unfinished:
+            with phase("sweep"):
+                guidance = sweep_for_guidance(run, self._task, sizing.batches())
+        with phase("calibrate"):
+            if wanted := [index for index in self._wanted if index not in run.journal.blocks]:
+                calibrate(run, self._task, sizing.batches(), wanted, guidance)
+            self._judge_modules()
+        if run.pool.given_back:  # the others cannot form a ring without them
+            self._calibrated_by = self._worker_reports()
+            return None
+        return self._pause() if run.unfinished else self._export()
+
+    def _attempt_or_recover(self) -> dict[str, Any] | None:
+        """Make an attempt. Returns None after a failure that new workers may get past."""
+        run = self._run
+        notice = run.progress.notice
+        try:
+            return self._attempt()
+        except OutOfMemory as error:
+            notice(f"a worker ran out of memory, so {self._sizing.shrink(error)}")
+        except SnapshotLost as error:
+            notice(f"saved activations are computed again, as {error}")
+            run.output.drop_state(run.output.activations)
+        except GuidanceLost as error:
+            self._count_restart(error)
+            run.output.drop_state(run.output.guidance)
+        except ShardsDamaged as error:
+            notice(str(error))
+            self._wanted = sorted({*self._wanted, *(self._resumed - run.journal.blocks.keys())})
+            self._resumed.intersection_update(run.journal.blocks)
+        except SourceChanged as error:
+            if run.source.repo is not None:  # it has no checksums to tell a touch from a change
+                raise
+            run.journal.note(**run.fingerprint.source.record())
+            self._count_restart(error)
+        except WorkersChange as change:
+            self._worker_changes.append(str(change))
+            run.progress.say(str(change))
+        except (WorkerLost, WorkerCrashed) as error:
+            verdict = run.pool.blame()
+            self._count_restart(error, verdict.is_one_device)
+            if verdict.left_out:
+                notice(f"{verdict.left_out} keeps failing, and is left out")
+        return None
+
+    def _count_restart(self, error: RunError, is_one_device: bool = False) -> None:
         """Count a restart, or raise with the cause if there is no use in another.
 
         If it `is_one_device` that has failed, a later attempt can leave that out.
         """
+        run = self._run
         cause = first_line(error)
-        if blocks_done != self._mark or is_one_device:
+        if len(run.journal.blocks) != self._streak_blocks or is_one_device:
             self._streak = []
-            self._mark = blocks_done
+            self._streak_blocks = len(run.journal.blocks)
         crashed_alike = isinstance(error, WorkerCrashed) and cause in self._streak
         self._streak += [] if is_one_device else [cause]
         if crashed_alike or len(self._streak) >= _REPEATS:
             why = f"it failed {len(self._streak)} times at the same point"
-        elif len(self.causes) >= self._most:
-            why = f"--max-restarts allows {self._most} restarts"
+        elif len(self._restarts) >= run.job.max_restarts:
+            why = f"--max-restarts allows {run.job.max_restarts} restarts"
         else:
-            self.causes.append(cause)
+            self._restarts.append(cause)
+            run.progress.notice(f"restart {len(self._restarts)}: {cause}")
             return
         kind = type(error)
         raise kind(f"{error}\nThe run stops, as {why}. The same command resumes it") from None
 
-
-def run_job(
-    planned: PlannedJob,
-    destination: Output,
-    progress: Progress,
-    pool: WorkerPool,
-    timeline: Timeline,
-    started: float,
-) -> dict[str, Any]:
-    """Run a job until it is complete or paused, and return its report."""
-
-    def checksums(paths: list[Path]) -> list[str]:
-        try:
-            return pool.checksums(paths)
-        except (WorkerLost, WorkerCrashed):  # there is no run yet that could restart
-            pool.restart()
-            return store.checksums(paths)
-
-    with timeline.phase("plan"):
-        prepared = prepare(planned, destination, progress, checksums)
-    return Run(prepared, pool, timeline, started).execute()
-
-
-class Run:
-    _task: Task  # set once the workers have started
-
-    def __init__(
-        self, prepared: PreparedJob, pool: WorkerPool, timeline: Timeline, started: float
-    ) -> None:
-        self._prepared = prepared
-        self._pool = pool
-        self._timeline = timeline
-        self._started = started
-        self._job = prepared.job
-        self._journal = prepared.journal
-        self._destination = prepared.destination
-        self._progress = prepared.progress
-        self._restarts = Restarts(self._job.max_restarts)
-        self._sizing = Sizing(prepared, pool)
-        self._source = prepared.fingerprint.source
-        self._choices = Choices(prepared, pool)
-        self._guiding = Guiding(prepared, pool, started)
-        self._calibration = Calibration(prepared, pool, self._guiding, started)
-        self._resumed = set(self._journal.blocks)
-        self._wanted = prepared.unfinished[: self._job.max_blocks]
-        self._head: dict[int, BlockResult] = {}
-        self._changes: list[str] = []  # of the workers, for which nothing had failed
-        self._calibrated_by: list[dict[str, Any]] = []  # if some of them were given back
-        pool.can_restart = True
-        pool.files.checksums = self._source.checksums
-
-    def execute(self) -> dict[str, Any]:
-        """Returns the report. A complete export has yet to be published."""
-        with self._progress.log_to(self._destination.log), self._source.hashing_in_background():
-            while (report := self._attempt()) is None:
-                with self._timeline.phase("start"):
-                    self._pool.restart()
-        return report
-
-    def _attempt(self) -> dict[str, Any] | None:
-        """None if it failed in a way that new workers may get past."""
-        try:
-            with self._timeline.phase("start"):
-                accept_touched_source(self._prepared, self._pool)
-                self._start_workers()
-                check_copied_tensors(self._prepared, self._pool)
-            if self._prepared.plan.pruning is not None:
-                with self._timeline.phase("score"):
-                    self._task = self._choices.experts(self._task, self._sizing.batch_tokens)
-            if self._prepared.plan.open_target is not None:
-                with self._timeline.phase("measure"):
-                    self._choices.bits(self._task, self._sizing.batch_tokens)
-            if self._prepared.plan.recipe.guided and self._prepared.unfinished:
-                with self._timeline.phase("sweep"):
-                    self._task = self._guiding.guided(self._task, self._sizing.batches())
-            with self._timeline.phase("calibrate"):
-                self._calibrate()
-            if self._pool.given_back:  # the others cannot form a ring without them
-                self._calibrated_by = self._worker_reports()
-                return None
-            if self._prepared.unfinished:
-                return self._pause()
-            return self._export()
-        except OutOfMemory as error:
-            self._progress.notice(f"a worker ran out of memory, so {self._sizing.shrink(error)}")
-        except SnapshotLost as error:
-            self._progress.notice(f"saved activations are computed again, as {error}")
-            self._destination.drop_state(self._destination.activations)
-        except GuidanceLost as error:
-            self._count_restart(error)
-            self._destination.drop_state(self._destination.guidance)
-        except ShardsDamaged as error:
-            self._progress.notice(str(error))
-            self._wanted = sorted({*self._wanted, *(self._resumed - self._journal.blocks.keys())})
-            self._resumed.intersection_update(self._journal.blocks)
-        except SourceChanged as error:
-            if self._source.repo is not None:  # it has no checksums to tell a touch from a change
-                raise
-            self._journal.note(**self._source.record())
-            self._count_restart(error)
-        except WorkersChange as change:
-            self._changes.append(str(change))
-            self._progress.say(str(change))
-        except (WorkerLost, WorkerCrashed) as error:
-            verdict = self._pool.blame()
-            self._count_restart(error, verdict.is_one_device)
-            if verdict.left_out:
-                self._progress.notice(f"{verdict.left_out} keeps failing, and is left out")
-        return None
-
-    @contextmanager
-    def _suspecting_shards(self) -> Iterator[None]:
-        """An export may fail in any way on an earlier run's damaged shard, as `verify` does."""
-        try:
-            yield
-        except _EXPLAINED:
-            raise
-        except Exception as error:
-            if not is_disk_full(error):
-                require_sound_shards(self._prepared, self._pool, sorted(self._resumed))
-            raise
-
-    def _count_restart(self, error: RunError, is_one_device: bool = False) -> None:
-        self._restarts.allow(error, len(self._journal.blocks), is_one_device)
-        causes = self._restarts.causes
-        self._progress.notice(f"restart {len(causes)}: {causes[-1]}")
-
     def _start_workers(self) -> None:
-        pool = self._pool
-        plan = self._prepared.plan
-        cut_into_segments(self._prepared, pool.nodes)
-        pool.start(self._job, self._destination.scratch, self._prepared.schedule.groups)
-        pool.serve(plan.model_info.listing())
-        dtype = compute_dtype(self._prepared, pool)
-        self._progress.notice(*pool.notices)
-        self._task = self._sizing.fit(plan.task(dtype, self._destination.partial))
+        run = self._run
+        pool = run.pool
+        output = run.output
+        choices.choose_segments(run)
+        pool.start(run.job, output.scratch, run.schedule.groups)
+        pool.serve(run.plan.model_info.listing())
+        dtype = choices.choose_dtype(run)
+        run.progress.notice(*pool.notices)
+        self._task = self._sizing.fit(run.plan.task(dtype, output.partial))
         self._note_conditions()
-        self._prepared.admit()
-        inbox = self._destination.open_inbox()
-        self._reach_output = pool.open_output(
-            self._destination.partial, inbox, self._destination.bucket
-        )
-        require_untouched_source(self._prepared)
-        nodes = len(set(pool.nodes))
-        self._progress.say(f"workers: {pool.size} x {pool.device} on {nodes} node(s)")
+        run.make_room()
+        self._reach_output = pool.open_output(output.partial, output.open_inbox(), output.bucket)
+        run.require_untouched_source()
+        run.progress.say(f"workers: {pool.size} x {pool.device} on {len(set(pool.nodes))} node(s)")
 
     def _note_conditions(self) -> None:
-        """These decide the last bits of the result."""
-        facts = self._pool.facts
+        """Record what decides the last bits of the result, and say where it has changed."""
+        run = self._run
+        facts = run.pool.facts
         now = {
-            "device": self._pool.device,
+            "device": run.pool.device,
             "threads": facts[0].threads,
-            "dtype": name_of(self._task.model.dtype),
+            "dtype": choices.dtype_name(self._task.model.dtype),
             "batch_tokens": self._sizing.batch_tokens,
         }
-        before = (self._journal.blocks and self._journal.conditions) or now
+        before = (run.journal.blocks and run.journal.conditions) or now
         changes = [f"{k} {before.get(k)}, now {now[k]}" for k in now if before.get(k) != now[k]]
         if changes:
-            self._progress.say(f"earlier blocks were done with {'; '.join(changes)}")
-        self._journal.note(conditions=now)
+            run.progress.say(f"earlier blocks were done with {'; '.join(changes)}")
+        run.journal.note(conditions=now)
         others = [str(r) for r, each in enumerate(facts) if each.versions != library_versions()]
         if others:
-            self._progress.notice(
+            run.progress.notice(
                 f"workers {some(others)} have other library versions than the driver; see "
                 "`shardline doctor`"
             )
 
-    def _calibrate(self) -> None:
-        plan = self._prepared.plan
-        if wanted := [index for index in self._wanted if index not in self._journal.blocks]:
-            self._calibration.run(self._task, self._sizing.batches(), wanted)
-        summary.require_few_fallbacks(self._modules, len(plan.matrices), plan.recipe.max_fallbacks)
-        self._progress.notice(*summary.warnings_about(self._modules, plan.recipe.largest_damping))
-        if plan.recipe.tune:
-            self._progress.say(summary.describe_tuning(self._modules))
+    def _judge_modules(self) -> None:
+        """Fail if too many matrices fell back to plain rounding, and warn of lesser faults."""
+        run = self._run
+        recipe = run.plan.recipe
+        modules = self._modules()
+        summary.require_few_fallbacks(modules, len(run.plan.matrices), recipe.max_fallbacks)
+        run.progress.notice(*summary.warnings_about(modules, recipe.largest_damping))
+        if recipe.tune:
+            run.progress.say(summary.describe_tuning(modules))
 
     def _export(self) -> dict[str, Any]:
-        self._prepared.take_folder()
-        exporter = Exporter(self._prepared, self._pool, self._timeline, self._task)
-        with self._suspecting_shards():
-            with self._timeline.phase("export"):
-                upgrade_blocks(self._prepared, self._pool, self._resumed)
-            self._destination.begin_export(keep=self._journal.files)
-            self._head = exporter.round_head_and_mtp()
-            extra = exporter.assemble(self._journal.blocks | self._head)
-            exporter.verify(extra)
-        extra |= exporter.evaluate(self._sizing.batch_tokens)
-        require_untouched_source(self._prepared)  # the last of the source has now been read
-        report = self._report("complete") | extra
-        exporter.write_report(report)
+        run = self._run
+        phase = run.timeline.phase
+        run.discard_stale_state()
+        try:
+            with phase("export"):
+                exporting.upgrade_blocks(run, self._resumed)
+                run.output.begin_export(keep=run.journal.files)
+                self._outside_blocks = exporting.round_head_and_mtp(run, self._task)
+                entries = exporting.assemble(run, run.journal.blocks | self._outside_blocks)
+            with phase("verify"):
+                export = exporting.check_export(run, entries)
+        except Exception as error:
+            # An export may fail in any way on an earlier run's damaged shard, as `verify` does.
+            if not isinstance(error, _EXPLAINED) and not is_disk_full(error):
+                run.require_sound_shards(sorted(self._resumed))
+            raise
+        entries |= exporting.evaluate(run, export, self._sizing.batch_tokens)
+        run.require_untouched_source()  # the last of the source has now been read
+        report = self._report("complete") | entries
+        exporting.write_report(run, report)
         return report
 
     def _pause(self) -> dict[str, Any]:
-        self._source.linger()
-        require_untouched_source(self._prepared)
-        done = len(self._wanted)
-        left = len(self._prepared.unfinished)
-        rounds = partial(self._prepared.schedule.rounds, nodes=self._pool.nodes)
-        each = self._timeline.seconds["calibrate"] / rounds(self._wanted)
-        projected = each * rounds(self._prepared.unfinished)
-        self._progress.say(
-            f"stopped after {done} blocks; the other {left} would take about "
-            f"{duration(projected)}. Run the command without --max-blocks to go on"
+        """End a run that has done its `--max-blocks`, and project the time of the rest."""
+        run = self._run
+        run.fingerprint.source.wait_for_hashing()
+        run.require_untouched_source()
+        done, left = (
+            run.schedule.rounds(b, run.pool.nodes) for b in (self._wanted, run.unfinished)
+        )
+        projected = run.timeline.seconds["calibrate"] / done * left
+        run.progress.say(
+            f"stopped after {len(self._wanted)} blocks; the other {len(run.unfinished)} would take "
+            f"about {duration(projected)}. Run the command without --max-blocks to go on"
         )
         return self._report("partial") | {"projected_seconds": round(projected, 1)}
 
-    @property
     def _modules(self) -> list[ModuleRecord]:
-        results = self._journal.blocks | self._head
+        results = self._run.journal.blocks | self._outside_blocks
         return [module for index in sorted(results) for module in results[index].modules]
 
     def _worker_reports(self) -> list[dict[str, Any]]:
-        cuts = self._prepared.schedule.cuts
-        slots = self._pool.slots()
-        workers = self._pool.summaries()
+        run = self._run
+        cuts = run.schedule.cuts
+        slots = run.pool.slots()
+        workers = run.pool.summaries()
         for rank, worker in workers.items():
             worker["node"] = slots[rank].node[:8] or "driver"
             worker["reaches_output"] = self._reach_output[rank]
             worker["segments"] = sorted({bisect(cuts, each["block"]) for each in worker["traffic"]})
-            self._progress.notice(*(f"worker {rank}: {each}" for each in worker.pop("notices")))
+            run.progress.notice(*(f"worker {rank}: {each}" for each in worker.pop("notices")))
         return list(workers.values())
 
     def _report(self, status: str) -> dict[str, Any]:
-        prepared = self._prepared
-        latest = self._worker_reports()
-        workers = self._calibrated_by or latest
-        cuts = prepared.schedule.cuts
-        seconds = {**self._timeline.seconds, "total": time.perf_counter() - self._started}
+        run = self._run
+        workers = self._worker_reports()  # which also takes their notices
+        seconds = {**run.timeline.seconds, "total": run.seconds}
         report = {
             "format": 1,
             "status": status,
-            "model": prepared.name,
-            "command": prepared.command,
+            "model": run.source.name,
+            "command": self._command,
             "versions": summary.versions(),
-            "trust_remote_code": self._job.trust_remote_code,
-            "schedule": prepared.schedule.name,
-            "cuts": cuts,
-            "dtype": name_of(self._task.model.dtype),
+            "trust_remote_code": run.job.trust_remote_code,
+            "schedule": run.schedule.name,
+            "cuts": run.schedule.cuts,
+            "dtype": choices.dtype_name(self._task.model.dtype),
             "batch_tokens": self._sizing.batch_tokens,
-            "data": prepared.samples and prepared.samples.counts(),
-            "notices": self._progress.notices,
+            "data": run.samples and run.samples.counts(),
+            "notices": run.progress.notices,
             "resumed_blocks": len(self._resumed),
-            "replayed_blocks": self._calibration.replayed,
-            "swept_blocks": self._guiding.swept,
-            "restarts": list(map(redact, self._restarts.causes)),
+            "replayed_blocks": run.replayed_blocks,
+            "swept_blocks": run.swept_blocks,
+            "restarts": list(map(redact, self._restarts)),
             "seconds": {phase: round(value, 3) for phase, value in seconds.items()},
             "driver_peak_rss_bytes": peak_rss_bytes(),
-            "workers": workers,
-            "worker_changes": self._changes,
-            "job": job_record(prepared),
-            "precisions": self._journal.notes.get("precisions"),
-            "pruned_experts": self._journal.notes.get("pruned_experts"),
-            **summary.model_figures(prepared.plan, self._modules),
+            "workers": self._calibrated_by or workers,
+            "worker_changes": self._worker_changes,
+            "job": job_record(run),
+            "precisions": run.journal.notes.get("precisions"),
+            "pruned_experts": run.journal.notes.get("pruned_experts"),
+            **summary.model_figures(run.plan, self._modules()),
         }
         return json.loads(json.dumps(report))  # the same types as a reader of the file gets

@@ -18,7 +18,7 @@ from workers.io.store import DISK, Checksums, Stamp, checksum, stamp_of
 
 AT_ONCE_BYTES = 1 << 26  # so little is read by the driver before the run, and more beside it
 _THREADS = 4
-_LINGER_S = 30
+_HASHING_WAIT_S = 30
 # What a loader reads beside the weights. A card or a log in the model's folder may change.
 _LOADED = (
     "config.json",
@@ -36,7 +36,7 @@ _LOADED = (
 )
 
 
-class FileRecord(BaseModel):
+class _FileRecord(BaseModel):
     stamp: Stamp
     sha256: str | None = None  # None if the run ended before the file had been read whole
 
@@ -44,25 +44,20 @@ class FileRecord(BaseModel):
 class SourceRecord(BaseModel):
     """What a journal's notes and a report keep of their source."""
 
-    source_files: dict[str, FileRecord] | None = None
-    # The `pin` of a Hub model or a bucket's. The first release kept one digest of all weights here.
-    contents: str = ""
-
-
-def stamps_in(folder: Path) -> dict[Path, Stamp]:
-    return _stamps(folder.glob("*"))
+    source_files: dict[str, _FileRecord] | None = None
+    contents: str = ""  # the `pin` of a Hub model or a bucket's
 
 
 class SourceFiles:
-    """The one version of each file that the run may read."""
+    """Pins the one version of each file that the run may read, and finds changes to it."""
 
     def __init__(self, model_info: ModelInfo, before_reading: dict[Path, Stamp]) -> None:
         self.repo = model_info.repo
         self._folder = model_info.folder
         self._config = model_info.checkpoint.config
         self._weights = sorted({tensor.file for tensor in model_info.checkpoint.stored.values()})
-        # The first release's digests cover only these.
-        self._indexed = sorted(set(self._weights) - {t.file for t in model_info.unindexed.values()})
+        # The `quick` digest covers only these.
+        self.indexed = sorted(set(self._weights) - {t.file for t in model_info.unindexed.values()})
         self.stamps: dict[Path, Stamp] = {}
         self.checksums: dict[tuple[Path, Stamp], str] = {}  # by file and version
         self._hashers: list[threading.Thread] = []
@@ -72,7 +67,7 @@ class SourceFiles:
 
     def pin(self) -> None:
         """Take the files as they are now, and hash the small ones."""
-        self.stamps = _stamps(self._paths())
+        self.stamps = stamps_of(self._paths())
         weights = set(self._unread()).intersection(self._weights)
         is_small = sum(self.stamps[path].size for path in weights) < AT_ONCE_BYTES
         for path in self._unread():
@@ -93,36 +88,36 @@ class SourceFiles:
         finally:
             stop.set()
 
-    def linger(self) -> None:
+    def wait_for_hashing(self) -> None:
         """Wait a while for the checksums that are being taken in the background."""
         for hasher in self._hashers:
-            hasher.join(_LINGER_S / _THREADS)
+            hasher.join(_HASHING_WAIT_S / _THREADS)
 
     def touched(self) -> list[Path]:
-        """The files that are no longer as they were pinned. More of a Hub model's may arrive."""
-        now = _stamps(self.stamps if self.repo else self._paths())
+        """Return the files that are not as they were pinned. More of a Hub model's may arrive."""
+        now = stamps_of(self.stamps if self.repo else self._paths())
         return [path for path in self.stamps | now if now.get(path) != self.stamps.get(path)]
 
     @property
     def version(self) -> str:
-        """It is the same only for the very same files, untouched."""
+        """A digest that is the same only for the very same files, untouched."""
         if self.repo is not None:  # on another node, the same revision has other stamps
-            return self._digest(self.repo.pin)
-        return self._digest(sorted((self._name(p), stamp) for p, stamp in self.stamps.items()))
+            return self.digest(self.repo.pin)
+        return self.digest(sorted((self._name(p), stamp) for p, stamp in self.stamps.items()))
 
     @property
     def quick(self) -> str:
-        """By sizes and dates, as a journal's header has it."""
-        stamps = [(path.name, stamp_of(path)) for path in self._indexed]
+        """A digest of the config and the weights' sizes and dates, for a journal's header."""
+        stamps = [(path.name, stamp_of(path)) for path in self.indexed]
         absent = self.repo and self.repo.revision
-        return self._digest([(name, *s[:2]) if s else (name, absent) for name, s in stamps])
+        return self.digest([(name, *s[:2]) if s else (name, absent) for name, s in stamps])
 
     def record(self) -> dict[str, Any]:
-        """A `SourceRecord`."""
+        """Return the `SourceRecord` of these files, as JSON."""
         if self.repo is not None:
             return {"contents": self.repo.pin}
         files = {
-            self._name(path): {"stamp": list(stamp), "sha256": self._sha256(path)}
+            self._name(path): {"stamp": list(stamp), "sha256": self.sha256(path)}
             for path, stamp in sorted(self.stamps.items())
         }
         return {"source_files": files}
@@ -137,34 +132,35 @@ class SourceFiles:
             quick: The `quick` digest in its fingerprint.
             checksums: Hashes the files that were touched since. With None they are not compared.
         """
-        before = record.source_files or {}
-        files = {p: before[name] for p in self.stamps if (name := self._name(p)) in before}
-        for path, known in files.items():
-            if known.sha256:
-                self.checksums.setdefault((path, known.stamp), known.sha256)
-        if (found := self._known_difference(record, quick)) or checksums is None:
-            return found
-        needs_all = not before and self._is_digest(record)
-        paths = [p for p in self._unread() if needs_all or (p in files and files[p].sha256)]
-        for path, sha256 in zip(paths, checksums(paths), strict=True):
-            self.checksums[path, self.stamps[path]] = sha256
-        return self._known_difference(record, quick)
-
-    def _known_difference(self, record: SourceRecord, quick: str | None) -> str | None:
-        if self.repo is None and record.source_files is not None:
-            return self._changed_files(record.source_files)
-        if self._is_digest(record):
-            files = [(path.name, self._sha256(path)) for path in self._indexed]
-            if self._unread() or record.contents == self._digest(files):
+        if self.repo is not None or (before := record.source_files) is None:
+            if record.contents == self.record().get("contents") or quick == self.quick:
                 return None
-            names = some(path.name for path in self._weights)
-            return f"model (there is a change in config.json or in {names})"
-        if record.contents == self.record().get("contents") or quick == self.quick:
-            return None
-        is_pinned = record.contents.startswith("revision")
-        return f"model (it began with --{record.contents})" if is_pinned else "model"
+            is_pinned = record.contents.startswith("revision")
+            return f"model (it began with --{record.contents})" if is_pinned else "model"
+        hashed = []
+        for path in self.stamps:
+            if (known := before.get(self._name(path))) and known.sha256:
+                self.checksums.setdefault((path, known.stamp), known.sha256)
+                hashed.append(path)
+        if checksums is not None and not self._changed_files(before):
+            self.take_checksums(hashed, checksums)
+        return self._changed_files(before)
 
-    def _changed_files(self, before: dict[str, FileRecord]) -> str | None:
+    def take_checksums(self, paths: Iterable[Path], checksums: Checksums) -> None:
+        """Hash those of these files that have no checksum yet."""
+        unread = [path for path in paths if not self.sha256(path)]
+        for path, sha256 in zip(unread, checksums(unread), strict=True):
+            self.checksums[path, self.stamps[path]] = sha256
+
+    def sha256(self, path: Path) -> str | None:
+        """Return the checksum of a file's pinned version, if it has been taken."""
+        return self.checksums.get((path, self.stamps[path])) if path in self.stamps else None
+
+    def digest(self, files: object) -> str:
+        """Return a digest of the config and of this JSON about the files."""
+        return hashlib.sha256(json.dumps([self._config, files]).encode()).hexdigest()
+
+    def _changed_files(self, before: dict[str, _FileRecord]) -> str | None:
         now = {self._name(path): path for path in self.stamps}
         changes = [f"{name} is gone" for name in before if name not in now]
         for name, path in now.items():
@@ -176,16 +172,13 @@ class SourceFiles:
                 changes.append(f"{name} has changed")
             elif known.sha256 is None and known.stamp != stamp:
                 changes.append(f"{name} was touched before its checksum had been taken")
-            elif known.sha256 and self._sha256(path) not in (None, known.sha256):
+            elif known.sha256 and self.sha256(path) not in (None, known.sha256):
                 changes.append(f"{name} has changed")
         return f"model ({some(changes)})" if changes else None
 
-    def _sha256(self, path: Path) -> str | None:
-        return self.checksums.get((path, self.stamps[path])) if path in self.stamps else None
-
     def _unread(self) -> list[Path]:
-        """Those that lack a checksum. A remote model needs none, as its version is pinned."""
-        return [] if self.repo else [path for path in self.stamps if not self._sha256(path)]
+        """Return the files that lack a checksum. A remote model's pinned version needs none."""
+        return [] if self.repo else [path for path in self.stamps if not self.sha256(path)]
 
     def _hash(self, files: list[tuple[Path, Stamp]], stop: threading.Event) -> None:
         for path, stamp in files:
@@ -198,9 +191,6 @@ class SourceFiles:
                 if stamp_of(path) == stamp:
                     self.checksums[path, stamp] = digest.hexdigest()
 
-    def _is_digest(self, record: SourceRecord) -> bool:
-        return not self.repo and bool(record.contents) and " " not in record.contents
-
     def _paths(self) -> list[Path]:
         patterns = [*_LOADED, "*.py"] if "auto_map" in self._config else _LOADED
         loaded = [p for p in self._folder.glob("*") if any(fnmatch(p.name, e) for e in patterns)]
@@ -209,9 +199,7 @@ class SourceFiles:
     def _name(self, path: Path) -> str:
         return os.path.relpath(path, self._folder)
 
-    def _digest(self, files: object) -> str:
-        return hashlib.sha256(json.dumps([self._config, files]).encode()).hexdigest()
 
-
-def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp]:
+def stamps_of(paths: Iterable[Path]) -> dict[Path, Stamp]:
+    """Return the size, mtime and ctime of each of these that is a file."""
     return {path: stamp for path in paths if (stamp := stamp_of(path))}

@@ -1,14 +1,23 @@
-"""What earlier releases left of an unfinished run, converted to today's formats."""
+"""What earlier releases left of a run, converted as it is read, so that others see one format."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
 
 from orchestrator.cluster.pool import WorkerPool
-from orchestrator.run.preparation import PreparedJob, require_sound_shards
+from orchestrator.export.output import Output
+from orchestrator.plan.plan import Plan
+from orchestrator.recipe import Recipe
+from orchestrator.run.source_files import SourceFiles, SourceRecord
 from workers.compress.grid import Grid
+from workers.errors import some
 from workers.formats.headers import read_header
+from workers.formats.shards import Shard
+from workers.io.store import Checksums
 from workers.passes.upgrade import UpgradePass
+from workers.protocol import BlockResult
 
 
 def upgraded_index(stored: Any) -> Any:
@@ -25,47 +34,110 @@ def upgraded_index(stored: Any) -> Any:
     return stored
 
 
-def upgrade_blocks(prepared: PreparedJob, pool: WorkerPool, resumed: set[int]) -> None:
-    """Rewrite the `resumed` blocks that are stored in a form that vLLM cannot load.
+def upgraded_fingerprint(
+    before: dict[str, Any], now: dict[str, Any], recipe: Recipe
+) -> dict[str, Any]:
+    """Return an earlier run's fingerprint with the entries that its release did not record."""
+    unrecorded = {name: now[name] for name in now.keys() & {"trust_remote_code"}}
+    return unrecorded | _with_new_defaults(before, now, recipe)
 
-    Each is committed again under new names, so its old shards serve until then.
+
+def _with_new_defaults(before: Any, now: Any, settings: Any) -> Any:
+    """Add to `before` each of the `settings` that is new and at its default. `now` is their dump.
+
+    A new setting's default must therefore do what was done before the setting existed.
     """
-    folder = prepared.destination.partial
-    journal = prepared.journal
-    if prepared.destination.bucket is not None:  # no version wrote such blocks to one
-        return
-    forms = {index: _outdated(prepared, index) for index in sorted(resumed)}
-    if not (outdated := [index for index, kinds in forms.items() if any(kinds)]):
-        return
-    require_sound_shards(prepared, pool, outdated)  # the new checksums would hide any damage
-    role = pool.assign(UpgradePass)(folder)
+    if isinstance(settings, tuple | list) and isinstance(before, list) and len(before) == len(now):
+        return list(map(_with_new_defaults, before, now, settings))
+    if not isinstance(settings, BaseModel) or not isinstance(before, dict):
+        return before
+    filled = dict(before)
+    for name, field in type(settings).model_fields.items():
+        value = getattr(settings, name)
+        if name in now and name in before:
+            filled[name] = _with_new_defaults(before[name], now[name], value)
+        elif name in now and value == field.get_default(call_default_factory=True):
+            filled[name] = now[name]
+    return filled
+
+
+def source_difference(
+    files: SourceFiles, record: SourceRecord, quick: str | None, checksums: Checksums | None
+) -> str | None:
+    """Return `files.difference`, also for the first release's record of a local model.
+
+    That has one digest of the config and all weights, which cannot be split by file. So it is
+    compared here, and a run that goes on then notes a record of today's kind.
+    """
+    if files.repo or record.source_files is not None or not record.contents.isalnum():
+        return files.difference(record, quick, checksums)
+    if checksums is not None:
+        files.take_checksums(files.stamps, checksums)
+    hashed = [(path.name, files.sha256(path)) for path in files.indexed]
+    if not all(map(files.sha256, files.stamps)) or record.contents == files.digest(hashed):
+        return None
+    names = some(path.name for path in files.indexed)
+    return f"model (there is a change in config.json or in {names})"
+
+
+def without_unchecked_blocks(lines: dict[int, Any]) -> tuple[dict[int, Any], str | None]:
+    """Take out of a journal what the second release committed before it had checked its inputs.
+
+    Returns the other lines, and a notice if that check never ended. The saved activations cannot
+    be trusted then either.
+    """
+    unchecked = None
+    for line in lines.values():
+        unchecked = line.get("notes", {}).pop("unchecked", unchecked)
+    if unchecked is None:
+        return lines, None
+    trusted = []  # the blocks from before the check began
+    if isinstance(unchecked, dict) and isinstance(unchecked.get("trusted"), list):
+        trusted = unchecked["trusted"]
+    kept = {n: line for n, line in lines.items() if "index" not in line or line["index"] in trusted}
+    redone = sorted({lines[number]["index"] for number in lines.keys() - kept.keys()})
+    what = f"blocks {redone} are done" if redone else "saved activations are computed"
+    why = "they may have been made from a changed source or a damaged shard"
+    return kept, f"{what} again, as {why}"
+
+
+class _OutdatedBlock(NamedTuple):
+    shards: list[Shard]
+    unpacked: dict[str, Grid]  # the matrices that should be packed and are not
+    apart: list[str]  # those that should be interleaved and are not
+
+
+def outdated_blocks(
+    plan: Plan, output: Output, blocks: Mapping[int, BlockResult]
+) -> dict[int, _OutdatedBlock]:
+    """Return those of the committed `blocks` that are stored in a form that vLLM cannot load."""
+    if output.bucket is not None:  # no version wrote such blocks to one
+        return {}
+    found = {}
+    for index, block in blocks.items():
+        names = {
+            name for shard in block.shards for name in read_header(output.partial / shard.file)
+        }
+        unpacked: dict[str, Grid] = {}
+        apart: list[str] = []
+        for target in (each for each in plan.targets if each.block == index):
+            grid = target.solver.grid
+            if plan.storage == "packed" and grid and grid.format == "pack-quantized":
+                unpacked |= {stem: grid for stem in target.matrices if f"{stem}.weight" in names}
+            if target.is_interleaved:
+                apart += [stem for stem in target.matrices if f"{stem}.weight_packed" in names]
+        if unpacked or apart:
+            found[index] = _OutdatedBlock(block.shards, unpacked, apart)
+    return found
+
+
+def rewritten_shards(
+    pool: WorkerPool, output: Output, outdated: Mapping[int, _OutdatedBlock]
+) -> Iterator[tuple[int, list[Shard]]]:
+    """Have the workers write these blocks in today's form, and yield each one's new shards."""
+    role = pool.assign(UpgradePass)(output.partial)
     tickets = {}
-    for rank, index in zip(cycle(range(pool.size)), outdated):
-        shards = journal.blocks[index].shards
+    for rank, (index, (shards, unpacked, apart)) in zip(cycle(range(pool.size)), outdated.items()):
         stem = f"model-{index + 1:05d}-upgraded"
-        tickets[role.submit(rank, UpgradePass.rewrite, shards, stem, *forms[index])] = index
-    for index, shards in role.as_completed(tickets):
-        for shard in shards:
-            prepared.destination.adopt(shard.file)
-        earlier = journal.blocks[index]
-        journal.commit(replace(earlier, shards=shards))
-        prepared.destination.discard(shard.file for shard in earlier.shards)
-    prepared.progress.notice(
-        f"{len(outdated)} earlier blocks keep their values, now stored in the form that vLLM loads"
-    )
-
-
-def _outdated(prepared: PreparedJob, index: int) -> tuple[dict[str, Grid], list[str]]:
-    """The block's matrices that should be packed and are not, and those to interleave."""
-    folder = prepared.destination.partial
-    shards = prepared.journal.blocks[index].shards
-    names = {name for shard in shards for name in read_header(folder / shard.file)}
-    unpacked: dict[str, Grid] = {}
-    apart: list[str] = []
-    for target in (each for each in prepared.plan.targets if each.block == index):
-        grid = target.solver.grid
-        if prepared.plan.storage == "packed" and grid and grid.format == "pack-quantized":
-            unpacked |= {stem: grid for stem in target.matrices if f"{stem}.weight" in names}
-        if target.is_interleaved:
-            apart += [stem for stem in target.matrices if f"{stem}.weight_packed" in names]
-    return unpacked, apart
+        tickets[role.submit(rank, UpgradePass.rewrite, shards, stem, unpacked, apart)] = index
+    return role.as_completed(tickets)

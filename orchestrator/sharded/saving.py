@@ -17,7 +17,7 @@ from orchestrator.export.finishing import (
 )
 from orchestrator.export.folder_output import FolderOutput
 from orchestrator.export.ownership import REPORT
-from orchestrator.export.verify import verify
+from orchestrator.export.verify import find_export, verify_export
 from orchestrator.recipe.loading import RECIPE
 from orchestrator.serving.export_config import config_entries
 from orchestrator.sharded.owners import Owners
@@ -72,7 +72,7 @@ def save(
         config = config_entries(model_info, weights.infos(), _groups(schemes), schemes, {}, None)
         contents = finish_export(owners.pool, destination, model_info, weights, config)
         write_json(folder / REPORT, {"format": 1, "saved_by": "ShardedModel", **contents})
-        for notice in side.notices + verify(folder)["notices"]:
+        for notice in side.notices + verify_export(find_export(folder))["notices"]:
             log.warning(notice)
         owners.listing.require_unchanged()
         destination.publish()

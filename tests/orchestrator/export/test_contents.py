@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import save_file
 
 from orchestrator import InputError, RunError, evaluate, verify
-from orchestrator.run.calibration import Calibration
 from scripts.readback import read_tensors
 from workers.runtime.tensors import is_finite_or_exempt
 
@@ -90,7 +89,7 @@ def test_nan_outside_the_blocks_stops_the_run_before_any_block(
     tensor = read_tensors(source).get(key, torch.ones(4, 4)).clone()
     tensor[-1] = value
     rewrite(source, {key: tensor})
-    monkeypatch.delattr(Calibration, "run")
+    monkeypatch.delattr("orchestrator.run.run.calibrate")
     with pytest.raises(RunError, match=f"{key} holds NaN or infinity"):
         run(source)
 

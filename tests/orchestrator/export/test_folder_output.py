@@ -19,10 +19,10 @@ from orchestrator import InputError, RunError, ShardedModel, evaluate, quantize,
 from orchestrator.export import ownership
 from orchestrator.export.folder_output import FolderOutput
 from orchestrator.export.ownership import mount_points
-from orchestrator.run.exporting import Exporter
+from orchestrator.run import exporting
 from orchestrator.run.journal import Journal
 from orchestrator.run.passes import Comparison
-from orchestrator.run.run import Run
+from orchestrator.run.run import RunLoop
 from workers.steps.writer import BlockWriter
 
 RELEASED = Path(__file__).parents[2] / "released"
@@ -261,12 +261,65 @@ def test_an_interrupted_export_leaves_no_file_that_is_taken_for_a_users(
 ):
     out = tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Exporter, "evaluate", lambda *_: 1 / 0)
+        patch.setattr(exporting, "evaluate", lambda *_: 1 / 0)
         quantize(made / "model", out, **PLAIN)
     (tmp_path / "out.partial/README.md").write_text("# My own card")
     (notice,) = quantize(made / "model", out, **PLAIN)["notices"]
     assert notice.endswith("out.kept-1: README.md")
     assert tree(tmp_path / "out.kept-1") == {tmp_path / "out.kept-1/README.md": b"# My own card"}
+
+
+@pytest.fixture
+def vanished(monkeypatch):
+    """Makes a worker's spill and half-written snapshot go just after each listing of its folder."""
+    gone, listdir = [], os.listdir
+
+    def list_and_remove(folder):
+        if Path(folder).parent.match(".shardline/scratch") and os.path.isdir(folder):
+            names = (f"spill-{len(gone)}", f"activations-1-0.{len(gone):032x}.tmp")
+            passing = [Path(folder, name) for name in names]
+            for path in passing:
+                path.write_bytes(b"a worker's")
+            listed = listdir(folder)
+            for path in passing:
+                path.unlink()
+            gone.extend(passing)
+            return listed
+        return listdir(folder)
+
+    monkeypatch.setattr(os, "listdir", list_and_remove)
+    return gone
+
+
+def test_a_workers_file_that_vanishes_in_a_listing_does_not_fail_clear(tmp_path, vanished):
+    notices = []
+    output = FolderOutput(tmp_path / "out", False, [], notice=notices.append)
+    with output.claimed():
+        inbox = output.open_inbox()
+        for name in ("committed", "unfinished", "not handed over"):
+            (inbox / name).write_text(name)
+        output.adopt("committed")
+        output.adopt("unfinished")
+        (output.partial / "notes.txt").write_text("mine")
+        vanished.clear()
+        output.clear(keep={"committed"})
+        assert {path.parent for path in vanished} == {inbox, output.scratch}
+        assert {path.name for path in output.partial.iterdir()} == {".shardline", "committed"}
+        assert (inbox / "not handed over").exists()
+    assert tree(tmp_path / "out.kept-1") == {tmp_path / "out.kept-1/notes.txt": b"mine"}
+    assert len(notices) == 1 and notices[0].endswith("out.kept-1: notes.txt")
+
+
+def test_a_workers_file_that_vanishes_in_a_listing_does_not_fail_a_commit(
+    made, tmp_path, monkeypatch, vanished
+):
+    commit, before_commits = Journal.commit, []
+    monkeypatch.setattr(Journal, "commit", lambda *a: (before_commits.extend(vanished), commit(*a)))
+    report = quantize(made / "model", tmp_path / "out", **PLAIN)
+    assert len({path.parent for path in before_commits}) == 2  # the scratch folder and the inbox
+    expected = json.loads((made / "export/shardline-report.json").read_text())
+    assert report["shards"] == expected["shards"]
+    assert report["notices"] == report["restarts"] == [] and os.listdir(tmp_path) == ["out"]
 
 
 @pytest.mark.parametrize("kind", [str, Path])
@@ -301,7 +354,7 @@ def test_a_disk_that_cannot_rename_folders_is_refused_at_the_start(made, tmp_pat
         return real(path, target)
 
     monkeypatch.setattr(Path, "replace", files_only)
-    monkeypatch.setattr(Run, "execute", lambda *_: pytest.fail("the run began"))
+    monkeypatch.setattr(RunLoop, "execute", lambda *_: pytest.fail("the run began"))
     with pytest.raises(InputError, match=r"cannot rename \(Operation not supported"):
         quantize(made / "model", tmp_path / "out", **PLAIN)
     assert os.listdir(tmp_path) == []
@@ -336,8 +389,8 @@ def test_changing_inodes_and_a_refused_fsync_are_tolerated(run, tiny, tmp_path, 
     [
         (BlockWriter, "finish", 1, 0),
         (Journal, "commit", 2, 1),
-        (Exporter, "assemble", 1, 2),
-        (Exporter, "write_report", 1, 2),
+        (exporting, "assemble", 1, 2),
+        (exporting, "write_report", 1, 2),
     ],
 )
 def test_a_full_disk_is_named_and_the_same_command_resumes(

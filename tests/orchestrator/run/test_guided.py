@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 from orchestrator import plan_job
 from orchestrator.recipe import load_recipe
-from orchestrator.run.saved_state import Guiding
+from orchestrator.run.saved_state import SavedState
 from scripts.readback import check_export, decode, load, read_tensors
 from scripts.tiny import token_rows
 from workers.errors import InputError, RunError
@@ -149,13 +149,11 @@ def test_a_sweep_that_is_cut_off_resumes_to_the_same_bytes(
 
 
 def test_another_jobs_guidance_is_not_used(run, tiny, rows, tmp_path, monkeypatch):
-    def fail(self, task, batches):
-        guided(self, task, batches)
+    def fail(*_):
         raise RunError("after the sweep")
 
-    guided = Guiding.guided
     with monkeypatch.context() as patch, pytest.raises(RunError, match="after the sweep"):
-        patch.setattr(Guiding, "guided", fail)
+        patch.setattr("orchestrator.run.run.calibrate", fail)
         run(tiny(), tmp_path / "out", guided=True, seed=1)
     assert (guidance_of(tmp_path / "out") / "guidance-0").exists()
     _, report = run(tiny(), tmp_path / "out", guided=True, seed=2)
@@ -244,7 +242,7 @@ def test_auto_round_becomes_tuning(iters, wanted):
 
 
 def test_the_plan_knows_the_guidance_and_the_sweeps_traffic(cluster, run, tiny, rows, monkeypatch):
-    monkeypatch.setattr(Guiding, "release", lambda *_: None)
+    monkeypatch.setattr(SavedState, "release_guidance", lambda *_: None)
     job = MORE | {"guided": True, "schedule": "pipeline", "workers": 2, "group_size": 32}
     out, report = run(tiny(layers=6), max_blocks=1, **job)
     plan, unguided = (plan_job(tiny(layers=6), **job | {"guided": each}) for each in (True, False))

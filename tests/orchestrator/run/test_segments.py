@@ -193,6 +193,6 @@ def test_an_attention_sink_is_rounded_more_exactly_before_a_cut(run, tiny, tmp_p
 
 def test_the_schedule_knows_which_workers_will_load_each_block(cluster, run, tiny):
     _, report = run(tiny(layers=6), workers=2, segments=3, **SMALL)
-    readers = Sequential(tuple(report["cuts"])).readers(6, "aa")
-    taken = {each["block"]: [w["rank"]] for w in report["workers"] for each in w["traffic"]}
-    assert readers == [taken[block] for block in range(6)] == [[0], [0], [1], [1], [0], [0]]
+    owners = Sequential(tuple(report["cuts"])).owners(6, "aa")
+    taken = {each["block"]: w["rank"] for w in report["workers"] for each in w["traffic"]}
+    assert owners == [taken[block] for block in range(6)] == [0, 0, 1, 1, 0, 0]

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from orchestrator.forecast.workload import spans_of
-from orchestrator.run.saved_state import Guiding
+from orchestrator.run.saved_state import SavedState
 from scripts.tiny import save_tiny
 from workers.compress.grids import IntGrid
 from workers.compress.hessian import Hessian
@@ -57,7 +57,7 @@ def whole_backward(folder, rows, counted=None):
 @pytest.fixture
 def swept(run, monkeypatch):
     """`swept(model, **options)` gives the saved token weights and whole tiles, by module."""
-    monkeypatch.setattr(Guiding, "release", lambda *_: None)
+    monkeypatch.setattr(SavedState, "release_guidance", lambda *_: None)
 
     def call(model, **options):
         out, report = run(model, guided=True, seed=SEED, max_blocks=1, **options)
