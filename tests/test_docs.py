@@ -44,6 +44,8 @@ def desk(tiny, rows, tmp_path, monkeypatch, cluster):
     for name in ("rows", "held-out", "chats"):
         Path(f"{name}.jsonl").write_text("".join(f'{{"input_ids": {row}}}\n' for row in rows))
     Path("export.csv").write_text("id,body\n" + "".join(f'1,"{row}"\n' for row in rows))
+    Path("MODEL/figures").mkdir()
+    Path("MODEL/figures/loss.png").write_bytes(b"\x89PNG")
     Path("code").mkdir()
     pyarrow.parquet.write_table(pyarrow.table({"input_ids": rows}), "code/a.parquet")
     Path("recipe.yaml").write_text(
