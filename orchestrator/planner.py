@@ -1,8 +1,8 @@
 """`make_plan`: applying a recipe to a model, and refusing what no checkpoint format can store."""
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -13,23 +13,26 @@ from orchestrator.plan.bit_choice import BitChoice
 from orchestrator.plan.expert_pruning import plan_pruning
 from orchestrator.plan.mtp import with_mtp, without_data
 from orchestrator.plan.plan import Plan, QuantTarget
-from orchestrator.plan.schemes import QuantSpec, quant_spec, serving_notices
+from orchestrator.plan.schemes import QuantSpec, quant_spec
 from orchestrator.plan.smoothing import with_smoothing
 from orchestrator.plan.targets import MatchedLayers, UnmatchedPatterns, dense_model_notices
 from orchestrator.recipe import Recipe
-from orchestrator.serving.export_config import (
-    MISREAD,
-    joined_on_loading,
-    planned_export,
-    planned_refusal,
-)
+from orchestrator.serving.export_config import MISREAD, planned_refusal
 from orchestrator.serving.parallelism import bias_notices, require_servable
-from orchestrator.serving.vllm import head_pattern, unserved_gpus, vllm_problem, with_dense_layers
+from orchestrator.serving.vllm import (
+    head_pattern,
+    kernel_notices,
+    planned_export,
+    unserved_gpus,
+    vllm_problem,
+    with_dense_layers,
+)
 from orchestrator.source.model_info import ModelInfo
 from workers.compress.grids import grid_of
 from workers.compress.problem import SolverSettings
 from workers.compress.pruning import existing_mask, is_two_of_four
 from workers.errors import Correctable, InputError, some
+from workers.model.layout import Layout
 from workers.model.targets import ExpertLayout, Projection
 from workers.protocol import Storage
 from workers.steps.cache_scales import plan_cache_scales
@@ -38,112 +41,6 @@ from workers.steps.step import StepPlan
 _GROUP_SIZES = (16, 32, 64, 128)
 _UNDER_BITMASKS = ("dense", "int-quantized", "float-quantized", "naive-quantized")
 _HEAD = -1  # in place of a block's number
-
-
-def plan_steps(model_info: ModelInfo, recipe: Recipe) -> list[StepPlan]:
-    """List the steps that the recipe asks for, in the order in which a block gets them."""
-    model = (model_info.model, model_info.layout, list(model_info.traits.blocks))
-    steps: list[StepPlan] = []
-    if recipe.kv_cache:
-        observer = recipe.kv_observer or recipe.observer
-        steps.append(plan_cache_scales(*model, recipe.kv_cache, observer))
-    return steps
-
-
-def refuse_without_gradients(plan: Plan) -> None:
-    recipe = plan.recipe
-    model_info = plan.model_info
-    name = type(model_info.model).__name__
-    if flag := "--guided" if recipe.guided else recipe.tune and "--tune":
-        if not any(target.solver.is_gptq for target in plan.targets):
-            raise InputError(f"{flag} improves on GPTQ, and the recipe gives it none of this model")
-        if obstacle := model_info.backward_obstacle:
-            raise InputError(
-                f"{flag} needs a backward, and the blocks of {name} have none ({obstacle}); "
-                "leave it out"
-            )
-    if recipe.guided and not model_info.model.can_generate():
-        raise InputError(f"--guided starts from a language-model head, and {name} has none")
-
-
-def probe_notices(plan: Plan) -> list[str]:
-    if plan.recipe.target_bits is None or plan.model_info.backward_obstacle is None:
-        return []
-    return [
-        f"the blocks of {type(plan.model_info.model).__name__} have no backward, so target_bits "
-        "rounds each layer in turn and runs a few tokens, which is slower and noisier"
-    ]
-
-
-def refuse_split_layers(targets: list[QuantTarget]) -> None:
-    first: dict[str, QuantTarget] = {}
-    for target in targets:
-        other = first.setdefault(target.layer, target)
-        if other.scheme != target.scheme:
-            raise InputError(
-                f"{other.name} and {target.name} are served as one layer, so they must have one "
-                "scheme, but the recipe's groups give them two"
-            )
-
-
-def refuse_ragged(targets: list[QuantTarget]) -> None:
-    ragged: dict[tuple[str, int], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for target in targets:
-        solver = target.solver
-        runs = {
-            "group size": solver.grid and solver.grid.group_size,
-            "activations' group size": solver.inputs and solver.inputs.grid.group_size,
-            "sparsity's run of": solver.pruning and (solver.pruning.pattern or (0, 0))[1],
-        }
-        for name, (_, columns) in target.matrices.items():
-            for what, run in runs.items():
-                if run and columns % run:
-                    ragged[what, run][columns].append(name)
-    for (what, run), by_width in ragged.items():
-        widths = {columns for target in targets for _, columns in target.matrices.values()}
-        fitting = [str(n) for n in _GROUP_SIZES if all(width % n == 0 for width in widths)]
-        layers = "; ".join(f"{width} of {some(names, 2)}" for width, names in by_width.items())
-        grids = (target.solver.grid for target in targets)
-        kinds = {(g.kind, g.tile_rows) for g in grids if g and g.group_size == run}
-        advice = "Leave those layers out with --ignore, or choose another scheme"
-        flags: dict[str, object] = {}
-        if what == "group size" and kinds != {("float", 1)}:
-            by_row = ["-1 (one scale per row)"] if ("int", 1) in kinds else []
-            advice = f"Sizes that fit: {', '.join(fitting + by_row) or 'none'}"
-            if fitting or by_row:
-                flags["--group-size"] = fitting[-1] if fitting else -1
-        raise Correctable(
-            f"the {what} {run} does not divide the input width {layers}. {advice}", flags
-        )
-
-
-def refuse_unmaskable(plan: Plan) -> None:
-    recipe = plan.recipe
-    if recipe.sparse_format is None:
-        return
-    if plan.storage != "packed":
-        raise Correctable(
-            f"{recipe.sparse_format} is a compressed format; drop --no-compress",
-            {"--no-compress": False},
-        )
-    masked = [t for t in plan.targets if t.solver.pruning or recipe.sparsity is None]
-    for target in masked:
-        scheme = target.scheme
-        if scheme and (scheme.format not in _UNDER_BITMASKS or not scheme.weights.symmetric):
-            raise InputError(
-                f"{recipe.sparse_format} needs each weight stored by itself and zero as zero, as "
-                f"in W8A8, FP8 or no scheme, but {target.name} is "
-                f"{scheme.format if scheme.weights.symmetric else 'asymmetric'}"
-            )
-    # One matrix is looked at now, and each of the others as it is written.
-    key = next((f"{stem}.weight" for t in masked for stem in t.matrices), "")
-    if recipe.sparsity is None and key in plan.model_info.checkpoint.tensors:
-        weight = plan.model_info.checkpoint.read(key)
-        fits = existing_mask(weight) is not None
-        if not fits or (recipe.sparse_format == "sparse-24-bitmask" and not is_two_of_four(weight)):
-            raise InputError(
-                f"{key} is not sparse enough for {recipe.sparse_format}; set a sparsity"
-            )
 
 
 def make_plan(
@@ -173,47 +70,26 @@ def make_plan(
     served_recipe, kept_dense = with_dense_layers(model_info.model, recipe)
     unmatched = UnmatchedPatterns(recipe)
     matched = MatchedLayers(model_info, served_recipe, unmatched)
-    targets = _targets(model_info, recipe, matched, bits or {})
-    refuse_split_layers(targets)
-    refuse_ragged(targets)
-    experts = [target.experts for target in targets if target.experts is not None]
-    quantized = [target for target in targets if target.scheme is not None]
+    targets = _targets(recipe, matched, bits or {})
+    _refuse_split_layers(targets)
+    _refuse_ragged_widths(targets)
+    steps = plan_steps(model_info, recipe)
+    storage = _storage(model_info, matched, targets, steps, compress)
     notices = [*pruning.notices] if pruning else []
     if kept_dense:
         notices.append(
             f"each {' and '.join(kept_dense)} stays dense, as vLLM does not load it quantized"
         )
-    replaced = {key for block in matched.blocks for key in block.replaced}
-    storage: Storage = "packed" if compress else "unpacked"
-    if not compress and (
-        experts or matched.dense_experts or joined_on_loading(model_info.layout, replaced)
-    ):
-        storage = "plain"
+    if storage == "plain":
         notices.append("loaders take no scales beside this model's unpacked weights: it has none")
         targets = [replace(t, solver=replace(t.solver, inputs=None)) for t in targets]
-    if (storage == "plain" or not quantized) and not all(
-        layout.transformers_reads_pieces for layout in experts
-    ):
-        cause = "no loader reads this model's experts unpacked"
-        if quantized:
-            raise Correctable(f"{cause}; drop --no-compress", {"--no-compress": False})
-        raise InputError(f"{cause}; quantize them too, or --ignore them")
-    by_block = defaultdict(list)
+    solvers: dict[int, dict[str, SolverSettings]] = defaultdict(dict)
     for target in targets:
-        by_block[target.block].append(target)
-    blocks = [
-        replace(block, solvers={t.name: t.solver for t in by_block[block.index]})
-        for block in matched.blocks
-    ]
-    steps = plan_steps(model_info, recipe)
-    if storage == "plain" and (lost := [step.setting for step in steps if step.config]):
-        raise Correctable(
-            f"this model has no config unpacked, so no {lost[0]}; drop --no-compress",
-            {"--no-compress": False},
-        )
+        solvers[target.block][target.name] = target.solver
+    blocks = [replace(block, solvers=solvers[block.index]) for block in matched.blocks]
     blocks = with_smoothing(model_info, recipe, blocks, steps, unmatched)
     recipe = unmatched.cleaned_recipe()
-    notices = [*recipe.notes, *notices]
+    quantized = [target for target in targets if target.scheme is not None]
     plan = Plan(
         model_info=model_info,
         pruning=pruning,
@@ -228,67 +104,35 @@ def make_plan(
         open_target=recipe.target_bits if bits is None else None,
         serve_tp=serve_tp,
         serve_on=serve_on,
-        notices=notices,
+        notices=[*recipe.notes, *notices],
     )
-    refuse_unmaskable(plan)
-    refuse_without_gradients(plan)
+    _refuse_unmaskable(plan)
+    _refuse_without_gradients(plan)
     require_servable(plan, serve_tp)
     if plan.open_target is not None:
         BitChoice(plan)  # it refuses a target that cannot be met
     export = planned_export(plan)
     if problem := vllm_problem(export, serve_on):
-        if serve_on is not None:
-            raise InputError(f"--serve-on {serve_on}: vLLM {MISREAD}: {problem}")
         problem = f"vLLM {MISREAD}: {problem}"
-    plan = replace(
-        plan, transformers_problem=planned_refusal(plan), unserved_on=unserved_gpus(export)
-    )
-    notices += _notices(plan, matched) + probe_notices(plan)
-    notices += [problem] if problem else []
-    return with_mtp(replace(plan, notices=notices + bias_notices(plan) + _type_notices(plan)))
+        if serve_on is not None:
+            raise InputError(f"--serve-on {serve_on}: {problem}")
+    unserved_on = unserved_gpus(export)
+    plan = replace(plan, transformers_problem=planned_refusal(plan), unserved_on=unserved_on)
+    return with_mtp(replace(plan, notices=plan.notices + _notices(plan, matched, problem)))
 
 
-def _type_notices(plan: Plan) -> list[str]:
-    dtype = plan.model_info.checkpoint.dtype
-    is_micro = any(grid_of(scheme).scale_format != "float" for scheme in plan.schemes)
-    is_decoded = is_micro and plan.storage == "packed" and plan.transformers_problem is None
-    if not is_decoded or dtype == torch.bfloat16:
-        return []
-    return [
-        "transformers decodes FP4 and MX weights to bfloat16 and this model is "
-        f'{str(dtype).removeprefix("torch.")}, so load the export there with dtype="bfloat16"'
-    ]
+def plan_steps(model_info: ModelInfo, recipe: Recipe) -> list[StepPlan]:
+    """List the steps that run on a block before smoothing and rounding, in their order."""
+    model = (model_info.model, model_info.layout, list(model_info.traits.blocks))
+    steps: list[StepPlan] = []
+    if recipe.kv_cache:
+        observer = recipe.kv_observer or recipe.observer
+        steps.append(plan_cache_scales(*model, recipe.kv_cache, observer))
+    return steps
 
 
-def _notices(plan: Plan, matched: MatchedLayers) -> list[str]:
-    notices = dense_model_notices(plan.recipe, plan.model_info)
-    if plan.head is not None:
-        untied = ", and is untied from the embedding, which stays dense" if plan.unties_head else ""
-        notices.append(f"{plan.head.name} is rounded plainly, without data{untied}")
-    if plan.recipe.sparse_format:
-        notices.append(
-            f"only compressed-tensors up to 0.14 reads {plan.recipe.sparse_format}; later "
-            "versions, and so today's transformers and vLLM, do not"
-        )
-    if problem := plan.transformers_problem:
-        notices.append(problem)
-    elif any(t.experts and _has_input_scales(t.solver) for t in plan.targets):
-        notices.append("transformers drops the experts' input scales, and does not round those")
-    notices += dict.fromkeys(n for t in plan.targets for n in serving_notices(t.solver))
-    notices += matched.notices
-    model_info = plan.model_info
-    if unindexed := model_info.unindexed:
-        files = sorted({tensor.file.name for tensor in unindexed.values()})
-        notices.append(
-            f"the source's index omits {some(files)}; these tensors are no copy of others, so they "
-            f"are kept and indexed: {some(unindexed, 3)}"
-        )
-    return notices + model_info.notices + model_info.side_files.notices
-
-
-def _targets(
-    model_info: ModelInfo, recipe: Recipe, matched: MatchedLayers, bits: Mapping[str, int]
-) -> list[QuantTarget]:
+def _targets(recipe: Recipe, matched: MatchedLayers, bits: Mapping[str, int]) -> list[QuantTarget]:
+    """Give each matched layer its scheme and solver settings. The head comes last."""
     groups = recipe.precisions
 
     @cache
@@ -314,9 +158,8 @@ def _targets(
     targets = []
     for block in matched.blocks:
         targets += [target(block.index, each.name, each.layer, each) for each in block.projections]
-        for each in block.experts:
-            layout = ExpertLayout(each, model_info.layout)
-            targets.append(target(block.index, each.name, each.name, layout))
+        names = [spec.name for spec in block.experts]
+        targets += [target(block.index, name, name, matched.experts[name]) for name in names]
     if (head := matched.head) is not None:
         targets.append(target(_HEAD, head.name, head.name, head))
         if _has_input_scales(targets[-1].solver):
@@ -331,8 +174,41 @@ def _has_input_scales(solver: SolverSettings) -> bool:
     return solver.inputs is not None and solver.inputs.is_observed
 
 
+def _storage(
+    model_info: ModelInfo,
+    matched: MatchedLayers,
+    targets: list[QuantTarget],
+    steps: list[StepPlan],
+    compress: bool,
+) -> Storage:
+    """Choose how weights are stored. Where loaders take no scales beside them, they are "plain"."""
+    replaced = {key for block in matched.blocks for key in block.replaced}
+    storage: Storage = "packed" if compress else "unpacked"
+    if not compress and (matched.experts or _joins_dense_weights(model_info.layout, replaced)):
+        storage = "plain"
+    if not all(t.experts.transformers_reads_pieces for t in targets if t.experts):
+        cause = "no loader reads this model's experts unpacked"
+        if not any(target.scheme for target in targets):
+            raise InputError(f"{cause}; quantize them too, or --ignore them")
+        if storage == "plain":
+            raise _needs_packing(cause)
+    if storage == "plain" and (lost := [step.setting for step in steps if step.config]):
+        raise _needs_packing(f"this model has no config unpacked, so no {lost[0]}")
+    return storage
+
+
+def _joins_dense_weights(layout: Layout, compressed: Collection[str]) -> bool:
+    """Say whether loading converts weights that stay dense. It would expect them quantized."""
+    return any(
+        all(pattern.endswith(".weight") for pattern in origin.converter.source_patterns)
+        for origin in layout.origins.values()
+        if origin.converter is not None and origin.keys[0] not in compressed
+    )
+
+
 def _most_common(quantized: list[QuantTarget]) -> QuantizationScheme | None:
-    counts: dict[int, int] = defaultdict(int)
+    """Return the scheme that the most matrices have."""
+    counts: Counter[int] = Counter()
     for target in quantized:
         counts[id(target.scheme)] += len(target.matrices)
     return max((t.scheme for t in quantized), key=lambda s: counts[id(s)], default=None)
@@ -367,3 +243,136 @@ def _config_groups(
         )
         for scheme, names in found
     ]
+
+
+def _notices(plan: Plan, matched: MatchedLayers, vllm_fault: str | None) -> list[str]:
+    """Collect the warnings about a finished plan."""
+    model_info = plan.model_info
+    notices = dense_model_notices(plan.recipe, model_info)
+    if plan.head is not None:
+        untied = ", and is untied from the embedding, which stays dense" if plan.unties_head else ""
+        notices.append(f"{plan.head.name} is rounded plainly, without data{untied}")
+    if plan.recipe.sparse_format:
+        notices.append(
+            f"only compressed-tensors up to 0.14 reads {plan.recipe.sparse_format}; later "
+            "versions, and so today's transformers and vLLM, do not"
+        )
+    if problem := plan.transformers_problem:
+        notices.append(problem)
+    elif any(t.experts and _has_input_scales(t.solver) for t in plan.targets):
+        notices.append("transformers drops the experts' input scales, and does not round those")
+    notices += dict.fromkeys(n for t in plan.targets for n in kernel_notices(t.solver))
+    notices += matched.notices
+    if unindexed := model_info.unindexed:
+        files = sorted({tensor.file.name for tensor in unindexed.values()})
+        notices.append(
+            f"the source's index omits {some(files)}; these tensors are no copy of others, so they "
+            f"are kept and indexed: {some(unindexed, 3)}"
+        )
+    notices += model_info.notices + model_info.side_files.notices
+    if plan.recipe.target_bits is not None and model_info.backward_obstacle is not None:
+        notices.append(
+            f"the blocks of {type(model_info.model).__name__} have no backward, so target_bits "
+            "rounds each layer in turn and runs a few tokens, which is slower and noisier"
+        )
+    notices += ([vllm_fault] if vllm_fault else []) + bias_notices(plan)
+    is_micro = any(grid_of(scheme).scale_format != "float" for scheme in plan.schemes)
+    is_decoded = is_micro and plan.storage == "packed" and plan.transformers_problem is None
+    if is_decoded and (dtype := model_info.checkpoint.dtype) != torch.bfloat16:
+        notices.append(
+            "transformers decodes FP4 and MX weights to bfloat16 and this model is "
+            f'{str(dtype).removeprefix("torch.")}, so load the export there with dtype="bfloat16"'
+        )
+    return notices
+
+
+def _refuse_without_gradients(plan: Plan) -> None:
+    """Refuse `--guided` and `--tune` where there is no GPTQ to improve on, or no backward."""
+    recipe = plan.recipe
+    model_info = plan.model_info
+    name = type(model_info.model).__name__
+    if flag := "--guided" if recipe.guided else recipe.tune and "--tune":
+        if not any(target.solver.is_gptq for target in plan.targets):
+            raise InputError(f"{flag} improves on GPTQ, and the recipe gives it none of this model")
+        if obstacle := model_info.backward_obstacle:
+            raise InputError(
+                f"{flag} needs a backward, and the blocks of {name} have none ({obstacle}); "
+                "leave it out"
+            )
+    if recipe.guided and not model_info.model.can_generate():
+        raise InputError(f"--guided starts from a language-model head, and {name} has none")
+
+
+def _refuse_split_layers(targets: list[QuantTarget]) -> None:
+    """Refuse two schemes within a layer that vLLM fuses."""
+    first: dict[str, QuantTarget] = {}
+    for target in targets:
+        other = first.setdefault(target.layer, target)
+        if other.scheme != target.scheme:
+            raise InputError(
+                f"{other.name} and {target.name} are served as one layer, so they must have one "
+                "scheme, but the recipe's groups give them two"
+            )
+
+
+def _refuse_ragged_widths(targets: list[QuantTarget]) -> None:
+    """Refuse a group size or a sparsity pattern that does not divide a matrix's columns."""
+    ragged: dict[tuple[str, int], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for target in targets:
+        solver = target.solver
+        runs = {
+            "group size": solver.grid and solver.grid.group_size,
+            "activations' group size": solver.inputs and solver.inputs.grid.group_size,
+            "sparsity's run of": solver.pruning and (solver.pruning.pattern or (0, 0))[1],
+        }
+        for name, (_, columns) in target.matrices.items():
+            for what, run in runs.items():
+                if run and columns % run:
+                    ragged[what, run][columns].append(name)
+    for (what, run), by_width in ragged.items():
+        widths = {columns for target in targets for _, columns in target.matrices.values()}
+        fitting = [str(n) for n in _GROUP_SIZES if all(width % n == 0 for width in widths)]
+        layers = "; ".join(f"{width} of {some(names, 2)}" for width, names in by_width.items())
+        grids = (target.solver.grid for target in targets)
+        kinds = {(g.kind, g.tile_rows) for g in grids if g and g.group_size == run}
+        advice = "Leave those layers out with --ignore, or choose another scheme"
+        flags: dict[str, object] = {}
+        if what == "group size" and kinds != {("float", 1)}:
+            by_row = ["-1 (one scale per row)"] if ("int", 1) in kinds else []
+            advice = f"Sizes that fit: {', '.join(fitting + by_row) or 'none'}"
+            if fitting or by_row:
+                flags["--group-size"] = fitting[-1] if fitting else -1
+        raise Correctable(
+            f"the {what} {run} does not divide the input width {layers}. {advice}", flags
+        )
+
+
+def _refuse_unmaskable(plan: Plan) -> None:
+    """Refuse a sparse format that cannot hold the plan's matrices."""
+    recipe = plan.recipe
+    if recipe.sparse_format is None:
+        return
+    if plan.storage != "packed":
+        raise _needs_packing(f"{recipe.sparse_format} is a compressed format")
+    masked = [t for t in plan.targets if t.solver.pruning or recipe.sparsity is None]
+    for target in masked:
+        scheme = target.scheme
+        if scheme and (scheme.format not in _UNDER_BITMASKS or not scheme.weights.symmetric):
+            raise InputError(
+                f"{recipe.sparse_format} needs each weight stored by itself and zero as zero, as "
+                f"in W8A8, FP8 or no scheme, but {target.name} is "
+                f"{scheme.format if scheme.weights.symmetric else 'asymmetric'}"
+            )
+    # One matrix is looked at now, and each of the others as it is written.
+    key = next((f"{stem}.weight" for t in masked for stem in t.matrices), "")
+    if recipe.sparsity is None and key in plan.model_info.checkpoint.tensors:
+        weight = plan.model_info.checkpoint.read(key)
+        fits = existing_mask(weight) is not None
+        if not fits or (recipe.sparse_format == "sparse-24-bitmask" and not is_two_of_four(weight)):
+            raise InputError(
+                f"{key} is not sparse enough for {recipe.sparse_format}; set a sparsity"
+            )
+
+
+def _needs_packing(cause: str) -> Correctable:
+    return Correctable(f"{cause}; drop --no-compress", {"--no-compress": False})

@@ -392,10 +392,8 @@ class _TensorCheck:
         """Describe the export for vLLM's rules. `names` has transformers' name for each stem."""
         quantization = self.quantization
         schemes = quantization.schemes
-        projections: dict[str, dict[str, Any]] = {}
-        for stem, name in names.items():
-            if stem in schemes and (block := model_check.block_of(name)):
-                projections.setdefault(block, {})[name] = schemes[stem]
+        quantized = {name: schemes[stem] for stem, name in names.items() if stem in schemes}
+        projections = {name: each for name, each in quantized.items() if model_check.block_of(name)}
         experts: dict[str, Any] = {}
         for spec in find_experts(model, ""):
             origin = layout.origins.get(f"{spec.name}.down_proj")

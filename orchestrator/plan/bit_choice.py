@@ -14,42 +14,8 @@ _LEVELS = 1 << 15  # into which the spare size is divided
 _PROBED_BITS = 4
 
 
-def allocate(sizes: list[list[float]], losses: list[list[float]], budget: float) -> list[int]:
-    """Choose each layer's option. They are in order of size, and the first must fit the budget."""
-    spare = budget - sum(options[0] for options in sizes)
-    if spare <= 0:
-        return [0] * len(sizes)
-    # A knapsack over sizes that are rounded up, so that the budget is never passed.
-    costs = [np.ceil((np.array(each) - each[0]) / spare * _LEVELS).astype(int) for each in sizes]
-    least = np.zeros(_LEVELS + 1)
-    picks = []
-    for cost, loss in zip(costs, losses, strict=True):
-        totals = np.full((len(cost), _LEVELS + 1), np.inf)
-        for option in np.flatnonzero(cost <= _LEVELS):
-            totals[option, cost[option] :] = least[: _LEVELS + 1 - cost[option]] + loss[option]
-        picks.append(totals.argmin(0).astype(np.int8))
-        least = totals.min(0)
-    chosen = []
-    room = _LEVELS
-    for cost, pick in zip(costs[::-1], picks[::-1], strict=True):
-        chosen.append(int(pick[room]))
-        room -= cost[chosen[-1]]
-    chosen.reverse()
-    # What that rounding left unused may still pay for a step up.
-    while True:
-        left = budget - sum(options[at] for options, at in zip(sizes, chosen, strict=True))
-        gains = [
-            (losses[layer][at] - losses[layer][at + 1], layer)
-            for layer, at in enumerate(chosen)
-            if at + 1 < len(sizes[layer]) and sizes[layer][at + 1] - sizes[layer][at] <= left
-        ]
-        if not gains or max(gains)[0] < 0:
-            return chosen
-        chosen[max(gains)[1]] += 1
-
-
 class BitChoice:
-    """The layers whose bits are free, and their sizes. Refuses a target that cannot be met."""
+    """Chooses the bits of the layers that no group fixes, or refuses a target it cannot meet."""
 
     def __init__(self, plan: Plan) -> None:
         recipe = plan.recipe
@@ -106,6 +72,44 @@ class BitChoice:
 
 
 def describe_choice(plan: Plan, bits: dict[str, int]) -> str:
+    """Return the line of progress that counts the layers of each width."""
     counts = sorted(Counter(bits.values()).items())
     layers = ", ".join(f"{count} at {each}" for each, count in counts)
     return f"precision: {plan.average_bits:.3f} bits a weight with its scales; layers: {layers}"
+
+
+def allocate(sizes: list[list[float]], losses: list[list[float]], budget: float) -> list[int]:
+    """Choose one option for each layer, for the least total loss within a total size.
+
+    A layer's options are in order of size, and all layers' first options must fit the `budget`.
+    """
+    spare = budget - sum(options[0] for options in sizes)
+    if spare <= 0:
+        return [0] * len(sizes)
+    # A knapsack over sizes that are rounded up, so that the budget is never passed.
+    costs = [np.ceil((np.array(each) - each[0]) / spare * _LEVELS).astype(int) for each in sizes]
+    least = np.zeros(_LEVELS + 1)
+    picks = []
+    for cost, loss in zip(costs, losses, strict=True):
+        totals = np.full((len(cost), _LEVELS + 1), np.inf)
+        for option in np.flatnonzero(cost <= _LEVELS):
+            totals[option, cost[option] :] = least[: _LEVELS + 1 - cost[option]] + loss[option]
+        picks.append(totals.argmin(0).astype(np.int8))
+        least = totals.min(0)
+    chosen = []
+    room = _LEVELS
+    for cost, pick in zip(costs[::-1], picks[::-1], strict=True):
+        chosen.append(int(pick[room]))
+        room -= cost[chosen[-1]]
+    chosen.reverse()
+    # What that rounding left unused may still pay for a step up.
+    while True:
+        left = budget - sum(options[at] for options, at in zip(sizes, chosen, strict=True))
+        gains = [
+            (losses[layer][at] - losses[layer][at + 1], layer)
+            for layer, at in enumerate(chosen)
+            if at + 1 < len(sizes[layer]) and sizes[layer][at + 1] - sizes[layer][at] <= left
+        ]
+        if not gains or max(gains)[0] < 0:
+            return chosen
+        chosen[max(gains)[1]] += 1

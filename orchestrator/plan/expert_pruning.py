@@ -20,24 +20,26 @@ from workers.model.skeleton import build_skeleton
 
 _COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _GROUPS = ("n_group", "num_expert_group")
-Path = tuple[str, ...]
+_SettingPath = tuple[str, ...]  # the keys that lead to a value of a nested config
 
 
 @dataclass(frozen=True)
 class ExpertPruning:
+    """How many experts each layer keeps, and the model that is left once they are chosen."""
+
     source: ModelInfo
-    draft: KeptExperts  # with each group's first experts, which is enough to plan by
+    view: KeptExperts  # with each group's first experts, which is enough to plan by
     groups: int  # a router first picks some of them, so they must stay equal
     kept: int  # of each layer
     notices: list[str]
 
     @property
     def count(self) -> int:
-        return self.draft.count
+        return self.view.count
 
     @property
     def layers(self) -> list[str]:
-        return list(self.draft.keys)
+        return list(self.view.keys)
 
     def choose(self, scores: Sequence[float]) -> list[int]:
         """Pick the experts with the best scores in each routing group. The earlier wins a tie."""
@@ -47,35 +49,36 @@ class ExpertPruning:
         return sorted(at for group in ranked for at in group[: self.kept // self.groups])
 
     def is_choice(self, chosen: Mapping[str, list[int]]) -> bool:
-        """Whether `choose` could have given these."""
+        """Say whether `choose` could have given these experts for each layer."""
         experts = range(self.count)
-        return chosen.keys() == self.draft.keys.keys() and all(
+        return chosen.keys() == self.view.keys.keys() and all(
             own == self.choose([at in own for at in experts]) for own in chosen.values()
         )
 
     def model(self, chosen: dict[str, list[int]] | None = None) -> ModelInfo:
         """Return the model with the `chosen` experts, or until then with the first ones."""
-        return self.source.with_view(replace(self.draft, chosen=chosen or self.draft.chosen))
+        return self.source.with_view(replace(self.view, chosen=chosen or self.view.chosen))
 
 
 def plan_pruning(source: ModelInfo, share: float) -> ExpertPruning:
+    """Plan to drop this `share` of each layer's experts, or refuse a model that cannot lose any."""
     model = source.model
-    specs = [
-        s for name in source.traits.blocks for s in find_experts(model.get_submodule(name), name)
-    ]
+    blocks = source.traits.blocks
+    specs = [spec for name in blocks for spec in find_experts(model.get_submodule(name), name)]
     if not specs:
         raise InputError(
             f"prune_experts needs routed experts in transformers' usual form, and "
             f"{type(model).__name__} has none"
         )
-    _refuse_tables(source, specs)
+    _refuse_routing_tables(source, specs)
     count = max(spec.count for spec in specs)
     config = model.config.get_text_config()
     groups = next(filter(None, (getattr(config, name, None) for name in _GROUPS)), 1)
     kept = _kept_count(config, count, groups, share)
-    settings: dict[Path, Any] = {
+    entries = list(_config_entries(source.checkpoint.config))
+    settings: dict[_SettingPath, Any] = {
         path: [kept] * len(value) if isinstance(value, list) else kept
-        for path, value in _entries(source.checkpoint.config)
+        for path, value in entries
         if path[-1] in _COUNTS and {*(value if isinstance(value, list) else [value])} == {count}
     }
     if not settings:
@@ -85,20 +88,19 @@ def plan_pruning(source: ModelInfo, share: float) -> ExpertPruning:
     left_out = frozenset(drafts if any("expert" in key or "moe." in key for key in drafts) else ())
     notices = []
     if left_out:
-        entries = _entries(source.checkpoint.config)
         settings |= {at: type(on)() for at, on in entries if on and DECLARES_MTP.fullmatch(at[-1])}
         notices.append(
             "multi-token prediction is left out of the export, as its experts cannot be scored: "
             + some(mtp_layers(left_out) or sorted(left_out), 2)
         )
-    draft = KeptExperts(count=count, keys={}, chosen={}, left_out=left_out, settings=settings)
-    keys = _keys(source, specs, draft, kept)
-    pruning = ExpertPruning(source, draft, groups, kept, notices)
+    view = KeptExperts(count=count, keys={}, chosen={}, left_out=left_out, settings=settings)
+    keys = _expert_keys(source, specs, view, kept)
+    pruning = ExpertPruning(source, view, groups, kept, notices)
     chosen = dict.fromkeys(keys, pruning.choose([0] * count))
-    return replace(pruning, draft=replace(draft, keys=keys, chosen=chosen))
+    return replace(pruning, view=replace(view, keys=keys, chosen=chosen))
 
 
-def _refuse_tables(source: ModelInfo, specs: list[ExpertsSpec]) -> None:
+def _refuse_routing_tables(source: ModelInfo, specs: list[ExpertsSpec]) -> None:
     for spec in specs:
         parent = spec.name.rpartition(".")[0]
         for name, tensor in source.model.get_submodule(parent).state_dict().items():
@@ -131,23 +133,26 @@ def _kept_count(config: Any, count: int, groups: int, share: float) -> int:
     return count - dropped
 
 
-def _entries(config: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _config_entries(
+    config: dict[str, Any], path: _SettingPath = ()
+) -> Iterator[tuple[_SettingPath, Any]]:
     for name, value in config.items():
         if not isinstance(value, dict):
             yield (*path, name), value
         elif not name.startswith(("vision", "audio")):
-            yield from _entries(value, (*path, name))
+            yield from _config_entries(value, (*path, name))
 
 
-def _keys(
-    source: ModelInfo, specs: list[ExpertsSpec], draft: KeptExperts, kept: int
+def _expert_keys(
+    source: ModelInfo, specs: list[ExpertsSpec], view: KeptExperts, kept: int
 ) -> dict[str, ExpertKeys]:
-    views = [*source.checkpoint.views, draft]
+    """Find the tensors that depend on each layer's count of experts, by building fewer."""
+    views = [*source.checkpoint.views, view]
     raw = Checkpoint(source.folder, stored=source.checkpoint.stored, views=views)
     smaller = build_skeleton(raw, torch.float32, source.trust_remote_code)
     counts = {spec.name: spec.count for spec in find_experts(smaller, "")}
     layers = [spec.name for spec in specs if counts.get(spec.name) == kept != spec.count]
-    if not layers or any(spec.count == draft.count and spec.name not in layers for spec in specs):
+    if not layers or any(spec.count == view.count and spec.name not in layers for spec in specs):
         raise InputError("prune_experts cannot give all of this model's layers another count")
     parents: dict[str, set[str]] = {layer: set() for layer in layers}
     axes: dict[str, dict[str, int]] = {layer: {} for layer in layers}
@@ -166,14 +171,16 @@ def _keys(
                 parents[layer].add(key.rpartition(".")[0])
             else:
                 stored = raw.tensors[key].shape
-                axes[layer][key] = _axis(name, shape, shapes[name], stored, draft.count - kept)
+                axes[layer][key] = _expert_axis(
+                    name, shape, shapes[name], stored, view.count - kept
+                )
     return {layer: ExpertKeys(frozenset(parents[layer]), axes[layer]) for layer in layers}
 
 
-def _axis(
+def _expert_axis(
     name: str, before: Sequence[int], after: Sequence[int], stored: Sequence[int], dropped: int
 ) -> int:
-    """The stored tensor's dimension of experts. Loading may have transposed or joined it."""
+    """Find a stored tensor's dimension of experts. Loading may have transposed or joined it."""
     changed = [at for at, (old, new) in enumerate(zip(before, after, strict=True)) if old != new]
     if len(changed) != 1 or before[changed[0]] - after[changed[0]] != dropped:
         raise _not_by_expert(name)

@@ -1,4 +1,4 @@
-"""What multi-token-prediction layers become: each module as the like one of the last block."""
+"""Planning the draft layers of multi-token prediction, which are quantized like the last block."""
 
 import re
 from collections import defaultdict
@@ -29,13 +29,13 @@ def with_mtp(plan: Plan) -> Plan:
     for targets in _last_of_each_kind(plan) if layers else ():
         for layer in layers:
             if targets[0].experts is None:
-                matrices = [_projections(targets, layer)]
+                matrices = [_draft_projections(targets, layer)]
             else:
-                matrices = list(_experts(targets[0], layer, plan.model_info))
+                matrices = list(_draft_experts(targets[0], layer, plan.model_info))
             present = [key for each in matrices for key in each.keys if key in tensors]
             if not present or _is_ignored(matrices, plan.recipe.ignore):
                 continue
-            if all(_fits(each, plan.model_info) for each in matrices):
+            if all(_has_stored_shapes(each, plan.model_info) for each in matrices):
                 found += [(each, targets[0].scheme) for each in matrices]
             else:
                 misfits.append(present[0])
@@ -46,8 +46,14 @@ def with_mtp(plan: Plan) -> Plan:
     return replace(plan, schemes=_config_groups(plan, found), notices=plan.notices + notices)
 
 
+def without_data(solver: SolverSettings) -> SolverSettings:
+    """Return these settings as plain rounding, for a layer that calibration never reaches."""
+    search: Search = "none" if solver.search == "none" else "mse"
+    return replace(solver, method="rtn", search=search, unbias=False, pruning=None)
+
+
 def _last_of_each_kind(plan: Plan) -> list[list[QuantTarget]]:
-    """The quantized fused layers that no later block has: a hybrid's last may lack attention."""
+    """List each kind of fused layer from the last block that has it. A hybrid's blocks differ."""
     last: dict[str, str] = {}  # by a module's name within its block
     for block in plan.blocks:
         modules = plan.model_info.model.get_submodule(block.name).named_modules()
@@ -60,22 +66,18 @@ def _last_of_each_kind(plan: Plan) -> list[list[QuantTarget]]:
     return list(layers.values())
 
 
-def _moved(name: str, layer: str) -> str:
+def _in_layer(name: str, layer: str) -> str:
+    """Rename a block's tensor to the like one of a draft layer."""
     return f"{layer}.{split_layer(name)[1]}"
 
 
-def without_data(solver: SolverSettings) -> SolverSettings:
-    """Return these settings as plain rounding, for a layer that calibration never reaches."""
-    search: Search = "none" if solver.search == "none" else "mse"
-    return replace(solver, method="rtn", search=search, unbias=False, pruning=None)
-
-
-def _projections(targets: list[QuantTarget], layer: str) -> FusedMatrix:
+def _draft_projections(targets: list[QuantTarget], layer: str) -> FusedMatrix:
+    """Return a draft layer's matrix that is like this fused layer of a block."""
     shapes = {stem: shape for target in targets for stem, shape in target.matrices.items()}
     pieces = []
     end = 0
     for stem, (rows, _) in shapes.items():
-        pieces.append(Piece(_moved(stem, layer), slice(end, end + rows)))
+        pieces.append(Piece(_in_layer(stem, layer), slice(end, end + rows)))
         end += rows
     first = next(iter(shapes))
     return FusedMatrix(
@@ -88,7 +90,7 @@ def _projections(targets: list[QuantTarget], layer: str) -> FusedMatrix:
     )
 
 
-def _experts(target: QuantTarget, layer: str, model_info: ModelInfo) -> Iterator[FusedMatrix]:
+def _draft_experts(target: QuantTarget, layer: str, model_info: ModelInfo) -> Iterator[FusedMatrix]:
     """Yield a draft layer's expert matrices, which may be stored unlike the blocks'."""
     assert target.experts is not None
     spec = target.experts.spec
@@ -96,11 +98,11 @@ def _experts(target: QuantTarget, layer: str, model_info: ModelInfo) -> Iterator
     for leaf in spec.leaves:
         theirs = [target.experts.pieces(leaf, expert) for expert in range(spec.count)]
         like = tuple(pieces[0].stem for pieces in theirs)
-        key = _moved(f"{like[0].rsplit('.', 2)[0]}.{leaf}", layer)
+        key = _in_layer(f"{like[0].rsplit('.', 2)[0]}.{leaf}", layer)
         stack = model_info.checkpoint.tensors.get(key)
         shape = spec.shape(leaf)
         for expert, pieces in enumerate(theirs):
-            own = tuple(replace(piece, stem=_moved(piece.stem, layer)) for piece in pieces)
+            own = tuple(replace(piece, stem=_in_layer(piece.stem, layer)) for piece in pieces)
             matrix = FusedMatrix(
                 keys=tuple(f"{piece.stem}.weight" for piece in own),
                 pieces=own,
@@ -115,7 +117,7 @@ def _experts(target: QuantTarget, layer: str, model_info: ModelInfo) -> Iterator
             yield matrix
 
 
-def _fits(matrix: FusedMatrix, model_info: ModelInfo) -> bool:
+def _has_stored_shapes(matrix: FusedMatrix, model_info: ModelInfo) -> bool:
     tensors = model_info.checkpoint.tensors
     stored = [tensors[key].shape for key in matrix.keys if key in tensors]
     if matrix.expert is None:

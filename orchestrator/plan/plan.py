@@ -56,6 +56,7 @@ class QuantTarget:
         return has_form and can_interleave(solver.grid, solver.inputs is not None)
 
     def nbytes(self, grid: Grid | None) -> float:
+        """Return its stored size on this grid, or dense if that is None."""
         if grid is None:
             return self.numel * self.dtype.itemsize
         return sum(stored_bytes(shape, grid, self.dtype) for shape in self.matrices.values())
@@ -63,6 +64,8 @@ class QuantTarget:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """What each block of a model becomes under a recipe. `planner.make_plan` makes it."""
+
     model_info: ModelInfo  # without the experts that are pruned
     pruning: ExpertPruning | None = None
     recipe: Recipe
@@ -82,7 +85,7 @@ class Plan:
     notices: list[str]
 
     def task(self, dtype: torch.dtype, folder: Path) -> Task:
-        """What workers are told, to compute in `dtype` and commit to `folder`."""
+        """Return what workers are told, to compute in `dtype` and commit to `folder`."""
         return Task(
             model=self.model_info.spec(dtype),
             solver=self.solver,
@@ -97,7 +100,7 @@ class Plan:
 
     @property
     def source(self) -> ModelInfo:
-        """With all of its experts."""
+        """The model with all of its experts."""
         return self.model_info if self.pruning is None else self.pruning.source
 
     @cached_property
@@ -111,14 +114,20 @@ class Plan:
         return {key for matrix in self.mtp for key in matrix.keys}
 
     @property
+    def replaced_keys(self) -> set[str]:
+        """The checkpoint's tensors that the compressed blocks and head replace."""
+        head = {f"{self.head.stem}.weight"} if self.head else set()
+        return head.union(*(block.replaced for block in self.blocks))
+
+    @property
     def corrects(self) -> bool:
+        """Whether rounding is corrected toward the original model's outputs."""
         return self.recipe.correction and self.uses_hessians
 
     def batch_tokens(self, device: str) -> int:
-        """The default micro-batch. Each step of tuning takes one, so there it is never enlarged."""
-        return default_batch_tokens(
-            device, None if self.recipe.tune else self.model_info.hidden_size
-        )
+        """Return the default micro-batch. Tuning takes one a step, so there it is not enlarged."""
+        hidden = None if self.recipe.tune else self.model_info.hidden_size
+        return default_batch_tokens(device, hidden)
 
     @property
     def source_bytes(self) -> int:
@@ -166,22 +175,20 @@ class Plan:
 
     @property
     def output_bytes(self) -> int:
-        """Of the export's tensors, and the files that it gets a copy of."""
+        """The size of the export's tensors, and of the files that it gets a copy of."""
         tensors = self.model_info.checkpoint.tensors
-        total: float = sum(tensor.nbytes for tensor in tensors.values())
-        if self.storage == "packed":
-            total -= sum(tensors[key].nbytes for block in self.blocks for key in block.replaced)
-            if self.head is not None and (own := tensors.get(f"{self.head.stem}.weight")):
-                total -= own.nbytes
-            total -= sum(tensors[key].nbytes for key in self.mtp_keys)
+        is_packed = self.storage == "packed"
+        kept = tensors.keys() - self.replaced_keys - self.mtp_keys if is_packed else tensors
+        total: float = sum(tensors[key].nbytes for key in kept)
+        if is_packed:
             total += sum(matrix.nbytes(self.open_target) for matrix in self.mtp)
         for target in self.targets:
             grid = target.solver.grid
-            if self.storage == "packed" and self.open_target and grid is not None:
+            if is_packed and self.open_target and grid is not None:
                 total += target.numel * self.open_target / 8
-            elif self.storage == "packed":
+            elif is_packed:
                 total += target.nbytes(grid)
-            elif grid is not None:
+            elif grid is not None:  # a scale and a zero point for each group, beside the weights
                 groups = sum(m * n // (grid.group_size or n) for m, n in target.matrices.values())
                 total += groups * (target.dtype.itemsize + 1)
         return int(total) + self.model_info.side_files.nbytes
@@ -206,7 +213,7 @@ def check_calibration_data(plan: Plan, samples: Samples, asked: int, seq_len: in
             "--tune is judged on rows that it did not train on, so it needs two or more"
         )
     rows, tokens, counted = samples.distinct()
-    for step, least, takes_all in _floors(plan):
+    for step, least, takes_all in _token_floors(plan):
         needed = max(least, (plan.model_info.hidden_size or 0) // _CHANNELS_PER_TOKEN)
         found = tokens if takes_all else counted
         is_asked_for = rows >= asked or asked <= min(len(samples.inputs), needed)
@@ -218,7 +225,7 @@ def check_calibration_data(plan: Plan, samples: Samples, asked: int, seq_len: in
             )
 
 
-def _floors(plan: Plan) -> Iterator[tuple[str, int, bool]]:
+def _token_floors(plan: Plan) -> Iterator[tuple[str, int, bool]]:
     """Yield each step, the fewest tokens it accepts, and whether it ignores `--assistant-only`."""
     recipe = plan.recipe
     if recipe.prune_experts:

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from compressed_tensors.compressors.format import infer_module_format
 from compressed_tensors.quantization import (
@@ -15,14 +14,10 @@ from torch import nn
 
 from orchestrator.recipe import Group, Recipe
 from orchestrator.recipe.schema import DENSE
-from workers.compress.grid import Grid
 from workers.compress.grids import grid_of, input_grid_of
 from workers.compress.problem import SolverSettings
 from workers.compress.pruning import Pruning
-from workers.compress.smoothing import SmoothingSettings
 from workers.errors import InputError
-
-_SERVED_GROUP_SIZES = (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -35,17 +30,16 @@ class QuantSpec:
 
 def quant_spec(recipe: Recipe, group: Group | None, pruned: bool, bits: int | None) -> QuantSpec:
     """Turn a recipe's group into a `QuantSpec`. `bits` replaces those of the group's weights."""
-    pruning = pruning_of(recipe) if pruned else None
+    pruning = _pruning(recipe) if pruned else None
     if group is None or not group.quantizes:
         return QuantSpec(None, SolverSettings(grid=None, damping=recipe.damping, pruning=pruning))
     scheme = _scheme(group, bits)
     if _is_packed_for_vllm(recipe, group):
         scheme.format = "pack-quantized"
-    grid = grid_of(scheme)
     gptq = group.method == "gptq"
     inputs = scheme.input_activations
     solver = SolverSettings(
-        grid=grid,
+        grid=grid_of(scheme),
         damping=group.damping or recipe.damping,
         negative_scales=recipe.negative_scales and gptq,
         method="gptq" if gptq else "rtn",
@@ -58,17 +52,8 @@ def quant_spec(recipe: Recipe, group: Group | None, pruned: bool, bits: int | No
     return QuantSpec(scheme, solver)
 
 
-def _is_packed_for_vllm(recipe: Recipe, group: Group) -> bool:
-    """Whether the library would store a byte for each weight, in a form that vLLM cannot load."""
-    if group.format or recipe.sparse_format or not group.quantizes:
-        return False
-    scheme = _scheme(group, None)
-    is_mixed = scheme.weights.type == "int" and scheme.input_activations is not None
-    return is_mixed and reads_packed(scheme) and not reads_unpacked(scheme)
-
-
 def reads_packed(scheme: QuantizationScheme) -> bool:
-    """Whether vLLM takes a Linear layer with integer weights and inputs as `pack-quantized`."""
+    """Say whether vLLM loads a Linear layer of integer weights and inputs as `pack-quantized`."""
     inputs = scheme.input_activations
     is_dynamic = inputs.dynamic is True and inputs.strategy in ("token", "group")
     is_plain = inputs.type == "int" and inputs.symmetric and inputs.num_bits in (4, 8)
@@ -76,7 +61,7 @@ def reads_packed(scheme: QuantizationScheme) -> bool:
 
 
 def reads_unpacked(scheme: QuantizationScheme) -> bool:
-    """The same, as `int-quantized`."""
+    """Say whether vLLM loads a Linear layer of integer weights and inputs as `int-quantized`."""
     weights = scheme.weights
     inputs = scheme.input_activations
     by_token = inputs.dynamic is True and inputs.strategy == "token"
@@ -88,7 +73,16 @@ def reads_unpacked(scheme: QuantizationScheme) -> bool:
     return is_w8 and (by_token or not inputs.dynamic)
 
 
-def pruning_of(recipe: Recipe) -> Pruning | None:
+def _is_packed_for_vllm(recipe: Recipe, group: Group) -> bool:
+    """Say whether to pack weights that compressed-tensors would store in a form that vLLM lacks."""
+    if group.format or recipe.sparse_format:
+        return False
+    scheme = _scheme(group, None)
+    is_mixed = scheme.weights.type == "int" and scheme.input_activations is not None
+    return is_mixed and reads_packed(scheme) and not reads_unpacked(scheme)
+
+
+def _pruning(recipe: Recipe) -> Pruning | None:
     if (method := recipe.pruning_method) is None or (sparsity := recipe.sparsity) is None:
         return None
     damping = recipe.pruning_damping
@@ -98,37 +92,8 @@ def pruning_of(recipe: Recipe) -> Pruning | None:
     return Pruning(method=method, sparsity=zeros / run, pattern=(zeros, run), damping=damping)
 
 
-def smoothing_of(recipe: Recipe) -> SmoothingSettings | None:
-    if (method := recipe.smoothing_method) is None:
-        return None
-    given: dict[str, Any] = {
-        "strength": recipe.smoothing_strength,
-        "steps": recipe.smoothing_steps,
-        "duo_scaling": recipe.duo_scaling,
-    }
-    return SmoothingSettings(method=method, **{k: v for k, v in given.items() if v is not None})
-
-
-def serving_notices(settings: SolverSettings) -> list[str]:
-    grid = settings.grid
-    found = []
-    if grid is None:
-        return []
-    if grid.kind == "int" and grid.group_size not in (None, *_SERVED_GROUP_SIZES):
-        found.append(
-            f"vLLM's Marlin kernels take groups of 32, 64 or 128, not {grid.group_size}, which "
-            "need its Humming kernels, as in 0.35"
-        )
-    if grid.tile_rows not in (None, 1) and (grid.tile_rows, grid.group_size) != (128, 128):
-        found.append("vLLM's fastest FP8 kernels take blocks of 128 by 128")
-    if grid.kind == "int" and grid.bits not in (4, 8):
-        found.append("only vLLM's Humming kernels, as in 0.35, take other than 4 or 8 bits")
-    if settings.negative_scales:
-        found.append("vLLM is reported to misread negative scales when activations are int8")
-    return found
-
-
 def _scheme(group: Group, bits: int | None) -> QuantizationScheme:
+    """Make a group's compressed-tensors scheme, and refuse one that no reader would load."""
     name = "W4A16" if group.scheme == DENSE else group.scheme  # then it has its own weights
     values = preset_name_to_scheme(name.removesuffix("_ASYM"), ["Linear"]).model_dump()
     weights = dict(group.weights or values["weights"])
@@ -153,9 +118,9 @@ def _scheme(group: Group, bits: int | None) -> QuantizationScheme:
         raise InputError(re.sub(r"\s+", " ", "; ".join(problems))) from None
     except (NotImplementedError, TypeError, AttributeError) as error:
         raise InputError(f"{group.label} is not a valid scheme: {error}") from None
-    _refuse_unknown(scheme.weights, "weights")
-    if scheme.input_activations is not None:
-        _refuse_unknown(scheme.input_activations, "input_activations")
+    for side in ("weights", "input_activations"):
+        if (args := getattr(scheme, side)) and (problem := _unsupported(args, side == "weights")):
+            raise InputError(f"{side}: {problem}")
     usual = infer_module_format(nn.Linear, scheme).value
     scheme.format = group.format or usual
     allowed = {usual, grid_of(scheme).format}
@@ -164,17 +129,12 @@ def _scheme(group: Group, bits: int | None) -> QuantizationScheme:
     return scheme
 
 
-def _refuse_unknown(args: QuantizationArgs, side: str) -> None:
-    """compressed-tensors accepts more combinations than any inference engine reads."""
-    grid = input_grid_of(args).grid
+def _unsupported(args: QuantizationArgs, are_weights: bool) -> str | None:
+    """Say why no inference engine reads these arguments, though compressed-tensors takes them."""
+    rounding = input_grid_of(args)
+    grid = rounding.grid
     if args.observer_kwargs or args.actorder or args.observer not in (None, "static_minmax"):
-        raise InputError(f"{side}: set observer, scale_search or reorder beside it, not inside it")
-    side_problem = _weight_problem if side == "weights" else _input_problem
-    if problem := _grid_problem(args, grid) or side_problem(args, grid):
-        raise InputError(f"{side}: {problem}")
-
-
-def _grid_problem(args: QuantizationArgs, grid: Grid) -> str | None:
+        return "set observer, scale_search or reorder beside it, not inside it"
     layout = (grid.kind, grid.bits, grid.scale_format, grid.group_size)
     micro = [("float", 4, "e4m3", 16), ("float", 4, "e8m0", 32), ("float", 8, "e8m0", 32)]
     if grid.bits not in (range(2, 9) if grid.kind == "int" else (4, 8)):
@@ -190,18 +150,10 @@ def _grid_problem(args: QuantizationArgs, grid: Grid) -> str | None:
         return f"zp_dtype: {args.zp_dtype} is not supported"
     if args.strategy == "attn_head":
         return "strategy: attn_head is for the key-value cache"
-    return None
-
-
-def _weight_problem(args: QuantizationArgs, grid: Grid) -> str | None:
-    if args.dynamic:
+    if are_weights and args.dynamic:
         return "dynamic is not supported, as weights are stored"
-    if grid.tile_rows != 1 and not grid.symmetric:
+    if are_weights and grid.tile_rows != 1 and not grid.symmetric:
         return f"symmetric: false is not supported with strategy: {args.strategy}"
-    return None
-
-
-def _input_problem(args: QuantizationArgs, grid: Grid) -> str | None:
-    if not input_grid_of(args).dynamic and grid.tile_rows is not None:
+    if not are_weights and not rounding.dynamic and grid.tile_rows is not None:
         return "static scales are supported only with strategy: tensor"
     return None

@@ -6,11 +6,12 @@ the layers that read it by the same factors.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
-from orchestrator.plan.schemes import smoothing_of
 from orchestrator.plan.targets import UnmatchedPatterns, matches
 from orchestrator.recipe import Recipe
 from orchestrator.source.model_info import ModelInfo
+from workers.compress.smoothing import SmoothingSettings
 from workers.errors import InputError, some
 from workers.model.experts import folds_inside
 from workers.model.smoothing_mappings import find_mappings
@@ -25,13 +26,19 @@ def with_smoothing(
     steps: list[StepPlan],
     unmatched: UnmatchedPatterns,
 ) -> list[BlockPlan]:
-    if (settings := smoothing_of(recipe)) is None:
+    """Give each block the smoothing mappings that the recipe allows. Refuse if there is none."""
+    if recipe.smoothing_method is None:
         return blocks
+    given: dict[str, Any] = {
+        "method": recipe.smoothing_method,
+        "strength": recipe.smoothing_strength,
+        "steps": recipe.smoothing_steps,
+        "duo_scaling": recipe.duo_scaling,
+    }
+    settings = SmoothingSettings(**{key: each for key, each in given.items() if each is not None})
     allowed = _MappingFilter(model_info, recipe, steps, any(block.solvers for block in blocks))
     found = find_mappings(model_info.model, model_info.traits)
-    allowed.check_patterns(
-        [mapping for mappings in found for mapping in mappings], blocks, unmatched
-    )
+    allowed.check_patterns([each for mappings in found for each in mappings], blocks, unmatched)
     smoothed = [
         replace(
             block,
@@ -51,6 +58,8 @@ def with_smoothing(
 
 @dataclass
 class _MappingFilter:
+    """Decides which of a model's smoothing mappings a recipe uses."""
+
     model_info: ModelInfo
     recipe: Recipe
     steps: list[StepPlan]
@@ -67,6 +76,7 @@ class _MappingFilter:
         )
 
     def experts(self, block: BlockPlan) -> Iterator[str]:
+        """Yield the block's modules of experts in which each expert is smoothed by itself."""
         for spec in block.experts:
             module = self.model_info.model.get_submodule(spec.name)
             asked = self._is_asked(f"{spec.name}.0.up_proj", (f"{spec.name}.0.down_proj",))
@@ -79,6 +89,7 @@ class _MappingFilter:
         blocks: list[BlockPlan],
         unmatched: UnmatchedPatterns,
     ) -> None:
+        """Refuse the recipe's smoothing patterns that match no layer that can be smoothed."""
         names = [name for name, _ in self.model_info.model.named_modules() if name]
         inner = [f"{spec.name}.0" for block in blocks for spec in block.experts]
         pairs = [(mapping.source, mapping.readers) for mapping in mappings]
@@ -113,7 +124,7 @@ class _MappingFilter:
         return mapped and not self._match(self.recipe.smoothing_ignore or (), source, *readers)
 
     def _can_change(self, name: str, block: BlockPlan) -> bool:
-        """Whether the export writes this module's tensors for this block alone."""
+        """Say whether the export writes this module's tensors for this block alone."""
         layout = self.model_info.layout
         if f"{name}.weight" not in layout.shapes:
             return name in block.solvers  # experts, whose matrices only the solver rewrites
@@ -121,6 +132,7 @@ class _MappingFilter:
         return all(layout.key_of(each) and not any(each in t for t in layout.ties) for each in own)
 
     def _match(self, patterns: tuple[str, ...] | list[str], *names: str) -> bool:
+        """Match patterns against modules' names in memory, in the checkpoint and in Mixtral."""
         keys = (self.model_info.layout.key_of(f"{name}.weight") for name in names)
         every = [*names, *(key.removesuffix(".weight") for key in keys if key)]
         every += [_as_mixtral(name) for name in names if ".0." in name]

@@ -22,9 +22,9 @@ from workers.model.skeleton import kept_in_float32
 from workers.model.targets import BlockPlan, ExpertLayout, Projection
 
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
-ROUTED_EXPERTS = "RoutedExperts"
+_ROUTED_EXPERTS = "RoutedExperts"
 # vLLM joins these siblings into one layer, which can have only one scheme.
-FUSED = (
+_FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
@@ -32,17 +32,10 @@ FUSED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
-_FUSED_WITH = {leaf: group for group in FUSED for leaf in group}
+_FUSED_WITH = {leaf: group for group in _FUSED for leaf in group}
 # A narrower matrix is a gate or a mixing table: nothing to save, and much to lose.
 _MIN_ROWS = 8
 _MIN_COLUMNS = 16
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Match a module's name against `re:REGEX`, or a name or glob that also covers its children."""
-    if pattern.startswith("re:"):
-        return name_pattern(pattern[3:]).matches(name)
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 class UnmatchedPatterns:
@@ -85,34 +78,14 @@ class UnmatchedPatterns:
         return cleaned.noting((*recipe.notes, *self._notices.values()))
 
 
-def routed_class(name: str) -> set[str]:
-    """Return `{ROUTED_EXPERTS}` for a layer inside an expert that is a module of its own."""
-    return {ROUTED_EXPERTS} if re.search(r"\.(local_)?experts\.\w*\d\.", name) else set()
+class LayerChoice(NamedTuple):
+    """What a recipe does to one layer."""
 
-
-def dense_model_notices(recipe: Recipe, model_info: ModelInfo) -> list[str]:
-    groups = [group for group in recipe.groups or () if ROUTED_EXPERTS in group.targets]
-    model = model_info.model
-    if not groups or find_experts(model, "") or any(map(routed_class, model_info.layout.shapes)):
-        return []
-    return [
-        f"the recipe gives routed experts {groups[0].label}, but this model has none; its other "
-        f"layers get {recipe.label}. For {groups[0].label} in those, use --scheme and no --recipe"
-    ]
-
-
-def top_k_of(config: Any) -> int | None:
-    """How many experts each token goes to."""
-    counts = (getattr(config, name, None) for name in _TOP_K)
-    return next((count for count in counts if isinstance(count, int)), None)
-
-
-class Choice(NamedTuple):
     group: int | None  # index into `Recipe.precisions`; None: it is not quantized
     pruned: bool
 
 
-_UNTOUCHED = Choice(None, False)
+_UNTOUCHED = LayerChoice(None, False)
 
 
 class MatchedLayers:
@@ -120,6 +93,7 @@ class MatchedLayers:
 
     def __init__(self, model_info: ModelInfo, recipe: Recipe, unmatched: UnmatchedPatterns) -> None:
         self._model_info = model_info
+        self._model = model_info.model
         self._layout = model_info.layout
         self._recipe = recipe
         self._groups = recipe.precisions
@@ -129,8 +103,8 @@ class MatchedLayers:
         # Loading as float16 keeps the most in float32: both of transformers' lists.
         self._float32 = kept_in_float32(model_info.model, torch.float16)
         self._kept_dense: dict[str, list[str]] = defaultdict(list)  # the modules, by their kind
-        self.dense_experts: list[ExpertLayout] = []
-        self.choices: dict[str, Choice] = {}  # by projection, and by module of experts
+        self.experts: dict[str, ExpertLayout] = {}  # all modules of experts, dense ones too
+        self.choices: dict[str, LayerChoice] = {}  # by projection, and by module of experts
         self.blocks = [self._block(i, name) for i, name in enumerate(model_info.traits.blocks)]
         self.head = self._head()
         self._check_unmatched_patterns(unmatched)
@@ -143,7 +117,7 @@ class MatchedLayers:
         return [f"{kind} stay dense: {some(names)}" for kind, names in self._kept_dense.items()]
 
     def _block(self, index: int, name: str) -> BlockPlan:
-        block = self._model_info.model.get_submodule(name)
+        block = self._model.get_submodule(name)
         specs = find_experts(block, name)
         if self._compresses:
             self._refuse_unknown_forms(block, name, specs)
@@ -157,17 +131,16 @@ class MatchedLayers:
                     f"{', '.join(group)} are served as one layer, so all or none must be "
                     f"ignored; only {some(dense)} would stay dense"
                 )
-        projections = _with_fused([each for each in chosen.values() if each is not None])
-        layouts = [ExpertLayout(spec, self._layout) for spec in specs]
-        experts = [layout for layout in layouts if self._choose_experts(layout)]
-        self.dense_experts += [layout for layout in layouts if layout not in experts]
+        projections = _mark_fused([each for each in chosen.values() if each is not None])
+        self.experts |= {spec.name: ExpertLayout(spec, self._layout) for spec in specs}
+        experts = tuple(spec for spec in specs if self._choose_experts(self.experts[spec.name]))
         replaced = dict.fromkeys(f"{stem}.weight" for each in projections for stem in each.matrices)
-        replaced |= dict.fromkeys(key for layout in experts for key in layout.keys)
+        replaced |= dict.fromkeys(key for spec in experts for key in self.experts[spec.name].keys)
         copied = tuple(key for key in self._model_info.keys_of(name) if key not in replaced)
-        quantized_specs = tuple(layout.spec for layout in experts)
-        return BlockPlan(index, name, projections, quantized_specs, copied, tuple(replaced))
+        return BlockPlan(index, name, projections, experts, copied, tuple(replaced))
 
     def _projection(self, name: str, module: nn.Linear) -> Projection | None:
+        """Choose for a Linear layer. Return None if it stays as it is."""
         stems = stored_stems(self._layout, name)
         rows, columns = module.weight.shape
         narrow = rows < _MIN_ROWS and name.rpartition(".")[2] not in _FUSED_WITH
@@ -196,15 +169,13 @@ class MatchedLayers:
         return Projection(name, stems[0], (rows, columns), dtype, joined=joined)
 
     def _head(self) -> Projection | None:
-        """The output head, which is quantized only if a group names it explicitly."""
-        model = self._model_info.model
-        module = model.get_output_embeddings()
+        """Return the output head if it is quantized, which it is only if a group names it."""
+        module = self._model.get_output_embeddings()
         if not isinstance(module, nn.Linear):
             return None
-        name = next(path for path, each in model.named_modules() if each is module)
+        paths = {each: path for path, each in self._model.named_modules()}
+        name, table = paths[module], paths[self._model.get_input_embeddings()]
         key = self._layout.key_of(f"{name}.weight")
-        embedding = model.get_input_embeddings()
-        table = next(path for path, each in model.named_modules() if each is embedding)
         tied = key is None or key == self._layout.key_of(f"{table}.weight")
         stem = name if tied else str(key).removesuffix(".weight")
         for at, group in enumerate(self._groups[:-1]):
@@ -216,15 +187,16 @@ class MatchedLayers:
                 return None
             if key is None or (tied and key == f"{stem}.weight"):
                 raise InputError(f"{name} cannot be untied: the embedding is stored under its name")
-            self.choices[name] = Choice(at, False)
+            self.choices[name] = LayerChoice(at, False)
             dtype = self._layout.checkpoint.tensors[key].dtype
             return Projection(name, stem, (module.weight.shape[0], module.weight.shape[1]), dtype)
         return None
 
     def _choose_experts(self, layout: ExpertLayout) -> bool:
+        """Choose for a module of experts as a whole, and say whether it is compressed."""
         spec = layout.spec
         recipe = self._recipe
-        classes = self._classes(spec.name) | {"Linear", ROUTED_EXPERTS}
+        classes = self._classes(spec.name) | {"Linear", _ROUTED_EXPERTS}
         patterned = (
             recipe.ignore or recipe.groups or recipe.pruning_targets or recipe.pruning_ignore
         )
@@ -251,7 +223,8 @@ class MatchedLayers:
             self.choices[spec.name] = choice
         return choice != _UNTOUCHED
 
-    def _choose(self, classes: set[str], *names: str) -> Choice:
+    def _choose(self, classes: set[str], *names: str) -> LayerChoice:
+        """Find the group and the pruning of a layer with these classes and these names."""
         recipe = self._recipe
 
         def covered(patterns: Iterable[str], among: Iterable[str] = names) -> bool:
@@ -262,23 +235,20 @@ class MatchedLayers:
         at = [*named, True].index(True)
         quantized = not ignored and self._groups[at].quantizes
         # A pattern for what to prune may name whole blocks, and end there.
-        parents = [names[0].rsplit(".", up)[0] for up in range(1, names[0].count(".") + 1)]
-        pruned = recipe.pruning_targets is None or covered(
-            recipe.pruning_targets, (*names, *parents)
-        )
+        places = (*names, *_with_parents(names[0]))
+        pruned = recipe.pruning_targets is None or covered(recipe.pruning_targets, places)
         spared = ignored if recipe.pruning_ignore is None else covered(recipe.pruning_ignore)
         # An already sparse matrix that only changes format is handled as a pruned one.
         sparse = bool(recipe.sparsity or (recipe.sparse_format and not quantized))
-        return Choice(at if quantized else None, sparse and pruned and not spared)
+        return LayerChoice(at if quantized else None, sparse and pruned and not spared)
 
     def _classes(self, name: str) -> set[str]:
         """List the classes of a module and its parents, as a class in a pattern covers both."""
-        path = (name.rsplit(".", up)[0] for up in range(name.count(".") + 1))
-        return routed_class(name) | {
-            c.__name__ for n in path for c in type(self._model_info.model.get_submodule(n)).__mro__
-        }
+        modules = map(self._model.get_submodule, _with_parents(name))
+        return routed_class(name) | {c.__name__ for each in modules for c in type(each).__mro__}
 
     def _covers(self, patterns: Iterable[str], classes: set[str], names: Iterable[str]) -> bool:
+        """Say whether any of the patterns matches, and remember those that do."""
         found = {p for p in patterns if p in classes or any(matches(p, name) for name in names)}
         self._matched |= found
         return bool(found)
@@ -307,9 +277,8 @@ class MatchedLayers:
                     "quantized; --ignore it to quantize the rest"
                 )
             # They are a few among hundreds, so little is lost.
-            self._kept_dense["stacked shared experts, which no loader reads quantized,"].append(
-                path
-            )
+            kind = "stacked shared experts, which no loader reads quantized,"
+            self._kept_dense[kind].append(path)
 
     def _check_unmatched_patterns(self, unmatched: UnmatchedPatterns) -> None:
         ignored = [*self._recipe.ignore, *(self._recipe.pruning_ignore or ())]
@@ -319,10 +288,10 @@ class MatchedLayers:
         unused = [pattern for pattern in ignored + targeted if pattern not in self._matched]
         if not unused:
             return
-        modules = {name: each for name, each in self._model_info.model.named_modules() if name}
+        modules = {name: each for name, each in self._model.named_modules() if name}
         names = [*modules, *(key.rpartition(".")[0] for key in self._model_info.checkpoint.tensors)]
-        if ROUTED_EXPERTS in unused:
-            raise InputError(f"{ROUTED_EXPERTS} matches nothing: this model has no routed experts")
+        if _ROUTED_EXPERTS in unused:
+            raise InputError(f"{_ROUTED_EXPERTS} matches nothing: this model has no routed experts")
         for pattern in unused:
             found = [name for name in names if matches(pattern, name)]
             found += [name for name, each in modules.items() if type(each).__name__ == pattern]
@@ -335,6 +304,13 @@ class MatchedLayers:
                 unmatched.add("target" if pattern in targeted else "ignore", pattern, names)
 
 
+def matches(pattern: str, name: str) -> bool:
+    """Match a module's name against `re:REGEX`, or a name or glob that also covers its children."""
+    if pattern.startswith("re:"):
+        return name_pattern(pattern[3:]).matches(name)
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
 def fused_layers(names: Iterable[str]) -> dict[tuple[str, tuple[str, ...]], list[str]]:
     """Group modules as vLLM joins them, by their parent and the leaves of their joint layer."""
     layers: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
@@ -344,19 +320,43 @@ def fused_layers(names: Iterable[str]) -> dict[tuple[str, tuple[str, ...]], list
     return layers
 
 
-def _with_fused(projections: list[Projection]) -> tuple[Projection, ...]:
+def routed_class(name: str) -> set[str]:
+    """Return `{"RoutedExperts"}` for a layer inside an expert that is a module of its own."""
+    return {_ROUTED_EXPERTS} if re.search(r"\.(local_)?experts\.\w*\d\.", name) else set()
+
+
+def dense_model_notices(recipe: Recipe, model_info: ModelInfo) -> list[str]:
+    """Warn if a recipe has a group for routed experts, and the model has none."""
+    groups = [group for group in recipe.groups or () if _ROUTED_EXPERTS in group.targets]
+    model = model_info.model
+    if not groups or find_experts(model, "") or any(map(routed_class, model_info.layout.shapes)):
+        return []
+    return [
+        f"the recipe gives routed experts {groups[0].label}, but this model has none; its other "
+        f"layers get {recipe.label}. For {groups[0].label} in those, use --scheme and no --recipe"
+    ]
+
+
+def top_k_of(config: Any) -> int | None:
+    """Return how many experts each token goes to, if the config says."""
+    counts = (getattr(config, name, None) for name in _TOP_K)
+    return next((count for count in counts if isinstance(count, int)), None)
+
+
+def _mark_fused(projections: list[Projection]) -> tuple[Projection, ...]:
+    """Give each projection that vLLM fuses the name of the first in its fused layer."""
     first: dict[tuple[str, tuple[str, ...], int], str] = {}
     marked = []
     for each in projections:
         parent, _, leaf = each.name.rpartition(".")
         group = _FUSED_WITH.get(leaf)
-        fused = group and first.setdefault((parent, group, each.shape[1]), each.name)
-        marked.append(replace(each, fused=fused or None))
+        fused = first.setdefault((parent, group, each.shape[1]), each.name) if group else None
+        marked.append(replace(each, fused=fused))
     return tuple(marked)
 
 
 def _routers(block: nn.Module, prefix: str, specs: list[ExpertsSpec]) -> set[str]:
-    """The MoE routers: Linear siblings of the experts, with one output per expert."""
+    """Find the MoE routers: Linear siblings of the experts, with one output per expert."""
     counts = {spec.name: spec.count for spec in specs}
     for name, module in block.named_modules(prefix=prefix):
         if isinstance(module, nn.ModuleList | nn.ModuleDict) and name.endswith("experts"):
@@ -373,3 +373,7 @@ def _routers(block: nn.Module, prefix: str, specs: list[ExpertsSpec]) -> set[str
             if "router" in path or (beside and (direct or path[0] == "gate")):
                 found.add(name)
     return found
+
+
+def _with_parents(name: str) -> list[str]:
+    return [name.rsplit(".", up)[0] for up in range(name.count(".") + 1)]

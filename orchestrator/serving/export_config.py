@@ -21,11 +21,9 @@ from orchestrator.serving.transformers_load import (
     text_only_model,
     transformers_problem,
 )
-from orchestrator.serving.vllm import ExportTraits
 from orchestrator.source.model_info import ModelInfo
 from workers.formats.checkpoint import TRANSFORMERS_GROUP, TRANSFORMERS_WEIGHTS
 from workers.model.draft_layers import dense_mtp_names
-from workers.model.layout import Layout
 from workers.runtime.tensors import TensorInfo
 
 MISREAD = "cannot load this export"
@@ -40,7 +38,7 @@ def config_entries(
     entries: dict[str, Any],
     sparsity: dict[str, Any] | None,
 ) -> dict[str, Any]:
-    """Returns what an export's `config.json` has beside its source's settings.
+    """Return what an export's `config.json` has beside its source's settings.
 
     If transformers cannot read the export, `transformers_weights` says why. transformers takes
     that entry for the name of a weights file, and raises an error that quotes it before it loads
@@ -72,8 +70,21 @@ def config_entries(
     return {"quantization_config": settings, TRANSFORMERS_WEIGHTS: refusal(problem)}
 
 
+def planned_refusal(plan: Plan) -> str | None:
+    """Return the error that transformers will give for a plan's export, or None if it loads it."""
+    entries = config_entries(
+        plan.model_info,
+        _planned_tensors(plan),
+        plan.schemes,
+        {target.name for target in plan.quantized},
+        {key: value for step in plan.steps for key, value in step.config.items()},
+        {"format": plan.recipe.sparse_format} if plan.recipe.sparse_format else None,
+    )
+    return entries.get(TRANSFORMERS_WEIGHTS)
+
+
 def refusal(problem: str) -> str:
-    """What the user is told, by the run and by transformers."""
+    """Word the reason why transformers cannot load an export, for the run and for its error."""
     return (
         f"{TRANSFORMERS_MISREADS}{problem}. To run it in Python, use Shardline's "
         "workers.load_offloaded(folder, device)."
@@ -98,7 +109,7 @@ def _quantization_config(
 
 
 def _idle_fp8_group() -> dict[str, Any]:
-    """A group that matches no layer, and has transformers read joined tensors that are not packed.
+    """Make a group that matches no layer, so that transformers reads unpacked joined tensors.
 
     transformers expects all that it joins on loading, such as experts or OLMo Hybrid's
     convolutions, to be in the scheme of the first group with "experts" in a pattern. Unless that
@@ -112,7 +123,7 @@ def _idle_fp8_group() -> dict[str, Any]:
 
 
 def _aliases(model: Any) -> dict[str, list[str]]:
-    """Each Linear layer's names under `AutoModel`, and in a multimodal model's text-only class."""
+    """Find each Linear layer's names under `AutoModel` and a multimodal model's text-only class."""
     names = {module: name for name, module in model.named_modules()}
     prefixes = {names.get(model.base_model): ""}
     if (text := text_only_model(model)) is not None:
@@ -131,7 +142,7 @@ def _aliases(model: Any) -> dict[str, list[str]]:
 
 
 def _with_aliases(names: list[str], aliases: dict[str, list[str]]) -> list[str]:
-    """Adds one pattern for those names, as a layer that the config misses is left random."""
+    """Add one pattern for the layers' aliases, as a layer that the config misses is left random."""
     if not (others := [other for name in names for other in aliases.get(name, ())]):
         return names
     # With one of the usual names in it, compressed-tensors does not warn that it matches nothing.
@@ -144,7 +155,7 @@ def _with_aliases(names: list[str], aliases: dict[str, list[str]]) -> list[str]:
 def _dense_names(
     model_info: ModelInfo, tensors: Mapping[str, TensorInfo], quantized: Collection[str]
 ) -> list[str]:
-    """Every dense projection: by module name for transformers, and by stored name for vLLM."""
+    """List the dense projections: by module name for transformers, and by stored name for vLLM."""
     names = []
     embeddings = set()
     for name, module in model_info.model.named_modules(remove_duplicate=False):
@@ -165,67 +176,22 @@ def _dense_names(
     return list(dict.fromkeys(names))
 
 
-def planned_export(plan: Plan) -> ExportTraits:
-    schemes = {target.name: target.scheme for target in plan.targets}
-    return ExportTraits(
-        model=plan.model_info.model,
-        dtype=str(plan.model_info.checkpoint.dtype).removeprefix("torch."),
-        head=plan.head and schemes[plan.head.name],
-        cache_strategy={"fp8": "tensor", "fp8_head": "attn_head"}.get(plan.recipe.kv_cache or ""),
-        interleaves_experts=True,
-        schemes=plan.schemes,
-        sparse_format=plan.recipe.sparse_format,
-        projections={
-            block.name: {p.name: schemes[p.name] for p in block.projections if schemes[p.name]}
-            for block in plan.blocks
-        },
-        experts={t.name: t.scheme for t in plan.targets if t.experts is not None},
-        is_packed=plan.storage == "packed",
-    )
-
-
-def planned_refusal(plan: Plan) -> str | None:
-    """The error that transformers will give for the export, or None if it will load it."""
-    entries = config_entries(
-        plan.model_info,
-        _planned_tensors(plan),
-        plan.schemes,
-        {target.name for target in plan.quantized},
-        {key: value for step in plan.steps for key, value in step.config.items()},
-        {"format": plan.recipe.sparse_format} if plan.recipe.sparse_format else None,
-    )
-    return entries.get(TRANSFORMERS_WEIGHTS)
-
-
 def _planned_tensors(plan: Plan) -> dict[str, TensorInfo]:
-    replaced = {key for block in plan.blocks for key in block.replaced}
-    if plan.head is not None:
-        replaced.add(f"{plan.head.stem}.weight")
+    """List the tensors that a plan's export will have."""
+    replaced = plan.replaced_keys
     source = plan.model_info.checkpoint.tensors
     tensors: dict[str, TensorInfo] = {key: source[key] for key in source if key not in replaced}
+    unpacked = {} if plan.storage == "packed" else {"format": "dense"}
     forms: dict[tuple[int, tuple[int, int]], dict[str, TensorInfo]] = {}
     for target in plan.targets:
         scheme = target.scheme if plan.schemes else None
-        if scheme is not None and plan.storage != "packed":
-            stored_as = scheme.model_copy(update={"format": "dense"})
-        else:
-            stored_as = scheme
         for stem, shape in target.matrices.items():
             if (form := (id(scheme), shape)) not in forms:
                 forms[form] = {"weight": TensorInfo(shape, target.dtype)}
-                if stored_as is not None:
+                if scheme is not None:
+                    stored_as = scheme.model_copy(update=unpacked)
                     forms[form] = stored_parts(stored_as, shape, target.dtype)
             tensors.update((f"{stem}.{suffix}", part) for suffix, part in forms[form].items())
     for step in plan.steps:
         tensors |= step.added_tensors
     return tensors
-
-
-def joined_on_loading(layout: Layout, compressed: Collection[str]) -> list[str]:
-    """Weights that stay dense and pass through a converter, which then expects them quantized."""
-    return [
-        origin.keys[0]
-        for origin in layout.origins.values()
-        if origin.converter is not None and origin.keys[0] not in compressed
-        if all(pattern.endswith(".weight") for pattern in origin.converter.source_patterns)
-    ]

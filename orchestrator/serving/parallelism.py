@@ -32,6 +32,7 @@ _HEAD_COUNTS = {
 
 
 def serving_sizes(plan: Plan, expert_parallel: bool = False) -> list[int]:
+    """List the tensor-parallel sizes that divide the heads and cut through no group of scales."""
     obstacle = _obstacles(plan, expert_parallel)
     return [size for size in range(1, _LARGEST + 1) if obstacle(size) is None]
 
@@ -57,7 +58,7 @@ def require_servable(plan: Plan, size: int | None) -> None:
 
 
 def serving_setup(plan: Plan) -> dict[str, Any] | None:
-    """The report's `serving`: the fewest GPUs that hold the export, if vLLM loads it at all."""
+    """Return the report's `serving`: the fewest GPUs that hold the export, if vLLM loads it."""
     gpu = plan.serve_on or next((name for name in _ASSUMED if name not in plan.unserved_on), None)
     if gpu is None:
         return None
@@ -78,6 +79,7 @@ def serving_setup(plan: Plan) -> dict[str, Any] | None:
 
 
 def bias_notices(plan: Plan) -> list[str]:
+    """Warn of the GPUs on which vLLM's default kernel would drop gpt-oss's expert biases."""
     gpus = [plan.serve_on] if plan.serve_on else [n for n in GPUS if n not in plan.unserved_on]
     if at_risk := [gpu for gpu in gpus if any(_loses_bias(plan, t, gpu) for t in plan.targets)]:
         return [
@@ -88,7 +90,10 @@ def bias_notices(plan: Plan) -> list[str]:
 
 
 def _loses_bias(plan: Plan, target: QuantTarget, gpu: str) -> bool:
-    """Where Marlin does not fit, vLLM takes a Triton kernel with no bias, except on Hopper."""
+    """Say whether vLLM takes its Triton kernel, which has no bias, as Marlin does not fit.
+
+    It never does so on Hopper.
+    """
     config = plan.model_info.model.config
     scheme = target.scheme
     if config.model_type != "gpt_oss" or target.experts is None or scheme is None:
@@ -144,7 +149,7 @@ def _obstacles(plan: Plan, expert_parallel: bool) -> Callable[[int], str | None]
 
 
 def _tile(settings: SolverSettings, is_expert: bool) -> tuple[int, int]:
-    """The rows and columns of a matrix that share a scale, or 1 where a cut does no harm."""
+    """Return the rows and columns of a matrix that share a scale, or 1 where a cut does no harm."""
     if (grid := settings.grid) is None:
         return 1, 1
     inputs = settings.inputs and settings.inputs.grid

@@ -1,4 +1,4 @@
-"""Finds out whether stock transformers would load a checkpoint right, without reading a weight.
+"""Finding out whether stock transformers would load a checkpoint right, without reading a weight.
 
 transformers gives random values to whatever it does not find, and checks no shape in a quantized
 model. So its own quantizer and conversions are run here on the meta device, with the checkpoint's
@@ -37,7 +37,7 @@ _DECODE = "CompressedTensorsDequantize"  # transformers' step before it joins st
 def transformers_problem(
     model: Any, layout: Layout, settings: dict[str, Any], tensors: Mapping[str, TensorInfo]
 ) -> str | None:
-    """Says why `from_pretrained` would not give the right model, or returns None if it would.
+    """Say why `from_pretrained` would not give the right model, or return None if it would.
 
     Args:
         model: The unquantized model, with no weights.
@@ -71,7 +71,7 @@ def transformers_problem(
 
 
 def text_only_model(model: Any) -> Any:
-    """What `AutoModelForCausalLM` builds for a multimodal model, if that is another class."""
+    """Build what `AutoModelForCausalLM` gives for a multimodal model, if that is another class."""
     text = model.config.get_text_config()
     other = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
     if text is model.config or other is None or other.config_class is not type(text):
@@ -82,7 +82,7 @@ def text_only_model(model: Any) -> Any:
 def stored_parts(
     scheme: QuantizationScheme, shape: tuple[int, int], dtype: torch.dtype
 ) -> dict[str, TensorInfo]:
-    """The tensors that compressed-tensors stores for one matrix, by their suffixes."""
+    """List the tensors that compressed-tensors stores for one matrix, by their suffixes."""
     layer = _quantized_layer(scheme, shape, dtype, "meta")
     return {suffix: TensorInfo.of(part) for suffix, part in layer.state_dict().items()}
 
@@ -103,19 +103,18 @@ class _DryLoad:
             if isinstance(blocks, nn.ModuleList) and not _BLOCK_NUMBER.search(name):
                 for number in range(len(blocks)):
                     blocks[number] = blocks[first_alike.get(number, number)]
-        settings = copy.deepcopy(settings)
-        self._quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
-        self._quantizer.validate_environment()
-        groups = self._quantizer.compressor.quantization_config.config_groups.values()
+        quantizer = AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=True)
+        quantizer.validate_environment()
+        groups = quantizer.compressor.quantization_config.config_groups.values()
         self._schemes = TargetIndex([(scheme.targets, scheme) for scheme in groups])
         with torch.device("meta"):
-            self._quantizer.preprocess_model(model)
+            quantizer.preprocess_model(model)
         self._state = {k: v for k, v in model.state_dict().items() if _is_first(k, first_alike)}
-        transforms = get_model_conversion_mapping(model, hf_quantizer=self._quantizer)
+        transforms = get_model_conversion_mapping(model, hf_quantizer=quantizer)
         self._origins = match_origins(model, transforms, tensors, self._state)
 
     def finds_embedding(self) -> bool:
-        """Whether this class finds the embedding. If not, it cannot read the source either."""
+        """Say whether this class finds the embedding. If not, it cannot read the source either."""
         table = self._model.get_input_embeddings()
         names = (name for name, module in self._model.named_modules() if module is table)
         return f"{next(names)}.weight" in self._origins
@@ -155,7 +154,7 @@ class _DryLoad:
                 yield f"it would give {name} the wrong shape"
 
     def _decodes_right(self, origin: Origin, scheme: Any) -> bool:
-        """Runs transformers' decoding of experts on one small matrix, as that needs values."""
+        """Run transformers' decoding of experts on one small matrix, as that needs values."""
         grid = grid_of(scheme)
         shape = (2 * max(grid.tile_rows or 1, 32), 2 * (grid.group_size or 32))
         layer = _quantized_layer(scheme, shape, torch.bfloat16, "cpu")
@@ -190,7 +189,7 @@ class _DryLoad:
 
 @contextmanager
 def _silently() -> Iterator[None]:
-    """compressed-tensors shows progress bars, and warns of targets in the blocks left out here."""
+    """Hide compressed-tensors' progress bars, and its warnings on the blocks left out here."""
     logger.disable("compressed_tensors.utils.match")
     try:
         with redirect_stderr(io.StringIO()):
@@ -207,7 +206,7 @@ def _on_meta(model_class: Any, config: Any) -> Any:
 def _quantized_layer(
     scheme: QuantizationScheme, shape: tuple[int, int], dtype: torch.dtype, device: str
 ) -> Any:
-    """A layer in its stored form. No scale is 1 and no zero point 0, so none can be overlooked."""
+    """Make a layer in its stored form. No scale is 1 and no zero point 0, so all take effect."""
     layer: Any = nn.Linear(shape[1], shape[0], bias=False, dtype=dtype, device=device)
     layer.quantization_scheme = scheme.model_copy()
     initialize_module_for_quantization(layer, force_zero_point=scheme.format == "dense")
@@ -225,7 +224,7 @@ def _quantized_layer(
 
 
 def _first_alike(tensors: Mapping[str, TensorInfo]) -> dict[int, int]:
-    """For each block's number, that of the first block with the same names, shapes and types."""
+    """Map each block's number to that of the first block with the same names, shapes and types."""
     blocks = defaultdict(set)
     for key, tensor in tensors.items():
         if found := _BLOCK_NUMBER.search(key):
@@ -241,7 +240,7 @@ def _is_first(name: str, first_alike: dict[int, int]) -> bool:
 
 
 def _initializer_fails(module: nn.Module, owner: Any) -> bool:
-    """Whether the family's initializer, which loading runs, fails on a layer with no `weight`."""
+    """Say whether the family's initializer, which loading runs, fails on a layer with no weight."""
     if isinstance(module, PreTrainedModel):
         owner = module
     if any(_initializer_fails(child, owner) for child in module.children()):

@@ -40,7 +40,7 @@ class ModelSource:
 
     @property
     def files(self) -> Mapping[str, int]:
-        """The sizes of all that its server listed."""
+        """The size of each file that its server listed, by name."""
         return {} if self.repo is None else self.repo.files
 
     @property
@@ -54,7 +54,7 @@ class ModelSource:
 
     @property
     def place(self) -> str:
-        """What messages call it."""
+        """What messages call the model: its folder's path, or its address."""
         return str(self.folder) if self.repo is None else self.repo.name
 
     @property
@@ -152,7 +152,7 @@ def _find_in_bucket(url: BucketUrl) -> ModelSource:
     revision = hashlib.sha256(json.dumps(versions).encode()).hexdigest()
     repo = BucketFolder.of(url, objects, revision=revision)
     has_safetensors = any(name.startswith("model.safetensors") for name in objects)
-    unread = (*_NEVER_EXPORTED, *kinds.HIDDEN_FILES, "*.safetensors")
+    unread = (*kinds.NEVER_READ, "*.safetensors")
     unread += kinds.PICKLED_WEIGHTS if has_safetensors else ()
     loaded = (*kinds.LOADED, "shardline-report.json")
     repo.download(
@@ -178,10 +178,7 @@ def _download_model(repo: HubRepo, skipped: Collection[str] = ()) -> None:
 
 def _download_unlisted_side_files(repo: HubRepo) -> None:
     """Ask by name for the files that loaders know, and then for those that these refer to."""
-    from workers.formats.headers import (
-        INDEX,
-        read_json,  # it imports torch
-    )
+    from workers.formats.headers import INDEX, read_json  # it imports torch
 
     folder = repo.folder
     asked = {*kinds.CONFIGS, *kinds.TOKENIZER_FILES, *kinds.OTHER_SETTINGS, *_POOLING, *_DOCUMENTS}

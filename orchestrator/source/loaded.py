@@ -1,27 +1,27 @@
-"""A model in memory as a source. It is saved to a scratch folder, which workers then read.
+"""`open_model`: opening a job's model, which may be one that is loaded in memory.
 
-The folder is made to look like the one that the model was loaded from, its origin, and the model
-that it describes is compared with the given one.
+A loaded model is saved to a scratch folder, which workers then read. The folder is made to look
+like the one that the model was loaded from, its origin, and the model that it describes is compared
+with the given one.
 """
 
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from orchestrator.base.settings import JobOptions, Resources
+from orchestrator.recipe.loading import RECIPE
 from orchestrator.source import loader_files as kinds
 from orchestrator.source.finding import ModelSource, find_model
 from orchestrator.source.loader_files import is_kind
-from workers.errors import InputError, refusing, some
+from orchestrator.source.side_files import sort_side_files
+from workers.errors import InputError, refusing
 from workers.formats.hub import cached_revision
 from workers.runtime.scratch import Scratch
-
-if TYPE_CHECKING:
-    from orchestrator.source.model_info import ModelInfo
 
 _TOKENIZER = (
     *kinds.TOKENIZER_FILES,
@@ -33,6 +33,8 @@ _PROCESSOR = ("*processor_config.json", "audio_tokenizer_config.json", "*process
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedSource(ModelSource):
+    """The scratch folder that a model in memory was saved to."""
+
     origin: ModelSource | None  # what it was loaded from, if that is still there
     class_name: str
     left_behind: list[str] = field(default_factory=list)  # notices of what only the origin has
@@ -55,6 +57,7 @@ class LoadedSource(ModelSource):
 
 
 def is_loaded(model: Any) -> bool:
+    """Say whether `model` is an object in memory, and not a name or a path."""
     return not isinstance(model, str) and not hasattr(model, "__fspath__")
 
 
@@ -79,53 +82,26 @@ def open_model(
         return
     if resources.revision is not None:
         raise InputError("--revision is for a model on the Hub, and this one is already loaded")
-    model = _plain_model(model)
+    from orchestrator.source import loaded_checkpoint  # it imports torch
+
+    model = loaded_checkpoint.unwrapped(model)
     scratch = Scratch(resources.scratch_dir or Path(tempfile.gettempdir()))
     folder = scratch.folder / "model"
     try:
-        from orchestrator.source.loaded_checkpoint import save_loaded
-
         origin = _origin_of(model)
-        notices = save_loaded(model, _checkpoint_of(origin, model), folder)
+        notices = loaded_checkpoint.save_loaded(model, origin, folder)
         if origin is not None:
             notices += _copy_side_files(origin, resources, folder, tokenizer, processor)
         _save_preprocessors(tokenizer, processor, folder)
         kind = type(model).__name__
         source = LoadedSource(folder, origin=origin, class_name=kind, left_behind=notices)
-        _refuse_differences(model, source, resources.trust_remote_code)
+        loaded_checkpoint.refuse_differences(model, source, resources.trust_remote_code)
         yield source
     except InputError as error:
         error.args = (str(error).replace(str(folder), "the loaded model"),)
         raise
     finally:
         scratch.remove()
-
-
-def _plain_model(model: Any) -> Any:
-    from torch import nn
-    from transformers import PreTrainedModel
-
-    if isinstance(model, nn.Module):
-        names = (name for name, each in model.named_modules() if _is_adapter_layer(each))
-        if adapted := list(names):
-            raise InputError(
-                f"the loaded model has adapter layers ({some(adapted, 2)}); pass the model that "
-                "PEFT's merge_and_unload() returns"
-            )
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _plain_model(model.module)
-    if hasattr(model, "_orig_mod"):  # of torch.compile
-        return _plain_model(model._orig_mod)
-    if not isinstance(model, PreTrainedModel):
-        raise InputError(
-            "a model is a folder, a name on the Hub or a loaded transformers model, not "
-            f"{type(model).__name__}"
-        )
-    return model
-
-
-def _is_adapter_layer(module: Any) -> bool:
-    return any(kind.__name__ == "BaseTunerLayer" for kind in type(module).__mro__)
 
 
 def _origin_of(model: Any) -> ModelSource | None:
@@ -138,44 +114,13 @@ def _origin_of(model: Any) -> ModelSource | None:
         return None
 
 
-def _checkpoint_of(origin: ModelSource | None, model: Any) -> "ModelInfo | None":
-    """Read the origin's headers. Its weights may be gone, or in a format that only loads."""
-    from orchestrator.source.model_info import ModelInfo
-
-    if origin is not None:
-        with suppress(InputError):  # the user has run the model's own code already, if any
-            return ModelInfo(origin, model.is_remote_code(), uses_weights=False)
-    return None
-
-
-def _refuse_differences(model: Any, source: LoadedSource, trust_remote_code: bool) -> None:
-    from orchestrator.source.loaded_checkpoint import differences
-    from orchestrator.source.model_info import ModelInfo
-
-    rebuilt = ModelInfo(source, trust_remote_code)
-    if not (found := list(dict.fromkeys(differences(model, rebuilt.model, rebuilt.layout)))):
-        return
-    advice = "Undo that, or make the change in the model's config or weights"
-    if model.is_remote_code() and not trust_remote_code:
-        advice = "The model runs its own code, so pass trust_remote_code=True"
-    raise InputError(
-        "the loaded model is not the one that its config and weights describe, so an export would "
-        f"compute something else: {some(found, 3)}. {advice}. To go on without it, pass the "
-        "folder that save_pretrained() writes"
-    )
-
-
 def _copy_side_files(
     origin: ModelSource, resources: Resources, folder: Path, tokenizer: Any, processor: Any
 ) -> list[str]:
     """Take what the origin's own export would have, except what the loaded model replaces."""
-    from orchestrator.recipe.loading import RECIPE
-    from orchestrator.source.side_files import sort_side_files
-
     names = {*origin.files, *(path.name for path in origin.folder.iterdir())}
-    shards = [
-        name for name in names if is_kind(name, ("model*.safetensors", *kinds.PICKLED_WEIGHTS))
-    ]
+    weights = ("model*.safetensors", *kinds.PICKLED_WEIGHTS)
+    shards = [name for name in names if is_kind(name, weights)]
     job = resources if isinstance(resources, JobOptions) else None
     side = sort_side_files(origin, shards, job.include_files if job else ())
     replaced: tuple[str, ...] = () if processor is None else _PROCESSOR

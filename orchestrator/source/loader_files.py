@@ -1,4 +1,7 @@
-"""Which files of a model's folder a loader reads: by their names, and by what refers to them."""
+"""Which files of a model's folder a loader reads: by their names, and by what refers to them.
+
+The kinds of file are globs on the relative path. A model's code is parsed, and never run.
+"""
 
 import ast
 import json
@@ -10,44 +13,32 @@ from fnmatch import translate
 from functools import cache
 from typing import Any
 
-import yaml
 
-from orchestrator.base.secrets import HIDDEN, escape_controls
-from orchestrator.data.limits import yaml_excess
-from workers.errors import InputError
-
-CARD = "README.md"
-SOURCE_CARDS = "README.source*.md"
-# Any of these can name the model's own code in an `auto_map`.
-CONFIGS = """config.json tokenizer_config.json processor_config.json preprocessor_config.json
-    video_preprocessor_config.json""".split()  # noqa: SIM905
-# What transformers' tokenizers read, over all its families.
-TOKENIZER_FILES = """tokenizer_config.json tokenizer.json special_tokens_map.json added_tokens.json
-    chat_template.jinja vocab.json merges.txt vocab.txt tokenizer.model tiktoken.model tekken.json
-    spiece.model sentencepiece.bpe.model sentencepiece.model spm.model spm_char.model source.spm
-    target.spm target_vocab.json vocab-src.json vocab-tgt.json entity_vocab.json bpe.codes dict.txt
-    word_shape.json word_pronunciation.json prophetnet.tokenizer normalizer.json emoji.json
-    byte_maps.json""".split()  # noqa: SIM905
-OTHER_SETTINGS = """generation_config.json chat_template.json audio_tokenizer_config.json
-    adapter_config.json hf_quant_config.json quantize_config.json""".split()  # noqa: SIM905
-MAX_CARD_DEPTH = 32
-MAX_CARD_VALUES = 1_000_000  # with every alias counted as what it stands for
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
-_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-_NAMES_A_VOCABULARY = re.compile(r"vocab|merges|tokenizer|spm|sp_model|bpe|chat_template")
-_NAMES_DATA = re.compile(r"(^|[\W_])(train(ing)?|valid(ation)?|val|dev|eval|test|dataset)([\W_]|$)")
-
-
-def _here(patterns: str) -> tuple[str, ...]:
+def _globs(patterns: str) -> tuple[str, ...]:
     return tuple(patterns.split())
 
 
 def _anywhere(patterns: str) -> tuple[str, ...]:
+    """Return globs that match at the top of the model's folder, and in any folder below."""
     return tuple(start + each for each in patterns.split() for start in ("", "*/"))
 
 
-ADAPTER = _here("adapter_config.json adapter_model.*")
-PICKLED_WEIGHTS = _here("pytorch_model*.bin pytorch_model.bin.index.json")
+CARD = "README.md"
+SOURCE_CARDS = "README.source*.md"
+# Any of these can name the model's own code in an `auto_map`.
+CONFIGS = _globs("""config.json tokenizer_config.json processor_config.json preprocessor_config.json
+    video_preprocessor_config.json""")
+# What transformers' tokenizers read, over all its families.
+TOKENIZER_FILES = _globs("""tokenizer_config.json tokenizer.json special_tokens_map.json
+    added_tokens.json chat_template.jinja vocab.json merges.txt vocab.txt tokenizer.model
+    tiktoken.model tekken.json spiece.model sentencepiece.bpe.model sentencepiece.model spm.model
+    spm_char.model source.spm target.spm target_vocab.json vocab-src.json vocab-tgt.json
+    entity_vocab.json bpe.codes dict.txt word_shape.json word_pronunciation.json
+    prophetnet.tokenizer normalizer.json emoji.json byte_maps.json""")
+OTHER_SETTINGS = _globs("""generation_config.json chat_template.json audio_tokenizer_config.json
+    adapter_config.json hf_quant_config.json quantize_config.json""")
+ADAPTER = _globs("adapter_config.json adapter_model.*")
+PICKLED_WEIGHTS = _globs("pytorch_model*.bin pytorch_model.bin.index.json")
 # What transformers, vLLM, PEFT or sentence-transformers would read if they found it.
 LOADED = (
     *CONFIGS,
@@ -55,7 +46,7 @@ LOADED = (
     *OTHER_SETTINGS,
     *ADAPTER,
     *PICKLED_WEIGHTS,
-    *_here("""model.safetensors* params.json modules.json sentence_bert_config.json
+    *_globs("""model.safetensors* params.json modules.json sentence_bert_config.json
         config_sentence_transformers.json additional_chat_templates/* *_tokenizer/* tokenizer.*
         *.tiktoken modeling_*.py configuration_*.py tokenization_*.py *processing_*.py"""),
 )
@@ -63,25 +54,25 @@ LOADED = (
 SIDE_FILES = (
     *CONFIGS,
     *TOKENIZER_FILES,
-    *_here("""generation_config.json chat_template.json chat_template*.jinja
+    *_globs("""generation_config.json chat_template.json chat_template*.jinja
         audio_tokenizer_config.json tokenizer.model.v[0-9]* tokenizer.[0-9]*.json tokenizer.jsonl
         *.tiktoken tekken*.json params.json modules.json sentence_*_config.json router_config.json
         config_sentence_transformers.json spk_dict.pt sparse_linear.pt colbert_linear.pt
         alphabet.json adapter.*.bin speaker_embeddings_path.json"""),
 )
-NESTED_SIDE_FILES = _here("""additional_chat_templates/*.jinja custom_generate/requirements.txt
+_NESTED_SIDE_FILES = _globs("""additional_chat_templates/*.jinja custom_generate/requirements.txt
     speaker_embeddings/*.npy language_model/attrs.json language_model/unigrams.txt
     language_model/*.arpa language_model/*gram*.bin""")
 # A processor's second tokenizer and the modules of sentence-transformers each have a folder.
-PART_FOLDERS = _here("*_tokenizer/ [0-9]_pooling/ [0-9]_dense/ [0-9]_normalize/")
-PART_FILES = (
+_PART_FOLDERS = _globs("*_tokenizer/ [0-9]_pooling/ [0-9]_dense/ [0-9]_normalize/")
+_PART_FILES = (
     *SIDE_FILES,
     *PICKLED_WEIGHTS,
-    *_here("""model.safetensors model-*.safetensors model.safetensors.index.json cnn_config.json
+    *_globs("""model.safetensors model-*.safetensors model.safetensors.index.json cnn_config.json
         lstm_config.json wordembedding_config.json *tokenizer_config.json"""),
 )
 # Servers import these by a flag, so no config names them.
-PLUGINS = _here("*tool_parser*.py *tool*call_parser*.py *reasoning_parser*.py")
+_PLUGINS = _globs("*tool_parser*.py *tool*call_parser*.py *reasoning_parser*.py")
 SETTINGS = (
     *_anywhere("config.json params.json modules.json config_sentence_transformers.json"),
     *_anywhere("special_tokens_map.json chat_template.json *_config.json"),
@@ -94,7 +85,7 @@ _DOCUMENT = re.compile(
     r"|(LICEN[CS]E|COPYING)\.[A-Z]\w*"
 )
 # These two kinds are not even downloaded.
-OTHER_WEIGHTS = _here("""*.gguf *.ggml *.h5 *.keras *.mlmodel *.mlpackage/* *.msgpack *.nemo *.onnx
+OTHER_WEIGHTS = _globs("""*.gguf *.ggml *.h5 *.keras *.mlmodel *.mlpackage/* *.msgpack *.nemo *.onnx
     *.onnx_data *.onnx.data *.ot *.tflite *.engine *.llamafile consolidated* coreml/* metal/* onnx/*
     openvino/* openvino_model* original/*""")
 TRAINING_STATE = _anywhere("""optimizer*.pt optimizer*.bin optimizer*.safetensors optimizer.pt*
@@ -108,18 +99,21 @@ SECRETS = _anywhere("""*.env env.local *.pem *.key *.p12 *.pfx *.ppk *.kdbx *.tf
     *credential* *secret* *password* *api_key* *api-key* *apikey* *service?account*.json
     kubeconfig*""")
 HIDDEN_FILES = _anywhere(".* __pycache__/*")
-DATA = _here("*.jsonl *.jsonl.* *.ndjson *.parquet *.arrow *.csv *.csv.* *.tsv *.tfrecord*")
-TENSORS = _here("*.safetensors *.bin *.pt *.pth *.npz *.pkl *.pdparams")
+DATA = _globs("*.jsonl *.jsonl.* *.ndjson *.parquet *.arrow *.csv *.csv.* *.tsv *.tfrecord*")
+TENSORS = _globs("*.safetensors *.bin *.pt *.pth *.npz *.pkl *.pdparams")
+NEVER_READ = (*HIDDEN_FILES, *TRAINING_STATE, *OTHER_WEIGHTS)
+_NAMES_A_VOCABULARY = re.compile(r"vocab|merges|tokenizer|spm|sp_model|bpe|chat_template")
+_NAMES_DATA = re.compile(r"(^|[\W_])(train(ing)?|valid(ation)?|val|dev|eval|test|dataset)([\W_]|$)")
 
 
 def is_document(name: str) -> bool:
-    """Whether it is a model card, a licence or a legal notice."""
+    """Say whether a file is a model card, a licence or a legal notice."""
     is_key = is_kind(name, (*SECRETS, "*[ _-]key", "*[ _-]key[.s]*"))
     return _DOCUMENT.fullmatch(name) is not None and not is_key
 
 
 def is_kind(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a path matches any of the globs, in any case. A folder's path ends in a slash."""
+    """Say whether a path matches any of the globs, in any case. A folder's ends in a slash."""
     return _compiled(tuple(patterns)).match(name) is not None
 
 
@@ -128,10 +122,7 @@ def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(translate, patterns)), re.IGNORECASE)
 
 
-_NEVER_READ = (*HIDDEN_FILES, *TRAINING_STATE, *OTHER_WEIGHTS)
-
-
-class References:
+class ModelReferences:
     """The files that loaders read from one model: by fixed names, or because the model names them.
 
     Args:
@@ -148,14 +139,14 @@ class References:
         configs = [self._json(name) for name in CONFIGS]
         modules = self._json("modules.json", list)
         named = [name for each in (*configs, *modules) for name in code_named_by(each)]
-        plugins = [name for name in top if is_kind(name, PLUGINS)]
+        plugins = [name for name in top if is_kind(name, _PLUGINS)]
         self._follow([*named, *plugins, "custom_generate/generate.py"])
         self._literals |= {name for config in configs for name in self._files_named_by(config)}
         # Each of these holds a part of the model, such as a second tokenizer or a pooling layer.
         self._parts = {
             *(f"{each.get('path')}/" for each in modules if isinstance(each, dict)),
             *(f"{name}/" for name in self._json("router_config.json").get("types") or ()),
-            *(name for name in top if name.endswith("/") and is_kind(name, PART_FOLDERS)),
+            *(name for name in top if name.endswith("/") and is_kind(name, _PART_FOLDERS)),
             *(name for name in top if name.endswith("/") and name[:-1] in self._literals),
         }
         # Trainers write a `params.json` too. Only Mistral's, which describes the model, is read.
@@ -168,22 +159,23 @@ class References:
         return frozenset(self._words | self._literals)
 
     def is_read(self, name: str) -> bool:
+        """Say whether a loader reads the file at this path."""
         if name in self._code:
             return True
-        if is_kind(name, _NEVER_READ) or (name == "params.json" and self._has_foreign_params):
+        if is_kind(name, NEVER_READ) or (name == "params.json" and self._has_foreign_params):
             return False
-        if is_kind(name, SIDE_FILES if "/" not in name else NESTED_SIDE_FILES):
+        if is_kind(name, SIDE_FILES if "/" not in name else _NESTED_SIDE_FILES):
             return True
         is_in_part = name.startswith(tuple(self._parts))
-        if is_in_part and is_kind(posixpath.basename(name), PART_FILES):
+        if is_in_part and is_kind(posixpath.basename(name), _PART_FILES):
             return True
         is_named = name in self._literals or self._literals.issuperset(name.split("/"))
         is_private = is_kind(name, SECRETS) or _NAMES_DATA.search(name.lower())
         return is_named and "." in name and not is_private
 
-    def reach_into(self, folder: str) -> bool:
-        """Whether a folder may hold a file that is read. Others, which may be huge, stay shut."""
-        named = (*self._code, *self._literals, *self._parts, *NESTED_SIDE_FILES, "licenses/")
+    def may_read_from(self, folder: str) -> bool:
+        """Say whether a folder may hold a file that is read. Others may be huge, so stay shut."""
+        named = (*self._code, *self._literals, *self._parts, *_NESTED_SIDE_FILES, "licenses/")
         is_above = any(name.lower().startswith(folder.lower()) for name in named)
         return is_above or folder.startswith(tuple(self._parts))
 
@@ -194,6 +186,7 @@ class References:
         return kind()
 
     def _follow(self, modules: list[str]) -> None:
+        """Read these Python files and all that they import, and note their names and strings."""
         while modules:
             name = modules.pop()
             is_inside = not name.startswith(("/", "../"))
@@ -210,7 +203,7 @@ class References:
                     self._words.add(node.arg)
 
     def _files_named_by(self, config: dict[str, Any]) -> Iterator[str]:
-        """A trainer may leave its data's names in the config, so not every value counts."""
+        """Yield the values of a config that may name a file, except a trainer's data."""
         pending = list(config.items())
         while pending:
             key, value = pending.pop()
@@ -252,7 +245,7 @@ def named_by_code(code: bytes, name: str) -> Iterator[str]:
 
 
 def _nodes(code: bytes) -> Iterator[ast.AST]:
-    """The syntax that an import of this module would run."""
+    """Yield the syntax that an import of this module would run."""
     with suppress(SyntaxError, ValueError, RecursionError):  # transformers reports it on import
         for statement in ast.parse(code).body:
             if not (isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)):
@@ -260,7 +253,7 @@ def _nodes(code: bytes) -> Iterator[ast.AST]:
 
 
 def _imported(node: ast.AST, importer: str) -> Iterator[str]:
-    """The files of the model that an import statement may mean."""
+    """Yield the files of the model that an import statement may mean."""
     if isinstance(node, ast.Import):
         start, modules = "", [alias.name for alias in node.names]
     elif isinstance(node, ast.ImportFrom):
@@ -273,42 +266,3 @@ def _imported(node: ast.AST, importer: str) -> Iterator[str]:
         for end in range(1, len(parts) + 1):
             path = posixpath.normpath(posixpath.join(start, *parts[:end]))
             yield from (f"{path}.py", f"{path}/__init__.py")
-
-
-def card_metadata(card: bytes, place: str) -> dict[str, Any] | None:
-    """Return the entries of a card's metadata that also hold for an export of its model.
-
-    A mistake in one entry does not lose the others. None means that the licence is unreadable.
-    """
-    encoding = "utf-16" if card.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    found = _FRONT_MATTER.match(card.decode(encoding, "replace"))
-    metadata = _parse(found[1], place) if found else {}
-    if found and metadata is None:
-        metadata = {}
-        for entry in re.split(r"\n(?=\w)", found[1]):
-            parsed = _parse(entry, place) if entry.startswith(_INHERITED) else {}
-            if parsed is None and entry.startswith("license:"):
-                return None
-            metadata |= parsed or {}
-    inherited: dict[str, Any] = {}
-    for key in _INHERITED:
-        value = (metadata or {}).get(key)
-        if isinstance(value, list):
-            texts = (each for each in value if isinstance(each, str))
-            inherited[key] = [escape_controls(each) for each in texts if f"[{each}]" != HIDDEN]
-        elif isinstance(value, str) and not value.startswith(("/", "~", "file:")):
-            inherited[key] = escape_controls(value)
-    return inherited
-
-
-def _parse(text: str, place: str) -> dict[str, Any] | None:
-    """Read every scalar as text, so that Norwegian's code `no` does not become False."""
-    try:
-        if not (excess := yaml_excess(text, yaml.CBaseLoader, MAX_CARD_DEPTH, MAX_CARD_VALUES)):
-            value = yaml.load(text, yaml.CBaseLoader)
-            return value if isinstance(value, dict) else {}
-    except yaml.YAMLError as error:
-        if "nesting depth" not in str(error):  # libyaml reads ahead, and may meet its limit first
-            return None
-        excess = f"may be nested {MAX_CARD_DEPTH} levels deep"
-    raise InputError(f"the metadata of {place} is too large: it {excess}")

@@ -33,7 +33,6 @@ from workers.formats.headers import (
     refuse_zero_tails,
 )
 from workers.formats.source_reader import Listing
-from workers.io.store import ReadOnlyStore
 from workers.model.backward import backward_obstacle
 from workers.model.layout import Layout
 from workers.model.local import ModelSpec
@@ -48,7 +47,7 @@ from workers.model.skeleton import (
 from workers.model.twin import ModelTraits, forward_obstacle, observe
 
 Tensors = dict[str, StoredTensor]
-LORA_WEIGHT = re.compile(r"[._]lora_(embedding_)?(A|B|up|down)\b")
+_LORA_WEIGHT = re.compile(r"[._]lora_(embedding_)?(A|B|up|down)\b")
 _WRAPPERS = re.compile(r"^((module|_orig_mod|base_model|model)\.)+")
 _WHOLE_SHARE = 0.9  # of the model's weights, which a copy under other names has the shapes of
 # Trained matrices have a root mean square of about 0.001 to 1. Scales that are inverted, left out
@@ -57,117 +56,9 @@ _SENSIBLE = (1e-7, 30.0)
 _SAMPLES = 3
 
 
-def refuse_adapter(folder: Path, names: Iterable[str]) -> None:
-    if found := sorted(name for name in names if is_kind(name, kinds.ADAPTER)):
-        raise _adapter_error(folder, found)
-
-
-def _adapter_error(folder: Path, names: list[str]) -> InputError:
-    return InputError(
-        f"{folder} holds an adapter ({some(names)}), which would be lost. Merge it first, with "
-        "PEFT's merge_and_unload() and save_pretrained() into a new folder; or, for the model "
-        "without it, move those files away"
-    )
-
-
-def unindexed_tensors(
-    folder: Path, names: Collection[str], indexed: Tensors, store: ReadOnlyStore
-) -> Tensors:
-    """What the other safetensors files among `names` add, such as multi-token prediction."""
-    shards = {tensor.file.name for tensor in indexed.values()}
-    checkpoints: dict[str, Tensors] = defaultdict(dict)  # shards differ only in their numbers
-    for name in sorted(set(names) - shards):
-        unwanted = (*kinds.OTHER_WEIGHTS, *kinds.TRAINING_STATE, *kinds.HIDDEN_FILES)
-        if not name.endswith(".safetensors") or is_kind(name, unwanted):
-            continue
-        tensors = {}
-        with suppress(InputError, OSError):  # it is then left out with the side files' notice
-            tensors = read_header(folder / name, store)
-        if any(map(LORA_WEIGHT.search, tensors)):
-            raise _adapter_error(folder, [name])
-        checkpoints[re.sub(r"\d+", "", name)] |= tensors
-    if not checkpoints:
-        return {}
-    # A head that the model ties to its embedding is not stored, and a stray one would replace it.
-    known = {"lm_head", *map(_module_of, indexed)}
-    found: Tensors = {}
-    for tensors in checkpoints.values():
-        is_of_modules = any("." in key for key in tensors)
-        if is_of_modules and not _is_whole_model(tensors, indexed):
-            found |= {key: each for key, each in tensors.items() if _module_of(key) not in known}
-    return found
-
-
-def _module_of(key: str) -> str:
-    """Return a tensor's module, whether or not it was saved through a wrapper or quantized."""
-    name = _WRAPPERS.sub("", key)
-    return name.rpartition(".")[0] or name
-
-
-def _is_whole_model(tensors: Tensors, indexed: Tensors) -> bool:
-    theirs, ours = (Counter(t.numel for t in each.values()) for each in (tensors, indexed))
-    shared = sum(numel * count for numel, count in (theirs & ours).items())
-    return shared >= _WHOLE_SHARE * sum(tensor.numel for tensor in indexed.values())
-
-
-def check_source(model: Any, layout: Layout) -> None:
-    checkpoint = layout.checkpoint
-    unused = ignored_tensors(layout)
-    if lora := [key for key in unused if LORA_WEIGHT.search(key)]:
-        raise InputError(
-            f"{checkpoint.folder} holds LoRA weights that were never merged: {some(lora, 2)}. "
-            "Load it with PEFT, and save what merge_and_unload() returns into a new folder"
-        )
-    if (notice := stand_in_notice(model)) and (misfits := _misfits(model, layout, unused)):
-        raise InputError(
-            f"{notice}, but that class does not fit the tensors {some(misfits)}. The model needs "
-            "its own code, in a version that runs: read it, then pass --trust-remote-code"
-        )
-    _refuse_senseless_values(checkpoint)
-
-
-def _misfits(model: Any, layout: Layout, unused: list[str]) -> list[str]:
-    """Tensors that the class lacks, or has no use for, within its blocks' depth."""
-    dropped = model._keys_to_ignore_on_load_unexpected or ()
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
-
-    def is_spare(key: str) -> bool:
-        layer = re.search(r"layers\.(\d+)\.", key)
-        is_beyond = layer is not None and int(layer[1]) >= depth
-        return is_beyond or any(re.search(pattern, key) for pattern in dropped)
-
-    absent = [name for name, _ in model.named_parameters() if name not in layout.origins]
-    return absent + [key for key in unused if not is_spare(key)]
-
-
-def _refuse_senseless_values(checkpoint: Checkpoint) -> None:
-    """A misreading hits all matrices of one encoding, so a few small ones of each are decoded."""
-    encodings = defaultdict(list)
-    for name, tensor in checkpoint.decoded.items():
-        if len(tensor.parts) > 1:  # else it is only some experts of a plain tensor
-            encodings[tuple(part.dtype for part in tensor.parts)].append(name)
-    low, high = _SENSIBLE
-    for names in encodings.values():
-        least = min(checkpoint.decoded[name].numel for name in names)
-        small = [name for name in names if checkpoint.decoded[name].numel == least]
-        sampled = small[:: -(-len(small) // _SAMPLES)]
-        sizes = (_root_mean_square(checkpoint.decoded[name]) for name in sampled)
-        if all(size > high or 0 < size < low for size in sizes):
-            tensor = checkpoint.decoded[sampled[0]]
-            parts = ", ".join(f"{part.name} ({part.dtype})" for part in tensor.parts)
-            raise InputError(
-                f"{sampled[0]} decodes to values of about {_root_mean_square(tensor):.2g}, which "
-                f"no trained model has: {parts} do not mean what the config's "
-                "quantization_config says. Start from the unquantized model"
-            )
-
-
-def _root_mean_square(tensor: DecodedTensor) -> float:
-    values = tensor.read(range(1) if len(tensor.shape) == 3 else None)
-    return float(values.double().square().mean().sqrt())
-
-
 class ModelInfo:
+    """A model's headers, config and skeleton. `check` adds its traits, from a run of the twin."""
+
     traits: ModelTraits  # set by `check`
 
     def __init__(
@@ -183,14 +74,17 @@ class ModelInfo:
         self.repo = self.source.repo
         names = {path.name for path in folder.iterdir()}
         names |= {name for name in self.source.files if "/" not in name}
-        refuse_adapter(folder, names)
+        if adapter := sorted(name for name in names if is_kind(name, kinds.ADAPTER)):
+            raise _adapter_error(folder, adapter)
         for path in folder.glob("*.json"):  # libraries parse these with no limit
             if is_kind(path.name, LOADED) and path.is_file():
                 bounded_json(path)
         stored = None
-        self.unindexed: Tensors = {}
+        self.unindexed: Tensors = {}  # those that only files outside the index hold
         if (folder / "config.json").exists():
-            stored, self.unindexed = _headers(self.source, names)
+            with refusing():
+                stored = read_folder(folder, self.source.store())
+                self.unindexed = _unindexed_tensors(self.source, names, stored)
             stored |= self.unindexed
         self.checkpoint = Checkpoint(folder, stored=stored)
         if uses_weights and self.source.may_be_unfinished:
@@ -202,7 +96,7 @@ class ModelInfo:
 
     @classmethod
     def of(cls, source: ModelSource, job: Job | PlanRequest) -> "ModelInfo":
-        """The model of a job, whose own files may lie in the model's folder."""
+        """Read a job's model. The job's own data and output may lie in the model's folder."""
         model_info = cls(source, job.trust_remote_code, not isinstance(job, PlanRequest))
         given = [each for each in (job.data, job.eval_data) if each is not None]
         data = [path for each in given for path in local_paths(each)]
@@ -220,11 +114,13 @@ class ModelInfo:
     def sort_files(
         self, include: Collection[str] = (), data: Iterable[Path] = (), outputs: Iterable[Path] = ()
     ) -> SideFiles:
+        """Choose the side files for an export. The arguments are those of `sort_side_files`."""
         return sort_side_files(self.source, self.shards, include, data, outputs)
 
     def check(self, examples: list[dict[str, Any]] | None = None) -> "ModelInfo":
         """Refuse a model that cannot be run block by block, or whose weights are not all there."""
-        check_source(self.model, self.layout)
+        _refuse_stray_tensors(self.model, self.layout)
+        _refuse_senseless_values(self.checkpoint)
         for name, shape in self.layout.shapes.items():
             key = self.layout.key_of(name)
             if key is not None and (stored := self.checkpoint.tensors[key].shape) != shape:
@@ -239,7 +135,7 @@ class ModelInfo:
 
     @property
     def notices(self) -> list[str]:
-        """What the checkpoint has that plays no part in its model."""
+        """Warnings of what the checkpoint has that plays no part in its model."""
         return loading_notices(self.model, self.layout)
 
     def with_view(self, view: CheckpointView) -> "ModelInfo":
@@ -274,6 +170,7 @@ class ModelInfo:
         return getattr(self.model.config.get_text_config(), "hidden_size", None)
 
     def spec(self, dtype: torch.dtype) -> ModelSpec:
+        """Return what a worker needs to build this model in `dtype`."""
         return ModelSpec(
             dtype=dtype,
             trust_remote_code=self.trust_remote_code,
@@ -283,6 +180,7 @@ class ModelInfo:
 
     @property
     def shards(self) -> set[str]:
+        """The names of the weight files, inside the folder."""
         stored = self.checkpoint.stored.values()
         return {os.path.relpath(file, self.folder) for file in {t.file for t in stored}}
 
@@ -294,10 +192,11 @@ class ModelInfo:
         return make_samples(rows, self.encoder, self.longest(length))
 
     def longest(self, length: int) -> int:
+        """Return `length`, or the most tokens that the model takes if that is fewer."""
         return min(length, most_tokens(self.model) or length)
 
     def keys_of(self, block: str) -> list[str]:
-        """The checkpoint keys of a block. A tied tensor counts only for its first name."""
+        """List the checkpoint keys of a block. A tied tensor counts only for its first name."""
         leaders = {name: names[0] for names in self.layout.ties for name in names[1:]}
         origins = self.layout.origins
         keys = (
@@ -323,8 +222,104 @@ class ModelInfo:
         return copies
 
 
-def _headers(source: ModelSource, names: set[str]) -> tuple[Tensors, Tensors]:
-    """The tensors that the index lists, and those that only other files hold."""
-    with refusing():
-        indexed = read_folder(source.folder, source.store())
-        return indexed, unindexed_tensors(source.folder, names, indexed, source.store())
+def _adapter_error(folder: Path, names: list[str]) -> InputError:
+    return InputError(
+        f"{folder} holds an adapter ({some(names)}), which would be lost. Merge it first, with "
+        "PEFT's merge_and_unload() and save_pretrained() into a new folder; or, for the model "
+        "without it, move those files away"
+    )
+
+
+def _unindexed_tensors(source: ModelSource, names: set[str], indexed: Tensors) -> Tensors:
+    """Find what safetensors files outside the index add, such as multi-token prediction."""
+    shards = {tensor.file.name for tensor in indexed.values()}
+    checkpoints: dict[str, Tensors] = defaultdict(dict)  # shards differ only in their numbers
+    for name in sorted(names - shards):
+        if not name.endswith(".safetensors") or is_kind(name, kinds.NEVER_READ):
+            continue
+        tensors = {}
+        with suppress(InputError, OSError):  # it is then left out with the side files' notice
+            tensors = read_header(source.folder / name, source.store())
+        if any(map(_LORA_WEIGHT.search, tensors)):
+            raise _adapter_error(source.folder, [name])
+        checkpoints[re.sub(r"\d+", "", name)] |= tensors
+    if not checkpoints:
+        return {}
+    # A head that the model ties to its embedding is not stored, and a stray one would replace it.
+    known = {"lm_head", *map(_module_of, indexed)}
+    found: Tensors = {}
+    for tensors in checkpoints.values():
+        is_of_modules = any("." in key for key in tensors)
+        if is_of_modules and not _is_whole_model(tensors, indexed):
+            found |= {key: each for key, each in tensors.items() if _module_of(key) not in known}
+    return found
+
+
+def _module_of(key: str) -> str:
+    """Return a tensor's module, whether or not it was saved through a wrapper or quantized."""
+    name = _WRAPPERS.sub("", key)
+    return name.rpartition(".")[0] or name
+
+
+def _is_whole_model(tensors: Tensors, indexed: Tensors) -> bool:
+    """Say whether `tensors` are another copy of the model, by their sizes."""
+    theirs, ours = (Counter(t.numel for t in each.values()) for each in (tensors, indexed))
+    shared = sum(numel * count for numel, count in (theirs & ours).items())
+    return shared >= _WHOLE_SHARE * sum(tensor.numel for tensor in indexed.values())
+
+
+def _refuse_stray_tensors(model: Any, layout: Layout) -> None:
+    """Refuse unmerged LoRA weights, and a stock class that does not fit a custom model's."""
+    unused = ignored_tensors(layout)
+    if lora := [key for key in unused if _LORA_WEIGHT.search(key)]:
+        raise InputError(
+            f"{layout.checkpoint.folder} holds LoRA weights that were never merged: "
+            f"{some(lora, 2)}. Load it with PEFT, and save what merge_and_unload() returns into a "
+            "new folder"
+        )
+    if not (notice := stand_in_notice(model)):
+        return
+    dropped = model._keys_to_ignore_on_load_unexpected or ()
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+
+    def is_spare(key: str) -> bool:
+        layer = re.search(r"layers\.(\d+)\.", key)
+        is_beyond = layer is not None and int(layer[1]) >= depth
+        return is_beyond or any(re.search(pattern, key) for pattern in dropped)
+
+    absent = [name for name, _ in model.named_parameters() if name not in layout.origins]
+    if misfits := absent + [key for key in unused if not is_spare(key)]:
+        raise InputError(
+            f"{notice}, but that class does not fit the tensors {some(misfits)}. The model needs "
+            "its own code, in a version that runs: read it, then pass --trust-remote-code"
+        )
+
+
+def _refuse_senseless_values(checkpoint: Checkpoint) -> None:
+    """Refuse quantized weights that decode to values which no trained model has.
+
+    A misreading hits all matrices of one encoding, so only a few small ones of each are decoded.
+    """
+    encodings = defaultdict(list)
+    for name, tensor in checkpoint.decoded.items():
+        if len(tensor.parts) > 1:  # else it is only some experts of a plain tensor
+            encodings[tuple(part.dtype for part in tensor.parts)].append(name)
+    low, high = _SENSIBLE
+    for names in encodings.values():
+        least = min(checkpoint.decoded[name].numel for name in names)
+        small = [name for name in names if checkpoint.decoded[name].numel == least]
+        sampled = small[:: -(-len(small) // _SAMPLES)]
+        sizes = (_root_mean_square(checkpoint.decoded[name]) for name in sampled)
+        if all(size > high or 0 < size < low for size in sizes):
+            tensor = checkpoint.decoded[sampled[0]]
+            parts = ", ".join(f"{part.name} ({part.dtype})" for part in tensor.parts)
+            raise InputError(
+                f"{sampled[0]} decodes to values of about {_root_mean_square(tensor):.2g}, which "
+                f"no trained model has: {parts} do not mean what the config's "
+                "quantization_config says. Start from the unquantized model"
+            )
+
+
+def _root_mean_square(tensor: DecodedTensor) -> float:
+    values = tensor.read(range(1) if len(tensor.shape) == 3 else None)
+    return float(values.double().square().mean().sqrt())

@@ -1,4 +1,4 @@
-"""Chooses the files that go with a model's weights into an export or a push, and cleans them.
+"""Choosing and cleaning the files that go with a model's weights into an export or a push.
 
 Only what a loader reads, the card and the licence are taken, since a model's folder often holds a
 trainer's data and keys as well. This is decided before the work, so a refusal costs nothing.
@@ -7,7 +7,6 @@ trainer's data and keys as well. This is decided before the work, so a refusal c
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,10 +14,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from orchestrator.base.secrets import clean_document, clean_settings, first_secret, redact
+import yaml
+
+from orchestrator.base.secrets import (
+    HIDDEN,
+    clean_document,
+    clean_settings,
+    escape_controls,
+    first_secret,
+    redact,
+)
+from orchestrator.data.limits import yaml_excess
 from orchestrator.source import loader_files as kinds
 from orchestrator.source.finding import ModelSource
-from orchestrator.source.loader_files import References, card_metadata, is_kind
+from orchestrator.source.loader_files import ModelReferences, is_kind
 from workers.errors import InputError, RunError, refusing, some
 from workers.io.store import sync
 
@@ -37,6 +46,10 @@ _REPLACED = (
 _RIVAL_WEIGHTS = ("*.safetensors", *kinds.PICKLED_WEIGHTS)
 _CLEANED_BYTES = 16 << 20  # a larger file is never held in memory, so it is only searched
 _CONTENT_HASH = re.compile(r"[0-9a-f]{30}")
+_MAX_CARD_DEPTH = 32
+_MAX_CARD_VALUES = 1_000_000  # with every alias counted as what it stands for
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _UNREADABLE = "broken links or unreadable"
 _REASONS = {
     "training state": kinds.TRAINING_STATE,
@@ -96,6 +109,7 @@ class SideFiles:
                 raise RunError(f"a credential was written into {path} during the run; remove it")
 
 
+@refusing()
 def sort_side_files(
     source: ModelSource,
     shards: Collection[str],
@@ -116,8 +130,8 @@ def sort_side_files(
         InputError: A file that is needed holds a credential that cannot be removed, or is a link
             to an unrelated file; or a glob matches nothing.
     """
-    with refusing():
-        return _Sorter(source, shards, include, data, outputs).sort()
+    globs = [each.removeprefix("./").rstrip("/") for each in include]
+    return _Sorter(source, set(shards), globs, _inodes(data), _inodes(outputs)).sort()
 
 
 def require_no_secret(source: ModelSource, name: str, content: bytes | None = None) -> None:
@@ -139,57 +153,51 @@ def _text_of(source: ModelSource, name: str) -> Iterable[bytes | memoryview]:
     return store.pieces(path)
 
 
+@dataclass
 class _Sorter:
-    def __init__(
-        self,
-        source: ModelSource,
-        shards: Collection[str],
-        include: Collection[str],
-        data: Iterable[Path],
-        outputs: Iterable[Path],
-    ) -> None:
-        self._source = source
-        self._root = source.folder
-        self._store = source.store()
-        self._shards = set(shards)
-        self._globs = [each.removeprefix("./").rstrip("/") for each in include]
-        self._data = _identities(data)
-        self._outputs = _identities(outputs)
-        self._references = References(self._read, self._entries)
+    """Walks a model's folder, on disk and on its server, and decides on each file."""
+
+    source: ModelSource
+    shards: set[str]
+    globs: list[str]
+    data: set[tuple[int, int]]  # devices and inodes, as are the next
+    outputs: set[tuple[int, int]]
+
+    def __post_init__(self) -> None:
+        self._root = self.source.folder
+        self._references = ModelReferences(self._read, self._entries)
 
     def sort(self) -> SideFiles:
-        side = SideFiles(self._source, needed_keys=self._references.needed_keys)
-        left_out = defaultdict(list)
+        side = SideFiles(self.source, needed_keys=self._references.needed_keys)
         for name, reason in self._walk("", ()):
             if reason is None:
                 self._take(name, side)
             else:
-                left_out[reason].append(redact(name))
-        side.left_out = dict(left_out)
+                side.left_out.setdefault(reason, []).append(redact(name))
         side.included = [name for name in side.copied if self._is_asked_for(name)]
-        for glob in self._globs:
+        for glob in self.globs:
             if not any(_matches(name, glob) for name in side.copied):
                 raise InputError(
-                    f"--include-files {glob} matches no file of {self._source.place} that can be "
+                    f"--include-files {glob} matches no file of {self.source.place} that can be "
                     "taken along; hidden files, keys and links are taken only by their exact names"
                 )
-        config = self._store.read_all(self._root / "config.json")
+        config = self.source.store().read_all(self._root / "config.json")
         side.texts["config.json"] = self._cleaned("config.json", config, side)
-        require_no_secret(self._source, "config.json", side.texts["config.json"])
+        require_no_secret(self.source, "config.json", side.texts["config.json"])
         if kinds.CARD in side.texts:
-            place = f"{self._source.place}/{kinds.CARD}"
-            side.metadata = card_metadata(side.texts[kinds.CARD], place)
+            place = f"{self.source.place}/{kinds.CARD}"
+            side.metadata = _card_metadata(side.texts[kinds.CARD], place)
         return side
 
     def _take(self, name: str, side: SideFiles) -> None:
         is_cleaned = is_kind(name, kinds.SETTINGS) or kinds.is_document(name)
         if is_cleaned and (content := self._read(name)) is not None:
             side.texts[name] = self._cleaned(name, content, side)
-        require_no_secret(self._source, name, side.texts.get(name))
+        require_no_secret(self.source, name, side.texts.get(name))
         side.copied[name] = len(side.texts[name]) if name in side.texts else self._size(name) or 0
 
     def _cleaned(self, name: str, content: bytes, side: SideFiles) -> bytes:
-        """Return the very same bytes unless something has to be removed."""
+        """Remove credentials and local paths. A file that has none keeps its exact bytes."""
         if kinds.is_document(name):
             is_text = b"\0" not in content and not content.startswith(b"%PDF")
             if is_text and (cleaned := clean_document(content)) != content:
@@ -199,7 +207,7 @@ class _Sorter:
         try:
             settings, keys = clean_settings(json.loads(content), side.needed_keys)
         except RecursionError:
-            raise InputError(f"{self._source.place}/{name} is nested too deeply") from None
+            raise InputError(f"{self.source.place}/{name} is nested too deeply") from None
         except ValueError:  # no loader can read it either, but it is still searched as text
             return content
         if not keys:
@@ -217,11 +225,9 @@ class _Sorter:
         for entry in sorted(self._entries(prefix)):
             name = prefix + entry
             path = self._root / name
-            if name in self._shards or is_kind(name, _REPLACED):
+            if name in self.shards or is_kind(name, _REPLACED) or _inodes([path]) & self.outputs:
                 continue
-            if _identities([path]) & self._outputs:
-                continue  # this job's own, which is no part of the source
-            if _identities([path]) & self._data and name not in self._globs:
+            if _inodes([path]) & self.data and name not in self.globs:
                 yield name, "calibration or evaluation data"
             elif not name.endswith("/"):
                 yield name, self._reason(name)
@@ -230,23 +236,24 @@ class _Sorter:
             else:
                 inside = list(self._walk(name, above)) if self._may_hold_wanted(name) else []
                 is_used = any(reason is None for _, reason in inside)
-                yield from inside if is_used else [(name, _kind_of(name))]
+                yield from inside if is_used else [(name, _reason_by_name(name))]
 
     def _may_hold_wanted(self, folder: str) -> bool:
-        starts = (re.split(r"[*?[]", f"{glob}/")[0] for glob in self._globs)
-        return self._references.reach_into(folder) or any(
+        starts = (re.split(r"[*?[]", f"{glob}/")[0] for glob in self.globs)
+        return self._references.may_read_from(folder) or any(
             folder.startswith(start) or start.startswith(folder) for start in starts
         )
 
     def _reason(self, name: str) -> str | None:
+        """Say why a file is left out, or return None if it is taken."""
         is_rival = "/" not in name and is_kind(name, _RIVAL_WEIGHTS)
         is_read = self._references.is_read(name)
         is_document = kinds.is_document(name) or name == ".gitattributes"
         if is_rival or not (is_read or is_document or self._is_asked_for(name)):
-            return _kind_of(name)
+            return _reason_by_name(name)
         if self._size(name) is None:
             return _UNREADABLE
-        if name in self._globs or not self._is_unrelated_link(name):
+        if name in self.globs or not self._is_unrelated_link(name):
             return None
         if not is_read:
             return "links to other files"
@@ -257,11 +264,11 @@ class _Sorter:
 
     def _is_asked_for(self, name: str) -> bool:
         is_sensitive = is_kind(name, (*kinds.HIDDEN_FILES, *kinds.SECRETS))
-        is_matched = not is_sensitive and any(_matches(name, glob) for glob in self._globs)
-        return name in self._globs or is_matched
+        is_matched = not is_sensitive and any(_matches(name, glob) for glob in self.globs)
+        return name in self.globs or is_matched
 
     def _is_unrelated_link(self, name: str) -> bool:
-        """Whether links lead to a file that there is no cause to take for what `name` says."""
+        """Say whether links lead to a file that is probably not what `name` says."""
         root = self._root.resolve()
         target = (root / name).resolve()
         # The Hub's cache, git-annex and DVC keep each file under a hash of its content.
@@ -283,9 +290,7 @@ class _Sorter:
         here: list[Path] = []
         with suppress(OSError):  # it may be only on the server
             here = list(folder.iterdir())
-        there = (
-            name.removeprefix(prefix) for name in self._source.files if name.startswith(prefix)
-        )
+        there = (name.removeprefix(prefix) for name in self.source.files if name.startswith(prefix))
         return {
             *(f"{path.name}/" if os.path.isdir(path) else path.name for path in here),
             *("".join(name.partition("/")[:2]) for name in there),
@@ -295,24 +300,63 @@ class _Sorter:
         path = self._root / name
         if os.path.isfile(path):
             return path.stat().st_size if os.access(path, os.R_OK) else None
-        return self._source.files.get(name)
+        return self.source.files.get(name)
 
     def _read(self, name: str) -> bytes | None:
         size = self._size(name)
         is_small = size is not None and size <= _CLEANED_BYTES
-        return self._store.read_all(self._root / name) if is_small else None
+        return self.source.store().read_all(self._root / name) if is_small else None
 
 
 def _matches(name: str, glob: str) -> bool:
-    """A glob that matches a folder matches all that is in it."""
+    """Match a file against a glob, which also matches all that is in a folder that it names."""
     return name == glob or fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}/*")
 
 
-def _kind_of(name: str) -> str:
+def _reason_by_name(name: str) -> str:
     return next((why for why, kind in _REASONS.items() if is_kind(name, kind)), "other files")
 
 
-def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
+def _inodes(paths: Iterable[Path]) -> set[tuple[int, int]]:
     """Return each file's device and inode, which are the same through any link or mount."""
     found = (path.stat() for path in paths if os.path.exists(path))
     return {(each.st_dev, each.st_ino) for each in found}
+
+
+def _card_metadata(card: bytes, place: str) -> dict[str, Any] | None:
+    """Return the entries of a card's metadata that also hold for an export of its model.
+
+    A mistake in one entry does not lose the others. None means that the licence is unreadable.
+    """
+    encoding = "utf-16" if card.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    found = _FRONT_MATTER.match(card.decode(encoding, "replace"))
+    metadata = _parse_metadata(found[1], place) if found else {}
+    if found and metadata is None:
+        metadata = {}
+        for entry in re.split(r"\n(?=\w)", found[1]):
+            parsed = _parse_metadata(entry, place) if entry.startswith(_INHERITED) else {}
+            if parsed is None and entry.startswith("license:"):
+                return None
+            metadata |= parsed or {}
+    inherited: dict[str, Any] = {}
+    for key in _INHERITED:
+        value = (metadata or {}).get(key)
+        if isinstance(value, list):
+            texts = (each for each in value if isinstance(each, str))
+            inherited[key] = [escape_controls(each) for each in texts if f"[{each}]" != HIDDEN]
+        elif isinstance(value, str) and not value.startswith(("/", "~", "file:")):
+            inherited[key] = escape_controls(value)
+    return inherited
+
+
+def _parse_metadata(text: str, place: str) -> dict[str, Any] | None:
+    """Read every scalar as text, so that Norwegian's code `no` does not become False."""
+    try:
+        if not (excess := yaml_excess(text, yaml.CBaseLoader, _MAX_CARD_DEPTH, _MAX_CARD_VALUES)):
+            value = yaml.load(text, yaml.CBaseLoader)
+            return value if isinstance(value, dict) else {}
+    except yaml.YAMLError as error:
+        if "nesting depth" not in str(error):  # libyaml reads ahead, and may meet its limit first
+            return None
+        excess = f"may be nested {_MAX_CARD_DEPTH} levels deep"
+    raise InputError(f"the metadata of {place} is too large: it {excess}")
