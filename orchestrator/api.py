@@ -215,7 +215,7 @@ def evaluate(
         candidate = comparison.admit(sources[1])
         pool.start(settings, scratch)
         for each in (model_info, candidate):
-            progress.notice(*each.source.provide((), each.shards, settings.address is not None))
+            progress.notice(*each.source.download((), each.shards, settings.address is not None))
             pool.serve(each.listing())
         dtype = pool.evaluation_dtype(settings, model_info.checkpoint.dtype)
         progress.notice(*model_info.notices, *candidate.notices, *samples.notices, *pool.notices)

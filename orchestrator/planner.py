@@ -1,7 +1,7 @@
 """`make_plan`: applying a recipe to a model, and refusing what no checkpoint format can store."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache
@@ -18,11 +18,12 @@ from orchestrator.plan.smoothing import with_smoothing
 from orchestrator.plan.targets import MatchedLayers, UnmatchedPatterns, dense_model_notices
 from orchestrator.recipe import Recipe
 from orchestrator.serving.export_config import MISREAD, planned_refusal
-from orchestrator.serving.parallelism import bias_notices, require_servable
 from orchestrator.serving.vllm import (
+    bias_notices,
     head_pattern,
     kernel_notices,
     planned_export,
+    require_servable,
     unserved_gpus,
     vllm_problem,
     with_dense_layers,
@@ -99,7 +100,6 @@ def make_plan(
         steps=steps,
         head=matched.head,
         storage=storage,
-        scheme=_most_common(quantized),
         schemes=[] if storage == "plain" else _config_groups(model_info, quantized, compress),
         open_target=recipe.target_bits if bits is None else None,
         serve_tp=serve_tp,
@@ -204,14 +204,6 @@ def _joins_dense_weights(layout: Layout, compressed: Collection[str]) -> bool:
         for origin in layout.origins.values()
         if origin.converter is not None and origin.keys[0] not in compressed
     )
-
-
-def _most_common(quantized: list[QuantTarget]) -> QuantizationScheme | None:
-    """Return the scheme that the most matrices have."""
-    counts: Counter[int] = Counter()
-    for target in quantized:
-        counts[id(target.scheme)] += len(target.matrices)
-    return max((t.scheme for t in quantized), key=lambda s: counts[id(s)], default=None)
 
 
 def _config_groups(

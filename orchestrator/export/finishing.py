@@ -140,7 +140,7 @@ def finish_export(
         "left_out": side_files.left_out,
         "source_tensors": _account_for_source(model_info, weights),
         "tensor_types": count_types(weights.places),
-        "unmatched_tensors": sorted(unmatched.difference(model_info.tied_copies())),
+        "unmatched_tensors": sorted(unmatched.difference(model_info.tied_copies)),
     }
 
 
@@ -228,7 +228,7 @@ def _account_for_source(model_info: ModelInfo, weights: GlobalWeightsMap) -> dic
     """Count the source's tensors that were copied or replaced, and say why any were dropped."""
     checkpoint = model_info.checkpoint
     dropped = {
-        "equal to the tensor that it is tied to": model_info.tied_copies(),
+        "equal to the tensor that it is tied to": model_info.tied_copies,
         "an activation scale of the source's own quantization": stale_scales(
             checkpoint.stored, checkpoint.quantization
         ),

@@ -10,12 +10,12 @@ import torch
 
 from orchestrator.forecast.hardware import Hardware, Ranks, Usage
 from orchestrator.forecast.timing import BlockCost, block_launches, ceil_div
-from orchestrator.forecast.workload import BlockWorkload, Workload, spans_of
+from orchestrator.forecast.workload import BlockWorkload, Workload
 from workers.compress.hessian import packed_bytes
 from workers.errors import size
 from workers.model.experts import ExpertsSpec
 from workers.passes.sequential.role import CHUNKS, PREFETCH_DEPTH
-from workers.passes.sweep import heads_of
+from workers.passes.sweep import heads_of, spans_of
 from workers.steps.experts.solver import SAMPLE_TOKENS
 from workers.steps.writer import writers_of
 

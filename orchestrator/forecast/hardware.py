@@ -146,7 +146,7 @@ class Usage:
         return {name for name, _ in self._busy}
 
 
-def of_pool(pool: WorkerPool) -> Hardware:
+def pool_hardware(pool: WorkerPool) -> Hardware:
     """Return the hardware that running workers have reported."""
     places = [
         WorkerHardware(
@@ -161,7 +161,7 @@ def of_pool(pool: WorkerPool) -> Hardware:
     return Hardware.of(pool.device, pool.facts[0].threads, places)
 
 
-def asked_about(job: PlanRequest) -> tuple[Hardware, list[str]]:
+def planned_hardware(job: PlanRequest) -> tuple[Hardware, list[str]]:
     """Return the hardware to plan for, and why the workers could not be placed on it.
 
     It is described by flags, or is the cluster at the address, or this machine. No worker starts.

@@ -101,8 +101,7 @@ def workload_of(
     tensors = model_info.checkpoint.tensors
     config: Any = model_info.model.config.get_text_config()
     own = [sum(tensors[key].nbytes for key in (*b.copied, *b.replaced)) for b in plan.blocks]
-    in_blocks = {key for block in plan.blocks for key in (*block.copied, *block.replaced)}
-    rest = [tensor.nbytes for key, tensor in tensors.items() if key not in in_blocks]
+    rest = [tensors[key].nbytes for key in plan.keys_outside_blocks]
     shrink = max(plan.output_bytes - sum(rest), 0) / max(sum(own), 1)
     decoded_bytes = sum(each.nbytes for each in plan.source.checkpoint.tensors.values())
     stored = plan.source_bytes / decoded_bytes
@@ -139,22 +138,6 @@ def workload_of(
 def shapes_of(batches: list[Inputs]) -> list[tuple[int, int]]:
     """Return the rows and the length of each micro-batch."""
     return [(len(each["input_ids"]), each["input_ids"].shape[1]) for each in batches]
-
-
-def spans_of(blocks: range) -> list[range]:
-    """Split a sweep's blocks into spans, so that it holds about `√(2 * blocks)` inputs, not all.
-
-    Only each span's first input is kept; the others are computed again before its backward. A span
-    is one block shorter than the one before it, as one more input is held meanwhile.
-    """
-    longest = next(
-        count for count in range(len(blocks) + 1) if count * (count + 1) >= 2 * len(blocks)
-    )
-    spans: list[range] = []
-    while blocks:
-        spans.append(blocks[: longest - len(spans)])
-        blocks = blocks[len(spans[-1]) :]
-    return spans
 
 
 def _block(

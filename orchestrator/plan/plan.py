@@ -1,5 +1,6 @@
 """The `Plan`: what each of a model's blocks becomes, and the data that this needs."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,7 +76,6 @@ class Plan:
     head: Projection | None  # if it is quantized; it is then the last target
     mtp: tuple[FusedMatrix, ...] = ()  # the quantized matrices of multi-token prediction
     storage: Storage
-    scheme: QuantizationScheme | None  # the most common one
     schemes: list[QuantizationScheme]  # the export's `config_groups`
     open_target: float | None  # `target_bits`, until each layer's bits are chosen
     transformers_problem: str | None = None  # the error that stock transformers will give
@@ -120,6 +120,12 @@ class Plan:
         return head.union(*(block.replaced for block in self.blocks))
 
     @property
+    def keys_outside_blocks(self) -> set[str]:
+        """The checkpoint's tensors that belong to no block, such as the embedding."""
+        inside = {key for block in self.blocks for key in (*block.copied, *block.replaced)}
+        return self.model_info.checkpoint.tensors.keys() - inside
+
+    @property
     def corrects(self) -> bool:
         """Whether rounding is corrected toward the original model's outputs."""
         return self.recipe.correction and self.uses_hessians
@@ -141,8 +147,11 @@ class Plan:
     @property
     def solver(self) -> SolverSettings:
         """The settings of most matrices."""
-        found = (t.solver for t in self.targets if t.scheme is self.scheme)
-        return next(found, SolverSettings(grid=None))
+        counts: Counter[int] = Counter()  # of the matrices, by scheme
+        for target in self.quantized:
+            counts[id(target.scheme)] += len(target.matrices)
+        usual = max(self.targets, key=lambda target: counts[id(target.scheme)], default=None)
+        return usual.solver if usual else SolverSettings(grid=None)
 
     @property
     def uses_hessians(self) -> bool:

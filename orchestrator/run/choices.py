@@ -12,7 +12,7 @@ import torch
 
 from orchestrator.data.samples import Inputs, Samples, micro_batches
 from orchestrator.forecast.costs import CostModel
-from orchestrator.forecast.hardware import of_pool
+from orchestrator.forecast.hardware import pool_hardware
 from orchestrator.forecast.memory import Requirements, worker_memory
 from orchestrator.forecast.workload import shapes_of
 from orchestrator.plan.bit_choice import BitChoice, describe_choice
@@ -207,7 +207,7 @@ class Sizing:
         run = self._run
         shapes = shapes_of(self.batches(tokens))
         workload = run.schedule.workload(run.plan, self._task.model.dtype, shapes)
-        return run.schedule.costs(workload, of_pool(run.pool))
+        return run.schedule.costs(workload, pool_hardware(run.pool))
 
 
 def is_measured(device: str) -> bool:

@@ -17,9 +17,9 @@ from orchestrator.forecast.estimate import Estimate, best_change, useful_workers
 from orchestrator.forecast.hardware import (
     DOWNLOAD_BYTES_PER_S,
     Hardware,
-    asked_about,
     free_disk,
     implied_gpu,
+    planned_hardware,
 )
 from orchestrator.forecast.memory import Requirements
 from orchestrator.forecast.workload import shapes_of
@@ -30,7 +30,7 @@ from orchestrator.recipe.loading import with_history
 from orchestrator.report.card import serving_command, serving_hardware
 from orchestrator.run.choices import dtype_name, probed_tokens, swept_rows, working_dtype
 from orchestrator.run.schedules import Schedule, schedule_for
-from orchestrator.serving.parallelism import serving_setup, serving_sizes
+from orchestrator.serving.vllm import serving_setup, serving_sizes
 from orchestrator.source.finding import ModelSource
 from orchestrator.source.model_info import ModelInfo
 from workers.errors import size
@@ -45,7 +45,7 @@ def dry_run(
     if (gpu := implied_gpu(job)) is not None:
         job = job.model_copy(update={"gpu": gpu})
         notices.append(f"that is more than this machine has, so the plan is for --gpu {gpu}")
-    hardware, problems = asked_about(job)
+    hardware, problems = planned_hardware(job)
     notices += source.notices
     model_info = ModelInfo.of(source, job).check()
     recipe = with_history(recipe, source.folder)

@@ -34,7 +34,7 @@ from orchestrator.report.summary import count_zeros
 from orchestrator.run.passes import require_finite
 from orchestrator.run.preparation import RunContext
 from orchestrator.run.upgrade import outdated_blocks, rewritten_shards
-from orchestrator.serving.export_config import MISREAD, TRANSFORMERS_MISREADS, config_entries
+from orchestrator.serving.export_config import MISREAD, TRANSFORMERS_MISREADS, plan_config_entries
 from orchestrator.source.finding import ModelSource
 from orchestrator.source.loaded import LoadedSource
 from orchestrator.source.loader_files import CARD
@@ -57,9 +57,7 @@ def check_copied_tensors(run: RunContext) -> None:
     """Look for NaN outside the blocks at the start, since those tensors are written last."""
     if run.journal.blocks:
         return  # it was done before the first of them
-    model_info = run.plan.model_info
-    in_blocks = {key for block in run.plan.blocks for key in (*block.copied, *block.replaced)}
-    require_finite(run.pool, model_info, model_info.checkpoint.tensors.keys() - in_blocks)
+    require_finite(run.pool, run.plan.model_info, run.plan.keys_outside_blocks)
 
 
 def upgrade_blocks(run: RunContext, resumed: set[int]) -> None:
@@ -102,20 +100,12 @@ def assemble(run: RunContext, blocks: dict[int, BlockResult]) -> dict[str, Any]:
     drafted = {stem for matrix in plan.mtp for stem in matrix.shapes}
     stems = {*plan.matrices, *drafted}
     weights = GlobalWeightsMap(source.checkpoint)
-    weights.drop(chain(source.tied_copies(), plan.mtp_keys, *(b.replaced for b in plan.blocks)))
-    weights.drop([f"{plan.head.stem}.weight"] if plan.head else [])
+    weights.drop(chain(source.tied_copies, plan.mtp_keys, plan.replaced_keys))
     shards = [shard for index in sorted(blocks) for shard in blocks[index].shards]
     weights.commit(run.output.partial, shards, run.output.store)
     if lost := [stem for stem in sorted(stems) if not _is_written(stem, weights)]:
         raise RunError(f"no worker wrote {some(lost)}")
-    config = config_entries(
-        source,
-        weights.infos(),
-        plan.schemes,
-        {target.name for target in plan.quantized},
-        {key: value for step in plan.steps for key, value in step.config.items()},
-        _sparsity_config(plan, blocks, weights),
-    )
+    config = plan_config_entries(plan, weights.infos(), _sparsity_config(plan, blocks, weights))
     texts = {RECIPE: plan.recipe.to_yaml()}
     entries = finish_export(run.pool, run.output, source, weights, config, plan.unties_head, texts)
     # The config's model lacks what steps added, and MTP layers, whose stacks are now matrices.

@@ -11,7 +11,6 @@ import torch
 from orchestrator.base.progress import Progress
 from orchestrator.cluster.pool import Remote, Ticket, WorkerPool
 from orchestrator.data.samples import Inputs, Samples, default_batch_tokens, micro_batches
-from orchestrator.forecast.workload import spans_of
 from orchestrator.source.finding import ModelSource
 from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError, RunError, some
@@ -21,7 +20,7 @@ from workers.model.input_rounding import activation_schemes
 from workers.passes.evaluation import EvaluationPass
 from workers.passes.runner import ForwardPass, PerBlock, Route, Score
 from workers.passes.snapshots import Pace
-from workers.passes.sweep import Sweep, SweepPass
+from workers.passes.sweep import Sweep, SweepPass, spans_of
 from workers.passes.without_data import FinitePass
 
 _LARGEST_NLL = 700  # whose exponential is still a float

@@ -205,7 +205,7 @@ def prepare(
     if source.repo is not None:
         on_cluster = planned.job.address is not None
         progress.notice(
-            *source.provide(model_info.side_files.copied, model_info.shards, on_cluster)
+            *source.download(model_info.side_files.copied, model_info.shards, on_cluster)
         )
         files.pin()
     journal = Journal(output, planned.job, planned.fingerprint, checksums)

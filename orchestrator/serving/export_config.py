@@ -70,17 +70,19 @@ def config_entries(
     return {"quantization_config": settings, TRANSFORMERS_WEIGHTS: refusal(problem)}
 
 
+def plan_config_entries(
+    plan: Plan, tensors: Mapping[str, TensorInfo], sparsity: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Return `config_entries` for the export of a plan."""
+    quantized = {target.name for target in plan.quantized}
+    entries = {key: value for step in plan.steps for key, value in step.config.items()}
+    return config_entries(plan.model_info, tensors, plan.schemes, quantized, entries, sparsity)
+
+
 def planned_refusal(plan: Plan) -> str | None:
     """Return the error that transformers will give for a plan's export, or None if it loads it."""
-    entries = config_entries(
-        plan.model_info,
-        _planned_tensors(plan),
-        plan.schemes,
-        {target.name for target in plan.quantized},
-        {key: value for step in plan.steps for key, value in step.config.items()},
-        {"format": plan.recipe.sparse_format} if plan.recipe.sparse_format else None,
-    )
-    return entries.get(TRANSFORMERS_WEIGHTS)
+    sparsity = {"format": plan.recipe.sparse_format} if plan.recipe.sparse_format else None
+    return plan_config_entries(plan, _planned_tensors(plan), sparsity).get(TRANSFORMERS_WEIGHTS)
 
 
 def refusal(problem: str) -> str:

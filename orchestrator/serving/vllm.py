@@ -1,19 +1,24 @@
-"""What vLLM 0.35 loads, and on which GPUs. `scripts/vllm_check` tests these rules against vLLM."""
+"""What vLLM 0.35 loads, on which GPUs, and over how many of them it can split an export.
 
+`scripts/vllm_check` tests these rules against vLLM.
+"""
+
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from compressed_tensors.quantization import QuantizationScheme
 
 from orchestrator.base.gpus import GPUS
-from orchestrator.plan.plan import Plan
+from orchestrator.plan.plan import Plan, QuantTarget
 from orchestrator.plan.schemes import reads_packed, reads_unpacked
 from orchestrator.plan.targets import fused_layers
 from orchestrator.recipe import Recipe
 from workers.compress.grids import grid_of
 from workers.compress.problem import SolverSettings
+from workers.errors import Correctable
 from workers.formats.encodings import can_interleave
 
 # By `model_type`, the modules in or below which it has matrices that it never quantizes.
@@ -22,13 +27,33 @@ _NEVER_QUANTIZED = {
     "glm_moe_dsa": ("indexer",),
     "deepseek_v4": ("compressor", "o_a_proj"),
 }
-_ALL = tuple(GPUS)
+_ALL_GPUS = tuple(GPUS)
 _HOPPER = tuple(name for name, gpu in GPUS.items() if gpu.capability == 90)
 _NOT_HOPPER = tuple(name for name in GPUS if name not in _HOPPER)
 _BEFORE_HOPPER = tuple(name for name, gpu in GPUS.items() if gpu.capability < 90)
 _AMPERE = tuple(name for name, gpu in GPUS.items() if gpu.capability < 89)
 _MARLIN_GROUP_SIZES = (None, 32, 64, 128)
 _SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")
+
+_MOST_GPUS = 64
+# vLLM takes nine tenths of a GPU, and needs some of that for the cache and activations.
+_WEIGHTS_SHARE = 0.8
+_ASSUMED_GPUS = ("h100", "a100", "b200")  # with no `--serve-on`, the first of these that loads it
+# vLLM's row-parallel layers: it splits their input columns, which can cut through a group.
+_SPLIT_BY_INPUT = frozenset(
+    """o_proj out_proj down_proj dense dense_4h_to_h fc2 fc_out c_proj w2 wo wo_b
+    output_linear""".split()  # noqa: SIM905
+)
+_SPLIT_BY_OUTPUT = frozenset(("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1"))
+# These are split by heads, which can cut only through a block of scales.
+_SPLIT_BY_HEAD = frozenset(
+    "q_proj q_b_proj kv_b_proj wq_b in_proj_qkvz in_proj_ba in_proj_qkv in_proj_z".split()  # noqa: SIM905
+)
+_HEAD_COUNTS = {
+    "num_attention_heads": "attention heads",
+    "linear_num_key_heads": "key heads of linear attention",
+    "o_groups": "groups of attention outputs",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +100,55 @@ def unserved_gpus(export: ExportTraits) -> frozenset[str]:
     return frozenset(gpu for fault in _faults(export) for gpu in fault.gpus)
 
 
+def serving_sizes(plan: Plan, expert_parallel: bool = False) -> list[int]:
+    """List the tensor-parallel sizes that divide the heads and cut through no group of scales."""
+    obstacle = _split_obstacles(plan, expert_parallel)
+    return [size for size in range(1, _MOST_GPUS + 1) if obstacle(size) is None]
+
+
+def require_servable(plan: Plan, size: int | None) -> None:
+    """Refuse a plan that vLLM cannot split over `size` GPUs.
+
+    Expert parallelism counts only with `--serve-on`, which asks for a whole serve line.
+    """
+    if size is None or (reason := _split_obstacles(plan, False)(size)) is None:
+        return
+    if _split_obstacles(plan, True)(size) is None:
+        if plan.serve_on is not None:
+            return
+        reason += "; with --serve-on, it is served with expert parallelism"
+    fitting = serving_sizes(plan)
+    smaller = [each for each in fitting if each < size]
+    raise Correctable(
+        f"the export could not be served at tensor-parallel size {size}: {reason}. Sizes that "
+        f"work: {', '.join(map(str, fitting))}",
+        {"--serve-tp": max(smaller)} if smaller else None,
+    )
+
+
+def serving_setup(plan: Plan) -> dict[str, Any] | None:
+    """Return the report's `serving`: the fewest GPUs that hold the export, if vLLM loads it."""
+    gpu = plan.serve_on or next(
+        (name for name in _ASSUMED_GPUS if name not in plan.unserved_on), None
+    )
+    if gpu is None:
+        return None
+    needed = math.ceil(plan.output_bytes / (_WEIGHTS_SHARE * GPUS[gpu].memory))
+    plain = serving_sizes(plan)
+    # Other sizes seldom divide the vocabulary, or a node.
+    sizes = [size for size in {*plain, *serving_sizes(plan, True)} if size.bit_count() == 1]
+    enough = [size for size in sizes if size >= needed]
+    size = plan.serve_tp or min(enough, default=max(sizes, default=1))
+    return {
+        "gpu": gpu,
+        "gpu_is_assumed": plan.serve_on is None,
+        "tensor_parallel": size,
+        "pipeline_parallel": -(-needed // size),
+        "expert_parallel": size not in plain,
+        "moe_backend": "humming" if any(_loses_bias(plan, t, gpu) for t in plan.targets) else None,
+    }
+
+
 def kernel_notices(settings: SolverSettings) -> list[str]:
     """Warn of settings that vLLM runs only with slower or newer kernels, or may misread."""
     if (grid := settings.grid) is None:
@@ -94,6 +168,17 @@ def kernel_notices(settings: SolverSettings) -> list[str]:
     return found
 
 
+def bias_notices(plan: Plan) -> list[str]:
+    """Warn of the GPUs on which vLLM's default kernel would drop gpt-oss's expert biases."""
+    gpus = [plan.serve_on] if plan.serve_on else [n for n in GPUS if n not in plan.unserved_on]
+    if at_risk := [gpu for gpu in gpus if any(_loses_bias(plan, t, gpu) for t in plan.targets)]:
+        return [
+            f"on {', '.join(at_risk).upper()}, serve this with --moe-backend humming: the kernel "
+            "that vLLM would choose leaves out the experts' biases"
+        ]
+    return []
+
+
 def with_dense_layers(model: Any, recipe: Recipe) -> tuple[Recipe, list[str]]:
     """Ignore the layers that vLLM never quantizes, unless a group names them. Also list them."""
     targets = " ".join(target for group in recipe.groups or () for target in group.targets)
@@ -108,7 +193,7 @@ def head_pattern(model: Any) -> str | None:
     return None if model.config.get_text_config() is model.config else "re:.*lm_head$"
 
 
-def marlin_takes_experts(scheme: QuantizationScheme, hidden: int) -> bool:
+def _marlin_takes_experts(scheme: QuantizationScheme, hidden: int) -> bool:
     """Say whether vLLM's Marlin kernel runs experts of this scheme and `hidden` size."""
     grid = grid_of(scheme)
     has_type = grid.bits == 4 or (grid.bits == 8 and grid.symmetric)
@@ -131,10 +216,10 @@ class _Fault:
 
     why: str
     instead: str  # the nearest thing that works
-    gpus: tuple[str, ...] = _ALL
+    gpus: tuple[str, ...] = _ALL_GPUS
 
     def __str__(self) -> str:
-        where = "" if self.gpus == _ALL else f"on {', '.join(self.gpus).upper()}, "
+        where = "" if self.gpus == _ALL_GPUS else f"on {', '.join(self.gpus).upper()}, "
         return f"{where}{self.why}; {self.instead}"
 
 
@@ -257,7 +342,7 @@ def _weight_only_experts_faults(scheme: QuantizationScheme, hidden: int) -> Iter
     elif grid.group_size is None:
         # Only Marlin takes them, and Hopper prefers Humming wherever that has the type.
         gpus = _HOPPER if grid.symmetric else ()
-        gpus = gpus if marlin_takes_experts(scheme, hidden) else _ALL
+        gpus = gpus if _marlin_takes_experts(scheme, hidden) else _ALL_GPUS
         if gpus:
             why = "its kernel for these experts takes no scale per row"
             yield _Fault(why, f"use --group-size {64 if hidden % 128 else 128}", gpus)
@@ -310,3 +395,72 @@ def _head_faults(export: ExportTraits) -> Iterator[_Fault]:
         yield _Fault(
             why, f"quantize again, or add {pattern} to that group's targets in config.json"
         )
+
+
+def _loses_bias(plan: Plan, target: QuantTarget, gpu: str) -> bool:
+    """Say whether vLLM takes its Triton kernel, which has no bias, as Marlin does not fit.
+
+    It never does so on Hopper.
+    """
+    config = plan.model_info.model.config
+    scheme = target.scheme
+    if config.model_type != "gpt_oss" or target.experts is None or scheme is None:
+        return False
+    is_tritons = scheme.weights.num_bits in (4, 8) and GPUS[gpu].capability != 90
+    return is_tritons and not _marlin_takes_experts(scheme, config.hidden_size)
+
+
+def _split_obstacles(plan: Plan, expert_parallel: bool) -> Callable[[int], str | None]:
+    """Return a function that says why a parallel size does not fit, or gives None if it does.
+
+    With `expert_parallel`, each rank holds whole experts.
+    """
+    config = plan.model_info.model.config.get_text_config()
+    kv_heads = getattr(config, "num_key_value_heads", None)
+    counts = [target.experts.spec.count for target in plan.targets if target.experts]
+    # By (split width, unit that must stay whole, most slices): a matrix that has them.
+    widths: dict[tuple[int, int, int], str] = {}
+    for target in plan.targets:
+        if expert_parallel and target.experts:
+            continue
+        tile_rows, tile_columns = _scale_tile(target.solver, target.experts is not None)
+        for name, (rows, columns) in target.matrices.items():
+            if (leaf := name.rpartition(".")[2]) in _SPLIT_BY_INPUT:
+                widths.setdefault((columns, tile_columns, _MOST_GPUS), name)
+            elif leaf in _SPLIT_BY_OUTPUT or (leaf in _SPLIT_BY_HEAD and tile_rows > 1):
+                widths.setdefault((rows, tile_rows, _MOST_GPUS), name)
+            elif leaf == "k_proj" and tile_rows > 1 and isinstance(kv_heads, int):
+                widths.setdefault((rows, tile_rows, kv_heads), name)  # further ranks get copies
+
+    def obstacle(size: int) -> str | None:
+        for setting, what in _HEAD_COUNTS.items():
+            if isinstance(count := getattr(config, setting, None), int) and count % size:
+                return f"it does not divide the {count} {what}"
+        if isinstance(kv_heads, int) and kv_heads % size and size % kv_heads:
+            return f"it does not fit the {kv_heads} key-value heads"
+        if expert_parallel and size > min(counts, default=size):
+            return f"it is more than the {min(counts)} experts"
+        for (width, unit, most), name in widths.items():
+            slices = min(size, most)
+            if width % slices:
+                return f"it does not divide the width {width} of {name}"
+            if size > 1 and width // slices % unit:
+                smaller = [str(n) for n in (32, 64) if width // slices % n == 0 and n < unit]
+                hint = f" (--group-size {' or '.join(smaller)} would)" if smaller else ""
+                return (
+                    f"{name} would be cut into slices of {width // slices}, which groups of {unit} "
+                    f"do not divide{hint}"
+                )
+        return None
+
+    return obstacle
+
+
+def _scale_tile(settings: SolverSettings, is_expert: bool) -> tuple[int, int]:
+    """Return the rows and columns of a matrix that share a scale, or 1 where a cut does no harm."""
+    if (grid := settings.grid) is None:
+        return 1, 1
+    inputs = settings.inputs and settings.inputs.grid
+    if is_expert and inputs and (grid.kind, inputs.kind) == ("int", "float"):
+        return 1, 256  # the W4AFP8 kernel's own tile
+    return grid.tile_rows or 1, math.lcm(grid.group_size or 1, (inputs and inputs.group_size) or 1)

@@ -47,7 +47,7 @@ def save(
         raise InputError(f"{destination.partial} holds an unfinished run; choose another folder")
     owners.listing.require_unchanged()
     weights = owners.locate_weights()
-    weights.drop(model_info.tied_copies())
+    weights.drop(model_info.tied_copies)
     given = _under_stored_names(model_info, weights, state)
     weights.places |= {k: OnWorker(tuple(v.shape), v.dtype, v.cpu) for k, v in given.items()}
     with destination.claimed(), owners.alive():

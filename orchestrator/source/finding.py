@@ -71,7 +71,7 @@ class ModelSource:
         return self.repo or DISK
 
     @refusing()
-    def provide(
+    def download(
         self, side_files: Collection[str], shards: Collection[str], on_cluster: bool
     ) -> list[str]:
         """Download what a job needs on this node, and return notices.

@@ -207,12 +207,9 @@ class ModelInfo:
         )
         return list(dict.fromkeys(keys))
 
+    @cached_property
     def tied_copies(self) -> list[str]:
         """Stored duplicates of tied tensors. One that differs is kept: transformers unties it."""
-        return self._tied_copies
-
-    @cached_property
-    def _tied_copies(self) -> list[str]:
         copies = []
         for names in self.layout.ties:
             leader, *others = dict.fromkeys(self.layout.key_of(name) for name in names)

@@ -274,3 +274,19 @@ def _tag(kept: bool) -> str:
 
 def _norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32)
+
+
+def spans_of(blocks: range) -> list[range]:
+    """Split a sweep's blocks into spans, so that it holds about `√(2 * blocks)` inputs, not all.
+
+    Only each span's first input is kept; the others are computed again before its backward. A span
+    is one block shorter than the one before it, as one more input is held meanwhile.
+    """
+    longest = next(
+        count for count in range(len(blocks) + 1) if count * (count + 1) >= 2 * len(blocks)
+    )
+    spans: list[range] = []
+    while blocks:
+        spans.append(blocks[: longest - len(spans)])
+        blocks = blocks[len(spans[-1]) :]
+    return spans

@@ -8,13 +8,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from orchestrator.forecast.workload import spans_of
 from orchestrator.run.saved_state import SavedState
 from scripts.tiny import save_tiny
 from workers.compress.grids import IntGrid
 from workers.compress.hessian import Hessian
 from workers.compress.rounding import round_to_nearest
-from workers.passes.sweep import SweepPass
+from workers.passes.sweep import SweepPass, spans_of
 from workers.runtime.device import Budget
 
 SEED = 5
