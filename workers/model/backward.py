@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -158,10 +159,8 @@ def head_gradients(head: Head, activations: Activations, draws: Tensor) -> Gradi
             slope.masked_fill_(~counted[:, positions, None], 0)
         with differentiating():
             found = gradients_of([logits], [slope.to(logits.dtype)], starts)
-        total = [
-            new if old is None or new is None else old + new
-            for old, new in zip(total or [None] * len(found), found, strict=True)
-        ]
+        pairs = zip_longest(total, found)
+        total = [new if old is None or new is None else old + new for old, new in pairs]
     return total
 
 

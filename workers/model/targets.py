@@ -174,10 +174,10 @@ class BlockPlan:
 
     index: int
     name: str
-    projections: tuple[Projection, ...]  # to quantize or prune
-    experts: tuple[ExpertsSpec, ...]  # to quantize or prune
-    copied: tuple[str, ...]  # the block's other tensors, by their names in the checkpoint
-    replaced: tuple[str, ...]  # the checkpoint's tensors that the compressed ones stand for
+    projections: tuple[Projection, ...] = ()  # to quantize or prune
+    experts: tuple[ExpertsSpec, ...] = ()  # to quantize or prune
+    copied: tuple[str, ...] = ()  # the block's other tensors, by their names in the checkpoint
+    replaced: tuple[str, ...] = ()  # the checkpoint's tensors that the compressed ones stand for
     solvers: Mapping[str, SolverSettings] = field(default_factory=dict)  # by module name
     smoothing: SmoothingSettings | None = None
     mappings: tuple[SmoothingMapping, ...] = ()

@@ -134,15 +134,30 @@ class BlockLoop(ABC):
 
     @abstractmethod
     def onloaded(self, plan: BlockPlan, later: list[int]) -> AbstractContextManager[BlockState]:
-        """Hold a block's weights on the device, and prefetch those of the `later` blocks."""
+        """Hold a block's weights on the device.
+
+        Args:
+            plan: What becomes of the block.
+            later: This worker's next blocks in the range, to prefetch.
+        """
 
     @abstractmethod
     def calibrate(self, block: BlockState, needs_outputs: bool) -> None:
-        """Observe a block and apply its steps. If `needs_outputs`, take the activations past it."""
+        """Observe a block on the data, and apply its steps.
+
+        Args:
+            block: What `onloaded` gave.
+            needs_outputs: Whether the activations must also be taken past the block.
+        """
 
     @abstractmethod
     def replay(self, block: BlockState, shards: list[Shard]) -> None:
-        """Take the activations past a block that was committed with these `shards`."""
+        """Take the activations past a block that an earlier attempt has committed.
+
+        Args:
+            block: What `onloaded` gave.
+            shards: The files with its compressed tensors.
+        """
 
     @abstractmethod
     def inputs_of(self, index: int) -> Iterable[tuple[int, Any]]:

@@ -66,6 +66,11 @@ class SweepPass(ABC, Generic[Found]):
     """One worker's side of a sweep. A subclass says what to measure in each block's backward.
 
     In each method, `upcoming` is this worker's next block, to prefetch.
+
+    Args:
+        context: The worker's device, memory and files.
+        group: All workers.
+        sweep: The model, the blocks' owners and the size of the data.
     """
 
     def __init__(self, context: WorkerContext, group: Group, sweep: Sweep) -> None:

@@ -65,7 +65,7 @@ class WithoutDataPass:
         self._context = context
         self._task = task
         self._model = context.load(task.model)
-        self._place = BlockPlan(len(self._model.blocks), "", (), (), (), ())
+        self._place = BlockPlan(len(self._model.blocks), "")
 
     def round_head(self, head: Projection, settings: SolverSettings) -> BlockResult:
         context = self._context

@@ -30,14 +30,15 @@ def as_tensor(raw: np.ndarray, info: TensorInfo) -> Tensor:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+    """Return a tensor's bytes, on its device. They are its own memory if it is contiguous."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def buffer_of(tensor: Tensor) -> memoryview:
-    """Return a host tensor's bytes, for files and hashes. A contiguous one is not copied."""
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    """Return the same of a host tensor, for files and hashes."""
+    return as_bytes(tensor).numpy().data
 
 
 def compact(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from workers.model.expert_bank import ExpertBank
 from workers.model.experts import routing_of, zero_output
 from workers.model.replay import Stop, first_tensor, overridden, real_tokens
 from workers.model.targets import Projection
-from workers.passes.sequential.pair import ActivationPair, MicroBatch, PairedRows
+from workers.passes.sequential.pair import ActivationPair, MicroBatch
 from workers.passes.sequential.stages import Stage
 from workers.steps.block import BlockState, CommittedBlock
 from workers.steps.experts.step import ExpertsStep
@@ -67,7 +67,7 @@ class BlockCalibration:
     def _tune(self) -> None:
         if self._block.untuned:
             self._pair.forget_projections()
-            BlockTuning(self._block, PairedRows(self._pair)).apply()
+            BlockTuning(self._block, self._pair).apply()
 
     def _unpaired(self, steps: Sequence[Step], experts: Callable[..., Any]) -> None:
         """Run steps that observe the compressed model alone. `experts` replaces unsolved ones."""

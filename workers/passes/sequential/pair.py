@@ -28,7 +28,7 @@ _PRODUCTS = ("output", "input")  # of a stage; its input is kept only until it i
 
 
 @dataclass(eq=False)
-class ActivationPair:
+class ActivationPair(TuningRows):
     """The original and the compressed model's activations of this worker's micro-batches."""
 
     block: BlockState
@@ -88,11 +88,6 @@ class ActivationPair:
             for key in product(_PRODUCTS, ["compressed"], [stage], self.numbers):
                 self.store.discard(key)
 
-    def _keys(self, variant: Variant, number: int) -> list[Hashable]:
-        """Return the keys of all that a pass may read of one variant."""
-        products = [(kind, variant, each, number) for each in self.solved for kind in _PRODUCTS]
-        return [activations_key(variant, number), *products]
-
     def keep_output(self, variant: Variant, stage: Stage, number: int, output: Tensor) -> None:
         """Store a stage's output. It may be dropped if a later pass can compute it again."""
         later = self.stages[self.stages.index(stage) + 1 :]
@@ -101,6 +96,24 @@ class ActivationPair:
         priority = Priority.NORMAL if is_needed else Priority.RECOMPUTABLE
         key = (variant, stage, number)
         self.store.put(("output", *key), output, priority, replacing=("input", *key))
+
+    def call(self, variant: Variant, number: int) -> tuple[BlockCall, Masks]:
+        activations = self.store.get(activations_key(self._kept(variant), number))
+        return self.call_for(activations), activations.masks
+
+    def experts_output(self, variant: Variant, name: str, number: int) -> Tensor | None:
+        for stage in (each for each in self.solved if name in each.names):
+            return self.store.get(("output", self._kept(variant), stage, number))
+        return None
+
+    def _kept(self, variant: Variant) -> Variant:
+        """Return the variant that tuning gets. With no original one, that is the compressed."""
+        return variant if variant in self.variants else "compressed"
+
+    def _keys(self, variant: Variant, number: int) -> list[Hashable]:
+        """Return the keys of all that a pass may read of one variant."""
+        products = [(kind, variant, each, number) for each in self.solved for kind in _PRODUCTS]
+        return [activations_key(variant, number), *products]
 
     def _embed(self, number: int) -> None:
         """Run the embedding and the towers, whose outputs both variants share."""
@@ -163,13 +176,16 @@ class MicroBatch:
         """Run the block. Outputs that were not kept are noted as they are computed again."""
         known = self._outputs[variant]
         answers: dict[nn.Module, Callable[..., Any]] = {}
+        for stage, output in known.items():
+            assert stage.shortcut is not None
+            answers |= {self._module(n): f for n, f in stage.shortcut.answers(output).items()}
+
+        def note(stage: Stage, _: nn.Module, args: Any, output: Tensor) -> None:
+            self.keep_output(variant, stage, output.clone())  # the block may add to it in place
+
         with ExitStack() as stack:
-            for stage, output in known.items():
-                assert stage.shortcut is not None
-                for name, answer in stage.shortcut.answers(output).items():
-                    answers[self._module(name)] = answer
             for stage in (each for each in self._pair.solved if each not in known):
-                hook = partial(self._see_output, variant, stage)
+                hook = partial(note, stage)
                 stack.enter_context(self._module(stage.names[0]).register_forward_hook(hook))
             stack.enter_context(overridden(answers))
             stack.enter_context(self._as(variant))
@@ -216,37 +232,11 @@ class MicroBatch:
                 output = self._module(stage.names[0])(self._store.get(("input", *key)))
             self.keep_output(variant, stage, output)
 
-    def _see_output(
-        self, variant: Variant, stage: Stage, _: nn.Module, args: Any, output: Tensor
-    ) -> None:
-        # A copy, since the block may add to it in place.
-        self.keep_output(variant, stage, output.clone())
-
     def _as(self, variant: Variant) -> AbstractContextManager[None]:
         return self.block.changes.applied() if variant == "compressed" else nullcontext()
 
     def _module(self, name: str) -> nn.Module:
         return self.block.model.module.get_submodule(name)
-
-
-class PairedRows(TuningRows):
-    """The micro-batches for tuning. With no original variant, both start from the compressed."""
-
-    def __init__(self, pair: ActivationPair) -> None:
-        self.numbers = pair.numbers
-        self._pair = pair
-
-    def call(self, variant: Variant, number: int) -> tuple[BlockCall, Masks]:
-        activations = self._pair.store.get(activations_key(self._kept(variant), number))
-        return self._pair.call_for(activations), activations.masks
-
-    def experts_output(self, variant: Variant, name: str, number: int) -> Tensor | None:
-        for stage in (each for each in self._pair.solved if name in each.names):
-            return self._pair.store.get(("output", self._kept(variant), stage, number))
-        return None
-
-    def _kept(self, variant: Variant) -> Variant:
-        return variant if variant in self._pair.variants else "compressed"
 
 
 def activations_key(variant: Variant, number: int) -> Hashable:

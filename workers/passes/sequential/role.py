@@ -245,7 +245,7 @@ class SequentialPass(BlockLoop):
         later = list(range(index + 1, end))
         with (
             self.context.counting(index),
-            self.onloaded(BlockPlan(index, plan.name, (), (), (), ()), later) as block,
+            self.onloaded(BlockPlan(index, plan.name), later) as block,
             self._model.block_input_builder() as call_for,
         ):
             if index not in stages:
