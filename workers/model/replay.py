@@ -37,6 +37,10 @@ class Keep(enum.IntEnum):
     ALL_OUTPUTS = 2  # also what every earlier block gave
 
 
+class Omitted(TensorInfo):
+    """Stands for a tensor that is not kept. It comes back as NaN, so any use of it shows."""
+
+
 class Masks(NamedTuple):
     """A micro-batch's masks and token places. Each is `[batch, tokens]`, or None for all tokens."""
 
@@ -167,14 +171,14 @@ class Replay:
         """Return a function from a kept output to what the model is given in its place."""
 
         @cache
-        def blank(like: TensorInfo) -> Tensor:
+        def blank(like: Omitted) -> Tensor:
             fill = torch.nan if like.dtype.is_floating_point else 0
             return torch.full(like.shape, fill, dtype=like.dtype, device=self._device)
 
         def again(value: Any) -> Any:  # a copy, since the model may change it in place
-            if isinstance(value, TensorInfo):
+            if isinstance(value, Omitted):
                 return blank(value)
-            return tree_map_only(TensorInfo, blank, cloned(value))
+            return tree_map_only(Omitted, blank, cloned(value))
 
         return again
 
@@ -299,8 +303,7 @@ def _without_units(sizes: Iterable[int]) -> list[int]:
 
 
 def _without_values(value: Any) -> Any:
-    """Replace each tensor by its `TensorInfo`. It comes back as NaN, so any use of it shows."""
-    return tree_map_only(Tensor, TensorInfo.of, value)
+    return tree_map_only(Tensor, lambda x: Omitted(tuple(x.shape), x.dtype), value)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ _LENGTH = 13
 _SHORT = 7  # real tokens in the probe's padded row
 _RANK = 32  # rows of a large weight that the twin multiplies by
 _SAME = 1e-4  # relative; two attention kernels differ by less in float32
-# What a forward may raise when it meets a placeholder in place of an output that it needs.
+# What a forward may raise when it needs an output that replay has omitted.
 _REPLAY_ERRORS = (RunError, RuntimeError, ValueError, LookupError, TypeError, AttributeError)
 
 

@@ -27,7 +27,7 @@ from workers.context import WorkerContext
 from workers.errors import SnapshotLost, first_line, is_out_of_memory
 from workers.formats.shards import StateFolder
 from workers.io.saved_state import Draft, Saved, Stored, read_range, snapshot_name
-from workers.model.replay import Activations, Keep
+from workers.model.replay import Activations, Keep, Omitted
 from workers.passes.upgrade import pickled_snapshot_header
 from workers.runtime.slabs import buffer_of
 from workers.runtime.tensors import TensorInfo
@@ -187,7 +187,7 @@ def _to_json(value: Any, tensors: dict[int, tuple[int, Tensor]]) -> Any:
         return ["dtype", _dtype_name(value)]
     if kind is Keep:
         return ["keep", value.value]
-    if kind is TensorInfo:
+    if kind is Omitted:
         return ["hollow", [value.shape, _dtype_name(value.dtype)]]
     if kind is Activations:
         return ["carry", _to_json(vars(value), tensors)]
@@ -212,7 +212,7 @@ def _from_json(node: Any, tensors: list[Tensor]) -> Any:
         case ["keep", int(level)]:
             return Keep(level)
         case ["hollow", [list(shape), str(name)]]:
-            return TensorInfo(tuple(shape), _dtype_named(name))
+            return Omitted(tuple(shape), _dtype_named(name))
         case ["carry", contents]:
             fields = _from_json(contents, tensors)
             if {name: type(each) for name, each in fields.items()} == _ACTIVATIONS_FIELDS:

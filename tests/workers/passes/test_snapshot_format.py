@@ -13,9 +13,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from scripts.tiny import tiny_model
 from workers.errors import SnapshotLost
-from workers.model.replay import Activations, Keep, Replay
+from workers.model.replay import Activations, Keep, Omitted, Replay
 from workers.passes.snapshots import Unsavable, decode, encode
-from workers.runtime.tensors import TensorInfo
 
 RELEASED = Path(__file__).parents[2] / "released"
 PAIR = RELEASED / "runs/sequential-chats.partial/.shardline/activations/activations-2-3"
@@ -47,7 +46,7 @@ def test_every_kind_of_value_comes_back():
     output.deepstack = [grid]
     plain = [None, True, 2**70, float("-inf"), "two\nlines", torch.Size([2]), torch.int8, ()]
     shared = {0: {1: grid, "1": UserDict(a=grid), (2, 3): OrderedDict(b=plain)}}
-    placeholders = TensorInfo((2, 3), torch.float16)
+    placeholders = Omitted((2, 3), torch.float16)
     activations = Activations(
         {"x": grid}, Keep.ALL_OUTPUTS, (placeholders, tensors), {"tower": [output]}, shared
     )
@@ -113,13 +112,13 @@ def test_released_files_decode_to_todays_classes():
         "compressed": Activations,
         "original": Activations,
     }
-    assert [type(each) for each in pair["original"].outputs] == [TensorInfo, torch.Tensor]
+    assert [type(each) for each in pair["original"].outputs] == [Omitted, torch.Tensor]
 
     image = decode(bytearray((RELEASED / "snapshots/llava").read_bytes()))
     (tower,) = image.entry["model.vision_tower"]
     assert type(tower) is BaseModelOutputWithPooling and image.keep is Keep.LAST_OUTPUT
     assert tower[0] == tower.last_hidden_state and tower.attentions is None
-    assert tower["hidden_states"] == (TensorInfo((1, 17, 64), torch.float32),) * 3
+    assert tower["hidden_states"] == (Omitted((1, 17, 64), torch.float32),) * 3
 
     text = decode(bytearray((RELEASED / "snapshots/gemma3n").read_bytes()))
     shapes = [each.shape for pair in text.shared["shared_kv_states"].values() for each in pair]
