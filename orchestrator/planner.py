@@ -33,8 +33,8 @@ from workers.compress.grids import grid_of
 from workers.compress.problem import SolverSettings
 from workers.compress.pruning import existing_mask, is_two_of_four
 from workers.errors import Correctable, InputError, some
-from workers.model.layout import Layout
-from workers.model.targets import ExpertLayout, Projection
+from workers.model.layout import ExpertLayout, Layout
+from workers.model.targets import Projection
 from workers.protocol import Storage
 from workers.steps.cache_scales import plan_cache_scales
 from workers.steps.step import StepPlan

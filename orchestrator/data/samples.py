@@ -19,7 +19,7 @@ from orchestrator.data.forms import Row
 from orchestrator.data.rows import Selection
 from workers.errors import InputError
 from workers.model.replay import COUNTED, MARKS, PLACES
-from workers.runtime.slabs import buffer_of
+from workers.runtime.tensors import buffer_of
 
 _PREVIEW_HEAD = 300  # characters
 _PREVIEW_TAIL = 100

@@ -20,7 +20,8 @@ from workers.compress.problem import SolverSettings
 from workers.errors import InputError, some
 from workers.formats.encodings import can_interleave
 from workers.model.experts import find_experts
-from workers.model.targets import BlockPlan, ExpertLayout, Projection
+from workers.model.layout import ExpertLayout
+from workers.model.targets import BlockPlan, Projection
 from workers.passes.without_data import FusedMatrix
 from workers.protocol import Storage, Task
 from workers.steps.step import StepPlan

@@ -17,9 +17,9 @@ from orchestrator.source.model_info import ModelInfo
 from workers.errors import InputError, some
 from workers.formats.patterns import name_pattern
 from workers.model.experts import ExpertsSpec, find_experts
-from workers.model.layout import PIECES, stored_stems
+from workers.model.layout import PIECES, ExpertLayout, stored_stems
 from workers.model.skeleton import kept_in_float32
-from workers.model.targets import BlockPlan, ExpertLayout, Projection
+from workers.model.targets import BlockPlan, Projection
 
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
 _ROUTED_EXPERTS = "RoutedExperts"

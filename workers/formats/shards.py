@@ -21,8 +21,7 @@ from workers.io.file_server import PIECE_BYTES, DriverStore, FileClient, FileSer
 from workers.io.store import DISK, Pieces, Store, checksum, publish
 from workers.runtime.call import Result
 from workers.runtime.copies import Copier
-from workers.runtime.slabs import compact
-from workers.runtime.tensors import is_finite_or_exempt
+from workers.runtime.tensors import compact, is_finite_or_exempt
 
 SHARD_BYTES = 512 << 20
 _METADATA = {"format": "pt"}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from workers.formats.encodings import Fill
 from workers.model.experts import ExpertMath, Routing, routing_of
-from workers.model.targets import ExpertLayout
+from workers.model.layout import ExpertLayout
 from workers.offload.checkpoints import read_onto
 from workers.offload.dispatch import Dispatch
 from workers.offload.hooks import hook_of

@@ -22,8 +22,7 @@ from workers.errors import InputError
 from workers.formats.checkpoint import Checkpoint
 from workers.formats.decode import TargetIndex
 from workers.model.experts import ExpertsSpec, find_experts, forward_by_expert
-from workers.model.layout import Layout, Piece, equal_pieces, stored_stems
-from workers.model.targets import ExpertLayout
+from workers.model.layout import ExpertLayout, Layout, Piece, equal_pieces, stored_stems
 
 See = Callable[[str, Tensor], Tensor]  # given "k" or "v" and `[batch, heads, tokens, width]`
 # Families with a latent cache for which vLLM stores whole keys and values instead.

@@ -17,10 +17,10 @@ from workers.formats.source_reader import Listing
 from workers.model.expert_bank import ExpertBank, ExpertBatch, Lookahead
 from workers.model.experts import find_experts
 from workers.model.input_rounding import round_activations
-from workers.model.layout import Layout
+from workers.model.layout import ExpertLayout, Layout
 from workers.model.replay import Activations, BlockCall, Replay, overridden
 from workers.model.skeleton import build_skeleton, kept_in_float32
-from workers.model.targets import ExpertLayout, Projection
+from workers.model.targets import Projection
 from workers.model.twin import ModelTraits
 from workers.offload.checkpoints import WeightSource, read_onto
 from workers.offload.dispatch import Dispatch

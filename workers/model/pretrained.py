@@ -21,9 +21,8 @@ from workers.formats.headers import bounded_json, refuse_zero_tails
 from workers.formats.hub import folder_or_repo
 from workers.model.experts import find_experts
 from workers.model.input_rounding import round_activations
-from workers.model.layout import Layout, Origin
+from workers.model.layout import ExpertLayout, Layout, Origin
 from workers.model.skeleton import build_skeleton, kept_in_float32, loading_notices
-from workers.model.targets import ExpertLayout
 from workers.offload import offloaded_dispatch
 from workers.offload.checkpoints import (
     CheckpointSource,

@@ -238,6 +238,19 @@ def overridden(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
                 vars(module)["forward"] = previous
 
 
+@contextmanager
+def swapped(values: dict[Any, Tensor]) -> Iterator[None]:
+    """Give these parameters other values for a while."""
+    before = {parameter: parameter.data for parameter in values}
+    for parameter, value in values.items():
+        parameter.data = value
+    try:
+        yield
+    finally:
+        for parameter, value in before.items():
+            parameter.data = value
+
+
 def first_tensor(value: Any) -> Tensor:
     return next(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from workers.model.experts import find_experts
-from workers.model.replay import BlockCall, Replay, cloned
+from workers.model.replay import BlockCall, Replay, cloned, swapped
 from workers.model.targets import SmoothingMapping
 from workers.model.twin import ModelTraits, probe_input, running
 
@@ -185,19 +185,6 @@ def _scaled_norm(norm: Any, factors: Tensor, offset: float) -> dict[Any, Tensor]
     if bias is not None and bias.shape == factors.shape:
         new[bias] = bias * factors
     return new
-
-
-@contextmanager
-def swapped(values: dict[Any, Tensor]) -> Iterator[None]:
-    """Give these parameters other values for a while."""
-    before = {parameter: parameter.data for parameter in values}
-    for parameter, value in values.items():
-        parameter.data = value
-    try:
-        yield
-    finally:
-        for parameter, value in before.items():
-            parameter.data = value
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

@@ -18,8 +18,7 @@ from workers.formats.headers import DTYPE_NAMES, INDEX, StoredTensor, read_heade
 from workers.io.store import publish, stamp_of
 from workers.offload.placeholder import is_valueless, value_of
 from workers.runtime.copies import Copier, Transfer
-from workers.runtime.slabs import buffer_of
-from workers.runtime.tensors import TensorInfo
+from workers.runtime.tensors import TensorInfo, buffer_of
 
 _BAND_BYTES = 4 << 20
 _SINGLE = "model.safetensors"

@@ -39,8 +39,7 @@ from workers.offload.placeholder import (
 )
 from workers.offload.weight import Weight, expose, has_other_views, laid_out, meta_view, was_exposed
 from workers.offload.weights_map import Key, Prefetcher, Rows, Tier, WeightsMap, key_of
-from workers.runtime.slabs import as_bytes
-from workers.runtime.tensors import TensorInfo
+from workers.runtime.tensors import TensorInfo, as_bytes
 
 _serial = itertools.count()
 

@@ -15,8 +15,7 @@ from workers.errors import InputError
 from workers.offload.contexts import without_hooks
 from workers.owner.model import OwnedModel, StreamedExperts
 from workers.owner.writing import Manifest, as_stored, manifest_of
-from workers.runtime.slabs import as_bytes
-from workers.runtime.tensors import TensorInfo
+from workers.runtime.tensors import TensorInfo, as_bytes
 
 log = logging.getLogger("shardline.worker")
 

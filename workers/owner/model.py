@@ -18,13 +18,12 @@ from workers.errors import InputError
 from workers.formats.encodings import Encoded, Fill
 from workers.model.expert_bank import ExpertBank, ExpertBatch, Lookahead
 from workers.model.experts import ExpertsSpec, find_experts, forward_by_expert
-from workers.model.layout import Layout
+from workers.model.layout import ExpertLayout, Layout
 from workers.model.local import LocalModel, ModelSpec
 from workers.model.replay import first_tensor
-from workers.model.targets import ExpertLayout
 from workers.runtime.device import Budget
-from workers.runtime.slabs import DiskArena, as_bytes
-from workers.runtime.tensors import TensorInfo
+from workers.runtime.slabs import DiskArena
+from workers.runtime.tensors import TensorInfo, as_bytes
 
 PREFETCHED = 4  # blocks or experts at most
 log = logging.getLogger("shardline.worker")

@@ -21,8 +21,7 @@ from workers.model.backward import GradientHook, GradientMeter, loss_scale
 from workers.model.expert_bank import ExpertBank
 from workers.model.experts import zero_output
 from workers.model.local import Head, LocalModel, ModelSpec
-from workers.model.replay import Activations, BlockCall, overridden
-from workers.model.smoothing_mappings import swapped
+from workers.model.replay import Activations, BlockCall, overridden, swapped
 from workers.passes.expert_stream import DifferentiableStream
 from workers.passes.runner import ForwardPass, Key, Route
 from workers.passes.sweep import Sweep, SweepPass

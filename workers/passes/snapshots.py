@@ -29,8 +29,7 @@ from workers.formats.shards import StateFolder
 from workers.io.saved_state import Draft, Saved, Stored, read_range, snapshot_name
 from workers.model.replay import Activations, Keep, Omitted
 from workers.passes.upgrade import pickled_snapshot_header
-from workers.runtime.slabs import buffer_of
-from workers.runtime.tensors import TensorInfo
+from workers.runtime.tensors import TensorInfo, buffer_of
 
 VERSION = 2  # the first was a pickle
 _MAGIC = b"shardline snapshot "

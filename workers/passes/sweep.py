@@ -27,7 +27,7 @@ from workers.model.targets import BlockPlan
 from workers.passes.expert_stream import DifferentiableStream
 from workers.passes.runner import BlockRun, Key, Route, Runner
 from workers.passes.snapshots import Pace, Saver, load
-from workers.runtime.slabs import buffer_of
+from workers.runtime.tensors import buffer_of
 from workers.steps.finite import require_finite_activations, require_finite_block
 from workers.steps.step import same_tensor
 

@@ -18,8 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workers.errors import RunError, WorkerLost
 from workers.runtime.copies import Copier, IdleMeter, Transfer
 from workers.runtime.serializing import Serialized, taken_apart
-from workers.runtime.slabs import buffer_of, compact
-from workers.runtime.tensors import TensorInfo
+from workers.runtime.tensors import TensorInfo, buffer_of, compact
 
 Tier = Literal["device", "host", "disk"]
 _IN_FLIGHT = 8  # tensors being offloaded; each holds its source's memory until the copy ends

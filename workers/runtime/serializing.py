@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.runtime.slabs import as_bytes, compact
-from workers.runtime.tensors import TensorInfo
+from workers.runtime.tensors import TensorInfo, as_bytes, compact
 
 
 @dataclass(frozen=True)

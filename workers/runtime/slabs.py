@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workers.runtime.pinning import PAGE, Pinner, aligned, host_slab
 from workers.runtime.scratch import Scratch
-from workers.runtime.tensors import TensorInfo
+from workers.runtime.tensors import TensorInfo, buffer_of
 
 _SLAB_BYTES = 256 << 20
 
@@ -27,24 +27,6 @@ def as_tensor(raw: np.ndarray, info: TensorInfo) -> Tensor:
     if not info.numel:
         return torch.empty(info.shape, dtype=info.dtype)
     return torch.frombuffer(raw, dtype=info.dtype, count=info.numel).view(info.shape)
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """Return a tensor's bytes, on its device. They are its own memory if it is contiguous."""
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-def buffer_of(tensor: Tensor) -> memoryview:
-    """Return the same of a host tensor, for files and hashes."""
-    return as_bytes(tensor).numpy().data
-
-
-def compact(tensor: Tensor) -> Tensor:
-    """Return the tensor contiguous and in storage of its own size, as a view keeps its base."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
 
 @dataclass(frozen=True, eq=False)

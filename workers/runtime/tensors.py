@@ -1,4 +1,4 @@
-"""Describing a tensor without its values, and finding NaN and infinity in it."""
+"""Small helpers for tensors: their shape and type, their bytes, and finding NaN and infinity."""
 
 import math
 import re
@@ -47,6 +47,24 @@ class TensorInfo:
     @staticmethod
     def of(tensor: Tensor) -> "TensorInfo":
         return TensorInfo(tuple(tensor.shape), tensor.dtype)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a tensor's bytes, on its device. They are its own memory if it is contiguous."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def buffer_of(tensor: Tensor) -> memoryview:
+    """Return the same of a host tensor, for files and hashes."""
+    return as_bytes(tensor).numpy().data
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """Return the tensor contiguous and in storage of its own size, as a view keeps its base."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
 
 def is_finite(tensor: Tensor) -> bool:

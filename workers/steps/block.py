@@ -22,10 +22,10 @@ from workers.formats.headers import read_header
 from workers.formats.shards import Shard
 from workers.io.store import ReadOnlyStore
 from workers.model.expert_bank import ExpertBatch
+from workers.model.layout import ExpertLayout
 from workers.model.local import LocalModel
-from workers.model.replay import BlockCall
-from workers.model.smoothing_mappings import swapped
-from workers.model.targets import BlockPlan, ExpertLayout
+from workers.model.replay import BlockCall, swapped
+from workers.model.targets import BlockPlan
 from workers.protocol import BlockResult, Task
 from workers.steps.finite import require_finite_block
 from workers.steps.matrices import Matrices

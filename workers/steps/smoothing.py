@@ -13,8 +13,8 @@ from workers.compress.grid import Grid
 from workers.compress.inputs import Needs
 from workers.compress.smoothing import smoothing_factors
 from workers.model.experts import ExpertsSpec, stand_in
-from workers.model.replay import BlockCall, overridden
-from workers.model.smoothing_mappings import block_results, swapped
+from workers.model.replay import BlockCall, overridden, swapped
+from workers.model.smoothing_mappings import block_results
 from workers.model.targets import SmoothingMapping
 from workers.steps.block import CommittedBlock
 from workers.steps.finite import require_finite_activations

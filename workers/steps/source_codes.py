@@ -14,8 +14,7 @@ from workers.compress.problem import (
     SolverSettings,
 )
 from workers.formats.decode import DecodedTensor
-from workers.model.layout import Layout, Piece, joined_keys
-from workers.model.targets import ExpertLayout
+from workers.model.layout import ExpertLayout, Layout, Piece, joined_keys
 from workers.protocol import Storage
 
 

@@ -19,8 +19,8 @@ from workers.context import WorkerContext
 from workers.errors import InputError
 from workers.formats.encodings import can_interleave, interleaved_key, to_bitmask
 from workers.formats.shards import SHARD_BYTES, ShardWriter
-from workers.model.layout import Piece
-from workers.model.targets import BlockPlan, ExpertLayout
+from workers.model.layout import ExpertLayout, Piece
+from workers.model.targets import BlockPlan
 from workers.protocol import (
     NO_FACTORS,
     NO_SIGNAL,

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from orchestrator import InputError, evaluate
 from scripts.readback import in_source_layout, load, read_tensors
 from scripts.tiny import token_rows
-from workers.model.targets import ExpertLayout
+from workers.model.layout import ExpertLayout
 from workers.runtime import device
 
 HELD_OUT = token_rows([40, 40, 35, 9, 1], seed=5)

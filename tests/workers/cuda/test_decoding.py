@@ -18,13 +18,12 @@ from workers.formats.encodings import to_bitmask
 from workers.formats.headers import StoredTensor
 from workers.model.expert_bank import ExpertBatch
 from workers.model.experts import find_experts
-from workers.model.layout import Layout
+from workers.model.layout import ExpertLayout, Layout
 from workers.model.skeleton import build_skeleton
-from workers.model.targets import ExpertLayout
 from workers.offload.dispatch import Dispatch
 from workers.offload.weights_map import WeightsMap
 from workers.runtime.copies import Copier, copier_for
-from workers.runtime.slabs import as_bytes
+from workers.runtime.tensors import as_bytes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

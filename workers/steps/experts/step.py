@@ -12,8 +12,8 @@ from torch import Tensor
 from workers.compress.rounding import round_without_data
 from workers.model.expert_bank import ExpertBank, ExpertBatch
 from workers.model.experts import Routing
+from workers.model.layout import ExpertLayout
 from workers.model.replay import Masks
-from workers.model.targets import ExpertLayout
 from workers.steps.block import BlockState, CommittedBlock
 from workers.steps.experts.solver import ExpertSolver, LayerStatistics
 from workers.steps.experts.tokens import (
