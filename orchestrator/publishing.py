@@ -42,7 +42,7 @@ from workers.io.bucket import UNIQUE_SHARD, BucketFolder
 from workers.io.remote_folder import stall_seconds, without_secrets
 from workers.runtime.scratch import Scratch
 
-Answer = TypeVar("Answer")
+_Answer = TypeVar("_Answer")
 # A key is private until it is listed here.
 _PUBLIC_KEYS = """format status saved_by model versions trust_remote_code schedule cuts dtype
     batch_tokens data resumed_blocks replayed_blocks swept_blocks seconds driver_peak_rss_bytes
@@ -142,14 +142,13 @@ class Repository:
                 f"{self.name}. Copy an edited card into the export, or pass --overwrite"
             )
 
-    def _ask(self, request: Callable[[], Answer]) -> Answer:
+    def _ask(self, request: Callable[[], _Answer]) -> _Answer:
         """Make a request with retries, and turn any failure into a `RunError` with no token."""
         try:
             return with_retries(request)
         except Exception as error:  # the client and its HTTP library have errors of their own
-            is_wrapper = type(error) is RuntimeError and isinstance(error.__cause__, Exception)
-            cause = error.__cause__ if is_wrapper else error
-            assert isinstance(cause, Exception)
+            inner = error.__cause__  # the client wraps a failed upload in a plain RuntimeError
+            cause = inner if type(error) is RuntimeError and isinstance(inner, Exception) else error
             words = getattr(cause, "server_message", None) or without_secrets(cause, get_token())
             raise RunError(f"cannot push to {self.name}: {words}") from None
 

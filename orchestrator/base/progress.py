@@ -6,9 +6,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,10 @@ from workers.errors import InputError, RunError
 
 
 class Progress:
-    """Prints a run's progress and warnings, and keeps them for the log and the report."""
+    """Prints a run's progress and warnings, and keeps them for the log and the report.
+
+    The log is unbuffered, so a killed process loses nothing, and held open, so its folder may move.
+    """
 
     def __init__(self, quiet: bool) -> None:
         # rich would believe FORCE_COLOR, which job runners set for output that goes to a file.
@@ -31,7 +35,9 @@ class Progress:
         )
         self._quiet = quiet
         self.notices: list[str] = []
-        self._log = _LogFile()
+        self._log_path: Path | None = None
+        self._log: FileIO | None = None
+        self._unwritten = b""  # kept until there is a log, or until a failed write succeeds
         self._log_failed = False
         self._lock = threading.RLock()
 
@@ -60,7 +66,7 @@ class Progress:
     @contextmanager
     def log_to(self, path: Path) -> Iterator[None]:
         """Log past and future messages to `path`, and any error that ends the context."""
-        self._log.path = Path(path)
+        self._log_path = Path(path)
         self._record()
         try:
             yield
@@ -69,15 +75,36 @@ class Progress:
             raise
         finally:
             with self._lock:
-                self._log.path = None
-                self._log.close()
+                self._log_path = None
+                self._close_log()
 
     def _record(self, message: str | None = None) -> None:
+        """Log a message, with a timestamp on each line. A log that fails gives one warning."""
         lines = [] if message is None else escape_controls(message, keep="\n\t").split("\n")
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        stamped = "".join(f"{now} {line}\n" for line in lines)
         with self._lock:
-            if (cause := self._log.append(lines)) and not self._log_failed:
+            self._unwritten += stamped.encode(errors="backslashreplace")
+            if (path := self._log_path) is None:
+                return
+            try:
+                if self._log and not os.fstat(self._log.fileno()).st_nlink:
+                    self._close_log()  # someone has cleared the folder
+                if self._log is None:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    self._log = FileIO(path, "a")
+                while self._unwritten:
+                    self._unwritten = self._unwritten[self._log.write(self._unwritten) :]
+            except OSError as error:
+                if not self._log_failed:
+                    self._print(f"warning: cannot write the log {path}: {error.strerror or error}")
                 self._log_failed = True
-                self._print(f"warning: cannot write the log {self._log.path}: {cause}")
+
+    def _close_log(self) -> None:
+        if self._log:
+            with suppress(OSError):  # a network file system reports a full disk only now
+                self._log.close()
+        self._log = None
 
     @contextmanager
     def blocks(
@@ -130,42 +157,6 @@ def describe_loss(figures: dict[str, Any]) -> str:
         "KL {kl:.5f}; perplexity {perplexity:.3f}, from {original_perplexity:.3f}; the top token "
         "agrees on {top_token_agreement:.1%} of {tokens} tokens".format(**figures)
     )
-
-
-class _LogFile:
-    """A log of timestamped lines.
-
-    It is unbuffered, so a killed process loses nothing, and held open, so its folder may move.
-    """
-
-    def __init__(self) -> None:
-        self.path: Path | None = None  # lines are kept until there is one
-        self._descriptor: int | None = None
-        self._unwritten = b""
-
-    def append(self, lines: Iterable[str]) -> str | None:
-        """Write lines, or return the cause if that fails. They are then retried with the next."""
-        now = datetime.now().astimezone().isoformat(timespec="seconds")
-        self._unwritten += "".join(f"{now} {s}\n" for s in lines).encode(errors="backslashreplace")
-        if self.path is None:
-            return None
-        try:
-            if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
-                self.close()  # someone has cleared the folder
-            if self._descriptor is None:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            while self._unwritten:
-                self._unwritten = self._unwritten[os.write(self._descriptor, self._unwritten) :]
-        except OSError as error:
-            return error.strerror or str(error)
-        return None
-
-    def close(self) -> None:
-        if self._descriptor is not None:
-            with suppress(OSError):  # a network file system reports a full disk only now
-                os.close(self._descriptor)
-            self._descriptor = None
 
 
 def _describe_failure(error: BaseException) -> str:

@@ -61,11 +61,12 @@ def read_files(paths: list[Path], request: ReadRequest) -> Reader:
     def records() -> Iterator[RawRow]:
         return itertools.chain.from_iterable(_records(path, request) for path in paths)
 
-    total = sum(map(_expanded_size, paths))
+    packed = [p for p in paths if text.is_compressed(p) or FORMATS.get(suffix_of(p)) == "parquet"]
+    stored = sum(path.stat().st_size for path in paths)
+    total = stored + (_EXPANSION - 1) * sum(path.stat().st_size for path in packed)
     if total <= WHOLE_BYTES:
         # A small compressed file can hold billions of rows, though no real row is under 8 bytes.
-        is_plain = total == (stored := sum(path.stat().st_size for path in paths))
-        lines = WHOLE.lines if is_plain else max(_WHOLE_ROWS, stored // 8)
+        lines = WHOLE.lines if total == stored else max(_WHOLE_ROWS, stored // 8)
         return Reader(records, replace(WHOLE, lines=lines))
     window = max(_SMALLEST_WINDOW, total // MAX_PIECES)
     pieces = (piece for path in paths for piece in _pieces(path, request, window))
@@ -111,12 +112,6 @@ def suffix_of(path: Path) -> str:
     """Return the suffix that gives a file's format, such as `jsonl` for `a.JSONL.gz`."""
     name = Path(path.name.lower())
     return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix[1:]
-
-
-def _expanded_size(path: Path) -> int:
-    """Estimate the bytes of text in a file once it is decompressed."""
-    compressed = text.is_compressed(path) or FORMATS.get(suffix_of(path)) == "parquet"
-    return path.stat().st_size * (_EXPANSION if compressed else 1)
 
 
 def _records(path: Path, request: ReadRequest) -> Iterator[RawRow]:

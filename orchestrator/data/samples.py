@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from orchestrator.base.secrets import escape_controls
+from orchestrator.base.settings import Evaluation
 from orchestrator.data.chat.template import Rejected
 from orchestrator.data.encoder import Encoded, Encoder, Inputs, as_inputs
 from orchestrator.data.forms import Row
@@ -164,9 +165,9 @@ class _SampleMaker:
         self._remarks: Counter[str] = Counter()  # the number of rows that each is true of
 
     def samples(self) -> Samples:
-        selection, remarks = self._selection, self._remarks
-        if selection.pack_into:
-            made = list(itertools.islice(self._packed(), selection.pack_into))
+        selection, sampling, remarks = self._selection, self._selection.sampling, self._remarks
+        if sampling.pack:
+            made = list(itertools.islice(self._packed(), sampling.samples))
         else:
             made = [self._truncated(encoded) for _, encoded in self._usable()]
         notices = [f"in {n} of {self._seen} rows, {remark}" for remark, n in remarks.items()]
@@ -181,23 +182,24 @@ class _SampleMaker:
                 "or labels; this data has neither"
             )
         inputs = [each.inputs for each in made]
-        if selection.asked is not None:
-            notices += _shortage_notices(inputs, selection.asked, self._length)
+        if not isinstance(sampling, Evaluation):  # which makes do with any number of rows
+            notices += _shortage_notices(inputs, sampling.samples, self._length)
+        masks = [torch.tensor([each.counted]) for each in made] if sampling.assistant_only else None
         return Samples(
             inputs,
             self._cut,
             skipped=selection.skipped + self._seen - sum(self._used),
-            packed_from=sum(self._used) if selection.pack_into else None,
+            packed_from=sum(self._used) if sampling.pack else None,
             per_source=tuple(self._used),
             notices=(*selection.notices, *(f"{selection.name}: {each}" for each in notices)),
-            masks=[torch.tensor([each.counted]) for each in made] if selection.masked else None,
+            masks=masks,
             rejection=self._rejection,
             revised=self._revised,
         )
 
     def _usable(self) -> Iterator[tuple[Row, Encoded]]:
         """Encode the rows, and yield those that are not skipped."""
-        masked, length = self._selection.masked, self._length
+        masked, length = self._selection.sampling.assistant_only, self._length
         for row in self._selection.rows:
             self._seen += 1
             try:
