@@ -60,7 +60,8 @@ def quantize(
         out: The export's folder, or its address in a bucket (`s3://`, `gs://` or `az://`).
         data: The calibration data: a file, folder or glob, a Hub dataset's name, rows in memory,
             or a `Mix` of those. Plain rounding needs none.
-        recipe: A YAML file or its text, a ready recipe's name, a dict or a `Recipe`.
+        recipe: A YAML file or its text, a ready recipe's name, a dict, a `Recipe`, or
+            llm-compressor's modifiers.
         tokenizer: That of a loaded model. By default it is read from where the model came from.
         processor: The same for a loaded model that takes images.
         **options: The flags of `shardline quantize`, with underscores, as in `scheme="W4A16"` or

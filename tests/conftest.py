@@ -86,7 +86,8 @@ def bfloat16_units(monkeypatch):
     """`bfloat16_units(True)` makes this process take its CPU for one with bfloat16 units."""
 
     def pretend(has_units):
-        monkeypatch.setattr("workers.compress.products.has_bfloat16_units", lambda: has_units)
+        for module in ("workers.compress.products", "workers.runtime.device"):
+            monkeypatch.setattr(f"{module}.has_bfloat16_units", lambda: has_units)
 
     return pretend
 

@@ -85,7 +85,7 @@ class BucketOutput(Output):
             with refusing():
                 self.bucket.objects(self.state)  # a missing bucket is named best by a listing
                 stack.enter_context(self._lease.held())
-                self._sort_contents()
+                self._own_and_other_files()
                 with suppress(FileNotFoundError):
                     self._uploaded_log = self.bucket.read_all(self.state / LOG)
                     self.log.write_bytes(self._uploaded_log)
@@ -109,8 +109,10 @@ class BucketOutput(Output):
 
     def read_journal(self) -> bytes | None:
         """Join the journal's objects, from the last one that has a header."""
-        parts = _at_once(self.bucket.read_all, self._journal_parts())
-        starts = [at for at, part in enumerate(parts) if "format" in _object(part.split(b"\n")[0])]
+        parts = _in_parallel(self.bucket.read_all, self._journal_parts())
+        starts = [
+            at for at, part in enumerate(parts) if "format" in _json_object(part.split(b"\n")[0])
+        ]
         return b"".join(parts[starts[-1] :]) if starts else None
 
     def write_journal(self, text: str, appends: bool = False) -> None:
@@ -135,7 +137,7 @@ class BucketOutput(Output):
         from workers.formats.checkpoint import TRANSFORMERS_WEIGHTS  # it imports torch
 
         self._logging.close()
-        own, others = self._sort_contents()
+        own, others = self._own_and_other_files()
         paths = filter(Path.is_file, self.partial.rglob("*"))
         files = {path.relative_to(self.partial).as_posix() for path in paths}
         shards = {each["file"] for each in read_report(self.partial)["shards"]}
@@ -144,7 +146,7 @@ class BucketOutput(Output):
         passing_index = f"model-{unique_mark()}.safetensors.index.json"
         replaced = {*own, *in_the_way, passing_index}
         self._save_ledger(replaced | files)
-        _at_once(self._upload, files - {_INDEX, _CONFIG})
+        _in_parallel(self._upload, files - {_INDEX, _CONFIG})
         if _CONFIG in replaced:
             # The old config may not suit the new shards, so one put switches both.
             config = json.loads((self.partial / _CONFIG).read_bytes())
@@ -159,7 +161,7 @@ class BucketOutput(Output):
         self._delete(name for name in state if not name.startswith((JOURNAL, f"{STATE}/lease")))
         self.write_journal("")
 
-    def _sort_contents(self) -> tuple[set[str], set[str]]:
+    def _own_and_other_files(self) -> tuple[set[str], set[str]]:
         """Return exports' files and others', outside the state. Refuse what must not be written."""
         objects = self.bucket.objects()
         self._settled = set(objects)
@@ -177,7 +179,7 @@ class BucketOutput(Output):
                 "another folder"
             )
         indexes = (self.partial / name for name in files if name.endswith(".index.json"))
-        maps = (_object(self.bucket.read_all(path)).get("weight_map") for path in indexes)
+        maps = (_json_object(self.bucket.read_all(path)).get("weight_map") for path in indexes)
         self._loaded = {str(f) for each in maps if isinstance(each, dict) for f in each.values()}
         return own, files - own
 
@@ -188,7 +190,7 @@ class BucketOutput(Output):
     def _delete(self, names: Iterable[str]) -> None:
         self._require_claim()
         names = set(names)
-        _at_once(self.bucket.delete, (self.partial / name for name in names))
+        _in_parallel(self.bucket.delete, (self.partial / name for name in names))
         self._settled -= names
 
     def _settle(self, path: Path) -> None:
@@ -259,13 +261,13 @@ class Lease:
         now = try_writing(self.bucket, self.path.parent)
         found = self.bucket.find(self.path)
         if found is not None:
-            found = self._outwait(found, now)
+            found = self._wait_for_expiry(found, now)
         try:
             self._write(found and found.stamp)
         except FileExistsError:
             raise InputError(f"another run is writing to {self.bucket.url}") from None
 
-    def _outwait(self, found: BucketObject, now: float) -> BucketObject | None:
+    def _wait_for_expiry(self, found: BucketObject, now: float) -> BucketObject | None:
         """Wait until this lease is dead, and return it, or None if its holder gives it up."""
         record = self._read()
         holder = record.get("holder", "an unknown machine")
@@ -299,8 +301,8 @@ class Lease:
             )
 
     def _read(self) -> dict[str, object]:
-        with suppress(FileNotFoundError, ValueError, TypeError):
-            return dict(json.loads(self.bucket.read_all(self.path)))
+        with suppress(FileNotFoundError):
+            return _json_object(self.bucket.read_all(self.path))
         return {}
 
     def _write(self, replaces: Stamp | None) -> None:
@@ -316,12 +318,12 @@ class Lease:
         self._renewed_at = started
 
 
-def _at_once(request: Callable[[Any], Any], arguments: Iterable[Any]) -> list[Any]:
+def _in_parallel(request: Callable[[Any], Any], arguments: Iterable[Any]) -> list[Any]:
     with ThreadPoolExecutor(_REQUESTS) as pool:
         return list(pool.map(request, arguments))
 
 
-def _object(text: bytes) -> dict[str, Any]:
+def _json_object(text: bytes) -> dict[str, Any]:
     """Return the JSON object in `text`, or an empty one."""
     with suppress(ValueError):
         return value if isinstance(value := json.loads(text), dict) else {}

@@ -10,6 +10,7 @@ from orchestrator.export.verify import find_export, verify_export
 from orchestrator.run.exporting import max_kl_problem
 from orchestrator.run.preparation import PlannedJob
 from orchestrator.run.source_files import SourceRecord
+from orchestrator.run.upgrade import upgraded_options
 from workers.errors import InputError, RunError
 from workers.io.store import checksums
 
@@ -70,14 +71,10 @@ def _mismatch(planned: PlannedJob, report: dict[str, Any]) -> str | None:
     fingerprint = planned.fingerprint
     if fixes := fingerprint.fixes_since(record.fixes, record.fingerprint):
         return f"from before the fix {fixes[0].name}: {fixes[0].summary}"
-    serving = report.get("serving") or {}
-    named_gpu = None if serving.get("gpu_is_assumed", True) else serving["gpu"]
-    given = {"--serve-on": named_gpu} | record.options
+    given = upgraded_options(record.options, report)
     # To give the value that the run chose for itself is to ask for the same job.
-    accepted = given | {
-        "--dtype": report.get("dtype"),
-        "--serve-tp": serving.get("tensor_parallel"),
-    }
+    size = (report.get("serving") or {}).get("tensor_parallel")
+    accepted = given | {"--dtype": report.get("dtype"), "--serve-tp": size}
     if other := [
         name
         for name, now in _options(planned).items()

@@ -61,6 +61,12 @@ def _with_new_defaults(before: Any, now: Any, settings: Any) -> Any:
     return filled
 
 
+def upgraded_options(options: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:
+    """Return a report's job `options` with `--serve-on`, which older ones have only elsewhere."""
+    serving = report.get("serving") or {}
+    return {"--serve-on": None if serving.get("gpu_is_assumed", True) else serving["gpu"]} | options
+
+
 def source_difference(
     files: SourceFiles, record: SourceRecord, quick: str | None, checksums: Checksums | None
 ) -> str | None:

@@ -167,6 +167,20 @@ def test_blocks_that_the_second_release_had_yet_to_check_are_done_again(job, exp
     assert report["resumed_blocks"] == 2 and report["shards"] == expected
 
 
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_the_second_releases_snapshots_are_used_only_if_its_check_ended(
+    job, expected, tmp_path, has_ended
+):
+    job(max_blocks=2)
+    notes = [{"trusted": [0, 1]}, None] if has_ended else [{"trusted": [0, 1]}]
+    with (tmp_path / "out.partial/.shardline/journal.jsonl").open("a") as journal:
+        journal.writelines(json.dumps({"notes": {"unchecked": each}}) + "\n" for each in notes)
+    report = job()
+    assert report["resumed_blocks"] == 2 and report["shards"] == expected
+    assert report["replayed_blocks"] == (0 if has_ended else 2)
+    assert any("activations are computed again" in n for n in report["notices"]) != has_ended
+
+
 def test_overwrite_begins_again_once_the_source_turns_out_to_differ(
     job, model, rows, large, tmp_path
 ):
