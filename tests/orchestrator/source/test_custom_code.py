@@ -78,6 +78,17 @@ def test_blocks_of_the_models_own_code_are_not_mixed_with_those_of_transformers(
         run(source, out=out, trust_remote_code=True)
 
 
+def test_a_released_run_that_did_not_record_trust_remote_code_resumes(run, custom):
+    source = custom(BRANCHES)
+    out, _ = run(source, max_blocks=1, trust_remote_code=True)
+    journal = out.with_suffix(".partial") / ".shardline/journal.jsonl"
+    header, *rest = journal.read_text().splitlines(keepends=True)
+    header = json.loads(header)
+    del header["fingerprint"]["trust_remote_code"]
+    journal.write_text(json.dumps(header) + "\n" + "".join(rest))
+    assert run(source, out=out, trust_remote_code=True)[1]["resumed_blocks"] == 1
+
+
 @pytest.mark.parametrize("schedule", ["pipeline", "sequential"])
 def test_a_projection_that_is_never_called_is_rounded_plainly(run, custom, schedule):
     source = custom(SKIPS_MLP)
