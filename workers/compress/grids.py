@@ -53,9 +53,6 @@ class TensorsGrid(Grid):
             layout["weight_global_scale"] = ((1,), torch.float32)
         return layout
 
-    def stored_layout(self, shape: Shape, dtype: torch.dtype) -> StoredLayout:
-        return self.bytewise_layout(shape, dtype)
-
     def pack(self, quantized: Quantized) -> dict[str, Tensor]:
         height = self.tile_rows
         scale = quantized.scale[0] if height is None else quantized.scale[::height]

@@ -80,10 +80,7 @@ def solve(
     _, rows, columns = weight_Bmn.shape
     fixed = fixed or MasksAndScales()
     if correction is not None:
-        # Shrinkage raises the diagonal by about the sampling noise in the correlations. Otherwise
-        # the solver would overfit to directions that the sample happens to lack.
-        noise_B = (columns / hessian_Bnn.new_tensor(correction.tokens).clamp(min=1)).sqrt()
-        hessian_Bnn.diagonal(dim1=1, dim2=2).mul_(1 + _HESSIAN_SHRINKAGE * noise_B[:, None])
+        _shrink(hessian_Bnn, correction.tokens)
     for_pruning = ((settings.pruning and settings.pruning.damping) or settings.damping, False)
     for_rounding = (settings.damping, settings.reorder) if settings.is_gptq else for_pruning
     together = GROUP if settings.has_local_scales else 1
@@ -233,6 +230,15 @@ class _TileBatch:
         rows = self.blocks[block]
         self._missed_Kh[:, rows] = (target_Krn - rounded_Krn).norm(dim=2)
         self._error_Khn[:, rows].sub_(rounded_Krn)
+
+
+def _shrink(h_Bnn: Tensor, tokens: list[float]) -> None:
+    """Raise each diagonal in place, by about the sampling noise in the correlations.
+
+    Otherwise GPTQ and the correction would overfit to directions that the sample happens to lack.
+    """
+    noise = (h_Bnn.shape[1] / h_Bnn.new_tensor(tokens).clamp(min=1)).sqrt()
+    h_Bnn.diagonal(dim1=1, dim2=2).mul_(1 + _HESSIAN_SHRINKAGE * noise[:, None])
 
 
 def _transposed(weight_Bmn: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ import torch
 from workers.model.experts import ExpertsSpec, routing_of
 from workers.runtime.activations import ActivationStore, Tiers
 from workers.runtime.copies import IdleMeter
-from workers.steps.experts import tokens as module
 from workers.steps.experts.tokens import RoutedTokens, Tokens
 
 SPEC = ExpertsSpec("experts", 7, 4, 4, "gate_up_proj", False, False, True)
@@ -55,7 +54,7 @@ def test_each_owner_gets_its_experts_pairs_and_only_their_rows(bounds, count):
 
 
 def test_an_experts_chunks_have_its_tokens_in_the_order_of_arrival(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "TOKENS_AT_ONCE", 8)
+    monkeypatch.setattr("workers.steps.experts.tokens.TOKENS_AT_ONCE", 8)
     store = ActivationStore(Tiers(tmp_path, None, IdleMeter(None)), 1 << 20)
     budget = SimpleNamespace(page=30 * 4 * 4)
     context = SimpleNamespace(device=torch.device("cpu"), activations=store, budget=budget)
