@@ -7,7 +7,6 @@ import threading
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +34,7 @@ class Group:
         self._device = device
         self._timeline = timeline
         self._channels: dict[str, Channel] = {}
+        self._hosts: set[str] = set()
 
     def alone(self) -> "Group":
         """Return a group of this worker alone."""
@@ -53,11 +53,12 @@ class Group:
         """Return a second channel among all members, by gloo, to use beside the collectives."""
         return self._split(self.ranks, "side")
 
-    @cached_property
+    @property
     def has_fast_interconnect(self) -> bool:
         """Whether all are on one node, and no tensor between them has to cross the bus."""
-        hosts = set(self.all_gather(self.channel.host))
-        return len(hosts) == 1 and (self.channel.is_direct or self._device.type == "cpu")
+        # Python 3.11's `cached_property` locks all instances, so members on threads would deadlock.
+        self._hosts = self._hosts or set(self.all_gather(self.channel.host))
+        return len(self._hosts) == 1 and (self.channel.is_direct or self._device.type == "cpu")
 
     def share_of(self, count: int, rank: int | None = None) -> range:
         """Return a member's even part of `range(count)`, by default this one's."""
