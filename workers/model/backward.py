@@ -43,7 +43,7 @@ class GradientMeter(Generic[Found]):
     def expert_product(
         self, name: str, expert: int, leaf: str, x: Tensor, weight: Tensor
     ) -> GradientHook | None:
-        """The same, for the matrix `leaf` of one expert in the module `name`."""
+        """Called as `product` is, for the matrix `leaf` of one expert in the module `name`."""
         return None
 
     def experts_output(self, name: str, output: Tensor) -> GradientHook | None:

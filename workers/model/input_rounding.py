@@ -40,10 +40,10 @@ class FakeQuantizer:
     """Rounds one activation of one module, and lets gradients pass as if it did not.
 
     Static scales are read at the first call, so a worker reads only those of its own blocks.
+    `stem` is the module's name in the checkpoint, and `base` is input, output, k or v.
     """
 
     def __init__(self, checkpoint: Checkpoint, args: QuantizationArgs, stem: str, base: str):
-        """`stem` is the module's name in the checkpoint; `base` is input, output, k or v."""
         self._args = args
         self._base = base
         names = [f"{base}_{part}" for part in ("scale", "zero_point", "global_scale")]

@@ -70,7 +70,7 @@ class Origin:
 
 
 class Layout:
-    """A checkpoint as a `WeightSource`, under the model's names."""
+    """Reads a checkpoint's tensors under the model's names, as a `WeightSource`."""
 
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

@@ -78,6 +78,8 @@ class Layer:
 
 
 class Sensitivity(NamedTuple):
+    """What rounding one layer costs."""
+
     errors: list[float]  # the weights' squared error on each of the layer's grids
     kl: float  # summed over tokens, on its probed grid
 

@@ -176,6 +176,8 @@ def guided_projections(plan: BlockPlan) -> list[str]:
 
 
 class _GuidanceMeter(GradientMeter[Guidance]):
+    """Sums a block's gradients into token weights and output-side factors, and saves them."""
+
     def __init__(
         self, context: WorkerContext, sweep: Sweep, tile_rows: int, tunes: bool, plan: BlockPlan
     ) -> None:

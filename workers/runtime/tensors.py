@@ -16,6 +16,8 @@ _CONVERTED_AT_ONCE = 1 << 24
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's shape and type, without its values."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 

@@ -53,6 +53,8 @@ class Stage:
 
 @dataclass
 class _Trace:
+    """What one module was called with, and what it returned."""
+
     input: Tensor | None  # alive, so that it can be told from later tensors
     input_version: int
     input_copy: Tensor | None
