@@ -29,7 +29,7 @@ _SPARE_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedRow:
     """One row as the model's inputs."""
 
     inputs: Inputs  # a batch of one, not yet cut
@@ -65,7 +65,7 @@ class Encoder:
             if template := vars(self).pop(name, None):
                 template.close()
 
-    def encode(self, row: Row, length: int, masked: bool) -> Encoded:
+    def encode(self, row: Row, length: int, masked: bool) -> EncodedRow:
         """Encode a row, of which at least the first `length` tokens are exact.
 
         With `masked`, the result has the row's own loss mask, or else one for its answers.
@@ -82,7 +82,7 @@ class Encoder:
                 chat = Chat(row.messages, row.tools)
                 _, encoded = self._chat(self._template, chat, length, answers)
             else:
-                encoded = Encoded(as_inputs(row.ids)) if row.ids else self._text(row, length)
+                encoded = EncodedRow(as_inputs(row.ids)) if row.ids else self._text(row, length)
         except (InputError, Rejected):
             raise
         except Exception as error:  # tokenizers and processors raise what they like
@@ -134,16 +134,16 @@ class Encoder:
         token = getattr(self._config, "image_token_id", None)
         return bool(ids) if token is None else token in ids
 
-    def _text(self, row: Row, length: int) -> Encoded:
+    def _text(self, row: Row, length: int) -> EncodedRow:
         """Tokenize text. If it already begins with the start token, it gets no second one."""
         ids = self._tokenize(row.text or "", length, add_special_tokens=True)["input_ids"]
         start = self._start_tokens
         doubled = bool(start) and ids[: 2 * len(start)] == 2 * start
-        return Encoded(as_inputs(ids[len(start) :] if doubled else ids), revised=doubled)
+        return EncodedRow(as_inputs(ids[len(start) :] if doubled else ids), revised=doubled)
 
     def _chat(
         self, template: Template, chat: Chat, length: int, answers: bool
-    ) -> tuple[str, Encoded]:
+    ) -> tuple[str, EncodedRow]:
         """Render and tokenize a conversation. Return its text too, which a processor needs."""
         rendered = template.render(chat)
         # The template writes the special tokens, so the tokenizer must not add its own.
@@ -157,7 +157,9 @@ class Encoder:
         if answers:
             mask = self._mask_of(rendered.text, answer_spans(template, rendered), encoding, length)
         inputs = as_inputs(encoding["input_ids"])
-        return rendered.text, Encoded(inputs, mask, tuple(rendered.remarks), rendered.chat != chat)
+        return rendered.text, EncodedRow(
+            inputs, mask, tuple(rendered.remarks), rendered.chat != chat
+        )
 
     def _mask_of(
         self, text: str, spans: Iterable[tuple[int, int]], encoding: Any, length: int
@@ -179,7 +181,7 @@ class Encoder:
             mask[first:last] = [True] * len(mask[first:last])
         return mask
 
-    def _with_images(self, row: Row, length: int, answers: bool) -> Encoded:
+    def _with_images(self, row: Row, length: int, answers: bool) -> EncodedRow:
         processor = self._processor
         marker = str(getattr(processor, "boi_token", None) or getattr(processor, "image_token", ""))
         text = row.text
@@ -189,7 +191,7 @@ class Encoder:
                 turns = [{"role": "user", "content": text}]
             else:
                 text = f"{marker * len(row.images)}\n{text}"
-        plain = Encoded({})
+        plain = EncodedRow({})
         if turns is not None:
             if not processor.chat_template:
                 raise InputError(f"{row.where}: the processor has no chat template; give text")
@@ -205,7 +207,7 @@ class Encoder:
         )
         inputs = {name: value for name, value in made.items() if isinstance(value, Tensor)}
         mask = plain.mask and _align_mask(plain.mask, plain.ids, inputs["input_ids"][0].tolist())
-        return Encoded(inputs, mask, plain.remarks, plain.revised or bool(row.tools))
+        return EncodedRow(inputs, mask, plain.remarks, plain.revised or bool(row.tools))
 
     def _tokenize(self, text: str, length: int, **options: bool) -> Any:
         """Tokenize only enough of a long text that the rest cannot change the first `length`."""

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from orchestrator.base.secrets import escape_controls
 from orchestrator.base.settings import Evaluation
 from orchestrator.data.chat.template import Rejected
-from orchestrator.data.encoder import Encoded, Encoder, Inputs, as_inputs
+from orchestrator.data.encoder import EncodedRow, Encoder, Inputs, as_inputs
 from orchestrator.data.forms import Row
 from orchestrator.data.rows import Selection
 from workers.errors import InputError
@@ -197,7 +197,7 @@ class _SampleMaker:
             revised=self._revised,
         )
 
-    def _usable(self) -> Iterator[tuple[Row, Encoded]]:
+    def _usable(self) -> Iterator[tuple[Row, EncodedRow]]:
         """Encode the rows, and yield those that are not skipped."""
         masked, length = self._selection.sampling.assistant_only, self._length
         for row in self._selection.rows:
@@ -224,7 +224,7 @@ class _SampleMaker:
                 self._used[row.source] += 1
                 yield row, encoded
 
-    def _packed(self) -> Iterator[Encoded]:
+    def _packed(self) -> Iterator[EncodedRow]:
         """Join rows until each has the full length. Rows with images stay alone."""
         ids: list[int] = []  # of the packed row that is being filled
         mask: list[bool] = []
@@ -240,18 +240,18 @@ class _SampleMaker:
             ids += self._encoder.separator(ids[-1], row)
             mask += mask[-1:] * (len(ids) - end)
             if len(ids) >= self._length:
-                yield Encoded(as_inputs(ids[: self._length]), mask[: self._length])
+                yield EncodedRow(as_inputs(ids[: self._length]), mask[: self._length])
                 ids, mask = [], []
         if ids:
-            yield Encoded(as_inputs(ids[:end]), mask[:end])
+            yield EncodedRow(as_inputs(ids[:end]), mask[:end])
 
-    def _truncated(self, encoded: Encoded) -> Encoded:
+    def _truncated(self, encoded: EncodedRow) -> EncodedRow:
         shape, length = encoded.inputs["input_ids"].shape, self._length
         self._cut += shape[1] > length
         inputs = {
             k: v[:, :length].clone() if v.shape == shape else v for k, v in encoded.inputs.items()
         }
-        return Encoded(inputs, encoded.mask and encoded.mask[:length])
+        return EncodedRow(inputs, encoded.mask and encoded.mask[:length])
 
 
 def _shortage_notices(inputs: list[Inputs], asked: int, length: int) -> list[str]:
