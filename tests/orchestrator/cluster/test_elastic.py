@@ -11,6 +11,8 @@ from scripts.testbed import machines as testbed
 from scripts.testbed.machines import ROOT
 from scripts.testbed.pretend_gpu import build
 
+pytestmark = pytest.mark.slow
+
 MISHAPS = ROOT / "tests/support/mishaps"
 # `steps` maps a number of committed blocks to what is then done to the cluster.
 PREAMBLE = """
