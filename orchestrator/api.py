@@ -320,4 +320,5 @@ def _parse_options(
     settings = flags_as_settings(options)
     overrides = {name: settings.pop(name) for name in Recipe.model_fields if name in settings}
     job = kind.parse(settings, known=tuple(Recipe.model_fields))
-    return job, load_recipe(recipe, overrides)
+    chosen = load_recipe(recipe, overrides)
+    return job, chosen.without_data() if job.data is None else chosen

@@ -16,7 +16,7 @@ from orchestrator.plan.plan import Plan, QuantTarget
 from orchestrator.plan.schemes import QuantSpec, quant_spec
 from orchestrator.plan.smoothing import with_smoothing
 from orchestrator.plan.targets import MatchedLayers, UnmatchedPatterns, dense_model_notices
-from orchestrator.recipe import Recipe
+from orchestrator.recipe import Group, Recipe
 from orchestrator.serving.export_config import MISREAD, planned_refusal
 from orchestrator.serving.vllm import (
     bias_notices,
@@ -40,6 +40,8 @@ from workers.steps.cache_scales import plan_cache_scales
 from workers.steps.step import StepPlan
 
 _GROUP_SIZES = (16, 32, 64, 128)
+_DEFAULT_SIZE = 128  # of compressed-tensors' integer schemes that have groups
+_SMALLER_SIZES = (64, 32)  # vLLM's Marlin kernels take no others
 _UNDER_BITMASKS = ("dense", "int-quantized", "float-quantized", "naive-quantized")
 _HEAD = -1  # in place of a block's number
 
@@ -71,12 +73,13 @@ def make_plan(
     served_recipe, kept_dense = with_dense_layers(model_info.model, recipe)
     unmatched = UnmatchedPatterns(recipe)
     matched = MatchedLayers(model_info, served_recipe, unmatched)
-    targets = _targets(recipe, matched, bits or {})
+    groups, resized = _with_fitting_sizes(recipe, matched)
+    targets = _targets(recipe, groups, matched, bits or {})
     _refuse_split_layers(targets)
     _refuse_ragged_widths(targets)
     steps = plan_steps(model_info, recipe)
     storage = _storage(model_info, matched, targets, steps, compress)
-    notices = [*pruning.notices] if pruning else []
+    notices = [*(pruning.notices if pruning else ()), *resized]
     if kept_dense:
         notices.append(
             f"each {' and '.join(kept_dense)} stays dense, as vLLM does not load it quantized"
@@ -131,9 +134,34 @@ def plan_steps(model_info: ModelInfo, recipe: Recipe) -> list[StepPlan]:
     return steps
 
 
-def _targets(recipe: Recipe, matched: MatchedLayers, bits: Mapping[str, int]) -> list[QuantTarget]:
-    """Give each matched layer its scheme and solver settings. The head comes last."""
+def _with_fitting_sizes(recipe: Recipe, matched: MatchedLayers) -> tuple[list[Group], list[str]]:
+    """Return the recipe's groups, with a smaller group size where the default one does not fit.
+
+    A size that the recipe gives is never changed. The second result has a notice for each change.
+    """
     groups = recipe.precisions
+    widths: dict[int | None, set[int]] = defaultdict(set)
+    for target in _targets(recipe, groups, matched, {}):
+        if (grid := target.solver.grid) and grid.kind == "int" and grid.group_size:
+            at = matched.choices[target.name].group
+            widths[at].update(columns for _, columns in target.matrices.values())
+    notices = []
+    for at, group in enumerate(groups):
+        ragged = [str(width) for width in sorted(widths[at]) if width % _DEFAULT_SIZE]
+        fitting = [n for n in _SMALLER_SIZES if all(width % n == 0 for width in widths[at])]
+        if ragged and fitting and group.group_size is None and group.weights is None:
+            groups[at] = group.model_copy(update={"group_size": fitting[0]})
+            notices.append(
+                f"{group.label} uses the group size {fitting[0]}, as {_DEFAULT_SIZE} does not "
+                f"divide the input width {some(ragged)}"
+            )
+    return groups, notices
+
+
+def _targets(
+    recipe: Recipe, groups: list[Group], matched: MatchedLayers, bits: Mapping[str, int]
+) -> list[QuantTarget]:
+    """Give each matched layer its scheme and solver settings. The head comes last."""
 
     @cache
     def spec_of(at: int | None, pruned: bool, chosen: int | None) -> QuantSpec:

@@ -8,5 +8,5 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh
 out=${out:-out/quickstart-$(date +%Y%m%d-%H%M%S)}
 .venv/bin/shardline quantize HuggingFaceTB/SmolLM2-135M-Instruct \
-  --data configs/sample.jsonl --out "$out" --scheme W4A16 --group-size 64 --workers 2
+  --data configs/sample.jsonl --out "$out" --scheme W4A16 --workers 2
 .venv/bin/python examples/generate.py "$out" "Why is the sky blue?"

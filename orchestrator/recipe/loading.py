@@ -122,7 +122,7 @@ def _written(source: Any) -> dict[str, Any]:
     if source is None:
         return {}
     if isinstance(source, Recipe):
-        return source.model_dump()
+        return source.model_dump(exclude={"method"} - source.model_fields_set)
     if isinstance(source, Mapping):
         return _within_limits(dict(source), "the recipe")
     if not isinstance(source, str | Path):

@@ -27,6 +27,8 @@ _FIXED = (
     *("MXFP4", "MXFP4A16", "MXFP4XFP8", "MXFP8", "MXFP8A16"),
 )
 _STATIC = ("FP8", "NVFP4")
+# These lose so little that they are rounded plainly if a job has no data.
+_EIGHT_BIT_FLOATS = ("FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "MXFP8A16")
 _ALIASES = {"FP8_STATIC": "FP8", "UNQUANTIZED": DENSE, "DENSE": DENSE}
 
 
@@ -122,7 +124,7 @@ class Precision(Settings):
 
     scheme: Annotated[Scheme, Flag("W8A8, FP8, NVFP4, MXFP4, none and more.", "NAME")] = "W4A16"
     group_size: Annotated[
-        int | None, Flag("Columns that share a scale, by default 128; -1 for a whole row.", "N")
+        int | None, Flag("Columns that share a scale; by default 128, 64 or 32. -1 is a row.", "N")
     ] = None
     weights: Arguments | None = None
     input_activations: Arguments | None = None
@@ -379,6 +381,18 @@ class Recipe(Precision):
     @property
     def needs_data(self) -> bool:
         return bool(self.calibrator or self.target_bits or self.prune_experts)
+
+    def without_data(self) -> Self:
+        """Return the recipe for a job with no data: 8-bit floats are then rounded plainly.
+
+        A recipe that names its method, or has any other step that needs data, stays as it is.
+        """
+        quantized = [each for each in self.precisions if each.quantizes]
+        are_floats = all(e.scheme in _EIGHT_BIT_FLOATS and e.weights is None for e in quantized)
+        if "method" in self.model_fields_set or self.guided or self.tune:
+            return self
+        plain = self.model_copy(update={"method": "rtn"})
+        return plain if self.needs_data and are_floats and not plain.needs_data else self
 
     def refuse_without_data(self) -> None:
         if self.needs_data:

@@ -147,7 +147,9 @@ def test_the_version_is_the_packages(shardline):
     assert shardline("--version")[:2] == (0, f"shardline {version('shardline')}\n")
 
 
-@pytest.mark.parametrize("typed", [[], ["--group-size", "48"], ["--group-size=48"]], ids=str)
+@pytest.mark.parametrize(
+    "typed", [["--recipe", "w4a16"], ["--group-size", "48"], ["--group-size=48"]], ids=str
+)
 def test_a_refusal_prints_a_command_that_runs(shardline, tiny, tmp_path, typed):
     out = tmp_path / "it's $HOME"
     status, _, said = shardline("quantize", tiny(), *typed, "--out", out, "--method", "rtn")

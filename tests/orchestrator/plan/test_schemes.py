@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from orchestrator import InputError, RunError, evaluate, verify
+from orchestrator import InputError, RunError, evaluate, quantize, verify
+from orchestrator.recipe import Recipe
 from scripts.peer_layouts import MODEL, layout_of
 from scripts.readback import decode, distance, in_float32, load, logits, read_tensors
 from scripts.tiny import token_rows
@@ -324,3 +325,53 @@ def test_what_no_reader_takes_is_refused(go, tiny, options, message):
 def test_a_model_with_no_cache_is_refused_one(go, tiny):
     with pytest.raises(InputError, match="no key-value cache"):
         go(tiny("mamba", layers=2), scheme="none", kv_cache="fp8")
+
+
+def group_sizes(export):
+    groups = json.loads((export / "config.json").read_text())["quantization_config"][
+        "config_groups"
+    ]
+    return {each["weights"]["num_bits"]: each["weights"]["group_size"] for each in groups.values()}
+
+
+@pytest.mark.parametrize(("inner", "size"), [(256, 128), (192, 64), (160, 32)])
+def test_the_default_group_size_is_the_largest_that_fits(tiny, go, inner, size):
+    source = tiny(layers=1, hidden_size=128, head_dim=32, intermediate_size=inner)
+    out, report = go(source)
+    assert group_sizes(out) == {4: size}
+    assert any(f"the group size {size}, as" in each for each in report["notices"]) == (size < 128)
+    named, _ = go(source, group_size=size)
+    shards = [[each.read_bytes() for each in sorted(f.glob("*.safetensors"))] for f in (out, named)]
+    assert shards[0] == shards[1]
+
+
+def test_only_groups_that_need_it_get_a_smaller_size(tiny, go):
+    source = tiny(layers=1, hidden_size=128, head_dim=32, intermediate_size=192)
+    groups = [
+        {"targets": "re:.*down_proj", "scheme": "W3A16"},
+        {"targets": "re:.*o_proj", "scheme": "W8A8"},
+    ]
+    assert group_sizes(go(source, groups=groups)[0]) == {3: 64, 8: None, 4: 128}
+
+
+@pytest.mark.parametrize(("inner", "given"), [(192, 128), (144, None)])
+def test_a_size_that_is_given_or_cannot_fit_is_refused(tiny, go, inner, given):
+    source = tiny(layers=1, hidden_size=128, head_dim=32, intermediate_size=inner)
+    with pytest.raises(InputError, match=f"128 does not divide the input width {inner}"):
+        go(source, group_size=given)
+
+
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "MXFP8A16"])
+def test_eight_bit_floats_are_rounded_plainly_only_without_data(tiny, rows, tmp_path, scheme):
+    source = tiny(layers=1, hidden_size=128, head_dim=32, num_key_value_heads=4)
+
+    def methods(name, data=None, **options):
+        report = quantize(source, tmp_path / name, data, threads=1, quiet=True, **options)
+        return {module["method"] for module in report["modules"]}
+
+    assert methods("flag", scheme=scheme) == {"rtn"}
+    assert methods("object", recipe=Recipe(scheme=scheme)) == {"rtn"}
+    assert methods("data", rows, scheme=scheme) == {"gptq"}
+    for other in ({"method": "gptq"}, {"guided": True}, {"kv_cache": "fp8"}, {"scheme": "W8A16"}):
+        with pytest.raises(InputError, match="needs calibration data"):
+            methods("refused", **{"scheme": scheme} | other)
