@@ -20,7 +20,7 @@ from workers.compress.rounding import round_plainly, solve_plainly
 
 WEIGHTS_AT_ONCE = 1 << 28  # of one matrix; the solver holds several float32 copies of them
 _TRANSPOSED_ROWS = 64
-_HESSIAN_SHRINKAGE = 0.7
+_HESSIAN_SHRINKAGE = 3.0  # chosen on other kinds of text than the calibration's, too
 # These are for guided rounding.
 TILE_ROWS = 1024
 ROW_BLOCKS = 32  # in a tile
