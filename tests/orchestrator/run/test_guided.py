@@ -39,7 +39,9 @@ def guidance_of(out):
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
 def test_guidance_and_tuning_each_lower_the_loss(run, tiny, family, schedule):
     source = tiny(family, layers=2)
-    job = MORE | {"scheme": "W2A16", "schedule": schedule}
+    # On fewer tokens, the Hessian's shrinkage hides much of what guidance gains on random weights.
+    rows = token_rows([64] * 128, seed=3)
+    job = {"data": rows, "samples": len(rows), "scheme": "W2A16", "schedule": schedule}
     plain, guided, tuned = (
         run(source, **job, **more) for more in ({}, {"guided": True}, {"tune": 12})
     )
