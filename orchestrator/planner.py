@@ -73,8 +73,10 @@ def make_plan(
     served_recipe, kept_dense = with_dense_layers(model_info.model, recipe)
     unmatched = UnmatchedPatterns(recipe)
     matched = MatchedLayers(model_info, served_recipe, unmatched)
-    groups, resized = _with_fitting_sizes(recipe, matched)
-    targets = _targets(recipe, groups, matched, bits or {})
+    targets = _targets(recipe, recipe.precisions, matched, bits or {})
+    groups, resized = _with_fitting_sizes(recipe, matched, targets)
+    if resized:
+        targets = _targets(recipe, groups, matched, bits or {})
     _refuse_split_layers(targets)
     _refuse_ragged_widths(targets)
     steps = plan_steps(model_info, recipe)
@@ -134,14 +136,16 @@ def plan_steps(model_info: ModelInfo, recipe: Recipe) -> list[StepPlan]:
     return steps
 
 
-def _with_fitting_sizes(recipe: Recipe, matched: MatchedLayers) -> tuple[list[Group], list[str]]:
+def _with_fitting_sizes(
+    recipe: Recipe, matched: MatchedLayers, targets: list[QuantTarget]
+) -> tuple[list[Group], list[str]]:
     """Return the recipe's groups, with a smaller group size where the default one does not fit.
 
     A size that the recipe gives is never changed. The second result has a notice for each change.
     """
     groups = recipe.precisions
     widths: dict[int | None, set[int]] = defaultdict(set)
-    for target in _targets(recipe, groups, matched, {}):
+    for target in targets:
         if (grid := target.solver.grid) and grid.kind == "int" and grid.group_size:
             at = matched.choices[target.name].group
             widths[at].update(columns for _, columns in target.matrices.values())
